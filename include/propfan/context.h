@@ -1,0 +1,79 @@
+// One caller's way to run an engine.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "propfan/device.h"
+#include "propfan/tensor.h"
+#include "propfan/value.h"
+
+namespace propfan {
+
+using Bindings = std::map<std::string, TensorView>;
+
+/// Things that belong to a model's inputs or outputs, in the model's order.
+template <class T>
+class Named : public std::vector<std::pair<std::string, T>> {
+  using Base = std::vector<std::pair<std::string, T>>;
+
+ public:
+  using Base::Base;
+  /// Throws if there is no such name.
+  [[nodiscard]] const T& at(std::string_view name) const;
+};
+
+namespace detail {
+[[noreturn]] void no_such_name(std::string_view name, const std::vector<std::string_view>& names);
+}
+
+template <class T>
+const T& Named<T>::at(std::string_view name) const {
+  for (const auto& item : *this) {
+    if (item.first == name) return item.second;
+  }
+  std::vector<std::string_view> names;
+  names.reserve(this->size());
+  for (const auto& item : *this) names.emplace_back(item.first);
+  detail::no_such_name(name, names);
+}
+
+/// Holds one caller's buffers and state, and keeps its engine alive. Use it from one thread at a time.
+class Context {
+ public:
+  Context(Context&&) noexcept;
+  Context& operator=(Context&&) noexcept;
+  ~Context();
+
+  /// Returns finished tensors that the caller owns: on the host if all inputs were, else on the engine's device.
+  /// Work that writes inputs on a GPU must be finished, or ordered before the legacy default stream.
+  Named<Tensor> run(const Bindings& inputs);
+  /// The same for models with sequences or optionals. An optional input that is left out is empty.
+  Named<Value> run_values(const std::map<std::string, Value>& inputs);
+
+  /// Starts a run on the caller's stream and buffers, which must stay valid until it is finished. Every output needs
+  /// a dense buffer of its type; the buffer's shape only states its capacity.
+  void enqueue(const Bindings& inputs, const Bindings& outputs, Stream stream = {});
+  /// Waits for the last `enqueue` and returns its outputs' shapes. Throws errors that were found on the device.
+  Named<Shape> wait();
+
+  /// Milliseconds for each of `runs` runs after `warmups` untimed ones, with inputs and outputs on the device.
+  std::vector<double> time(const Bindings& inputs, int runs, int warmups = 10);
+
+  /// Restarts the generator that random operators draw from.
+  void seed(std::uint64_t seed);
+
+  struct Impl;
+
+ private:
+  friend class Engine;
+  explicit Context(std::unique_ptr<Impl> impl);
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace propfan

@@ -1,0 +1,73 @@
+// A compiled model.
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "propfan/context.h"
+#include "propfan/options.h"
+
+namespace propfan {
+
+/// An input or output of an engine.
+struct Port {
+  std::string name;
+  Value::Kind kind = Value::Kind::tensor;
+  bool optional = false;  // may be empty or left out
+  DataType type = DataType::undefined;
+  std::optional<Shape> shape;          // -1 for a dynamic size; absent if even the rank is dynamic
+  std::vector<std::string> dim_names;  // per axis; empty where the model gives none
+  ShapeRange range;                    // of an input: what the engine is tuned for
+};
+
+/// One step of the program that runs on the device.
+struct Layer {
+  std::string kind;                  // "Conv", "MatMul", "Attention", "Fused", …
+  std::string detail;                // what it computes, with what was fused into it, and its result's type
+  std::string tactic;                // how it computes that at the `opt` shapes
+  std::vector<std::string> sources;  // the ONNX nodes it stands for
+  bool on_host = false;
+};
+
+enum class FileKind : std::uint8_t { onnx, engine };
+
+/// Tells an engine file from anything else by content. Throws if the file cannot be read.
+FileKind file_kind(const std::string& path);
+
+/// A cheap, thread-safe handle: copies share the weights.
+class Engine {
+ public:
+  static Engine build(const std::string& onnx_path, const BuildOptions& options = {});
+  static Engine build(std::span<const std::byte> onnx_bytes, const BuildOptions& options = {});
+  static Engine load(const std::string& path, const LoadOptions& options = {});
+  static Engine load(std::span<const std::byte> bytes, const LoadOptions& options = {});
+
+  /// Replaces `path` whole or not at all.
+  void save(const std::string& path) const;
+  [[nodiscard]] std::vector<std::byte> to_bytes() const;
+
+  [[nodiscard]] Context make_context() const;
+
+  [[nodiscard]] Device device() const;
+  [[nodiscard]] Precision precision() const;
+  [[nodiscard]] std::vector<Port> inputs() const;
+  [[nodiscard]] std::vector<Port> outputs() const;
+  [[nodiscard]] std::vector<Layer> layers() const;
+  [[nodiscard]] std::size_t weight_bytes() const;
+
+  struct Impl;
+
+ private:
+  explicit Engine(std::shared_ptr<Impl> impl);
+  std::shared_ptr<Impl> impl_;
+};
+
+/// This library's version, such as "0.1.0".
+const char* version();
+
+}  // namespace propfan

@@ -1,0 +1,15 @@
+// The whole public API of Propfan.
+#pragma once
+
+// IWYU pragma: begin_exports
+#include "propfan/allocator.h"
+#include "propfan/context.h"
+#include "propfan/data_type.h"
+#include "propfan/device.h"
+#include "propfan/engine.h"
+#include "propfan/error.h"
+#include "propfan/log.h"
+#include "propfan/options.h"
+#include "propfan/tensor.h"
+#include "propfan/value.h"
+// IWYU pragma: end_exports

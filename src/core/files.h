@@ -1,0 +1,45 @@
+// Reading files, and writing them so that a reader sees all of one or none.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string>
+
+namespace propfan {
+
+/// Read-only bytes and whatever keeps them alive.
+struct SharedBytes {
+  std::shared_ptr<const void> owner;
+  std::span<const std::byte> bytes;
+};
+
+/// Maps a regular file; reads a pipe to its end.
+SharedBytes map_file(const std::string& path);
+
+/// Writes to a temporary file beside `path`, which `commit` renames. Without `commit`, nothing is left behind.
+class AtomicFile {
+ public:
+  explicit AtomicFile(std::string path);
+  AtomicFile(const AtomicFile&) = delete;
+  AtomicFile& operator=(const AtomicFile&) = delete;
+  ~AtomicFile();
+
+  void write(std::span<const std::byte> bytes);
+  /// A file that can be made again, such as a cache entry, need not be `durable` across a power cut.
+  void commit(bool durable = true);
+
+ private:
+  std::string path_;
+  std::string temporary_;  // empty when `path_` is a device or a pipe, which is written directly
+  int descriptor_ = -1;
+};
+
+/// An AtomicFile in one call.
+void write_file(const std::string& path, std::span<const std::byte> bytes, bool durable = false);
+void make_folders(const std::string& path);
+
+/// The value of an environment variable; empty if it is unset.
+std::string environment(const char* name);
+
+}  // namespace propfan

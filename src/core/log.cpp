@@ -1,0 +1,67 @@
+// The process-wide logger and the dump folder.
+#include "core/log.h"
+
+#include <array>
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
+#include <mutex>
+
+#include "core/files.h"
+
+namespace propfan {
+namespace {
+
+constexpr std::array<std::string_view, 5> severity_names = {"debug", "info", "notice", "warning", "error"};
+
+Severity default_severity() {
+  const std::string name = environment("PROPFAN_LOG");
+  for (std::size_t i = 0; i < severity_names.size(); ++i) {
+    if (name == severity_names[i]) return static_cast<Severity>(i);
+  }
+  return Severity::notice;
+}
+
+struct LogState {
+  std::recursive_mutex mutex;
+  Logger logger;
+  std::atomic<Severity> least = default_severity();
+};
+
+LogState& state() {
+  // Never destroyed: engines in static storage may log while the process ends.
+  static auto* const instance = new LogState;
+  return *instance;
+}
+
+}  // namespace
+
+void set_logger(Logger logger, Severity least) {
+  const std::scoped_lock lock(state().mutex);
+  state().least = logger ? least : default_severity();
+  state().logger = std::move(logger);
+}
+
+bool log_enabled(Severity severity) { return severity >= state().least.load(std::memory_order_relaxed); }
+
+void log_message(Severity severity, std::string_view message) {
+  const std::scoped_lock lock(state().mutex);
+  if (state().logger) {
+    state().logger(severity, message);
+    return;
+  }
+  const std::string line = text("propfan: {}: {}\n", severity_names.at(static_cast<std::size_t>(severity)), message);
+  static_cast<void>(std::fputs(line.c_str(), stderr));
+}
+
+bool dump_enabled() { return !environment("PROPFAN_DUMP").empty(); }
+
+void dump(std::string_view name, std::string_view content) {
+  static std::atomic<int> count = 0;
+  const std::string folder = environment("PROPFAN_DUMP");
+  if (folder.empty()) return;
+  make_folders(folder);
+  write_file(text("{}/{:04}-{}", folder, count++, name), std::as_bytes(std::span(content)));
+}
+
+}  // namespace propfan
