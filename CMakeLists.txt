@@ -1,0 +1,17 @@
+# Builds the library, the command, the CUDA module, the Python module and the C++ tests. ./dev build drives it.
+cmake_minimum_required(VERSION 3.28)
+project(propfan VERSION 0.1.0 DESCRIPTION "An ONNX inference engine for NVIDIA GPUs and CPUs" LANGUAGES CXX)
+
+option(PROPFAN_CUDA "Build the CUDA back end if the headers of CUDA 13 and cuDNN 9 are found" ON)
+
+include(cmake/settings.cmake)
+include(cmake/dependencies.cmake)
+
+# Everything that a user runs, without the tests.
+add_custom_target(product)
+
+add_subdirectory(src)
+if(EXISTS ${PROJECT_SOURCE_DIR}/python/CMakeLists.txt)
+  add_subdirectory(python)
+endif()
+add_subdirectory(tests)

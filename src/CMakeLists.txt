@@ -1,0 +1,53 @@
+# libpropfan.so from one object library for each folder, then the command and the CUDA module on top of it.
+
+add_library(propfan SHARED)
+add_library(propfan::propfan ALIAS propfan)
+target_include_directories(propfan PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_options(propfan PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
+set_target_properties(propfan PROPERTIES LINK_DEPENDS ${PROJECT_SOURCE_DIR}/cmake/exports.map)
+
+# What any code that includes the private headers needs.
+add_library(propfan_internal INTERFACE)
+target_include_directories(propfan_internal INTERFACE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(propfan_internal INTERFACE fmt::fmt external::xxhash Threads::Threads ${CMAKE_DL_LIBS})
+
+function(propfan_component folder level)
+  cmake_path(GET folder FILENAME name)
+  propfan_glob(sources ${folder})
+  add_library(propfan_${name} OBJECT ${sources})
+  propfan_optimize(propfan_${name} ${level})
+  target_link_libraries(propfan_${name} PRIVATE propfan_internal ${ARGN})
+  target_link_libraries(propfan PRIVATE propfan_${name})
+endfunction()
+
+# ONNX::onnx holds the protobuf messages too; linking ONNX::onnx_proto as well would register them twice and abort.
+set(onnx ONNX::onnx protobuf::libprotobuf)
+
+#                 folder             -O  libraries
+propfan_component(core               2)
+propfan_component(ir                 1)
+propfan_component(eval               2)
+propfan_component(onnx               1   ${onnx})
+propfan_component(passes             1)
+propfan_component(runtime            2)
+propfan_component(backends/reference 2)
+propfan_component(backends/cpu       2   external::dnnl hwy::hwy)
+propfan_component(formats            1   ${onnx} nlohmann_json::nlohmann_json external::zip)
+propfan_component(api                1)
+
+set_source_files_properties(core/version.cpp PROPERTIES COMPILE_DEFINITIONS PROPFAN_VERSION="${PROJECT_VERSION}")
+add_dependencies(product propfan)
+
+propfan_glob(sources cli)
+if(NOT sources MATCHES empty.cpp)
+  add_executable(propfan_cli ${sources})
+  set_target_properties(propfan_cli PROPERTIES OUTPUT_NAME propfan ENABLE_EXPORTS ON)
+  propfan_optimize(propfan_cli 1)
+  target_include_directories(propfan_cli PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(propfan_cli PRIVATE propfan CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json)
+  add_dependencies(product propfan_cli)
+endif()
+
+if(PROPFAN_CUDA)
+  include(${PROJECT_SOURCE_DIR}/cmake/cuda.cmake)
+endif()

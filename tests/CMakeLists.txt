@@ -1,0 +1,7 @@
+# One GoogleTest program for the internals and the C++ API. pytest runs it through test_cpp.py.
+
+propfan_glob(sources cpp)
+add_executable(propfan_tests ${sources})
+set_target_properties(propfan_tests PROPERTIES ENABLE_EXPORTS ON)
+propfan_optimize(propfan_tests 0)
+target_link_libraries(propfan_tests PRIVATE propfan propfan_internal GTest::gmock GTest::gtest GTest::gtest_main)

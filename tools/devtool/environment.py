@@ -1,0 +1,92 @@
+"""Creates the conda-forge environment that holds the compiler and all dependencies, and describes it."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shutil
+from pathlib import Path
+
+from devtool.common import ROOT, DevError, cache_root, locked, run, say
+
+TOOL_PREFIX = "x86_64-conda-linux-gnu-"
+
+# Flags and search paths meant for the system's toolchain or Python would mix its files into ours.
+FOREIGN_VARIABLES = ("CFLAGS", "CPPFLAGS", "CXXFLAGS", "LDFLAGS", "CPATH", "CPLUS_INCLUDE_PATH", "PYTHONHOME")
+
+
+def read_packages(file_name: str) -> list[str]:
+    lines = (ROOT / "tools" / file_name).read_text().splitlines()
+    return [line for line in lines if line and not line.startswith("#")]
+
+
+def digest(packages: list[str]) -> str:
+    return hashlib.sha256("".join(f"{package}\n" for package in packages).encode()).hexdigest()[:12]
+
+
+def create(prefix: Path, packages: list[str]) -> None:
+    tool = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+    if tool is None:
+        raise DevError("found no micromamba, mamba or conda on the PATH")
+    run([tool, "create", "-q", "-y", "-p", prefix, "--override-channels", "-c", "conda-forge", *packages], quiet=True)
+
+
+def ensure_conda_packages(name: str, packages: list[str]) -> Path:
+    """Returns a folder that holds the packages. Its name has their hash, so a changed list makes a new one."""
+    prefix = cache_root() / f"{name}-{digest(packages)}"
+    complete = prefix / ".complete"
+    if not complete.exists():
+        with locked(prefix.with_suffix(".lock")):
+            if not complete.exists():
+                say(f"installing packages from conda-forge into {prefix}")
+                shutil.rmtree(prefix, ignore_errors=True)
+                create(prefix, packages)
+                complete.touch()
+    return prefix
+
+
+def ensure_python_packages(prefix: Path, file_name: str) -> None:
+    packages = read_packages(file_name)
+    complete = prefix / f".python-{digest(packages)}"
+    if complete.exists():
+        return
+    with locked(prefix.with_suffix(".lock")):
+        say(f"installing the Python packages in tools/{file_name}")
+        run([prefix / "bin/python", "-m", "pip", "install", *packages], variables(prefix), quiet=True)
+        complete.touch()
+
+
+def ensure() -> Path:
+    """Installs what is missing and returns the environment's folder."""
+    prefix = ensure_conda_packages("env", read_packages("conda-packages.txt"))
+    ensure_python_packages(prefix, "python-packages.txt")
+    return prefix
+
+
+def build_folder() -> Path:
+    preset = preset_name()
+    return ROOT / ("build" if preset == "release" else f"build-{preset}")
+
+
+def preset_name() -> str:
+    return os.environ.get("PROPFAN_PRESET") or "release"
+
+
+def variables(prefix: Path) -> dict[str, str]:
+    """The process environment for commands. It sets no library path: what is built must find its own libraries."""
+    result = {name: value for name, value in os.environ.items() if name not in FOREIGN_VARIABLES}
+
+    def prepend(name: str, *folders: Path) -> None:
+        result[name] = os.pathsep.join(filter(None, [*map(str, folders), result.get(name)]))
+
+    prepend("PATH", build_folder() / "bin", prefix / "bin")
+    prepend("PYTHONPATH", build_folder() / "python")
+    result["PYTHONNOUSERSITE"] = "1"
+    result["CMAKE_PREFIX_PATH"] = str(prefix)
+    result["CXX"] = str(prefix / "bin" / f"{TOOL_PREFIX}g++")
+    # With paths made relative to the checkout, all checkouts share their compiled objects.
+    result.setdefault("CCACHE_DIR", str(cache_root() / "ccache"))
+    result["CCACHE_BASEDIR"] = str(ROOT)
+    result["CCACHE_NOHASHDIR"] = "1"
+    result["CCACHE_DEPEND"] = "1"
+    return result
