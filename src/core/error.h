@@ -18,7 +18,7 @@ std::string format_arguments(fmt::string_view pattern, fmt::format_args argument
 /// fmt::format. Shapes and dimensions go through `to_string`.
 template <class... Args>
 std::string text(fmt::format_string<Args...> pattern, Args&&... arguments) {
-  return format_arguments(pattern, fmt::make_format_args(arguments...));
+  return format_arguments(pattern.get(), fmt::make_format_args(arguments...));
 }
 
 template <class... Args>
