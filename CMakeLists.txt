@@ -11,7 +11,5 @@ include(cmake/dependencies.cmake)
 add_custom_target(product)
 
 add_subdirectory(src)
-if(EXISTS ${PROJECT_SOURCE_DIR}/python/CMakeLists.txt)
-  add_subdirectory(python)
-endif()
+add_subdirectory(python)
 add_subdirectory(tests)

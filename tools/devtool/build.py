@@ -25,7 +25,7 @@ def configure(prefix: Path, *, cuda: bool = True) -> None:
         return
     # CMake's cache remembers where it found each package, so another environment needs a fresh one.
     fresh = [] if previous[:1] == options[:1] else ["--fresh"]
-    command = [prefix / "bin/cmake", "--preset", environment.preset_name(), *fresh, *options]
+    command: list[str | Path] = [prefix / "bin/cmake", "--preset", environment.preset_name(), *fresh, *options]
     run(command, environment.variables(prefix), quiet=True)
     record.write_text("\n".join(options))
 

@@ -1,0 +1,92 @@
+// Binds Context. Every call that runs a model releases the GIL.
+#include "bindings.h"
+
+namespace propfan::python {
+namespace {
+
+template <class Function>
+auto without_gil(Function function) {
+  const nb::gil_scoped_release released;
+  return function();
+}
+
+Bindings to_bindings(const nb::dict& tensors) {
+  Bindings bindings;
+  for (const auto [name, tensor] : tensors) bindings.emplace(to_text(name), nb::cast<const Borrowed&>(tensor).view);
+  return bindings;
+}
+
+// A sequence can pass from an input to an output untouched, so it must not hold the caller's memory.
+Tensor host_copy(nb::handle borrowed) {
+  const TensorView& view = nb::cast<const Borrowed&>(borrowed).view;
+  if (view.device.kind != Device::Kind::cuda) return Tensor::copy_of(view);
+  if (!view.is_contiguous()) {
+    throw Error(ErrorCode::invalid_input, "a model with sequences or optionals needs its GPU inputs to be contiguous");
+  }
+  const std::shared_ptr<void> unowned(std::shared_ptr<void>(), view.data);
+  return Tensor(view.type, view.shape, unowned, view.device).to(Device::cpu());
+}
+
+Value to_value(nb::handle value) {
+  if (value.is_none()) return {};
+  if (!nb::isinstance<nb::list>(value)) return host_copy(value);
+  std::vector<Tensor> sequence;
+  for (const nb::handle tensor : value) sequence.push_back(host_copy(tensor));
+  return sequence;
+}
+
+nb::object to_object(const Tensor& tensor) { return nb::cast(tensor); }
+nb::object to_object(const Shape& shape) { return to_python(shape); }
+
+nb::object to_object(const Value& value) {
+  if (value.kind() == Value::Kind::none) return nb::none();
+  if (value.kind() == Value::Kind::tensor) return nb::cast(value.tensor());
+  nb::list sequence;
+  for (const Tensor& tensor : value.sequence()) sequence.append(tensor);
+  return sequence;
+}
+
+template <class T>
+nb::dict to_dict(const Named<T>& items) {
+  nb::dict result;
+  for (const auto& [name, item] : items) result[to_python(name)] = to_object(item);
+  return result;
+}
+
+nb::dict run(Context& context, const nb::dict& inputs) {
+  const Bindings bindings = to_bindings(inputs);
+  return to_dict(without_gil([&] { return context.run(bindings); }));
+}
+
+nb::dict run_values(Context& context, const nb::dict& inputs) {
+  std::map<std::string, Value> values;
+  for (const auto [name, value] : inputs) values.emplace(to_text(name), to_value(value));
+  return to_dict(without_gil([&] { return context.run_values(values); }));
+}
+
+void enqueue(Context& context, const nb::dict& inputs, const nb::dict& outputs, std::uintptr_t stream) {
+  const Bindings input_views = to_bindings(inputs);
+  const Bindings output_views = to_bindings(outputs);
+  without_gil([&] { context.enqueue(input_views, output_views, Stream{reinterpret_cast<void*>(stream)}); });
+}
+
+nb::list time(Context& context, const nb::dict& inputs, int runs, int warmups) {
+  const Bindings bindings = to_bindings(inputs);
+  nb::list result;
+  for (const double time : without_gil([&] { return context.time(bindings, runs, warmups); })) result.append(time);
+  return result;
+}
+
+}  // namespace
+
+void bind_context(nb::module_& module) {
+  nb::class_<Context>(module, "Context")
+      .def("run", run)
+      .def("run_values", run_values)
+      .def("enqueue", enqueue)
+      .def("wait", [](Context& self) { return to_dict(without_gil([&] { return self.wait(); })); })
+      .def("time", time)
+      .def("seed", [](Context& self, std::uint64_t seed) { self.seed(seed); });
+}
+
+}  // namespace propfan::python

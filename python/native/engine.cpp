@@ -1,0 +1,179 @@
+// Binds Engine: building, loading, saving and describing it.
+#include <atomic>
+#include <optional>
+#include <span>
+#include <thread>
+
+#include "bindings.h"
+
+namespace propfan::python {
+namespace {
+
+// Carries progress to Python, and Ctrl-C or the callback's exception back. An engine can outlive the call that made
+// it, so the library's copy of the callback holds no Python object.
+class ProgressRelay {
+ public:
+  // Not a std::exception, which the library could take for the failure of one tactic.
+  struct Stop {};
+
+  ProgressRelay(nb::handle callback, LoadOptions& options) : callback_(callback) {
+    options.progress = [target = target_](std::string_view stage, std::size_t done, std::size_t total) {
+      if (ProgressRelay* relay = target->load()) relay->report(stage, done, total);
+    };
+  }
+  ProgressRelay(const ProgressRelay&) = delete;
+  ProgressRelay& operator=(const ProgressRelay&) = delete;
+  ~ProgressRelay() { *target_ = nullptr; }
+
+  template <class Make>
+  Engine watch(Make make) {
+    std::optional<Engine> engine;
+    try {
+      const nb::gil_scoped_release released;
+      engine = make();
+    } catch (...) {
+      if (!failure_) throw;
+    }
+    if (failure_) std::rethrow_exception(failure_);
+    return engine.value();
+  }
+
+ private:
+  void report(std::string_view stage, std::size_t done, std::size_t total) {
+    const nb::gil_scoped_acquire acquired;
+    try {
+      if (PyErr_CheckSignals() != 0) throw nb::python_error();
+      if (!failure_ && !callback_.is_none()) callback_(to_python(stage), done, total);
+    } catch (const nb::python_error&) {
+      failure_ = std::current_exception();
+    }
+    if (failure_ && std::this_thread::get_id() == caller_) throw Stop{};
+  }
+
+  nb::handle callback_;
+  std::exception_ptr failure_;
+  std::thread::id caller_ = std::this_thread::get_id();
+  std::shared_ptr<std::atomic<ProgressRelay*>> target_ = std::make_shared<std::atomic<ProgressRelay*>>(this);
+};
+
+void read_load_options(const nb::dict& given, LoadOptions& options) {
+  if (!given["device"].is_none()) options.device = Device::parse(to_text(given["device"]));
+  options.threads = nb::cast<int>(given["threads"]);
+  options.cache = nb::cast<bool>(given["cache"]);
+  options.cache_dir = to_text(given["cache_dir"]);
+  options.strict_shapes = nb::cast<bool>(given["strict_shapes"]);
+  options.tuning = static_cast<Tuning>(nb::cast<int>(given["tuning"]));
+}
+
+BuildOptions read_build_options(const nb::dict& given) {
+  BuildOptions options;
+  read_load_options(given, options);
+  options.precision = parse_precision(to_text(given["precision"]));
+  for (const auto [name, range] : nb::cast<nb::dict>(given["shapes"])) {
+    options.shapes[to_text(name)] = {to_shape(range[0]), to_shape(range[1]), to_shape(range[2])};
+  }
+  for (const auto [name, range] : nb::cast<nb::dict>(given["dims"])) {
+    const Shape sizes = to_shape(range);
+    options.dims[to_text(name)] = {sizes.at(0), sizes.at(1), sizes.at(2)};
+  }
+  for (const auto [name, type] : nb::cast<nb::dict>(given["io_types"])) {
+    options.io_types[to_text(name)] = static_cast<DataType>(nb::cast<int>(type));
+  }
+  options.max_batch_size = nb::cast<std::int64_t>(given["max_batch_size"]);
+  if (!given["workspace_bytes"].is_none()) options.workspace_bytes = nb::cast<std::size_t>(given["workspace_bytes"]);
+  options.external_data_dir = to_text(given["external_data_dir"]);
+  return options;
+}
+
+// Calls `make` with a path if `source` is a str, else with its bytes.
+template <class Make>
+Engine make_engine(nb::handle source, nb::handle progress, LoadOptions& options, Make make) {
+  ProgressRelay relay(progress, options);
+  if (nb::isinstance<nb::str>(source)) return relay.watch([&, path = to_text(source)] { return make(path); });
+  const auto bytes = nb::cast<nb::bytes>(source);
+  const std::span content(static_cast<const std::byte*>(bytes.data()), bytes.size());
+  return relay.watch([&] { return make(content); });
+}
+
+Engine build(nb::handle source, const nb::dict& given) {
+  BuildOptions options = read_build_options(given);
+  return make_engine(source, given["progress"], options,
+                     [&](const auto& from) { return Engine::build(from, options); });
+}
+
+Engine load(nb::handle source, const nb::dict& given) {
+  LoadOptions options;
+  read_load_options(given, options);
+  return make_engine(source, given["progress"], options, [&](const auto& from) { return Engine::load(from, options); });
+}
+
+void save(const Engine& engine, nb::handle path) {
+  const std::string text = to_text(path);
+  const nb::gil_scoped_release released;
+  engine.save(text);
+}
+
+nb::bytes to_bytes(const Engine& engine) {
+  std::vector<std::byte> bytes;
+  {
+    const nb::gil_scoped_release released;
+    bytes = engine.to_bytes();
+  }
+  return nb::bytes(bytes.data(), bytes.size());
+}
+
+nb::tuple describe(const std::vector<std::string>& names) {
+  nb::list result;
+  for (const std::string& name : names) result.append(to_python(name));
+  return nb::tuple(result);
+}
+
+nb::list describe(const std::vector<Port>& ports) {
+  nb::list result;
+  for (const Port& port : ports) {
+    const nb::object shape = port.shape ? nb::object(to_python(*port.shape)) : nb::none();
+    const nb::tuple range =
+        nb::make_tuple(to_python(port.range.min), to_python(port.range.opt), to_python(port.range.max));
+    result.append(nb::make_tuple(to_python(port.name), port.kind == Value::Kind::sequence, port.optional,
+                                 static_cast<int>(port.type), shape, describe(port.dim_names), range));
+  }
+  return result;
+}
+
+nb::list describe(const std::vector<Layer>& layers) {
+  nb::list result;
+  for (const Layer& layer : layers) {
+    result.append(nb::make_tuple(to_python(layer.kind), to_python(layer.detail), to_python(layer.tactic),
+                                 describe(layer.sources), layer.on_host));
+  }
+  return result;
+}
+
+nb::list describe_devices() {
+  nb::list result;
+  for (const DeviceInfo& info : devices()) {
+    result.append(nb::make_tuple(to_python(to_string(info.device)), to_python(info.name), to_python(info.details),
+                                 info.memory_bytes, to_python(info.problem)));
+  }
+  return result;
+}
+
+}  // namespace
+
+void bind_engine(nb::module_& module) {
+  nb::class_<Engine>(module, "Engine")
+      .def("save", save)
+      .def("to_bytes", to_bytes)
+      .def("make_context", [](const Engine& self) { return self.make_context(); })
+      .def("device", [](const Engine& self) { return to_python(to_string(self.device())); })
+      .def("precision", [](const Engine& self) { return to_string(self.precision()); })
+      .def("inputs", [](const Engine& self) { return describe(self.inputs()); })
+      .def("outputs", [](const Engine& self) { return describe(self.outputs()); })
+      .def("layers", [](const Engine& self) { return describe(self.layers()); })
+      .def("weight_bytes", [](const Engine& self) { return self.weight_bytes(); });
+  module.def("build", build);
+  module.def("load", load);
+  module.def("devices", describe_devices);
+}
+
+}  // namespace propfan::python

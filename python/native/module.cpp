@@ -1,0 +1,30 @@
+// The extension module's entry point, and the translation of errors.
+#include "bindings.h"
+
+namespace propfan::python {
+namespace {
+
+void translate(const std::exception_ptr& pointer, void* /*payload*/) {
+  try {
+    std::rethrow_exception(pointer);
+  } catch (const Error& error) {
+    const nb::object type = nb::module_::import_("propfan._error").attr("Error");
+    const std::string_view text = error.what();
+    const nb::object message =
+        nb::steal(PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "backslashreplace"));
+    PyErr_SetObject(type.ptr(), type(to_string(error.code()), message).ptr());
+  }
+}
+
+}  // namespace
+}  // namespace propfan::python
+
+NB_MODULE(_native, module) {
+  // Engines that a program still holds when it exits are no leak worth a message.
+  nanobind::set_leak_warnings(false);
+  nanobind::register_exception_translator(propfan::python::translate);
+  module.def("version", [] { return propfan::version(); });
+  propfan::python::bind_tensors(module);
+  propfan::python::bind_context(module);
+  propfan::python::bind_engine(module);
+}

@@ -1,0 +1,25 @@
+"""Propfan compiles an ONNX model into an engine tuned for an NVIDIA GPU or the CPU, and runs it.
+
+engine = propfan.build("bert.onnx", precision="fp16", dims={"batch": (1, 8, 64)})
+outputs = engine.run({"input_ids": ids, "attention_mask": mask})
+"""
+
+# ruff: noqa: E402
+import os
+import sys
+
+_flags = sys.getdlopenflags()
+sys.setdlopenflags(os.RTLD_LAZY)
+from propfan import _native
+
+sys.setdlopenflags(_flags)
+
+from propfan._build import build, load
+from propfan._context import Context
+from propfan._descriptions import DeviceInfo, Layer, Port, devices
+from propfan._engine import Engine
+from propfan._error import Error
+from propfan._tensors import Tensor
+
+__version__ = _native.version()
+__all__ = ["Context", "DeviceInfo", "Engine", "Error", "Layer", "Port", "Tensor", "build", "devices", "load"]

@@ -1,0 +1,154 @@
+"""Makes engines from ONNX models and from engine files."""
+
+import os
+from collections.abc import Buffer, Callable, Mapping, Sequence
+from typing import Any, Literal, Protocol, get_args, runtime_checkable
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from propfan import _arguments, _native
+from propfan._engine import Engine
+from propfan._types import TYPE_NUMBERS, Shape
+
+type Path = str | os.PathLike[str]
+type Progress = Callable[[str, int, int], object]
+
+# In the order of the library's enumeration.
+Tuning = Literal["if_needed", "never", "fail"]
+
+
+@runtime_checkable
+class ModelProto(Protocol):
+    """The part of `onnx.ModelProto` that is needed, so that onnx is no dependency."""
+
+    def SerializeToString(self) -> bytes: ...
+
+
+def build(
+    model: Path | Buffer | ModelProto,
+    *,
+    device: str | None = None,
+    precision: str = "model",
+    shapes: Mapping[str, Sequence[int] | Sequence[Sequence[int]]] | None = None,
+    dims: Mapping[str, int | Sequence[int]] | None = None,
+    max_batch_size: int = 0,
+    io_types: Mapping[str, DTypeLike] | None = None,
+    workspace_bytes: int | None = None,
+    external_data_dir: Path = "",
+    threads: int = 0,
+    cache: bool = True,
+    cache_dir: Path = "",
+    strict_shapes: bool = False,
+    tuning: Tuning = "if_needed",
+    progress: Progress | None = None,
+) -> Engine:
+    """Compiles an ONNX model, given as a path, as bytes or as an `onnx.ModelProto`.
+
+    Ranges say what to tune for, not what is allowed. `shapes` beats `dims`, which beats `max_batch_size`.
+
+    Args:
+        precision: "model" (the types in the file), "fp32", "tf32", "fp16" or "bf16".
+        shapes: by input name, one shape or (min, opt, max) shapes.
+        dims: by the name of a dynamic dimension, one size or (min, opt, max).
+        max_batch_size: tunes every dynamic first axis for this size, with a range from 1.
+        io_types: floating-point inputs and outputs to take or give in another floating-point type.
+        workspace_bytes: the most temporary memory that one tactic may use.
+        external_data_dir: where a model that is not given as a path has its external data.
+
+    The other arguments are those of `load`.
+    """
+    options = _load_options(device, threads, cache, cache_dir, strict_shapes, tuning, progress) | {
+        "precision": _arguments.text("precision", precision),
+        "shapes": _each("shapes", shapes, _shape_range),
+        "dims": _each("dims", dims, _dim_range),
+        "io_types": _each("io_types", io_types, _type_number),
+        "max_batch_size": _arguments.count("max_batch_size", max_batch_size),
+        "workspace_bytes": None if workspace_bytes is None else _arguments.count("workspace_bytes", workspace_bytes),
+        "external_data_dir": _arguments.path("external_data_dir", external_data_dir),
+    }
+    source = model.SerializeToString() if isinstance(model, ModelProto) else model
+    return Engine(_native.build(_source("model", source, "a path, bytes or an onnx.ModelProto"), options))
+
+
+def load(
+    engine: Path | Buffer,
+    *,
+    device: str | None = None,
+    threads: int = 0,
+    cache: bool = True,
+    cache_dir: Path = "",
+    strict_shapes: bool = False,
+    tuning: Tuning = "if_needed",
+    progress: Progress | None = None,
+) -> Engine:
+    """Loads an engine from a path or from bytes, for any device.
+
+    Args:
+        device: "auto", "cpu", "cuda", "cuda:N", "reference" or "none". The default is $PROPFAN_DEVICE, else "auto".
+        threads: on the CPU; 0 is as many as the process may use.
+        cache: whether to read and write the cache of tactics and kernels.
+        cache_dir: where that is. The default is $PROPFAN_CACHE_DIR, else $XDG_CACHE_HOME/propfan.
+        strict_shapes: refuse shapes outside the ranges that the engine was built for.
+        tuning: what to do if the engine holds no tuning for the device.
+        progress: called with (stage, done, total) during long work. An exception from it stops the work.
+    """
+    options = _load_options(device, threads, cache, cache_dir, strict_shapes, tuning, progress)
+    return Engine(_native.load(_source("engine", engine, "a path or bytes"), options))
+
+
+def _load_options(
+    device: str | None, threads: int, cache: bool, cache_dir: Path, strict: bool, tuning: str, progress: Progress | None
+) -> dict[str, Any]:
+    if tuning not in get_args(Tuning):
+        raise _arguments.refuse("tuning", f"one of {get_args(Tuning)}", tuning)
+    if progress is not None and not callable(progress):
+        raise _arguments.refuse("progress", "a function of (stage, done, total)", progress)
+    return {
+        "device": None if device is None else str(device),  # a torch.device prints as its name
+        "threads": _arguments.count("threads", threads, 31),
+        "cache": bool(cache),
+        "cache_dir": _arguments.path("cache_dir", cache_dir),
+        "strict_shapes": bool(strict),
+        "tuning": get_args(Tuning).index(tuning),
+        "progress": progress,
+    }
+
+
+def _source(name: str, source: object, expected: str) -> str | bytes:
+    if isinstance(source, str | os.PathLike):
+        return _arguments.path(name, source)
+    if isinstance(source, Buffer):
+        return bytes(source)
+    raise _arguments.refuse(name, expected, source)
+
+
+def _each[T](name: str, values: Mapping[str, Any] | None, read: Callable[[str, Any], T]) -> dict[str, T]:
+    items = () if values is None else _arguments.by_name(name, values).items()
+    return {key: read(f"{name}['{key}']", value) for key, value in items}
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
+def _shape_range(name: str, value: Any) -> list[Shape]:
+    if _is_list(value) and not any(map(_is_list, value)):
+        value = [value] * 3
+    if not (_is_list(value) and len(value) == 3 and all(map(_is_list, value))):
+        raise _arguments.refuse(name, "a shape or (min, opt, max) shapes", value)
+    return [tuple(_arguments.count(name, size) for size in shape) for shape in value]
+
+
+def _dim_range(name: str, value: Any) -> list[int]:
+    sizes = value if _is_list(value) else [value] * 3
+    if len(sizes) != 3:
+        raise _arguments.refuse(name, "a size or (min, opt, max)", value)
+    return [_arguments.count(name, size) for size in sizes]
+
+
+def _type_number(name: str, value: Any) -> int:
+    try:
+        return TYPE_NUMBERS[np.dtype(value)]
+    except (TypeError, KeyError):
+        raise _arguments.refuse(name, "a NumPy type such as 'float16'", value) from None

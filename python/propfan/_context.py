@@ -1,0 +1,91 @@
+"""One caller's way to run an engine."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from propfan import _arguments, _native
+from propfan._descriptions import Port
+from propfan._error import Error
+from propfan._tensors import borrow_input, borrow_output, to_result
+from propfan._types import Shape
+
+
+class Context:
+    """Holds one caller's buffers and state; `Engine.make_context` makes one. Threads that share it take turns."""
+
+    __module__ = "propfan"
+
+    def __init__(self, context: _native.Context, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
+        self._context = context
+        self._lock = threading.Lock()
+        self._dtypes = {port.name: port.dtype for port in inputs}
+        self._sequences = {port.name for port in inputs if port.kind == "sequence"}
+        self._tensors_only = all(port.kind == "tensor" and not port.optional for port in (*inputs, *outputs))
+        self._in_use: object = None
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Runs the model and returns its outputs by name, in the model's order.
+
+        An input is a NumPy array or any DLPack tensor; a sequence is a list of them, and an empty optional is None.
+        The results are NumPy arrays if all inputs were on the host, else `Tensor`s on the engine's device.
+        """
+        with self._lock:
+            if self._tensors_only:
+                return {name: to_result(value) for name, value in self._context.run(self._borrow(inputs)).items()}
+            values = {name: self._value(name, value) for name, value in _arguments.by_name("inputs", inputs).items()}
+            return {name: to_result(value) for name, value in self._context.run_values(values).items()}
+
+    def enqueue(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any], stream: object = None) -> None:
+        """Starts a run on the caller's buffers, which must stay alive and untouched until it is finished.
+
+        Every output needs a dense buffer of its type, whose shape only states its capacity. `stream` is a CUDA
+        stream of PyTorch or CuPy, or a handle as an int; None is the legacy default stream.
+        """
+        handle = _stream_handle(stream)
+        sources = self._borrow(inputs, handle)
+        targets = {n: borrow_output(n, buffer, handle) for n, buffer in _arguments.by_name("outputs", outputs).items()}
+        with self._lock:
+            self._context.enqueue(sources, targets, handle)
+            self._in_use = (sources, targets)
+
+    def wait(self) -> dict[str, Shape]:
+        """Waits for the last `enqueue` and returns its outputs' shapes. Raises errors that were found on the device."""
+        with self._lock:
+            try:
+                return self._context.wait()
+            finally:
+                self._in_use = None
+
+    def time(self, inputs: Mapping[str, Any], runs: int, warmups: int = 10) -> list[float]:
+        """Milliseconds for each of `runs` runs after `warmups` untimed ones, with inputs and outputs on the device."""
+        counts = _arguments.count("runs", runs, 31), _arguments.count("warmups", warmups, 31)
+        with self._lock:
+            return self._context.time(self._borrow(inputs), *counts)
+
+    def seed(self, seed: int) -> None:
+        """Restarts the generator that random operators draw from."""
+        with self._lock:
+            self._context.seed(_arguments.count("seed", seed, 64))
+
+    def _borrow(self, inputs: Mapping[str, Any], stream: int = 0) -> dict[str, _native.Borrowed]:
+        items = _arguments.by_name("inputs", inputs).items()
+        return {name: borrow_input(name, value, self._dtypes.get(name), stream) for name, value in items}
+
+    def _value(self, name: str, value: object) -> _native.Borrowed | list[_native.Borrowed] | None:
+        if value is None:
+            return None
+        if name not in self._sequences:
+            return borrow_input(name, value, self._dtypes.get(name))
+        if not isinstance(value, list | tuple):
+            raise Error("invalid_input", f"input '{name}': expected a list of tensors, got {type(value).__name__}")
+        return [borrow_input(name, item, self._dtypes[name]) for item in value]
+
+
+def _stream_handle(stream: object) -> int:
+    if stream is None:
+        return 0
+    for attribute in ("cuda_stream", "ptr"):
+        if (handle := getattr(stream, attribute, None)) is not None:
+            return _arguments.count("stream", handle, 64)
+    return _arguments.count("stream", stream, 64)

@@ -1,0 +1,64 @@
+"""Plain records that describe devices and the parts of an engine."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from propfan import _native
+from propfan._types import DTYPES, Shape
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output of an engine."""
+
+    name: str
+    kind: Literal["tensor", "sequence"]
+    optional: bool
+    """Whether it may be None or left out."""
+    dtype: np.dtype[Any] | None
+    shape: tuple[int | str | None, ...] | None
+    """A dynamic size is its name, or None if it has none. The whole is None if even the rank is dynamic."""
+    range: tuple[Shape, Shape, Shape] | None
+    """Of an input: the least, the usual and the greatest shape that the engine is tuned for."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One step of the program that runs on the device."""
+
+    kind: str
+    detail: str
+    """What it computes, with what was fused into it."""
+    tactic: str
+    """How it computes that at the usual shapes."""
+    sources: tuple[str, ...]
+    """The ONNX nodes that it stands for."""
+    on_host: bool
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """A processor of this machine."""
+
+    device: str
+    """What to pass as `device`, such as "cuda:0"."""
+    name: str
+    details: str
+    memory_bytes: int
+    problem: str
+    """Why it cannot be used; empty if it can."""
+
+
+def devices() -> list[DeviceInfo]:
+    """The CPU and every GPU of this machine, usable or not."""
+    return [DeviceInfo(*fields) for fields in _native.devices()]
+
+
+def to_port(fields: "_native.PortFields") -> Port:
+    name, is_sequence, optional, type_number, sizes, dim_names, shape_range = fields
+    names = dict(enumerate(dim_names))
+    shape = None if sizes is None else tuple(n if n >= 0 else names.get(axis) or None for axis, n in enumerate(sizes))
+    kind: Literal["tensor", "sequence"] = "sequence" if is_sequence else "tensor"
+    return Port(name, kind, optional, DTYPES.get(type_number), shape, shape_range if any(shape_range) else None)

@@ -1,0 +1,73 @@
+"""A compiled model."""
+
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from propfan import _arguments, _native
+from propfan._context import Context
+from propfan._descriptions import Layer, Port, to_port
+
+
+class Engine:
+    """A model compiled for one device; `build` and `load` make one. Any number of threads may use it at once."""
+
+    __module__ = "propfan"
+
+    def __init__(self, engine: _native.Engine) -> None:
+        self._engine = engine
+        self._idle_contexts: list[Context] = []
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """As `Context.run`, on a context that no other thread is using."""
+        try:
+            context = self._idle_contexts.pop()
+        except IndexError:
+            context = self.make_context()
+        try:
+            return context.run(inputs)
+        finally:
+            self._idle_contexts.append(context)
+
+    def make_context(self) -> Context:
+        """New buffers and state over the same weights."""
+        return Context(self._engine.make_context(), self.inputs, self.outputs)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes an engine file. It replaces `path` whole or not at all."""
+        self._engine.save(_arguments.path("path", path))
+
+    def to_bytes(self) -> bytes:
+        """What `save` would write."""
+        return self._engine.to_bytes()
+
+    @property
+    def device(self) -> str:
+        """Where it runs, such as "cpu" or "cuda:0"."""
+        return self._engine.device()
+
+    @property
+    def precision(self) -> str:
+        return self._engine.precision()
+
+    @cached_property
+    def inputs(self) -> tuple[Port, ...]:
+        return tuple(map(to_port, self._engine.inputs()))
+
+    @cached_property
+    def outputs(self) -> tuple[Port, ...]:
+        return tuple(map(to_port, self._engine.outputs()))
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        """The steps that run on the device, which show what was fused."""
+        return tuple(Layer(*fields) for fields in self._engine.layers())
+
+    @property
+    def weight_bytes(self) -> int:
+        return self._engine.weight_bytes()
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(port.name for port in ports) for ports in (self.inputs, self.outputs))
+        return f"<propfan.Engine on {self.device}: ({inputs}) -> ({outputs})>"

@@ -1,0 +1,18 @@
+"""The one exception type that Propfan raises."""
+
+
+class Error(Exception):
+    """A failure. The message names the node or input, what was expected, what came, and what to do.
+
+    `code` is "invalid_argument", "invalid_model", "unsupported", "invalid_input", "invalid_engine", "io", "device",
+    "out_of_memory" or "internal".
+    """
+
+    __module__ = "propfan"
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+
+    def __str__(self) -> str:
+        return str(self.args[1])
