@@ -1,0 +1,25 @@
+// The meaning of each primitive, as plain loops on the host. It folds constants, is the reference back end, and runs
+// the nodes that another back end leaves.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "ir/graph.h"
+#include "propfan/value.h"
+
+namespace propfan::eval {
+
+/// Computes one node that is neither dynamic, an Input, a View nor Fused (composites are fine). Inputs and outputs are
+/// dense host memory with the node's types and shapes; a null input is null. Sums are wide, and each result is rounded
+/// once. An index out of range throws ErrorCode::invalid_input. `random_key` is the run's key for Random.
+void evaluate(const ir::Node& node, SymbolValues symbols, std::span<const void* const> inputs,
+              std::span<void* const> outputs, std::uint64_t random_key = 0);
+
+/// The same, allocating the results.
+std::vector<Tensor> evaluate(const ir::Node& node, SymbolValues symbols, std::span<const Tensor> inputs);
+
+/// The content of `x` if it follows from constants alone.
+std::optional<Tensor> constant_value(ir::Expr x);
+
+}  // namespace propfan::eval

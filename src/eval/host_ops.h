@@ -1,0 +1,17 @@
+// The functions that Host nodes name: strings, sequences, optionals and rare operators.
+#pragma once
+
+#include <span>
+
+#include "ir/graph.h"
+#include "propfan/value.h"
+
+namespace propfan::eval {
+
+/// Runs a Host node. A null input is an empty Value. Tensors are on the host, unless `moves_tensors_only(node)`.
+std::vector<Value> run_host(const ir::Node& node, std::span<const Value> inputs);
+
+/// Whether the function never reads the elements of input `index`, so that its tensors may stay on a GPU.
+bool moves_tensors_only(const ir::Node& node, std::size_t index);
+
+}  // namespace propfan::eval

@@ -1,0 +1,82 @@
+// The instruction set. Engine files store these names and attribute names, so neither may change its meaning.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+namespace propfan::ir {
+
+/// Each comment gives (inputs) {attributes}. `x?` may be null or missing. Axes are never negative. Operands have one
+/// element type unless noted, and nothing broadcasts by itself.
+enum class Op : std::uint8_t {
+  Input,     // {index}
+  Constant,  // {value: tensor}
+  Dims,      // {values: dims, shape: ints, type}: a small integer or boolean tensor that depends on shapes alone
+
+  Map,     // (operands of one shape) {op: a Scalar's name}
+  Iota,    // {size: dim, type}: 0, 1, 2, …
+  Random,  // {shape: dims, normal: 0|1, stream: int}: float32; scalar::random(the run's key + stream, index, normal)
+
+  Reshape,    // (x) {shape: dims}
+  Transpose,  // (x) {permutation: ints}: axis i of the result is axis permutation[i] of x
+  Broadcast,  // (x) {shape: dims}: same rank; each size of x is the new size or 1, which may show only at run time
+  Slice,      // (x) {starts: dims, shape: dims, steps: ints}: element i of an axis is x's start + i * step
+  Pad,        // (x, fill of rank 0) {before: dims, after: dims}, none negative
+  Concat,     // (parts…) {axis}
+
+  Gather,   // (x, int32|int64 indices) {axis}: as in ONNX; negative indices wrap, others out of range are an error
+  Scatter,  // (x [R, C], int64 rows [N], updates [N, C]) {op: assign|add|mul|min|max}: in order; rows wrap as Gather's
+
+  Reduce,      // (x) {axes: ascending ints, op: add|mul|min|max|mean}: reduced axes stay, with size 1; sums are wide
+  ArgReduce,   // (x) {axis, op: min|max, last: 0|1}: int64, the axis stays; NaN wins
+  PrefixScan,  // (x) {axis, op: add|mul}: inclusive
+  Window,      // (x [N, spatial…, C]) {op: max|add|mean, kernel, strides, dilations: ints, before, after: dims}:
+               // padding takes no part, not even in the count of `mean`
+
+  // Both give activation(product + bias [N] + residual), summed in at least FP32. Only a device's program has the
+  // last two inputs and the activation, the name of a Scalar with one operand.
+  MatMul,  // (a [batch…, M, K], b [batch…, K, N] or [K, N], bias?, residual?) {activation?}
+  Conv,    // (x [N, spatial…, C], w [O, kernel…, C / groups], bias?, residual?)
+           // {strides, dilations: ints, before, after: dims not negative, groups, activation?}
+
+  Sort,      // (x) {count: dim, descending: 0|1} -> the first values and int64 indices along the last axis; stable;
+             // NaN is largest
+  Suppress,  // (float32 boxes [G, N, 4] as low y, low x, high y, high x; boolean valid [G, N]; float32 limit, rank 0)
+             // -> boolean [G, N]: valid, and no earlier kept box has an intersection over union above the limit
+
+  // Composites: a back end claims one whole or gets its decomposition (ir/decompose.h).
+  Norm,           // (x, scale [C]?, bias [C]?) {epsilon: real, centre: 0|1}: LayerNorm or RMSNorm on the last axis;
+                  // scale and bias may be of another float type
+  Softmax,        // (x) {axis, log: 0|1}
+  Attention,      // (q [B, Sq, H, D], k [B, Sk, G, D], v [B, Sk, G, E], mask?) -> [B, Sq, H, E]; G divides H, and head h
+                  // reads group h / (H / G). The mask, of any float type, is added to the scaled scores; each of its sizes
+                  // is that of [B, H, Sq, Sk] or the constant 1. {scale: real, causal: 0|1 (key j <= query i + Sk - Sq),
+                  // zero_empty_rows: 0|1 (a row whose scores are all -inf gives 0 rather than NaN)}
+  ConvTranspose,  // (x [N, spatial…, C], w [O, kernel…, C / groups]) {strides, dilations, before, after, groups}: input i
+                  // and tap k add to output i * stride + k * dilation - before; the crops may be negative
+
+  // The runtime runs these. Their result types are stated, not inferred, and may define symbols (Node::symbols).
+  ReadDims,  // (integer x with a static shape) -> nothing; defines one symbol per element, with its value
+  If,        // (boolean with one element, captures…); graphs: then and else, each with the captures as inputs
+  Loop,      // (int64 trip count?, boolean condition?, carried…, captures…) {carried: count} -> carried…, stacked…;
+             // graph: (int64 iteration of rank 0, carried…, captures…) -> (condition, carried…, items to stack…)
+  Host,      // (any values) {name, …}: a function from eval/host_ops.h, for strings, sequences and rare operators
+  Deferred,  // (any values) {model: text, static_inputs: ints}: an ONNX fragment that is lowered when its inputs' types
+             // and ranks, and the values of the static inputs, are known
+  Custom,    // (tensors) {domain, name, …}: a registered operator
+
+  // Only in a device's program, never in an engine file.
+  View,   // (dense x) {shape, strides: dims, offset: dim}, in elements: no copy; feeds only nodes that accept strides
+  Fused,  // (inputs…) {form: element|row|reduce}; graph: one result, in the symbols of the graph around it
+};
+
+const char* to_string(Op op);
+std::optional<Op> find_op(std::string_view name);
+
+/// Reshape, Transpose, Broadcast, Slice, Pad and Concat.
+constexpr bool is_movement(Op op) { return op >= Op::Reshape && op <= Op::Concat; }
+constexpr bool is_composite(Op op) { return op >= Op::Norm && op <= Op::ConvTranspose; }
+constexpr bool is_dynamic(Op op) { return op >= Op::ReadDims && op <= Op::Custom; }
+
+}  // namespace propfan::ir

@@ -1,0 +1,158 @@
+// What a device has to provide. A Backend makes a Kernel for each node once, a Kernel makes a Launch for each shape,
+// and a Queue runs Schedules of Launches for one context.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "ir/graph.h"
+#include "propfan/options.h"
+
+namespace propfan::runtime {
+
+class Queue;
+
+/// Memory from Backend::allocate and offsets in an arena are multiples of this. A caller's buffers are multiples of
+/// `buffer_alignment`, or the runtime copies them.
+constexpr std::size_t memory_alignment = 256;
+constexpr std::size_t buffer_alignment = 16;
+
+/// The device addresses for one call. An input is dense unless it is a View: then its address includes the offset, and
+/// the kernel takes the strides from the View node. Outputs overlap nothing.
+struct Arguments {
+  std::span<void* const> inputs;
+  std::span<void* const> outputs;
+  void* workspace = nullptr;
+};
+
+/// A node at fixed sizes. Immutable and shared between contexts, so `run` is called from many threads at once.
+class Launch {
+ public:
+  virtual ~Launch() = default;
+  virtual void run(Queue& queue, const Arguments& arguments) const = 0;
+  [[nodiscard]] virtual std::size_t workspace_bytes() const { return 0; }
+};
+
+/// A node on a device, for any sizes. It outlives its Launches, and its node outlives it.
+class Kernel {
+ public:
+  virtual ~Kernel() = default;
+  /// Thread-safe. Not called when all results are empty; inputs can still be empty.
+  [[nodiscard]] virtual std::unique_ptr<Launch> plan(SymbolValues symbols) const = 0;
+  [[nodiscard]] virtual std::string tactic() const = 0;
+  /// False for a constant of which the kernel keeps its own, packed copy: it is not uploaded, and its address is null.
+  [[nodiscard]] virtual bool reads_input(std::size_t /*index*/) const { return true; }
+};
+
+/// An offset from one of the bases that each run supplies. Base 0 is always null, which makes the offset an address.
+struct Address {
+  std::uint32_t base = 0;
+  std::uintptr_t offset = 0;
+};
+
+struct Call {
+  const ir::Node* node = nullptr;
+  std::unique_ptr<Launch> launch;  // null to copy `copy_bytes` from the one input to the one output
+  std::size_t copy_bytes = 0;
+  std::vector<Address> inputs;
+  std::vector<Address> outputs;
+  Address workspace;
+};
+
+/// Calls that run in order with no host work between them.
+using Schedule = std::vector<Call>;
+
+/// One context's way to repeat a Schedule, such as a CUDA graph.
+class Replay {
+ public:
+  virtual ~Replay() = default;
+  virtual void run(std::span<void* const> bases) = 0;
+};
+
+enum class Direction : std::uint8_t { to_device, to_host, within_device };
+
+/// Orders one context's work. Used by one thread at a time, and only between `begin` and `end`.
+class Queue {
+ public:
+  virtual ~Queue() = default;
+
+  /// Makes the device current, and sends work to the caller's stream, or with none to the queue's own.
+  virtual void begin(std::optional<Stream> /*stream*/) {}
+  virtual void end() noexcept {}
+
+  /// The schedule outlives the Replay. By default it calls each Launch in turn.
+  virtual std::unique_ptr<Replay> prepare(const Schedule& schedule);
+  /// Ordered like a launch. Host memory may be reused once a copy from it returns, and read after `synchronize`.
+  virtual void copy(void* to, const void* from, std::size_t bytes, Direction direction);
+  /// Waits for all work so far, and throws errors that were found on the device.
+  virtual void synchronize() {}
+  /// Sets the key of Random nodes for the work that follows.
+  virtual void set_random_key(std::uint64_t key) { random_key_ = key; }
+  [[nodiscard]] std::uint64_t random_key() const { return random_key_; }
+
+  /// Milliseconds that the work which `enqueue` starts takes on the device; waits for it.
+  virtual double time(const std::function<void()>& enqueue);
+
+ private:
+  std::uint64_t random_key_ = 0;
+};
+
+/// Tactic choices and compiled kernels: an engine file's disposable part, with the disk cache behind it. A key holds
+/// all that its value depends on, the device and library versions included. Thread-safe.
+class Store {
+ public:
+  virtual ~Store() = default;
+  virtual std::optional<std::string> find(const std::string& key) = 0;
+  virtual void put(const std::string& key, std::string value) = 0;
+};
+
+/// What a back end is created with. It outlives the back end.
+struct BackendOptions {
+  LoadOptions load;  // with the device resolved
+  Precision precision = Precision::model;
+  std::size_t workspace_bytes = 0;
+  Store* store = nullptr;
+};
+
+/// One engine's device. Thread-safe, and it outlives all that it makes except memory.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  [[nodiscard]] virtual Device device() const = 0;
+  /// Whether host code can read and write its memory.
+  [[nodiscard]] virtual bool shares_host_memory() const { return true; }
+
+  /// The device's own passes. They leave the graphs of If and Loop alone, which become programs of their own.
+  [[nodiscard]] virtual ir::GraphPtr lower(const ir::Graph& graph) const = 0;
+  /// A kernel for each node, tuned for `typical` sizes, or null to have the node evaluated on the host. The runtime keeps
+  /// Input, Constant, Reshape, View, the dynamic nodes and nodes with strings to itself.
+  virtual std::vector<std::unique_ptr<Kernel>> compile(std::span<const ir::Node* const> nodes,
+                                                       SymbolValues typical) = 0;
+
+  /// Through the caller's allocator if there is one. Throws ErrorCode::out_of_memory. The memory may outlive the back
+  /// end, and must not be released while work on it is pending.
+  virtual std::shared_ptr<void> allocate(std::size_t bytes) = 0;
+  /// Device memory with the content of a host tensor, finished on return; the tensor's own where memory is shared.
+  virtual std::shared_ptr<void> upload(const Tensor& tensor) = 0;
+  virtual std::unique_ptr<Queue> make_queue() = 0;
+};
+
+/// What libpropfan_cuda.so offers. Its function `propfan_cuda_module`, with C linkage, returns a pointer to one.
+class DeviceModule {
+ public:
+  virtual ~DeviceModule() = default;
+  /// Empty on a machine with no GPU. Never throws: a GPU that cannot be used has a `problem`.
+  virtual std::vector<DeviceInfo> devices() = 0;
+  /// Throws ErrorCode::device, saying why, if that GPU cannot be used.
+  virtual std::unique_ptr<Backend> make_backend(const BackendOptions& options) = 0;
+  /// For Tensor::to.
+  virtual Tensor transfer(const Tensor& tensor, Device device) = 0;
+};
+
+}  // namespace propfan::runtime
