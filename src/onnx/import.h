@@ -1,0 +1,22 @@
+// Turning an ONNX model into a graph.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "core/files.h"
+#include "ir/graph.h"
+#include "propfan/value.h"
+
+namespace propfan::onnx {
+
+/// External data is looked for in `external_data_dir`, and refused if that is empty. `label` names the model in
+/// messages. Constants may point into `bytes` and keep its owner alive; with no owner they are copied.
+ir::GraphPtr import_model(const SharedBytes& bytes, const std::string& external_data_dir, const std::string& label);
+
+/// The graph of a Deferred node, with one input for each of the node's and one output for each of its results. Static
+/// inputs are on the host and are baked in; the others give only their kind, element type and rank. The graph may
+/// hold another Deferred node, with more static inputs.
+ir::GraphPtr lower_deferred(const ir::Node& node, std::span<const Value> inputs);
+
+}  // namespace propfan::onnx
