@@ -1,15 +1,28 @@
 # The CUDA back end: a module that libpropfan.so loads at run time. It opens NVIDIA's libraries itself, so building it
 # takes only their headers.
 
-set(hints ${PROPFAN_CUDA_ROOT} ENV CUDA_HOME ENV CUDA_PATH)
-set(suffixes include targets/x86_64-linux/include)
-find_path(CUDA_INCLUDE_DIR nvrtc.h HINTS ${hints} /usr/local/cuda PATH_SUFFIXES ${suffixes})
-find_path(CUDNN_INCLUDE_DIR cudnn_graph.h HINTS ${hints} /usr/local/cuda /usr/include/x86_64-linux-gnu
-          PATH_SUFFIXES ${suffixes})
-if(NOT CUDA_INCLUDE_DIR OR NOT CUDNN_INCLUDE_DIR)
+# Sets `variable` to the first folder whose `header` has a line that matches `version`.
+function(propfan_find_cuda_headers variable header version)
+  foreach(root IN ITEMS $ENV{CUDA_HOME} $ENV{CUDA_PATH} /usr/local/cuda /usr ${PROPFAN_CUDA_ROOT})
+    foreach(folder IN ITEMS include include/x86_64-linux-gnu targets/x86_64-linux/include)
+      if(EXISTS ${root}/${folder}/${header})
+        file(STRINGS ${root}/${folder}/${header} lines REGEX ${version})
+        if(lines)
+          set(${variable} ${root}/${folder} PARENT_SCOPE)
+          return()
+        endif()
+      endif()
+    endforeach()
+  endforeach()
+endfunction()
+
+propfan_find_cuda_headers(cuda_headers cuda.h "define CUDA_VERSION 13")
+propfan_find_cuda_headers(cudnn_headers cudnn_version.h "define CUDNN_MAJOR 9")
+if(NOT cuda_headers OR NOT cudnn_headers OR NOT EXISTS ${cuda_headers}/nvrtc.h OR NOT EXISTS ${cuda_headers}/cublasLt.h)
   message(STATUS "Building no CUDA back end: the headers of CUDA 13 and cuDNN 9 were not found")
   return()
 endif()
+set(PROPFAN_CUDA_FOUND ON CACHE INTERNAL "Whether the CUDA back end is built")
 
 file(GLOB device_sources CONFIGURE_DEPENDS backends/cuda/kernels/*.cuh ir/scalar_math.h)
 set(embedded ${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp)
@@ -23,7 +36,10 @@ add_custom_command(
 propfan_glob(sources backends/cuda)
 add_library(propfan_cuda MODULE ${sources} ${embedded})
 propfan_optimize(propfan_cuda 1)
-target_include_directories(propfan_cuda SYSTEM PRIVATE ${CUDA_INCLUDE_DIR} ${CUDNN_INCLUDE_DIR})
+# Searched last, because a folder under /usr also holds the system's C library, which is not the compiler's.
+target_compile_options(propfan_cuda PRIVATE -idirafter${cuda_headers} -idirafter${cudnn_headers})
 target_link_libraries(propfan_cuda PRIVATE propfan propfan_internal nlohmann_json::nlohmann_json)
 target_link_options(propfan_cuda PRIVATE LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/cuda_exports.map)
+list(TRANSFORM PROPFAN_CUDA_ROOT APPEND /lib OUTPUT_VARIABLE cuda_libraries)
+propfan_bundle(propfan_cuda . ${cuda_libraries})
 add_dependencies(product propfan_cuda)

@@ -1,5 +1,6 @@
 # Finds the libraries listed in tools/conda-packages.txt.
 
+find_package(Python 3.12 REQUIRED COMPONENTS Interpreter Development.Module Development.SABIModule)
 find_package(Threads REQUIRED)
 find_package(fmt CONFIG REQUIRED)
 find_package(ONNX CONFIG REQUIRED)

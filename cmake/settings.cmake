@@ -24,6 +24,9 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-dangling-
 add_compile_options(-pipe -fno-semantic-interposition)
 add_link_options(LINKER:--as-needed LINKER:-z,lazy LINKER:--unresolved-symbols=ignore-all)
 
+# Arithmetic helpers come from the static libgcc, since the system's shared one may be older than the compiler.
+link_libraries(gcc)
+
 # Sets `variable` to the C++ sources in and below `folder`.
 function(propfan_glob variable folder)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)

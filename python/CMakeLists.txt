@@ -1,6 +1,5 @@
 # The Python package, assembled in the build folder's python/propfan.
 
-find_package(Python 3.12 REQUIRED COMPONENTS Interpreter Development.Module Development.SABIModule)
 find_package(nanobind CONFIG REQUIRED HINTS ${Python_SITELIB}/nanobind/cmake)
 find_package(dlpack CONFIG REQUIRED)
 
@@ -13,6 +12,7 @@ set_target_properties(propfan_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTP
 propfan_optimize(propfan_python 1)
 propfan_optimize(nanobind-static-abi3 1)
 target_link_libraries(propfan_python PRIVATE propfan dlpack::dlpack)
+propfan_bundle(propfan_python ../../lib)
 
 file(GLOB files RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/propfan CONFIGURE_DEPENDS propfan/*.py propfan/*.pyi propfan/py.typed)
 foreach(file IN LISTS files)

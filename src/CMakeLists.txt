@@ -36,6 +36,7 @@ propfan_component(formats            1   ${onnx} nlohmann_json::nlohmann_json ex
 propfan_component(api                1)
 
 set_source_files_properties(core/version.cpp PROPERTIES COMPILE_DEFINITIONS PROPFAN_VERSION="${PROJECT_VERSION}")
+propfan_bundle(propfan .)
 add_dependencies(product propfan)
 
 propfan_glob(sources cli)
@@ -45,9 +46,11 @@ if(NOT sources MATCHES empty.cpp)
   propfan_optimize(propfan_cli 1)
   target_include_directories(propfan_cli PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(propfan_cli PRIVATE propfan CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json)
+  propfan_bundle(propfan_cli ../lib)
   add_dependencies(product propfan_cli)
 endif()
 
+set(PROPFAN_CUDA_FOUND OFF CACHE INTERNAL "Whether the CUDA back end is built")
 if(PROPFAN_CUDA)
   include(${PROJECT_SOURCE_DIR}/cmake/cuda.cmake)
 endif()

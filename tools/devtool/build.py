@@ -9,14 +9,22 @@ from pathlib import Path
 from devtool import environment
 from devtool.common import job_count, locked, run
 
+CUDA_PACKAGES = ("cuda", "cuda-packages.txt")
 
-def configure(prefix: Path, *, cuda: bool = True) -> None:
+
+def has_gpu() -> bool:
+    """Whether NVIDIA's driver has a device; under WSL that is /dev/dxg and a library of its own."""
+    return any(Path("/dev").glob("nvidia[0-9]*")) or Path("/usr/lib/wsl/lib/libcuda.so.1").exists()
+
+
+def run_cmake(prefix: Path, *, cuda: bool) -> None:
     """Runs CMake if the folder is new or the choices have changed; Ninja does it for all other reasons."""
     folder = environment.build_folder()
-    cuda = cuda and os.environ.get("PROPFAN_CUDA") != "0"
+    cuda_root = environment.conda_folder(*CUDA_PACKAGES)
     options = [
         f"-DCMAKE_PREFIX_PATH={prefix}",
         f"-DPROPFAN_CUDA={'ON' if cuda else 'OFF'}",
+        f"-DPROPFAN_CUDA_ROOT={cuda_root if environment.is_complete(cuda_root) else ''}",
         f"-DCMAKE_COMPILE_WARNING_AS_ERROR={'ON' if os.environ.get('CI') else 'OFF'}",
     ]
     record = folder / "dev-options.txt"
@@ -28,6 +36,17 @@ def configure(prefix: Path, *, cuda: bool = True) -> None:
     command: list[str | Path] = [prefix / "bin/cmake", "--preset", environment.preset_name(), *fresh, *options]
     run(command, environment.variables(prefix), quiet=True)
     record.write_text("\n".join(options))
+
+
+def configure(prefix: Path, *, cuda: bool = True) -> None:
+    """`cuda` says whether to build the CUDA back end where its headers are found; $PROPFAN_CUDA overrides it."""
+    choice = os.environ.get("PROPFAN_CUDA")
+    cuda = choice != "0" if choice else cuda
+    run_cmake(prefix, cuda=cuda)
+    found = "PROPFAN_CUDA_FOUND:INTERNAL=ON" in (environment.build_folder() / "CMakeCache.txt").read_text()
+    if cuda and not found and (choice or has_gpu()):
+        environment.ensure_conda_packages(*CUDA_PACKAGES)
+        run_cmake(prefix, cuda=True)
 
 
 def build(prefix: Path, arguments: Sequence[str] = (), *, cuda: bool = True) -> None:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import os
+import platform
 import shutil
 from pathlib import Path
 
+from devtool import conda
 from devtool.common import ROOT, DevError, cache_root, locked, run, say
 
 TOOL_PREFIX = "x86_64-conda-linux-gnu-"
@@ -24,24 +26,24 @@ def digest(packages: list[str]) -> str:
     return hashlib.sha256("".join(f"{package}\n" for package in packages).encode()).hexdigest()[:12]
 
 
-def create(prefix: Path, packages: list[str]) -> None:
-    tool = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
-    if tool is None:
-        raise DevError("found no micromamba, mamba or conda on the PATH")
-    run([tool, "create", "-q", "-y", "-p", prefix, "--override-channels", "-c", "conda-forge", *packages], quiet=True)
+def conda_folder(name: str, file_name: str) -> Path:
+    """Its name has the hash of the package list, so a changed list makes a new folder."""
+    return cache_root() / f"{name}-{digest(read_packages(file_name))}"
 
 
-def ensure_conda_packages(name: str, packages: list[str]) -> Path:
-    """Returns a folder that holds the packages. Its name has their hash, so a changed list makes a new one."""
-    prefix = cache_root() / f"{name}-{digest(packages)}"
-    complete = prefix / ".complete"
-    if not complete.exists():
+def is_complete(prefix: Path) -> bool:
+    return (prefix / ".complete").exists()
+
+
+def ensure_conda_packages(name: str, file_name: str) -> Path:
+    prefix = conda_folder(name, file_name)
+    if not is_complete(prefix):
         with locked(prefix.with_suffix(".lock")):
-            if not complete.exists():
-                say(f"installing packages from conda-forge into {prefix}")
+            if not is_complete(prefix):
+                say(f"installing the packages in tools/{file_name} into {prefix}")
                 shutil.rmtree(prefix, ignore_errors=True)
-                create(prefix, packages)
-                complete.touch()
+                conda.create(prefix, read_packages(file_name))
+                (prefix / ".complete").touch()
     return prefix
 
 
@@ -58,7 +60,9 @@ def ensure_python_packages(prefix: Path, file_name: str) -> None:
 
 def ensure() -> Path:
     """Installs what is missing and returns the environment's folder."""
-    prefix = ensure_conda_packages("env", read_packages("conda-packages.txt"))
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        raise DevError(f"Propfan builds on Linux for x86-64, and this is {platform.system()} on {platform.machine()}")
+    prefix = ensure_conda_packages("env", "conda-packages.txt")
     ensure_python_packages(prefix, "python-packages.txt")
     return prefix
 
