@@ -1,4 +1,4 @@
-// The device sources that NVRTC compiles: kernels/*.cuh and ir/scalar_math.h, embedded at build time.
+// The device sources that NVRTC compiles: kernels/*.cuh, core/narrow_floats.h and ir/scalar_math.h, embedded.
 #pragma once
 
 #include <string_view>
