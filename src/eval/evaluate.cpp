@@ -1,0 +1,107 @@
+// Sends each node to the function for its primitive, and evaluates constant expressions.
+#include "eval/evaluate.h"
+
+#include <algorithm>
+#include <map>
+
+#include "eval/call.h"
+#include "eval/copy.h"
+
+namespace propfan::eval {
+namespace {
+
+using ir::Op;
+
+bool can_be_constant(const ir::Node& node) {
+  const Op op = node.op;
+  return op != Op::Input && op != Op::Random && op != Op::View && op != Op::Fused && !is_dynamic(op) &&
+         symbols_used(node).empty();
+}
+
+}  // namespace
+
+void evaluate(const ir::Node& node, SymbolValues symbols, std::span<const void* const> inputs,
+              std::span<void* const> outputs, std::uint64_t random_key) {
+  const Call call{node, symbols, inputs, outputs};
+  const DataType type = call.output_type();
+  const std::int64_t count = element_count(call.output_shape());
+  if (count == 0) return;
+  // clang-format off
+  switch (node.op) {
+    case Op::Constant: return copy_elements(type, node.attributes.tensor("value").data(), outputs[0], count);
+    case Op::Dims: return convert(call.numbers("values").data(), DataType::int64, outputs[0], type, count);
+    case Op::Map: return map(call);
+    case Op::Iota: return iota(call);
+    case Op::Random: return random(call, random_key);
+    case Op::Reshape:
+      PROPFAN_ASSERT(element_count(call.input_shape(0)) == count);
+      return copy_elements(type, inputs[0], outputs[0], count);
+    case Op::Transpose: return transpose(call);
+    case Op::Broadcast: return broadcast(call);
+    case Op::Slice: return slice(call);
+    case Op::Pad: return pad(call);
+    case Op::Concat: return concat(call);
+    case Op::Gather: return gather(call);
+    case Op::Scatter: return scatter(call);
+    case Op::Reduce: return reduce(call);
+    case Op::ArgReduce: return arg_reduce(call);
+    case Op::PrefixScan: return prefix_scan(call);
+    case Op::Window: return window(call);
+    case Op::MatMul: return matmul(call);
+    case Op::Conv: return conv(call);
+    case Op::Sort: return sort(call);
+    case Op::Suppress: return suppress(call);
+    case Op::Norm: return norm(call);
+    case Op::Softmax: return softmax(call);
+    case Op::Attention: return attention(call);
+    case Op::ConvTranspose: return conv_transpose(call);
+    default: fail(ErrorCode::internal, "{} cannot be evaluated by itself", describe(node));
+  }
+  // clang-format on
+}
+
+std::vector<Tensor> evaluate(const ir::Node& node, SymbolValues symbols, std::span<const Tensor> inputs) {
+  if (node.op == Op::Constant) return {node.attributes.tensor("value")};
+  if (node.op == Op::Reshape) return {inputs[0].reshaped(propfan::evaluate(node.type().shape, symbols))};
+  std::vector<const void*> sources;
+  sources.reserve(inputs.size());
+  for (const Tensor& input : inputs) sources.push_back(input.data());
+  std::vector<Tensor> results;
+  std::vector<void*> targets;
+  for (const ir::Type& type : node.types) {
+    results.emplace_back(type.element, propfan::evaluate(type.shape, symbols));
+    targets.push_back(results.back().data());
+  }
+  evaluate(node, symbols, sources, targets);
+  return results;
+}
+
+std::optional<Tensor> constant_value(ir::Expr x) {
+  struct Needed {
+    const ir::Node* node = nullptr;
+    int readers = 0;
+    std::vector<Tensor> results;
+  };
+  std::map<int, Needed> needed;  // by id, which is an order in which they can run
+  for (std::vector<const ir::Node*> pending{x.node}; !pending.empty();) {
+    const ir::Node* node = pending.back();
+    pending.pop_back();
+    if (needed[node->id].readers++ > 0) continue;
+    if (!can_be_constant(*node)) return std::nullopt;
+    needed[node->id].node = node;
+    for (const ir::Expr input : node->inputs) {
+      if (input) pending.push_back(input.node);
+    }
+  }
+  for (auto& [id, entry] : needed) {
+    std::vector<Tensor> inputs;
+    for (const ir::Expr input : entry.node->inputs) {
+      inputs.push_back(input ? needed[input->id].results[input.index] : Tensor());
+      if (input && --needed[input->id].readers == 0) needed[input->id].results.clear();
+    }
+    entry.results = evaluate(*entry.node, {}, inputs);
+  }
+  return needed[x->id].results[x.index];
+}
+
+}  // namespace propfan::eval
