@@ -23,7 +23,7 @@ std::string text(fmt::format_string<Args...> pattern, Args&&... arguments) {
 
 template <class... Args>
 [[noreturn]] void fail(ErrorCode code, fmt::format_string<Args...> pattern, Args&&... arguments) {
-  fail_with(code, pattern, fmt::make_format_args(arguments...));
+  fail_with(code, pattern.get(), fmt::make_format_args(arguments...));
 }
 
 /// Throws `error` again with "`context`: " before its message.
@@ -33,9 +33,15 @@ template <class... Args>
 
 std::string join(const std::vector<std::string>& parts, std::string_view separator = ", ");
 
-inline const char* format_as(DataType type) { return to_string(type); }
-
 }  // namespace propfan
+
+template <>
+struct fmt::formatter<propfan::DataType> {
+  static constexpr const char* parse(format_parse_context& context) { return context.begin(); }
+  static appender format(propfan::DataType type, format_context& context) {
+    return fmt::format_to(context.out(), "{}", to_string(type));
+  }
+};
 
 /// For invariants that no input can break. Throws ErrorCode::internal; never compiled out.
 #define PROPFAN_ASSERT(condition) \
