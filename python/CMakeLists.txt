@@ -24,3 +24,19 @@ endforeach()
 add_custom_target(propfan_python_files DEPENDS ${copies})
 add_dependencies(propfan_python propfan_python_files)
 add_dependencies(product propfan_python)
+
+# nanobind has the stable ABI from Python 3.12 on. Its CMake functions serve one Python, so this does their job for 3.11.
+if(PROPFAN_PYTHON311_ROOT)
+  add_library(propfan_python311 MODULE EXCLUDE_FROM_ALL ${sources} ${NB_DIR}/src/nb_combined.cpp)
+  set_target_properties(propfan_python311 PROPERTIES
+    PREFIX "" OUTPUT_NAME _native SUFFIX .cpython-311-x86_64-linux-gnu.so
+    LIBRARY_OUTPUT_DIRECTORY ${package} CXX_VISIBILITY_PRESET hidden)
+  propfan_optimize(propfan_python311 1)
+  target_compile_options(propfan_python311 PRIVATE -fno-strict-aliasing)
+  target_compile_definitions(propfan_python311 PRIVATE NB_DOMAIN=propfan)
+  target_include_directories(propfan_python311 SYSTEM PRIVATE
+    ${PROPFAN_PYTHON311_ROOT}/include/python3.11 ${NB_DIR}/include ${NB_DIR}/ext/robin_map/include)
+  target_link_libraries(propfan_python311 PRIVATE propfan dlpack::dlpack)
+  propfan_bundle(propfan_python311 ../../lib)
+  add_dependencies(propfan_python311 propfan_python_files)
+endif()

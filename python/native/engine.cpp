@@ -26,7 +26,7 @@ class ProgressRelay {
   ~ProgressRelay() { *target_ = nullptr; }
 
   template <class Make>
-  Engine watch(Make make) {
+  Engine watch(const Make& make) {
     std::optional<Engine> engine;
     try {
       const nb::gil_scoped_release released;

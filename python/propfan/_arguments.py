@@ -35,7 +35,7 @@ def path(name: str, value: object) -> str:
     return os.fsdecode(value)
 
 
-def by_name[T](name: str, value: Mapping[str, T]) -> Mapping[str, T]:
+def by_name(name: str, value: Mapping[str, Any]) -> Mapping[str, Any]:
     if not isinstance(value, dict | Mapping):
         raise refuse(name, "a dict keyed by name", value)
     for key in value:

@@ -1,8 +1,8 @@
 """Makes engines from ONNX models and from engine files."""
 
 import os
-from collections.abc import Buffer, Callable, Mapping, Sequence
-from typing import Any, Literal, Protocol, get_args, runtime_checkable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, Protocol, TypeAlias, get_args, runtime_checkable
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -11,8 +11,9 @@ from propfan import _arguments, _native
 from propfan._engine import Engine
 from propfan._types import TYPE_NUMBERS, Shape
 
-type Path = str | os.PathLike[str]
-type Progress = Callable[[str, int, int], object]
+Path: TypeAlias = str | os.PathLike[str]
+Buffer: TypeAlias = bytes | bytearray | memoryview
+Progress: TypeAlias = Callable[[str, int, int], object]
 
 # In the order of the library's enumeration.
 Tuning = Literal["if_needed", "never", "fail"]
@@ -123,7 +124,7 @@ def _source(name: str, source: object, expected: str) -> str | bytes:
     raise _arguments.refuse(name, expected, source)
 
 
-def _each[T](name: str, values: Mapping[str, Any] | None, read: Callable[[str, Any], T]) -> dict[str, T]:
+def _each(name: str, values: Mapping[str, Any] | None, read: Callable[[str, Any], object]) -> dict[str, object]:
     items = () if values is None else _arguments.by_name(name, values).items()
     return {key: read(f"{name}['{key}']", value) for key, value in items}
 

@@ -1,9 +1,9 @@
 """The types of the extension module in python/native."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
-type Shape = tuple[int, ...]
-type PortFields = tuple[str, bool, bool, int, Shape | None, tuple[str, ...], tuple[Shape, Shape, Shape]]
+Shape: TypeAlias = tuple[int, ...]
+PortFields: TypeAlias = tuple[str, bool, bool, int, Shape | None, tuple[str, ...], tuple[Shape, Shape, Shape]]
 
 class Tensor:
     @property

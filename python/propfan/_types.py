@@ -1,12 +1,12 @@
 """NumPy's types beside the library's, which are numbered as in ONNX."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
 
-type Shape = tuple[int, ...]
-type Array = np.ndarray[Any, Any]
+Shape: TypeAlias = tuple[int, ...]
+Array: TypeAlias = np.ndarray[Any, Any]
 
 STRING = 8
 

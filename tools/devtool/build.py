@@ -10,6 +10,7 @@ from devtool import environment
 from devtool.common import job_count, locked, run
 
 CUDA_PACKAGES = ("cuda", "cuda-packages.txt")
+PYTHON311_PACKAGES = ("python311", "python311-packages.txt")
 
 
 def has_gpu() -> bool:
@@ -17,14 +18,20 @@ def has_gpu() -> bool:
     return any(Path("/dev").glob("nvidia[0-9]*")) or Path("/usr/lib/wsl/lib/libcuda.so.1").exists()
 
 
+def installed(name: str, file_name: str) -> str:
+    """The folder of some optional packages; empty if nothing has needed them yet."""
+    folder = environment.conda_folder(name, file_name)
+    return str(folder) if environment.is_complete(folder) else ""
+
+
 def run_cmake(prefix: Path, *, cuda: bool) -> None:
     """Runs CMake if the folder is new or the choices have changed; Ninja does it for all other reasons."""
     folder = environment.build_folder()
-    cuda_root = environment.conda_folder(*CUDA_PACKAGES)
     options = [
         f"-DCMAKE_PREFIX_PATH={prefix}",
         f"-DPROPFAN_CUDA={'ON' if cuda else 'OFF'}",
-        f"-DPROPFAN_CUDA_ROOT={cuda_root if environment.is_complete(cuda_root) else ''}",
+        f"-DPROPFAN_CUDA_ROOT={installed(*CUDA_PACKAGES)}",
+        f"-DPROPFAN_PYTHON311_ROOT={installed(*PYTHON311_PACKAGES)}",
         f"-DCMAKE_COMPILE_WARNING_AS_ERROR={'ON' if os.environ.get('CI') else 'OFF'}",
     ]
     record = folder / "dev-options.txt"

@@ -11,7 +11,7 @@ from pathlib import Path
 from devtool import conda
 from devtool.common import ROOT, DevError, cache_root, locked, run, say
 
-TOOL_PREFIX = "x86_64-conda-linux-gnu-"
+TARGET = "x86_64-conda-linux-gnu"
 
 # Flags and search paths meant for the system's toolchain or Python would mix its files into ours.
 FOREIGN_VARIABLES = ("CFLAGS", "CPPFLAGS", "CXXFLAGS", "LDFLAGS", "CPATH", "CPLUS_INCLUDE_PATH", "PYTHONHOME")
@@ -28,7 +28,7 @@ def digest(packages: list[str]) -> str:
 
 def conda_folder(name: str, file_name: str) -> Path:
     """Its name has the hash of the package list, so a changed list makes a new folder."""
-    return cache_root() / f"{name}-{digest(read_packages(file_name))}"
+    return (cache_root() / f"{name}-{digest(read_packages(file_name))}").resolve()
 
 
 def is_complete(prefix: Path) -> bool:
@@ -54,7 +54,11 @@ def ensure_python_packages(prefix: Path, file_name: str) -> None:
         return
     with locked(prefix.with_suffix(".lock")):
         say(f"installing the Python packages in tools/{file_name}")
-        run([prefix / "bin/python", "-m", "pip", "install", *packages], variables(prefix), quiet=True)
+        run(
+            [prefix / "bin/python", "-m", "pip", "install", *packages],
+            variables(prefix) | {"PYTHONPATH": ""},
+            quiet=True,
+        )
         complete.touch()
 
 
@@ -87,7 +91,7 @@ def variables(prefix: Path) -> dict[str, str]:
     prepend("PYTHONPATH", build_folder() / "python")
     result["PYTHONNOUSERSITE"] = "1"
     result["CMAKE_PREFIX_PATH"] = str(prefix)
-    result["CXX"] = str(prefix / "bin" / f"{TOOL_PREFIX}g++")
+    result["CXX"] = str(prefix / "bin" / f"{TARGET}-g++")
     # With paths made relative to the checkout, all checkouts share their compiled objects.
     result.setdefault("CCACHE_DIR", str(cache_root() / "ccache"))
     result["CCACHE_BASEDIR"] = str(ROOT)

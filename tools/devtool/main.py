@@ -2,11 +2,13 @@
 
 Every command first installs what it needs, into a per-user cache folder.
 
+  demo [QUESTION [TEXT...]]  build, then rank sentences against a question with a pretrained model
   build [TARGET...] [-jN]    build; leaves build/bin/propfan, build/lib and build/python
   test [--all] [PYTEST...]   build and run the tests; --all adds those that take minutes
   format [PATH...]           format the sources
   lint [PATH...]             check them with clang-format, clang-tidy, ruff and mypy
   bench [ARGUMENT...]        build and run the benchmarks
+  package [FOLDER]           leave a wheel and a C++ archive in FOLDER (dist)
   exec COMMAND...            run a command in the environment, with the Python module importable
 
 Variables:
@@ -23,7 +25,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from devtool import build, environment, lint
+from devtool import build, environment, lint, package
 from devtool.common import ROOT, DevError, say
 
 
@@ -35,6 +37,21 @@ def execute(prefix: Path, command: Sequence[str]) -> None:
         os.execvpe(command[0], list(command), environment.variables(prefix))
     except OSError as error:
         raise DevError(f"cannot run {command[0]}: {error.strerror}") from error
+
+
+def demo(prefix: Path, arguments: Sequence[str]) -> None:
+    build.build(prefix, ["product"], cuda=build.has_gpu())
+    os.chdir(ROOT)
+    execute(prefix, ["python", "examples/search.py", *arguments])
+
+
+def make_packages(prefix: Path, arguments: Sequence[str]) -> None:
+    if len(arguments) > 1 or any(argument.startswith("-") for argument in arguments):
+        raise DevError("package takes one folder at most, and no options")
+    # Packages go to other machines, so they get the CUDA back end whether or not this one has a GPU.
+    os.environ.setdefault("PROPFAN_CUDA", "1")
+    for path in package.package(prefix, Path(arguments[0]).resolve() if arguments else ROOT / "dist"):
+        print(path)
 
 
 def test(prefix: Path, arguments: Sequence[str]) -> None:
@@ -50,11 +67,13 @@ def bench(prefix: Path, arguments: Sequence[str]) -> None:
 
 
 COMMANDS: dict[str, Callable[[Path, Sequence[str]], None]] = {
+    "demo": demo,
     "build": build.build,
     "test": test,
     "format": lint.format_sources,
     "lint": lint.lint,
     "bench": bench,
+    "package": make_packages,
     "exec": execute,
 }
 
