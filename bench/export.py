@@ -57,7 +57,7 @@ def _write_oracle(model: torch.nn.Module, name: str, size: Size, workspace: Work
     inputs = SIGNATURES[name].make(size)
     device = next(model.parameters()).device
     output = model(*(torch.from_numpy(values).to(device) for values in inputs.values()))
-    np.savez(workspace.inputs(name, size), **inputs)
+    np.savez(workspace.inputs(name, size), allow_pickle=False, **inputs)
     with _renamed_when_whole(workspace.outputs(name, size)) as partial:
         np.savez(partial, **{SIGNATURES[name].output: output.cpu().numpy()})
 
@@ -74,3 +74,9 @@ def fill(workspace: Workspace, name: str, exporters: Sequence[str], sizes: Seque
             _write_oracle(oracle, name, size, workspace)
     for exporter in exporters:
         export(model, name, exporter, workspace.onnx(name, exporter))
+
+
+def fill_job(workspace: Workspace, name: str, exporters: Sequence[str], sizes: Sequence[Size]) -> Iterator[None]:
+    torch.set_num_threads(2)
+    fill(workspace, name, exporters, sizes)
+    yield

@@ -82,13 +82,9 @@ _ARCHITECTURES: dict[str, Callable[[str | None], nn.Module]] = {
     "minilm": partial(_bert, hidden_size=384, num_hidden_layers=6, intermediate_size=1536),
     "gpt2": _gpt2,
     "whisper": _whisper,
-    "tiny_resnet": partial(
-        _vision, "resnet50", layers=(2, 1, 1, 1), channels=(8, 8, 16, 16), num_classes=10
-    ),
+    "tiny_resnet": partial(_vision, "resnet50", layers=(2, 1, 1, 1), channels=(8, 8, 16, 16), num_classes=10),
     "tiny_efficientnet": _tiny_efficientnet,
-    "tiny_convnext": partial(
-        _vision, "convnext_tiny", depths=(1, 1, 2, 1), dims=(16, 32, 48, 64), num_classes=10
-    ),
+    "tiny_convnext": partial(_vision, "convnext_tiny", depths=(1, 1, 2, 1), dims=(16, 32, 48, 64), num_classes=10),
     "tiny_vit": partial(
         _vision,
         "vit_base_patch16_224",

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from bench.inputs import SIGNATURES, Arrays, Size
+from bench.inputs import SIGNATURES, Size
+from bench.workers import core_count, progress, run_job
 
 EXPORTERS = ("dynamo", "torchscript")
 
@@ -24,16 +27,28 @@ class Workspace:
     def onnx(self, model: str, exporter: str) -> Path:
         return self._path(model, f"{exporter}.onnx")
 
+    def engine(self, model: str, variant: str) -> Path:
+        return self._path(model, f"{variant}.engine")
+
     def inputs(self, model: str, size: Size) -> Path:
         return self._path(model, f"{size}.inputs.npz")
 
     def outputs(self, model: str, size: Size) -> Path:
         return self._path(model, f"{size}.outputs.npz")
 
-    def load_inputs(self, model: str, size: Size) -> Arrays:
-        with np.load(self.inputs(model, size)) as arrays:
-            return dict(arrays)
-
     def load_expected(self, model: str, size: Size) -> np.ndarray:
         with np.load(self.outputs(model, size)) as arrays:
             return np.asarray(arrays[SIGNATURES[model].output])
+
+    def complete(self, sizes: Mapping[str, Sequence[Size]], exporters: Sequence[str], timeout: float) -> None:
+        """Makes what is missing for each model, side by side. A failure shows later, as a missing file."""
+
+        def complete_model(model: str) -> None:
+            new_exporters = [exporter for exporter in exporters if not self.onnx(model, exporter).exists()]
+            new_sizes = [size for size in sizes[model] if not self.outputs(model, size).exists()]
+            if new_exporters or new_sizes:
+                _, problem = run_job("bench.export:fill_job", self, model, new_exporters, new_sizes, timeout=timeout)
+                progress(f"export of {model}: {problem or 'done'}")
+
+        with ThreadPoolExecutor(max(1, core_count() // 2)) as pool:
+            list(pool.map(complete_model, sizes))

@@ -1,0 +1,122 @@
+"""Times Propfan beside its peers, or with `check` compares whole models with FP32 PyTorch."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib.metadata
+import itertools
+import json
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import propfan
+from bench import check, cpu, gpu, report, suite
+from bench.inputs import SIGNATURES
+from bench.workers import core_count
+from bench.workspace import EXPORTERS, Workspace
+
+
+def _parser(command: str, description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=command, description=description)
+    parser.add_argument("--device", default="auto", help="cpu or cuda[:N]; the default is a GPU where there is one")
+    parser.add_argument(
+        "--work",
+        type=Path,
+        default=Path("build/bench"),
+        metavar="DIR",
+        help="keeps exports, oracle outputs and engines",
+    )
+    parser.add_argument("--pretrained", action="store_true", help="take weights from the Hugging Face hub")
+    parser.add_argument("--timeout", type=float, default=300, metavar="SECONDS", help="for any one step")
+    return parser
+
+
+def _device(name: str) -> str:
+    if name != "auto":
+        return name
+    usable = [info.device for info in propfan.devices() if info.device.startswith("cuda") and not info.problem]
+    return usable[0] if usable else "cpu"
+
+
+def _versions(*packages: str) -> dict[str, str]:
+    versions = {}
+    for package in packages:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return versions
+
+
+def run_check(words: list[str]) -> bool:
+    parser = _parser("python -m bench check", check.__doc__)
+    parser.add_argument("--models", nargs="+", choices=SIGNATURES, default=["resnet50", "bert", "minilm"])
+    parser.add_argument("--exporter", nargs="+", choices=EXPORTERS, default=EXPORTERS)
+    parser.add_argument("--precision", nargs="+", choices=suite.ERROR_BOUNDS, default=["fp32", "fp16"])
+    options = parser.parse_args(words)
+    workspace, device = Workspace(options.work, options.pretrained), _device(options.device)
+    print(f"Relative L2 errors on {device}\n", flush=True)
+    variants = itertools.product(options.models, options.exporter, options.precision)
+    return check.run([check.Subject(workspace, device, *variant) for variant in variants], options.timeout)
+
+
+def run_benchmark(words: list[str]) -> bool:
+    parser = _parser("python -m bench", __doc__)
+    parser.add_argument("--cases", nargs="+", default=[], help="models, or cases such as bert:1x128 or '*:1'")
+    parser.add_argument("--only", choices=("propfan", "peers"))
+    parser.add_argument("--precision", choices=suite.ERROR_BOUNDS, help="the default is fp16 on a GPU, else fp32")
+    parser.add_argument("--exporter", choices=EXPORTERS, default="dynamo")
+    parser.add_argument("--threads", type=int, default=core_count(), help="for every contender on the CPU")
+    parser.add_argument(
+        "--parallel-builds", action="store_true", help="on a GPU: quicker, but disturbs tuning and build times"
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="the default is results.json in the work folder")
+    options = parser.parse_args(words)
+    device = _device(options.device)
+    on_gpu = device.startswith("cuda")
+    try:
+        cases = suite.select(suite.GPU_CASES if on_gpu else suite.CPU_CASES, options.cases)
+    except ValueError as error:
+        parser.error(str(error))
+    settings = suite.Settings(
+        workspace=Workspace(options.work, options.pretrained),
+        device=device,
+        precision=options.precision or ("fp16" if on_gpu else "fp32"),
+        exporter=options.exporter,
+        threads=options.threads,
+        timeout=options.timeout,
+        with_propfan=options.only != "peers",
+        with_peers=options.only != "propfan",
+        parallel_builds=options.parallel_builds,
+    )
+    setting: dict[str, Any] = {
+        "hardware": gpu.hardware() if on_gpu else cpu.hardware(),
+        "precision": settings.precision,
+        "exporter": settings.exporter,
+        "weights": "pretrained" if options.pretrained else "random",
+    }
+    if on_gpu:
+        setting |= {"builds": "side by side" if settings.parallel_builds else "one at a time"} | _versions("torch")
+    else:
+        setting |= {"threads": settings.threads} | _versions("onnxruntime")
+
+    options.work.mkdir(parents=True, exist_ok=True)
+    results: list[suite.Result] = []
+    try:
+        (gpu.run if on_gpu else cpu.run)(cases, settings, results)
+    finally:
+        print(report.as_markdown(setting, results), flush=True)
+        path = options.json or options.work / "results.json"
+        path.write_text(json.dumps(report.as_json(setting, results), indent=2) + "\n")
+    return not any(timing.problem for result in results for timing in result.timings)
+
+
+def main(words: list[str]) -> int:
+    # A run that is told to stop still reports what it has.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    return 0 if (run_check(words[1:]) if words[:1] == ["check"] else run_benchmark(words)) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,69 @@
+"""Propfan's cold build and load for a case, timed alike on every device."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import propfan
+from bench.suite import PROPFAN, Case, Result, Settings, Timing
+from bench.workers import Worker
+
+
+def build_job(case: Case, settings: Settings) -> Iterator[Any]:
+    """Builds with no cache, in a process that has not used the device yet, and yields the seconds."""
+    io_types = {}
+    if settings.device != "cpu":
+        # The timing process holds PyTorch's CUDA libraries, and an engine's tuning is for one version of them.
+        import torch  # noqa: F401
+
+        if half := {"fp16": "float16", "bf16": "bfloat16"}.get(settings.precision):
+            floats = [name for name, values in case.inputs().items() if values.dtype == np.float32]
+            io_types = dict.fromkeys([*floats, case.output], half)
+    yield None
+    start = time.perf_counter()
+    engine = propfan.build(
+        settings.workspace.onnx(case.model, settings.exporter),
+        device=settings.device,
+        precision=settings.precision,
+        dims=case.dims(),
+        io_types=io_types,
+        threads=settings.threads,
+        cache=False,
+    )
+    seconds = time.perf_counter() - start
+    engine.save(settings.engine_path(case))
+    yield seconds
+
+
+def record_build(builder: Worker, case: Case, settings: Settings, result: Result) -> bool:
+    """Lets a `build_job` run, and says whether it left an engine."""
+    seconds = builder.results(settings.timeout)
+    if not seconds:
+        result.timings.append(Timing(PROPFAN, problem=f"build: {builder.problem}"))
+        return False
+    result.build_seconds = seconds[0]
+    result.engine_bytes = settings.engine_path(case).stat().st_size
+    result.onnx_bytes = settings.workspace.onnx(case.model, settings.exporter).stat().st_size
+    return True
+
+
+def load(case: Case, settings: Settings) -> tuple[propfan.Context, float]:
+    """A context on the saved engine, and the seconds that it took to get one."""
+    start = time.perf_counter()
+    engine = propfan.load(settings.engine_path(case), device=settings.device, threads=settings.threads, cache=False)
+    return engine.make_context(), time.perf_counter() - start
+
+
+def record_timings(worker: Worker, contender: str, settings: Settings, result: Result) -> None:
+    """Lets a job run that yields Timings and, after a load, its seconds. A failure is put down to `contender`."""
+    for item in worker.results(settings.timeout):
+        if isinstance(item, Timing):
+            result.timings.append(item)
+        else:
+            result.load_seconds = item
+    if worker.problem:
+        result.timings.append(Timing(contender, problem=worker.problem))

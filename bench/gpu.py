@@ -1,0 +1,59 @@
+"""The GPU benchmark: everything is prepared side by side, then has the GPU to itself in turn."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from bench.engines import record_build, record_timings
+from bench.report import one_line
+from bench.suite import PROPFAN, Case, Result, Settings
+from bench.workers import Worker, core_count, progress
+
+
+def hardware() -> str:
+    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    try:
+        return subprocess.run(query, capture_output=True, text=True, check=True).stdout.splitlines()[0]
+    except (OSError, subprocess.CalledProcessError):
+        return "an NVIDIA GPU"
+
+
+def run(cases: Sequence[Case], settings: Settings, results: list[Result]) -> None:
+    """Appends to `results` as it goes, so that an interrupted run keeps what it measured."""
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(max(1, core_count() // len(cases))))
+    os.environ.setdefault("OMP_NUM_THREADS", "2")
+
+    def start(job: str, wanted: bool) -> dict[Case, Worker]:
+        return {case: Worker(job, case, settings) for case in cases if wanted}
+
+    deadline = time.monotonic() + settings.timeout
+    peers = start("bench.gpu_jobs:peers_job", settings.with_peers)
+    with ThreadPoolExecutor() as pool:
+        exported = pool.submit(settings.complete_workspace, cases)
+        builders = start("bench.engines:build_job", settings.with_propfan)
+        timers = start("bench.gpu_jobs:propfan_job", settings.with_propfan)
+        for worker in (*peers.values(), *builders.values(), *timers.values()):
+            worker.wait_until_ready(deadline)
+        exported.result()
+    progress("all is prepared")
+
+    by_case = {case: Result(str(case)) for case in cases}
+
+    def build(case: Case) -> bool:
+        return case in builders and record_build(builders[case], case, settings, by_case[case])
+
+    built: dict[Case, bool] = {}
+    if settings.parallel_builds:
+        with ThreadPoolExecutor(len(cases)) as pool:
+            built = dict(zip(cases, pool.map(build, cases), strict=True))
+    for case, result in by_case.items():
+        results.append(result)
+        if case in peers:
+            record_timings(peers[case], "PyTorch", settings, result)
+        if built[case] if built else build(case):
+            record_timings(timers[case], PROPFAN, settings, result)
+        progress(one_line(result))

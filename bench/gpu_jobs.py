@@ -1,0 +1,126 @@
+"""The contenders on a GPU, all timed and checked by `_measure`."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from bench import engines, models
+from bench.suite import PROPFAN, Case, Settings, Timing
+from bench.workers import describe
+
+WARMUPS = 20
+RUNS = 100
+TYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+Run = Callable[[], torch.Tensor]
+
+
+def _enter_device(settings: Settings) -> None:
+    """Makes a stream other than the default one current, since only such a one can be captured."""
+    torch.cuda.set_device(int(settings.device.partition(":")[2] or 0))
+    torch.cuda.set_stream(torch.cuda.Stream())
+    torch.set_grad_enabled(False)
+
+
+def _inputs(case: Case, settings: Settings) -> dict[str, torch.Tensor]:
+    tensors = {name: torch.from_numpy(values).cuda() for name, values in case.inputs().items()}
+    return {name: x.to(TYPES[settings.precision]) if x.is_floating_point() else x for name, x in tensors.items()}
+
+
+def _expected(case: Case, settings: Settings) -> torch.Tensor:
+    return torch.from_numpy(settings.workspace.load_expected(case.model, case.size)).cuda()
+
+
+def _measure(contender: str, run: Run, expected: torch.Tensor, settings: Settings) -> Timing:
+    """The median time between CUDA events around each run, if the last run's result is right."""
+    for _ in range(WARMUPS):
+        output = run()
+    output.fill_(float("nan"))
+    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(RUNS)]
+    stream = torch.cuda.current_stream()
+    torch.cuda.synchronize()
+    for start, end in events:
+        start.record(stream)
+        output = run()
+        end.record(stream)
+    torch.cuda.synchronize()
+    milliseconds = statistics.median(start.elapsed_time(end) for start, end in events)
+    error = torch.linalg.vector_norm(output.float() - expected) / torch.linalg.vector_norm(expected)
+    return Timing.judged(contender, milliseconds, error.item(), settings.precision)
+
+
+def _as_graph(run: Run) -> Run:
+    for _ in range(3):
+        run()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        output = run()
+
+    def replay() -> torch.Tensor:
+        graph.replay()
+        return output
+
+    return replay
+
+
+def peers_job(case: Case, settings: Settings) -> Iterator[Any]:
+    from torch._inductor import config as inductor
+
+    _enter_device(settings)
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = settings.precision != "fp32"
+    inductor.freezing = True
+    model = models.create(case.model, settings.workspace.pretrained)
+    model.to("cuda", TYPES[settings.precision], memory_format=torch.channels_last)
+    inputs = [
+        x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x for x in _inputs(case, settings).values()
+    ]
+    compiled = torch.compile(model, dynamic=False)
+    compile_problem = ""
+    try:
+        compiled(*inputs)
+    except Exception as error:
+        compile_problem = describe(error)
+    torch.cuda.synchronize()
+    yield None
+
+    expected = _expected(case, settings)
+    contenders: dict[str, Callable[[], Run]] = {
+        "eager": lambda: lambda: model(*inputs),
+        # A failed capture can spoil the process, so the stronger peer goes first.
+        "compiled + graph": lambda: _as_graph(lambda: compiled(*inputs)),
+        "eager + graph": lambda: _as_graph(lambda: model(*inputs)),
+    }
+    if compile_problem:
+        del contenders["compiled + graph"]
+        yield Timing("compiled + graph", problem=compile_problem)
+    for name, prepare in contenders.items():
+        try:
+            yield _measure(name, prepare(), expected, settings)
+        except Exception as error:
+            yield Timing(name, problem=describe(error))
+
+
+def propfan_job(case: Case, settings: Settings) -> Iterator[Any]:
+    """Times the engine that `build_job` saved. Its load is this process's first use of the GPU."""
+    yield None
+    context, seconds = engines.load(case, settings)
+    yield seconds
+    _enter_device(settings)
+    inputs = _inputs(case, settings)
+    expected = _expected(case, settings)
+    output = torch.empty_like(expected, dtype=TYPES[settings.precision])
+    outputs = {case.output: output}
+    stream = torch.cuda.current_stream().cuda_stream
+
+    def run() -> torch.Tensor:
+        context.enqueue(inputs, outputs, stream)
+        return output
+
+    timing = _measure(PROPFAN, run, expected, settings)
+    shape = context.wait()[case.output]
+    yield timing if shape == tuple(expected.shape) else Timing(PROPFAN, problem=f"wrong result: shape {shape}")

@@ -1,0 +1,115 @@
+"""The cases that are timed, the settings of a run, and the form of its results."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatch
+from pathlib import Path
+
+from bench.inputs import SIGNATURES, Arrays, Size, Text
+from bench.workspace import Workspace
+
+PROPFAN = "Propfan"
+
+# The largest relative L2 error against FP32 PyTorch that counts as right.
+ERROR_BOUNDS = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 8e-2}
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    size: Size
+
+    def __str__(self) -> str:
+        return f"{self.model}:{self.size}"
+
+    @staticmethod
+    def parse(name: str) -> Case:
+        model, _, size = name.partition(":")
+        axes = 2 if isinstance(SIGNATURES.get(model), Text) else 1
+        sizes = [int(part) if part.isdecimal() else 0 for part in size.split("x")]
+        if model not in SIGNATURES or len(sizes) != axes or 0 in sizes:
+            raise ValueError(
+                f"expected a case such as resnet50:8 or bert:1x128, got '{name}'; models: {', '.join(SIGNATURES)}"
+            )
+        return Case(model, Size(*sizes))
+
+    @property
+    def output(self) -> str:
+        return SIGNATURES[self.model].output
+
+    def inputs(self) -> Arrays:
+        return SIGNATURES[self.model].make(self.size)
+
+    def dims(self) -> dict[str, tuple[int, int, int]]:
+        """Ranges from 1, with the case as `opt`."""
+        sizes = {"batch": self.size.batch, "sequence": self.size.sequence}
+        return {name: (1, size, size) for name, size in sizes.items() if size}
+
+
+GPU_CASES = (
+    "resnet50:1", "resnet50:8", "resnet50:64",
+    "efficientnet:1", "efficientnet:64",
+    "convnext:64",
+    "vit:1", "vit:64",
+    "bert:1x128", "bert:32x128",
+    "minilm:1x32", "minilm:64x128",
+    "gpt2:8x512",
+    "whisper:1",
+)  # fmt: skip
+CPU_CASES = ("resnet50:1", "efficientnet:1", "convnext:1", "bert:1x128", "minilm:1x32", "minilm:8x128")
+
+
+def select(suite: Sequence[str], choices: Sequence[str]) -> list[Case]:
+    """A choice is a model of the suite, a pattern over its cases, or any one case."""
+    names: list[str] = []
+    for choice in choices:
+        names += [name for name in suite if fnmatch(name, choice) or name.startswith(f"{choice}:")] or [choice]
+    return [Case.parse(name) for name in dict.fromkeys(names or suite)]
+
+
+@dataclass(frozen=True)
+class Settings:
+    workspace: Workspace
+    device: str
+    precision: str
+    exporter: str
+    threads: int
+    timeout: float
+    with_propfan: bool
+    with_peers: bool
+    parallel_builds: bool
+
+    def engine_path(self, case: Case) -> Path:
+        return self.workspace.engine(case.model, f"{case.size}.{self.precision}")
+
+    def complete_workspace(self, cases: Sequence[Case]) -> None:
+        sizes = {case.model: [other.size for other in cases if other.model == case.model] for case in cases}
+        self.workspace.complete(sizes, [self.exporter], self.timeout)
+
+
+@dataclass
+class Timing:
+    """One contender on one case. It has a time or a problem, never both."""
+
+    contender: str
+    milliseconds: float | None = None
+    error: float | None = None
+    problem: str = ""
+
+    @staticmethod
+    def judged(contender: str, milliseconds: float, error: float, precision: str) -> Timing:
+        if error < ERROR_BOUNDS[precision]:
+            return Timing(contender, milliseconds, error)
+        return Timing(contender, problem=f"wrong result: relative error {error:.2g}")
+
+
+@dataclass
+class Result:
+    case: str
+    timings: list[Timing] = field(default_factory=list)
+    build_seconds: float | None = None
+    load_seconds: float | None = None
+    engine_bytes: int | None = None
+    onnx_bytes: int | None = None
