@@ -11,7 +11,8 @@ void log_message(Severity severity, std::string_view message);
 
 template <class... Args>
 void log_at(Severity severity, fmt::format_string<Args...> pattern, Args&&... arguments) {
-  if (log_enabled(severity)) log_message(severity, format_arguments(pattern, fmt::make_format_args(arguments...)));
+  if (log_enabled(severity))
+    log_message(severity, format_arguments(pattern.get(), fmt::make_format_args(arguments...)));
 }
 
 /// Whether $PROPFAN_DUMP names a folder for the graph after each pass and the source of each kernel.

@@ -36,7 +36,7 @@ struct Format {
   static constexpr unsigned largest = Kind == Special::ieee     ? top_exponent - 1
                                       : Kind == Special::finite ? sign_bit - 2
                                                                 : sign_bit - 1;
-  static constexpr unsigned not_a_number = Kind == Special::ieee ? top_exponent | (1U << (MantissaBits - 1))
+  static constexpr unsigned not_a_number = Kind == Special::ieee            ? top_exponent | (1U << (MantissaBits - 1))
                                            : Kind == Special::unsigned_zero ? sign_bit
                                                                             : sign_bit - 1;
 

@@ -50,8 +50,8 @@ Expr check_index(Expr index, const Dim& size);
 /// A constant of rank 0 with the type of `like`.
 Expr scalar_like(Expr like, double number);
 
-#define PROPFAN_OPERATOR(symbol, op)                                           \
-  inline Expr operator symbol(Expr a, Expr b) { return map(Scalar::op, a, b); } \
+#define PROPFAN_OPERATOR(symbol, op)                                              \
+  inline Expr operator symbol(Expr a, Expr b) { return map(Scalar::op, a, b); }   \
   inline Expr operator symbol(Expr a, double b) { return map(Scalar::op, a, b); } \
   inline Expr operator symbol(double a, Expr b) { return map(Scalar::op, a, b); }
 PROPFAN_OPERATOR(+, add)

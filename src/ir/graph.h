@@ -1,4 +1,5 @@
-// The graph: typed nodes in an order in which they can run. Nodes are added and never changed; a pass makes a new graph.
+// The graph: typed nodes in an order in which they can run. Nodes are added and never changed; a pass makes a new
+// graph.
 #pragma once
 
 #include <cstdint>
@@ -105,8 +106,8 @@ class Graph {
   Graph& operator=(const Graph&) = delete;
   ~Graph();
 
-  /// Adds a node exactly as given, or returns an equal one. Infers its types, and throws ErrorCode::invalid_model if the
-  /// operands do not fit. The functions of ir/build.h also simplify, so prefer them.
+  /// Adds a node exactly as given, or returns an equal one. Infers its types, and throws ErrorCode::invalid_model if
+  /// the operands do not fit. The functions of ir/build.h also simplify, so prefer them.
   Node& add(Op op, Exprs inputs, Attributes attributes = {});
   /// Adds a dynamic or Fused node. It defines the symbols that stand alone in `types` and that no node defines yet;
   /// ReadDims defines those in its attribute "symbols".

@@ -46,15 +46,15 @@ enum class Op : std::uint8_t {
              // -> boolean [G, N]: valid, and no earlier kept box has an intersection over union above the limit
 
   // Composites: a back end claims one whole or gets its decomposition (ir/decompose.h).
-  Norm,           // (x, scale [C]?, bias [C]?) {epsilon: real, centre: 0|1}: LayerNorm or RMSNorm on the last axis;
-                  // scale and bias may be of another float type
-  Softmax,        // (x) {axis, log: 0|1}
-  Attention,      // (q [B, Sq, H, D], k [B, Sk, G, D], v [B, Sk, G, E], mask?) -> [B, Sq, H, E]; G divides H, and head h
-                  // reads group h / (H / G). The mask, of any float type, is added to the scaled scores; each of its sizes
-                  // is that of [B, H, Sq, Sk] or the constant 1. {scale: real, causal: 0|1 (key j <= query i + Sk - Sq),
-                  // zero_empty_rows: 0|1 (a row whose scores are all -inf gives 0 rather than NaN)}
-  ConvTranspose,  // (x [N, spatial…, C], w [O, kernel…, C / groups]) {strides, dilations, before, after, groups}: input i
-                  // and tap k add to output i * stride + k * dilation - before; the crops may be negative
+  Norm,       // (x, scale [C]?, bias [C]?) {epsilon: real, centre: 0|1}: LayerNorm or RMSNorm on the last axis;
+              // scale and bias may be of another float type
+  Softmax,    // (x) {axis, log: 0|1}
+  Attention,  // (q [B, Sq, H, D], k [B, Sk, G, D], v [B, Sk, G, E], mask?) -> [B, Sq, H, E]; G divides H, and head h
+              // reads group h / (H / G). The mask, of any float type, is added to the scaled scores; each of its sizes
+              // is that of [B, H, Sq, Sk] or the constant 1. {scale: real, causal: 0|1 (key j <= query i + Sk - Sq),
+              // zero_empty_rows: 0|1 (a row whose scores are all -inf gives 0 rather than NaN)}
+  ConvTranspose,  // (x [N, spatial…, C], w [O, kernel…, C / groups]) {strides, dilations, before, after, groups}: input
+                  // i and tap k add to output i * stride + k * dilation - before; the crops may be negative
 
   // The runtime runs these. Their result types are stated, not inferred, and may define symbols (Node::symbols).
   ReadDims,  // (integer x with a static shape) -> nothing; defines one symbol per element, with its value

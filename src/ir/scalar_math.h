@@ -9,58 +9,58 @@
 #endif
 
 // X(name, operands, the types it takes, whether the result is boolean)
-#define PROPFAN_SCALAR_OPS(X)       \
-  X(neg, 1, numbers, false)         \
-  X(abs, 1, numbers, false)         \
-  X(sign, 1, numbers, false)        \
-  X(relu, 1, numbers, false)        \
-  X(floor, 1, floats, false)        \
-  X(ceil, 1, floats, false)         \
-  X(round, 1, floats, false)        \
-  X(sqrt, 1, floats, false)         \
-  X(rsqrt, 1, floats, false)        \
-  X(exp, 1, floats, false)          \
-  X(expm1, 1, floats, false)        \
-  X(log, 1, floats, false)          \
-  X(sin, 1, floats, false)          \
-  X(cos, 1, floats, false)          \
-  X(tan, 1, floats, false)          \
-  X(asin, 1, floats, false)         \
-  X(acos, 1, floats, false)         \
-  X(atan, 1, floats, false)         \
-  X(sinh, 1, floats, false)         \
-  X(cosh, 1, floats, false)         \
-  X(tanh, 1, floats, false)         \
-  X(asinh, 1, floats, false)        \
-  X(acosh, 1, floats, false)        \
-  X(atanh, 1, floats, false)        \
-  X(erf, 1, floats, false)          \
-  X(sigmoid, 1, floats, false)      \
-  X(softplus, 1, floats, false)     \
-  X(relu6, 1, floats, false)        \
-  X(gelu, 1, floats, false)         \
-  X(gelu_tanh, 1, floats, false)    \
-  X(silu, 1, floats, false)         \
-  X(hard_swish, 1, floats, false)   \
-  X(is_nan, 1, floats, true)        \
-  X(logical_not, 1, booleans, true) \
-  X(bit_not, 1, integers, false)    \
-  X(add, 2, numbers, false)         \
-  X(sub, 2, numbers, false)         \
-  X(mul, 2, numbers, false)         \
-  X(div, 2, numbers, false)         \
-  X(mod, 2, numbers, false)         \
-  X(fmod, 2, numbers, false)        \
-  X(pow, 2, numbers, false)         \
-  X(min, 2, ordered, false)         \
-  X(max, 2, ordered, false)         \
-  X(bit_and, 2, bits, false)        \
-  X(bit_or, 2, bits, false)         \
-  X(bit_xor, 2, bits, false)        \
-  X(shift_left, 2, integers, false) \
+#define PROPFAN_SCALAR_OPS(X)        \
+  X(neg, 1, numbers, false)          \
+  X(abs, 1, numbers, false)          \
+  X(sign, 1, numbers, false)         \
+  X(relu, 1, numbers, false)         \
+  X(floor, 1, floats, false)         \
+  X(ceil, 1, floats, false)          \
+  X(round, 1, floats, false)         \
+  X(sqrt, 1, floats, false)          \
+  X(rsqrt, 1, floats, false)         \
+  X(exp, 1, floats, false)           \
+  X(expm1, 1, floats, false)         \
+  X(log, 1, floats, false)           \
+  X(sin, 1, floats, false)           \
+  X(cos, 1, floats, false)           \
+  X(tan, 1, floats, false)           \
+  X(asin, 1, floats, false)          \
+  X(acos, 1, floats, false)          \
+  X(atan, 1, floats, false)          \
+  X(sinh, 1, floats, false)          \
+  X(cosh, 1, floats, false)          \
+  X(tanh, 1, floats, false)          \
+  X(asinh, 1, floats, false)         \
+  X(acosh, 1, floats, false)         \
+  X(atanh, 1, floats, false)         \
+  X(erf, 1, floats, false)           \
+  X(sigmoid, 1, floats, false)       \
+  X(softplus, 1, floats, false)      \
+  X(relu6, 1, floats, false)         \
+  X(gelu, 1, floats, false)          \
+  X(gelu_tanh, 1, floats, false)     \
+  X(silu, 1, floats, false)          \
+  X(hard_swish, 1, floats, false)    \
+  X(is_nan, 1, floats, true)         \
+  X(logical_not, 1, booleans, true)  \
+  X(bit_not, 1, integers, false)     \
+  X(add, 2, numbers, false)          \
+  X(sub, 2, numbers, false)          \
+  X(mul, 2, numbers, false)          \
+  X(div, 2, numbers, false)          \
+  X(mod, 2, numbers, false)          \
+  X(fmod, 2, numbers, false)         \
+  X(pow, 2, numbers, false)          \
+  X(min, 2, ordered, false)          \
+  X(max, 2, ordered, false)          \
+  X(bit_and, 2, bits, false)         \
+  X(bit_or, 2, bits, false)          \
+  X(bit_xor, 2, bits, false)         \
+  X(shift_left, 2, integers, false)  \
   X(shift_right, 2, integers, false) \
-  X(equal, 2, anything, true)       \
-  X(less, 2, ordered, true)         \
+  X(equal, 2, anything, true)        \
+  X(less, 2, ordered, true)          \
   X(less_equal, 2, ordered, true)
 
 namespace propfan::scalar {
@@ -82,14 +82,14 @@ using Wrapping = unsigned long long;
   PROPFAN_SHARED auto name(T a, T b) { \
     return formula;                    \
   }
-#define PROPFAN_WRAPPING(name, symbol)                                                \
-  template <class T>                                                                  \
-  PROPFAN_SHARED T name(T a, T b) {                                                   \
-    if constexpr (is_real<T>) {                                                       \
-      return a symbol b;                                                              \
-    } else {                                                                          \
+#define PROPFAN_WRAPPING(name, symbol)                                                 \
+  template <class T>                                                                   \
+  PROPFAN_SHARED T name(T a, T b) {                                                    \
+    if constexpr (is_real<T>) {                                                        \
+      return a symbol b;                                                               \
+    } else {                                                                           \
       return static_cast<T>(static_cast<Wrapping>(a) symbol static_cast<Wrapping>(b)); \
-    }                                                                                 \
+    }                                                                                  \
   }
 
 // clang-format off

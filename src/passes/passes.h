@@ -53,7 +53,8 @@ struct FusionRules {
 
 /// Puts every fusible node into a Fused node, except a Reshape of a stored value, which costs nothing. The forms:
 ///  - element: no Reduce. Each element of the result is an expression over loads.
-///  - row: every Reduce has an operand of one shape [rows…, columns…] and reduces the same trailing axes. The result has
+///  - row: every Reduce has an operand of one shape [rows…, columns…] and reduces the same trailing axes. The result
+///  has
 ///    that shape or the reduced one, and between a Reduce and the result are only Map and Broadcast.
 ///  - reduce: one Reduce over any axes, with only Map between it and the result.
 /// One-element constants are inside the body; other constants are inputs. The operand of a Window is an input.

@@ -130,8 +130,8 @@ class Backend {
 
   /// The device's own passes. They leave the graphs of If and Loop alone, which become programs of their own.
   [[nodiscard]] virtual ir::GraphPtr lower(const ir::Graph& graph) const = 0;
-  /// A kernel for each node, tuned for `typical` sizes, or null to have the node evaluated on the host. The runtime keeps
-  /// Input, Constant, Reshape, View, the dynamic nodes and nodes with strings to itself.
+  /// A kernel for each node, tuned for `typical` sizes, or null to have the node evaluated on the host. The runtime
+  /// keeps Input, Constant, Reshape, View, the dynamic nodes and nodes with strings to itself.
   virtual std::vector<std::unique_ptr<Kernel>> compile(std::span<const ir::Node* const> nodes,
                                                        SymbolValues typical) = 0;
 
