@@ -3,6 +3,7 @@
 
 // IWYU pragma: begin_exports
 #include "propfan/allocator.h"
+#include "propfan/capability.h"
 #include "propfan/context.h"
 #include "propfan/data_type.h"
 #include "propfan/device.h"
@@ -11,5 +12,6 @@
 #include "propfan/log.h"
 #include "propfan/options.h"
 #include "propfan/tensor.h"
+#include "propfan/tensor_files.h"
 #include "propfan/value.h"
 // IWYU pragma: end_exports

@@ -1,0 +1,242 @@
+// Matches the contents of tensor files to a model's inputs and outputs.
+#include "propfan/tensor_files.h"
+
+#include <algorithm>
+#include <charconv>
+#include <deque>
+#include <filesystem>
+
+#include "core/error.h"
+#include "core/files.h"
+#include "formats/npy.h"
+#include "formats/zip.h"
+#include "onnx/tensor_proto.h"
+
+namespace propfan {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Values by the position of their port.
+using Found = std::map<std::size_t, Value>;
+
+std::span<const std::byte> bytes_of(const std::string& content) { return std::as_bytes(std::span(content)); }
+
+template <class Work>
+auto within(const std::string& context, Work work) {
+  try {
+    return work();
+  } catch (const Error& error) {
+    rethrow_within(error, context);
+  }
+}
+
+std::string list_names(const std::vector<Port>& ports) {
+  std::vector<std::string> names;
+  names.reserve(ports.size());
+  for (const Port& port : ports) names.push_back(text("'{}'", port.name));
+  return names.empty() ? "none" : join(names);
+}
+
+/// The N of `prefix`N`suffix`.
+std::optional<std::size_t> number_in(std::string_view name, std::string_view prefix, std::string_view suffix) {
+  if (!name.starts_with(prefix)) return std::nullopt;
+  std::size_t number = 0;
+  const char* last = name.data() + name.size();
+  const auto [end, problem] = std::from_chars(name.data() + prefix.size(), last, number);
+  return problem == std::errc() && std::string_view(end, last) == suffix ? std::optional(number) : std::nullopt;
+}
+
+std::optional<std::size_t> position_of(const std::string& name, const std::vector<Port>& ports) {
+  const auto port = std::ranges::find(ports, name, &Port::name);
+  return port == ports.end() ? std::nullopt : std::optional<std::size_t>(port - ports.begin());
+}
+
+void add(Found& found, std::size_t position, const Value& value, const std::vector<Port>& ports) {
+  if (!found.try_emplace(position, value).second)
+    fail(ErrorCode::invalid_input, "'{}' is there twice", ports[position].name);
+}
+
+Named<Value> named(const Found& found, const std::vector<Port>& ports) {
+  Named<Value> values;
+  for (const auto& [position, value] : found) values.emplace_back(ports[position].name, value);
+  return values;
+}
+
+Shape raw_shape(std::size_t bytes, const Port& port) {
+  const auto element_bytes = static_cast<std::int64_t>(size_of(port.type));
+  const auto size = static_cast<std::int64_t>(bytes);
+  if (!port.range.opt.empty() && size % element_bytes == 0 && element_count(port.range.opt) == size / element_bytes) {
+    return port.range.opt;
+  }
+  if (!port.shape || std::ranges::count(*port.shape, -1) > 1) {
+    fail(ErrorCode::invalid_input, "{} raw bytes do not tell the shape of '{}'; state it, or use a .npy file", bytes,
+         port.name);
+  }
+  Shape shape = *port.shape;
+  const auto dynamic = std::ranges::find(shape, -1);
+  if (dynamic != shape.end()) *dynamic = 1;
+  const std::int64_t unit = element_count({element_count(shape), element_bytes});
+  if (dynamic == shape.end() || unit == 0 ? size != unit : size % unit != 0) {
+    fail(ErrorCode::invalid_input, "expected {}{} raw bytes for '{}' ({} {}), got {}",
+         dynamic == shape.end() ? "" : "a multiple of ", unit, port.name, port.type, to_string(shape), bytes);
+  }
+  if (dynamic != shape.end() && unit > 0) *dynamic = size / unit;
+  return shape;
+}
+
+Tensor parse_raw(std::span<const std::byte> bytes, const Port& port) {
+  if (port.kind != Value::Kind::tensor || port.type == DataType::string || port.type == DataType::undefined) {
+    fail(ErrorCode::invalid_input, "'{}' cannot be read from raw bytes; use a .pb file", port.name);
+  }
+  Tensor tensor(port.type, raw_shape(bytes.size(), port));
+  std::ranges::copy(bytes, tensor.data<std::byte>());
+  formats::normalise_narrow_elements(tensor);
+  return tensor;
+}
+
+/// The ports that values without a name go to.
+const std::vector<Port>& default_ports(const Signature& signature) {
+  return signature.inputs.empty() ? signature.outputs : signature.inputs;
+}
+
+Sample parse_npz(std::span<const std::byte> bytes, const Signature& signature) {
+  Found inputs;
+  Found outputs;
+  for (const formats::ZipEntry& entry : formats::parse_zip(bytes)) {
+    constexpr std::string_view suffix = ".npy";
+    if (!entry.name.ends_with(suffix)) {
+      fail(ErrorCode::invalid_input, "expected an .npz, got {}",
+           entry.name.ends_with("data.pkl") ? "a PyTorch file; write the tensors with numpy.savez"
+                                            : text("an archive that holds '{}'", entry.name));
+    }
+    const std::string name = entry.name.substr(0, entry.name.size() - suffix.size());
+    const auto read_into = [&](Found& found, std::size_t position, const std::vector<Port>& ports) {
+      const auto parse = [&] { return formats::parse_npy(bytes_of(entry.content), ports[position].type); };
+      add(found, position, within(text("array '{}'", name), parse), ports);
+    };
+    const std::vector<Port>& ports = default_ports(signature);
+    if (const auto input = position_of(name, signature.inputs)) {
+      read_into(inputs, *input, signature.inputs);
+    } else if (const auto output = position_of(name, signature.outputs)) {
+      read_into(outputs, *output, signature.outputs);
+    } else if (const auto number = number_in(name, "arr_", ""); number && *number < ports.size()) {
+      read_into(signature.inputs.empty() ? outputs : inputs, *number, ports);
+    } else {
+      const char* role = signature.inputs.empty() ? "output" : "input";
+      fail(ErrorCode::invalid_input, "the model has no {0} '{1}'; its {0}s are {2}", role, name, list_names(ports));
+    }
+  }
+  return {named(inputs, signature.inputs), named(outputs, signature.outputs)};
+}
+
+Named<Value> read_folder(const std::string& folder, const std::string& role, const std::vector<Port>& ports) {
+  Found found;
+  std::error_code problem;
+  for (const fs::path& path : fs::directory_iterator(folder, problem)) {
+    const std::optional<std::size_t> number = number_in(path.filename().string(), role + "_", ".pb");
+    if (!number || ports.empty()) continue;
+    const SharedBytes file = map_file(path);
+    within(path, [&] {
+      if (*number >= ports.size())
+        fail(ErrorCode::invalid_input, "one file too many; the model's {}s are {}", role, list_names(ports));
+      const auto [name, value] = onnx::parse_value(file.bytes, ports[*number].kind, ports[*number].optional);
+      // Some tools number the files in another order than the model's, and name the values.
+      add(found, position_of(name, ports).value_or(*number), value, ports);
+    });
+  }
+  if (problem) fail(ErrorCode::io, "cannot read the folder '{}': {}", folder, problem.message());
+  return named(found, ports);
+}
+
+Value parse_value(const std::string& path, std::span<const std::byte> bytes, const Port& port) {
+  if (formats::is_npy(bytes) || path.ends_with(".npy")) return formats::parse_npy(bytes, port.type);
+  if (path.ends_with(".pb")) return onnx::parse_value(bytes, port.kind, port.optional).value;
+  if (!path.ends_with(".npz")) return parse_raw(bytes, port);
+  fail(ErrorCode::invalid_input, "expected one array for '{}' (.npy, .pb or raw bytes), got an .npz of named ones",
+       port.name);
+}
+
+std::string serialize_array(const std::string& name, const Value& value) {
+  if (value.kind() != Value::Kind::tensor) {
+    fail(ErrorCode::invalid_argument, "output '{}' is not a tensor, so NumPy cannot hold it; write to a folder instead",
+         name);
+  }
+  return within(text("output '{}'", name), [&] { return formats::serialize_npy(value.tensor().to(Device::cpu())); });
+}
+
+std::string serialize_proto(const Named<Value>& values, const Port& port) {
+  return onnx::serialize_value(values.at(port.name), port.name, port.optional);
+}
+
+void write_folder(const std::string& folder, const Named<Value>& values, const std::vector<Port>& ports) {
+  std::error_code problem;
+  const bool created = fs::create_directory(folder, problem);
+  if (problem) fail(ErrorCode::io, "cannot create the folder '{}': {}", folder, problem.message());
+  try {
+    std::deque<AtomicFile> files;
+    for (std::size_t i = 0; i < ports.size(); ++i) {
+      files.emplace_back(text("{}/output_{}.pb", folder, i)).write(bytes_of(serialize_proto(values, ports[i])));
+    }
+    for (AtomicFile& file : files) file.commit(false);
+  } catch (...) {
+    if (created) fs::remove(folder, problem);
+    throw;
+  }
+}
+
+}  // namespace
+
+Value read_value(const std::string& path, const Port& port) {
+  const SharedBytes file = map_file(path);
+  return within(path, [&] { return parse_value(path, file.bytes, port); });
+}
+
+Sample read_sample(const std::string& path, const Signature& signature) {
+  if (std::error_code ignored; fs::is_directory(path, ignored)) {
+    Sample sample = {read_folder(path, "input", signature.inputs), read_folder(path, "output", signature.outputs)};
+    if (sample.inputs.empty() && sample.outputs.empty() && !signature.inputs.empty()) {
+      fail(ErrorCode::invalid_input, "expected input_0.pb in the folder '{}'", path);
+    }
+    return sample;
+  }
+  const SharedBytes file = map_file(path);
+  return within(path, [&] {
+    if (formats::is_zip(file.bytes)) return parse_npz(file.bytes, signature);
+    if (!formats::is_npy(file.bytes) && !path.ends_with(".pb")) {
+      fail(ErrorCode::invalid_input, "expected an .npz, as numpy.savez writes it, or a folder of input_N.pb");
+    }
+    const std::vector<Port>& ports = default_ports(signature);
+    if (ports.size() != 1)
+      fail(ErrorCode::invalid_input, "expected a value for each of {}, got one with no name", list_names(ports));
+    Sample sample;
+    (signature.inputs.empty() ? sample.outputs : sample.inputs)
+        .emplace_back(ports[0].name, parse_value(path, file.bytes, ports[0]));
+    return sample;
+  });
+}
+
+void write_outputs(const std::string& path, const Named<Value>& values, const std::vector<Port>& ports) {
+  if (path.ends_with(".npz")) {
+    std::vector<formats::ZipEntry> entries;
+    for (const auto& [name, value] : values) {
+      // A model may list an output twice, and an empty optional is left out.
+      const bool written = std::ranges::count(entries, name + ".npy", &formats::ZipEntry::name) > 0;
+      if (!written && value.kind() != Value::Kind::none)
+        entries.push_back({name + ".npy", serialize_array(name, value)});
+    }
+    write_file(path, bytes_of(formats::serialize_zip(entries)));
+  } else if (path.ends_with(".npy") || path.ends_with(".pb")) {
+    if (ports.size() != 1) {
+      fail(ErrorCode::invalid_argument, "'{}' can hold one output, but there are {}; write an .npz or a folder", path,
+           ports.size());
+    }
+    const Port& port = ports[0];
+    write_file(path, bytes_of(path.ends_with(".pb") ? serialize_proto(values, port)
+                                                    : serialize_array(port.name, values.at(port.name))));
+  } else {
+    write_folder(path, values, ports);
+  }
+}
+
+}  // namespace propfan
