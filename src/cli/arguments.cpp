@@ -1,0 +1,140 @@
+// The grammar of the command line. This is the only file that includes CLI11, which is slow to compile.
+#include "cli/arguments.h"
+
+#include <propfan/engine.h>
+#include <propfan/error.h>
+
+#include <CLI/CLI.hpp>
+#include <limits>
+#include <map>
+
+namespace propfan::cli {
+namespace {
+
+constexpr const char* build_group = "Build options (ONNX only)";
+
+class Parser {
+ public:
+  Parser() {
+    app_.set_version_flag("--version", std::string("propfan ") + version());
+    app_.require_subcommand(0, 1);
+    app_.footer("MODEL is an ONNX file or an engine file. Exit status: 0 success, 1 \"no\", 2 bad input or usage.");
+
+    CLI::App& building = model_command("build", "Compile a model and save the engine", build);
+    text(building, "-o,--output", "FILE", arguments_.destination, "The engine file to write")->required();
+
+    CLI::App& running = model_command("run", "Run a model once", run);
+    add_inputs(running);
+    text(running, "--outputs", "PATH", arguments_.outputs, "An .npz, or a folder for output_N.pb");
+
+    CLI::App& verifying = model_command("verify", "Compare with stored outputs, else with FP32", verify);
+    verifying.add_option("DATA", arguments_.data, "Each an .npz or ONNX test folder with inputs and any outputs")
+        ->type_name("");
+    add_inputs(verifying);
+    text(verifying, "--outputs", "PATH", arguments_.outputs, "The expected outputs for --inputs");
+    verifying
+        .add_option("--rtol", arguments_.relative_tolerance, "Relative tolerance; the default suits the precision")
+        ->type_name("X");
+    verifying.add_option("--atol", arguments_.absolute_tolerance, "Absolute tolerance; the default suits the values")
+        ->type_name("X");
+
+    CLI::App& timing = model_command("bench", "Measure latency and throughput", bench);
+    add_inputs(timing);
+    count(timing, "--runs", arguments_.runs, "Timed runs; the default is about a second's worth");
+    add_json(timing);
+
+    CLI::App& inspecting = model_command("inspect", "Show inputs, outputs and layers", inspect);
+    inspecting.add_flag("--layers", arguments_.layers, "List the layers that run on the device");
+    add_json(inspecting);
+
+    command("devices", "List the CPU and the GPUs", list_devices);
+  }
+
+  Exit run_command(int word_count, char** words) {
+    try {
+      app_.parse(word_count, words);
+    } catch (const CLI::Success& request) {
+      app_.exit(request);
+      return Exit::success;
+    } catch (const CLI::ParseError& error) {
+      const std::string name = app_.get_subcommands().empty() ? "" : app_.get_subcommands()[0]->get_name() + " ";
+      throw Error(ErrorCode::invalid_argument, std::string(error.what()) + "; see `propfan " + name + "--help`");
+    }
+    if (app_.get_subcommands().empty()) {
+      std::cerr << app_.help();
+      return Exit::error;
+    }
+    const CLI::App* chosen = app_.get_subcommands()[0];
+    for (const CLI::Option* option : chosen->get_options()) {
+      if (option->count() > 0 && option->get_group() == build_group) {
+        arguments_.model.build_flags.push_back(option->get_name());
+      }
+    }
+    return actions_.at(chosen)(arguments_);
+  }
+
+ private:
+  using Action = Exit (*)(const Arguments&);
+
+  // An empty value usually comes from an unset shell variable, and must not pass for "not given".
+  static CLI::Option* text(CLI::App& app, const char* name, const char* form, std::string& value, const char* help) {
+    const auto filled = [](const std::string& given) { return std::string(given.empty() ? "the value is empty" : ""); };
+    return app.add_option(name, value, help)->type_name(form)->check(filled);
+  }
+
+  static CLI::Option* repeated(CLI::App& app, const char* name, const char* form, std::vector<std::string>& values,
+                               const char* help) {
+    return app.add_option(name, values, help)->type_name(form)->allow_extra_args(false);
+  }
+
+  template <class Integer>
+  static CLI::Option* count(CLI::App& app, const char* name, Integer& value, const char* help) {
+    const CLI::Validator positive = CLI::Range(1, std::numeric_limits<int>::max()).description("");
+    return app.add_option(name, value, help)->type_name("N")->check(positive);
+  }
+
+  CLI::App& command(const char* name, const char* help, Action action) {
+    CLI::App* app = app_.add_subcommand(name, help);
+    actions_[app] = action;
+    return *app;
+  }
+
+  CLI::App& model_command(const char* name, const char* help, Action action) {
+    CLI::App& app = command(name, help, action);
+    ModelArguments& model = arguments_.model;
+    text(app, "MODEL", "", model.path, "An ONNX file or an engine file")->required();
+    text(app, "--device", "DEVICE", model.device, "auto, cpu, cuda[:N], reference or none");
+    count(app, "--threads", model.threads, "Threads on the CPU");
+    app.add_flag("--no-cache", model.no_cache, "Neither read nor write the cache of tactics and kernels");
+    for (CLI::Option* option : {
+             text(app, "--precision", "NAME", model.precision, "model (the default), fp32, tf32, fp16 or bf16"),
+             repeated(app, "--shape", "NAME=MIN:OPT:MAX", model.shapes, "Shapes to tune an input for, or one shape"),
+             repeated(app, "--dim", "NAME=MIN:OPT:MAX", model.dims, "Sizes to tune a named dimension for, or one size"),
+             count(app, "--max-batch-size", model.max_batch_size, "Tune every dynamic first axis for this size"),
+             text(app, "--samples", "PATH", model.samples, "A folder of inputs whose shapes to tune for"),
+             repeated(app, "--io", "NAME=TYPE", model.io, "Another floating-point type for an input or output"),
+             text(app, "--workspace", "SIZE", model.workspace, "The most temporary memory for a tactic, such as 512M"),
+         }) {
+      option->group(build_group);
+    }
+    return app;
+  }
+
+  void add_inputs(CLI::App& app) {
+    text(app, "--inputs", "PATH", arguments_.inputs, "An .npz, or a folder of input_N.pb; else inputs are made up");
+    repeated(app, "--input", "NAME=FILE", arguments_.named_inputs, "One input from .npy, .pb or raw bytes");
+    app.add_flag("--strict-shapes", arguments_.model.strict_shapes, "Refuse shapes outside the engine's ranges");
+  }
+
+  void add_json(CLI::App& app) { app.add_flag("--json", arguments_.json, "Print JSON"); }
+
+  CLI::App app_{"Propfan compiles ONNX models into tuned engines and runs them.", "propfan"};
+  Arguments arguments_;
+  std::map<const CLI::App*, Action> actions_;
+};
+
+}  // namespace
+
+Exit dispatch(int count, char** words) { return Parser().run_command(count, words); }
+
+}  // namespace propfan::cli

@@ -1,0 +1,60 @@
+// What the command line says, as typed, and the commands that act on it.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace propfan::cli {
+
+enum class Exit : std::uint8_t {
+  success = 0,
+  no = 1,  // a mismatch or an unsupported model
+  error = 2,
+};
+
+/// How to get an engine. A string is empty when its option was not given.
+struct ModelArguments {
+  std::string path;
+  std::string device;
+  int threads = 0;
+  bool no_cache = false;
+  bool strict_shapes = false;
+
+  std::string precision;
+  std::vector<std::string> shapes;
+  std::vector<std::string> dims;
+  std::int64_t max_batch_size = 0;
+  std::string samples;
+  std::vector<std::string> io;
+  std::string workspace;
+  /// The flags given from this second group, which an engine file cannot honour.
+  std::vector<std::string> build_flags;
+};
+
+struct Arguments {
+  ModelArguments model;
+  std::string inputs;
+  std::vector<std::string> named_inputs;
+  std::string outputs;
+  std::string destination;
+  std::vector<std::string> data;
+  std::optional<double> relative_tolerance;
+  std::optional<double> absolute_tolerance;
+  int runs = 0;
+  bool json = false;
+  bool layers = false;
+};
+
+Exit build(const Arguments& arguments);
+Exit run(const Arguments& arguments);
+Exit verify(const Arguments& arguments);
+Exit bench(const Arguments& arguments);
+Exit inspect(const Arguments& arguments);
+Exit list_devices(const Arguments& arguments);
+
+/// Parses the command line and runs the command that it names.
+Exit dispatch(int count, char** words);
+
+}  // namespace propfan::cli

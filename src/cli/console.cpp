@@ -1,0 +1,83 @@
+// Text for stdout and stderr.
+#include "cli/console.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cstdio>
+
+namespace propfan::cli {
+
+void say(std::string_view label, std::string_view message) {
+  static_cast<void>(std::fputs(fmt::format("propfan: {}: {}\n", label, message).c_str(), stderr));
+}
+
+decltype(LoadOptions::progress) progress_printer() {
+  return [since = Stopwatch()](std::string_view stage, std::size_t done, std::size_t total) mutable {
+    constexpr double seconds_between_lines = 2;
+    if (since.seconds() < seconds_between_lines) return;
+    since = {};
+    say("progress", total == 0 ? std::string(stage) : fmt::format("{} {}/{}", stage, done, total));
+  };
+}
+
+void print_table(const Table& rows) {
+  // One long cell must not push the whole of the next column off the screen.
+  constexpr std::size_t widest = 60;
+  std::vector<std::size_t> widths;
+  for (const auto& row : rows) {
+    widths.resize(std::max(widths.size(), row.size()));
+    for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], std::min(row[i].size(), widest));
+  }
+  for (const auto& row : rows) {
+    std::string line;
+    for (std::size_t i = 0; i < row.size(); ++i) line += fmt::format("{:{}}  ", row[i], widths[i]);
+    line.erase(line.find_last_not_of(' ') + 1);
+    fmt::print("{}\n", line);
+  }
+}
+
+std::string describe(Device device) {
+  // Listing the devices starts the GPU's driver, which a run on the CPU should not pay for.
+  if (device.kind == Device::Kind::cuda) {
+    for (const DeviceInfo& info : devices()) {
+      if (info.device == device) return fmt::format("{} ({})", to_string(device), info.name);
+    }
+  }
+  return to_string(device);
+}
+
+std::string describe_shape(const Port& port) {
+  if (!port.shape) return "any rank";
+  if (std::ranges::all_of(*port.shape, [](std::int64_t size) { return size >= 0; })) return to_string(*port.shape);
+  std::vector<std::string> sizes;
+  for (const std::int64_t size : *port.shape) {
+    const bool named = sizes.size() < port.dim_names.size() && !port.dim_names[sizes.size()].empty();
+    sizes.push_back(size >= 0 ? std::to_string(size) : named ? port.dim_names[sizes.size()] : "?");
+  }
+  return fmt::format("{}", fmt::join(sizes, " x "));
+}
+
+std::string describe(const Value& value) {
+  if (value.kind() == Value::Kind::none) return "nothing";
+  if (value.kind() == Value::Kind::sequence) return fmt::format("a sequence of {} tensors", value.sequence().size());
+  return fmt::format("{} {}", to_string(value.tensor().type()), to_string(value.tensor().shape()));
+}
+
+std::string list_names(const std::vector<Port>& ports) {
+  std::string names;
+  for (const Port& port : ports) names += fmt::format("{}'{}'", names.empty() ? "" : ", ", port.name);
+  return names.empty() ? "none" : names;
+}
+
+std::string describe_bytes(std::size_t bytes) {
+  auto size = static_cast<double>(bytes);
+  if (size < 1024) return fmt::format("{} bytes", bytes);
+  for (const char* unit : {"KiB", "MiB"}) {
+    size /= 1024;
+    if (size < 1024) return fmt::format("{:.1f} {}", size, unit);
+  }
+  return fmt::format("{:.1f} GiB", size / 1024);
+}
+
+}  // namespace propfan::cli

@@ -1,0 +1,40 @@
+// Inputs for a run: read from files and fitted to the model, or made up.
+#pragma once
+
+#include <propfan/propfan.h>
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cli/arguments.h"
+
+namespace propfan::cli {
+
+using Inputs = std::map<std::string, Value>;
+
+/// Checks that the values are complete and of the right shapes, and converts their types where nothing is lost.
+Inputs fit_inputs(const Named<Value>& values, const std::vector<Port>& ports);
+
+/// What --inputs and --input name; nothing if neither was given.
+std::optional<Sample> read_given(const Arguments& arguments, const Signature& signature);
+
+/// The inputs of every entry of a folder.
+std::vector<Inputs> read_samples(const std::string& folder, const Signature& signature);
+
+/// The same values on every call, at the shapes that the engine is tuned for.
+Inputs seeded_inputs(const Engine& engine);
+
+struct Session {
+  Engine engine;
+  Inputs inputs;
+};
+
+/// The command's engine, and the inputs that it names or else seeded ones.
+Session open_session(const Arguments& arguments);
+
+/// Throws if an input is not a tensor.
+Bindings bindings_of(const Inputs& inputs);
+
+}  // namespace propfan::cli

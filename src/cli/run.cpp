@@ -1,0 +1,44 @@
+// `propfan run`
+#include <algorithm>
+
+#include "cli/console.h"
+#include "cli/destination.h"
+#include "cli/inputs.h"
+#include "cli/numbers.h"
+#include "cli/options.h"
+
+namespace propfan::cli {
+namespace {
+
+std::string first_elements(const Value& value) {
+  if (value.kind() != Value::Kind::tensor) return "";
+  constexpr std::int64_t shown = 8;
+  const Tensor& tensor = value.tensor();
+  std::string text;
+  for (std::int64_t i = 0; i < std::min(shown, tensor.size()); ++i) text += element_text(tensor, i) + " ";
+  return tensor.size() > shown ? text + "..." : text;
+}
+
+std::vector<std::string> files_read(const Arguments& arguments) {
+  std::vector<std::string> paths = {arguments.model.path, arguments.inputs};
+  for (const std::string& input : arguments.named_inputs)
+    paths.push_back(split_assignment(input, "--input NAME=FILE").second);
+  return paths;
+}
+
+}  // namespace
+
+Exit run(const Arguments& arguments) {
+  if (!arguments.outputs.empty()) check_destination(arguments.outputs, files_read(arguments));
+  const Session session = open_session(arguments);
+  const Named<Value> outputs = session.engine.make_context().run_values(session.inputs);
+  if (!arguments.outputs.empty()) {
+    write_uninterrupted([&] { write_outputs(arguments.outputs, outputs, session.engine.outputs()); });
+  }
+  Table table;
+  for (const auto& [name, value] : outputs) table.push_back({name, describe(value), first_elements(value)});
+  print_table(table);
+  return Exit::success;
+}
+
+}  // namespace propfan::cli
