@@ -9,8 +9,8 @@ from pathlib import Path
 from devtool import environment
 from devtool.common import job_count, locked, run
 
-CUDA_PACKAGES = ("cuda", "cuda-packages.txt")
-PYTHON311_PACKAGES = ("python311", "python311-packages.txt")
+CUDA_PACKAGES = ("cuda", "tools/cuda-packages.txt")
+PYTHON311_PACKAGES = ("python311", "tools/python311-packages.txt")
 
 
 def has_gpu() -> bool:

@@ -18,7 +18,7 @@ FOREIGN_VARIABLES = ("CFLAGS", "CPPFLAGS", "CXXFLAGS", "LDFLAGS", "CPATH", "CPLU
 
 
 def read_packages(file_name: str) -> list[str]:
-    lines = (ROOT / "tools" / file_name).read_text().splitlines()
+    lines = (ROOT / file_name).read_text().splitlines()
     return [line for line in lines if line and not line.startswith("#")]
 
 
@@ -40,7 +40,7 @@ def ensure_conda_packages(name: str, file_name: str) -> Path:
     if not is_complete(prefix):
         with locked(prefix.with_suffix(".lock")):
             if not is_complete(prefix):
-                say(f"installing the packages in tools/{file_name} into {prefix}")
+                say(f"installing the packages in {file_name} into {prefix}")
                 shutil.rmtree(prefix, ignore_errors=True)
                 conda.create(prefix, read_packages(file_name))
                 (prefix / ".complete").touch()
@@ -53,21 +53,28 @@ def ensure_python_packages(prefix: Path, file_name: str) -> None:
     if complete.exists():
         return
     with locked(prefix.with_suffix(".lock")):
-        say(f"installing the Python packages in tools/{file_name}")
-        run(
-            [prefix / "bin/python", "-m", "pip", "install", *packages],
-            variables(prefix) | {"PYTHONPATH": ""},
-            quiet=True,
-        )
+        say(f"installing the packages in {file_name} into {prefix}")
+        # pip would take what it finds on an inherited module path for installed.
+        isolated = variables(prefix) | {"PYTHONPATH": ""}
+        run([prefix / "bin/python", "-m", "pip", "install", "--no-compile", *packages], isolated, quiet=True)
         complete.touch()
+
+
+def ensure_bench_python(prefix: Path) -> Path:
+    """A Python that also has the benchmarks' peers. They take gigabytes and pin versions, so they stay apart."""
+    folder = prefix.with_name(f"{prefix.name}-bench")
+    if not (folder / "bin/python").exists():
+        run([prefix / "bin/python", "-m", "venv", "--system-site-packages", "--without-pip", folder])
+    ensure_python_packages(folder, "bench/requirements.txt")
+    return folder / "bin/python"
 
 
 def ensure() -> Path:
     """Installs what is missing and returns the environment's folder."""
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         raise DevError(f"Propfan builds on Linux for x86-64, and this is {platform.system()} on {platform.machine()}")
-    prefix = ensure_conda_packages("env", "conda-packages.txt")
-    ensure_python_packages(prefix, "python-packages.txt")
+    prefix = ensure_conda_packages("env", "tools/conda-packages.txt")
+    ensure_python_packages(prefix, "tools/python-packages.txt")
     return prefix
 
 

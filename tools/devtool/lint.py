@@ -32,7 +32,7 @@ def source_files(paths: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def clang_tool(name: str) -> str:
-    return str(environment.ensure_conda_packages("lint", "lint-packages.txt") / "bin" / name)
+    return str(environment.ensure_conda_packages("lint", "tools/lint-packages.txt") / "bin" / name)
 
 
 def passes(prefix: Path, command: Sequence[str]) -> bool:

@@ -7,7 +7,7 @@ Every command first installs what it needs, into a per-user cache folder.
   test [--all] [PYTEST...]   build and run the tests; --all adds those that take minutes
   format [PATH...]           format the sources
   lint [PATH...]             check them with clang-format, clang-tidy, ruff and mypy
-  bench [ARGUMENT...]        build and run the benchmarks
+  bench [ARGUMENT...]        build and run the benchmarks; installs PyTorch
   package [FOLDER]           leave a wheel and a C++ archive in FOLDER (dist)
   exec COMMAND...            run a command in the environment, with the Python module importable
 
@@ -63,7 +63,7 @@ def test(prefix: Path, arguments: Sequence[str]) -> None:
 def bench(prefix: Path, arguments: Sequence[str]) -> None:
     build.build(prefix, ["product"])
     os.chdir(ROOT)
-    execute(prefix, ["python", "-m", "bench", *arguments])
+    execute(prefix, [str(environment.ensure_bench_python(prefix)), "-m", "bench", *arguments])
 
 
 COMMANDS: dict[str, Callable[[Path, Sequence[str]], None]] = {

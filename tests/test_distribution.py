@@ -1,0 +1,123 @@
+"""Propfan outside its environment: moved elsewhere, beside other libraries, and installed from its packages."""
+
+import itertools
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+
+import pytest
+
+from support import BUILD, ROOT
+
+MODEL = ROOT / "tests/data/tiny_resnet.dynamo.onnx"
+BARE = {"PATH": "/usr/bin:/bin"}
+
+RUN_MODEL = f"""
+import numpy, propfan
+data = "{ROOT}/tests/data/tiny_resnet.3"
+outputs = propfan.build("{MODEL}", device="cpu", cache=False).run(numpy.load(data + ".inputs.npz"))
+assert numpy.allclose(outputs["logits"], numpy.load(data + ".outputs.npz")["logits"], rtol=1e-3, atol=1e-4)
+"""
+
+# Each uses its own protobuf, ONNX schemas or streams, which are what two copies of a library would get wrong.
+NEIGHBOURS = {
+    "propfan": RUN_MODEL,
+    "onnx": f"import onnx; onnx.checker.check_model('{MODEL}', full_check=True)",
+    "onnxruntime": f"import onnxruntime; onnxruntime.InferenceSession('{MODEL}', providers=['CPUExecutionProvider'])",
+    "torch": "import torch; assert torch.nn.Conv2d(8, 8, 3)(torch.ones(2, 8, 32, 32)).isfinite().all()",
+}
+
+
+def run(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def system_tool(name):
+    return shutil.which(name, path=BARE["PATH"]) or pytest.skip(f"the system has no {name}")
+
+
+def test_the_build_folder_runs_from_anywhere(tmp_path):
+    for folder in ("bin", "lib", "python"):
+        shutil.copytree(BUILD / folder, tmp_path / folder)
+    run(tmp_path / "bin/propfan", "build", MODEL, "-o", tmp_path / "engine", "--device", "cpu", "--no-cache", env=BARE)
+    run(sys.executable, "-c", RUN_MODEL, env=BARE | {"PYTHONPATH": str(tmp_path / "python")})
+
+    for binary in (tmp_path / "bin/propfan", *tmp_path.glob("lib/*.so"), *tmp_path.glob("python/propfan/*.so")):
+        libraries = [line.split()[2] for line in run(system_tool("ldd"), binary, env=BARE).splitlines() if "=>" in line]
+        assert libraries
+        assert [path for path in libraries if not path.startswith((str(tmp_path), "/lib", "/usr/lib"))] == []
+
+
+def test_the_library_exports_its_own_namespace_alone():
+    symbols = run(system_tool("nm"), "--dynamic", "--defined-only", BUILD / "lib/libpropfan.so").splitlines()
+    assert symbols
+    assert [symbol for symbol in symbols if "7propfan" not in symbol] == []
+
+
+@pytest.mark.parametrize("order", itertools.permutations(["propfan", "onnx", "onnxruntime"]), ids=" ".join)
+def test_any_import_order(order):
+    run(sys.executable, "-c", "\n".join(NEIGHBOURS[name] for name in order * 2))
+
+
+@pytest.mark.parametrize("order", [("propfan", "torch", "onnx"), ("torch", "onnxruntime", "propfan")], ids=" ".join)
+def test_beside_torch(order):
+    pytest.importorskip("torch")
+    run(sys.executable, "-c", "\n".join(NEIGHBOURS[name] for name in order * 2))
+
+
+def test_a_program_built_by_the_systems_compiler(tmp_path):
+    program, library = tmp_path / "classify", BUILD / "lib"
+    flags = ["-std=c++20", "-Wall", "-Wextra", "-Werror", f"-I{ROOT}/include", f"-L{library}", f"-Wl,-rpath,{library}"]
+    run(system_tool("g++"), ROOT / "examples/cpp/classify.cpp", *flags, "-lpropfan", "-o", program, env=BARE)
+    assert run(program, MODEL, env=BARE).count("class") == 2
+
+    refused = subprocess.run([program, "missing.onnx"], capture_output=True, text=True, env=BARE)
+    assert refused.returncode == 2
+    assert "missing.onnx" in refused.stderr
+
+
+@pytest.fixture(scope="module")
+def packages(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    run(ROOT / "dev", "package", folder)
+    return folder
+
+
+def check_installation(python, requirement, folder):
+    run(python, "-m", "venv", folder, env=BARE)
+    run(folder / "bin/pip", "install", requirement, env=os.environ | {"PYTHONPATH": ""})
+    run(folder / "bin/python", "-c", RUN_MODEL, env=BARE, cwd=folder)
+    assert "cpu" in run(folder / "bin/propfan", "devices", env=BARE)
+
+
+@pytest.mark.slow
+def test_the_wheel(packages, tmp_path):
+    check_installation(sys.executable, *packages.glob("*.whl"), tmp_path)
+
+
+@pytest.mark.slow
+def test_the_wheel_on_python_3_11(packages, tmp_path):
+    cache = (BUILD / "CMakeCache.txt").read_text()
+    root = cache.split("PROPFAN_PYTHON311_ROOT:PATH=")[1].splitlines()[0]
+    check_installation(f"{root}/bin/python", *packages.glob("*.whl"), tmp_path)
+
+
+@pytest.mark.slow
+def test_pip_installs_from_git(tmp_path):
+    check_installation(sys.executable, f"git+{ROOT.as_uri()}", tmp_path)
+
+
+@pytest.mark.slow
+def test_cmake_finds_the_archive(packages, tmp_path):
+    with tarfile.open(*packages.glob("*.tar.gz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    (root,) = tmp_path.iterdir()
+    cmake, folder = shutil.which("cmake"), tmp_path / "build"
+    run(cmake, "-S", ROOT / "examples/cpp", "-B", folder, f"-DCMAKE_PREFIX_PATH={root}", env=BARE)
+    run(cmake, "--build", folder, env=BARE)
+    assert run(folder / "classify", MODEL, env=BARE).count("class") == 2
+    assert "cpu" in run(root / "bin/propfan", "devices", env=BARE)

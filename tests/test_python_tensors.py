@@ -1,0 +1,210 @@
+"""What the Python module takes as a tensor, and what it gives back."""
+
+import gc
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import propfan
+from support import assert_close, node_model, parse_model, random_array
+
+NUMPY_TYPES = "float32 float16 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64 bool"
+ML_TYPES = (
+    "bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn"
+    " int4 uint4 int2 uint2"
+)
+DTYPES = [*map(np.dtype, NUMPY_TYPES.split()), *(np.dtype(getattr(ml_dtypes, name)) for name in ML_TYPES.split())]
+
+
+class Foreign:
+    """A tensor of another library: it has nothing but DLPack."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+
+class OldForeign(Foreign):
+    def __dlpack__(self, stream=None):
+        return self.array.__dlpack__()
+
+
+def engine_of(op_type, dtype=np.float32, shape=("rows", "columns"), device="cpu", **attributes):
+    return propfan.build(node_model(op_type, {"x": (dtype, shape)}, opset=25, **attributes), device=device)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_type_goes_in_and_comes_out(dtype, device):
+    signed = float(np.array(-1.0).astype(dtype)) < 0 if "e8m0" not in dtype.name and dtype.kind != "u" else False
+    x = np.array([[1, -2 if signed else 2, 0 if "e8m0" not in dtype.name else 4]]).astype(dtype)
+    assert_close(engine_of("Transpose", dtype, device=device).run({"x": x}), {"y": x.T}, 0, 0)
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.int2])
+def test_narrow_integers_keep_their_sign(dtype):
+    x = np.array([[-2, -1, 0, 1]]).astype(dtype)
+    assert engine_of("Cast", dtype, to=6).run({"x": x})["y"].tolist() == [[-2, -1, 0, 1]]
+
+
+def unaligned(array):
+    memory = np.zeros(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
+    memory[...] = array
+    return memory
+
+
+LAYOUTS = {
+    "transposed": lambda array: array.T,
+    "sliced": lambda array: array[1:, ::2],
+    "reversed": lambda array: array[::-1],
+    "broadcast and read-only": lambda array: np.broadcast_to(array[0], array.shape),
+    "empty": lambda array: array[:0],
+}
+
+
+@pytest.mark.parametrize("layout", [*LAYOUTS.values(), unaligned, lambda array: array.astype(">f4")])
+def test_arrays_may_have_any_layout(layout):
+    x = layout(random_array(4, 6))
+    assert_close(engine_of("Neg").run({"x": x}), {"y": -x.astype(np.float32)})
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_dlpack_tensors_may_have_any_strides(layout, device):
+    x = layout(random_array(4, 6))
+    assert_close(engine_of("Neg", device=device).run({"x": Foreign(x)}), {"y": -x})
+
+
+def test_dlpack_from_before_version_1():
+    x = random_array(2, 3)
+    assert_close(engine_of("Neg").run({"x": OldForeign(x)}), {"y": -x})
+
+
+@pytest.mark.parametrize("x", [np.float32(3), np.array(3, np.float32), 3.0, 3])
+def test_scalars(x):
+    assert_close(engine_of("Neg", shape=()).run({"x": x}), {"y": np.float32(-3)})
+
+
+def test_lists_take_the_type_of_the_model():
+    assert_close(engine_of("Neg", np.int8).run({"x": [[1, 2]]}), {"y": np.array([[-1, -2]], np.int8)})
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        [[1.5]],
+        [[300]],
+        [["1"]],
+        [[1], [2, 3]],
+        None,
+        {"a": 1},
+        np.ones((1, 1), np.float32),
+        np.ones((1, 1), np.complex64),
+        np.array([[object()]]),
+        Foreign(np.ones((1, 1), np.complex64)),
+    ],
+)
+def test_what_is_no_int8_tensor_is_refused_by_name(x):
+    with pytest.raises(propfan.Error, match="'x'") as caught:
+        engine_of("Neg", np.int8).run({"x": x})
+    assert caught.value.code == "invalid_input"
+
+
+@pytest.mark.parametrize("dtype", [object, str])
+def test_strings(dtype):
+    x = np.array([["", "naïve", "a\0b"]], dtype)
+    assert engine_of("Transpose", object).run({"x": x})["y"].tolist() == [[""], ["naïve"], ["a\0b"]]
+
+
+def test_bytes_that_are_not_utf8_survive():
+    y = engine_of("Identity", object).run({"x": np.array([[b"\xff"]], object)})["y"]
+    assert y[0, 0].encode(errors="surrogateescape") == b"\xff"
+
+
+def test_sequences_are_lists_and_share_nothing_with_the_inputs(device):
+    model = parse_model("g (seq(float[N]) s, float[N] x) => (seq(float[N]) t) { t = SequenceInsert(s, x) }")
+    first, second = random_array(2), random_array(3)
+    engine = propfan.build(model, device=device)
+    result = engine.run({"s": [first], "x": second})
+    assert_close(result, {"t": [first, second]})
+    assert not np.shares_memory(result["t"][0], first)
+    with pytest.raises(propfan.Error, match="'s': expected a list"):
+        engine.run({"s": first, "x": second})
+
+
+def test_an_empty_optional_is_none(device):
+    model = parse_model("g (optional(float[2]) x) => (optional(float[2]) y) { y = Identity(x) }")
+    engine, x = propfan.build(model, device=device), random_array(2)
+    assert engine.run({"x": None}) == engine.run({}) == {"y": None}
+    assert_close(engine.run({"x": x}), {"y": x})
+
+
+def test_results_belong_to_the_caller(device):
+    engine, x = engine_of("Identity", device=device), random_array(2, 3)
+    original = x.copy()
+    y = engine.run({"x": x})["y"]
+    x += 1
+    engine.run({"x": x})
+    del engine
+    gc.collect()
+    assert_close(y, original)
+    assert y.flags.writeable
+
+
+def test_enqueue_fills_a_buffer_whose_shape_is_a_capacity():
+    context, x = engine_of("Neg").make_context(), random_array(2, 3)
+    for wrap in (np.asarray, Foreign):
+        buffer = np.full(10, 7, np.float32)
+        context.enqueue({"x": wrap(x)}, {"y": wrap(buffer)})
+        assert context.wait() == {"y": (2, 3)}
+        assert buffer.tolist() == [*(-x).ravel(), 7, 7, 7, 7]
+
+
+@pytest.mark.parametrize(
+    "buffer",
+    [
+        np.zeros(5, np.float32),
+        np.zeros(6, np.float64),
+        np.zeros(12, np.float32)[::2],
+        np.frombuffer(bytes(24), np.float32),
+        Foreign(np.frombuffer(bytes(24), np.float32)),
+        Foreign(np.zeros(12, np.float32)[::2]),
+        [0.0] * 6,
+    ],
+)
+def test_enqueue_refuses_a_buffer_that_it_cannot_fill(buffer):
+    with pytest.raises(propfan.Error, match="'y'"):
+        engine_of("Neg").make_context().enqueue({"x": random_array(2, 3)}, {"y": buffer})
+
+
+@pytest.mark.gpu
+def test_gpu_tensors_stay_on_the_gpu():
+    torch = pytest.importorskip("torch")
+    engine, x = engine_of("Neg", device="cuda"), torch.randn(4, 6, device="cuda")
+    y = engine.run({"x": x})["y"]
+    assert (y.shape, y.dtype, y.device) == ((4, 6), np.float32, "cuda:0")
+    assert torch.equal(torch.from_dlpack(y), -x)
+    assert_close(y.numpy(), -x.cpu().numpy())
+    assert torch.equal(torch.from_dlpack(engine.run({"x": y})["y"]), x)
+    assert torch.equal(torch.from_dlpack(engine.run({"x": Foreign(x)})["y"]), -x)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("same_stream", [True, False])
+def test_enqueue_runs_after_the_work_that_writes_its_inputs(same_stream):
+    torch = pytest.importorskip("torch")
+    context = engine_of("Neg", device="cuda").make_context()
+    producer = torch.cuda.Stream()
+    consumer = producer if same_stream else torch.cuda.Stream()
+    x, y = torch.zeros(4, 6, device="cuda"), torch.zeros(4, 6, device="cuda")
+    context.run({"x": x})
+    with torch.cuda.stream(producer):
+        torch.cuda._sleep(100_000_000)
+        x += 1
+        context.enqueue({"x": x}, {"y": y}, consumer)
+    assert context.wait() == {"y": (4, 6)}
+    assert y.eq(-1).all()
