@@ -1,0 +1,270 @@
+// Chooses between float32 and a 16-bit type for each value, and writes the choice into the graph as casts.
+//
+// Half precision starts at the operands of matrix products and at embedding tables, and spreads forwards through the
+// operations that cannot leave its range. Anything else is float32 until the next matrix operand.
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <unordered_map>
+
+#include "core/types.h"
+#include "passes/match.h"
+#include "passes/rewrites.h"
+
+namespace propfan::passes {
+
+using namespace ir;
+
+namespace {
+
+constexpr double unbounded = std::numeric_limits<double>::infinity();
+constexpr double largest_float16 = 65504;
+constexpr double smallest_normal_float16 = 6.103515625e-5;
+/// Larger terms are masks or offsets, and float16 has no fractions beside them.
+constexpr double largest_term = 1024;
+/// A factor up to this leaves a product in range; the square root of a model's width is one.
+constexpr double largest_factor = 64;
+constexpr std::int64_t smallest_table = 1024;
+
+bool is_matrix(Op op) { return op == Op::MatMul || op == Op::Conv || op == Op::ConvTranspose || op == Op::Attention; }
+
+/// Copies a node onto operands of the types that it had.
+Exprs copy_unchanged(Rewriter& rewriter, const Node& node) {
+  Exprs inputs = rewriter.inputs(node);
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (inputs[i] && inputs[i].type().is_tensor()) inputs[i] = cast(inputs[i], node.inputs[i].element());
+  }
+  return rewriter.copy(node, std::move(inputs));
+}
+
+Expr restore_output(const Port& port, Expr value) {
+  return value.type().is_tensor() ? cast(value, port.value.element()) : value;
+}
+
+/// Computes in float32 whatever the graph has in a 16-bit type other than `spared`.
+GraphPtr widen(const Graph& graph, DataType spared) {
+  const auto is_narrow = [&](DataType type) { return is_half(type) && type != spared; };
+  const Rule rule = [&](Rewriter& rewriter, const Node& node) {
+    if (node.op == Op::Input || node.op == Op::Constant) return Exprs{};
+    if (is_dynamic(node.op) || (node.op == Op::Map && node.scalar == Scalar::bitcast))
+      return copy_unchanged(rewriter, node);
+    Exprs inputs = rewriter.inputs(node);
+    for (Expr& input : inputs) {
+      if (input && is_narrow(input.element())) input = cast(input, DataType::float32);
+    }
+    if (!node.attributes.has("type") || !is_narrow(node.attributes.type("type"))) return rewriter.copy(node, inputs);
+    return Exprs{
+        emit(rewriter.graph(), node.op, inputs, Attributes(node.attributes).set_type("type", DataType::float32))};
+  };
+  return rewrite(graph, {.rule = rule, .output = restore_output});
+}
+
+class Narrower {
+ public:
+  Narrower(const Graph& graph, DataType half) : graph_(graph), half_(half), facts_(graph.nodes().size()) {
+    for (const Node* node : graph.nodes()) learn(*node);
+    for (auto node = graph.nodes().rbegin(); node != graph.nodes().rend(); ++node) {
+      if (!is_matrix((*node)->op) && !facts_[(*node)->id].feeds_matrix) continue;
+      for (const Expr input : (*node)->inputs) {
+        if (input && is_float(input.element())) facts_[input->id].feeds_matrix = true;
+      }
+    }
+  }
+
+  GraphPtr run() {
+    return rewrite(graph_, {.rule = [&](Rewriter& rewriter, const Node& node) { return convert(rewriter, node); },
+                            .output = restore_output});
+  }
+
+ private:
+  struct Facts {
+    double bound = unbounded;  // of the magnitude of finite elements
+    bool is_weight = false;    // elements of constants, perhaps moved or picked
+    bool is_scalar = false;    // a weight that is one number
+    bool has_data = false;     // depends on the elements of an input
+    bool feeds_matrix = false;
+  };
+
+  void learn(const Node& node) {
+    Facts& facts = facts_[node.id];
+    facts.has_data = node.op == Op::Input || node.op == Op::Random ||
+                     std::ranges::any_of(node.inputs, [&](Expr x) { return x && facts_[x->id].has_data; });
+    if (node.op == Op::Constant && node.type().element == DataType::float32) {
+      facts.bound = largest_finite(*tensor_of(node.result()));
+      facts.is_weight = true;
+      facts.is_scalar = tensor_of(node.result())->size() == 1;
+    } else if (is_movement(node.op) || node.op == Op::Gather) {
+      const auto parts = std::span(node.inputs).first(node.op == Op::Gather ? 1 : node.inputs.size());
+      facts.bound = 0;
+      for (const Expr part : parts) facts.bound = std::max(facts.bound, facts_[part->id].bound);
+      facts.is_weight = std::ranges::all_of(parts, [&](Expr x) { return facts_[x->id].is_weight; });
+      facts.is_scalar = parts.size() == 1 && facts_[parts[0]->id].is_scalar;
+    } else if (node.op == Op::Softmax && !node.attributes.flag("log")) {
+      facts.bound = 1;
+    } else if (node.op == Op::Map) {
+      facts.bound = bound_of_map(node);
+    }
+  }
+
+  [[nodiscard]] double bound_of_map(const Node& node) const {
+    const auto bound = [&](int index) { return facts_[node.input(index)->id].bound; };
+    switch (node.scalar) {
+      case Scalar::sigmoid:
+      case Scalar::tanh:
+      case Scalar::erf:
+      case Scalar::sin:
+      case Scalar::cos:
+      case Scalar::sign:
+        return 1;
+      case Scalar::relu6:
+        return 6;
+      case Scalar::cast:
+        return node.input(0).element() == DataType::boolean ? 1 : bound(0);
+      case Scalar::neg:
+      case Scalar::abs:
+      case Scalar::relu:
+        return bound(0);
+      case Scalar::add:
+      case Scalar::sub:
+        return bound(0) + bound(1);
+      case Scalar::mul:
+        return bound(0) == 0 || bound(1) == 0 ? 0 : bound(0) * bound(1);
+      case Scalar::min:  // a clip from 0
+        if (node.input(0).is(Scalar::relu)) return bound(1);
+        return node.input(1).is(Scalar::relu) ? bound(0) : std::max(bound(0), bound(1));
+      default:
+        return unbounded;
+    }
+  }
+
+  /// Whether the result stays in range when the operands are in it.
+  [[nodiscard]] bool is_tame(const Node& node) const {
+    switch (node.op) {
+      case Op::Reduce:
+      case Op::Window:
+        return node.attributes.text("op") != "add" && node.attributes.text("op") != "mul";
+      case Op::Scatter:
+        return node.attributes.text("op") == "assign";
+      case Op::Gather:
+      case Op::Sort:
+      case Op::ArgReduce:
+      case Op::Softmax:
+        return true;
+      case Op::Map:
+        return is_tame_map(node);
+      default:
+        return is_movement(node.op);
+    }
+  }
+
+  [[nodiscard]] bool is_tame_map(const Node& node) const {
+    switch (node.scalar) {
+      case Scalar::mul:
+        return std::min(facts_[node.input(0)->id].bound, facts_[node.input(1)->id].bound) <= largest_factor;
+      case Scalar::div:
+        return std::abs(uniform_value(node.input(1)).value_or(0)) >= 1;
+      case Scalar::add:
+      case Scalar::sub:
+      case Scalar::neg:
+      case Scalar::abs:
+      case Scalar::min:
+      case Scalar::max:
+      case Scalar::select:
+      case Scalar::is_nan:
+      case Scalar::relu:
+      case Scalar::relu6:
+      case Scalar::sigmoid:
+      case Scalar::tanh:
+      case Scalar::erf:
+      case Scalar::softplus:
+      case Scalar::gelu:
+      case Scalar::gelu_tanh:
+      case Scalar::silu:
+      case Scalar::hard_swish:
+        return true;
+      default:
+        return false;
+    }
+  }
+
+  /// Whether a float32 operand can become half beside one that is. A small scalar, such as an epsilon, would vanish.
+  [[nodiscard]] bool can_follow(Expr old) const {
+    const Facts& facts = facts_[old->id];
+    if (facts.is_scalar && facts.bound > 0 && facts.bound < smallest_normal_float16) return false;
+    return facts.is_weight ? facts.bound <= largest_term : facts.bound <= 1 && old.is(Op::Broadcast);
+  }
+
+  /// Positions times frequencies are a matrix product too, but need all their digits.
+  [[nodiscard]] bool is_half_matrix(const Node& node) const {
+    if (!facts_[node.id].has_data || (node.op == Op::MatMul && node.input(0).dim(-1) == 1)) return false;
+    return std::ranges::none_of(std::span(node.inputs).first(node.op == Op::Attention ? 3 : 2), [&](Expr x) {
+      return half_ == DataType::float16 && facts_[x->id].is_weight && facts_[x->id].bound > largest_float16;
+    });
+  }
+
+  [[nodiscard]] bool is_half_table(const Node& node) const {
+    const Tensor* table = node.op == Op::Gather ? tensor_of(node.input(0)) : nullptr;
+    return table && table->size() >= smallest_table && facts_[node.id].feeds_matrix && can_follow(node.input(0));
+  }
+
+  /// Converts a weight at its source, so that it is stored in the new type.
+  Expr to_half(Rewriter& rewriter, Expr old) {
+    const Expr value = rewriter[old];
+    if (value.element() == half_ || !facts_[old->id].is_weight || old.is(Op::Constant)) return cast(value, half_);
+    if (const auto found = halves_.find(old.node); found != halves_.end()) return found->second;
+    Exprs inputs = rewriter.inputs(*old.node);
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      if (is_float(inputs[i].element())) inputs[i] = to_half(rewriter, old->inputs[i]);
+    }
+    return halves_[old.node] = rewriter.copy(*old.node, std::move(inputs))[0];
+  }
+
+  Exprs convert(Rewriter& rewriter, const Node& node) {
+    if (node.inputs.empty()) return {};
+    if (is_dynamic(node.op)) return copy_unchanged(rewriter, node);
+    Exprs inputs = rewriter.inputs(node);
+    if (node.result().is(Scalar::cast)) {
+      // An input that is given in half need not be widened first.
+      const bool is_port = node.input(0).is(Op::Input) && inputs[0].element() == half_;
+      return is_port && node.type().element == DataType::float32 ? inputs : Exprs{};
+    }
+    if (node.op == Op::Norm) {
+      // A norm's result is small whatever went in, so half precision can start again here.
+      const Expr result = rewriter.copy(node, inputs)[0];
+      const bool fits =
+          std::ranges::all_of(std::span(node.inputs).subspan(1), [&](Expr x) { return !x || can_follow(x); });
+      if (node.type().element != DataType::float32) return {result};
+      if (!fits) return copy_unchanged(rewriter, node);
+      return {facts_[node.id].feeds_matrix && facts_[node.id].has_data ? cast(result, half_) : result};
+    }
+
+    std::vector<std::size_t> open;  // the operands whose type is to be chosen
+    for (std::size_t i = 0; i < (node.op == Op::Attention ? 3 : inputs.size()); ++i) {
+      if (inputs[i] && node.inputs[i].element() == DataType::float32) open.push_back(i);
+    }
+    const auto is_narrow = [&](std::size_t i) { return inputs[i].element() == half_; };
+    const auto can_be_narrow = [&](std::size_t i) { return is_narrow(i) || can_follow(node.inputs[i]); };
+    const bool stays_half =
+        is_tame(node) && std::ranges::any_of(open, is_narrow) && std::ranges::all_of(open, can_be_narrow);
+    if (!(is_matrix(node.op) ? is_half_matrix(node) : stays_half || is_half_table(node)))
+      return copy_unchanged(rewriter, node);
+    for (const std::size_t i : open) inputs[i] = to_half(rewriter, node.inputs[i]);
+    return rewriter.copy(node, std::move(inputs));
+  }
+
+  const Graph& graph_;
+  DataType half_;
+  std::vector<Facts> facts_;
+  std::unordered_map<const Node*, Expr> halves_;
+};
+
+}  // namespace
+
+GraphPtr assign_precision(const Graph& graph, Precision precision) {
+  if (precision == Precision::model) return rewrite(graph, {});
+  if (precision == Precision::fp32 || precision == Precision::tf32) return widen(graph, DataType::undefined);
+  const DataType half = precision == Precision::fp16 ? DataType::float16 : DataType::bfloat16;
+  return Narrower(*fold_constants(*widen(graph, half)), half).run();
+}
+
+}  // namespace propfan::passes

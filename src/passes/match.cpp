@@ -1,0 +1,85 @@
+// Questions that several rewrites ask about a value.
+#include "passes/match.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "core/types.h"
+
+namespace propfan::passes {
+
+using namespace ir;
+
+bool is_number(Expr x, double number) { return uniform_value(x) == number; }
+
+Expr operand_beside(Expr x, Scalar op, double number) {
+  if (!x.is(op)) return {};
+  if (is_number(x->input(1), number)) return x->input(0);
+  return is_commutative(op) && is_number(x->input(0), number) ? x->input(1) : Expr{};
+}
+
+Expr other_operand(const Node& node, Expr operand) {
+  const Expr other = node.input(node.input(0) == operand ? 1 : 0);
+  return other == operand ? Expr{} : other;
+}
+
+Expr only_reader(const Uses& uses, Expr x) {
+  const auto& readers = uses.readers(*x.node);
+  if (readers.size() != 1 || uses.is_output(*x.node) || readers[0]->types.size() != 1) return {};
+  return readers[0]->result();
+}
+
+Expr repeated_vector(Expr x, const Dim& channels) {
+  const Expr small = unbroadcast(x);
+  if (product(small.shape()) != channels) return {};
+  for (int axis = x.rank() - 1; axis >= 0; --axis) {
+    if (x.dim(axis) != 1)
+      return channels == 1 || (x.dim(axis) == channels && small.dim(axis) == channels) ? small : Expr{};
+  }
+  return small;
+}
+
+const Tensor* tensor_of(Expr x) { return x && x.is(Op::Constant) ? &x->attributes.tensor("value") : nullptr; }
+
+bool is_arithmetic_float(DataType type) { return is_float(type) && bit_width(type) >= 16; }
+
+bool is_float_cast(Expr x) {
+  return x.is(Scalar::cast) && is_arithmetic_float(x.element()) && is_arithmetic_float(x->input(0).element());
+}
+
+double largest_finite(const Tensor& tensor) {
+  constexpr std::int64_t block = 1024;
+  std::array<double, block> numbers{};
+  double largest = 0;
+  for (std::int64_t start = 0; start < tensor.size(); start += block) {
+    const std::int64_t count = std::min(block, tensor.size() - start);
+    convert(tensor.data<std::byte>() + start * size_of(tensor.type()), tensor.type(), numbers.data(), DataType::float64,
+            count);
+    for (std::int64_t i = 0; i < count; ++i) {
+      const double magnitude = std::abs(numbers[i]);
+      if (magnitude > largest && std::isfinite(magnitude)) [[unlikely]] {
+        largest = magnitude;
+      }
+    }
+  }
+  return largest;
+}
+
+Expr rebuild(const Node& old, Exprs inputs) {
+  Graph& graph = inputs.at(0).graph();
+  return emit(graph, old.op, std::move(inputs), old.attributes);
+}
+
+void absorb_sources(Graph& graph, Expr old) {
+  std::vector<std::string> sources = old->sources;
+  std::erase_if(sources,
+                [&](const std::string& source) { return std::ranges::count(graph.current_sources, source) > 0; });
+  graph.current_sources.insert(graph.current_sources.begin(), sources.begin(), sources.end());
+}
+
+Expr filled(Graph& graph, DataType type, const Dims& shape, double number) {
+  return broadcast_to(ir::scalar(graph, type, number), shape);
+}
+
+}  // namespace propfan::passes

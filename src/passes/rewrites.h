@@ -1,0 +1,43 @@
+// The steps of the pipelines in passes.h, one for each file. None enters the graphs of If and Loop.
+#pragma once
+
+#include <string_view>
+
+#include "passes/passes.h"
+
+namespace propfan::passes {
+
+/// Computes what follows from constants alone, unless that would take much more memory than the constants do.
+ir::GraphPtr fold_constants(const ir::Graph& graph);
+
+/// Applies the identities of passes/simplify.h to every node.
+ir::GraphPtr simplify(const ir::Graph& graph);
+
+/// Moves each Transpose towards the outputs, so that those around channels-last nodes meet and cancel.
+ir::GraphPtr sink_transposes(const ir::Graph& graph);
+
+/// Turns spelled-out gelu, gelu_tanh, silu and hard_swish into one Map each.
+ir::GraphPtr recognise_activations(const ir::Graph& graph);
+
+/// Turns spelled-out LayerNorm, RMSNorm and Softmax into composites.
+ir::GraphPtr recognise_norms(const ir::Graph& graph);
+
+/// Folds constant scales and shifts after a MatMul or Conv, such as a BatchNorm, into its weights and one bias.
+ir::GraphPtr fold_scales(const ir::Graph& graph);
+
+/// Gives the named inputs and outputs other floating-point types.
+ir::GraphPtr convert_ports(const ir::Graph& graph, const std::map<std::string, DataType>& types);
+
+/// Chooses the type of every floating-point value. Inputs and outputs keep theirs.
+ir::GraphPtr assign_precision(const ir::Graph& graph, Precision precision);
+
+/// Turns softmax(scale * Q K + mask) V into an Attention node.
+ir::GraphPtr recognise_attention(const ir::Graph& graph);
+
+/// Makes one MatMul of those that apply different weights to one value, such as the three for Q, K and V.
+ir::GraphPtr merge_products(const ir::Graph& graph);
+
+/// Returns the result of a pass, after dumping it if dumps are on.
+ir::GraphPtr after(std::string_view pass, ir::GraphPtr graph);
+
+}  // namespace propfan::passes
