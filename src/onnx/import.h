@@ -11,7 +11,7 @@
 namespace propfan::onnx {
 
 /// External data is looked for in `external_data_dir`, and refused if that is empty. `label` names the model in
-/// messages. Constants may point into `bytes` and keep its owner alive; with no owner they are copied.
+/// messages, as in "'bert.onnx'" or "the model". The graph keeps no pointer into `bytes`.
 ir::GraphPtr import_model(const SharedBytes& bytes, const std::string& external_data_dir, const std::string& label);
 
 /// The graph of a Deferred node, with one input for each of the node's and one output for each of its results. Static

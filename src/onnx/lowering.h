@@ -25,6 +25,7 @@ using ir::Ints;
 using ir::Scalar;
 
 struct AttributeDef;
+struct GraphDef;
 struct NodeDef;
 class Scope;
 
@@ -108,6 +109,7 @@ class Call {
   std::vector<std::string> texts(std::string_view name);
   /// Dense or sparse.
   Tensor tensor(std::string_view name);
+  const GraphDef& subgraph(std::string_view name);
   DataType data_type(std::string_view name, std::optional<DataType> fallback = std::nullopt);
   /// A TypeProto attribute's kind, element type and `optional`; a tensor is given as unranked.
   ir::Type type(std::string_view name);

@@ -1,0 +1,86 @@
+// Finds a model's side files, and keeps the model from naming any other file.
+#include "onnx/external_data.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+
+#include "core/error.h"
+
+namespace propfan::onnx {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool is_inside(const fs::path& file, const fs::path& folder) {
+  return std::mismatch(folder.begin(), folder.end(), file.begin(), file.end()).first == folder.end();
+}
+
+/// That cache has models--NAME/snapshots/REVISION/…/FILE as a link to models--NAME/blobs/HASH.
+bool is_blob_of_snapshot(const fs::path& file, const fs::path& folder) {
+  const fs::path entry = file.parent_path().parent_path();
+  return file.parent_path().filename() == "blobs" && entry.filename().string().find("--") != std::string::npos &&
+         is_inside(folder, entry / "snapshots");
+}
+
+fs::path locate(const std::string& folder, const std::string& location) {
+  if (folder.empty()) {
+    fail(ErrorCode::invalid_argument,
+         "its data is in the file '{}', but the model has no folder to look in; build from the model's path, or set "
+         "external_data_dir",
+         location);
+  }
+  const fs::path relative = fs::path(location).lexically_normal();
+  if (relative.empty() || relative.is_absolute() || *relative.begin() == ".." ||
+      location.find('\0') != std::string::npos) {
+    fail(ErrorCode::invalid_model, "its external data '{}' is outside the model's folder, which is not allowed",
+         location);
+  }
+  const fs::path named = fs::path(folder) / relative;
+  std::error_code error;
+  const fs::path root = fs::canonical(folder, error);
+  fs::path file = error ? fs::path() : fs::canonical(named, error);
+  if (error == std::errc::no_such_file_or_directory) {
+    fail(ErrorCode::io, "the external data file '{}' is missing; it must be copied or downloaded with the model",
+         named.string());
+  }
+  if (error) fail(ErrorCode::io, "cannot read the external data file '{}': {}", named.string(), error.message());
+  if (!is_inside(file, root) && !is_blob_of_snapshot(file, root)) {
+    fail(ErrorCode::invalid_model,
+         "its external data '{}' links to a file outside the model's folder, which is not allowed; put the file itself "
+         "beside the model",
+         location);
+  }
+  if (!fs::is_regular_file(file, error)) {
+    fail(ErrorCode::io, "the external data '{}' is not a regular file", named.string());
+  }
+  return file;
+}
+
+}  // namespace
+
+Tensor read_external_data(const std::string& folder, const std::string& location, std::uint64_t offset,
+                          std::uint64_t length) {
+  std::ifstream file(locate(folder, location), std::ios::binary | std::ios::ate);
+  if (!file) fail(ErrorCode::io, "cannot open the external data file '{}'", location);
+  const auto size = static_cast<std::uint64_t>(file.tellg());
+  std::string start(23, ' ');
+  if (size < 1024 && file.seekg(0).read(start.data(), std::ssize(start)) && start == "version https://git-lfs") {
+    fail(ErrorCode::invalid_model, "the external data file '{}' is a Git LFS pointer; fetch it with `git lfs pull`",
+         location);
+  }
+  if (offset > size || length > size - offset) {
+    fail(ErrorCode::invalid_model,
+         "it needs {} bytes at offset {} of '{}', which has {}; the file is cut off or belongs to another model",
+         length, offset, location, size);
+  }
+  // A copy, not a mapping: an engine must survive the file being rewritten.
+  Tensor bytes(DataType::uint8, {static_cast<std::int64_t>(length)});
+  file.clear();
+  if (!file.seekg(static_cast<std::streamoff>(offset)).read(bytes.data<char>(), static_cast<std::streamsize>(length))) {
+    fail(ErrorCode::io, "cannot read the external data file '{}'", location);
+  }
+  return bytes;
+}
+
+}  // namespace propfan::onnx

@@ -1,0 +1,16 @@
+// Reading weights from the files beside a model.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "propfan/tensor.h"
+
+namespace propfan::onnx {
+
+/// `length` bytes as a uint8 tensor. The file must be inside `folder`; a symbolic link may leave it only for the
+/// `blobs` of the Hugging Face cache entry that `folder` is in.
+Tensor read_external_data(const std::string& folder, const std::string& location, std::uint64_t offset,
+                          std::uint64_t length);
+
+}  // namespace propfan::onnx

@@ -1,0 +1,13 @@
+// Naming the files that are mistaken for ONNX models.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string>
+
+namespace propfan::onnx {
+
+/// For bytes that are no ONNX model, the rest of a sentence about them: "is a Git LFS pointer, …".
+std::string explain_not_onnx(std::span<const std::byte> bytes);
+
+}  // namespace propfan::onnx

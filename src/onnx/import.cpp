@@ -1,0 +1,46 @@
+// Imports a whole model: its ports, then its nodes.
+#include "onnx/import.h"
+
+#include "core/log.h"
+#include "onnx/schemas.h"
+#include "onnx/scope.h"
+
+namespace propfan::onnx {
+
+void lower_model(Scope& scope) {
+  const ModelDef& model = scope.import().model;
+  if (const auto own = model.opsets.find(""); own != model.opsets.end() && own->second > newest_opset()) {
+    log_at(Severity::warning, "the model imports opset {}; it is read as opset {}, the newest that Propfan knows",
+           own->second, newest_opset());
+  }
+  if (model.graph.outputs.empty()) invalid("the graph has no outputs");
+  ir::Graph& graph = scope.graph();
+  for (const auto& [name, type] : model.graph.inputs) {
+    if (!type.unsupported.empty()) unsupported("input '{}' is {}, which is not supported", name, type.unsupported);
+    scope.bind(name, graph.add_input(name, make_type(graph, type), type.dim_names));
+  }
+  const Exprs outputs = scope.lower(model.graph);
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    const auto& [name, type] = model.graph.outputs[i];
+    if (!outputs[i]) invalid("output {} has no name", i);
+    const bool same_rank = std::ssize(type.dim_names) == outputs[i].rank();
+    graph.add_output(name, outputs[i], same_rank ? type.dim_names : std::vector<std::string>{});
+  }
+}
+
+ir::GraphPtr import_model(const SharedBytes& bytes, const std::string& external_data_dir, const std::string& label) {
+  const ModelDef model = read_model(bytes.bytes, external_data_dir, label);
+  auto graph = std::make_shared<ir::Graph>();
+  Import import(model);
+  Scope scope(import, *graph, model.opsets);
+  try {
+    lower_model(scope);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::unsupported) rethrow_within(error, label);
+    fail(error.code(), "{}: {}; `propfan capability` lists all that the model lacks", label, error.what());
+  }
+  graph->prune();
+  return graph;
+}
+
+}  // namespace propfan::onnx

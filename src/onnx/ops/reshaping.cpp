@@ -1,0 +1,118 @@
+// Operators that rearrange or repeat the whole of a tensor.
+#include <algorithm>
+
+#include "onnx/ops/common.h"
+
+namespace propfan::onnx {
+namespace {
+
+/// Whether a requested size may turn out to be one of Reshape's codes, 0 and -1. Plain arithmetic on the sizes of
+/// tensors is meant literally; were it negative, the run would be refused.
+bool may_be_a_code(const Dim& size) {
+  bool found = size.is_constant();
+  static_cast<void>(size.transform([&](const Dim& atom) {
+    found = found || atom.kind() == Dim::Kind::value || (atom.kind() == Dim::Kind::select && size.lower() < 0);
+    return atom;
+  }));
+  return found;
+}
+
+Expr reshape_to(Call& call) {
+  const Expr x = call.input(0);
+  Dims shape = call.has("shape") ? to_dims(call.ints("shape")) : call.dims(1);
+  const bool zero_copies = !call.flag("allowzero");
+  Dims is_open(shape.size());
+  Dim open_count = 0;
+  Dim given = 1;
+  for (int axis = 0; axis < std::ssize(shape); ++axis) {
+    Dim& size = shape[axis];
+    if (may_be_a_code(size)) {
+      is_open[axis] = equal(size, -1);
+      if (zero_copies && axis < x.rank()) size = select(equal(size, 0), x.dim(axis), size);
+    }
+    open_count = open_count + is_open[axis];
+    given = given * select(is_open[axis], 1, size);
+  }
+  call.require(less_equal(open_count, 1), "only one size may be -1, but {} are", {open_count});
+  const Dim total = product(x.shape());
+  const Dim rest = floor_div(total, given);
+  if (open_count == 1) {
+    call.require(equal(rest * given, total), "cannot reshape {} elements into a multiple of {}", {total, given});
+  }
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) shape[axis] = select(is_open[axis], rest, shape[axis]);
+  return reshape(x, shape);
+}
+
+Expr flatten(Call& call) {
+  const Expr x = call.input(0);
+  return flatten_at(x, call.integer("axis", 1) == x.rank() ? x.rank() : call.axis("axis", 1, x.rank()));
+}
+
+Expr squeeze_axes(Call& call) {
+  const Expr x = call.input(0);
+  const std::optional<Ints> given = call.static_ints_or_attribute(1, "axes");
+  const Ints axes = normalise_axes(given.value_or(Ints{}), x.rank());
+  Dims shape;
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if (given ? std::ranges::count(axes, axis) == 0 : call.static_size(0, axis) != 1) {
+      shape.push_back(x.dim(axis));
+    } else {
+      call.require(equal(x.dim(axis), 1), "cannot squeeze axis {}, which has size {}", {axis, x.dim(axis)});
+    }
+  }
+  return reshape(x, shape);
+}
+
+Expr unsqueeze_axes(Call& call) {
+  const Expr x = call.input(0);
+  const std::optional<Ints> given = call.static_ints_or_attribute(1, "axes");
+  if (!given) invalid("attribute 'axes' is required");
+  Ints axes = normalise_axes(*given, x.rank() + static_cast<int>(given->size()));
+  std::ranges::sort(axes);
+  Dims shape = x.shape();
+  for (const std::int64_t axis : axes) shape.insert(shape.begin() + axis, 1);
+  return reshape(x, shape);
+}
+
+Expr permute(Call& call) {
+  const Expr x = call.input(0);
+  const Ints axes = axis_range(0, x.rank());
+  return transpose(x, normalise_axes(call.ints("perm", Ints(axes.rbegin(), axes.rend())), x.rank()));
+}
+
+Expr expand(Call& call) {
+  const Expr x = call.input(0);
+  return broadcast_to(x, broadcast_shapes(call.graph(), x.shape(), call.dims(1, false)));
+}
+
+Expr tile(Call& call) {
+  const Expr x = call.input(0);
+  const Dims repeats = call.dims(1, false);
+  if (std::ssize(repeats) != x.rank()) invalid("it has {} repeats for {} axes", repeats.size(), x.rank());
+  Dims spread;
+  Dims repeated;
+  Dims shape;
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if (repeats[axis] != 1) {
+      spread.emplace_back(1);
+      repeated.push_back(repeats[axis]);
+    }
+    spread.push_back(x.dim(axis));
+    repeated.push_back(x.dim(axis));
+    shape.push_back(repeats[axis] * x.dim(axis));
+  }
+  return reshape(broadcast_to(reshape(x, spread), repeated), shape);
+}
+
+const Family family("Reshaping", [](Registry& registry) {
+  registry.add("Expand", 8, expand);
+  registry.add("Flatten", 1, flatten);
+  registry.add("Reshape", 1, reshape_to);
+  registry.add("Squeeze", 1, squeeze_axes);
+  registry.add("Tile", 6, tile);
+  registry.add("Transpose", 1, permute);
+  registry.add("Unsqueeze", 1, unsqueeze_axes);
+});
+
+}  // namespace
+}  // namespace propfan::onnx

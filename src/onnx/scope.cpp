@@ -1,0 +1,246 @@
+// Finds how to lower each node: a local function, a registered lowering, or libonnx's function body.
+#include "onnx/scope.h"
+
+#include <algorithm>
+
+#include "onnx/deferred.h"
+#include "onnx/schemas.h"
+
+namespace propfan::onnx {
+namespace {
+
+constexpr std::size_t kMostNesting = 64;
+constexpr std::size_t kMostExpandedNodes = 1'000'000;
+constexpr int kMostAxes = 32;
+
+/// Keeps a node on the import's stack, and as the source of what is added to the graph.
+class Frame {
+ public:
+  Frame(Import& import, ir::Graph& graph, const NodeDef& node, const std::string& source)
+      : import_(import), graph_(graph), outer_sources_(std::exchange(graph.current_sources, {source})) {
+    import.stack.push_back(&node);
+  }
+  Frame(const Frame&) = delete;
+  Frame& operator=(const Frame&) = delete;
+  ~Frame() {
+    import_.stack.pop_back();
+    graph_.current_sources = std::move(outer_sources_);
+  }
+
+ private:
+  Import& import_;
+  ir::Graph& graph_;
+  std::vector<std::string> outer_sources_;
+};
+
+[[noreturn]] void refuse_operator(const NodeDef& node, int opset) {
+  const int first = first_opset(node.domain, node.op_type);
+  if (first > opset) invalid("the operator is new in opset {}, but the model imports opset {}", first, opset);
+  for (const Operator& entry : Registry::all()) {
+    if (entry.domain == node.domain && entry.name == node.op_type) {
+      unsupported(
+          "the operator is supported from opset {}, but the model imports opset {}; convert it with "
+          "onnx.version_converter",
+          entry.since, opset);
+    }
+  }
+  unsupported("the operator is not supported");
+}
+
+void check_results(const NodeDef& node, const Exprs& results) {
+  for (std::size_t i = 0; i < node.outputs.size(); ++i) {
+    if (node.outputs[i].empty()) continue;
+    if (i >= results.size() || !results[i]) invalid("it has no value for output {} ('{}')", i, node.outputs[i]);
+    if (results[i].rank() > kMostAxes) {
+      unsupported("'{}' has {} axes; the limit is {}", node.outputs[i], results[i].rank(), kMostAxes);
+    }
+  }
+}
+
+}  // namespace
+
+Import::Import(const ModelDef& source) : model(source), nodes_left(source.graph.nodes.size() + kMostExpandedNodes) {
+  for (const FunctionDef& function : source.functions) {
+    functions_[{function.domain, function.name, function.overload}] = &function;
+  }
+}
+
+const FunctionDef* Import::find_function(const NodeDef& node) const {
+  const auto found = functions_.find({node.domain, node.op_type, node.overload});
+  return found == functions_.end() ? nullptr : found->second;
+}
+
+std::int64_t Import::next_stream() {
+  return static_cast<std::int64_t>(scalar::mix(static_cast<std::uint64_t>(++stream)) >> 2U);
+}
+
+Scope::Scope(Import& import, ir::Graph& graph, Opsets opsets)
+    : import_(import), graph_(graph), opsets_(std::move(opsets)) {}
+
+void Scope::bind(const std::string& name, Expr value) { values_[name] = value; }
+
+Expr Scope::find(const std::string& name) const {
+  if (name.empty()) return {};
+  const auto found = values_.find(name);
+  if (found == values_.end()) invalid("'{}' is no input, initializer or output of a node", name);
+  return found->second;
+}
+
+Exprs Scope::find(const std::vector<std::string>& names) const {
+  Exprs values;
+  for (const std::string& name : names) values.push_back(find(name));
+  return values;
+}
+
+const TypeDef* Scope::declared_type(const std::string& name, bool hints) const {
+  if (const auto found = output_types_.find(name); found != output_types_.end()) return found->second;
+  const auto found = hinted_types_.find(name);
+  return hints && found != hinted_types_.end() ? found->second : nullptr;
+}
+
+void Scope::name_value(Expr value, const std::string& name) const {
+  if (!value || !standing_for_.empty()) return;
+  std::vector<std::string>& names = value.node->names;
+  names.resize(value->types.size());
+  if (names[value.index].empty()) names[value.index] = prefix_ + name;
+}
+
+Exprs Scope::lower(const GraphDef& definition) {
+  for (const ValueDef& output : definition.outputs) output_types_[output.name] = &output.type;
+  for (const ValueDef& hint : definition.value_info) hinted_types_[hint.name] = &hint.type;
+  for (const Initializer& initializer : definition.initializers) {
+    const Expr value = ir::constant(graph_, initializer.tensor);
+    bind(initializer.name, value);
+    name_value(value, initializer.name);
+  }
+  for (const NodeDef& node : definition.nodes) lower_node(node);
+  Exprs outputs;
+  for (const ValueDef& output : definition.outputs) {
+    // libonnx's bodies list every output of the operator, and compute those that the node has.
+    outputs.push_back(standing_for_.empty() || values_.contains(output.name) ? find(output.name) : Expr{});
+  }
+  return outputs;
+}
+
+Exprs Scope::lower_subgraph(const GraphDef& definition, ir::Graph& graph, const Exprs& inputs,
+                            const std::vector<std::string>& capture_names, const Exprs& captures) const {
+  if (definition.inputs.size() != inputs.size()) {
+    invalid("its graph '{}' must have {} inputs, but has {}", definition.name, inputs.size(), definition.inputs.size());
+  }
+  Scope inner(import_, graph, opsets_);
+  inner.prefix_ = prefix_;
+  inner.standing_for_ = standing_for_;
+  for (std::size_t i = 0; i < captures.size(); ++i) inner.bind(capture_names[i], captures[i]);
+  for (std::size_t i = 0; i < inputs.size(); ++i) inner.bind(definition.inputs[i].name, inputs[i]);
+  Exprs outputs = inner.lower(definition);
+  if (std::ranges::count(outputs, Expr{}) > 0) invalid("an output of its graph '{}' has no value", definition.name);
+  return outputs;
+}
+
+void Scope::lower_node(const NodeDef& node) {
+  // Outside the `try`, so that a search for all failures stops too.
+  if (import_.nodes_left == 0) unsupported("functions and subgraphs expand to over {} nodes", kMostExpandedNodes);
+  --import_.nodes_left;
+  const Frame frame(import_, graph_, node, standing_for_.empty() ? prefix_ + node.label() : standing_for_);
+  Exprs results;
+  try {
+    results = dispatch(node);
+    check_results(node, results);
+  } catch (const Error& error) {
+    const bool of_the_model = error.code() != ErrorCode::internal && error.code() != ErrorCode::out_of_memory;
+    if (import_.failures != nullptr && of_the_model && import_.nodes_left > 0 && standing_for_.empty()) {
+      results = note_failure(node, error);
+    } else if (!standing_for_.empty()) {
+      rethrow_within(error, text("in its definition, {}", node.qualified_type()));
+    } else {
+      rethrow_within(error, text("{} (node '{}')", node.qualified_type(), node.label()));
+    }
+  }
+  for (std::size_t i = 0; i < node.outputs.size(); ++i) {
+    if (node.outputs[i].empty()) continue;
+    bind(node.outputs[i], results[i]);
+    name_value(results[i], node.outputs[i]);
+  }
+}
+
+Exprs Scope::dispatch(const NodeDef& node) {
+  if (import_.stack.size() > kMostNesting) unsupported("functions and subgraphs nest over {} deep", kMostNesting);
+  const Exprs inputs = find(node.inputs);
+  if (const FunctionDef* function = import_.find_function(node)) return call_function(*function, node, inputs, false);
+
+  // Files with vendors' operators often leave their domain undeclared.
+  const auto declared = opsets_.find(node.domain);
+  if (declared == opsets_.end() && node.domain.empty()) invalid("the model imports no version of ONNX's operators");
+  const int opset = declared == opsets_.end() ? 1 : declared->second;
+  const Operator* entry = Registry::find(node.domain, node.op_type, opset);
+  const Body body = entry != nullptr ? Body::none : standard_body(node.domain, node.op_type, opset);
+  if (entry == nullptr && body == Body::none) refuse_operator(node, opset);
+  check_signature(node, opset, inputs);
+
+  Call call(*this, node, opset, inputs);
+  try {
+    if (entry == nullptr) {
+      for (std::size_t i = 0; i < inputs.size() && body == Body::depends_on_types; ++i) {
+        if (inputs[i] && inputs[i].type().kind != ir::Type::Kind::sequence) static_cast<void>(call.input(i));
+      }
+      return call_function(standard_function(node, opset, inputs), node, inputs, true);
+    }
+    Exprs results = entry->lower_one != nullptr ? Exprs{entry->lower_one(call)} : entry->lower_many(call);
+    call.check_attributes_read();
+    return results;
+  } catch (const Defer& reason) {
+    return defer(call, reason);
+  }
+}
+
+Exprs Scope::call_function(const FunctionDef& function, const NodeDef& node, const Exprs& inputs, bool standard) {
+  const auto same_call = [&](const NodeDef* outer) { return import_.find_function(*outer) == &function; };
+  if (std::ranges::count_if(import_.stack, same_call) > 1) invalid("the function calls itself");
+  if (inputs.size() > function.body.inputs.size()) {
+    invalid("the function takes {} inputs, but the node has {}", function.body.inputs.size(), inputs.size());
+  }
+  Opsets opsets = function.opsets;
+  opsets.insert(opsets_.begin(), opsets_.end());
+  Scope inner(import_, graph_, std::move(opsets));
+  inner.prefix_ = prefix_ + node.label() + "/";
+  inner.standing_for_ = standard ? graph_.current_sources.front() : standing_for_;
+  for (std::size_t i = 0; i < function.body.inputs.size(); ++i) {
+    inner.bind(function.body.inputs[i].name, i < inputs.size() ? inputs[i] : Expr{});
+  }
+  // The caller's declarations say what a Deferred result is.
+  GraphDef body = function.instantiate(node);
+  for (std::size_t i = 0; i < std::min(node.outputs.size(), body.outputs.size()); ++i) {
+    if (const TypeDef* declared = declared_type(node.outputs[i], false)) body.outputs[i].type = *declared;
+  }
+  Exprs results = inner.lower(body);
+  // Outside the function, a result goes by the caller's name for it.
+  for (const Expr result : results) {
+    if (result && std::cmp_less(result.index, result->names.size())) {
+      std::string& name = result.node->names[result.index];
+      if (name.starts_with(inner.prefix_)) name.clear();
+    }
+  }
+  return results;
+}
+
+Exprs Scope::note_failure(const NodeDef& node, const Error& error) {
+  Failure failure{.root = import_.stack.front()->index,
+                  .op_type = node.qualified_type(),
+                  .node = node.label(),
+                  .reason = error.what(),
+                  .code = error.code()};
+  for (const NodeDef* outer : std::span(import_.stack).first(import_.stack.size() - 1)) {
+    failure.stack.push_back(text("{} ({})", outer->label(), outer->op_type));
+  }
+  import_.failures->push_back(std::move(failure));
+
+  // Stand-ins let the readers be checked: in full where the file declares a type, else as far as a Deferred node is.
+  std::vector<ir::Type> types;
+  for (const std::string& output : node.outputs) {
+    const TypeDef* declared = declared_type(output, true);
+    types.push_back(make_type(graph_, declared != nullptr && declared->unsupported.empty() ? *declared : TypeDef{}));
+  }
+  return stand_in(*this, std::move(types));
+}
+
+}  // namespace propfan::onnx

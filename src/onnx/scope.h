@@ -1,0 +1,85 @@
+// The importer: lowers the nodes of a graph, a subgraph or a function's body, and keeps what their names stand for.
+#pragma once
+
+#include <map>
+#include <tuple>
+#include <unordered_map>
+
+#include "onnx/lowering.h"
+#include "onnx/model.h"
+
+namespace propfan::onnx {
+
+/// A node that cannot be lowered.
+struct Failure {
+  std::size_t root = 0;            // the index of the main graph's node that it is, or is within
+  std::vector<std::string> stack;  // "node (Operator)" for each function call or subgraph around it
+  std::string op_type;
+  std::string node;
+  std::string reason;
+  ErrorCode code = ErrorCode::unsupported;
+};
+
+/// What all scopes of one model share.
+struct Import {
+  explicit Import(const ModelDef& source);
+
+  [[nodiscard]] const FunctionDef* find_function(const NodeDef& node) const;
+  /// A new number on each call, spread over 63 bits so that the streams of Deferred nodes can derive their own.
+  std::int64_t next_stream();
+
+  const ModelDef& model;
+  /// If set, a node that fails is noted here and the import goes on; the graph is then not fit to run.
+  std::vector<Failure>* failures = nullptr;
+  std::int64_t stream = 0;
+  std::vector<const NodeDef*> stack;  // the nodes being lowered, outermost first
+  std::size_t nodes_left = 0;         // bounds the expansion of functions
+
+ private:
+  std::map<std::tuple<std::string, std::string, std::string>, const FunctionDef*> functions_;
+};
+
+class Scope {
+ public:
+  Scope(Import& import, ir::Graph& graph, Opsets opsets);
+
+  [[nodiscard]] Import& import() const { return import_; }
+  [[nodiscard]] ir::Graph& graph() const { return graph_; }
+  [[nodiscard]] const Opsets& opsets() const { return opsets_; }
+
+  /// A null value is a function's input that the caller left out.
+  void bind(const std::string& name, Expr value);
+  [[nodiscard]] Expr find(const std::string& name) const;
+  [[nodiscard]] Exprs find(const std::vector<std::string>& names) const;
+
+  /// Lowers the initializers and nodes, and returns the outputs. The inputs and captures must be bound.
+  Exprs lower(const GraphDef& definition);
+  /// Lowers a subgraph of one of this scope's nodes into `graph`, which may be this scope's own. `captures` are the
+  /// values, in `graph`, of `capture_names`.
+  Exprs lower_subgraph(const GraphDef& definition, ir::Graph& graph, const Exprs& inputs,
+                       const std::vector<std::string>& capture_names, const Exprs& captures) const;
+
+  /// The type that the graph being lowered declares for one of its outputs, or with `hints` any tensor; else null.
+  [[nodiscard]] const TypeDef* declared_type(const std::string& name, bool hints) const;
+
+ private:
+  void lower_node(const NodeDef& node);
+  Exprs dispatch(const NodeDef& node);
+  Exprs call_function(const FunctionDef& function, const NodeDef& node, const Exprs& inputs, bool standard);
+  Exprs note_failure(const NodeDef& node, const Error& error);
+  void name_value(Expr value, const std::string& name) const;
+
+  Import& import_;
+  ir::Graph& graph_;
+  Opsets opsets_;
+  std::unordered_map<std::string, Expr> values_;
+  std::unordered_map<std::string, const TypeDef*> output_types_;
+  std::unordered_map<std::string, const TypeDef*> hinted_types_;
+  std::string prefix_;        // before the names of nodes and tensors: "call/" within a local function
+  std::string standing_for_;  // within one of libonnx's bodies: the model's node that all of it stands for
+};
+
+/// Lowers the main graph into `scope`'s graph, with its inputs and outputs.
+void lower_model(Scope& scope);
+
+}  // namespace propfan::onnx
