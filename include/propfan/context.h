@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "propfan/device.h"
+#include "propfan/layer.h"
 #include "propfan/tensor.h"
 #include "propfan/value.h"
 
@@ -64,6 +65,9 @@ class Context {
 
   /// Milliseconds for each of `runs` runs after `warmups` untimed ones, with inputs and outputs on the device.
   std::vector<double> time(const Bindings& inputs, int runs, int warmups = 10);
+  /// The time of each layer that runs for these inputs, in the order in which they first run. Layers are timed one by
+  /// one, so their sum can differ from `time`.
+  std::vector<LayerTime> profile(const Bindings& inputs, int runs = 10);
 
   /// Restarts the generator that random operators draw from.
   void seed(std::uint64_t seed);

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "propfan/context.h"
+#include "propfan/layer.h"
 #include "propfan/options.h"
 
 namespace propfan {
@@ -23,15 +24,6 @@ struct Port {
   std::optional<Shape> shape;          // -1 for a dynamic size; absent if even the rank is dynamic
   std::vector<std::string> dim_names;  // per axis; empty where the model gives none
   ShapeRange range;                    // of an input: what the engine is tuned for
-};
-
-/// One step of the program that runs on the device.
-struct Layer {
-  std::string kind;                  // "Conv", "MatMul", "Attention", "Fused", …
-  std::string detail;                // what it computes, with what was fused into it, and its result's type
-  std::string tactic;                // how it computes that at the `opt` shapes
-  std::vector<std::string> sources;  // the ONNX nodes it stands for
-  bool on_host = false;
 };
 
 enum class FileKind : std::uint8_t { onnx, engine };

@@ -9,6 +9,7 @@
 #include "propfan/device.h"
 #include "propfan/engine.h"
 #include "propfan/error.h"
+#include "propfan/layer.h"
 #include "propfan/log.h"
 #include "propfan/options.h"
 #include "propfan/tensor.h"

@@ -1,0 +1,241 @@
+// Control flow, sizes that are read from data, host functions, and fragments that are lowered at run time.
+#include "runtime/dynamic_nodes.h"
+
+#include <algorithm>
+
+#include "core/types.h"
+#include "eval/host_ops.h"
+#include "onnx/import.h"
+#include "passes/passes.h"
+
+namespace propfan::runtime {
+namespace {
+
+constexpr std::size_t runner_limit = 64;
+
+/// Releases a runner's values at the end of a scope, also after an error.
+using Releasing = std::unique_ptr<Runner, decltype([](Runner* runner) { runner->release(); })>;
+
+std::int64_t read_one(Slot& slot, Lane& lane, const char* what) {
+  if (slot.kind != Value::Kind::tensor || element_count(slot.shape) != 1 || slot.type == DataType::string) {
+    fail(ErrorCode::invalid_input, "the {} must be a tensor with one element, but its shape is {}", what,
+         to_string(slot.shape));
+  }
+  std::int64_t number = 0;
+  convert(lane.on_host(slot), slot.type, &number, DataType::int64, 1);
+  return number;
+}
+
+/// The values that a Loop's iterations give for one stacked output.
+class Stack {
+ public:
+  void push(Slot& item, Lane& lane) {
+    if (item.kind != Value::Kind::tensor) fail(ErrorCode::invalid_input, "a scan output must be a tensor");
+    if (count_ == 0) whole_.reset(item.type, item.shape);
+    if (item.type != whole_.type || item.shape != whole_.shape) {
+      fail(ErrorCode::invalid_input, "a scan output must keep its shape, but it was {} and is {} in iteration {}",
+           to_string(whole_.shape), to_string(item.shape), count_);
+    }
+    const std::size_t bytes = item.bytes();
+    if (item.type == DataType::string) {
+      const auto* first = static_cast<const std::string*>(item.host.get());
+      strings_.insert(strings_.end(), first, first + element_count(item.shape));
+    } else if (bytes != 0) {
+      if (count_ == capacity_) {
+        capacity_ = std::max<std::size_t>(2 * capacity_, 4);
+        std::shared_ptr<void> larger = lane.acquire(capacity_ * bytes);
+        lane.copy(larger.get(), whole_.device.get(), count_ * bytes, Direction::within_device);
+        whole_.device = std::move(larger);
+      }
+      lane.copy_out(item, static_cast<std::byte*>(whole_.device.get()) + count_ * bytes, false);
+    }
+    ++count_;
+  }
+
+  Slot finish() {
+    whole_.shape.insert(whole_.shape.begin(), static_cast<std::int64_t>(count_));
+    if (whole_.type == DataType::string) {
+      const Tensor tensor(whole_.type, whole_.shape);
+      std::ranges::move(strings_, tensor.data<std::string>());
+      whole_.assign(tensor);
+    }
+    return std::move(whole_);
+  }
+
+ private:
+  Slot whole_;  // with the shape of one item until `finish`
+  std::size_t count_ = 0;
+  std::size_t capacity_ = 0;
+  std::vector<std::string> strings_;
+};
+
+/// What the lowering of a Deferred node depends on, for one of its inputs.
+void append_to_key(std::string& key, const Tensor& tensor, bool is_static) {
+  key += text("{}:{};", static_cast<int>(tensor.type()), tensor.shape().size());
+  if (!is_static) return;
+  key += to_string(tensor.shape()) + "=";
+  if (tensor.type() != DataType::string) {
+    key.append(tensor.data<char>(), tensor.bytes());
+    return;
+  }
+  for (const std::string& item : std::span(tensor.data<std::string>(), tensor.size())) {
+    key += text("{}:{}", item.size(), item);
+  }
+}
+
+}  // namespace
+
+DynamicNode::DynamicNode(const Program& program, const Phase& phase, Lane& lane)
+    : inputs(phase.dynamic->inputs.size()),
+      outputs(phase.dynamic->types.size()),
+      program_(program),
+      phase_(phase),
+      node_(*phase.dynamic),
+      lane_(lane) {
+  for (const auto& routine : phase.routines) runners_.push_back(std::make_unique<Runner>(routine, lane));
+}
+
+void DynamicNode::run(std::span<std::int64_t> symbols) {
+  const auto release = [](std::vector<Slot>& slots) { std::ranges::for_each(slots, &Slot::release); };
+  try {
+    switch (node_.op) {
+      case ir::Op::ReadDims:
+        read_dims(symbols);
+        break;
+      case ir::Op::If:
+        call(*runners_.at(read_one(inputs[0], lane_, "condition") != 0 ? 0 : 1), 1);
+        break;
+      case ir::Op::Loop:
+        run_loop(symbols);
+        break;
+      case ir::Op::Host:
+        run_host();
+        break;
+      case ir::Op::Deferred:
+        run_deferred();
+        break;
+      default:
+        fail(ErrorCode::unsupported, "no implementation of it is registered");
+    }
+    bind_outputs(symbols);
+  } catch (const Error& error) {
+    release(inputs);
+    release(outputs);
+    rethrow_within(error, ir::describe(node_));
+  }
+  release(inputs);
+}
+
+void DynamicNode::bind_outputs(std::span<std::int64_t> symbols) {
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    bind_symbols(node_.types[i], outputs[i].shape, symbols,
+                 [&](int symbol) { return std::ranges::count(node_.symbols, symbol) != 0; });
+  }
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    if (fits(outputs[i], node_.types[i], symbols)) continue;
+    fail(ErrorCode::invalid_input, "result {} {}", i, explain_misfit(outputs[i], node_.types[i]));
+  }
+}
+
+void DynamicNode::read_dims(std::span<std::int64_t> symbols) {
+  const Dims& defined = node_.attributes.dims("symbols");
+  PROPFAN_ASSERT(element_count(inputs[0].shape) == std::ssize(defined));
+  const auto* data = static_cast<const std::byte*>(lane_.on_host(inputs[0]));
+  for (const Dim& symbol : defined) {
+    std::int64_t number = 0;
+    convert(data, inputs[0].type, &number, DataType::int64, 1);
+    data += size_of(inputs[0].type);
+    if (number < 0 && symbol.kind() == Dim::Kind::size) {
+      fail(ErrorCode::invalid_input, "expected a size, which is not negative, but got {}", number);
+    }
+    symbols[symbol.symbol_number()] = number;
+  }
+}
+
+void DynamicNode::run_host() {
+  std::vector<Value> values;
+  values.reserve(inputs.size());
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    values.push_back(lane_.to_value(inputs[i], eval::moves_tensors_only(node_, i)));
+  }
+  const std::vector<Value> results = eval::run_host(node_, values);
+  PROPFAN_ASSERT(results.size() >= outputs.size());
+  for (std::size_t i = 0; i < outputs.size(); ++i) outputs[i].assign(results[i]);
+}
+
+void DynamicNode::call(Runner& runner, std::size_t first) {
+  const Releasing releasing(&runner);
+  PROPFAN_ASSERT(runner.inputs.size() + first == inputs.size() && runner.outputs.size() == outputs.size());
+  for (std::size_t i = first; i < inputs.size(); ++i) runner.inputs[i - first] = inputs[i];
+  runner.bind();
+  runner.run();
+  outputs = runner.outputs;
+}
+
+void DynamicNode::run_deferred() {
+  const ir::Ints& static_inputs = node_.attributes.ints("static_inputs");
+  std::vector<Value> values;
+  std::string key;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    const bool is_static = std::ranges::count(static_inputs, static_cast<std::int64_t>(i)) != 0;
+    const Value& value = values.emplace_back(lane_.to_value(inputs[i], !is_static));
+    key += text("|{}", static_cast<int>(value.kind()));
+    if (value.kind() == Value::Kind::tensor) append_to_key(key, value.tensor(), is_static);
+    if (value.kind() != Value::Kind::sequence) continue;
+    const std::span<const Tensor> items = value.sequence();
+    for (const Tensor& item : is_static || items.empty() ? items : items.first(1)) append_to_key(key, item, is_static);
+  }
+
+  if (const auto* known = lowerings_.find(key)) return call(**known, 0);
+  const auto routine = program_.lowering(phase_, key, [&] {
+    // The fragment's neighbours have their precision already, and the types at its edge are stated.
+    ir::GraphPtr graph = passes::make_portable(*onnx::lower_deferred(node_, values), Precision::model, {});
+    std::vector<std::int64_t> symbols(graph->symbol_count(), 1);
+    bind_inputs(*graph, inputs, symbols);
+    return std::make_shared<const Routine>(std::move(graph), std::move(symbols), program_.target());
+  });
+  if (lowerings_.size() >= runner_limit) {
+    lane_.synchronize();
+    lowerings_.keep_newest(runner_limit / 2);
+  }
+  call(*lowerings_.add(key, std::make_unique<Runner>(routine, lane_)), 0);
+}
+
+void DynamicNode::run_loop(std::span<std::int64_t> symbols) {
+  const auto given = [&](std::size_t i) { return inputs[i].kind != Value::Kind::none; };
+  const std::int64_t trips =
+      given(0) ? read_one(inputs[0], lane_, "trip count") : std::numeric_limits<std::int64_t>::max();
+  bool going = !given(1) || read_one(inputs[1], lane_, "condition") != 0;
+  const auto carried = static_cast<std::size_t>(node_.attributes.integer("carried"));
+
+  Runner& body = *runners_.at(0);
+  const Releasing releasing(&body);
+  for (std::size_t i = 2; i < inputs.size(); ++i) std::swap(body.inputs.at(i - 1), inputs[i]);
+  std::vector<Stack> stacks(outputs.size() - carried);
+  std::int64_t iteration = 0;
+  for (; going && iteration < trips; ++iteration) {
+    // A tensor of its own, since the body may carry it on or put it in a sequence.
+    body.inputs[0].assign(make_integers(DataType::int64, {}, {iteration}));
+    body.bind();
+    body.run();
+    going = read_one(body.outputs[0], lane_, "condition") != 0;
+    for (std::size_t i = 0; i < stacks.size(); ++i) stacks[i].push(body.outputs[1 + carried + i], lane_);
+    for (std::size_t i = 1; i <= carried; ++i) std::swap(body.inputs[i], body.outputs[i]);
+    std::ranges::for_each(body.outputs, &Slot::release);
+  }
+
+  for (std::size_t i = 0; i < carried; ++i) outputs[i] = body.inputs[1 + i];
+  // With no iteration, sizes that only the body knows are 0.
+  for (const int symbol : node_.symbols) symbols[symbol] = 0;
+  for (std::size_t i = carried; i < outputs.size(); ++i) {
+    const ir::Type& type = node_.types[i];
+    if (iteration != 0) {
+      outputs[i] = stacks[i - carried].finish();
+    } else {
+      outputs[i].reset(type.element == DataType::undefined ? DataType::float32 : type.element,
+                       type.kind == ir::Type::Kind::tensor ? evaluate(type.shape, symbols) : Shape{0});
+    }
+  }
+}
+
+}  // namespace propfan::runtime

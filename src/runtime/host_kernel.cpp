@@ -1,0 +1,79 @@
+// Computing a program's node with the evaluator.
+#include "runtime/host_kernel.h"
+
+#include <cstring>
+
+#include "eval/evaluate.h"
+
+namespace propfan::runtime {
+namespace {
+
+void evaluate_region(const ir::Graph& body, SymbolValues symbols, std::span<const void* const> inputs, void* output,
+                     std::uint64_t random_key) {
+  std::vector<const void*> values(body.nodes().size());
+  std::vector<Tensor> storage;
+  for (const ir::Node* node : body.nodes()) {
+    if (node->op == ir::Op::Input) {
+      values[node->id] = inputs[node->attributes.integer("index")];
+      continue;
+    }
+    std::vector<const void*> operands;
+    for (const ir::Expr input : node->inputs) operands.push_back(input ? values[input->id] : nullptr);
+    void* const result = storage.emplace_back(node->type().element, evaluate(node->type().shape, symbols)).data();
+    eval::evaluate(*node, symbols, operands, {&result, 1}, random_key);
+    values[node->id] = result;
+  }
+  const ir::Expr result = body.outputs().at(0).value;
+  const auto count = static_cast<std::size_t>(element_count(evaluate(result.shape(), symbols)));
+  if (count != 0) std::memcpy(output, values[result->id], count * size_of(result.element()));
+}
+
+class HostLaunch final : public Launch {
+ public:
+  HostLaunch(const ir::Node& node, SymbolValues symbols) : node_(node), symbols_(symbols.begin(), symbols.end()) {}
+
+  void run(Queue& queue, const Arguments& arguments) const override {
+    evaluate_on_host(node_, symbols_, arguments, queue.random_key());
+  }
+
+ private:
+  const ir::Node& node_;
+  std::vector<std::int64_t> symbols_;
+};
+
+class HostKernel final : public Kernel {
+ public:
+  explicit HostKernel(const ir::Node& node) : node_(node) {}
+
+  [[nodiscard]] std::unique_ptr<Launch> plan(SymbolValues symbols) const override {
+    return std::make_unique<HostLaunch>(node_, symbols);
+  }
+  [[nodiscard]] std::string tactic() const override { return "reference"; }
+
+ private:
+  const ir::Node& node_;
+};
+
+}  // namespace
+
+void evaluate_on_host(const ir::Node& node, SymbolValues symbols, const Arguments& arguments,
+                      std::uint64_t random_key) {
+  std::vector<const void*> inputs(arguments.inputs.begin(), arguments.inputs.end());
+  std::vector<Tensor> gathered;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    const ir::Expr input = node.inputs[i];
+    if (!input || !input.is(ir::Op::View)) continue;
+    const TensorView view = {arguments.inputs[i], input.element(), evaluate(input.shape(), symbols),
+                             evaluate(input->attributes.dims("strides"), symbols)};
+    inputs[i] = gathered.emplace_back(Tensor::copy_of(view)).data();
+  }
+  if (node.op == ir::Op::Fused) {
+    evaluate_region(*node.graphs.at(0), symbols, inputs, arguments.outputs[0], random_key);
+  } else {
+    eval::evaluate(node, symbols, inputs, arguments.outputs, random_key);
+  }
+}
+
+std::unique_ptr<Kernel> make_host_kernel(const ir::Node& node) { return std::make_unique<HostKernel>(node); }
+
+}  // namespace propfan::runtime

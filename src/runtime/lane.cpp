@@ -1,0 +1,216 @@
+// A context's queue and memory, and copies between host and device.
+#include "runtime/lane.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+namespace propfan::runtime {
+namespace {
+
+/// A block that this many runs have not used is given back when another has to be allocated.
+constexpr std::uint64_t idle_runs = 64;
+
+/// Powers of two up to 1 MiB, then four sizes to each doubling.
+std::size_t block_size(std::size_t bytes) {
+  const std::size_t power = std::bit_ceil(std::max(bytes, memory_alignment));
+  const std::size_t step = power <= std::size_t{1} << 20U ? power : power / 8;
+  return (bytes + step - 1) / step * step;
+}
+
+bool same(const std::optional<Stream>& a, const std::optional<Stream>& b) {
+  return a && b ? a->handle == b->handle : !a && !b;
+}
+
+}  // namespace
+
+Lane::Scope::Scope(Lane& lane, std::optional<Stream> stream) : lane_(lane) {
+  if (!lane.shared_ && !same(stream, lane.stream_)) lane.finish();
+  lane.queue_->begin(stream);
+  lane.stream_ = stream;
+  lane.started_ = false;
+  ++lane.scopes_;
+}
+
+Lane::Lane(Backend& backend, std::uint64_t seed)
+    : backend_(backend),
+      shared_(backend.shares_host_memory()),
+      memory_device_(shared_ ? Device::cpu() : backend.device()),
+      queue_(backend.make_queue()),
+      random_state_(seed) {}
+
+Queue& Lane::work() {
+  busy_ = true;
+  started_ = true;
+  return *queue_;
+}
+
+void Lane::copy(void* to, const void* from, std::size_t bytes, Direction direction) {
+  if (bytes != 0) work().copy(to, from, bytes, direction);
+}
+
+void Lane::synchronize() {
+  if (!busy_) return;
+  busy_ = false;
+  queue_->synchronize();
+}
+
+void Lane::abandon() noexcept {
+  try {
+    if (started_) synchronize();
+  } catch (...) {  // the error that made the run stop is the one to report
+  }
+}
+
+void Lane::finish() {
+  if (!busy_) return;
+  const Scope scope(*this, stream_);
+  synchronize();
+}
+
+void* Lane::arena(std::size_t bytes) {
+  if (callers_arena_.data() != nullptr) {
+    if (bytes > callers_arena_.size()) {
+      fail(ErrorCode::invalid_argument,
+           "this run needs {} bytes of scratch memory, but the context was given {}; ask scratch_bytes() for the size",
+           bytes, callers_arena_.size());
+    }
+    return callers_arena_.data();
+  }
+  if (bytes > arena_bytes_) {
+    // Sizes that creep up, as a decoder's do, must not cost a new arena for each step.
+    const std::size_t size = arena_ ? block_size(bytes) : bytes;
+    if (arena_) synchronize();
+    arena_.reset();
+    arena_bytes_ = 0;
+    arena_ = allocate(size);
+    arena_bytes_ = size;
+  }
+  return arena_.get();
+}
+
+std::shared_ptr<void> Lane::acquire(std::size_t bytes) {
+  if (bytes == 0) return nullptr;
+  const std::size_t size = block_size(bytes);
+  for (Block& block : blocks_[size]) {
+    if (block.memory.use_count() == 1) {
+      block.last_used = scopes_;
+      return block.memory;
+    }
+  }
+  if (scopes_ >= last_sweep_ + idle_runs) {
+    last_sweep_ = scopes_;
+    drop_blocks(scopes_ - idle_runs);
+  }
+  // The count of references must be the lane's alone, whatever the back end keeps.
+  const auto owner = std::make_shared<std::shared_ptr<void>>(allocate(size));
+  return blocks_[size].emplace_back(Block{{owner, owner->get()}, scopes_}).memory;
+}
+
+std::shared_ptr<void> Lane::allocate(std::size_t bytes) {
+  if (bytes == 0) return nullptr;
+  try {
+    return backend_.allocate(bytes);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::out_of_memory) throw;
+  }
+  drop_blocks(scopes_);
+  return backend_.allocate(bytes);
+}
+
+void Lane::drop_blocks(std::uint64_t unused_since) {
+  const auto idle = [&](const Block& block) {
+    return block.memory.use_count() == 1 && block.last_used <= unused_since;
+  };
+  for (auto& [size, blocks] : blocks_) {
+    if (std::ranges::none_of(blocks, idle)) continue;
+    synchronize();
+    std::erase_if(blocks, idle);
+  }
+}
+
+void Lane::release_memory() {
+  finish();
+  drop_blocks(scopes_);
+  arena_.reset();
+  arena_bytes_ = 0;
+}
+
+void Lane::set_arena(void* data, std::size_t bytes) {
+  if (arena_) finish();
+  arena_.reset();
+  arena_bytes_ = 0;
+  callers_arena_ = {static_cast<std::byte*>(data), data != nullptr ? bytes : 0};
+}
+
+void* Lane::on_device(Slot& slot) {
+  if (slot.device || !slot.host) return slot.device.get();
+  if (shared_ && reinterpret_cast<std::uintptr_t>(slot.host.get()) % buffer_alignment == 0) {
+    slot.device = slot.host;
+  } else {
+    const std::size_t bytes = slot.bytes();
+    std::shared_ptr<void> memory = acquire(bytes);
+    copy(memory.get(), slot.host.get(), bytes, Direction::to_device);
+    slot.device = std::move(memory);
+  }
+  return slot.device.get();
+}
+
+void* Lane::on_host(Slot& slot) {
+  if (slot.host || !slot.device) return slot.host.get();
+  if (shared_) {
+    synchronize();
+    slot.host = slot.device;
+  } else {
+    const auto tensor = std::make_shared<Tensor>(slot.type, slot.shape);
+    copy(tensor->data(), slot.device.get(), tensor->bytes(), Direction::to_host);
+    synchronize();
+    slot.host = {tensor, tensor->data()};
+  }
+  return slot.host.get();
+}
+
+Value Lane::to_value(Slot& slot, bool anywhere) {
+  if (slot.kind == Value::Kind::none) return {};
+  if (slot.kind == Value::Kind::sequence) {
+    for (Tensor& tensor : slot.sequence) {
+      if (anywhere || tensor.device().kind != Device::Kind::cuda) continue;
+      Slot item;
+      item.assign(tensor);
+      tensor = to_value(item, false).tensor();
+    }
+    return slot.sequence;
+  }
+  if (slot.bytes() == 0) return Tensor(slot.type, slot.shape);
+  if (anywhere && slot.device) return Tensor(slot.type, slot.shape, slot.device, memory_device_);
+  on_host(slot);
+  return Tensor(slot.type, slot.shape, slot.host);
+}
+
+void Lane::copy_out(const Slot& slot, void* to, bool to_host) {
+  const std::size_t bytes = slot.bytes();
+  if (bytes == 0) return;
+  if (slot.type == DataType::string) {
+    std::copy_n(static_cast<const std::string*>(slot.host.get()), element_count(slot.shape),
+                static_cast<std::string*>(to));
+  } else if (slot.device) {
+    copy(to, slot.device.get(), bytes, to_host ? Direction::to_host : Direction::within_device);
+  } else if (to_host) {
+    // An earlier run may still be copying into the same buffer.
+    synchronize();
+    std::memcpy(to, slot.host.get(), bytes);
+  } else {
+    copy(to, slot.host.get(), bytes, Direction::to_device);
+  }
+}
+
+std::uint64_t Lane::next_random_key() {
+  // SplitMix64: kernels add small stream numbers to a key, so the keys of two runs must be far apart.
+  random_state_ += 0x9e3779b97f4a7c15ULL;
+  std::uint64_t key = random_state_;
+  key = (key ^ (key >> 30U)) * 0xbf58476d1ce4e5b9ULL;
+  key = (key ^ (key >> 27U)) * 0x94d049bb133111ebULL;
+  return key ^ (key >> 31U);
+}
+
+}  // namespace propfan::runtime

@@ -1,0 +1,99 @@
+// One context's hold on the device: its queue, its memory and its random generator.
+#pragma once
+
+#include <map>
+
+#include "runtime/backend.h"
+#include "runtime/slot.h"
+
+namespace propfan::runtime {
+
+class Profiler;
+
+/// All work goes through one queue in order, so memory that a slot lets go of can be used again at once. Memory goes
+/// back to the back end only when the queue is idle.
+class Lane {
+ public:
+  /// The time between Queue::begin and Queue::end. It first waits for work that went to another stream.
+  class Scope {
+   public:
+    Scope(Lane& lane, std::optional<Stream> stream);
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope() { lane_.queue_->end(); }
+
+   private:
+    Lane& lane_;
+  };
+
+  Lane(Backend& backend, std::uint64_t seed);
+
+  [[nodiscard]] Backend& backend() const { return backend_; }
+  [[nodiscard]] bool shares_host_memory() const { return shared_; }
+  /// What a Tensor in the device's memory has as its device.
+  [[nodiscard]] Device memory_device() const { return memory_device_; }
+
+  // Inside a Scope.
+
+  /// The queue, for starting work.
+  Queue& work();
+  void copy(void* to, const void* from, std::size_t bytes, Direction direction);
+  /// Throws errors that were found on the device.
+  void synchronize();
+  /// Waits for the work of the present Scope, if it has started any, and drops its errors.
+  void abandon() noexcept;
+
+  /// The memory for one segment's temporaries. Its content does not outlive the segment.
+  void* arena(std::size_t bytes);
+  /// Device memory for a value that outlives a segment. The same calls in the same order give the same addresses.
+  std::shared_ptr<void> acquire(std::size_t bytes);
+  /// New device memory that may be handed to the caller.
+  std::shared_ptr<void> allocate(std::size_t bytes);
+
+  /// These copy the tensor if it is not there yet.
+  void* on_device(Slot& slot);
+  void* on_host(Slot& slot);
+  /// With `anywhere`, tensors stay where they are; else they are on the host.
+  Value to_value(Slot& slot, bool anywhere);
+  /// Starts to copy a tensor's elements to the host or to the device.
+  void copy_out(const Slot& slot, void* to, bool to_host);
+
+  // Outside a Scope.
+
+  /// Waits for all work, and throws errors that were found on the device.
+  void finish();
+  /// Gives back all memory that no slot holds.
+  void release_memory();
+  /// Uses the caller's memory as the arena from now on; null returns to the lane's own.
+  void set_arena(void* data, std::size_t bytes);
+
+  void seed(std::uint64_t seed) { random_state_ = seed; }
+  std::uint64_t next_random_key();
+
+  Profiler* profiler = nullptr;
+
+ private:
+  struct Block {
+    std::shared_ptr<void> memory;  // free when nothing else refers to it
+    std::uint64_t last_used = 0;   // in Scopes
+  };
+
+  void drop_blocks(std::uint64_t unused_since);
+
+  Backend& backend_;
+  bool shared_;
+  Device memory_device_;
+  std::shared_ptr<void> arena_;
+  std::size_t arena_bytes_ = 0;
+  std::span<std::byte> callers_arena_;
+  std::map<std::size_t, std::vector<Block>> blocks_;  // by size
+  std::unique_ptr<Queue> queue_;
+  std::optional<Stream> stream_;  // of the last Scope
+  std::uint64_t scopes_ = 0;
+  std::uint64_t last_sweep_ = 0;
+  bool busy_ = false;     // work may be pending
+  bool started_ = false;  // the present Scope has started work
+  std::uint64_t random_state_;
+};
+
+}  // namespace propfan::runtime

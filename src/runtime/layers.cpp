@@ -1,0 +1,105 @@
+// Says what each step computes, and which ONNX nodes it stands for.
+#include "runtime/layers.h"
+
+#include <algorithm>
+
+#include "ir/scalar_ops.h"
+#include "runtime/routine.h"
+
+namespace propfan::runtime {
+namespace {
+
+bool is_step(const ir::Node& node) { return node.op != ir::Op::Input && node.op != ir::Op::Constant && !is_alias(node); }
+
+std::string operation(const ir::Node& node) {
+  const ir::Attributes& attributes = node.attributes;
+  if (node.op == ir::Op::Map) return to_string(node.scalar);
+  if (node.op == ir::Op::Host || node.op == ir::Op::Custom) return attributes.text("name");
+  if (node.op == ir::Op::Fused) {
+    std::vector<std::string> parts;
+    for (const ir::Node* inner : node.graphs.at(0)->nodes()) {
+      if (is_step(*inner) && inner->op != ir::Op::Broadcast) parts.push_back(operation(*inner));
+    }
+    return text("{}[{}]", attributes.text("form"), parts.empty() ? "copy" : join(parts, " "));
+  }
+  std::string result = to_string(node.op);
+  if (attributes.has("op")) result += "." + attributes.text("op");
+  if (node.op == ir::Op::MatMul || node.op == ir::Op::Conv) {
+    result += text(" {} by {}", to_string(node.inputs[0].shape()), to_string(node.inputs[1].shape()));
+    if (node.input(2)) result += " + bias";
+    if (node.input(3)) result += " + residual";
+    if (attributes.has("activation")) result += " + " + attributes.text("activation");
+  }
+  if (node.op == ir::Op::Attention) {
+    if (node.input(3)) result += " + mask";
+    if (attributes.flag("causal")) result += " + causal";
+  }
+  return result;
+}
+
+void add_sources(const ir::Node& node, std::vector<std::string>& sources) {
+  // An alias is no step of its own, so its reader stands for it.
+  for (const ir::Expr input : node.inputs) {
+    if (input && is_alias(*input.node)) add_sources(*input.node, sources);
+  }
+  for (const std::string& source : node.sources) {
+    if (std::ranges::count(sources, source) == 0) sources.push_back(source);
+  }
+  if (node.op != ir::Op::Fused) return;
+  for (const ir::Node* inner : node.graphs.at(0)->nodes()) {
+    if (inner->op != ir::Op::Input && inner->op != ir::Op::Constant) add_sources(*inner, sources);
+  }
+}
+
+Layer describe_with(const ir::Node& node, std::string tactic, bool on_host) {
+  Layer layer = {to_string(node.op), operation(node), std::move(tactic), {}, on_host};
+  std::vector<std::string> types;
+  types.reserve(node.types.size());
+  for (const ir::Type& type : node.types) types.push_back(to_string(type));
+  if (!types.empty()) layer.detail += " -> " + join(types);
+  add_sources(node, layer.sources);
+  return layer;
+}
+
+void append(std::vector<Layer>& layers, const std::vector<Layer>& more) {
+  layers.insert(layers.end(), more.begin(), more.end());
+}
+
+}  // namespace
+
+Layer describe_layer(const ir::Node& node) {
+  return describe_with(node, ir::is_dynamic(node.op) ? "runtime" : "reference", true);
+}
+
+Layer describe_layer(const Task& task) { return describe_with(*task.node, task.kernel->tactic(), task.on_host); }
+
+std::vector<Layer> list_layers(const Program& program) {
+  std::vector<Layer> layers;
+  for (const Phase& phase : program.phases()) {
+    if (phase.compiled.load(std::memory_order_acquire)) {
+      for (const Step& step : phase.steps) {
+        if (!step.segment) {
+          layers.push_back(describe_layer(*step.host_node));
+          continue;
+        }
+        for (const Task& task : step.segment->tasks()) layers.push_back(describe_layer(task));
+      }
+    } else {
+      for (const ir::Node* node : phase.nodes) layers.push_back(describe_with(*node, "chosen on first use", false));
+    }
+    if (phase.dynamic != nullptr) layers.push_back(describe_layer(*phase.dynamic));
+    for (const auto& routine : phase.routines) append(layers, list_layers(routine->first_program()));
+  }
+  return layers;
+}
+
+std::vector<Layer> list_layers(const ir::Graph& graph) {
+  std::vector<Layer> layers;
+  for (const ir::Node* node : graph.nodes()) {
+    if (is_step(*node)) layers.push_back(describe_with(*node, "none", ir::is_dynamic(node->op)));
+    for (const ir::GraphPtr& inner : node->graphs) append(layers, list_layers(*inner));
+  }
+  return layers;
+}
+
+}  // namespace propfan::runtime

@@ -1,0 +1,55 @@
+// Largest buffer first, each into the tightest gap among those that are alive with it.
+#include "runtime/memory_planner.h"
+
+#include <algorithm>
+#include <limits>
+#include <vector>
+
+#include "runtime/backend.h"
+
+namespace propfan::runtime {
+namespace {
+
+std::size_t padded(std::size_t bytes) { return (bytes + memory_alignment - 1) / memory_alignment * memory_alignment; }
+
+/// `placed` is sorted by offset.
+std::size_t tightest_gap(const std::vector<Lifetime>& placed, const Lifetime& buffer) {
+  constexpr std::size_t none = std::numeric_limits<std::size_t>::max();
+  std::size_t best = none;
+  std::size_t best_size = none;
+  std::size_t free_from = 0;
+  for (const Lifetime& other : placed) {
+    if (other.last < buffer.first || buffer.last < other.first) continue;
+    if (other.offset >= free_from + buffer.bytes && other.offset - free_from < best_size) {
+      best = free_from;
+      best_size = other.offset - free_from;
+    }
+    free_from = std::max(free_from, other.offset + padded(other.bytes));
+  }
+  return best == none ? free_from : best;
+}
+
+}  // namespace
+
+std::size_t place_in_arena(std::span<Lifetime> buffers) {
+  std::vector<Lifetime*> order;
+  for (Lifetime& buffer : buffers) {
+    buffer.offset = 0;
+    if (buffer.bytes != 0) order.push_back(&buffer);
+  }
+  std::ranges::stable_sort(order, std::greater<>(), &Lifetime::bytes);
+
+  std::vector<Lifetime> placed;
+  std::size_t total = 0;
+  for (Lifetime* buffer : order) {
+    buffer->offset = tightest_gap(placed, *buffer);
+    total = std::max(total, buffer->offset + padded(buffer->bytes));
+    if (total > std::numeric_limits<std::size_t>::max() / 4) {
+      fail(ErrorCode::out_of_memory, "the model's tensors at these sizes are larger than any memory");
+    }
+    placed.insert(std::ranges::upper_bound(placed, buffer->offset, {}, &Lifetime::offset), *buffer);
+  }
+  return total;
+}
+
+}  // namespace propfan::runtime

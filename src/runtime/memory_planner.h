@@ -1,0 +1,19 @@
+// Places temporary buffers in one arena, so that those which are never alive together share memory.
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+namespace propfan::runtime {
+
+struct Lifetime {
+  std::size_t bytes = 0;
+  std::size_t first = 0;  // the steps that use it, both included
+  std::size_t last = 0;
+  std::size_t offset = 0;  // the result: a multiple of `memory_alignment`
+};
+
+/// Sets every offset, and returns the size of the arena.
+std::size_t place_in_arena(std::span<Lifetime> buffers);
+
+}  // namespace propfan::runtime

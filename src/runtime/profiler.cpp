@@ -1,0 +1,90 @@
+// Times each call of a schedule on its own.
+#include "runtime/profiler.h"
+
+#include <algorithm>
+#include <chrono>
+
+#include "runtime/layers.h"
+
+namespace propfan::runtime {
+namespace {
+
+/// On a GPU, starting a kernel takes as long as a small one runs, so a call is timed as the mean of several in one
+/// Replay. That is safe because a launch never writes its inputs.
+constexpr int device_repeats = 10;
+/// A Replay may take its final form only once it has been run.
+constexpr int device_warmups = 3;
+
+class Borrowed final : public Launch {
+ public:
+  explicit Borrowed(const Launch& launch) : launch_(launch) {}
+  void run(Queue& queue, const Arguments& arguments) const override { launch_.run(queue, arguments); }
+  [[nodiscard]] std::size_t workspace_bytes() const override { return launch_.workspace_bytes(); }
+
+ private:
+  const Launch& launch_;
+};
+
+double time_call(Lane& lane, const Call& call, std::span<void* const> bases) {
+  const int repeats = lane.shares_host_memory() ? 1 : device_repeats;
+  Schedule schedule;
+  for (int i = 0; i < repeats; ++i) {
+    schedule.push_back(
+        {call.node, std::make_unique<Borrowed>(*call.launch), 0, call.inputs, call.outputs, call.workspace});
+  }
+  const std::unique_ptr<Replay> replay = lane.work().prepare(schedule);
+  try {
+    for (int i = 0; repeats > 1 && i < device_warmups; ++i) replay->run(bases);
+    return lane.work().time([&] { replay->run(bases); }) / repeats;
+  } catch (...) {
+    lane.abandon();
+    throw;
+  }
+}
+
+}  // namespace
+
+Profiler::Profiler(Lane& lane) : lane_(lane) { lane.profiler = this; }
+
+Profiler::~Profiler() { lane_.profiler = nullptr; }
+
+Profiler::Record& Profiler::add(const ir::Node& node, double milliseconds) {
+  const auto [place, is_new] = places_.try_emplace(&node, records_.size());
+  Record& record = is_new ? records_.emplace_back() : records_[place->second];
+  record.milliseconds.resize(runs_);
+  record.milliseconds.back() += milliseconds;
+  ++record.calls;
+  return record;
+}
+
+void Profiler::time_on_device(const Segment& segment, const Plan& plan, std::span<void* const> bases) {
+  auto task = segment.tasks().begin();
+  for (const Call& call : plan.schedule) {
+    while (task->node != call.node) ++task;
+    Record& record = add(*call.node, time_call(lane_, call, bases));
+    if (record.calls == 1) record.layer = describe_layer(*task);
+  }
+}
+
+void Profiler::time_on_host(const ir::Node& node, const std::function<void()>& work) {
+  lane_.synchronize();
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  const std::chrono::duration<double, std::milli> elapsed = std::chrono::steady_clock::now() - start;
+  Record& record = add(node, elapsed.count());
+  if (record.calls == 1) record.layer = describe_layer(node);
+}
+
+std::vector<LayerTime> Profiler::results() const {
+  std::vector<LayerTime> times;
+  for (const Record& record : records_) {
+    std::vector<double> sorted = record.milliseconds;
+    sorted.resize(runs_);
+    std::ranges::sort(sorted);
+    const double median = (sorted[(runs_ - 1) / 2] + sorted[runs_ / 2]) / 2;
+    times.push_back({record.layer, median, (record.calls + runs_ - 1) / runs_});
+  }
+  return times;
+}
+
+}  // namespace propfan::runtime

@@ -1,0 +1,42 @@
+// Timing each layer of a run.
+#pragma once
+
+#include <unordered_map>
+
+#include "propfan/layer.h"
+#include "runtime/lane.h"
+#include "runtime/segment.h"
+
+namespace propfan::runtime {
+
+/// While it exists, the lane's runs go through it, one layer at a time. It must live inside one Lane::Scope.
+class Profiler {
+ public:
+  explicit Profiler(Lane& lane);
+  Profiler(const Profiler&) = delete;
+  Profiler& operator=(const Profiler&) = delete;
+  ~Profiler();
+
+  void start_run() { ++runs_; }
+  /// Does the work of Replay::run.
+  void time_on_device(const Segment& segment, const Plan& plan, std::span<void* const> bases);
+  void time_on_host(const ir::Node& node, const std::function<void()>& work);
+
+  [[nodiscard]] std::vector<LayerTime> results() const;
+
+ private:
+  struct Record {
+    Layer layer;
+    std::vector<double> milliseconds;  // by run
+    int calls = 0;
+  };
+
+  Record& add(const ir::Node& node, double milliseconds);
+
+  Lane& lane_;
+  int runs_ = 0;
+  std::vector<Record> records_;
+  std::unordered_map<const ir::Node*, std::size_t> places_;
+};
+
+}  // namespace propfan::runtime

@@ -1,0 +1,49 @@
+// One context's state for running one routine.
+#pragma once
+
+#include "runtime/lane.h"
+#include "runtime/routine.h"
+
+namespace propfan::runtime {
+
+/// Where an output should be computed. It is a wish: the output's slot says where it is.
+struct Destination {
+  void* data = nullptr;  // aligned device memory
+  std::size_t capacity = 0;
+  bool allocate = false;  // new memory, which makes the slot `exclusive`
+};
+
+/// Fill `inputs`, call `bind` and `run`, read `outputs`, and call `release`. The lane must be idle when it is destroyed.
+class Runner {
+ public:
+  Runner(std::shared_ptr<const Routine> routine, Lane& lane);
+  ~Runner();
+
+  /// Checks the inputs' types and sizes, and picks the program. It does not look at their memory.
+  void bind();
+  /// `destinations` is by output, or empty.
+  void run(std::span<const Destination> destinations = {});
+  /// Lets go of the memory of the inputs and outputs.
+  void release() noexcept;
+
+  /// After `bind`: the symbols of the inputs.
+  [[nodiscard]] SymbolValues symbols() const { return symbols_; }
+
+  std::vector<Slot> inputs;
+  std::vector<Slot> outputs;
+
+ private:
+  class Frame;
+
+  std::shared_ptr<const Routine> routine_;
+  Lane& lane_;
+  std::vector<std::int64_t> symbols_;
+  std::vector<std::int64_t> accepted_;  // the symbols for which `frame_` was picked
+  std::vector<std::unique_ptr<Frame>> frames_;
+  Frame* frame_ = nullptr;
+};
+
+/// Checks values against a graph's inputs, and gives the inputs' symbols their values.
+void bind_inputs(const ir::Graph& graph, std::span<const Slot> inputs, std::span<std::int64_t> symbols);
+
+}  // namespace propfan::runtime

@@ -1,0 +1,166 @@
+// Decides where each operand of a segment lives, and turns sizes into plans.
+#include "runtime/segment.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "runtime/slot.h"
+
+namespace propfan::runtime {
+namespace {
+
+/// Enough for a decoder to meet every length again, at some tens of kilobytes each.
+constexpr std::size_t plan_limit = 256;
+
+void collect_symbols(const ir::Node& node, std::vector<int>& symbols) {
+  const std::vector<int> used = ir::symbols_used(node);
+  symbols.insert(symbols.end(), used.begin(), used.end());
+  for (const ir::Expr input : node.inputs) {
+    if (input && input.is(ir::Op::View)) collect_symbols(*input.node, symbols);
+  }
+  if (node.op != ir::Op::Fused) return;
+  for (const ir::Node* inner : node.graphs.at(0)->nodes()) collect_symbols(*inner, symbols);
+}
+
+std::uintptr_t view_offset(ir::Expr input, SymbolValues symbols) {
+  if (!input || !input.is(ir::Op::View)) return 0;
+  return static_cast<std::uintptr_t>(input->attributes.dim("offset").evaluate(symbols)) * size_of(input.element());
+}
+
+}  // namespace
+
+bool draws_random_numbers(const ir::Node& node) {
+  if (node.op != ir::Op::Fused) return node.op == ir::Op::Random;
+  return std::ranges::any_of(node.graphs.at(0)->nodes(),
+                             [](const ir::Node* inner) { return inner->op == ir::Op::Random; });
+}
+
+Shape result_shape(ir::Expr result, SymbolValues symbols) {
+  Shape shape = evaluate(result.shape(), symbols);
+  if (std::ranges::any_of(shape, [](std::int64_t size) { return size < 0; })) {
+    fail(ErrorCode::invalid_input, "the result of {} would have the shape {}", ir::describe(*result.node),
+         to_string(shape));
+  }
+  return shape;
+}
+
+Segment::Segment(std::vector<Task> tasks, const Liveness& liveness, Target& target)
+    : tasks_(std::move(tasks)), operands_(tasks_.size()) {
+  const int first_id = tasks_.front().node->id;
+  const int last_id = tasks_.back().node->id;
+  std::unordered_map<std::size_t, Place> places;
+  const auto next_base = [&] {
+    return static_cast<std::uint32_t>(first_import_base + imports_.size() + exports_.size());
+  };
+
+  for (const Task& task : tasks_) {
+    for (const ir::Expr input : task.node->inputs) {
+      const ir::Expr stored = input ? storage_of(input) : input;
+      if (!stored || stored.is(ir::Op::Constant) || (stored->id >= first_id && !stored.is(ir::Op::Input))) continue;
+      if (places.try_emplace(liveness.index(stored), Place{{next_base()}}).second) imports_.push_back(stored);
+    }
+  }
+
+  for (std::size_t step = 0; step < tasks_.size(); ++step) {
+    const ir::Node& node = *tasks_[step].node;
+    for (std::size_t i = 0; i < node.inputs.size(); ++i) {
+      Place& place = operands_[step].inputs.emplace_back();
+      if (!node.inputs[i]) continue;
+      const ir::Expr stored = storage_of(node.inputs[i]);
+      if (!stored.is(ir::Op::Constant)) {
+        place = places.at(liveness.index(stored));
+        if (place.temporary >= 0) temporaries_[place.temporary].last = step;
+      } else if (tasks_[step].kernel->reads_input(i)) {
+        constants_.push_back(target.upload(stored->attributes.tensor("value")));
+        place.address.offset = reinterpret_cast<std::uintptr_t>(constants_.back().get());
+      }
+    }
+    for (const ir::Expr result : node.results()) {
+      Place place;
+      if (liveness.last_reader(result) > last_id) {
+        place.address.base = next_base();
+        exports_.push_back(result);
+      } else {
+        place = {{arena_base}, static_cast<int>(temporaries_.size())};
+        temporaries_.push_back({.first = step, .last = step});
+      }
+      places[liveness.index(result)] = place;
+      operands_[step].outputs.push_back(place);
+    }
+    collect_symbols(node, symbols_);
+    random_ = random_ || runtime::draws_random_numbers(node);
+  }
+  std::ranges::sort(symbols_);
+  symbols_.erase(std::ranges::unique(symbols_).begin(), symbols_.end());
+}
+
+void Segment::make_key(SymbolValues symbols, PlanKey& key) const {
+  key.resize(symbols_.size());
+  for (std::size_t i = 0; i < symbols_.size(); ++i) key[i] = symbols[symbols_[i]];
+}
+
+std::shared_ptr<const Plan> Segment::plan(SymbolValues symbols) const {
+  PlanKey key;
+  make_key(symbols, key);
+  {
+    const std::scoped_lock lock(mutex_);
+    if (const auto* known = plans_.find(key)) return *known;
+  }
+  // Outside the lock, so that a new shape in one thread does not hold up the others.
+  std::shared_ptr<const Plan> plan = make_plan(symbols);
+  const std::scoped_lock lock(mutex_);
+  if (const auto* known = plans_.find(key)) return *known;
+  plans_.keep_newest(plan_limit - 1);
+  return plans_.add(std::move(key), std::move(plan));
+}
+
+std::shared_ptr<const Plan> Segment::make_plan(SymbolValues symbols) const {
+  const auto plan = std::make_shared<Plan>();
+  std::vector<Lifetime> buffers = temporaries_;
+  std::vector<std::size_t> steps;  // by call
+  for (std::size_t step = 0; step < tasks_.size(); ++step) {
+    const ir::Node& node = *tasks_[step].node;
+    bool all_empty = true;
+    for (const ir::Expr result : node.results()) {
+      Shape shape = result_shape(result, symbols);
+      const std::size_t bytes = Slot::byte_count(result.element(), shape);
+      all_empty = all_empty && bytes == 0;
+      const int temporary = operands_[step].outputs[result.index].temporary;
+      if (temporary >= 0) {
+        buffers[temporary].bytes = bytes;
+      } else {
+        plan->export_shapes.push_back(std::move(shape));
+      }
+    }
+    if (all_empty) continue;
+    Call& call = plan->schedule.emplace_back();
+    call.node = &node;
+    try {
+      call.launch = tasks_[step].kernel->plan(symbols);
+    } catch (const Error& error) {
+      rethrow_within(error, ir::describe(node));
+    }
+    buffers.push_back({.bytes = call.launch->workspace_bytes(), .first = step, .last = step});
+    steps.push_back(step);
+  }
+  plan->arena_bytes = place_in_arena(buffers);
+
+  const auto address = [&](const Place& place) {
+    return place.temporary >= 0 ? Address{arena_base, buffers[place.temporary].offset} : place.address;
+  };
+  for (std::size_t i = 0; i < steps.size(); ++i) {
+    Call& call = plan->schedule[i];
+    const Operands& operands = operands_[steps[i]];
+    call.inputs.reserve(operands.inputs.size());
+    for (std::size_t input = 0; input < operands.inputs.size(); ++input) {
+      Address& at = call.inputs.emplace_back(address(operands.inputs[input]));
+      if (at.base != 0 || at.offset != 0) at.offset += view_offset(call.node->inputs[input], symbols);
+    }
+    for (const Place& place : operands.outputs) call.outputs.push_back(address(place));
+    const Lifetime& workspace = buffers[temporaries_.size() + i];
+    if (workspace.bytes != 0) call.workspace = {arena_base, workspace.offset};
+  }
+  return plan;
+}
+
+}  // namespace propfan::runtime

@@ -1,0 +1,81 @@
+// A run of kernels with no host work between them, and its plan for one set of sizes.
+#pragma once
+
+#include <mutex>
+
+#include "runtime/liveness.h"
+#include "runtime/lru.h"
+#include "runtime/memory_planner.h"
+#include "runtime/target.h"
+
+namespace propfan::runtime {
+
+/// The values of the symbols that a segment uses.
+using PlanKey = std::vector<std::int64_t>;
+
+/// Immutable, and shared between contexts.
+struct Plan {
+  Schedule schedule;
+  std::size_t arena_bytes = 0;
+  std::vector<Shape> export_shapes;
+};
+
+struct Task {
+  const ir::Node* node = nullptr;
+  std::unique_ptr<Kernel> kernel;
+  bool on_host = false;  // the back end left it to the evaluator
+};
+
+/// Its bases are null, the arena, the imports and then the exports. All other results live in the arena.
+class Segment {
+ public:
+  static constexpr std::uint32_t arena_base = 1;
+  static constexpr std::uint32_t first_import_base = 2;
+
+  /// Uploads the constants that the kernels read.
+  Segment(std::vector<Task> tasks, const Liveness& liveness, Target& target);
+
+  [[nodiscard]] const std::vector<Task>& tasks() const { return tasks_; }
+  /// Stored values that it reads and does not compute, constants aside.
+  [[nodiscard]] const ir::Exprs& imports() const { return imports_; }
+  /// Results that are needed after it.
+  [[nodiscard]] const ir::Exprs& exports() const { return exports_; }
+  [[nodiscard]] bool draws_random_numbers() const { return random_; }
+
+  void make_key(SymbolValues symbols, PlanKey& key) const;
+  /// Thread-safe.
+  [[nodiscard]] std::shared_ptr<const Plan> plan(SymbolValues symbols) const;
+
+ private:
+  /// Where a stored value is.
+  struct Place {
+    Address address;
+    int temporary = -1;  // its index in `temporaries_`, if it is in the arena
+  };
+  struct Operands {
+    std::vector<Place> inputs;
+    std::vector<Place> outputs;
+  };
+
+  [[nodiscard]] std::shared_ptr<const Plan> make_plan(SymbolValues symbols) const;
+
+  std::vector<Task> tasks_;
+  std::vector<Operands> operands_;  // by task
+  std::vector<Lifetime> temporaries_;
+  ir::Exprs imports_;
+  ir::Exprs exports_;
+  std::vector<std::shared_ptr<void>> constants_;
+  std::vector<int> symbols_;
+  bool random_ = false;
+
+  mutable std::mutex mutex_;
+  mutable Lru<PlanKey, std::shared_ptr<const Plan>> plans_;
+};
+
+/// Whether it is a Random node or a Fused node with one inside.
+bool draws_random_numbers(const ir::Node& node);
+
+/// The shape of a result. Throws ErrorCode::invalid_input, naming the node, if a size is negative.
+Shape result_shape(ir::Expr result, SymbolValues symbols);
+
+}  // namespace propfan::runtime
