@@ -1,6 +1,7 @@
 // One caller's way to run an engine.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -68,6 +69,20 @@ class Context {
   /// The time of each layer that runs for these inputs, in the order in which they first run. Layers are timed one by
   /// one, so their sum can differ from `time`.
   std::vector<LayerTime> profile(const Bindings& inputs, int runs = 10);
+
+  /// Keeps a copy of `tensor` on the device, for every run that leaves that input out.
+  void bind(std::string_view input, const TensorView& tensor);
+  /// Makes `output` of each run the `input` of the next, with no copy, unless that run is given the input. The first
+  /// run needs it given or bound. `run` no longer returns the output, and `enqueue` needs no buffer for it.
+  void carry(std::string_view output, std::string_view input);
+  /// Forgets the carried values, so that the next run is a first one.
+  void reset();
+
+  /// Uses the caller's device memory, aligned to 256 bytes, for the temporaries of the runs that follow; null goes back
+  /// to the context's own. Its content need not survive between runs. `Engine::scratch_bytes` gives the size.
+  void set_scratch(void* data, std::size_t bytes);
+  /// Waits for the last run and frees the memory that the next one can allocate again.
+  void release_memory();
 
   /// Restarts the generator that random operators draw from.
   void seed(std::uint64_t seed);

@@ -52,6 +52,12 @@ class Engine {
   [[nodiscard]] std::vector<Layer> layers() const;
   [[nodiscard]] std::size_t weight_bytes() const;
 
+  /// The outputs' shapes for inputs of these shapes, written as in `Port::shape`: -1 for a size that depends on data.
+  /// An input with a static shape may be left out.
+  [[nodiscard]] Named<std::optional<Shape>> output_shapes(const std::map<std::string, Shape>& inputs) const;
+  /// What `Context::set_scratch` needs for inputs of these shapes.
+  [[nodiscard]] std::size_t scratch_bytes(const std::map<std::string, Shape>& inputs) const;
+
   struct Impl;
 
  private:

@@ -3,6 +3,7 @@
 
 // IWYU pragma: begin_exports
 #include "propfan/allocator.h"
+#include "propfan/cache.h"
 #include "propfan/capability.h"
 #include "propfan/context.h"
 #include "propfan/data_type.h"

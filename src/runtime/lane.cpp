@@ -69,14 +69,7 @@ void Lane::finish() {
 }
 
 void* Lane::arena(std::size_t bytes) {
-  if (callers_arena_.data() != nullptr) {
-    if (bytes > callers_arena_.size()) {
-      fail(ErrorCode::invalid_argument,
-           "this run needs {} bytes of scratch memory, but the context was given {}; ask scratch_bytes() for the size",
-           bytes, callers_arena_.size());
-    }
-    return callers_arena_.data();
-  }
+  if (bytes <= callers_arena_.size()) return callers_arena_.data();
   if (bytes > arena_bytes_) {
     // Sizes that creep up, as a decoder's do, must not cost a new arena for each step.
     const std::size_t size = arena_ ? block_size(bytes) : bytes;
@@ -144,16 +137,16 @@ void Lane::set_arena(void* data, std::size_t bytes) {
 }
 
 void* Lane::on_device(Slot& slot) {
-  if (slot.device || !slot.host) return slot.device.get();
-  if (shared_ && reinterpret_cast<std::uintptr_t>(slot.host.get()) % buffer_alignment == 0) {
-    slot.device = slot.host;
-  } else {
-    const std::size_t bytes = slot.bytes();
-    std::shared_ptr<void> memory = acquire(bytes);
-    copy(memory.get(), slot.host.get(), bytes, Direction::to_device);
-    slot.device = std::move(memory);
-  }
+  if (shared_ && !slot.device) slot.device = slot.host;
+  if (slot.device ? !is_aligned(slot.device.get()) : slot.host != nullptr) stage(slot);
   return slot.device.get();
+}
+
+void Lane::stage(Slot& slot) {
+  std::shared_ptr<void> memory = acquire(slot.bytes());
+  copy_out(slot, memory.get(), false);
+  slot.device = std::move(memory);
+  if (shared_) slot.host.reset();
 }
 
 void* Lane::on_host(Slot& slot) {

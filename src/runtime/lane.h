@@ -10,6 +10,8 @@ namespace propfan::runtime {
 
 class Profiler;
 
+inline bool is_aligned(const void* data) { return reinterpret_cast<std::uintptr_t>(data) % buffer_alignment == 0; }
+
 /// All work goes through one queue in order, so memory that a slot lets go of can be used again at once. Memory goes
 /// back to the back end only when the queue is idle.
 class Lane {
@@ -53,6 +55,8 @@ class Lane {
   /// These copy the tensor if it is not there yet.
   void* on_device(Slot& slot);
   void* on_host(Slot& slot);
+  /// Copies a tensor of numbers, from wherever it is, into memory from `acquire`.
+  void stage(Slot& slot);
   /// With `anywhere`, tensors stay where they are; else they are on the host.
   Value to_value(Slot& slot, bool anywhere);
   /// Starts to copy a tensor's elements to the host or to the device.
@@ -64,7 +68,7 @@ class Lane {
   void finish();
   /// Gives back all memory that no slot holds.
   void release_memory();
-  /// Uses the caller's memory as the arena from now on; null returns to the lane's own.
+  /// Uses the caller's memory as the arena of every segment that fits in it.
   void set_arena(void* data, std::size_t bytes);
 
   void seed(std::uint64_t seed) { random_state_ = seed; }

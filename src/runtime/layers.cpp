@@ -9,7 +9,9 @@
 namespace propfan::runtime {
 namespace {
 
-bool is_step(const ir::Node& node) { return node.op != ir::Op::Input && node.op != ir::Op::Constant && !is_alias(node); }
+bool is_step(const ir::Node& node) {
+  return node.op != ir::Op::Input && node.op != ir::Op::Constant && !is_alias(node);
+}
 
 std::string operation(const ir::Node& node) {
   const ir::Attributes& attributes = node.attributes;

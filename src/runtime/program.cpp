@@ -148,6 +148,20 @@ const std::vector<Step>& Program::steps(const Phase& phase, SymbolValues symbols
   return phase.steps;
 }
 
+std::size_t Program::arena_bytes(SymbolValues input_symbols) const {
+  std::vector<std::int64_t> symbols(input_symbols.begin(), input_symbols.end());
+  symbols.resize(std::max<std::size_t>(symbols.size(), graph_->symbol_count()));
+  std::size_t bytes = 0;
+  for (const Phase& phase : phases_) {
+    if (&phase != &phases_.front() && !phase.compiled.load(std::memory_order_acquire)) continue;
+    for (const Step& step : steps(phase, symbols)) {
+      if (!step.segment || depends_on_data(*graph_, step.segment->symbols())) continue;
+      bytes = std::max(bytes, step.segment->plan(symbols)->arena_bytes);
+    }
+  }
+  return bytes;
+}
+
 std::shared_ptr<const Routine> Program::lowering(const Phase& phase, const std::string& key,
                                                  const std::function<std::shared_ptr<const Routine>()>& make) const {
   const std::scoped_lock lock(mutex_);

@@ -51,6 +51,8 @@ class Program {
 
   /// The phase's requirements must hold for `symbols`.
   const std::vector<Step>& steps(const Phase& phase, SymbolValues symbols) const;
+  /// The largest arena of the segments whose sizes follow from those of the inputs, which must be valid.
+  [[nodiscard]] std::size_t arena_bytes(SymbolValues input_symbols) const;
   /// The routine that the phase's Deferred node has under `key`, from `make` if there is none.
   std::shared_ptr<const Routine> lowering(const Phase& phase, const std::string& key,
                                           const std::function<std::shared_ptr<const Routine>()>& make) const;

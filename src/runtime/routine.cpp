@@ -15,7 +15,8 @@ bool is_reference(const Target& target) { return target.backend().device().kind 
 
 void check(const Requirements& requirements, SymbolValues symbols) {
   if (const ir::Requirement* unmet = first_unmet(requirements, symbols)) {
-    throw Error(ErrorCode::invalid_input, unmet->explain(symbols));
+    const std::string source = unmet->source.empty() ? "" : text("node '{}': ", unmet->source);
+    throw Error(ErrorCode::invalid_input, source + unmet->explain(symbols));
   }
 }
 

@@ -48,10 +48,7 @@ class Runner::Frame {
     try {
       for (std::size_t i = 0; i < phases_.size(); ++i) run_phase(i, destinations);
       const std::vector<ir::Port>& ports = program_.graph().outputs();
-      for (std::size_t i = 0; i < ports.size(); ++i) {
-        fetch(ports[i].value, runner_.outputs[i], true);
-        slot(storage_of(ports[i].value)).exclusive = false;
-      }
+      for (std::size_t i = 0; i < ports.size(); ++i) fetch(ports[i].value, runner_.outputs[i], true);
       for (const ir::Port& port : ports) release(port.value, std::numeric_limits<int>::max());
     } catch (...) {
       for (const ir::Node* node : program_.graph().nodes()) release_around(*node, std::numeric_limits<int>::max());
@@ -169,7 +166,7 @@ class Runner::Frame {
     const std::size_t bytes = result.bytes();
     if (destination.allocate) {
       result.device = lane_.allocate(bytes);
-      result.exclusive = bytes != 0;
+      result.fresh = true;
     } else if (destination.data != nullptr && bytes <= destination.capacity) {
       result.device = borrowed(destination.data);
     } else {
@@ -203,10 +200,7 @@ class Runner::Frame {
     for (std::size_t i = 0; i < node.inputs.size(); ++i) fetch(node.inputs[i], dynamic.inputs[i], for_device);
     dynamic.run(symbols_);
     for (std::size_t i = 0; i < node.types.size(); ++i) {
-      Slot& result = slot(node.result(static_cast<int>(i)));
-      std::swap(result, dynamic.outputs[i]);
-      // It can be one of the node's inputs under another name.
-      result.exclusive = false;
+      std::swap(slot(node.result(static_cast<int>(i))), dynamic.outputs[i]);
     }
     release_around(node, node.id);
   }
@@ -224,16 +218,17 @@ class Runner::Frame {
   std::vector<void*> bases_;
 };
 
+void check_input(const ir::Port& port, const Slot& value, SymbolValues symbols) {
+  if (fits(value, port.value.type(), symbols)) return;
+  fail(ErrorCode::invalid_input, "input '{}' {}", port.name, explain_misfit(value, port.value.type(), port.dim_names));
+}
+
 void bind_inputs(const ir::Graph& graph, std::span<const Slot> inputs, std::span<std::int64_t> symbols) {
   const std::vector<ir::Port>& ports = graph.inputs();
   for (std::size_t i = 0; i < ports.size(); ++i) {
     bind_symbols(ports[i].value.type(), inputs[i].shape, symbols, [](int) { return true; });
   }
-  for (std::size_t i = 0; i < ports.size(); ++i) {
-    if (fits(inputs[i], ports[i].value.type(), symbols)) continue;
-    fail(ErrorCode::invalid_input, "input '{}' {}", ports[i].name,
-         explain_misfit(inputs[i], ports[i].value.type(), ports[i].dim_names));
-  }
+  for (std::size_t i = 0; i < ports.size(); ++i) check_input(ports[i], inputs[i], symbols);
 }
 
 Runner::Runner(std::shared_ptr<const Routine> routine, Lane& lane)
@@ -245,19 +240,21 @@ Runner::Runner(std::shared_ptr<const Routine> routine, Lane& lane)
 
 Runner::~Runner() = default;
 
-void Runner::bind() {
-  bind_inputs(routine_->portable(), inputs, symbols_);
-  if (frame_ != nullptr && symbols_ == accepted_) return;
+void Runner::bind() { bind_inputs(routine_->portable(), inputs, symbols_); }
+
+const Program& Runner::select() {
+  if (frame_ != nullptr && symbols_ == accepted_) return frame_->program();
   frame_ = nullptr;
   const Program& program = routine_->program_for(symbols_);
   check(program.phases().front().requirements, symbols_);
   accepted_ = symbols_;
   const auto known = std::ranges::find_if(frames_, [&](const auto& frame) { return &frame->program() == &program; });
   frame_ = known != frames_.end() ? known->get() : frames_.emplace_back(std::make_unique<Frame>(program, *this)).get();
+  return program;
 }
 
 void Runner::run(std::span<const Destination> destinations) {
-  PROPFAN_ASSERT(frame_ != nullptr);
+  select();
   frame_->run(destinations);
 }
 

@@ -10,17 +10,20 @@ namespace propfan::runtime {
 struct Destination {
   void* data = nullptr;  // aligned device memory
   std::size_t capacity = 0;
-  bool allocate = false;  // new memory, which makes the slot `exclusive`
+  bool allocate = false;  // new memory, which makes the slot `fresh`
 };
 
-/// Fill `inputs`, call `bind` and `run`, read `outputs`, and call `release`. The lane must be idle when it is destroyed.
+/// Fill `inputs`, call `bind` and `run`, read `outputs`, and call `release`. The lane must be idle when it is
+/// destroyed.
 class Runner {
  public:
   Runner(std::shared_ptr<const Routine> routine, Lane& lane);
   ~Runner();
 
-  /// Checks the inputs' types and sizes, and picks the program. It does not look at their memory.
+  /// Checks the inputs' types and sizes. It does not look at their memory.
   void bind();
+  /// Checks the model's requirements on the sizes, and picks the program. `run` does this too.
+  const Program& select();
   /// `destinations` is by output, or empty.
   void run(std::span<const Destination> destinations = {});
   /// Lets go of the memory of the inputs and outputs.
@@ -43,6 +46,8 @@ class Runner {
   Frame* frame_ = nullptr;
 };
 
+/// Throws ErrorCode::invalid_input, naming the port, if the value does not fit it.
+void check_input(const ir::Port& port, const Slot& value, SymbolValues symbols);
 /// Checks values against a graph's inputs, and gives the inputs' symbols their values.
 void bind_inputs(const ir::Graph& graph, std::span<const Slot> inputs, std::span<std::int64_t> symbols);
 

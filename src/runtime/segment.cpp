@@ -18,8 +18,6 @@ void collect_symbols(const ir::Node& node, std::vector<int>& symbols) {
   for (const ir::Expr input : node.inputs) {
     if (input && input.is(ir::Op::View)) collect_symbols(*input.node, symbols);
   }
-  if (node.op != ir::Op::Fused) return;
-  for (const ir::Node* inner : node.graphs.at(0)->nodes()) collect_symbols(*inner, symbols);
 }
 
 std::uintptr_t view_offset(ir::Expr input, SymbolValues symbols) {

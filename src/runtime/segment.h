@@ -42,6 +42,8 @@ class Segment {
   [[nodiscard]] const ir::Exprs& exports() const { return exports_; }
   [[nodiscard]] bool draws_random_numbers() const { return random_; }
 
+  /// Those that its plans depend on.
+  [[nodiscard]] const std::vector<int>& symbols() const { return symbols_; }
   void make_key(SymbolValues symbols, PlanKey& key) const;
   /// Thread-safe.
   [[nodiscard]] std::shared_ptr<const Plan> plan(SymbolValues symbols) const;

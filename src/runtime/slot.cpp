@@ -79,7 +79,7 @@ void Slot::release() {
   host.reset();
   device.reset();
   sequence.clear();
-  exclusive = false;
+  fresh = false;
 }
 
 void evaluate_into(Shape& shape, const Dims& dims, SymbolValues symbols) {

@@ -20,7 +20,7 @@ struct Slot {
   std::shared_ptr<void> host;
   std::shared_ptr<void> device;
   std::vector<Tensor> sequence;
-  bool exclusive = false;  // `device` was allocated for a result, and may be handed to the caller
+  bool fresh = false;  // `device` was allocated for a result, and its last holder may hand it to the caller
 
   /// Makes it a tensor with no memory yet.
   void reset(DataType new_type, const Shape& new_shape);

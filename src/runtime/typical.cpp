@@ -39,16 +39,23 @@ bool improve(const ir::Requirement& unmet, const Requirements& requirements, std
 
 }  // namespace
 
+bool depends_on_data(const ir::Graph& graph, std::span<const int> symbols) {
+  return std::ranges::any_of(symbols, [&](int symbol) {
+    const ir::Node* definer = graph.definer(symbol);
+    return definer != nullptr && definer->op != ir::Op::Input;
+  });
+}
+
+bool depends_on_data(const ir::Graph& graph, const Dim& dim) {
+  std::vector<int> symbols;
+  dim.collect_symbols(symbols);
+  return depends_on_data(graph, symbols);
+}
+
 Requirements input_requirements(const ir::Graph& graph) {
   Requirements result;
   for (const ir::Requirement& requirement : graph.requirements()) {
-    std::vector<int> symbols;
-    requirement.condition.collect_symbols(symbols);
-    const auto from_data = [&](int symbol) {
-      const ir::Node* definer = graph.definer(symbol);
-      return definer != nullptr && definer->op != ir::Op::Input;
-    };
-    if (std::ranges::none_of(symbols, from_data)) result.push_back(&requirement);
+    if (!depends_on_data(graph, requirement.condition)) result.push_back(&requirement);
   }
   return result;
 }

@@ -10,6 +10,10 @@ namespace propfan::runtime {
 
 using Requirements = std::vector<const ir::Requirement*>;
 
+/// Whether a node other than an input defines one of the symbols.
+bool depends_on_data(const ir::Graph& graph, std::span<const int> symbols);
+bool depends_on_data(const ir::Graph& graph, const Dim& dim);
+
 /// The requirements that depend on nothing but the sizes of the graph's inputs.
 Requirements input_requirements(const ir::Graph& graph);
 

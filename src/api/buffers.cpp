@@ -1,0 +1,110 @@
+// The caller's tensors.
+#include "api/buffers.h"
+
+#include <algorithm>
+
+#include "core/types.h"
+
+namespace propfan::api {
+namespace {
+
+using runtime::Lane;
+using runtime::Slot;
+
+/// A pointer from `runtime::borrowed`.
+bool is_borrowed(const std::shared_ptr<void>& memory) { return memory && memory.use_count() == 0; }
+
+/// There is no kernel for arbitrary strides, so the elements are picked on the host.
+Tensor gather_from_gpu(const TensorView& view, Lane& lane) {
+  const Extent extent(view);
+  const Tensor whole(DataType::uint8, {static_cast<std::int64_t>(extent.end - extent.begin)});
+  lane.copy(whole.data(), reinterpret_cast<void*>(extent.begin), whole.bytes(), runtime::Direction::to_host);
+  lane.synchronize();
+  void* const first = whole.data<std::byte>() + (reinterpret_cast<std::uintptr_t>(view.data) - extent.begin);
+  return Tensor::copy_of({first, view.type, view.shape, view.strides});
+}
+
+Tensor hand_over_tensor(Slot& slot, Lane& lane, bool to_host, std::vector<Tensor>& keep) {
+  if (slot.fresh && slot.device.use_count() == (slot.host ? 2 : 1)) {
+    return {slot.type, slot.shape, slot.device, lane.memory_device()};
+  }
+  const bool on_host = to_host || slot.type == DataType::string || lane.shares_host_memory();
+  const Tensor& result =
+      keep.emplace_back(on_host ? Tensor(slot.type, slot.shape)
+                                : Tensor(slot.type, slot.shape, lane.allocate(slot.bytes()), lane.memory_device()));
+  lane.copy_out(slot, result.data(), on_host);
+  return result;
+}
+
+}  // namespace
+
+Extent::Extent(const TensorView& view) : on_gpu(is_on_gpu(view)) {
+  const std::int64_t count = element_count(view.shape);
+  if (count == 0) return;
+  std::int64_t lowest = 0;
+  std::int64_t highest = view.strides.empty() ? count - 1 : 0;
+  for (std::size_t axis = 0; axis < view.strides.size(); ++axis) {
+    (view.strides[axis] < 0 ? lowest : highest) += (view.shape[axis] - 1) * view.strides[axis];
+  }
+  const auto address = reinterpret_cast<std::uintptr_t>(view.data);
+  begin = address + static_cast<std::uintptr_t>(lowest) * size_of(view.type);
+  end = address + static_cast<std::uintptr_t>(highest + 1) * size_of(view.type);
+}
+
+void check_view(const TensorView& view, const Lane& lane, const char* what, const std::string& name) {
+  constexpr ErrorCode code = ErrorCode::invalid_input;
+  if (!is_data_type(static_cast<std::int64_t>(view.type))) fail(code, "{} '{}' has no element type", what, name);
+  std::int64_t count = 1;
+  for (const std::int64_t size : view.shape) {
+    if (size < 0 || __builtin_mul_overflow(count, size, &count)) {
+      fail(code, "{} '{}' has the impossible shape {}", what, name, to_string(view.shape));
+    }
+  }
+  if (!view.strides.empty() && view.strides.size() != view.shape.size()) {
+    fail(code, "{} '{}' has the shape {} but {} strides", what, name, to_string(view.shape), view.strides.size());
+  }
+  if (view.data == nullptr && count != 0) {
+    fail(code, "{} '{}' has the shape {} but a null address", what, name, to_string(view.shape));
+  }
+  const bool on_host = view.device.kind == Device::Kind::cpu || view.device.kind == Device::Kind::reference;
+  if (on_host) return;
+  if (view.device != lane.memory_device()) {
+    fail(code, "{} '{}' is on {}, but the engine runs on {}; move it there or to the host", what, name,
+         to_string(view.device), to_string(lane.backend().device()));
+  }
+  if (view.type == DataType::string) fail(code, "{} '{}' holds strings, which must be on the host", what, name);
+}
+
+void attach(const TensorView& view, Slot& slot, Lane& lane) {
+  if (slot.bytes() == 0) return;
+  if (!view.is_contiguous()) return slot.assign(is_on_gpu(view) ? gather_from_gpu(view, lane) : Tensor::copy_of(view));
+  (is_on_gpu(view) ? slot.device : slot.host) = runtime::borrowed(view.data);
+}
+
+void detach(Slot& slot, Lane& lane) {
+  if (slot.type == DataType::string) {
+    if (is_borrowed(slot.host)) slot.assign(Tensor::copy_of({slot.host.get(), slot.type, slot.shape}));
+    return;
+  }
+  if (is_borrowed(slot.device) || (!slot.device && slot.host)) lane.stage(slot);
+  if (is_borrowed(slot.host)) slot.host.reset();
+}
+
+Value hand_over(Slot& slot, Lane& lane, bool to_host) {
+  std::vector<Tensor> results;
+  try {
+    if (slot.kind == Value::Kind::none) return {};
+    if (slot.kind == Value::Kind::tensor) return hand_over_tensor(slot, lane, to_host, results);
+    Slot item;
+    for (const Tensor& tensor : slot.sequence) {
+      item.assign(tensor);
+      hand_over_tensor(item, lane, to_host, results);
+    }
+    return results;
+  } catch (...) {
+    lane.abandon();  // copies into `results` may be pending
+    throw;
+  }
+}
+
+}  // namespace propfan::api

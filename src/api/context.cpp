@@ -1,0 +1,159 @@
+// The public methods of Context.
+#include <algorithm>
+
+#include "api/context_impl.h"
+#include "api/guard.h"
+#include "runtime/profiler.h"
+
+namespace propfan {
+
+using api::guarded;
+using runtime::Slot;
+
+Context Engine::make_context() const {
+  return Context(guarded([&] { return std::make_unique<Context::Impl>(impl_); }));
+}
+
+Context::Context(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+Context::Context(Context&&) noexcept = default;
+Context& Context::operator=(Context&&) noexcept = default;
+Context::~Context() = default;
+
+Named<Tensor> Context::run(const Bindings& inputs) {
+  return guarded([&] {
+    Named<Tensor> tensors;
+    for (auto& [name, value] : impl_->run(inputs, nullptr)) {
+      if (value.kind() != Value::Kind::tensor) {
+        fail(ErrorCode::invalid_argument, "output '{}' is not a tensor; use run_values", name);
+      }
+      tensors.emplace_back(std::move(name), value.tensor());
+    }
+    return tensors;
+  });
+}
+
+Named<Value> Context::run_values(const std::map<std::string, Value>& inputs) {
+  return guarded([&] {
+    Bindings tensors;
+    for (const auto& [name, value] : inputs) {
+      if (value.kind() == Value::Kind::tensor) tensors.emplace(name, value.tensor());
+    }
+    return impl_->run(tensors, &inputs);
+  });
+}
+
+void Context::enqueue(const Bindings& inputs, const Bindings& outputs, Stream stream) {
+  guarded([&] { impl_->enqueue(inputs, outputs, stream); });
+}
+
+Named<Shape> Context::wait() {
+  return guarded([&] {
+    impl_->lane.finish();
+    if (!impl_->enqueued) fail(ErrorCode::invalid_argument, "there is no run to wait for; call enqueue first");
+    Named<Shape> shapes;
+    for (std::size_t i = 0; i < impl_->outputs.size(); ++i) {
+      shapes.emplace_back(impl_->graph.outputs()[i].name, impl_->outputs[i].shape);
+    }
+    return shapes;
+  });
+}
+
+std::vector<double> Context::time(const Bindings& inputs, int runs, int warmups) {
+  if (runs < 0 || warmups < 0) {
+    fail(ErrorCode::invalid_argument, "cannot time {} runs after {} warm-ups: neither may be negative", runs, warmups);
+  }
+  return guarded([&] {
+    std::vector<double> times;
+    times.reserve(runs);
+    impl_->repeat(inputs, [&](const std::function<void()>& run_once) {
+      for (int i = 0; i < warmups; ++i) run_once();
+      impl_->lane.synchronize();
+      for (int i = 0; i < runs; ++i) times.push_back(impl_->lane.work().time(run_once));
+    });
+    return times;
+  });
+}
+
+std::vector<LayerTime> Context::profile(const Bindings& inputs, int runs) {
+  if (runs < 1) fail(ErrorCode::invalid_argument, "a profile needs at least 1 run, but {} were asked for", runs);
+  return guarded([&] {
+    std::vector<LayerTime> times;
+    impl_->repeat(inputs, [&](const std::function<void()>& run_once) {
+      run_once();
+      runtime::Profiler profiler(impl_->lane);
+      for (int i = 0; i < runs; ++i) {
+        profiler.start_run();
+        run_once();
+      }
+      times = profiler.results();
+    });
+    return times;
+  });
+}
+
+void Context::bind(std::string_view input, const TensorView& tensor) {
+  guarded([&] {
+    const std::size_t index = api::find_port(impl_->graph.inputs(), input, "input", ErrorCode::invalid_input);
+    const ir::Port& port = impl_->graph.inputs()[index];
+    runtime::Lane& lane = impl_->lane;
+    api::check_view(tensor, lane, "input", port.name);
+    Slot slot;
+    slot.reset(tensor.type, tensor.shape);
+    std::vector<std::int64_t> symbols(impl_->graph.symbol_count());
+    runtime::bind_symbols(port.value.type(), slot.shape, symbols, [](int) { return true; });
+    runtime::check_input(port, slot, symbols);
+
+    const runtime::Lane::Scope scope(lane, api::stream_for(api::is_on_gpu(tensor)));
+    api::attach(tensor, slot, lane);
+    api::detach(slot, lane);
+    lane.synchronize();
+    impl_->inputs[index].bound = std::move(slot);
+  });
+}
+
+void Context::carry(std::string_view output, std::string_view input) {
+  const ir::Graph& graph = impl_->graph;
+  const std::size_t from = api::find_port(graph.outputs(), output, "output", ErrorCode::invalid_argument);
+  const std::size_t to = api::find_port(graph.inputs(), input, "input", ErrorCode::invalid_argument);
+  const ir::Type& given = graph.outputs()[from].value.type();
+  const ir::Type& wanted = graph.inputs()[to].value.type();
+  const auto may_be_equal = [](const Dim& a, const Dim& b) { return !a.is_constant() || !b.is_constant() || a == b; };
+  if (given.is_tensor() && wanted.is_tensor() &&
+      (given.element != wanted.element || !std::ranges::equal(given.shape, wanted.shape, may_be_equal))) {
+    fail(ErrorCode::invalid_argument, "output '{}' is {}, so it cannot be carried to input '{}', which is {}", output,
+         to_string(given), input, to_string(wanted));
+  }
+  const int earlier = impl_->inputs[to].carried_from;
+  if (earlier >= 0 && earlier != static_cast<int>(from)) {
+    fail(ErrorCode::invalid_argument, "output '{}' is carried to input '{}' already", graph.outputs()[earlier].name,
+         input);
+  }
+  impl_->inputs[to].carried_from = static_cast<int>(from);
+  impl_->outputs[from].carried = true;
+}
+
+void Context::reset() {
+  for (Impl::Input& input : impl_->inputs) input.carried = {};
+}
+
+void Context::set_scratch(void* data, std::size_t bytes) {
+  if (reinterpret_cast<std::uintptr_t>(data) % runtime::memory_alignment != 0) {
+    fail(ErrorCode::invalid_argument, "scratch memory must be aligned to {} bytes, but its address is {}",
+         runtime::memory_alignment, data);
+  }
+  guarded([&] { impl_->lane.set_arena(data, bytes); });
+  const std::optional<std::size_t> size = data != nullptr ? std::optional(bytes) : std::nullopt;
+  if (size != impl_->scratch_bytes) impl_->admitted.reset();
+  impl_->scratch_bytes = size;
+}
+
+void Context::release_memory() {
+  guarded([&] {
+    impl_->runner.release();
+    impl_->lane.release_memory();
+  });
+}
+
+void Context::seed(std::uint64_t seed) { impl_->lane.seed(seed); }
+
+}  // namespace propfan

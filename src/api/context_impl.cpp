@@ -1,0 +1,276 @@
+// From the caller's tensors to a run, and back.
+#include "api/context_impl.h"
+
+#include <algorithm>
+
+#include "api/guard.h"
+#include "core/hash.h"
+
+namespace propfan {
+namespace {
+
+using runtime::Slot;
+
+template <class Map>
+void check_names(const Map& given, const std::vector<ir::Port>& ports, const char* what) {
+  for (const auto& item : given) api::find_port(ports, item.first, what, ErrorCode::invalid_input);
+}
+
+}  // namespace
+
+Context::Impl::Impl(std::shared_ptr<Engine::Impl> shared)
+    : engine(std::move(shared)),
+      graph(engine->runnable()->portable()),
+      // Contexts that nobody has seeded draw different numbers from each other.
+      lane(engine->target->backend(), hash_combine(0, engine->contexts++)),
+      runner(engine->routine, lane),
+      inputs(graph.inputs().size()),
+      outputs(graph.outputs().size()),
+      destinations(outputs.size()),
+      next_carried(inputs.size()) {
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    const ir::Type& type = graph.outputs()[i].value.type();
+    const auto late = [&](const Dim& dim) { return runtime::depends_on_data(graph, dim); };
+    outputs[i].known_early = type.is_tensor() && std::ranges::none_of(type.shape, late);
+  }
+}
+
+Context::Impl::~Impl() {
+  try {
+    lane.finish();
+  } catch (...) {  // nobody waited for the run, so nobody wants its error
+  }
+}
+
+bool Context::Impl::accept(const Bindings& tensors, const Values* others) {
+  bool on_gpu = false;
+  std::size_t found = 0;
+  const ir::Port* missing = nullptr;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    const ir::Port& port = graph.inputs()[i];
+    Input& input = inputs[i];
+    Slot& slot = runner.inputs[i];
+    const auto tensor = tensors.find(port.name);
+    input.view = tensor != tensors.end() ? &tensor->second : nullptr;
+    if (input.view != nullptr) {
+      api::check_view(*input.view, lane, "input", port.name);
+      slot.reset(input.view->type, input.view->shape);
+      on_gpu = on_gpu || api::is_on_gpu(*input.view);
+      ++found;
+    } else if (others != nullptr && others->contains(port.name)) {
+      slot.assign(others->at(port.name));
+      for (const Tensor& item : slot.sequence) {
+        api::check_view(item, lane, "input", port.name);
+        on_gpu = on_gpu || api::is_on_gpu(item);
+      }
+    } else {
+      slot = input.carried.kind != Value::Kind::none ? input.carried : input.bound;
+      if (slot.kind == Value::Kind::none && !port.value.type().optional && missing == nullptr) missing = &port;
+    }
+  }
+  if (found != tensors.size()) check_names(tensors, graph.inputs(), "input");
+  if (others != nullptr) check_names(*others, graph.inputs(), "input");
+  if (missing != nullptr) {
+    std::vector<std::string> names;
+    for (const ir::Port& port : graph.inputs()) names.push_back(text("'{}'", port.name));
+    fail(ErrorCode::invalid_input, "input '{}' is missing; the model's inputs are: {}", missing->name, join(names));
+  }
+
+  runner.bind();
+  if (admitted && std::ranges::equal(*admitted, runner.symbols())) return on_gpu;
+  engine->ranges.check(runner.inputs);
+  try {
+    const runtime::Program& program = runner.select();
+    const std::size_t needed = scratch_bytes ? program.arena_bytes(runner.symbols()) : 0;
+    if (needed > scratch_bytes.value_or(0)) {
+      fail(ErrorCode::invalid_input, "the run needs {} bytes of scratch memory, but the context was given {}", needed,
+           scratch_bytes.value_or(0));
+    }
+  } catch (const Error& error) {
+    rethrow_with_shapes(error);
+  }
+  engine->ranges.widen(runner.inputs);
+  if (!admitted) admitted.emplace();
+  admitted->assign(runner.symbols().begin(), runner.symbols().end());
+  return on_gpu;
+}
+
+void Context::Impl::rethrow_with_shapes(const Error& error) const {
+  std::vector<std::string> shapes;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (runner.inputs[i].kind != Value::Kind::tensor) continue;
+    shapes.push_back(text("'{}' {}", graph.inputs()[i].name, to_string(runner.inputs[i].shape)));
+  }
+  if (error.code() != ErrorCode::invalid_input || shapes.empty()) throw error;
+  fail(error.code(), "{} (input shapes: {})", error.what(), join(shapes));
+}
+
+template <class Work>
+void Context::Impl::with_inputs(std::optional<Stream> stream, const Work& work) {
+  const runtime::Lane::Scope scope(lane, stream);
+  try {
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      if (inputs[i].view != nullptr) api::attach(*inputs[i].view, runner.inputs[i], lane);
+    }
+    work();
+  } catch (...) {
+    lane.abandon();
+    runner.release();
+    std::ranges::for_each(next_carried, &Slot::release);
+    throw;
+  }
+  runner.release();
+}
+
+void Context::Impl::keep_carried_values() {
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (inputs[i].carried_from < 0) continue;
+    next_carried[i] = runner.outputs[inputs[i].carried_from];
+    api::detach(next_carried[i], lane);
+  }
+}
+
+void Context::Impl::advance_carried_values() {
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (inputs[i].carried_from < 0) continue;
+    std::swap(inputs[i].carried, next_carried[i]);
+    next_carried[i].release();
+  }
+}
+
+Named<Value> Context::Impl::run(const Bindings& tensors, const Values* others) {
+  const bool on_gpu = accept(tensors, others);
+  Named<Value> results;
+  results.reserve(outputs.size());
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    destinations[i] = {.allocate = lane.shares_host_memory() && !outputs[i].carried};
+  }
+  with_inputs(api::stream_for(on_gpu), [&] {
+    // A Replay is fastest with the addresses it had before, and a caller's tensors are rarely in the same place twice.
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      if (inputs[i].view != nullptr && runner.inputs[i].device) lane.stage(runner.inputs[i]);
+    }
+    try {
+      runner.run(destinations);
+      keep_carried_values();
+      for (std::size_t i = 0; i < outputs.size(); ++i) {
+        if (outputs[i].carried) continue;
+        results.emplace_back(graph.outputs()[i].name, api::hand_over(runner.outputs[i], lane, !on_gpu));
+      }
+      lane.synchronize();
+    } catch (const Error& error) {
+      rethrow_with_shapes(error);
+    }
+  });
+  advance_carried_values();
+  return results;
+}
+
+void Context::Impl::check_buffer(std::size_t output, DataType type, const Shape& shape) const {
+  const TensorView& view = *outputs[output].view;
+  const std::string& name = graph.outputs()[output].name;
+  if (view.type != type) {
+    fail(ErrorCode::invalid_input, "output '{}' is {}, but its buffer is {}", name, type, view.type);
+  }
+  if (element_count(shape) > element_count(view.shape)) {
+    fail(ErrorCode::invalid_input, "output '{}' has the shape {}, which does not fit in its buffer of shape {}", name,
+         to_string(shape), to_string(view.shape));
+  }
+}
+
+void Context::Impl::accept_buffers(const Bindings& buffers) {
+  for (Input& input : inputs) input.extent = input.view != nullptr ? api::Extent(*input.view) : api::Extent();
+  std::size_t found = 0;
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    const ir::Port& port = graph.outputs()[i];
+    Output& output = outputs[i];
+    const auto buffer = buffers.find(port.name);
+    output.view = buffer != buffers.end() ? &buffer->second : nullptr;
+    output.extent = {};
+    destinations[i] = {};
+    if (output.view == nullptr) {
+      if (output.carried) continue;
+      check_names(buffers, graph.outputs(), "output");
+      fail(ErrorCode::invalid_input, "output '{}' has no buffer; enqueue needs one for every output", port.name);
+    }
+    const TensorView& view = *output.view;
+    api::check_view(view, lane, "output", port.name);
+    if (!view.is_contiguous()) fail(ErrorCode::invalid_input, "the buffer of output '{}' must be dense", port.name);
+    if (output.known_early) {
+      runtime::evaluate_into(output.shape, port.value.shape(), runner.symbols());
+      check_buffer(i, port.value.element(), output.shape);
+    } else if (port.value.type().is_tensor()) {
+      static const Shape empty = {0};
+      check_buffer(i, port.value.element(), empty);
+    }
+
+    output.extent = api::Extent(view);
+    for (std::size_t other = 0; other < inputs.size(); ++other) {
+      if (!output.extent.overlaps(inputs[other].extent)) continue;
+      fail(ErrorCode::invalid_input, "the buffer of output '{}' overlaps input '{}'; give it memory of its own",
+           port.name, graph.inputs()[other].name);
+    }
+    bool repeated = false;  // a model may list one output twice
+    for (std::size_t other = 0; other < i; ++other) {
+      repeated = repeated || outputs[other].view == output.view;
+      if (outputs[other].view == output.view || !output.extent.overlaps(outputs[other].extent)) continue;
+      fail(ErrorCode::invalid_input, "the buffers of outputs '{}' and '{}' overlap; give each memory of its own",
+           graph.outputs()[other].name, port.name);
+    }
+    if (!repeated) ++found;
+    const bool reachable = lane.shares_host_memory() || api::is_on_gpu(view);
+    if (reachable && !output.carried && runtime::is_aligned(view.data) && view.type == port.value.element()) {
+      destinations[i] = {view.data, output.extent.end - output.extent.begin};
+    }
+  }
+  if (found != buffers.size()) check_names(buffers, graph.outputs(), "output");
+}
+
+void Context::Impl::enqueue(const Bindings& tensors, const Bindings& buffers, Stream stream) {
+  enqueued = false;
+  accept(tensors);
+  accept_buffers(buffers);
+  with_inputs(stream, [&] {
+    try {
+      runner.run(destinations);
+    } catch (const Error& error) {
+      rethrow_with_shapes(error);
+    }
+    for (std::size_t i = 0; i < outputs.size(); ++i) {
+      const Slot& result = runner.outputs[i];
+      const TensorView* const view = outputs[i].view;
+      outputs[i].shape = result.shape;
+      if (view == nullptr) continue;
+      if (result.kind != Value::Kind::tensor) {
+        fail(ErrorCode::invalid_argument, "output '{}' is not a tensor, so it has no place in a buffer; use run_values",
+             graph.outputs()[i].name);
+      }
+      if (!outputs[i].known_early) check_buffer(i, result.type, result.shape);
+      if (result.device.get() != view->data) lane.copy_out(result, view->data, !api::is_on_gpu(*view));
+    }
+    keep_carried_values();
+    if (lane.shares_host_memory()) lane.synchronize();
+  });
+  advance_carried_values();
+  enqueued = true;
+}
+
+void Context::Impl::repeat(const Bindings& tensors, const std::function<void(const std::function<void()>&)>& measure) {
+  with_inputs(api::stream_for(accept(tensors)), [&] {
+    for (Slot& input : runner.inputs) {
+      if (input.type != DataType::string) lane.on_device(input);
+    }
+    try {
+      measure([&] {
+        runner.bind();
+        runner.run();
+        std::ranges::for_each(runner.outputs, &Slot::release);
+      });
+      lane.synchronize();
+    } catch (const Error& error) {
+      rethrow_with_shapes(error);
+    }
+  });
+}
+
+}  // namespace propfan

@@ -1,0 +1,67 @@
+// What a Context holds, and the steps that its ways of running share.
+#pragma once
+
+#include "api/buffers.h"
+#include "api/engine_impl.h"
+#include "runtime/runner.h"
+
+namespace propfan {
+
+struct Context::Impl {
+  struct Input {
+    const TensorView* view = nullptr;  // in the present call
+    api::Extent extent;
+    runtime::Slot bound;
+    runtime::Slot carried;
+    int carried_from = -1;  // an output
+  };
+
+  struct Output {
+    const TensorView* view = nullptr;  // in the present call
+    api::Extent extent;
+    bool carried = false;
+    bool known_early = false;  // it is a tensor whose shape follows from the inputs' shapes
+    Shape shape;               // in the last `enqueue`
+  };
+
+  using Values = std::map<std::string, Value>;
+
+  explicit Impl(std::shared_ptr<Engine::Impl> shared);
+  Impl(const Impl&) = delete;
+  Impl& operator=(const Impl&) = delete;
+  ~Impl();
+
+  /// Describes the inputs to the runner and checks them, without starting any work. `others` is null, or has the
+  /// inputs that are no tensors. Returns whether any is on a GPU.
+  bool accept(const Bindings& tensors, const Values* others = nullptr);
+  /// Calls `work` with the accepted inputs attached. After an error, none of its work is pending.
+  template <class Work>
+  void with_inputs(std::optional<Stream> stream, const Work& work);
+  /// Adds the inputs' shapes to an error that they may have caused.
+  [[noreturn]] void rethrow_with_shapes(const Error& error) const;
+
+  Named<Value> run(const Bindings& tensors, const Values* others);
+  void enqueue(const Bindings& tensors, const Bindings& buffers, Stream stream);
+  /// Calls `measure` with a function that runs the model once, on inputs that are on the device already.
+  void repeat(const Bindings& tensors, const std::function<void(const std::function<void()>&)>& measure);
+
+  void accept_buffers(const Bindings& buffers);
+  void check_buffer(std::size_t output, DataType type, const Shape& shape) const;
+  /// In two steps, so that a run that fails leaves the carried values as they were.
+  void keep_carried_values();
+  void advance_carried_values();
+
+  std::shared_ptr<Engine::Impl> engine;
+  const ir::Graph& graph;
+  runtime::Lane lane;
+  runtime::Runner runner;
+  std::vector<Input> inputs;
+  std::vector<Output> outputs;
+  std::vector<runtime::Destination> destinations;
+  std::vector<runtime::Slot> next_carried;            // by input
+  std::optional<std::vector<std::int64_t>> admitted;  // the symbols that last passed the checks of ranges and scratch
+  std::optional<std::size_t> scratch_bytes;           // of the caller's
+  bool enqueued = false;
+};
+
+}  // namespace propfan

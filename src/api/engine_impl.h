@@ -1,0 +1,27 @@
+// What the copies of an Engine and its contexts share.
+#pragma once
+
+#include "api/ranges.h"
+#include "formats/tuning_store.h"
+#include "propfan/engine.h"
+#include "runtime/routine.h"
+
+namespace propfan {
+
+struct Engine::Impl {
+  Impl(formats::EngineFile file, const LoadOptions& load);
+
+  [[nodiscard]] Device device() const { return options.load.device.value_or(Device{}); }
+  /// Throws if the engine has no device.
+  [[nodiscard]] const std::shared_ptr<const runtime::Routine>& runnable() const;
+
+  const ir::GraphPtr graph;  // portable
+  api::Ranges ranges;
+  formats::TuningStore store;
+  runtime::BackendOptions options;
+  std::unique_ptr<runtime::Target> target;  // these two are null for Device::Kind::none
+  std::shared_ptr<const runtime::Routine> routine;
+  std::atomic<std::uint64_t> contexts = 0;  // how many were made
+};
+
+}  // namespace propfan

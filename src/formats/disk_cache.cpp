@@ -1,0 +1,127 @@
+// The cache folder has one file for each entry, named by the digest of its key: a checksum, then the value.
+#include "formats/disk_cache.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+#include <vector>
+
+#include "core/files.h"
+#include "core/hash.h"
+#include "core/log.h"
+#include "propfan/cache.h"
+
+namespace propfan {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view extension = ".entry";
+constexpr std::size_t size_limit = std::size_t{2} << 30U;
+/// Pruning lists the whole folder, so a process does it at its first write and then after this many bytes.
+constexpr std::size_t prune_interval = size_limit / 16;
+
+std::string resolve_folder(const std::string& given) {
+  if (!given.empty()) return given;
+  if (std::string folder = environment("PROPFAN_CACHE_DIR"); !folder.empty()) return folder;
+  if (const std::string folder = environment("XDG_CACHE_HOME"); !folder.empty()) return folder + "/propfan";
+  const std::string home = environment("HOME");
+  return home.empty() ? "" : home + "/.cache/propfan";
+}
+
+std::string path_of(const std::string& folder, const std::string& key) {
+  return text("{}/{}{}", folder, digest(key), extension);
+}
+
+/// It covers the key too, so that a file under the wrong name is a miss.
+std::uint64_t checksum_of(const std::string& key, std::string_view value) {
+  return hash_bytes(std::as_bytes(std::span(value)), hash_text(key));
+}
+
+struct Entry {
+  fs::path path;
+  fs::file_time_type used;
+  std::size_t bytes = 0;
+};
+
+std::vector<Entry> list_entries(const std::string& folder) {
+  std::vector<Entry> entries;
+  std::error_code problem;
+  for (fs::directory_iterator file(folder, problem), end; !problem && file != end; file.increment(problem)) {
+    const std::string stem = file->path().stem();
+    const bool is_digest = stem.size() == 32 && stem.find_first_not_of("0123456789abcdef") == std::string::npos;
+    if (!is_digest || file->path().extension() != extension) continue;
+    std::error_code gone;
+    Entry entry = {file->path(), file->last_write_time(gone), file->file_size(gone)};
+    if (!gone) entries.push_back(std::move(entry));
+  }
+  if (problem && problem != std::errc::no_such_file_or_directory) {
+    fail(ErrorCode::io, "cannot read the cache folder '{}': {}", folder, problem.message());
+  }
+  return entries;
+}
+
+}  // namespace
+
+CacheInfo cache_info(const std::string& folder) { return prune_cache(std::numeric_limits<std::size_t>::max(), folder); }
+
+CacheInfo prune_cache(std::size_t bytes, const std::string& folder) {
+  CacheInfo info = {resolve_folder(folder)};
+  if (info.folder.empty()) return info;
+  std::vector<Entry> entries = list_entries(info.folder);
+  std::ranges::sort(entries, {}, &Entry::used);
+  info.entries = entries.size();
+  for (const Entry& entry : entries) info.bytes += entry.bytes;
+  for (const Entry& entry : entries) {
+    if (info.bytes <= bytes && bytes != 0) break;
+    std::error_code problem;
+    fs::remove(entry.path, problem);
+    if (problem) fail(ErrorCode::io, "cannot remove '{}': {}", entry.path.string(), problem.message());
+    info.bytes -= entry.bytes;
+    --info.entries;
+  }
+  return info;
+}
+
+namespace formats {
+
+DiskCache::DiskCache(const std::string& folder) : folder_(resolve_folder(folder)) {}
+
+std::optional<std::string> DiskCache::find(const std::string& key) const {
+  if (folder_.empty()) return std::nullopt;
+  const std::string path = path_of(folder_, key);
+  std::error_code problem;
+  const std::size_t size = fs::file_size(path, problem);
+  std::uint64_t checksum = 0;
+  if (problem || size < sizeof checksum || size > size_limit) return std::nullopt;
+  std::string value(size - sizeof checksum, '\0');
+  std::ifstream file(path, std::ios::binary);
+  file.read(reinterpret_cast<char*>(&checksum), sizeof checksum).read(value.data(), std::ssize(value));
+  if (!file || checksum != checksum_of(key, value)) return std::nullopt;
+  ::utimensat(AT_FDCWD, path.c_str(), nullptr, 0);  // marks it as used; fails harmlessly in a read-only folder
+  return value;
+}
+
+void DiskCache::put(const std::string& key, const std::string& value) {
+  if (folder_.empty() || !writable_) return;
+  static std::atomic<std::size_t> written = prune_interval;
+  try {
+    make_folders(folder_);
+    const std::uint64_t checksum = checksum_of(key, value);
+    AtomicFile file(path_of(folder_, key));
+    file.write(std::as_bytes(std::span(&checksum, 1)));
+    file.write(std::as_bytes(std::span(value)));
+    file.commit(false);
+    if (written.fetch_add(value.size()) < prune_interval) return;
+    written = 0;
+    prune_cache(size_limit, folder_);
+  } catch (const Error& error) {
+    if (writable_.exchange(false)) log_at(Severity::info, "not writing to the cache: {}", error.what());
+  }
+}
+
+}  // namespace formats
+}  // namespace propfan

@@ -1,0 +1,30 @@
+// The Store of one engine: its file's disposable part, with the disk cache behind it.
+#pragma once
+
+#include <mutex>
+
+#include "formats/disk_cache.h"
+#include "formats/engine_file.h"
+#include "runtime/backend.h"
+
+namespace propfan::formats {
+
+class TuningStore final : public runtime::Store {
+ public:
+  TuningStore(Disposable loaded, const LoadOptions& options);
+
+  std::optional<std::string> find(const std::string& key) override;
+  void put(const std::string& key, std::string value) override;
+
+  /// What a saved engine holds: the entries that this one has used, under the name of its device, and those that it
+  /// was loaded with for other devices. Entries that an upgrade has made stale go that way.
+  [[nodiscard]] Disposable to_save(const std::string& device_name) const;
+
+ private:
+  const Disposable loaded_;
+  std::optional<DiskCache> cache_;
+  mutable std::mutex mutex_;
+  std::map<std::string, std::string> used_;
+};
+
+}  // namespace propfan::formats
