@@ -14,4 +14,7 @@ std::vector<Value> run_host(const ir::Node& node, std::span<const Value> inputs)
 /// Whether the function never reads the elements of input `index`, so that its tensors may stay on a GPU.
 bool moves_tensors_only(const ir::Node& node, std::size_t index);
 
+/// Throws ErrorCode::unsupported for a regular expression that "string_match" cannot take.
+void check_pattern(const std::string& pattern);
+
 }  // namespace propfan::eval

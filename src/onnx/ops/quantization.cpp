@@ -1,0 +1,138 @@
+// Conversions between real and quantised values, and the products that work on quantised values.
+#include "onnx/ops/operands.h"
+
+namespace propfan::onnx {
+namespace {
+
+/// A scale or zero point, shaped to broadcast against `x`: one for all, one for each index of an axis, or one for each
+/// block along it.
+Expr spread(Call& call, std::size_t input, Expr x, std::string_view name) {
+  const Expr parameter = call.input(input);
+  const std::int64_t block = call.integer("block_size", 0);
+  if (block < 0) invalid("block_size is {}; expected 0 or more", block);
+  call.ignore("axis");
+  if (product(parameter.shape()) == 1) return reshape(parameter, {});
+  const int axis = call.axis("axis", 1, x.rank());
+  if (block == 0) return along_axis(broadcast_one_way(call.input(input, 1), {x.dim(axis)}), axis, x.rank());
+
+  Dims shape = x.shape();
+  shape[axis] = ceil_div(x.dim(axis), block);
+  const Expr blocks = unsqueeze(with_shape(call, parameter, shape, name), axis + 1);
+  Dims repeated = blocks.shape();
+  repeated[axis + 1] = block;
+  shape[axis] = shape[axis] * block;
+  return slice_axis(reshape(broadcast_to(blocks, repeated), shape), axis, 0, x.dim(axis));
+}
+
+/// Rounds `steps`, shifts them by the zero point if there is one, and saturates.
+Expr encode(Expr steps, Expr zero_point, DataType type, bool saturate = true) {
+  steps = widen(steps);
+  if (is_integer(type)) steps = map(Scalar::round, steps);
+  // The zero point of an 8-bit float is 0, and adding it would turn -0 into +0.
+  if (zero_point && (is_integer(type) || bit_width(type) < 8)) steps = steps + cast(zero_point, steps.element());
+  return is_integer(type) ? saturated(steps, type) : cast(steps, type, saturate);
+}
+
+/// `x` less its zero point, if there is one.
+Expr centred(Expr x, Expr zero_point, DataType type) {
+  return zero_point ? cast(x, type) - cast(zero_point, type) : cast(x, type);
+}
+
+/// A type attribute for which 0 means the default.
+DataType type_or(Call& call, std::string_view name, DataType fallback) {
+  return call.integer(name, 0) == 0 ? fallback : call.data_type(name);
+}
+
+Expr quantize(Call& call) {
+  const Expr x = call.input(0);
+  const Expr scale = spread(call, 1, x, "y_scale");
+  const Expr zero_point = call.has_input(2) ? spread(call, 2, x, "y_zero_point") : Expr{};
+  const DataType type = type_or(call, "output_dtype", zero_point ? zero_point.element() : DataType::uint8);
+  if (zero_point && zero_point.element() != type) {
+    invalid("output_dtype is {}, but the zero point is {}", type, zero_point.element());
+  }
+  const bool scale_sets_precision = is_half(scale.element()) || scale.element() == DataType::float32;
+  const DataType precision = type_or(call, "precision", scale_sets_precision ? scale.element() : DataType::float32);
+  const Expr steps = cast(widen(cast(x, precision)) / widen(cast(scale, precision)), precision);
+  return encode(steps, zero_point, type, call.flag("saturate", true));
+}
+
+Expr dequantize(Call& call) {
+  const Expr x = call.input(0);
+  const Expr scale = spread(call, 1, x, "x_scale");
+  const Expr zero_point = call.has_input(2) ? spread(call, 2, x, "x_zero_point") : Expr{};
+  const DataType type = scale.element() == DataType::float8e8m0 ? DataType::float32 : scale.element();
+  return cast(centred(x, zero_point, DataType::float32) * widen(scale), type_or(call, "output_dtype", type));
+}
+
+Exprs dynamic_quantize(Call& call) {
+  const Expr x = call.input(0);
+  const Expr low = map(Scalar::min, reduce(x, axis_range(0, x.rank()), "min", false), 0);
+  const Expr high = map(Scalar::max, reduce(x, axis_range(0, x.rank()), "max", false), 0);
+  const Expr scale = select(low < high, (high - low) / 255, scalar_like(x, 1));
+  const Expr zero_point = encode(-low / scale, {}, DataType::uint8);
+  return {encode(x / scale, zero_point, DataType::uint8), scale, zero_point};
+}
+
+/// A parameter of the left factor: a vector has one element for each row.
+Expr per_row(Expr parameter, Expr a) {
+  return parameter && parameter.rank() == 1 && a.rank() > 1 ? unsqueeze(parameter, 1) : parameter;
+}
+
+/// A parameter with one element broadcasts against any rank.
+Expr parameter(const Call& call, std::size_t index) {
+  const Expr value = call.optional_input(index);
+  return value && product(value.shape()) == 1 ? reshape(value, {}) : value;
+}
+
+/// Integer products are exact; those of 8-bit floats are summed in float32.
+Expr centred_product(Expr a, Expr a_zero, Expr b, Expr b_zero) {
+  const DataType type = is_integer(a.element()) && is_integer(b.element()) ? DataType::int32 : DataType::float32;
+  return matmul(centred(a, per_row(a_zero, a), type), centred(b, b_zero, type));
+}
+
+Expr matmul_integer(Call& call) {
+  return centred_product(call.input(0), parameter(call, 2), call.input(1), parameter(call, 3));
+}
+
+Expr qlinear_matmul(Call& call) {
+  const Expr a = call.input(0);
+  const Expr sums = centred_product(a, parameter(call, 2), call.input(3), parameter(call, 5));
+  const Expr scale = widen(per_row(parameter(call, 1), a)) * widen(parameter(call, 4)) / widen(parameter(call, 6));
+  return encode(cast(sums, DataType::float32) * scale, parameter(call, 7), call.input(7).element());
+}
+
+/// The exact sums, with channels last. Padding comes after the zero point is taken off, so it stands for real 0.
+Expr centred_convolution(Call& call, std::size_t weights_input, Expr x_zero, Expr weights_zero) {
+  const Expr x = channels_last(centred(call.input(0), x_zero, DataType::int32));
+  const Expr weights = call.input(weights_input, x.rank());
+  if (weights_zero && weights_zero.rank() == 1) weights_zero = along_axis(weights_zero, 0, weights.rank());
+  const ir::Sliding sliding = read_sliding(call, dims_between(x, 1, x.rank() - 1), read_kernel(call, weights_input));
+  return conv(x, channels_last(centred(weights, weights_zero, DataType::int32)), sliding,
+              positive_integer(call, "group", 1));
+}
+
+Expr conv_integer(Call& call) {
+  const Expr x_zero = call.has_input(2) ? call.scalar_input(2) : Expr{};
+  return channels_first(centred_convolution(call, 1, x_zero, parameter(call, 3)));
+}
+
+Expr qlinear_conv(Call& call) {
+  Expr sums = centred_convolution(call, 3, call.scalar_input(2), parameter(call, 5));
+  if (call.has_input(8)) sums = sums + with_shape(call, call.input(8), {sums.dim(-1)}, "B");
+  const Expr scale = call.scalar_input(1) * parameter(call, 4) / call.scalar_input(6);
+  return channels_first(encode(cast(sums, DataType::float32) * scale, call.scalar_input(7), call.input(7).element()));
+}
+
+const Family family("Quantization", [](Registry& registry) {
+  registry.add("ConvInteger", 10, conv_integer);
+  registry.add("DequantizeLinear", 10, dequantize);
+  registry.add("DynamicQuantizeLinear", 11, dynamic_quantize);
+  registry.add("MatMulInteger", 10, matmul_integer);
+  registry.add("QLinearConv", 10, qlinear_conv);
+  registry.add("QLinearMatMul", 10, qlinear_matmul);
+  registry.add("QuantizeLinear", 10, quantize);
+});
+
+}  // namespace
+}  // namespace propfan::onnx
