@@ -73,8 +73,8 @@ Results unique(const Arguments& arguments) {
   if (x.type() == DataType::string) {
     groups = group_rows(x.data<std::string>(), count, width);
   } else {
-    with_wide_type(x.type(),
-                   [&]<class T>(T) { groups = group_rows(load<T>(x.data(), x.type(), x.size()).data(), count, width); });
+    with_wide_type(
+        x.type(), [&]<class T>(T) { groups = group_rows(load<T>(x.data(), x.type(), x.size()).data(), count, width); });
   }
   if (!arguments.attributes().flag("sorted")) std::ranges::sort(groups);
 

@@ -21,7 +21,8 @@ void append_utf8(std::string& bytes, std::uint32_t point) {
   const int extra = point < 0x80 ? 0 : point < 0x800 ? 1 : point < 0x10000 ? 2 : 3;
   const std::uint32_t marker = extra == 0 ? 0 : 0xff80U >> extra;
   bytes.push_back(static_cast<char>(marker | (point >> (6 * extra))));
-  for (int rest = extra - 1; rest >= 0; --rest) bytes.push_back(static_cast<char>(0x80 | ((point >> (6 * rest)) & 0x3f)));
+  for (int rest = extra - 1; rest >= 0; --rest)
+    bytes.push_back(static_cast<char>(0x80 | ((point >> (6 * rest)) & 0x3f)));
 }
 
 std::string change_case(const std::string& bytes, bool upper) {

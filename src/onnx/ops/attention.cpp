@@ -41,12 +41,7 @@ Exprs scaled_dot_product(Call& call) {
   operands.softcap = call.real("softcap", 0);
   if (call.flag("is_causal")) operands.causal_offset = call.has_input(4) ? call.input(4).dim(2) : 0;
   const bool merged = call.input(0).rank() == 3;
-  if (call.has("scale")) {
-    operands.scale = call.real("scale");
-  } else {
-    const std::int64_t features = call.static_size(0, -1) / (merged ? operands.q.dim(2).constant() : 1);
-    operands.scale = 1 / std::sqrt(static_cast<double>(features));
-  }
+  operands.scale = call.has("scale") ? call.real("scale") : scale_or_default(call, 0, operands.q);
   call.ignore("softmax_precision");
   const std::int64_t stage = call.integer("qk_matmul_output_mode", 0);
   if (stage < 0 || stage > 3) invalid("qk_matmul_output_mode is {}; expected 0 to 3", stage);

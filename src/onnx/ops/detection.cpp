@@ -12,12 +12,12 @@ Expr second_pair(Expr boxes) { return slice_axis(boxes, -1, 2, 2); }
 
 Expr centres_to_corners(Expr boxes) {
   const Expr half = second_pair(boxes) / 2;
-  return concat({first_pair(boxes) - half, first_pair(boxes) + half}, -1);
+  return ir::concat({first_pair(boxes) - half, first_pair(boxes) + half}, -1);
 }
 
 Expr low_corner_first(Expr boxes) {
   const Expr first = first_pair(boxes), second = second_pair(boxes);
-  return concat({map(Scalar::min, first, second), map(Scalar::max, first, second)}, -1);
+  return ir::concat({map(Scalar::min, first, second), map(Scalar::max, first, second)}, -1);
 }
 
 /// For `table` [batch, N, features] and `indices` [batch, …], the rows [batch, …, features].
@@ -43,7 +43,9 @@ Expr non_max_suppression(Call& call) {
   const Dim classes = scores.dim(1);
   Expr boxes = with_shape(call, call.input(0), {scores.dim(0), scores.dim(2), 4}, "boxes");
   boxes = low_corner_first(call.flag("center_point_box") ? centres_to_corners(boxes) : boxes);
-  const auto is_given = [&](std::size_t index) { return call.has_input(index) && product(call.input(index).shape()) != 0; };
+  const auto is_given = [&](std::size_t index) {
+    return call.has_input(index) && product(call.input(index).shape()) != 0;
+  };
   const Expr most = is_given(2) ? call.scalar_input(2) : dim_scalar(graph, 0);
   const Expr limit = is_given(3) ? call.scalar_input(3) : scalar_like(boxes, 0);
 
@@ -84,8 +86,10 @@ Expr decode_boxes(Call& call, Expr order) {
   if (call.has_input(2)) {
     const Expr priors = widen(gather_per_image(broadcast_one_way(call.input(2, 3), {batch, anchors, 4}), anchor));
     const Expr size = second_pair(priors);
-    boxes = centres ? concat({first_pair(boxes) * size + first_pair(priors), map(Scalar::exp, second_pair(boxes)) * size}, -1)
-                    : boxes + low_corner_first(priors);
+    boxes = centres
+                ? ir::concat(
+                      {first_pair(boxes) * size + first_pair(priors), map(Scalar::exp, second_pair(boxes)) * size}, -1)
+                : boxes + low_corner_first(priors);
   }
   return centres ? centres_to_corners(boxes) : boxes;
 }
@@ -101,8 +105,10 @@ Exprs efficient_nms(Call& call) {
   Expr scores = cast(call.input(1, 3), DataType::float32);
   const Dim batch = scores.dim(0), classes = scores.dim(2);
   if (call.flag("score_activation")) scores = map(Scalar::sigmoid, scores);
-  const Expr is_background = map(Scalar::equal, iota(graph, classes), dim_scalar(graph, call.integer("background_class", -1)));
-  const Expr passes = map(Scalar::bit_and, scores >= call.real("score_threshold"), map(Scalar::logical_not, is_background));
+  const Expr is_background =
+      map(Scalar::equal, iota(graph, classes), dim_scalar(graph, call.integer("background_class", -1)));
+  const Expr passes =
+      map(Scalar::bit_and, scores >= call.real("score_threshold"), map(Scalar::logical_not, is_background));
   scores = flatten_at(select(passes, scores, scalar_like(scores, -HUGE_VAL)), 1);
   const auto [best, order] = sort(scores, min(scores.dim(1), most_candidates), true);
   const Expr labels = map(Scalar::mod, order, dim_scalar(graph, classes));

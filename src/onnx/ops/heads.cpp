@@ -40,7 +40,7 @@ Expr swap_heads(Expr x) { return transpose(x, {0, 2, 1, 3}); }
 Expr append_to_cache(const Call& call, Expr cache, Expr x, std::string_view name) {
   if (!cache) return x;
   cache = with_shape(call, cache, {x.dim(0), x.dim(2), cache.dim(2), x.dim(3)}, name);
-  return swap_heads(concat({cache, swap_heads(x)}, 2));
+  return swap_heads(ir::concat({cache, swap_heads(x)}, 2));
 }
 
 Expr additive_mask(Expr allowed, double blocked) {
@@ -66,7 +66,15 @@ Expr rotate(const Call& call, Expr x, Expr cosines, Expr sines, bool interleaved
                      cast(sines * first + cosines * second, x.element())};
   const Expr turned =
       interleaved ? reshape(stack(halves, 4), {x.dim(0), x.dim(1), x.dim(2), 2 * pairs}) : concat(halves, 3);
-  return 2 * pairs == x.dim(3) ? turned : concat({turned, slice_axis(x, 3, 2 * pairs, x.dim(3) - 2 * pairs)}, 3);
+  return 2 * pairs == x.dim(3) ? turned : ir::concat({turned, slice_axis(x, 3, 2 * pairs, x.dim(3) - 2 * pairs)}, 3);
+}
+
+double scale_or_default(const Call& call, double stated, Expr q) {
+  if (stated != 0) return stated;
+  // This defers the node until the size is known.
+  if (!q.dim(3).is_constant()) static_cast<void>(call.static_size(0, -1));
+  if (!q.dim(3).is_constant()) unsupported("the size of a head is known only at run time; set the attribute 'scale'");
+  return 1 / std::sqrt(static_cast<double>(q.dim(3).constant()));
 }
 
 Exprs attention_scores(const Call& call, AttentionOperands operands) {

@@ -31,6 +31,10 @@ struct AttentionOperands {
   std::optional<Dim> causal_offset;
 };
 
+/// `stated` unless it is 0, else one over the root of the queries' feature count, which follows from input 0's last
+/// size.
+double scale_or_default(const Call& call, double stated, Expr q);
+
 /// One Attention composite unless there is a softcap.
 Expr attend(const Call& call, AttentionOperands operands);
 /// The scores [batch, head, query, key] at each stage: scaled, capped, masked, and after the softmax.

@@ -33,8 +33,10 @@ Activation make_activation(std::string name, Parameters& alphas, Parameters& bet
   if (name == "elu") return [a = alphas.next(1)](Expr x) { return select(x < 0, map(Scalar::expm1, x) * a, x); };
   if (name == "thresholdedrelu") return [a = alphas.next(1)](Expr x) { return select(x > a, x, scalar_like(x, 0)); };
   if (name == "affine") return [a = alphas.next(1), b = betas.next(0)](Expr x) { return a * x + b; };
-  if (name == "scaledtanh") return [a = alphas.next(1), b = betas.next(1)](Expr x) { return a * map(Scalar::tanh, b * x); };
-  if (name == "hardsigmoid") return [a = alphas.next(0.2F), b = betas.next(0.5)](Expr x) { return clamp(a * x + b, 0, 1); };
+  if (name == "scaledtanh")
+    return [a = alphas.next(1), b = betas.next(1)](Expr x) { return a * map(Scalar::tanh, b * x); };
+  if (name == "hardsigmoid")
+    return [a = alphas.next(0.2F), b = betas.next(0.5)](Expr x) { return clamp(a * x + b, 0, 1); };
   invalid("'{}' is not an activation that a recurrent layer can have", name);
 }
 

@@ -216,7 +216,9 @@ Expr resize(Call& call) {
   const Ints axes = normalise_axes(call.ints("axes", axis_range(0, x.rank())), x.rank());
   const std::string policy = call.choice("keep_aspect_ratio_policy", {"stretch", "not_larger", "not_smaller"});
 
-  const auto is_given = [&](std::size_t index) { return call.has_input(index) && call.static_shape(index) != Shape{0}; };
+  const auto is_given = [&](std::size_t index) {
+    return call.has_input(index) && call.static_shape(index) != Shape{0};
+  };
   if (is_given(2) == is_given(3)) invalid("expected either scales or sizes");
   std::vector<ResizedAxis> resized = is_given(2) ? from_scales(x, axes, to_doubles(call.static_tensor(2)))
                                                  : from_sizes(x, axes, call.dims(3, false), policy);

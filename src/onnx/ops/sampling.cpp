@@ -51,8 +51,8 @@ Expr roi_align(Call& call) {
   const Expr x = channels_last(call.input(0, 4));
   const Expr images = call.input(2, 1);
   const bool takes_mean = call.choice("mode", {"avg", "max"}) == "avg";
-  const bool half_pixel = call.opset() >= 16 &&
-                          call.choice("coordinate_transformation_mode", {"half_pixel", "output_half_pixel"}) == "half_pixel";
+  const bool half_pixel = call.opset() >= 16 && call.choice("coordinate_transformation_mode",
+                                                            {"half_pixel", "output_half_pixel"}) == "half_pixel";
   const std::int64_t ratio = call.integer("sampling_ratio", 0);
   const std::array bins{positive_integer(call, "output_height", 1), positive_integer(call, "output_width", 1)};
   const Expr corners = widen(with_shape(call, call.input(1), {images.dim(0), 4}, "rois"));
@@ -130,19 +130,22 @@ Expr deform_conv(Call& call) {
   const Dim part_channels = divide_evenly(call, x.dim(1), parts, "the number of channels");
   Dims places;
   for (int axis = 0; axis < axes; ++axis) {
-    const Dim room = sizes[axis] + sliding.before[axis] + sliding.after[axis] - sliding.dilations[axis] * (kernel[axis] - 1);
+    const Dim room =
+        sizes[axis] + sliding.before[axis] + sliding.after[axis] - sliding.dilations[axis] * (kernel[axis] - 1);
     places.push_back(floor_div(room - 1, sliding.strides[axis]) + 1);
   }
 
   // Each group of channels is an image of its own. The points have the axes [image, tap…, place…].
   const Dims points = joined(joined({batch * parts}, to_dims(kernel)), places);
   const int rank = 1 + 2 * axes;
-  const Expr offsets = reshape(widen(with_shape(call, call.input(2), joined({batch, parts * taps * axes}, places), "offset")),
-                               {batch * parts * taps, axes, product(places)});
+  const Expr offsets =
+      reshape(widen(with_shape(call, call.input(2), joined({batch, parts * taps * axes}, places), "offset")),
+              {batch * parts * taps, axes, product(places)});
   Exprs coordinates;
   for (int axis = 0; axis < axes; ++axis) {
     const Expr tap = iota_along(graph, kernel[axis], 1 + axis, rank) * dim_scalar(graph, sliding.dilations[axis]);
-    const Expr start = iota_along(graph, places[axis], 1 + axes + axis, rank) * dim_scalar(graph, sliding.strides[axis]);
+    const Expr start =
+        iota_along(graph, places[axis], 1 + axes + axis, rank) * dim_scalar(graph, sliding.strides[axis]);
     const Expr regular = start + tap - dim_scalar(graph, sliding.before[axis]);
     coordinates.push_back(cast(regular, offsets.element()) + reshape(take(offsets, 1, axis), points));
   }

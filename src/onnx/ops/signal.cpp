@@ -62,7 +62,8 @@ Complex transform(Complex x, const Dim& length, const Dim& bins, double sign) {
   const auto flip = [](Expr part) { return move_axis(part, -1, -2); };
   x = x.each([&](Expr part) {
     const Dims none(batch.size(), 0);
-    return flip(reshape(pad(part, joined(none, {0}), joined(none, {length - samples})), joined(batch, {rows, columns})));
+    return flip(
+        reshape(pad(part, joined(none, {0}), joined(none, {length - samples})), joined(batch, {rows, columns})));
   });
   x = multiply(transform(x, rows, rows, sign), roots(x.real, columns, rows, length, sign), ir::operator*);
   return transform(x.each(flip), columns, columns, sign).each([&](Expr part) {
@@ -88,7 +89,9 @@ Expr dft(Call& call) {
   if (axis == input.rank() - 1) invalid("the last axis holds real and imaginary parts, and cannot be transformed");
   const bool inverse = call.flag("inverse");
   const bool onesided = call.flag("onesided");
-  const Dim length = call.has_input(1) ? size_input(call, 1) : inverse && onesided ? 2 * input.dim(axis) - 2 : input.dim(axis);
+  const Dim length = call.has_input(1)     ? size_input(call, 1)
+                     : inverse && onesided ? 2 * input.dim(axis) - 2
+                                           : input.dim(axis);
   call.require(less(0, length), "the length of the transform is {}; expected at least 1", {length});
 
   const Complex x = to_complex(call).each([&](Expr part) { return move_axis(part, axis, -1); });
@@ -107,7 +110,9 @@ Expr stft(Call& call) {
   ir::Graph& graph = call.graph();
   const Expr input = call.input(0, 3);
   const Dim step = size_input(call, 1);
-  const Dim length = call.has_input(2) ? call.input(2, 1).dim(0) : call.has_input(3) ? size_input(call, 3) : input.dim(1);
+  const Dim length = call.has_input(2)   ? call.input(2, 1).dim(0)
+                     : call.has_input(3) ? size_input(call, 3)
+                                         : input.dim(1);
   if (call.has_input(2) && call.has_input(3)) with_shape(call, call.input(2), {size_input(call, 3)}, "window");
   call.require(less(0, step) * less(0, length) * less_equal(length, input.dim(1)),
                "frames of length {} at steps of {} do not fit a signal of length {}", {length, step, input.dim(1)});

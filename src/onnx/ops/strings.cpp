@@ -67,9 +67,8 @@ Expr tf_idf_vectorizer(Call& call) {
   if (x.rank() != 1 && x.rank() != 2) invalid("the input has rank {}; expected 1 or 2", x.rank());
   const Ints numbers = call.ints("pool_int64s", {});
   const Tensor strings = to_tensor(call.texts("pool_strings"));
-  const Tensor pool = x.element() == DataType::string
-                          ? strings
-                          : make_integers(DataType::int64, {std::ssize(numbers)}, numbers);
+  const Tensor pool =
+      x.element() == DataType::string ? strings : make_integers(DataType::int64, {std::ssize(numbers)}, numbers);
   const Ints lengths = gram_lengths(call.ints("ngram_counts"), pool.size());
   const Ints columns = call.ints("ngram_indexes");
   if (columns.empty() || columns.size() != lengths.size() || std::ranges::min(columns) < 0) {
