@@ -1,0 +1,93 @@
+// The CPU as a device: its memory, its queue, and a kernel for each node.
+#include "backends/cpu/backend.h"
+
+#include <optional>
+
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/lower.h"
+#include "backends/cpu/machine.h"
+#include "backends/cpu/memory.h"
+#include "backends/cpu/tuner.h"
+#include "backends/cpu/weights.h"
+
+namespace propfan::cpu {
+namespace {
+
+using ir::Op;
+
+/// Work is done by the time that a launch returns.
+class CpuQueue final : public runtime::Queue {
+ public:
+  void begin(std::optional<Stream> /*stream*/) override { scope_.emplace(); }
+  void end() noexcept override { scope_.reset(); }
+
+ private:
+  std::optional<RunScope> scope_;
+};
+
+class CpuBackend final : public runtime::Backend {
+ public:
+  explicit CpuBackend(const runtime::BackendOptions& options)
+      : options_(options),
+        weights_(options.load.allocator),
+        resources_{choose_routines(),
+                   std::min(options.load.threads > 0 ? options.load.threads : usable_cpus(), max_threads), weights_} {}
+
+  [[nodiscard]] Device device() const override { return Device::cpu(); }
+  [[nodiscard]] ir::GraphPtr lower(const ir::Graph& graph) const override { return cpu::lower(resources_.simd, graph); }
+
+  std::vector<KernelPtr> compile(std::span<const ir::Node* const> nodes, SymbolValues typical) override {
+    Tuner tuner(resources_, options_, nodes, typical);
+    std::vector<KernelPtr> kernels;
+    kernels.reserve(nodes.size());
+    for (const ir::Node* node : nodes) {
+      kernels.push_back(compile_node(*node, typical, tuner));
+      if (options_.load.progress) options_.load.progress("tuning", kernels.size(), nodes.size());
+    }
+    return kernels;
+  }
+
+  std::shared_ptr<void> allocate(std::size_t bytes) override { return allocate_memory(bytes, options_.load.allocator); }
+  std::shared_ptr<void> upload(const Tensor& tensor) override {
+    return {std::make_shared<Tensor>(tensor), tensor.data()};
+  }
+  std::unique_ptr<runtime::Queue> make_queue() override { return std::make_unique<CpuQueue>(); }
+
+ private:
+  KernelPtr compile_node(const ir::Node& node, SymbolValues typical, Tuner& tuner) const {
+    if (node.op == Op::Fused) return make_region(resources_, node);
+    if (node.op == Op::Concat) return make_concat(resources_, node);
+    if (node.op == Op::Pad) return make_pad(resources_, node);
+    if (node.op == Op::Gather) return make_gather(resources_, node);
+    if (has_float_kernel(node)) {
+      if (node.op == Op::MatMul) return tuner.choose(node, matmul_tactics(resources_, node));
+      if (node.op == Op::Conv) return tuner.choose(node, conv_tactics(resources_, node, typical));
+      if (node.op == Op::Attention) return make_attention(resources_, node);
+      if (node.op == Op::Norm) return make_norm(resources_, node);
+      if (node.op == Op::Softmax) return make_softmax(resources_, node);
+      if (node.op == Op::Reduce) return make_reduce(resources_, node);
+      if (node.op == Op::Window) return make_window(resources_, node);
+    }
+    return make_kernel("evaluator", [&node](SymbolValues symbols) { return plan_evaluated(node, symbols); });
+  }
+
+  const runtime::BackendOptions& options_;
+  WeightCache weights_;
+  Resources resources_;
+};
+
+}  // namespace
+
+std::unique_ptr<runtime::Backend> make_backend(const runtime::BackendOptions& options) {
+  return std::make_unique<CpuBackend>(options);
+}
+
+DeviceInfo device_info() {
+  return {Device::cpu(),
+          processor_name(),
+          text("{}, {} threads", choose_routines().name, usable_cpus()),
+          memory_bytes(),
+          {}};
+}
+
+}  // namespace propfan::cpu

@@ -1,0 +1,34 @@
+// The ways to compute a convolution.
+#pragma once
+
+#include "backends/cpu/kernels.h"
+
+namespace propfan::cpu {
+
+/// The sizes of a Conv or a Window. The vectors have one entry for each spatial axis.
+struct Geometry {
+  /// Leading spatial axes of size 1 are added until there are `least_rank`.
+  Geometry(const ir::Node& node, SymbolValues symbols, std::size_t least_rank = 0);
+
+  Index batch;
+  Index input_channels;
+  Index output_channels;
+  Shape input;
+  Shape output;
+  Shape kernel;
+  Shape strides;
+  Shape dilations;
+  Shape before;
+  Shape after;
+};
+
+/// Has a group for each channel, and one or two spatial axes.
+bool is_depthwise(const ir::Node& node);
+KernelPtr make_depthwise(const Resources& resources, const ir::Node& node);
+
+/// Has constant 3x3 weights, one group, steps of 1, and enough channels for the transforms to pay.
+bool suits_winograd(const ir::Node& node);
+/// `size` is 2 or 4: the side of a tile of results.
+KernelPtr make_winograd(const Resources& resources, const ir::Node& node, Index size);
+
+}  // namespace propfan::cpu

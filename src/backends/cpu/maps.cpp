@@ -1,0 +1,83 @@
+// Plain loops over the formulas of ir/scalar_math.h, for what has no vector code.
+#include "backends/cpu/maps.h"
+
+#include <type_traits>
+
+#include "core/types.h"
+#include "ir/scalar_ops.h"
+
+namespace propfan::cpu {
+namespace {
+
+using ir::Scalar;
+using Boolean = std::uint8_t;
+
+// Which working types each domain of PROPFAN_SCALAR_OPS has.
+template <class T>
+struct Domains {
+  static constexpr bool floats = std::is_same_v<T, float>;
+  static constexpr bool integers = std::is_same_v<T, std::int64_t>;
+  static constexpr bool booleans = std::is_same_v<T, Boolean>;
+  static constexpr bool numbers = floats || integers;
+  static constexpr bool bits = integers || booleans;
+  static constexpr bool ordered = true;
+  static constexpr bool anything = true;
+};
+
+template <class T, class Result, int Operands, class Formula>
+void loop(const void* const* operands, void* result, Index count) {
+  const auto* a = static_cast<const T*>(operands[0]);
+  const auto* b = static_cast<const T*>(operands[Operands - 1]);
+  auto* y = static_cast<Result*>(result);
+  for (Index i = 0; i < count; ++i) {
+    if constexpr (Operands == 1) {
+      y[i] = static_cast<Result>(Formula{}(a[i]));
+    } else {
+      y[i] = static_cast<Result>(Formula{}(a[i], b[i]));
+    }
+  }
+}
+
+template <class T>
+void select_loop(const void* const* operands, void* result, Index count) {
+  const auto* conditions = static_cast<const Boolean*>(operands[0]);
+  const auto* a = static_cast<const T*>(operands[1]);
+  const auto* b = static_cast<const T*>(operands[2]);
+  for (Index i = 0; i < count; ++i) static_cast<T*>(result)[i] = conditions[i] != 0 ? a[i] : b[i];
+}
+
+template <class T>
+MapFunction find_loop(Scalar op) {
+#define PROPFAN_OFFER_LOOP(name, operands, domain, boolean)                                    \
+  if constexpr (Domains<T>::domain) {                                                          \
+    const auto formula = [](auto... x) { return scalar::name(x...); };                         \
+    using Result = std::conditional_t<boolean, Boolean, T>;                                    \
+    if (op == Scalar::name) return loop<T, Result, operands, std::decay_t<decltype(formula)>>; \
+  }
+  PROPFAN_SCALAR_OPS(PROPFAN_OFFER_LOOP)
+#undef PROPFAN_OFFER_LOOP
+  return op == Scalar::select ? select_loop<T> : nullptr;
+}
+
+}  // namespace
+
+DataType working_type(DataType type) {
+  if (type == DataType::float32 || type == DataType::boolean) return type;
+  if (is_half(type)) return DataType::float32;
+  return is_integer(type) && type != DataType::uint64 ? DataType::int64 : DataType::undefined;
+}
+
+MapFunction find_map(const Routines& simd, Scalar op, DataType type) {
+  if (type == DataType::int64) return find_loop<std::int64_t>(op);
+  if (type == DataType::boolean) return find_loop<Boolean>(op);
+  if (type != DataType::float32) return nullptr;
+  const MapFunction vectorised = simd.find_map(op);
+  return vectorised != nullptr ? vectorised : find_loop<float>(op);
+}
+
+bool can_map(const Routines& simd, const ir::Node& node) {
+  if (node.scalar == Scalar::cast || node.scalar == Scalar::check_index) return true;
+  return find_map(simd, node.scalar, working_type(node.inputs.back().element())) != nullptr;
+}
+
+}  // namespace propfan::cpu

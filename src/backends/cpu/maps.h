@@ -1,0 +1,18 @@
+// The loop for each element-wise operation and type.
+#pragma once
+
+#include "backends/cpu/simd/routines.h"
+#include "ir/graph.h"
+
+namespace propfan::cpu {
+
+/// The type in which a region computes on values of `type`: float32, int64 or boolean; undefined for rare types.
+DataType working_type(DataType type);
+
+/// For operands of a working type; null if there is none. Not for casts and check_index.
+MapFunction find_map(const Routines& simd, ir::Scalar op, DataType type);
+
+/// Whether a region can compute this Map.
+bool can_map(const Routines& simd, const ir::Node& node);
+
+}  // namespace propfan::cpu

@@ -1,0 +1,63 @@
+// A batch of matrix products, cut into blocks that fit the caches and tasks for the threads. MatMul and Conv are both
+// this: they differ in where the rows of the left operand lie.
+#pragma once
+
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/strided.h"
+#include "backends/cpu/weights.h"
+
+namespace propfan::cpu {
+
+/// The right operands, as they lie before packing.
+struct RightOperand {
+  Axes batch;
+  Axis depth;
+  Axis columns;
+};
+
+/// Batch after batch, and in each panel after panel.
+Packed pack_right(const Resources& resources, const float* data, const RightOperand& right);
+
+struct ProductLayout {
+  Axes left_batch;
+  Axes left_rows;
+  std::vector<Run> left_runs;  // their lengths add up to the depth
+  RightOperand right;
+  Index result_batch_stride = 0;
+  Index result_row_stride = 0;
+  Index bias_batch_stride = 0;
+};
+
+class Product {
+ public:
+  /// With no `packed` operand, each task packs the part that it needs.
+  Product(const Resources& resources, ProductLayout layout, const float* packed);
+
+  [[nodiscard]] Index workspace_floats() const { return packed_ != nullptr ? 0 : threads_ * panel_floats_; }
+  void run(const float* left, const float* right, const Destination& to, float* workspace) const;
+
+ private:
+  /// A range of the depth that is summed in one visit to a tile.
+  struct Block {
+    Index first = 0;
+    Index depth = 0;
+    std::vector<Run> runs;
+  };
+
+  void cut_depth();
+  void cut_rows();
+  void run_task(Index task, const float* left, const float* right, const Destination& to, float* scratch) const;
+
+  const Routines& simd_;
+  ProductLayout layout_;
+  const float* packed_;
+  std::vector<Block> blocks_;
+  Index batches_;
+  Index rows_;
+  Index panels_;
+  Index row_blocks_ = 1;
+  Index panel_floats_ = 0;
+  int threads_;
+};
+
+}  // namespace propfan::cpu

@@ -1,0 +1,146 @@
+// Reduce and Window: sums, means, minima and maxima.
+#include <cstring>
+#include <limits>
+
+#include "backends/cpu/conv.h"
+
+namespace propfan::cpu {
+namespace {
+
+Reduction reduction_of(const ir::Node& node) {
+  const std::string& op = node.attributes.text("op");
+  return op == "max" ? Reduction::max : op == "min" ? Reduction::min : Reduction::add;
+}
+
+bool is_mean(const ir::Node& node) { return node.attributes.text("op") == "mean"; }
+
+/// Combines any number of rows in a tree, so that the rounding error of a sum hardly grows with their number.
+class RowTree {
+ public:
+  static constexpr Index most_columns = 256;
+
+  RowTree(const Routines& simd, Reduction op, Index columns) : simd_(simd), op_(op), columns_(columns) {}
+
+  void run(const float* first, Index count, Index stride, float factor, float* result) const {
+    if (count <= leaf_rows) {
+      std::array<const float*, leaf_rows> rows;
+      for (Index row = 0; row < count; ++row) rows[row] = first + row * stride;
+      return simd_.reduce_rows(op_, std::span(rows).first(count), columns_, factor, result);
+    }
+    alignas(64) std::array<float, most_columns> second;
+    const Index half = round_up(count / 2, leaf_rows);
+    run(first, half, stride, 1, result);
+    run(first + half * stride, count - half, stride, 1, second.data());
+    simd_.reduce_rows(op_, std::array<const float*, 2>{result, second.data()}, columns_, factor, result);
+  }
+
+ private:
+  static constexpr Index leaf_rows = 32;
+  const Routines& simd_;
+  Reduction op_;
+  Index columns_;
+};
+
+LaunchPtr plan_reduce(const Resources& resources, const ir::Node& node, SymbolValues symbols) {
+  const Routines& simd = resources.simd;
+  const Shape shape = shape_of(node.input(0), symbols);
+  const ir::Ints& axes = node.attributes.ints("axes");
+  const Index outer = count_of(shape, 0, axes.front());
+  const Index length = count_of(shape, axes.front(), axes.back() + 1);
+  const Index inner = count_of(shape, axes.back() + 1, shape.size());
+  if (length == 0) return plan_evaluated(node, symbols);
+  const Reduction op = reduction_of(node);
+  const double divisor = is_mean(node) ? static_cast<double>(length) : 1;
+
+  const Index width =
+      std::min(RowTree::most_columns, round_up(divide_up(outer * inner, resources.threads), line_floats));
+  const Index bands = divide_up(inner, width);
+  const Split split(resources, outer * bands, 10 + 0.1 * static_cast<double>(length * std::min(width, inner)));
+  return make_launch([=, &simd](const Arguments& arguments) {
+    const float* x = floats(arguments, 0);
+    float* y = result_floats(arguments);
+    split.run([&](Index begin, Index end, int /*slot*/) {
+      for (Index item = begin; item < end; ++item) {
+        if (inner == 1) {
+          y[item] = static_cast<float>(simd.reduce_row(op, x + item * length, length) / divisor);
+          continue;
+        }
+        const Index column = item % bands * width;
+        RowTree(simd, op, std::min(width, inner - column))
+            .run(x + item / bands * length * inner + column, length, inner, static_cast<float>(1 / divisor),
+                 y + item / bands * inner + column);
+      }
+    });
+  });
+}
+
+/// The taps of a window that fall inside the input, along one axis.
+struct Taps {
+  Index first;  // a position in the input
+  Index count;
+};
+
+Taps taps_inside(const Geometry& geometry, std::size_t axis, Index position) {
+  const Index dilation = geometry.dilations[axis];
+  const Index start = position * geometry.strides[axis] - geometry.before[axis];
+  const Index first = start >= 0 ? 0 : divide_up(-start, dilation);
+  const Index room = geometry.input[axis] - start;
+  const Index end = room >= geometry.kernel[axis] * dilation ? geometry.kernel[axis] : divide_up(room, dilation);
+  return {start + first * dilation, end - first};
+}
+
+LaunchPtr plan_window(const Resources& resources, const ir::Node& node, SymbolValues symbols) {
+  const Geometry geometry(node, symbols, 3);
+  if (geometry.input.size() > 3) return plan_evaluated(node, symbols);
+  for (std::size_t axis = 0; axis < 3; ++axis) {
+    for (Index position = 0; position < geometry.output[axis]; ++position) {
+      if (taps_inside(geometry, axis, position).count <= 0) return plan_evaluated(node, symbols);
+    }
+  }
+  const Reduction op = reduction_of(node);
+  const bool mean = is_mean(node);
+  const Index channels = geometry.input_channels;
+  const Index taps = element_count(geometry.kernel);
+  const Index slot_pointers = round_up(std::min(taps, element_count(geometry.input)), 16);
+  const Split split(resources, geometry.batch * geometry.output[0] * geometry.output[1],
+                    static_cast<double>(geometry.output[2] * taps) * (1 + 0.03 * static_cast<double>(channels)));
+
+  const auto run_row = [=, &simd = resources.simd](Index row, const float* x, float* y, const float** pixels) {
+    const Shape& input = geometry.input;
+    const Taps deep = taps_inside(geometry, 0, row / geometry.output[1] % geometry.output[0]);
+    const Taps down = taps_inside(geometry, 1, row % geometry.output[1]);
+    const Index image = row / geometry.output[1] / geometry.output[0];
+    for (Index column = 0; column < geometry.output[2]; ++column) {
+      const Taps across = taps_inside(geometry, 2, column);
+      std::size_t count = 0;
+      for (Index i = 0; i < deep.count; ++i) {
+        const Index plane = image * input[0] + deep.first + i * geometry.dilations[0];
+        for (Index j = 0; j < down.count; ++j) {
+          const Index first = (plane * input[1] + down.first + j * geometry.dilations[1]) * input[2] + across.first;
+          for (Index k = 0; k < across.count; ++k) pixels[count++] = x + (first + k * geometry.dilations[2]) * channels;
+        }
+      }
+      simd.reduce_rows(op, {pixels, count}, channels, mean ? 1 / static_cast<float>(count) : 1,
+                       y + (row * geometry.output[2] + column) * channels);
+    }
+  };
+  const auto run = [=](const Arguments& arguments) {
+    split.run([&](Index begin, Index end, int slot) {
+      const float** pixels = static_cast<const float**>(arguments.workspace) + slot * slot_pointers;
+      for (Index row = begin; row < end; ++row) run_row(row, floats(arguments, 0), result_floats(arguments), pixels);
+    });
+  };
+  return make_launch(run, split.threads() * slot_pointers * Index{sizeof(float*)});
+}
+
+}  // namespace
+
+KernelPtr make_reduce(const Resources& resources, const ir::Node& node) {
+  return make_kernel("vectors", [&](SymbolValues symbols) { return plan_reduce(resources, node, symbols); });
+}
+
+KernelPtr make_window(const Resources& resources, const ir::Node& node) {
+  return make_kernel("vectors", [&](SymbolValues symbols) { return plan_window(resources, node, symbols); });
+}
+
+}  // namespace propfan::cpu

@@ -1,0 +1,98 @@
+// Runs a fused region: all its steps on one block of elements, then on the next, so that only the result is written.
+#include "backends/cpu/region.h"
+
+#include "core/types.h"
+
+namespace propfan::cpu {
+namespace {
+
+/// The addresses that one task works on.
+struct Memory {
+  const Arguments& arguments;
+  std::byte* scratch;
+
+  /// Of element `first`, which in the scratch memory is the start of the block.
+  [[nodiscard]] std::byte* at(const Place& place, Index first) const {
+    if (place.base == Place::Base::scratch) return scratch + place.offset;
+    const void* base = place.base == Place::Base::input       ? arguments.inputs[place.input]
+                       : place.base == Place::Base::output    ? arguments.outputs[0]
+                       : place.base == Place::Base::workspace ? arguments.workspace
+                                                              : nullptr;
+    const Index skipped = first == 0 ? 0 : first * static_cast<Index>(size_of(place.type));
+    return reinterpret_cast<std::byte*>(reinterpret_cast<std::intptr_t>(base) + place.offset + skipped);
+  }
+};
+
+class RegionLaunch final : public runtime::Launch {
+ public:
+  RegionLaunch(const Resources& resources, const ir::Node& node, SymbolValues symbols)
+      : resources_(resources), node_(node), program_(translate_region(resources.simd, *node.graphs[0], symbols)) {}
+
+  [[nodiscard]] std::size_t workspace_bytes() const override {
+    Index scratch = 0;
+    for (const Pass& pass : program_.passes) scratch = std::max(scratch, split(pass).threads() * pass.scratch_bytes);
+    return program_.workspace_bytes + scratch;
+  }
+
+  void run(runtime::Queue& /*queue*/, const Arguments& arguments) const override {
+    for (const Pass& pass : program_.passes) {
+      if (const Step& last = pass.steps.back(); last.kind == Step::Kind::load && pass.steps.size() == 1) {
+        const Memory memory{arguments, nullptr};
+        copy_all(resources_, memory.at(last.operands[0], 0), last.axes, static_cast<Index>(size_of(last.result.type)),
+                 memory.at(last.result, 0));
+        continue;
+      }
+      std::byte* scratch = static_cast<std::byte*>(arguments.workspace) + program_.workspace_bytes;
+      split(pass).run([&](Index begin, Index end, int slot) {
+        const Memory memory{arguments, scratch + slot * pass.scratch_bytes};
+        for (const Step& step : pass.setup) run_step(step, memory, 0, std::min(block_elements, pass.count));
+        for (Index first = begin * block_elements; first < end * block_elements; first += block_elements) {
+          for (const Step& step : pass.steps)
+            run_step(step, memory, first, std::min(block_elements, pass.count - first));
+        }
+      });
+    }
+  }
+
+ private:
+  [[nodiscard]] Split split(const Pass& pass) const {
+    return {resources_, divide_up(pass.count, block_elements), 30 * static_cast<double>(pass.steps.size() + 1)};
+  }
+
+  void run_step(const Step& step, const Memory& memory, Index first, Index count) const {
+    std::byte* result = memory.at(step.result, first);
+    const Place& source = step.operands[0];
+    if (step.kind == Step::Kind::load) {
+      return copy_stretch(memory.at(source, 0), step.axes, static_cast<Index>(size_of(source.type)), first, count,
+                          result);
+    }
+    std::array<const void*, 3> operands{};
+    for (std::size_t i = 0; i < operands.size() && step.operands[i].type != DataType::undefined; ++i) {
+      operands[i] = memory.at(step.operands[i], first);
+    }
+    if (step.kind == Step::Kind::map) return step.function(operands.data(), result, count);
+    if (step.kind == Step::Kind::convert) {
+      return convert(operands[0], source.type, result, step.result.type, count, step.saturate);
+    }
+    for (Index i = 0; i < count; ++i) {
+      const Index index = static_cast<const Index*>(operands[0])[i];
+      const Index size = static_cast<const Index*>(operands[1])[i];
+      if (index < -size || index >= size) fail_index(node_, index, size);
+      reinterpret_cast<Index*>(result)[i] = index < 0 ? index + size : index;
+    }
+  }
+
+  const Resources& resources_;
+  const ir::Node& node_;
+  RegionProgram program_;
+};
+
+}  // namespace
+
+KernelPtr make_region(const Resources& resources, const ir::Node& node) {
+  return make_kernel("blocks", [&](SymbolValues symbols) -> LaunchPtr {
+    return std::make_unique<RegionLaunch>(resources, node, symbols);
+  });
+}
+
+}  // namespace propfan::cpu

@@ -1,0 +1,47 @@
+// A fused region at fixed sizes, as a small program.
+#pragma once
+
+#include "backends/cpu/strided.h"
+
+namespace propfan::cpu {
+
+/// The elements that each step of a pass handles at a time. A handful of such blocks fit the first cache level.
+constexpr Index block_elements = 512;
+
+/// Where the elements of a value are.
+struct Place {
+  enum class Base : std::uint8_t { constant, input, output, workspace, scratch };
+  Base base = Base::constant;
+  std::size_t input = 0;
+  Index offset = 0;  // in bytes; the address of a constant
+  DataType type = DataType::undefined;
+};
+
+struct Step {
+  enum class Kind : std::uint8_t { load, map, convert, check_index };
+  Kind kind = Kind::load;
+  std::array<Place, 3> operands = {};
+  Place result = {};
+  MapFunction function = nullptr;  // of a map
+  Axes axes = {};                  // of a load
+  bool saturate = true;            // of a convert
+};
+
+/// One sweep over `count` elements. Values in `scratch` hold the current block; all others hold every element.
+struct Pass {
+  Index count = 0;
+  std::vector<Step> setup;  // loads of one number: once for each task
+  std::vector<Step> steps;  // once for each block
+  Index scratch_bytes = 0;
+};
+
+/// Most regions are one pass. A computed value that is then rearranged gets an earlier one, into the workspace.
+struct RegionProgram {
+  std::vector<Pass> passes;
+  Index workspace_bytes = 0;
+};
+
+/// The body has only Input, Constant, Reshape, Transpose, Broadcast, Slice, and Maps that `can_map`.
+RegionProgram translate_region(const Routines& simd, const ir::Graph& body, SymbolValues symbols);
+
+}  // namespace propfan::cpu

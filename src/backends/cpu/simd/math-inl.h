@@ -1,0 +1,134 @@
+// Functions of vectors of floats. The polynomials are minimax fits, good to about 2e-7; NaN always gives NaN.
+// Highway includes this file once for each instruction set.
+#if defined(PROPFAN_CPU_MATH_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef PROPFAN_CPU_MATH_INL_H
+#undef PROPFAN_CPU_MATH_INL_H
+#else
+#define PROPFAN_CPU_MATH_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include "backends/cpu/simd/routines.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace propfan::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using Floats = hn::ScalableTag<float>;
+using Vector = hn::Vec<Floats>;
+constexpr Floats floats;
+constexpr Index lanes = hn::MaxLanes(floats);
+
+HWY_INLINE Vector splat(float number) { return hn::Set(floats, number); }
+HWY_INLINE Vector load(const float* from) { return hn::LoadU(floats, from); }
+HWY_INLINE void store(Vector x, float* to) { hn::StoreU(x, floats, to); }
+
+/// The first `count` lanes; the others are 0.
+HWY_INLINE Vector load(const float* from, Index count) {
+  return count == lanes ? load(from) : hn::LoadN(floats, from, static_cast<std::size_t>(count));
+}
+HWY_INLINE void store(Vector x, float* to, Index count) {
+  count == lanes ? store(x, to) : hn::StoreN(x, floats, to, static_cast<std::size_t>(count));
+}
+
+/// Calls `body(start, count)` for each vector of `size` numbers; only the last can be short.
+template <class Body>
+HWY_INLINE void for_each_vector(Index size, const Body& body) {
+  Index start = 0;
+  for (; start + lanes <= size; start += lanes) body(start, lanes);
+  if (start < size) body(start, size - start);
+}
+
+// x86 returns the second operand if either is NaN.
+HWY_INLINE Vector at_least(Vector x, float low) {
+  return HWY_ARCH_X86 ? hn::Max(splat(low), x) : hn::IfThenElse(hn::Lt(x, splat(low)), splat(low), x);
+}
+HWY_INLINE Vector at_most(Vector x, float high) {
+  return HWY_ARCH_X86 ? hn::Min(splat(high), x) : hn::IfThenElse(hn::Gt(x, splat(high)), splat(high), x);
+}
+
+HWY_INLINE Vector min(Vector a, Vector b) { return hn::IfThenElse(hn::Or(hn::Lt(a, b), hn::IsNaN(a)), a, b); }
+HWY_INLINE Vector max(Vector a, Vector b) { return hn::IfThenElse(hn::Or(hn::Gt(a, b), hn::IsNaN(a)), a, b); }
+
+/// Coefficients from the highest power down.
+template <class... Rest>
+HWY_INLINE Vector polynomial(Vector x, float first, Rest... rest) {
+  Vector sum = splat(first);
+  ((sum = hn::MulAdd(sum, x, splat(rest))), ...);
+  return sum;
+}
+
+/// Adding this to a small number leaves it, rounded, in the low bits.
+constexpr float rounder = 12582912.0F;
+
+/// 2^(n - 127), where `rounded` is n + rounder and n is in [0, 254]; 0 for n = 0.
+HWY_INLINE Vector with_exponent(Vector rounded) {
+  return hn::BitCast(floats, hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<Floats>(), rounded)));
+}
+
+/// Results below 2e-38 are 0.
+HWY_INLINE Vector exp(Vector x) {
+  x = at_most(at_least(x, -87.5F), 88.8F);
+  // The power of two is halved and the polynomial doubled, which reaches the largest floats.
+  const Vector rounded = hn::MulAdd(x, splat(1.44269504F), splat(rounder + 126));
+  const Vector whole = hn::Sub(rounded, splat(rounder + 126));
+  const Vector rest = hn::MulAdd(whole, splat(2.12194440e-4F), hn::MulAdd(whole, splat(-0.693359375F), x));
+  return hn::Mul(with_exponent(rounded), polynomial(rest, 2 * 0.00138436537F, 2 * 0.0083741555F, 2 * 0.0416680016F,
+                                                    2 * 0.166664317F, 2 * 0.49999994F, 2.0F, 2.0F));
+}
+
+/// The probability that a standard normal number exceeds x, for x in [0, 11.25].
+HWY_INLINE Vector normal_tail(Vector x) {
+  const Vector power = polynomial(x, 2.84442685e-05F, -0.000714564172F, 0.0078711668F, -0.0530652627F, -0.459029496F,
+                                  -1.15112305F, -1.0F);
+  const Vector rounded = hn::Add(power, splat(rounder + 127));
+  const Vector rest = hn::Sub(power, hn::Sub(rounded, splat(rounder + 127)));
+  return hn::Mul(with_exponent(rounded),
+                 polynomial(rest, 0.00132647273F, 0.00967151299F, 0.0555073358F, 0.240222424F, 0.693147004F, 1.0F));
+}
+
+HWY_INLINE Vector erf(Vector x) {
+  const Vector size = hn::Abs(x);
+  const Vector small =
+      hn::Mul(x, polynomial(hn::Mul(x, x), 0.00416707667F, -0.026369581F, 0.112740658F, -0.376119673F, 1.12837911F));
+  const Vector tail = normal_tail(at_most(hn::Mul(size, splat(1.41421356F)), 11.25F));
+  return hn::IfThenElse(hn::Gt(size, splat(0.75F)), hn::CopySignToAbs(hn::MulAdd(tail, splat(-2), splat(1)), x), small);
+}
+
+HWY_INLINE Vector tanh(Vector x) {
+  const Vector size = hn::Abs(x);
+  const Vector square = hn::Mul(x, x);
+  const Vector small =
+      hn::Mul(x, polynomial(square, -0.00590586802F, 0.020805385F, -0.0537866838F, 0.133319587F, -0.333332986F, 1.0F));
+  const Vector large = hn::Sub(splat(1), hn::Div(splat(2), hn::Add(exp(hn::Add(size, size)), splat(1))));
+  return hn::IfThenElse(hn::Gt(size, splat(0.6F)), hn::CopySignToAbs(large, x), small);
+}
+
+/// x * sigmoid(gate)
+HWY_INLINE Vector gated(Vector x, Vector gate) { return hn::Div(x, hn::Add(splat(1), exp(hn::Neg(gate)))); }
+
+HWY_INLINE Vector relu(Vector x) { return at_least(x, 0); }
+HWY_INLINE Vector relu6(Vector x) { return at_most(relu(x), 6); }
+HWY_INLINE Vector sigmoid(Vector x) { return gated(splat(1), x); }
+HWY_INLINE Vector silu(Vector x) { return gated(x, x); }
+HWY_INLINE Vector hard_swish(Vector x) { return hn::Mul(hn::Mul(x, relu6(hn::Add(x, splat(3)))), splat(1.0F / 6)); }
+
+HWY_INLINE Vector gelu(Vector x) {
+  const Vector size = at_most(hn::Abs(x), 11.25F);
+  return hn::NegMulAdd(size, normal_tail(size), relu(x));
+}
+
+HWY_INLINE Vector gelu_tanh(Vector x) {
+  return gated(x, hn::Mul(x, polynomial(hn::Mul(x, x), 1.59576912F * 0.044715F, 1.59576912F)));
+}
+
+HWY_INLINE Vector clamped(Vector x, Activation::Clamp clamp) {
+  return clamp == Activation::Clamp::none ? x : clamp == Activation::Clamp::relu ? relu(x) : relu6(x);
+}
+
+}  // namespace propfan::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,142 @@
+// The vectorised inner loops. They are compiled once for each instruction set, run on one thread, and know nothing of
+// graphs. Sizes and strides count floats.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+
+#include "propfan/data_type.h"
+
+namespace propfan::ir {
+enum class Scalar : std::uint8_t;
+}
+
+namespace propfan::cpu {
+
+using Index = std::int64_t;
+
+constexpr Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return divide_up(a, b) * b; }
+
+enum class InstructionSet : std::uint8_t { baseline, avx2, avx512 };
+
+/// Computes `count` results from as many elements of each operand.
+using MapFunction = void (*)(const void* const* operands, void* result, Index count);
+/// Changes `rows` rows of `columns` numbers in place.
+using ActivationFunction = void (*)(float* data, Index rows, Index columns, Index stride);
+
+/// The usual two are applied in registers, the others to each tile while it is in the cache.
+struct Activation {
+  enum class Clamp : std::uint8_t { none, relu, relu6 };
+  Clamp clamp = Clamp::none;
+  ActivationFunction function = nullptr;
+};
+
+/// Where a result goes and what happens to it on the way: activation(sum + bias + residual).
+struct Destination {
+  float* data = nullptr;
+  const float* bias = nullptr;      // by column, or null
+  const float* residual = nullptr;  // laid out as `data`, or null
+  Activation activation = {};
+
+  /// The same, starting `row_offset` floats and `column` columns further on.
+  [[nodiscard]] Destination at(Index row_offset, Index column) const {
+    return {data + row_offset + column, bias != nullptr ? bias + column : nullptr,
+            residual != nullptr ? residual + row_offset + column : nullptr, activation};
+  }
+};
+
+/// The rows that the matrix kernel holds in registers at once.
+constexpr Index tile_rows = 6;
+
+/// A stretch of a row of the left operand. A matrix's row is one; a convolution's has one for each row of its window.
+struct Run {
+  Index offset = 0;
+  Index length = 0;
+};
+
+/// Some rows of the left operand times one packed panel of the right.
+struct PanelProduct {
+  std::span<const float* const> rows;
+  std::span<const Run> runs;
+  const float* panel = nullptr;  // for each element of the runs: `columns` numbers, padded to whole vectors
+  Index columns = 0;             // at most Routines::panel_width
+  Destination to;
+  Index stride = 0;                      // between the rows of `to`
+  bool resumes = false;                  // `to` holds the sum so far, bias included
+  bool finishes = true;                  // residual and activation are due
+  std::span<const float> upcoming = {};  // fetched into the cache meanwhile
+};
+
+/// One tile of a Winograd convolution whose windows are 3x3.
+struct WinogradRoutines {
+  /// `pixels` has the tile's inputs, row by row. Its transformed numbers go `stride` apart.
+  void (*transform_input)(const float* const* pixels, Index channels, float* to, Index stride);
+  /// Writes the top left `height` x `width` pixels of the tile.
+  void (*transform_output)(const float* from, Index stride, Index channels, const Destination& to, Index height,
+                           Index width, Index row_stride, Index pixel_stride);
+  /// From 9 runs of `count` weights to one run for each place in a tile, `stride` apart; `count` is whole vectors.
+  void (*transform_weights)(const float* from, Index count, float* to, Index stride);
+};
+
+/// One row of the result of a depthwise convolution.
+struct DepthwiseRow {
+  const float* input = nullptr;    // the first row of the window that is not padding
+  const float* weights = nullptr;  // [rows, taps, channels], starting at that row
+  Index rows = 0;
+  Index row_stride = 0;
+  Index taps = 0;
+  Index stride = 1;
+  Index dilation = 1;
+  Index before = 0;
+  Index input_width = 0;
+  Index output_width = 0;
+  Index channels = 0;
+  Destination to;
+};
+
+enum class Reduction : std::uint8_t { add, min, max };
+
+struct Routines {
+  const char* name;
+  Index lanes;        // floats in a vector
+  Index panel_width;  // columns in a full panel
+
+  // multiply.cpp
+  void (*multiply)(const PanelProduct& product);
+  /// Packs `depth` x `columns` numbers as PanelProduct::panel.
+  void (*pack_panel)(const float* from, Index depth_stride, Index column_stride, Index depth, Index columns, float* to);
+  /// to[column * to_stride + row] = from[row * from_stride + column]. It moves any 32-bit numbers unchanged.
+  void (*transpose)(const float* from, Index from_stride, float* to, Index to_stride, Index rows, Index columns);
+
+  // convolve.cpp
+  std::array<WinogradRoutines, 2> winograd;  // for tiles of 2x2 and 4x4 results; they need at least `lanes` channels
+  void (*depthwise)(const DepthwiseRow& row);
+
+  // vectors.cpp. The first four give null for what they have no vector code for.
+  MapFunction (*find_map)(ir::Scalar op);
+  ActivationFunction (*find_activation)(ir::Scalar op);
+  MapFunction (*find_widening)(DataType from);
+  MapFunction (*find_narrowing)(DataType to);
+  void (*scale)(float* data, Index count, float factor);
+  /// `scale` and `bias` may be null.
+  void (*normalise)(const float* x, const float* scale, const float* bias, float* y, Index count, float epsilon,
+                    bool centre);
+  void (*softmax)(const float* x, float* y, Index count, bool log);
+  /// Turns scores into exp(score * scale + mask - largest) and returns their sum, which is 0 if all are -inf. The row
+  /// has room for whole vectors; the mask may be null.
+  float (*weigh_scores)(float* scores, const float* mask, Index count, float scale);
+  double (*reduce_row)(Reduction op, const float* x, Index count);
+  /// Combines at least one row, element by element, and multiplies by `factor`. `y` may be one of the rows.
+  void (*reduce_rows)(Reduction op, std::span<const float* const> rows, Index columns, float factor, float* y);
+};
+
+/// For the best instruction set that this processor has and $PROPFAN_CPU_ISA allows.
+const Routines& choose_routines();
+
+void add_multiply_routines(InstructionSet set, Routines& routines);
+void add_convolve_routines(InstructionSet set, Routines& routines);
+void add_vector_routines(InstructionSet set, Routines& routines);
+
+}  // namespace propfan::cpu

@@ -1,0 +1,26 @@
+// Limits Highway to AVX-512, AVX2 and the baseline. Include it before any of Highway's headers.
+#pragma once
+
+#define HWY_DISABLED_TARGETS \
+  (HWY_AVX10_2 | HWY_AVX3_SPR | HWY_AVX3_ZEN4 | HWY_AVX3_DL | HWY_SSE4 | HWY_SSSE3 | HWY_ALL_SVE | HWY_NEON_BF16)
+
+#include "backends/cpu/simd/routines.h"
+
+namespace propfan::cpu {
+
+using AddRoutines = void (*)(Routines&);
+
+/// A set that was not compiled is null.
+inline AddRoutines choose_compiled(InstructionSet set, AddRoutines baseline, AddRoutines avx2, AddRoutines avx512) {
+  if (set == InstructionSet::avx512 && avx512 != nullptr) return avx512;
+  return set != InstructionSet::baseline && avx2 != nullptr ? avx2 : baseline;
+}
+
+}  // namespace propfan::cpu
+
+/// The version of a function for an instruction set.
+#define PROPFAN_FOR_SET(set, function) \
+  choose_compiled(set, &HWY_STATIC_DISPATCH(function), HWY_CHOOSE_AVX2(function), HWY_CHOOSE_AVX3(function))
+
+/// Arrays of vectors stay in registers only if every loop over them is unrolled.
+#define PROPFAN_UNROLLED _Pragma("GCC unroll 32")

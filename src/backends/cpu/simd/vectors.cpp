@@ -1,0 +1,308 @@
+// Loops over runs of floats: element-wise operations, conversions, normalisation, softmax and reductions.
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "backends/cpu/simd/targets.h"
+#include "ir/scalar_ops.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/simd/vectors.cpp"
+#include <hwy/foreach_target.h>
+
+#include "backends/cpu/simd/math-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace propfan::cpu::HWY_NAMESPACE {
+namespace {
+
+using ir::Scalar;
+using Unary = Vector (*)(Vector);
+using Binary = Vector (*)(Vector, Vector);
+
+constexpr float infinity = std::numeric_limits<float>::infinity();
+constexpr hn::Rebind<std::uint8_t, Floats> bytes;
+constexpr hn::RebindToSigned<Floats> integers;
+
+HWY_INLINE Vector neg(Vector x) { return hn::Neg(x); }
+HWY_INLINE Vector abs(Vector x) { return hn::Abs(x); }
+HWY_INLINE Vector floor(Vector x) { return hn::Floor(x); }
+HWY_INLINE Vector ceil(Vector x) { return hn::Ceil(x); }
+HWY_INLINE Vector round(Vector x) { return hn::Round(x); }
+HWY_INLINE Vector sqrt(Vector x) { return hn::Sqrt(x); }
+HWY_INLINE Vector rsqrt(Vector x) { return hn::Div(splat(1), hn::Sqrt(x)); }
+HWY_INLINE Vector add(Vector a, Vector b) { return hn::Add(a, b); }
+HWY_INLINE Vector sub(Vector a, Vector b) { return hn::Sub(a, b); }
+HWY_INLINE Vector mul(Vector a, Vector b) { return hn::Mul(a, b); }
+HWY_INLINE Vector div(Vector a, Vector b) { return hn::Div(a, b); }
+
+template <class T = float>
+HWY_INLINE const T* operand(const void* const* operands, int index) {
+  return static_cast<const T*>(operands[index]);
+}
+
+template <Unary Function>
+void map_unary(const void* const* operands, void* result, Index size) {
+  const float* x = operand(operands, 0);
+  auto* y = static_cast<float*>(result);
+  for_each_vector(size, [=](Index at, Index count) HWY_ATTR { store(Function(load(x + at, count)), y + at, count); });
+}
+
+template <Binary Function>
+void map_binary(const void* const* operands, void* result, Index size) {
+  const float* a = operand(operands, 0);
+  const float* b = operand(operands, 1);
+  auto* y = static_cast<float*>(result);
+  for_each_vector(size, [=](Index at, Index count)
+                            HWY_ATTR { store(Function(load(a + at, count), load(b + at, count)), y + at, count); });
+}
+
+template <Scalar Op>
+void map_compare(const void* const* operands, void* result, Index size) {
+  const float* left = operand(operands, 0);
+  const float* right = operand(operands, Op == Scalar::is_nan ? 0 : 1);
+  for_each_vector(size, [=](Index at, Index count) HWY_ATTR {
+    const Vector a = load(left + at, count);
+    const Vector b = load(right + at, count);
+    const auto holds = Op == Scalar::less         ? hn::Lt(a, b)
+                       : Op == Scalar::less_equal ? hn::Le(a, b)
+                       : Op == Scalar::equal      ? hn::Eq(a, b)
+                                                  : hn::IsNaN(a);
+    const auto ones = hn::IfThenElseZero(hn::RebindMask(integers, holds), hn::Set(integers, 1));
+    hn::StoreN(hn::DemoteTo(bytes, ones), bytes, static_cast<std::uint8_t*>(result) + at, count);
+  });
+}
+
+void map_select(const void* const* operands, void* result, Index size) {
+  const auto* conditions = operand<std::uint8_t>(operands, 0);
+  const float* a = operand(operands, 1);
+  const float* b = operand(operands, 2);
+  auto* y = static_cast<float*>(result);
+  for_each_vector(size, [=](Index at, Index count) HWY_ATTR {
+    const auto fails = hn::Eq(hn::PromoteTo(integers, hn::LoadN(bytes, conditions + at, count)), hn::Zero(integers));
+    store(hn::IfThenElse(hn::RebindMask(floats, fails), load(b + at, count), load(a + at, count)), y + at, count);
+  });
+}
+
+template <Unary Function>
+void activate(float* data, Index rows, Index columns, Index stride) {
+  for (Index row = 0; row < rows; ++row, data += stride) {
+    for_each_vector(columns,
+                    [=](Index at, Index count) HWY_ATTR { store(Function(load(data + at, count)), data + at, count); });
+  }
+}
+
+#ifndef PROPFAN_ACTIVATIONS
+#define PROPFAN_ACTIVATIONS(X) X(exp) X(erf) X(tanh) X(sigmoid) X(gelu) X(gelu_tanh) X(silu) X(hard_swish)
+#define PROPFAN_OTHER_UNARY(X) X(neg) X(abs) X(relu) X(relu6) X(floor) X(ceil) X(round) X(sqrt) X(rsqrt)
+#define PROPFAN_BINARY_OPS(X) X(add) X(sub) X(mul) X(div) X(min) X(max)
+#define PROPFAN_COMPARISONS(X) X(is_nan) X(equal) X(less) X(less_equal)
+#define PROPFAN_OFFER(name, function) \
+  if (op == Scalar::name) return function;
+#define PROPFAN_OFFER_ACTIVATION(name) PROPFAN_OFFER(name, activate<name>)
+#define PROPFAN_OFFER_UNARY(name) PROPFAN_OFFER(name, map_unary<name>)
+#define PROPFAN_OFFER_BINARY(name) PROPFAN_OFFER(name, map_binary<name>)
+#define PROPFAN_OFFER_COMPARISON(name) PROPFAN_OFFER(name, map_compare<Scalar::name>)
+#endif
+
+MapFunction find_map(Scalar op) {
+  PROPFAN_ACTIVATIONS(PROPFAN_OFFER_UNARY)
+  PROPFAN_OTHER_UNARY(PROPFAN_OFFER_UNARY)
+  PROPFAN_BINARY_OPS(PROPFAN_OFFER_BINARY)
+  PROPFAN_COMPARISONS(PROPFAN_OFFER_COMPARISON)
+  return op == Scalar::select ? map_select : nullptr;
+}
+
+ActivationFunction find_activation(Scalar op) {
+  PROPFAN_ACTIVATIONS(PROPFAN_OFFER_ACTIVATION)
+  return nullptr;
+}
+
+template <class T>
+void widen(const void* const* operands, void* result, Index size) {
+  const T* x = operand<T>(operands, 0);
+  auto* y = static_cast<float*>(result);
+  for_each_vector(size, [=](Index at, Index count) HWY_ATTR {
+    const auto narrow = hn::LoadN(hn::Rebind<T, Floats>(), x + at, count);
+    if constexpr (sizeof(T) == 1) {
+      store(hn::ConvertTo(floats, hn::PromoteTo(integers, narrow)), y + at, count);
+    } else {
+      store(hn::PromoteTo(floats, narrow), y + at, count);
+    }
+  });
+}
+
+template <class T>
+void narrow_to(const void* const* operands, void* result, Index size) {
+  const float* x = operand(operands, 0);
+  const hn::Rebind<T, Floats> halves;
+  for_each_vector(size, [=](Index at, Index count) HWY_ATTR {
+    hn::StoreN(hn::DemoteTo(halves, load(x + at, count)), halves, static_cast<T*>(result) + at, count);
+  });
+}
+
+// Without F16C, Highway's float16 conversions are not exact for infinities, NaN and denormals.
+MapFunction find_widening(DataType from) {
+  if (from == DataType::uint8 || from == DataType::boolean) return widen<std::uint8_t>;
+  if (from == DataType::int8) return widen<std::int8_t>;
+  if (from == DataType::bfloat16) return widen<hwy::bfloat16_t>;
+  if constexpr (HWY_TARGET <= HWY_AVX2) {
+    if (from == DataType::float16) return widen<hwy::float16_t>;
+  }
+  return nullptr;
+}
+
+MapFunction find_narrowing(DataType to) {
+  if constexpr (HWY_TARGET <= HWY_AVX2) {
+    if (to == DataType::float16) return narrow_to<hwy::float16_t>;
+  }
+  return to == DataType::bfloat16 ? narrow_to<hwy::bfloat16_t> : nullptr;
+}
+
+void scale(float* data, Index size, float factor) {
+  for_each_vector(size, [=](Index at, Index count)
+                            HWY_ATTR { store(hn::Mul(load(data + at, count), splat(factor)), data + at, count); });
+}
+
+/// Combines `term(start, count)` over `size` numbers lane by lane, in four chains so that none waits for the last.
+template <Binary Combine, class Term>
+HWY_INLINE Vector fold(Index size, float identity, const Term& term) {
+  Vector chains[4] = {splat(identity), splat(identity), splat(identity), splat(identity)};
+  Index at = 0;
+  for (; at + 4 * lanes <= size; at += 4 * lanes) {
+    PROPFAN_UNROLLED for (int chain = 0; chain < 4; ++chain) {
+      chains[chain] = Combine(chains[chain], term(at + chain * lanes, lanes));
+    }
+  }
+  for (; at + lanes <= size; at += lanes) chains[0] = Combine(chains[0], term(at, lanes));
+  if (at < size) {
+    chains[1] = Combine(chains[1], hn::IfThenElse(hn::FirstN(floats, size - at), term(at, size - at), splat(identity)));
+  }
+  return Combine(Combine(chains[0], chains[1]), Combine(chains[2], chains[3]));
+}
+
+/// Short stretches are summed as floats and those as doubles, so that the error does not grow with the size.
+template <class Term>
+HWY_INLINE double wide_sum(Index size, const Term& term) {
+  constexpr Index stretch = 256 * lanes;
+  double total = 0;
+  for (Index start = 0; start < size; start += stretch) {
+    const auto shifted = [&](Index at, Index count) HWY_ATTR { return term(start + at, count); };
+    total += hn::ReduceSum(floats, fold<add>(std::min(stretch, size - start), 0, shifted));
+  }
+  return total;
+}
+
+/// It may pass over a NaN.
+HWY_INLINE Vector fast_max(Vector a, Vector b) { return hn::Max(a, b); }
+
+void normalise(const float* x, const float* scale, const float* bias, float* y, Index size, float epsilon,
+               bool centre) {
+  const auto element = [=](Index at, Index count) HWY_ATTR { return load(x + at, count); };
+  const float mean = centre ? static_cast<float>(wide_sum(size, element) / static_cast<double>(size)) : 0;
+  const double squares = wide_sum(size, [=](Index at, Index count) HWY_ATTR {
+    const Vector deviation = hn::Sub(load(x + at, count), splat(mean));
+    return hn::Mul(deviation, deviation);
+  });
+  const float factor = 1 / std::sqrt(static_cast<float>(squares / static_cast<double>(size)) + epsilon);
+  for_each_vector(size, [=](Index at, Index count) HWY_ATTR {
+    Vector result = hn::Mul(hn::Sub(load(x + at, count), splat(mean)), splat(factor));
+    if (scale != nullptr) result = hn::Mul(result, load(scale + at, count));
+    if (bias != nullptr) result = hn::Add(result, load(bias + at, count));
+    store(result, y + at, count);
+  });
+}
+
+/// Stores exp(x - largest), and returns its sum.
+HWY_INLINE float exponentiate(const float* x, float* y, Index size, float largest) {
+  return static_cast<float>(wide_sum(size, [=](Index at, Index count) HWY_ATTR {
+    const Vector weight = exp(hn::Sub(load(x + at, count), splat(largest)));
+    store(weight, y + at, count);
+    return weight;
+  }));
+}
+
+void softmax(const float* x, float* y, Index size, bool log) {
+  const auto element = [=](Index at, Index count) HWY_ATTR { return load(x + at, count); };
+  const float largest = hn::ReduceMax(floats, fold<fast_max>(size, -infinity, element));
+  const float sum = exponentiate(x, y, size, largest);
+  if (!log) return scale(y, size, 1 / sum);
+  const float log_sum = std::log(sum);
+  for_each_vector(size, [=](Index at, Index count) HWY_ATTR {
+    store(hn::Sub(hn::Sub(load(x + at, count), splat(largest)), splat(log_sum)), y + at, count);
+  });
+}
+
+float weigh_scores(float* scores, const float* mask, Index size, float scale) {
+  const auto adjust = [=](Index at, Index count) HWY_ATTR {
+    const Vector score =
+        hn::MulAdd(load(scores + at), splat(scale), mask != nullptr ? load(mask + at, count) : splat(0));
+    store(score, scores + at);
+    return score;
+  };
+  const float largest = hn::ReduceMax(floats, fold<fast_max>(size, -infinity, adjust));
+  return exponentiate(scores, scores, size, largest == -infinity ? 0 : largest);
+}
+
+template <Binary Combine>
+float fold_row(const float* x, Index size, float identity) {
+  float results[lanes];
+  store(fold<Combine>(size, identity, [=](Index at, Index count) HWY_ATTR { return load(x + at, count); }), results);
+  Vector total = splat(identity);
+  for (const float result : results) total = Combine(total, splat(result));
+  return hn::GetLane(total);
+}
+
+double reduce_row(Reduction op, const float* x, Index size) {
+  if (op == Reduction::min) return fold_row<min>(x, size, infinity);
+  if (op == Reduction::max) return fold_row<max>(x, size, -infinity);
+  return wide_sum(size, [=](Index at, Index count) HWY_ATTR { return load(x + at, count); });
+}
+
+template <Binary Combine>
+void fold_rows(std::span<const float* const> rows, Index columns, float factor, float* y) {
+  Index done = 0;
+  for (; done + 4 * lanes <= columns; done += 4 * lanes) {
+    Vector totals[4];
+    PROPFAN_UNROLLED for (int v = 0; v < 4; ++v) totals[v] = load(rows[0] + done + v * lanes);
+    for (const float* row : rows.subspan(1)) {
+      PROPFAN_UNROLLED for (int v = 0; v < 4; ++v) totals[v] = Combine(totals[v], load(row + done + v * lanes));
+    }
+    PROPFAN_UNROLLED for (int v = 0; v < 4; ++v) store(hn::Mul(totals[v], splat(factor)), y + done + v * lanes);
+  }
+  for_each_vector(columns - done, [=](Index at, Index count) HWY_ATTR {
+    Vector total = load(rows[0] + done + at, count);
+    for (const float* row : rows.subspan(1)) total = Combine(total, load(row + done + at, count));
+    store(hn::Mul(total, splat(factor)), y + done + at, count);
+  });
+}
+
+void reduce_rows(Reduction op, std::span<const float* const> rows, Index columns, float factor, float* y) {
+  (op == Reduction::min   ? fold_rows<min>
+   : op == Reduction::max ? fold_rows<max>
+                          : fold_rows<add>)(rows, columns, factor, y);
+}
+
+}  // namespace
+
+void add_vectors(Routines& routines) {
+  routines.find_map = find_map;
+  routines.find_activation = find_activation;
+  routines.find_widening = find_widening;
+  routines.find_narrowing = find_narrowing;
+  routines.scale = scale;
+  routines.normalise = normalise;
+  routines.softmax = softmax;
+  routines.weigh_scores = weigh_scores;
+  routines.reduce_row = reduce_row;
+  routines.reduce_rows = reduce_rows;
+}
+
+}  // namespace propfan::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+void propfan::cpu::add_vector_routines(InstructionSet set, Routines& routines) {
+  PROPFAN_FOR_SET(set, add_vectors)(routines);
+}
+#endif

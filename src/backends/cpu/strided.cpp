@@ -1,0 +1,163 @@
+// Strided copies, transpositions and padding, for elements of 1, 2, 4 and 8 bytes.
+#include "backends/cpu/strided.h"
+
+#include <cstring>
+
+namespace propfan::cpu {
+namespace {
+
+template <class T>
+void copy_typed(const std::byte* from, const Axes& axes, Index first, Index count, std::byte* to) {
+  const Index stride = axes.back().stride;
+  for_each_stretch(axes, first, count, [&](Index offset, Index length) {
+    const std::byte* source = from + offset * Index{sizeof(T)};
+    std::byte* target = std::exchange(to, to + length * sizeof(T));
+    if (stride == 1) {
+      std::memcpy(target, source, length * sizeof(T));
+      return;
+    }
+    Index done = 0;
+    if (stride == 0) {
+      std::array<T, 32 / sizeof(T)> pattern;
+      std::memcpy(pattern.data(), source, sizeof(T));
+      pattern.fill(T{pattern[0]});
+      for (; done + std::ssize(pattern) <= length; done += std::ssize(pattern)) {
+        std::memcpy(target + done * sizeof(T), pattern.data(), sizeof(pattern));
+      }
+    }
+    for (; done < length; ++done) {
+      std::memcpy(target + done * sizeof(T), source + done * stride * Index{sizeof(T)}, sizeof(T));
+    }
+  });
+}
+
+/// Swaps the last axis with the one that is contiguous in the source, a block at a time.
+void transpose_all(const Resources& resources, const float* from, const Axes& axes, float* to) {
+  const auto contiguous = std::ranges::find(axes, 1, &Axis::stride) - axes.begin();
+  Axes source_planes;
+  Axes target_planes;
+  Index to_stride = 0;
+  Index extent = count_of(axes);
+  for (Index axis = 0; axis + 1 < std::ssize(axes); ++axis) {
+    extent /= axes[axis].size;
+    if (axis == contiguous) {
+      to_stride = extent;
+    } else {
+      source_planes.push_back(axes[axis]);
+      target_planes.push_back({axes[axis].size, extent});
+    }
+  }
+  const Index rows = axes.back().size;
+  const Index from_stride = axes.back().stride;
+  const Index columns = axes[contiguous].size;
+  const Index block_rows = std::min(rows, 4096 / std::min<Index>(columns, 64));
+  const Index block_columns = std::min(columns, 4096 / block_rows);
+  const Index row_blocks = divide_up(rows, block_rows);
+  const Index blocks = row_blocks * divide_up(columns, block_columns);
+  const Split split(resources, count_of(source_planes) * blocks,
+                    0.25 * static_cast<double>(block_rows * block_columns));
+  split.run([&](Index begin, Index end, int /*slot*/) {
+    for (Index item = begin; item < end; ++item) {
+      const Index plane = item / blocks;
+      const Index row = item % blocks % row_blocks * block_rows;
+      const Index column = item % blocks / row_blocks * block_columns;
+      resources.simd.transpose(from + offset_of(source_planes, plane) + row * from_stride + column, from_stride,
+                               to + offset_of(target_planes, plane) + column * to_stride + row, to_stride,
+                               std::min(block_rows, rows - row), std::min(block_columns, columns - column));
+    }
+  });
+}
+
+}  // namespace
+
+Axes make_axes(const Shape& shape, const Shape& strides, std::size_t count) {
+  Axes axes(count);
+  for (std::size_t axis = 0; axis < count; ++axis) axes[axis] = {shape[axis], strides[axis]};
+  return axes;
+}
+
+Axes collapse(const Axes& axes) {
+  Axes merged;
+  for (const Axis& axis : axes) {
+    if (axis.size == 1) continue;
+    if (!merged.empty() && merged.back().stride == axis.size * axis.stride) {
+      merged.back() = {merged.back().size * axis.size, axis.stride};
+    } else {
+      merged.push_back(axis);
+    }
+  }
+  if (merged.empty()) merged.push_back({1, 1});
+  return merged;
+}
+
+Index count_of(const Axes& axes) {
+  Index count = 1;
+  for (const Axis& axis : axes) count *= axis.size;
+  return count;
+}
+
+void copy_stretch(const std::byte* from, const Axes& axes, Index element_bytes, Index first, Index count,
+                  std::byte* to) {
+  auto* copy = element_bytes == 4   ? copy_typed<std::uint32_t>
+               : element_bytes == 8 ? copy_typed<std::uint64_t>
+               : element_bytes == 2 ? copy_typed<std::uint16_t>
+                                    : copy_typed<std::uint8_t>;
+  copy(from, axes, first, count, to);
+}
+
+bool is_transposition(const Axes& axes, Index element_bytes) {
+  return element_bytes == float_bytes && axes.back().stride > 1 &&
+         std::ranges::find(axes, 1, &Axis::stride) != axes.end();
+}
+
+void copy_all(const Resources& resources, const std::byte* from, const Axes& axes, Index element_bytes, std::byte* to) {
+  if (is_transposition(axes, element_bytes)) {
+    return transpose_all(resources, reinterpret_cast<const float*>(from), axes, reinterpret_cast<float*>(to));
+  }
+  Split(resources, count_of(axes), axes.back().stride == 1 ? 0.1 : 0.3).run([&](Index begin, Index end, int /*slot*/) {
+    copy_stretch(from, axes, element_bytes, begin, end - begin, to + begin * element_bytes);
+  });
+}
+
+Padding::Padding(const Resources& resources, const Shape& shape, const Shape& before, const Shape& after,
+                 Index element_bytes)
+    : resources_(resources), shape_(shape), before_(before), padded_(shape), element_bytes_(element_bytes) {
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+    padded_[axis] += before[axis] + after[axis];
+    if (padded_[axis] != shape[axis]) last_padded_ = axis;
+  }
+}
+
+void Padding::run(const void* from, const void* fill, void* to) const {
+  const Index inner = count_of(shape_, last_padded_ + 1, shape_.size());
+  const Index length = shape_[last_padded_] * inner;
+  const Index padded_length = padded_[last_padded_] * inner;
+  const Index lead = before_[last_padded_] * inner;
+  static const Axes repeated = {{std::numeric_limits<Index>::max(), 0}};
+  const auto write_fill = [&](std::byte* target, Index count) {
+    copy_stretch(static_cast<const std::byte*>(fill), repeated, element_bytes_, 0, count, target);
+  };
+  const Split split(resources_, count_of(padded_, 0, last_padded_), 20 + 0.1 * static_cast<double>(padded_length));
+  split.run([&](Index begin, Index end, int /*slot*/) {
+    for (Index row = begin; row < end; ++row) {
+      Index source = 0;
+      Index stride = length;
+      bool inside = length > 0;
+      Index rest = row;
+      for (std::size_t axis = last_padded_; axis-- > 0; rest /= padded_[axis]) {
+        const Index place = rest % padded_[axis] - before_[axis];
+        inside = inside && place >= 0 && place < shape_[axis];
+        source += place * stride;
+        stride *= shape_[axis];
+      }
+      std::byte* target = static_cast<std::byte*>(to) + row * padded_length * element_bytes_;
+      write_fill(target, inside ? lead : padded_length);
+      if (!inside) continue;
+      std::memcpy(target + lead * element_bytes_, static_cast<const std::byte*>(from) + source * element_bytes_,
+                  length * element_bytes_);
+      write_fill(target + (lead + length) * element_bytes_, padded_length - lead - length);
+    }
+  });
+}
+
+}  // namespace propfan::cpu

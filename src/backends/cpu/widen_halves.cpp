@@ -1,0 +1,47 @@
+// Computes float16 and bfloat16 graphs in float32, which is all that most processors have.
+#include <algorithm>
+
+#include "backends/cpu/lower.h"
+#include "core/types.h"
+#include "ir/build.h"
+#include "ir/rewrite.h"
+
+namespace propfan::cpu {
+
+using namespace ir;
+
+namespace {
+
+bool is_arithmetic(const Node& node) {
+  if (node.op == Op::Map) return node.scalar != Scalar::bitcast;
+  return node.op == Op::Reduce || node.op == Op::Window || node.op == Op::MatMul || node.op == Op::Conv ||
+         is_composite(node.op);
+}
+
+bool is_half_tensor(Expr x) { return x && x.type().is_tensor() && is_half(x.element()); }
+
+/// The new value of a half is a float32 once arithmetic has touched it. Until then it is moved about as it is, so that
+/// an embedding table or a cache of keys is never widened as a whole.
+Exprs widen_node(Rewriter& rewriter, const Node& node) {
+  if (std::ranges::none_of(node.inputs, is_half_tensor)) return {};
+  const auto is_widened = [&](Expr old) { return is_half_tensor(old) && !is_half_tensor(rewriter[old]); };
+  const bool moves = is_movement(node.op) || node.op == Op::Gather;
+  const bool wide = is_arithmetic(node) || (moves && std::ranges::any_of(node.inputs, is_widened));
+  Exprs inputs = rewriter.inputs(node);
+  for (std::size_t index = 0; index < inputs.size(); ++index) {
+    const Expr old = node.inputs[index];
+    if (is_half_tensor(old)) inputs[index] = cast(inputs[index], wide ? DataType::float32 : old.element());
+  }
+  return rewriter.copy(node, std::move(inputs));
+}
+
+}  // namespace
+
+GraphPtr widen_halves(const Graph& graph) {
+  const auto restore = [](const Port& old, Expr value) {
+    return is_half_tensor(old.value) ? cast(value, old.value.element()) : value;
+  };
+  return rewrite(graph, {.rule = widen_node, .output = restore});
+}
+
+}  // namespace propfan::cpu
