@@ -6,6 +6,7 @@
 #include "propfan/cache.h"
 #include "propfan/capability.h"
 #include "propfan/context.h"
+#include "propfan/custom_operator.h"
 #include "propfan/data_type.h"
 #include "propfan/device.h"
 #include "propfan/engine.h"

@@ -32,5 +32,6 @@ Shape to_shape(nb::handle sizes);
 void bind_tensors(nb::module_& module);
 void bind_context(nb::module_& module);
 void bind_engine(nb::module_& module);
+void bind_operators(nb::module_& module);
 
 }  // namespace propfan::python

@@ -27,4 +27,5 @@ NB_MODULE(_native, module) {
   propfan::python::bind_tensors(module);
   propfan::python::bind_context(module);
   propfan::python::bind_engine(module);
+  propfan::python::bind_operators(module);
 }

@@ -15,11 +15,30 @@ from propfan import _native
 sys.setdlopenflags(_flags)
 
 from propfan._build import build, load
+from propfan._capability import Capability, Piece, Problem, capability
 from propfan._context import Context
 from propfan._descriptions import DeviceInfo, Layer, Port, devices
 from propfan._engine import Engine
 from propfan._error import Error
+from propfan._operators import load_plugin, register_operator
 from propfan._tensors import Tensor
 
 __version__ = _native.version()
-__all__ = ["Context", "DeviceInfo", "Engine", "Error", "Layer", "Port", "Tensor", "build", "devices", "load"]
+__all__ = [
+    "Capability",
+    "Context",
+    "DeviceInfo",
+    "Engine",
+    "Error",
+    "Layer",
+    "Piece",
+    "Port",
+    "Problem",
+    "Tensor",
+    "build",
+    "capability",
+    "devices",
+    "load",
+    "load_plugin",
+    "register_operator",
+]

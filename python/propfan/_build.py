@@ -68,8 +68,7 @@ def build(
         "workspace_bytes": None if workspace_bytes is None else _arguments.count("workspace_bytes", workspace_bytes),
         "external_data_dir": _arguments.path("external_data_dir", external_data_dir),
     }
-    source = model.SerializeToString() if isinstance(model, ModelProto) else model
-    return Engine(_native.build(_source("model", source, "a path, bytes or an onnx.ModelProto"), options))
+    return Engine(_native.build(model_source(model), options))
 
 
 def load(
@@ -114,6 +113,11 @@ def _load_options(
         "tuning": get_args(Tuning).index(tuning),
         "progress": progress,
     }
+
+
+def model_source(model: object) -> str | bytes:
+    source = model.SerializeToString() if isinstance(model, ModelProto) else model
+    return _source("model", source, "a path, bytes or an onnx.ModelProto")
 
 
 def _source(name: str, source: object, expected: str) -> str | bytes:

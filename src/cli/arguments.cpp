@@ -1,6 +1,7 @@
 // The grammar of the command line. This is the only file that includes CLI11, which is slow to compile.
 #include "cli/arguments.h"
 
+#include <propfan/custom_operator.h>
 #include <propfan/engine.h>
 #include <propfan/error.h>
 
@@ -47,6 +48,15 @@ class Parser {
     inspecting.add_flag("--layers", arguments_.layers, "List the layers that run on the device");
     add_json(inspecting);
 
+    CLI::App& checking = command("capability", "List the nodes that keep a model from being built", report_capability);
+    text(checking, "MODEL", "", arguments_.model.path, "An ONNX file")->required();
+    checking.add_flag("--with-partitioning", arguments_.partition,
+                      "Save supported and unsupported pieces as ONNX files");
+    text(checking, "-o,--output", "DIR", arguments_.destination,
+         "The folder to write to; propfan_capability by default");
+    add_plugins(checking);
+    add_json(checking);
+
     command("devices", "List the CPU and the GPUs", list_devices);
   }
 
@@ -70,6 +80,7 @@ class Parser {
         arguments_.model.build_flags.push_back(option->get_name());
       }
     }
+    for (const std::string& plugin : arguments_.plugins) load_plugin(plugin);
     return actions_.at(chosen)(arguments_);
   }
 
@@ -106,6 +117,7 @@ class Parser {
     text(app, "--device", "DEVICE", model.device, "auto, cpu, cuda[:N], reference or none");
     count(app, "--threads", model.threads, "Threads on the CPU");
     app.add_flag("--no-cache", model.no_cache, "Neither read nor write the cache of tactics and kernels");
+    add_plugins(app);
     for (CLI::Option* option : {
              text(app, "--precision", "NAME", model.precision, "model (the default), fp32, tf32, fp16 or bf16"),
              repeated(app, "--shape", "NAME=MIN:OPT:MAX", model.shapes, "Shapes to tune an input for, or one shape"),
@@ -124,6 +136,10 @@ class Parser {
     text(app, "--inputs", "PATH", arguments_.inputs, "An .npz, or a folder of input_N.pb; else inputs are made up");
     repeated(app, "--input", "NAME=FILE", arguments_.named_inputs, "One input from .npy, .pb or raw bytes");
     app.add_flag("--strict-shapes", arguments_.model.strict_shapes, "Refuse shapes outside the engine's ranges");
+  }
+
+  void add_plugins(CLI::App& app) {
+    repeated(app, "--plugin", "FILE", arguments_.plugins, "A shared library with custom operators");
   }
 
   void add_json(CLI::App& app) { app.add_flag("--json", arguments_.json, "Print JSON"); }

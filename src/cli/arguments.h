@@ -42,9 +42,11 @@ struct Arguments {
   std::vector<std::string> data;
   std::optional<double> relative_tolerance;
   std::optional<double> absolute_tolerance;
+  std::vector<std::string> plugins;
   int runs = 0;
   bool json = false;
   bool layers = false;
+  bool partition = false;
 };
 
 Exit build(const Arguments& arguments);
@@ -52,6 +54,7 @@ Exit run(const Arguments& arguments);
 Exit verify(const Arguments& arguments);
 Exit bench(const Arguments& arguments);
 Exit inspect(const Arguments& arguments);
+Exit report_capability(const Arguments& arguments);
 Exit list_devices(const Arguments& arguments);
 
 /// Parses the command line and runs the command that it names.

@@ -21,7 +21,7 @@ decltype(LoadOptions::progress) progress_printer() {
   };
 }
 
-void print_table(const Table& rows) {
+std::string format_table(const Table& rows, std::string_view separator) {
   // One long cell must not push the whole of the next column off the screen.
   constexpr std::size_t widest = 60;
   std::vector<std::size_t> widths;
@@ -29,13 +29,18 @@ void print_table(const Table& rows) {
     widths.resize(std::max(widths.size(), row.size()));
     for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], std::min(row[i].size(), widest));
   }
+  std::string lines;
   for (const auto& row : rows) {
     std::string line;
-    for (std::size_t i = 0; i < row.size(); ++i) line += fmt::format("{:{}}  ", row[i], widths[i]);
+    for (std::size_t i = 0; i < row.size(); ++i)
+      line += fmt::format("{}{:{}}", i > 0 ? separator : "", row[i], widths[i]);
     line.erase(line.find_last_not_of(' ') + 1);
-    fmt::print("{}\n", line);
+    lines += line + "\n";
   }
+  return lines;
 }
+
+void print_table(const Table& rows) { fmt::print("{}", format_table(rows, "  ")); }
 
 std::string describe(Device device) {
   // Listing the devices starts the GPU's driver, which a run on the CPU should not pay for.

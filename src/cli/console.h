@@ -28,7 +28,9 @@ decltype(LoadOptions::progress) progress_printer();
 
 using Table = std::vector<std::vector<std::string>>;
 
-/// Prints to stdout with aligned columns.
+/// With aligned columns.
+std::string format_table(const Table& rows, std::string_view separator);
+/// Prints that to stdout.
 void print_table(const Table& rows);
 
 /// "cuda:0 (NVIDIA H100)"

@@ -43,7 +43,8 @@ std::vector<ir::Type> result_types(const Call& call) {
 /// The declared type, completed by what the value shows.
 TypeDef refine(TypeDef declared, const Value& value) {
   if (value.kind() == Value::Kind::none) {
-    fail(ErrorCode::invalid_input, "a node that needs a tensor was given an empty optional");
+    declared.optional = true;
+    return declared;
   }
   if (value.kind() == Value::Kind::sequence) {
     return {.kind = Kind::sequence,
@@ -56,15 +57,27 @@ TypeDef refine(TypeDef declared, const Value& value) {
   return {.kind = Kind::tensor, .element = tensor.type(), .shape = declared.shape};
 }
 
+/// Lowers a deferred node's subgraphs on values of unknown type, so that what they lack shows in the build.
+void check_subgraphs(const Call& call) {
+  const std::vector<std::string> names = call.node().captures();
+  for (const AttributeDef& attribute : call.node().attributes) {
+    const auto* subgraph = std::get_if<GraphDefPtr>(&attribute.value);
+    if (subgraph == nullptr) continue;
+    ir::Graph scratch;
+    scratch.current_sources = call.graph().current_sources;
+    const auto unknown = [&](std::size_t count) { return stand_in(scratch, {count, {.kind = Kind::unknown}}); };
+    call.scope().lower_subgraph(**subgraph, scratch, unknown((*subgraph)->inputs.size()), names, unknown(names.size()));
+  }
+}
+
 }  // namespace
 
-Exprs stand_in(Scope& scope, std::vector<ir::Type> types) {
-  ir::Attributes attributes;
-  attributes.set_text("model", "").set_ints("static_inputs", {}).set_int("stream", scope.import().next_stream());
-  return scope.graph().add_typed(ir::Op::Deferred, {}, attributes, std::move(types)).results();
+Exprs stand_in(ir::Graph& graph, std::vector<ir::Type> types) {
+  return graph.add_typed(ir::Op::Deferred, {}, {}, std::move(types)).results();
 }
 
 Exprs defer(const Call& call, const Defer& reason) {
+  check_subgraphs(call);
   Scope& scope = call.scope();
   NodeDef node = call.node();
   node.name = call.graph().current_sources.front();
@@ -135,6 +148,9 @@ ir::GraphPtr lower_deferred(const ir::Node& node, std::span<const Value> inputs)
   const Ints& static_inputs = node.attributes.ints("static_inputs");
   for (std::int64_t i = 0; i < std::ssize(declared); ++i) {
     const std::string& name = declared[i].name;
+    if (inputs[i].kind() == Value::Kind::none && std::ranges::count(fragment.graph.nodes.at(0).inputs, name) > 0) {
+      fail(ErrorCode::invalid_input, "'{}' must be a tensor, but is an empty optional", name);
+    }
     TypeDef type = refine(declared[i].type, inputs[i]);
     if (i == shape_of) type.shape = to_integers(inputs.back().tensor());
     const Expr input = graph->add_input(name, make_type(*graph, type));

@@ -9,6 +9,6 @@ namespace propfan::onnx {
 Exprs defer(const Call& call, const Defer& reason);
 
 /// Values of these types with no way to compute them, for a graph that is only being checked.
-Exprs stand_in(Scope& scope, std::vector<ir::Type> types);
+Exprs stand_in(ir::Graph& graph, std::vector<ir::Type> types);
 
 }  // namespace propfan::onnx

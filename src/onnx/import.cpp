@@ -16,8 +16,12 @@ void lower_model(Scope& scope) {
   if (model.graph.outputs.empty()) invalid("the graph has no outputs");
   ir::Graph& graph = scope.graph();
   for (const auto& [name, type] : model.graph.inputs) {
-    if (!type.unsupported.empty()) unsupported("input '{}' is {}, which is not supported", name, type.unsupported);
-    scope.bind(name, graph.add_input(name, make_type(graph, type), type.dim_names));
+    const bool supported = type.unsupported.empty();
+    std::vector<Failure>* failures = scope.import().failures;
+    if (!supported && failures == nullptr)
+      unsupported("input '{}' is {}, which is not supported", name, type.unsupported);
+    if (!supported) failures->push_back({{name, "input", text("it is {}, which is not supported", type.unsupported)}});
+    scope.bind(name, graph.add_input(name, make_type(graph, supported ? type : TypeDef{}), type.dim_names));
   }
   const Exprs outputs = scope.lower(model.graph);
   for (std::size_t i = 0; i < outputs.size(); ++i) {

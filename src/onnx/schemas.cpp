@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <set>
 
+#include "core/types.h"
 #include "onnx/protobuf.h"
 
 namespace propfan::onnx {
@@ -23,14 +24,35 @@ const Parameter& parameter_at(const std::vector<Parameter>& parameters, std::siz
   return parameters[std::min(index, parameters.size() - 1)];
 }
 
+/// Reads a schema's "optional(seq(tensor(float)))". libonnx does not export its own parser.
+TypeDef parse_type(std::string_view name) {
+  TypeDef type{.kind = name.find("seq(") == std::string_view::npos ? Kind::unranked : Kind::sequence,
+               .optional = name.starts_with("optional(")};
+  const std::size_t start = name.rfind('(') + 1;
+  const std::string_view element = name.substr(start, name.find(')') - start);
+  if (name.find("map(") != std::string_view::npos || element.starts_with("complex"))
+    return {.unsupported = std::string(name)};
+  static const auto elements = [] {
+    std::map<std::string_view, DataType> by_name = {{"float", DataType::float32}, {"double", DataType::float64}};
+    for (int number = 1; number < 256; ++number) {
+      if (is_data_type(number)) by_name[to_string(static_cast<DataType>(number))] = static_cast<DataType>(number);
+    }
+    return by_name;
+  }();
+  const auto found = elements.find(element);
+  if (found == elements.end()) return {.unsupported = std::string(name)};
+  type.element = found->second;
+  return type;
+}
+
 std::vector<TypeDef> allowed_types(const Parameter& parameter) {
   std::vector<TypeDef> types;
-  for (const auto& name : parameter.GetTypes()) types.push_back(read_type(pb::Utils::DataTypeUtils::ToTypeProto(name)));
+  for (const auto& name : parameter.GetTypes()) types.push_back(parse_type(*name));
   return types;
 }
 
 bool accepts(const TypeDef& allowed, const ir::Type& type) {
-  if ((allowed.kind == Kind::sequence) != (type.kind == Kind::sequence)) return false;
+  if (!allowed.unsupported.empty() || (allowed.kind == Kind::sequence) != (type.kind == Kind::sequence)) return false;
   // Exporters write bfloat16 into opsets from before the operator gained it.
   return type.element == DataType::undefined || allowed.element == type.element ||
          (allowed.element == DataType::float16 && type.element == DataType::bfloat16);
@@ -69,6 +91,12 @@ std::optional<std::size_t> input_of_same_type(const pb::OpSchema& schema, const 
     }
   }
   return std::nullopt;
+}
+
+DataType implied_element(const pb::OpSchema& schema, const Parameter& parameter, const ir::Exprs& inputs) {
+  if (parameter.GetTypes().size() == 1) return allowed_types(parameter)[0].element;
+  const auto same = input_of_same_type(schema, parameter, inputs);
+  return same ? inputs[*same].element() : DataType::undefined;
 }
 
 /// Of the opsets for which a schema has a body, the newest that is not above `opset`, else the oldest.
@@ -112,17 +140,27 @@ std::vector<ir::Type> signature_types(const NodeDef& node, int opset, const ir::
   const pb::OpSchema* schema = find_schema(node, opset);
   for (std::size_t i = 0; schema != nullptr && i < types.size(); ++i) {
     const Parameter& parameter = parameter_at(schema->outputs(), i);
-    const std::vector<TypeDef> allowed = allowed_types(parameter);
+    std::vector<TypeDef> allowed = allowed_types(parameter);
+    std::erase_if(allowed, [](const TypeDef& type) { return !type.unsupported.empty(); });
     const auto differs = [&](const TypeDef& type) { return type.kind != allowed[0].kind || type.optional; };
     if (allowed.empty() || std::ranges::any_of(allowed, differs)) continue;
     types[i].kind = allowed[0].kind;
-    if (allowed.size() == 1) {
-      types[i].element = allowed[0].element;
-    } else if (const auto same = input_of_same_type(*schema, parameter, inputs)) {
-      types[i].element = inputs[*same].element();
-    }
+    types[i].element = implied_element(*schema, parameter, inputs);
   }
   return types;
+}
+
+DataType required_element(const NodeDef& node, int opset, const ir::Exprs& inputs, std::size_t index) {
+  const pb::OpSchema* schema = find_schema(node, opset);
+  if (schema == nullptr || schema->inputs().empty()) return DataType::undefined;
+  const Parameter& parameter = parameter_at(schema->inputs(), index);
+  // Where int32 would do as well, exporters write int64.
+  const std::vector<TypeDef> allowed = allowed_types(parameter);
+  const auto is_index = [](const TypeDef& type) {
+    return type.element == DataType::int32 || type.element == DataType::int64;
+  };
+  const DataType implied = implied_element(*schema, parameter, inputs);
+  return implied == DataType::undefined && std::ranges::all_of(allowed, is_index) ? DataType::int64 : implied;
 }
 
 Body standard_body(const std::string& domain, const std::string& name, int opset) {

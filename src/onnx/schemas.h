@@ -14,6 +14,9 @@ void check_signature(const NodeDef& node, int opset, const ir::Exprs& inputs);
 /// The kind and element type of each output, as far as the schema ties them to the inputs; never a rank.
 std::vector<ir::Type> signature_types(const NodeDef& node, int opset, const ir::Exprs& inputs);
 
+/// The element type that input `index` must have, given the node's other inputs; undefined if that leaves a choice.
+DataType required_element(const NodeDef& node, int opset, const ir::Exprs& inputs, std::size_t index);
+
 enum class Body : std::uint8_t { none, fixed, depends_on_types };
 Body standard_body(const std::string& domain, const std::string& name, int opset);
 /// Throws ErrorCode::unsupported if libonnx has no body for these attributes and types.

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "onnx/custom.h"
 #include "onnx/deferred.h"
 #include "onnx/schemas.h"
 
@@ -17,13 +18,17 @@ constexpr int kMostAxes = 32;
 class Frame {
  public:
   Frame(Import& import, ir::Graph& graph, const NodeDef& node, const std::string& source)
-      : import_(import), graph_(graph), outer_sources_(std::exchange(graph.current_sources, {source})) {
+      : import_(import),
+        graph_(graph),
+        outer_sources_(std::exchange(graph.current_sources, {source})),
+        was_guessing_(import.guessing) {
     import.stack.push_back(&node);
   }
   Frame(const Frame&) = delete;
   Frame& operator=(const Frame&) = delete;
   ~Frame() {
     import_.stack.pop_back();
+    import_.guessing = was_guessing_;
     graph_.current_sources = std::move(outer_sources_);
   }
 
@@ -31,6 +36,7 @@ class Frame {
   Import& import_;
   ir::Graph& graph_;
   std::vector<std::string> outer_sources_;
+  bool was_guessing_;
 };
 
 [[noreturn]] void refuse_operator(const NodeDef& node, int opset) {
@@ -45,16 +51,6 @@ class Frame {
     }
   }
   unsupported("the operator is not supported");
-}
-
-void check_results(const NodeDef& node, const Exprs& results) {
-  for (std::size_t i = 0; i < node.outputs.size(); ++i) {
-    if (node.outputs[i].empty()) continue;
-    if (i >= results.size() || !results[i]) invalid("it has no value for output {} ('{}')", i, node.outputs[i]);
-    if (results[i].rank() > kMostAxes) {
-      unsupported("'{}' has {} axes; the limit is {}", node.outputs[i], results[i].rank(), kMostAxes);
-    }
-  }
 }
 
 }  // namespace
@@ -138,28 +134,44 @@ Exprs Scope::lower_subgraph(const GraphDef& definition, ir::Graph& graph, const 
 }
 
 void Scope::lower_node(const NodeDef& node) {
-  // Outside the `try`, so that a search for all failures stops too.
   if (import_.nodes_left == 0) unsupported("functions and subgraphs expand to over {} nodes", kMostExpandedNodes);
   --import_.nodes_left;
-  const Frame frame(import_, graph_, node, standing_for_.empty() ? prefix_ + node.label() : standing_for_);
-  Exprs results;
+  const bool of_the_model = standing_for_.empty();
+  const Frame frame(import_, graph_, node, of_the_model ? prefix_ + node.label() : standing_for_);
+  if (import_.failures != nullptr && of_the_model) return lower_node_or_note(node);
   try {
-    results = dispatch(node);
-    check_results(node, results);
+    bind_results(node, dispatch(node));
   } catch (const Error& error) {
-    const bool of_the_model = error.code() != ErrorCode::internal && error.code() != ErrorCode::out_of_memory;
-    if (import_.failures != nullptr && of_the_model && import_.nodes_left > 0 && standing_for_.empty()) {
-      results = note_failure(node, error);
-    } else if (!standing_for_.empty()) {
-      rethrow_within(error, text("in its definition, {}", node.qualified_type()));
-    } else {
-      rethrow_within(error, text("{} (node '{}')", node.qualified_type(), node.label()));
-    }
+    rethrow_within(error, of_the_model ? text("{} (node '{}')", node.qualified_type(), node.label())
+                                       : text("in its definition, {}", node.qualified_type()));
   }
+}
+
+void Scope::lower_node_or_note(const NodeDef& node) {
+  const std::size_t failures_before = import_.failures->size();
+  for (const std::string& name : node.reads()) import_.guessing = import_.guessing || guessed_.contains(name);
+  try {
+    bind_results(node, dispatch(node));
+  } catch (const Error& error) {
+    const bool is_fault = error.code() == ErrorCode::internal || error.code() == ErrorCode::out_of_memory;
+    // A function that expands without bound is one failure, of its outermost call.
+    if (is_fault || (import_.nodes_left == 0 && import_.stack.size() > 1)) throw;
+    note_failure(node, error);
+  }
+  if (import_.guessing || import_.failures->size() > failures_before) {
+    guessed_.insert(node.outputs.begin(), node.outputs.end());
+  }
+}
+
+void Scope::bind_results(const NodeDef& node, const Exprs& results) {
   for (std::size_t i = 0; i < node.outputs.size(); ++i) {
-    if (node.outputs[i].empty()) continue;
-    bind(node.outputs[i], results[i]);
-    name_value(results[i], node.outputs[i]);
+    const std::string& name = node.outputs[i];
+    if (name.empty()) continue;
+    if (i >= results.size() || !results[i]) invalid("it has no value for output {} ('{}')", i, name);
+    if (results[i].rank() > kMostAxes)
+      unsupported("'{}' has {} axes; the limit is {}", name, results[i].rank(), kMostAxes);
+    bind(name, results[i]);
+    name_value(results[i], name);
   }
 }
 
@@ -172,25 +184,30 @@ Exprs Scope::dispatch(const NodeDef& node) {
   const auto declared = opsets_.find(node.domain);
   if (declared == opsets_.end() && node.domain.empty()) invalid("the model imports no version of ONNX's operators");
   const int opset = declared == opsets_.end() ? 1 : declared->second;
-  const Operator* entry = Registry::find(node.domain, node.op_type, opset);
-  const Body body = entry != nullptr ? Body::none : standard_body(node.domain, node.op_type, opset);
-  if (entry == nullptr && body == Body::none) refuse_operator(node, opset);
-  check_signature(node, opset, inputs);
-
   Call call(*this, node, opset, inputs);
   try {
-    if (entry == nullptr) {
-      for (std::size_t i = 0; i < inputs.size() && body == Body::depends_on_types; ++i) {
-        if (inputs[i] && inputs[i].type().kind != ir::Type::Kind::sequence) static_cast<void>(call.input(i));
-      }
-      return call_function(standard_function(node, opset, inputs), node, inputs, true);
-    }
-    Exprs results = entry->lower_one != nullptr ? Exprs{entry->lower_one(call)} : entry->lower_many(call);
-    call.check_attributes_read();
-    return results;
+    const auto custom = find_custom(node.domain, node.op_type);
+    return custom ? lower_custom(call, *custom) : lower_built_in(call);
   } catch (const Defer& reason) {
     return defer(call, reason);
   }
+}
+
+Exprs Scope::lower_built_in(Call& call) {
+  const NodeDef& node = call.node();
+  const Operator* entry = Registry::find(node.domain, node.op_type, call.opset());
+  const Body body = entry != nullptr ? Body::none : standard_body(node.domain, node.op_type, call.opset());
+  if (entry == nullptr && body == Body::none) refuse_operator(node, call.opset());
+  check_signature(node, call.opset(), call.values());
+  if (entry != nullptr) {
+    Exprs results = entry->lower_one != nullptr ? Exprs{entry->lower_one(call)} : entry->lower_many(call);
+    call.check_attributes_read();
+    return results;
+  }
+  for (std::size_t i = 0; i < call.input_count() && body == Body::depends_on_types; ++i) {
+    if (call.has_input(i) && call.value(i).type().kind != ir::Type::Kind::sequence) static_cast<void>(call.input(i));
+  }
+  return call_function(standard_function(node, call.opset(), call.values()), node, call.values(), true);
 }
 
 Exprs Scope::call_function(const FunctionDef& function, const NodeDef& node, const Exprs& inputs, bool standard) {
@@ -223,16 +240,19 @@ Exprs Scope::call_function(const FunctionDef& function, const NodeDef& node, con
   return results;
 }
 
-Exprs Scope::note_failure(const NodeDef& node, const Error& error) {
-  Failure failure{.root = import_.stack.front()->index,
-                  .op_type = node.qualified_type(),
-                  .node = node.label(),
-                  .reason = error.what(),
-                  .code = error.code()};
-  for (const NodeDef* outer : std::span(import_.stack).first(import_.stack.size() - 1)) {
-    failure.stack.push_back(text("{} ({})", outer->label(), outer->op_type));
+void Scope::note_failure(const NodeDef& node, const Error& error) {
+  // A node that does not fit a guessed type may well fit the real one.
+  if (!import_.guessing || error.code() == ErrorCode::unsupported) {
+    Problem problem{.node = node.label(),
+                    .op_type = node.qualified_type(),
+                    .reason = error.what(),
+                    .index = static_cast<std::int64_t>(import_.stack.front()->index)};
+    for (const NodeDef* outer : std::span(import_.stack).first(import_.stack.size() - 1)) {
+      problem.stack.push_back(text("{} ({})", outer->label(), outer->op_type));
+    }
+    import_.failures->push_back({std::move(problem), error.code()});
   }
-  import_.failures->push_back(std::move(failure));
+  if (import_.nodes_left == 0) import_.nodes_left = import_.model.graph.nodes.size();
 
   // Stand-ins let the readers be checked: in full where the file declares a type, else as far as a Deferred node is.
   std::vector<ir::Type> types;
@@ -240,7 +260,7 @@ Exprs Scope::note_failure(const NodeDef& node, const Error& error) {
     const TypeDef* declared = declared_type(output, true);
     types.push_back(make_type(graph_, declared != nullptr && declared->unsupported.empty() ? *declared : TypeDef{}));
   }
-  return stand_in(*this, std::move(types));
+  bind_results(node, stand_in(graph_, std::move(types)));
 }
 
 }  // namespace propfan::onnx

@@ -4,19 +4,16 @@
 #include <map>
 #include <tuple>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "onnx/lowering.h"
 #include "onnx/model.h"
+#include "propfan/capability.h"
 
 namespace propfan::onnx {
 
-/// A node that cannot be lowered.
 struct Failure {
-  std::size_t root = 0;            // the index of the main graph's node that it is, or is within
-  std::vector<std::string> stack;  // "node (Operator)" for each function call or subgraph around it
-  std::string op_type;
-  std::string node;
-  std::string reason;
+  Problem problem;
   ErrorCode code = ErrorCode::unsupported;
 };
 
@@ -31,6 +28,8 @@ struct Import {
   const ModelDef& model;
   /// If set, a node that fails is noted here and the import goes on; the graph is then not fit to run.
   std::vector<Failure>* failures = nullptr;
+  /// Whether the node being lowered depends on one that failed, so that the types of its inputs are only guesses.
+  bool guessing = false;
   std::int64_t stream = 0;
   std::vector<const NodeDef*> stack;  // the nodes being lowered, outermost first
   std::size_t nodes_left = 0;         // bounds the expansion of functions
@@ -64,9 +63,12 @@ class Scope {
 
  private:
   void lower_node(const NodeDef& node);
+  void lower_node_or_note(const NodeDef& node);
+  void bind_results(const NodeDef& node, const Exprs& results);
   Exprs dispatch(const NodeDef& node);
+  Exprs lower_built_in(Call& call);
   Exprs call_function(const FunctionDef& function, const NodeDef& node, const Exprs& inputs, bool standard);
-  Exprs note_failure(const NodeDef& node, const Error& error);
+  void note_failure(const NodeDef& node, const Error& error);
   void name_value(Expr value, const std::string& name) const;
 
   Import& import_;
@@ -75,7 +77,8 @@ class Scope {
   std::unordered_map<std::string, Expr> values_;
   std::unordered_map<std::string, const TypeDef*> output_types_;
   std::unordered_map<std::string, const TypeDef*> hinted_types_;
-  std::string prefix_;        // before the names of nodes and tensors: "call/" within a local function
+  std::unordered_set<std::string> guessed_;  // the tensors that depend on a node that failed
+  std::string prefix_;                       // before the names of nodes and tensors: "call/" within a local function
   std::string standing_for_;  // within one of libonnx's bodies: the model's node that all of it stands for
 };
 

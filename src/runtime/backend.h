@@ -84,6 +84,8 @@ class Queue {
   /// Makes the device current, and sends work to the caller's stream, or with none to the queue's own.
   virtual void begin(std::optional<Stream> /*stream*/) {}
   virtual void end() noexcept {}
+  /// Where a custom operator's CUDA function starts its work.
+  virtual Stream custom_stream() { return {}; }
 
   /// The schedule outlives the Replay. By default it calls each Launch in turn.
   virtual std::unique_ptr<Replay> prepare(const Schedule& schedule);

@@ -5,6 +5,7 @@
 
 #include "core/types.h"
 #include "eval/host_ops.h"
+#include "onnx/custom.h"
 #include "onnx/import.h"
 #include "passes/passes.h"
 
@@ -115,7 +116,7 @@ void DynamicNode::run(std::span<std::int64_t> symbols) {
         run_deferred();
         break;
       default:
-        fail(ErrorCode::unsupported, "no implementation of it is registered");
+        run_custom();
     }
     bind_outputs(symbols);
   } catch (const Error& error) {
@@ -161,6 +162,34 @@ void DynamicNode::run_host() {
   const std::vector<Value> results = eval::run_host(node_, values);
   PROPFAN_ASSERT(results.size() >= outputs.size());
   for (std::size_t i = 0; i < outputs.size(); ++i) outputs[i].assign(results[i]);
+}
+
+void DynamicNode::run_custom() {
+  const onnx::BoundOperator& custom = *phase_.custom;
+  const Device device = custom.on_gpu() ? lane_.memory_device() : Device::cpu();
+  std::vector<TensorType> types;
+  std::vector<TensorView> operands;
+  for (Slot& input : inputs) {
+    TensorView& view = operands.emplace_back();
+    if (input.kind == Value::Kind::tensor) {
+      if (custom.on_gpu() && input.type == DataType::string) fail(ErrorCode::unsupported, "a GPU cannot hold strings");
+      view = {custom.on_gpu() ? lane_.on_device(input) : lane_.on_host(input), input.type, input.shape, {}, device};
+    }
+    types.push_back({view.type, view.shape});
+  }
+  std::vector<TensorView> results;
+  for (const auto& [type, shape] : custom.shapes(types)) {
+    Slot& output = outputs[results.size()];
+    if (custom.on_gpu()) {
+      if (type == DataType::string) fail(ErrorCode::unsupported, "a GPU cannot hold strings");
+      output.reset(type, shape);
+      output.device = lane_.acquire(output.bytes());
+    } else {
+      output.assign(Tensor(type, shape));
+    }
+    results.push_back({(custom.on_gpu() ? output.device : output.host).get(), type, shape, {}, device});
+  }
+  custom.run(std::move(operands), std::move(results), custom.on_gpu() ? lane_.work().custom_stream() : Stream{});
 }
 
 void DynamicNode::call(Runner& runner, std::size_t first) {

@@ -20,6 +20,7 @@ class DynamicNode {
   void read_dims(std::span<std::int64_t> symbols);
   void run_host();
   void run_deferred();
+  void run_custom();
   void run_loop(std::span<std::int64_t> symbols);
   /// Runs a graph on the inputs from `first` on, for the outputs.
   void call(Runner& runner, std::size_t first);

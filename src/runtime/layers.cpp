@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "ir/scalar_ops.h"
+#include "onnx/custom.h"
 #include "runtime/routine.h"
 
 namespace propfan::runtime {
@@ -90,6 +91,7 @@ std::vector<Layer> list_layers(const Program& program) {
       for (const ir::Node* node : phase.nodes) layers.push_back(describe_with(*node, "chosen on first use", false));
     }
     if (phase.dynamic != nullptr) layers.push_back(describe_layer(*phase.dynamic));
+    if (phase.custom) layers.back().on_host = !phase.custom->on_gpu();
     for (const auto& routine : phase.routines) append(layers, list_layers(routine->first_program()));
   }
   return layers;

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "onnx/custom.h"
 #include "runtime/host_kernel.h"
 #include "runtime/routine.h"
 #include "runtime/slot.h"
@@ -34,6 +35,9 @@ Program::Program(ir::GraphPtr graph, Typical typical, Target& target)
     if (typical_) ready.push_back(&phase);
     if (phase.dynamic == nullptr) break;
     make_routines(phase);
+    if (phase.dynamic->op == ir::Op::Custom) {
+      phase.custom = std::make_shared<onnx::BoundOperator>(*phase.dynamic, target_.backend().device());
+    }
     if (typical_) guess_symbols(phase, phases_[i + 1]);
   }
   compile(ready, typical_ ? *typical_ : sizes);

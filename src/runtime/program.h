@@ -7,6 +7,10 @@
 #include "runtime/segment.h"
 #include "runtime/typical.h"
 
+namespace propfan::onnx {
+class BoundOperator;
+}
+
 namespace propfan::runtime {
 
 class Routine;
@@ -27,6 +31,7 @@ struct Phase {
   const ir::Node* dynamic = nullptr;   // null for the last phase
 
   std::vector<std::shared_ptr<const Routine>> routines;  // the graphs of `dynamic`
+  std::shared_ptr<const onnx::BoundOperator> custom;     // if `dynamic` is a Custom node
 
   // What is made on first need, under the program's mutex.
   mutable std::atomic<bool> compiled = false;

@@ -55,7 +55,7 @@ Branch branch_of(const Subgraph& subgraph, bool is_then) {
       const Failure first = (*failures)[before];
       if (first.code != ErrorCode::invalid_model) return outputs;
       failures->resize(before);
-      throw BadBranch{is_then, first.reason};
+      throw BadBranch{is_then, first.problem.reason};
     } catch (const Error& error) {
       if (error.code() != ErrorCode::invalid_model) throw;
       throw BadBranch{is_then, error.what()};

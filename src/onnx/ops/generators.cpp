@@ -86,6 +86,14 @@ Expr range(Call& call) {
   return cast(values, start.element());
 }
 
+Expr eye_like(Call& call) {
+  const Expr x = call.input(0, 2);
+  ir::Graph& graph = call.graph();
+  const Expr offset = iota_along(graph, x.dim(1), 1, 2) - iota_along(graph, x.dim(0), 0, 2);
+  return cast(map(Scalar::equal, offset, dim_scalar(graph, call.integer("k", 0))),
+              call.data_type("dtype", x.element()));
+}
+
 Expr shape(Call& call) {
   const Expr x = call.input(0);
   const auto bound = [&](const char* name, int fallback) {
@@ -99,6 +107,7 @@ Expr shape(Call& call) {
 const Family family("Constants and shapes", [](Registry& registry) {
   registry.add("Constant", 1, [](Call& call) { return ir::constant(call.graph(), constant_tensor(call)); });
   registry.add("ConstantOfShape", 9, constant_of_shape);
+  registry.add("EyeLike", 9, eye_like);
   registry.add("Identity", 1, [](Call& call) { return call.value(0); });
   registry.add("Range", 11, range);
   registry.add("Shape", 1, shape);
