@@ -1,0 +1,100 @@
+"""Makes the graph of a seed, compares engines with ONNX Runtime on it, and shrinks a failure."""
+
+import contextlib
+
+import numpy as np
+import onnx
+
+import propfan
+from random_graphs import operators, patterns
+from random_graphs.builder import Builder, RejectedError, make_session
+
+STEPS = operators.STEPS | patterns.STEPS
+# By precision: the size of one rounding error, and the error that is always accepted, relative to the largest result.
+ROUNDING = {"model": (1e-6, 1e-4), "fp16": (1e-3, 2e-2)}
+
+
+def generate(seed):
+    """The builder with the seed's graph, and that graph's outputs."""
+    b = Builder(seed)
+    b.offer(b.input(b.pick([b.batch, b.length, b.pick(4, 8)], [b.batch, b.pick(3, 8), b.pick(b.length, 6), 5])))
+    wanted = b.pick(3, 6, 10, 16)
+    for _ in range(wanted * 5):
+        with contextlib.suppress(RejectedError):
+            b.offer(b.random.choices(list(STEPS), STEPS.values())[0](b))
+        if len(b.values) > wanted:
+            break
+    read = {name for each in b.nodes for name in each.input}
+    outputs = [value for value in b.values[:-1] if value.name not in read or b.chance(0.12)]
+    return b, [*outputs, b.values[-1]]
+
+
+def sensitivity(model, inputs, outputs, index, rounding):
+    """By output: how far errors of the size of `rounding` in the inputs and weights move it."""
+    noise = np.random.default_rng(0)
+
+    def shaken(array):
+        if array.dtype != np.float32 or array.size < 2:
+            return array
+        return (array * (1 + rounding * noise.normal(size=array.shape))).astype(np.float32)
+
+    copy = onnx.ModelProto.FromString(model.SerializeToString())
+    for tensor in copy.graph.initializer:
+        tensor.CopyFrom(onnx.numpy_helper.from_array(shaken(onnx.numpy_helper.to_array(tensor)), tensor.name))
+    with contextlib.suppress(Exception):  # a size that depends on the data may have changed
+        results = make_session(copy).run(None, {name: shaken(array) for name, array in inputs.items()})
+        pairs = zip(results, outputs, strict=True)
+        return {v.name: float(np.max(np.abs(1.0 * r - v.arrays[index]), initial=0)) for r, v in pairs}
+    return {}
+
+
+def find_fault(b, outputs, device, precision):
+    """What the engine gets wrong, or None."""
+    model, input_sets = b.model(outputs)
+    rounding, accepted = ROUNDING[precision]
+    shapes = {name: array.shape for name, array in input_sets[0].items() if array.size > 0}
+    try:
+        engine = propfan.build(model, device=device, precision=precision, shapes=shapes)
+        results = [engine.run(inputs) for inputs in input_sets]
+    except propfan.Error as error:
+        return str(error)
+    for index, inputs in enumerate(input_sets):
+        for value in outputs:
+            actual, expected = results[index][value.name], value.arrays[index]
+            where = f"{value.name} with the shapes { {name: array.shape for name, array in inputs.items()} }"
+            if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+                return f"{where} is {actual.dtype}{actual.shape}, not {expected.dtype}{expected.shape}"
+            error = float(np.max(np.abs(actual.astype(np.float64) - expected), initial=0))
+            limit = accepted * np.max(np.abs(expected), initial=1) if expected.dtype == np.float32 else 0
+            if limit and not error <= limit:
+                limit += 10 * sensitivity(model, inputs, outputs, index, rounding).get(value.name, 0)
+            if not error <= limit:
+                return f"{where} is off by {error:.3g}, where {limit:.3g} is allowed"
+    return None
+
+
+def check_seed(seed, devices, precisions=("model",)):
+    """Raises AssertionError with the smallest part of the seed's graph that is found to fail."""
+    b, outputs = generate(seed)
+    for device in devices:
+        for precision in precisions:
+            if not find_fault(b, outputs, device, precision):
+                continue
+            fails = (part for part in ([value] for value in b.values) if find_fault(b, part, device, precision))
+            smallest = next(fails, outputs)
+            fault = find_fault(b, smallest, device, precision)
+            raise AssertionError(f"seed {seed} on {device} in {precision}: {fault}\n{describe(b.model(smallest)[0])}")
+
+
+def describe(model):
+    """The graph on few lines, with small constants in place."""
+    shown = {}
+    for tensor in model.graph.initializer:
+        array = onnx.numpy_helper.to_array(tensor)
+        shown[tensor.name] = str(array.tolist()) if array.size <= 8 and array.dtype.kind != "f" or array.size == 1 else f"{array.dtype}{array.shape}"
+    lines = [onnx.helper.printable_value_info(each) for each in model.graph.input]
+    for each in model.graph.node:
+        attributes = [f"{a.name}={onnx.helper.get_attribute_value(a)}" for a in each.attribute if not a.HasField("g")]
+        operands = [shown.get(name, name) for name in each.input]
+        lines.append(f"{', '.join(each.output)} = {each.op_type}({', '.join(operands + attributes)})")
+    return "\n".join([*lines, "return " + ", ".join(each.name for each in model.graph.output)])

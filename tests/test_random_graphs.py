@@ -1,0 +1,18 @@
+"""Random graphs, with near misses of every pattern that is rewritten, give ONNX Runtime's results on every device."""
+
+import pytest
+
+from random_graphs import check_seed
+
+
+@pytest.mark.parametrize("first", range(0, 100, 20))
+def test_a_few_graphs(device, first):
+    for seed in range(first, first + 20):
+        check_seed(seed, [device], ["model", "fp16"] if seed % 2 else ["model"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(100, 1100, 100))
+def test_many_graphs(device, first):
+    for seed in range(first, first + 100):
+        check_seed(seed, [device], ["model", "fp16"])
