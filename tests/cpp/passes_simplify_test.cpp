@@ -1,0 +1,87 @@
+// Folding, identities and the sinking of Transposes.
+#include "passes_support.h"
+
+namespace propfan::passes {
+namespace {
+
+TEST_F(Passes, FoldsChainsOfConstants) {
+  const Expr table = constant(graph, make_tensor(DataType::float32, {2, 2}, {1, 2, 3, 4}));
+  const GraphPtr folded = fold_constants(returning(input({2, 2}) + transpose(table * 10, {1, 0})));
+  EXPECT_EQ(steps(folded), "add");
+  EXPECT_THAT(to_doubles(first_of(*folded, Op::Constant)->attributes.tensor("value")), ElementsAre(10, 30, 20, 40));
+}
+
+TEST_F(Passes, DoesNotFoldIntoSomethingHuge) {
+  EXPECT_EQ(steps(fold_constants(returning(weights({4096, 1}) * weights({4096})))), "mul");
+}
+
+TEST_F(Passes, LeavesABadConstantIndexForRunTime) {
+  const Expr picked = gather(weights({4}) * 2, dims_tensor(graph, {1, 9}), 0);
+  EXPECT_EQ(steps(fold_constants(returning(picked))), "Gather");
+}
+
+TEST_F(Passes, DoesNotFoldRandomNumbers) {
+  EXPECT_EQ(steps(fold_constants(returning(random(graph, {3}, true, 0) * 2))), "Random mul");
+}
+
+TEST_F(Passes, SimplifiesPowersAndClips) {
+  const Expr x = input({n});
+  const Expr clipped = map(Scalar::max, map(Scalar::min, x, 6), 0);
+  const Expr root = map(Scalar::pow, map(Scalar::pow, x, 2), 0.5);
+  EXPECT_EQ(steps(simplify(returning(clipped, root, map(Scalar::pow, x, 0.5)))), "relu6 mul sqrt pow");
+}
+
+TEST_F(Passes, ReshapeTransposeReshapeIsOneTranspose) {
+  const Expr keys = transpose(input({n, s, 4, 8}), {0, 2, 1, 3});
+  const GraphPtr result = simplify(returning(reshape(transpose(reshape(keys, {n * 4, s, 8}), {0, 2, 1}), {n, 4, 8, s})));
+  EXPECT_EQ(steps(result), "Transpose");
+  EXPECT_THAT(result->outputs()[0].value->attributes.ints("permutation"), ElementsAre(0, 2, 3, 1));
+}
+
+TEST_F(Passes, GatherOfAllPositionsIsAReshape) {
+  const Expr flat = reshape(input({n, s}), {n * s});
+  const Expr places = iota_along(graph, n, 0, 2) * dim_scalar(graph, s) + iota(graph, s);
+  EXPECT_EQ(steps(simplify(returning(gather(flat, places, 0)))), "");
+}
+
+TEST_F(Passes, GatherThatMayBeOutOfRangeStays) {
+  input({s});
+  const Expr table = weights({16, 2});
+  const GraphPtr result = simplify(returning(gather(table, iota(graph, s), 0), gather(table, iota(graph, min(s, 16)), 0)));
+  EXPECT_EQ(steps(result), "Iota Gather Slice");
+}
+
+TEST_F(Passes, DecidesComparisonsOfPositions) {
+  const Expr mask = input({s}, DataType::boolean);
+  const auto masked = [&](double least) { return map(Scalar::bit_and, mask, iota(graph, s) >= least); };
+  EXPECT_EQ(steps(simplify(returning(masked(0), masked(1)))), "Iota less_equal bit_and");
+}
+
+TEST_F(Passes, TransposesBetweenConvolutionsCancel) {
+  const Expr x = map(Scalar::relu, convolve(input({n, 3, 8, 8}), 4) + weights({4, 1, 1}));
+  const Expr gated = x * map(Scalar::sigmoid, reduce(x, {2, 3}, "mean"));
+  const Expr wide = pad(slice_axis(concat({gated, x}, 1), 2, 1, 6), {0, 0, 1, 0}, {0, 0, 1, 2});
+  const GraphPtr result = fold_constants(*sink_transposes(returning(convolve(wide, 4))));
+  EXPECT_EQ(steps(result), "Transpose Conv add relu Reduce sigmoid mul Concat Slice Pad Conv Transpose");
+  EXPECT_THAT(first_of(*result, Op::Reduce)->attributes.ints("axes"), ElementsAre(1, 2));
+}
+
+TEST_F(Passes, TransposeStaysWhereSinkingGainsNothing) {
+  const Expr x = input({4, 6});
+  EXPECT_EQ(steps(sink_transposes(returning(input({6, 4}) + transpose(x, {1, 0})))), "Transpose add");
+}
+
+TEST_F(Passes, FoldsBatchNormIntoWeights) {
+  const Expr y = (convolve(input({n, 3, 8, 8}), 4) - weights({4, 1, 1})) / weights({4, 1, 1}) + weights({4, 1, 1});
+  EXPECT_EQ(steps(make_portable(returning(y), Precision::model, {})), "Transpose Conv add Transpose");
+}
+
+TEST_F(Passes, DoesNotFoldAScaleOfRowsOrOfAnOutput) {
+  const Expr x = input({4, 4});
+  const Expr shown = matmul(x, weights({4, 4}));
+  const Expr by_row = matmul(x, weights({4, 4})) * weights({4, 1});
+  EXPECT_EQ(steps(fold_scales(returning(shown, shown * weights({4}), by_row))), "MatMul MatMul mul mul");
+}
+
+}  // namespace
+}  // namespace propfan::passes
