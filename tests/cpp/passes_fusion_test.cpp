@@ -20,7 +20,8 @@ TEST_F(Passes, FindsAnEpilogueThroughReshapesInEitherOrder) {
 TEST_F(Passes, OfTwoProductsOneIsTheResidual) {
   const Expr x = input({n, 8});
   const Expr first = matmul(x, weights({8, 8})) + weights({8});
-  EXPECT_EQ(steps(fuse_epilogues(returning(first + matmul(x, weights({8, 8}))), any_node)), "MatMul+bias MatMul+residual");
+  EXPECT_EQ(steps(fuse_epilogues(returning(first + matmul(x, weights({8, 8}))), any_node)),
+            "MatMul+bias MatMul+residual");
 }
 
 TEST_F(Passes, AnEpilogueEndsAtAnOutputOrAVectorOfRows) {
@@ -43,7 +44,8 @@ TEST_F(Passes, AViewHasTheStridesOfItsChain) {
 
 TEST_F(Passes, NormAndSoftmaxAreRowRegionsWithWhatIsAroundThem) {
   const Expr y = softmax(norm(input({n, 8}) * input({n, 8}), {}, {}, 1e-5), -1);
-  EXPECT_EQ(steps(regions_of(returning(-y))), "row[mul Reduce sub mul Reduce add rsqrt mul Reduce sub exp Reduce div neg]");
+  EXPECT_EQ(steps(regions_of(returning(-y))),
+            "row[mul Reduce sub mul Reduce add rsqrt mul Reduce sub exp Reduce div neg]");
 }
 
 TEST_F(Passes, ATransposedSoftmaxIsStoredFirst) {
@@ -59,7 +61,8 @@ TEST_F(Passes, OtherReductionsHaveTheirOwnForm) {
 
 TEST_F(Passes, ReducesCanBeLeftAlone) {
   const Graph& before = returning(-reduce(-input({n, 8}), {1}, "add"));
-  EXPECT_EQ(steps(fuse_regions(before, {.fusible = any_node, .fuse_reductions = false})), "element[neg] row[Reduce] element[neg]");
+  EXPECT_EQ(steps(fuse_regions(before, {.fusible = any_node, .fuse_reductions = false})),
+            "element[neg] row[Reduce] element[neg]");
 }
 
 TEST_F(Passes, CostlyValuesAreComputedOnce) {

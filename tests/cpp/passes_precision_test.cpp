@@ -15,12 +15,14 @@ TEST_F(Passes, HalfSpreadsThroughTameOperations) {
 
 TEST_F(Passes, WhatCanOverflowIsFloat32) {
   const Expr x = matmul(input({n, 8}), weights({8, 8}));
-  EXPECT_EQ(steps(in_half(returning(matmul(x * x / reduce(x, {1}, "add"), weights({8, 8}))))).substr(0, 16), "cast MatMul cast");
+  EXPECT_EQ(steps(in_half(returning(matmul(x * x / reduce(x, {1}, "add"), weights({8, 8}))))).substr(0, 16),
+            "cast MatMul cast");
 }
 
 TEST_F(Passes, HugeAndTinyConstantsAreFloat32) {
   const Expr x = map(Scalar::relu, matmul(input({n, 8}), weights({8, 8})));
-  const GraphPtr result = in_half(returning(x + -1e9, map(Scalar::max, x, 1e-12)));
+  const Expr masked = x + -1e9;
+  const GraphPtr result = in_half(returning(masked, map(Scalar::max, x, 1e-12)));
   EXPECT_EQ(steps(result), "cast MatMul relu cast add max");
 }
 
@@ -41,14 +43,16 @@ TEST_F(Passes, OnlyTablesThatFeedAProductAreHalf) {
 
 TEST_F(Passes, HalfPortsNeedNoCasts) {
   const Graph& before = returning(matmul(input({n, 8}), weights({8, 8})));
-  EXPECT_EQ(steps(make_portable(before, Precision::fp16, {{"x0", DataType::float16}, {"y0", DataType::float16}})), "MatMul");
+  EXPECT_EQ(steps(make_portable(before, Precision::fp16, {{"x0", DataType::float16}, {"y0", DataType::float16}})),
+            "MatMul");
   EXPECT_THAT([&] { convert_ports(before, {{"z", DataType::float16}}); },
               testing::ThrowsMessage<Error>(testing::HasSubstr("'x0', 'y0'")));
 }
 
 TEST_F(Passes, Float32WidensAHalfModelButNotItsPorts) {
   const Expr x = input({n, 8}, DataType::float16);
-  const GraphPtr result = make_portable(returning(matmul(x, cast(weights({8, 8}), DataType::float16))), Precision::fp32, {});
+  const GraphPtr result =
+      make_portable(returning(matmul(x, cast(weights({8, 8}), DataType::float16))), Precision::fp32, {});
   EXPECT_EQ(steps(result), "cast MatMul cast");
   EXPECT_EQ(first_of(*result, Op::MatMul).element(), DataType::float32);
 }

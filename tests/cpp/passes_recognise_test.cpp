@@ -65,7 +65,9 @@ class Attending : public Passes {
   }
   Expr triangle(double shift = 0) { return iota(graph, s) <= iota_along(graph, s, 0, 2) + shift; }
   Expr padding() { return input({n, 1, 1, s}, DataType::boolean); }
-  GraphPtr attend(Expr masked) { return optimise(returning(transpose(matmul(softmax(masked, -1), heads()), {0, 2, 1, 3}))); }
+  GraphPtr attend(Expr masked) {
+    return optimise(returning(transpose(matmul(softmax(masked, -1), heads()), {0, 2, 1, 3})));
+  }
 };
 
 TEST_F(Attending, CollectsScalesAndKeepsTheMaskSmall) {
@@ -75,7 +77,9 @@ TEST_F(Attending, CollectsScalesAndKeepsTheMaskSmall) {
   EXPECT_THAT(first_of(*result, Op::Attention)->input(3).shape(), ElementsAre(n, 1, 1, s));
 }
 
-TEST_F(Attending, FindsACausalMask) { EXPECT_EQ(steps(attend(scores() + additive(triangle(), lowest))), "Attention+causal"); }
+TEST_F(Attending, FindsACausalMask) {
+  EXPECT_EQ(steps(attend(scores() + additive(triangle(), lowest))), "Attention+causal");
+}
 
 TEST_F(Attending, FindsACausalMaskCutFromAConstant) {
   std::vector<double> ones(64);

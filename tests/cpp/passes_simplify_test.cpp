@@ -33,7 +33,8 @@ TEST_F(Passes, SimplifiesPowersAndClips) {
 
 TEST_F(Passes, ReshapeTransposeReshapeIsOneTranspose) {
   const Expr keys = transpose(input({n, s, 4, 8}), {0, 2, 1, 3});
-  const GraphPtr result = simplify(returning(reshape(transpose(reshape(keys, {n * 4, s, 8}), {0, 2, 1}), {n, 4, 8, s})));
+  const GraphPtr result =
+      simplify(returning(reshape(transpose(reshape(keys, {n * 4, s, 8}), {0, 2, 1}), {n, 4, 8, s})));
   EXPECT_EQ(steps(result), "Transpose");
   EXPECT_THAT(result->outputs()[0].value->attributes.ints("permutation"), ElementsAre(0, 2, 3, 1));
 }
@@ -47,7 +48,8 @@ TEST_F(Passes, GatherOfAllPositionsIsAReshape) {
 TEST_F(Passes, GatherThatMayBeOutOfRangeStays) {
   input({s});
   const Expr table = weights({16, 2});
-  const GraphPtr result = simplify(returning(gather(table, iota(graph, s), 0), gather(table, iota(graph, min(s, 16)), 0)));
+  const Expr unchecked = gather(table, iota(graph, s), 0);
+  const GraphPtr result = simplify(returning(unchecked, gather(table, iota(graph, min(s, 16)), 0)));
   EXPECT_EQ(steps(result), "Iota Gather Slice");
 }
 

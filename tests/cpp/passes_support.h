@@ -18,7 +18,8 @@ using testing::IsEmpty;
 inline std::string steps(const Graph& graph) {
   std::vector<std::string> names;
   for (const Node* node : graph.nodes()) {
-    if (node->op == Op::Input || node->op == Op::Constant || node->op == Op::Broadcast || node->op == Op::Reshape) continue;
+    if (node->op == Op::Input || node->op == Op::Constant || node->op == Op::Broadcast || node->op == Op::Reshape)
+      continue;
     std::string name = node->op == Op::Map ? to_string(node->scalar) : to_string(node->op);
     if (node->op == Op::Fused) name = text("{}[{}]", node->attributes.text("form"), steps(*node->graphs[0]));
     if (node->op == Op::MatMul || node->op == Op::Conv) {

@@ -5,7 +5,9 @@ import sys
 
 from random_graphs import check_seed
 
-parser = argparse.ArgumentParser(prog="random_graphs", description="Compare engines with ONNX Runtime on random graphs.")
+parser = argparse.ArgumentParser(
+    prog="random_graphs", description="Compare engines with ONNX Runtime on random graphs."
+)
 parser.add_argument("first", type=int, help="the first seed")
 parser.add_argument("count", type=int, help="how many graphs")
 parser.add_argument("--device", nargs="+", default=["reference", "cpu"])

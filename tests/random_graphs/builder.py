@@ -63,7 +63,9 @@ class Builder:
         self.count = 0
         batch = (self.pick(1, 1, 2, 4), self.pick(2, 3), self.pick(1, 1, 5, 0))
         length = (self.pick(4, 6, 8), self.pick(3, 7, 11), self.pick(1, 2, 9))
-        self.batch, self.length = (size if self.chance(0.8) and len(set(size)) > 1 else size[0] for size in (batch, length))
+        self.batch, self.length = (
+            size if self.chance(0.8) and len(set(size)) > 1 else size[0] for size in (batch, length)
+        )
         self.named = self.chance(0.7)
 
     def pick(self, *choices):
@@ -88,7 +90,9 @@ class Builder:
     def input(self, dims, dtype=np.float32):
         shapes = [[size if isinstance(size, int) else size[i] for size in dims] for i in range(3)]
         value = Value(self._name(), [self._draw(shape, dtype) for shape in shapes], exact=True)
-        names = [size if isinstance(size, int) else "d" + "_".join(map(str, size)) if self.named else None for size in dims]
+        names = [
+            size if isinstance(size, int) else "d" + "_".join(map(str, size)) if self.named else None for size in dims
+        ]
         self.inputs[value.name] = (value, names)
         return value
 
@@ -135,10 +139,15 @@ class Builder:
         outputs = [self._name() for _ in range(results)]
         new = node(op_type, [x.name if x else "" for x in operands], outputs, **attributes)
         given = {x.name: x for x in [*operands, *captures] if x}
-        types = [helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), None) for name, x in given.items()]
+        types = [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), None)
+            for name, x in given.items()
+        ]
         graph = helper.make_graph([new], "step", types, [helper.make_empty_tensor_value_info(name) for name in outputs])
         try:
-            session = make_session(helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=9))
+            session = make_session(
+                helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=9)
+            )
             runs = [session.run(None, {name: x.arrays[i] for name, x in given.items()}) for i in range(3)]
         except Exception as error:  # ONNX Runtime's errors have no common class
             raise RejectedError from error
@@ -148,7 +157,9 @@ class Builder:
         for name, arrays in zip(outputs, zip(*runs, strict=True), strict=True):
             self.need(len({array.ndim for array in arrays}) == 1)
             exact = op_type == "Shape" or all(x.exact for x in given.values())
-            values.append(Value(name, list(arrays), exact and (arrays[0].dtype.kind != "f" or op_type in EXACT_OPERATORS)))
+            values.append(
+                Value(name, list(arrays), exact and (arrays[0].dtype.kind != "f" or op_type in EXACT_OPERATORS))
+            )
         return values[0] if results == 1 else values
 
     def offer(self, value):
@@ -169,8 +180,11 @@ class Builder:
 
     def partner(self, x):
         """A value that broadcasts to the shape of `x`."""
+
         def fits(other):
-            return other.rank <= x.rank and all(a in (b, 1) for a, b in zip(other.dims[::-1], x.dims[::-1], strict=False))
+            return other.rank <= x.rank and all(
+                a in (b, 1) for a, b in zip(other.dims[::-1], x.dims[::-1], strict=False)
+            )
 
         if self.chance(0.5):
             return self.take(fits, x.dtype)

@@ -16,7 +16,11 @@ def axis_of(b, x):
 
 def new_input(b):
     channels = b.pick(1, 2, 3, 4, 8, 16, 33)
-    shapes = [b.batch, channels], [b.batch, b.length, channels], [b.batch, channels, b.pick(b.length, 5), b.pick(1, 4, 6)]
+    shapes = (
+        [b.batch, channels],
+        [b.batch, b.length, channels],
+        [b.batch, channels, b.pick(b.length, 5), b.pick(1, 4, 6)],
+    )
     return b.input(b.pick(*shapes, *shapes, [b.length], []), b.pick(*[np.float32] * 6, np.int64, np.int32, np.bool_))
 
 
@@ -60,7 +64,11 @@ def cast(b):
     x = b.take(lambda value: value.exact, None)
     if x.dtype == np.float32 and b.chance(0.3):
         return b("Cast", b("Cast", x, to=TensorProto.DOUBLE), to=TensorProto.FLOAT)
-    return b("Cast", x, to=b.pick(TensorProto.FLOAT, TensorProto.FLOAT, TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL))
+    return b(
+        "Cast",
+        x,
+        to=b.pick(TensorProto.FLOAT, TensorProto.FLOAT, TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL),
+    )
 
 
 def transpose(b):
@@ -176,7 +184,12 @@ def pool(b):
         return b(way, x, b.weights(x.dims[1]), b.weights(x.dims[1]), epsilon=1e-2)
     if way == "GlobalAveragePool":
         return b(way, x)
-    return b(way, x, **b.pick({"kernel_shape": [2, 2]}, {"kernel_shape": [3, 3], "pads": [1] * 4}), strides=[b.pick(1, 2)] * 2)
+    return b(
+        way,
+        x,
+        **b.pick({"kernel_shape": [2, 2]}, {"kernel_shape": [3, 3], "pads": [1] * 4}),
+        strides=[b.pick(1, 2)] * 2,
+    )
 
 
 def non_zero(b):
@@ -191,6 +204,7 @@ def control_flow(b):
         return helper.make_tensor_value_info(f"{name}{b.count}", element, shape)
 
     if b.chance(0.5):
+
         def branch(op_type):
             result = info(op_type)
             return helper.make_graph([node(op_type, [x.name], [result.name])], op_type, [], [result])
