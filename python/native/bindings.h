@@ -28,6 +28,7 @@ nb::str to_python(std::string_view text);
 nb::tuple to_python(const Shape& shape);
 std::string to_text(nb::handle str_or_bytes);
 Shape to_shape(nb::handle sizes);
+nb::tuple describe(const Layer& layer);
 
 void bind_tensors(nb::module_& module);
 void bind_context(nb::module_& module);

@@ -77,6 +77,24 @@ nb::list time(Context& context, const nb::dict& inputs, int runs, int warmups) {
   return result;
 }
 
+nb::list profile(Context& context, const nb::dict& inputs, int runs) {
+  const Bindings bindings = to_bindings(inputs);
+  nb::list result;
+  for (const LayerTime& time : without_gil([&] { return context.profile(bindings, runs); })) {
+    result.append(nb::make_tuple(describe(time.layer), time.milliseconds, time.calls));
+  }
+  return result;
+}
+
+void bind(Context& context, nb::handle name, const Borrowed& tensor) {
+  const std::string input = to_text(name);
+  without_gil([&] { context.bind(input, tensor.view); });
+}
+
+void set_scratch(Context& context, std::uintptr_t address, std::size_t bytes) {
+  without_gil([&] { context.set_scratch(reinterpret_cast<void*>(address), bytes); });
+}
+
 }  // namespace
 
 void bind_context(nb::module_& module) {
@@ -86,6 +104,12 @@ void bind_context(nb::module_& module) {
       .def("enqueue", enqueue)
       .def("wait", [](Context& self) { return to_dict(without_gil([&] { return self.wait(); })); })
       .def("time", time)
+      .def("profile", profile)
+      .def("bind", bind)
+      .def("carry", [](Context& self, nb::handle from, nb::handle to) { self.carry(to_text(from), to_text(to)); })
+      .def("reset", [](Context& self) { self.reset(); })
+      .def("set_scratch", set_scratch)
+      .def("release_memory", [](Context& self) { without_gil([&] { self.release_memory(); }); })
       .def("seed", [](Context& self, std::uint64_t seed) { self.seed(seed); });
 }
 

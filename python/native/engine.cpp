@@ -142,11 +142,28 @@ nb::list describe(const std::vector<Port>& ports) {
 
 nb::list describe(const std::vector<Layer>& layers) {
   nb::list result;
-  for (const Layer& layer : layers) {
-    result.append(nb::make_tuple(to_python(layer.kind), to_python(layer.detail), to_python(layer.tactic),
-                                 describe(layer.sources), layer.on_host));
+  for (const Layer& layer : layers) result.append(python::describe(layer));
+  return result;
+}
+
+std::map<std::string, Shape> to_shapes(const nb::dict& given) {
+  std::map<std::string, Shape> shapes;
+  for (const auto [name, shape] : given) shapes.emplace(to_text(name), to_shape(shape));
+  return shapes;
+}
+
+nb::dict output_shapes(const Engine& engine, const nb::dict& inputs) {
+  nb::dict result;
+  for (const auto& [name, shape] : engine.output_shapes(to_shapes(inputs))) {
+    result[to_python(name)] = shape ? nb::object(to_python(*shape)) : nb::none();
   }
   return result;
+}
+
+std::size_t scratch_bytes(const Engine& engine, const nb::dict& inputs) {
+  const std::map<std::string, Shape> shapes = to_shapes(inputs);
+  const nb::gil_scoped_release released;
+  return engine.scratch_bytes(shapes);
 }
 
 nb::list describe_devices() {
@@ -160,6 +177,11 @@ nb::list describe_devices() {
 
 }  // namespace
 
+nb::tuple describe(const Layer& layer) {
+  return nb::make_tuple(to_python(layer.kind), to_python(layer.detail), to_python(layer.tactic),
+                        describe(layer.sources), layer.on_host);
+}
+
 void bind_engine(nb::module_& module) {
   nb::class_<Engine>(module, "Engine")
       .def("save", save)
@@ -170,6 +192,8 @@ void bind_engine(nb::module_& module) {
       .def("inputs", [](const Engine& self) { return describe(self.inputs()); })
       .def("outputs", [](const Engine& self) { return describe(self.outputs()); })
       .def("layers", [](const Engine& self) { return describe(self.layers()); })
+      .def("output_shapes", output_shapes)
+      .def("scratch_bytes", scratch_bytes)
       .def("weight_bytes", [](const Engine& self) { return self.weight_bytes(); });
   module.def("build", build);
   module.def("load", load);

@@ -17,7 +17,7 @@ sys.setdlopenflags(_flags)
 from propfan._build import build, load
 from propfan._capability import Capability, Piece, Problem, capability
 from propfan._context import Context
-from propfan._descriptions import DeviceInfo, Layer, Port, devices
+from propfan._descriptions import DeviceInfo, Layer, LayerTime, Port, devices
 from propfan._engine import Engine
 from propfan._error import Error
 from propfan._operators import load_plugin, register_operator
@@ -31,6 +31,7 @@ __all__ = [
     "Engine",
     "Error",
     "Layer",
+    "LayerTime",
     "Piece",
     "Port",
     "Problem",

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from propfan import _arguments, _native
-from propfan._descriptions import Port
+from propfan._descriptions import Layer, LayerTime, Port
 from propfan._error import Error
 from propfan._tensors import borrow_input, borrow_output, to_result
 from propfan._types import Shape
@@ -62,6 +62,45 @@ class Context:
         counts = _arguments.count("runs", runs, 31), _arguments.count("warmups", warmups, 31)
         with self._lock:
             return self._context.time(self._borrow(inputs), *counts)
+
+    def profile(self, inputs: Mapping[str, Any], runs: int = 10) -> list[LayerTime]:
+        """The time of each layer that runs for these inputs. Layers are timed one by one, so the sum is not `time`."""
+        with self._lock:
+            times = self._context.profile(self._borrow(inputs), _arguments.count("runs", runs, 31))
+        return [LayerTime(Layer(*layer), milliseconds, calls) for layer, milliseconds, calls in times]
+
+    def bind(self, input: str, tensor: object) -> None:
+        """Keeps a copy of `tensor` on the device, for every run that leaves that input out."""
+        name = _arguments.text("input", input)
+        with self._lock:
+            self._context.bind(name, borrow_input(name, tensor, self._dtypes.get(name)))
+
+    def carry(self, output: str, input: str) -> None:
+        """Makes `output` of each run the `input` of the next, with no copy, unless that run is given the input.
+
+        The first run needs it given or bound. `run` no longer returns the output, and `enqueue` needs no buffer for it.
+        """
+        with self._lock:
+            self._context.carry(_arguments.text("output", output), _arguments.text("input", input))
+
+    def reset(self) -> None:
+        """Forgets the carried values, so that the next run is a first one."""
+        with self._lock:
+            self._context.reset()
+
+    def set_scratch(self, address: int | None, size: int = 0) -> None:
+        """Uses `size` bytes of the caller's device memory for temporaries; None goes back to the context's own.
+
+        The address must be a multiple of 256, and `Engine.scratch_bytes` gives the size.
+        """
+        memory = _arguments.count("address", 0 if address is None else address, 64), _arguments.count("size", size)
+        with self._lock:
+            self._context.set_scratch(*memory)
+
+    def release_memory(self) -> None:
+        """Waits for the last run and frees the memory that the next one can allocate again."""
+        with self._lock:
+            self._context.release_memory()
 
     def seed(self, seed: int) -> None:
         """Restarts the generator that random operators draw from."""

@@ -39,6 +39,17 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class LayerTime:
+    """What one layer costs in one run of the model."""
+
+    layer: Layer
+    milliseconds: float
+    """Over all its calls: the median of the runs."""
+    calls: int
+    """More than 1 inside a Loop."""
+
+
+@dataclass(frozen=True)
 class DeviceInfo:
     """A processor of this machine."""
 

@@ -1,13 +1,14 @@
 """A compiled model."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from propfan import _arguments, _native
 from propfan._context import Context
 from propfan._descriptions import Layer, Port, to_port
+from propfan._types import Shape
 
 
 class Engine:
@@ -34,6 +35,17 @@ class Engine:
         """New buffers and state over the same weights."""
         return Context(self._engine.make_context(), self.inputs, self.outputs)
 
+    def output_shapes(self, inputs: Mapping[str, Sequence[int]]) -> dict[str, tuple[int | None, ...] | None]:
+        """The outputs' shapes for inputs of these shapes. A size or a whole shape that depends on data is None."""
+        return {
+            name: None if shape is None else tuple(size if size >= 0 else None for size in shape)
+            for name, shape in self._engine.output_shapes(_shapes(inputs)).items()
+        }
+
+    def scratch_bytes(self, inputs: Mapping[str, Sequence[int]]) -> int:
+        """What `Context.set_scratch` needs for inputs of these shapes."""
+        return self._engine.scratch_bytes(_shapes(inputs))
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes an engine file. It replaces `path` whole or not at all."""
         self._engine.save(_arguments.path("path", path))
@@ -51,7 +63,7 @@ class Engine:
     def precision(self) -> str:
         return self._engine.precision()
 
-    @cached_property
+    @property
     def inputs(self) -> tuple[Port, ...]:
         return tuple(map(to_port, self._engine.inputs()))
 
@@ -71,3 +83,12 @@ class Engine:
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(port.name for port in ports) for ports in (self.inputs, self.outputs))
         return f"<propfan.Engine on {self.device}: ({inputs}) -> ({outputs})>"
+
+
+def _shapes(inputs: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
+    shapes = {}
+    for name, shape in _arguments.by_name("inputs", inputs).items():
+        if not isinstance(shape, Sequence):
+            raise _arguments.refuse(f"input '{name}'", "a shape", shape)
+        shapes[name] = tuple(_arguments.count(f"input '{name}'", size) for size in shape)
+    return shapes
