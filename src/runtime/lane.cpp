@@ -73,9 +73,7 @@ void* Lane::arena(std::size_t bytes) {
   if (bytes > arena_bytes_) {
     // Sizes that creep up, as a decoder's do, must not cost a new arena for each step.
     const std::size_t size = arena_ ? block_size(bytes) : bytes;
-    if (arena_) synchronize();
-    arena_.reset();
-    arena_bytes_ = 0;
+    drop_arena();
     arena_ = allocate(size);
     arena_bytes_ = size;
   }
@@ -108,7 +106,14 @@ std::shared_ptr<void> Lane::allocate(std::size_t bytes) {
     if (error.code() != ErrorCode::out_of_memory) throw;
   }
   drop_blocks(scopes_);
+  drop_arena();
   return backend_.allocate(bytes);
+}
+
+void Lane::drop_arena() {
+  if (arena_) synchronize();
+  arena_.reset();
+  arena_bytes_ = 0;
 }
 
 void Lane::drop_blocks(std::uint64_t unused_since) {
@@ -125,14 +130,12 @@ void Lane::drop_blocks(std::uint64_t unused_since) {
 void Lane::release_memory() {
   finish();
   drop_blocks(scopes_);
-  arena_.reset();
-  arena_bytes_ = 0;
+  drop_arena();
 }
 
 void Lane::set_arena(void* data, std::size_t bytes) {
   if (arena_) finish();
-  arena_.reset();
-  arena_bytes_ = 0;
+  drop_arena();
   callers_arena_ = {static_cast<std::byte*>(data), data != nullptr ? bytes : 0};
 }
 

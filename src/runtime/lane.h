@@ -45,7 +45,7 @@ class Lane {
   /// Waits for the work of the present Scope, if it has started any, and drops its errors.
   void abandon() noexcept;
 
-  /// The memory for one segment's temporaries. Its content does not outlive the segment.
+  /// The memory for one segment's temporaries. It is valid until the lane is next asked for memory.
   void* arena(std::size_t bytes);
   /// Device memory for a value that outlives a segment. The same calls in the same order give the same addresses.
   std::shared_ptr<void> acquire(std::size_t bytes);
@@ -82,6 +82,7 @@ class Lane {
     std::uint64_t last_used = 0;   // in Scopes
   };
 
+  void drop_arena();
   void drop_blocks(std::uint64_t unused_since);
 
   Backend& backend_;

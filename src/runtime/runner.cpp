@@ -140,8 +140,6 @@ class Runner::Frame {
     const Prepared& prepared = prepare(segment, replays);
     const Plan& plan = *prepared.plan;
     bases_.assign(Segment::first_import_base, nullptr);
-    // An arena that is not used stays out of the bases, where its growth would look like a change.
-    if (plan.arena_bytes != 0) bases_[Segment::arena_base] = lane_.arena(plan.arena_bytes);
     for (const ir::Expr import : segment.imports()) bases_.push_back(lane_.on_device(slot(import)));
     for (std::size_t i = 0; i < segment.exports().size(); ++i) {
       const ir::Expr result = segment.exports()[i];
@@ -151,6 +149,8 @@ class Runner::Frame {
       place(into, output < 0 ? Destination{} : destinations[output]);
       bases_.push_back(into.device.get());
     }
+    // An arena that is not used stays out of the bases, where its growth would look like a change.
+    if (plan.arena_bytes != 0) bases_[Segment::arena_base] = lane_.arena(plan.arena_bytes);
 
     if (segment.draws_random_numbers()) lane_.work().set_random_key(random_key_);
     if (lane_.profiler != nullptr) {
