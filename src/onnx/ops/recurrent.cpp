@@ -6,6 +6,7 @@
 
 #include "eval/evaluate.h"
 #include "onnx/ops/operands.h"
+#include "onnx/subgraphs.h"
 
 namespace propfan::onnx {
 namespace {
@@ -109,78 +110,48 @@ Exprs take_step(Layer& layer, Expr step) {
   return outputs;
 }
 
-/// The graph of a Loop, and the values around it that it takes.
-struct Body {
-  ir::GraphPtr graph = std::make_shared<ir::Graph>();
-  Exprs arguments;
-  std::vector<std::pair<Dim, Dim>> symbols;  // outside and inside
-
-  /// `factor` divides the last size, which keeps the gates' sizes tied to the hidden size.
-  void pass(Expr& value, std::int64_t factor = 1) {
-    ir::Type type = value.type();
-    for (Dim& size : type.shape) {
-      const std::int64_t times = &size == &type.shape.back() ? factor : 1;
-      size = inside(floor_div(size, times)) * times;
-    }
-    arguments.push_back(value);
-    value = graph->add_input(text("argument{}", arguments.size()), std::move(type));
+std::vector<Expr*> states_of(Layer& layer) {
+  std::vector<Expr*> states;
+  for (Direction& direction : layer.directions) {
+    for (Expr& state : direction.states) states.push_back(&state);
   }
+  return states;
+}
 
-  void capture(Expr& value, std::int64_t factor = 1) {
-    if (!value) return;
-    if (const std::optional<Tensor> known = eval::constant_value(value)) {
-      value = constant(*graph, *known);
-    } else {
-      pass(value, factor);
-    }
+std::vector<Expr*> parameters_of(Layer& layer) {
+  std::vector<Expr*> parameters{&layer.lengths};
+  for (Direction& each : layer.directions) {
+    parameters.insert(parameters.end(), {&each.inputs, &each.weights, &each.late_bias, &each.peepholes});
   }
+  return parameters;
+}
 
-  Dim inside(const Dim& size) {
-    if (size.is_constant()) return size;
-    const auto found = std::ranges::find(symbols, size, &std::pair<Dim, Dim>::first);
-    return found != symbols.end() ? found->second : symbols.emplace_back(size, graph->new_symbol()).second;
-  }
-};
+Exprs get(const std::vector<Expr*>& places) {
+  Exprs values;
+  for (const Expr* place : places) values.push_back(*place);
+  return values;
+}
+
+void set(const std::vector<Expr*>& places, const Exprs& values) {
+  for (std::size_t index = 0; index < places.size(); ++index) *places[index] = values[index];
+}
 
 /// Leaves the last states in `layer`, and gives each direction's outputs [step, batch, hidden].
 Exprs loop_over_steps(ir::Graph& graph, Layer& layer, const Dim& steps) {
-  Body body;
-  Layer inner = layer;
-  const Expr step = body.graph->add_input("step", {DataType::int64});
-  std::vector<ir::Type> types;
-  for (Direction& direction : inner.directions) {
-    for (Expr& state : direction.states) {
-      types.push_back(state.type());
-      body.pass(state);
-    }
+  // Only constants are copied into the body, where a back end can pack them once.
+  for (Expr* parameter : parameters_of(layer)) {
+    if (const auto known = *parameter ? eval::constant_value(*parameter) : std::nullopt) *parameter = constant(graph, *known);
   }
-  const std::int64_t carried = std::ssize(types);
-  body.capture(inner.lengths);
-  for (Direction& direction : inner.directions) {
-    body.capture(direction.inputs, layer.gates);
-    body.capture(direction.weights, layer.gates);
-    body.capture(direction.late_bias);
-    body.capture(direction.peepholes, 3);
-  }
-
-  body.graph->current_sources = graph.current_sources;
-  const Exprs outputs = take_step(inner, step);
-  const auto give = [&](Expr value) { body.graph->add_output(text("result{}", body.graph->outputs().size()), value); };
-  give(ir::scalar(*body.graph, DataType::boolean, 1));
-  for (const Direction& direction : inner.directions) std::ranges::for_each(direction.states, give);
-  for (const Expr output : outputs) {
-    give(output);
-    types.push_back({output.element(), joined({steps}, types[0].shape)});
-  }
-
-  body.arguments.insert(body.arguments.begin(), {dim_scalar(graph, steps), Expr{}});
-  const ir::Attributes attributes = ir::Attributes().set_int("carried", carried);
-  const Exprs results = graph.add_typed(ir::Op::Loop, body.arguments, attributes, types, {body.graph}).results();
-  auto next = results.begin();
-  for (Direction& direction : layer.directions) {
-    for (Expr& state : direction.states) state = *next++;
-  }
-  return {next, results.end()};
+  const auto body = [&](Expr step, const Exprs& states, const Exprs& parameters) {
+    Layer inner = layer;
+    set(states_of(inner), states);
+    set(parameters_of(inner), parameters);
+    const Exprs outputs = take_step(inner, step);
+    return LoopStep{.carried = get(states_of(inner)), .items = outputs};
+  };
+  const Exprs results = build_loop(graph, dim_scalar(graph, steps), {}, get(states_of(layer)), get(parameters_of(layer)), body);
+  set(states_of(layer), results);
+  return {results.end() - std::ssize(layer.directions), results.end()};
 }
 
 /// The same without a Loop, which lets a decoder's single step fuse with what is around it.
