@@ -1,0 +1,178 @@
+"""Resizing, sampling, transposed convolution, channel norms and detection, with dynamic sizes."""
+
+import numpy as np
+import pytest
+
+import propfan
+from support import random_array
+from support.operators import Dynamic, check_operator, integers, randoms, run_operator
+
+
+def images(channels=3):
+    return randoms((1, channels, 4, 6), (2, channels, 10, 8))
+
+
+TRANSFORMATIONS = ["half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "align_corners", "asymmetric"]
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize("transformation", TRANSFORMATIONS)
+@pytest.mark.parametrize("scales", [[2, 2], [0.5, 1.5]])
+def test_resize_by_scales(device, mode, transformation, scales):
+    scales = np.float32([1, 1, *scales])
+    check_operator(device, "Resize", images(), None, scales, mode=mode, coordinate_transformation_mode=transformation)
+
+
+@pytest.mark.parametrize("rounding", ["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"])
+@pytest.mark.parametrize("transformation", ["half_pixel", "asymmetric"])
+@pytest.mark.parametrize("scales", [[2, 4], [0.5, 1]])
+def test_nearest_resize_rounds_ties_as_asked(device, rounding, transformation, scales):
+    attributes = {"nearest_mode": rounding, "coordinate_transformation_mode": transformation}
+    check_operator(device, "Resize", images(), None, np.float32([1, 1, *scales]), **attributes)
+
+
+@pytest.mark.parametrize("policy", ["stretch", "not_larger", "not_smaller"])
+@pytest.mark.parametrize(("mode", "antialias"), [("linear", 0), ("linear", 1), ("cubic", 1)])
+def test_resize_to_run_time_sizes(device, policy, mode, antialias):
+    attributes = {"mode": mode, "antialias": antialias, "keep_aspect_ratio_policy": policy, "axes": [2, 3]}
+    check_operator(device, "Resize", images(), None, None, Dynamic([7, 5], [3, 11]), using="onnx", **attributes)
+
+
+@pytest.mark.parametrize("scale", [0.7, 0.1, 1.3, 1 / 3, 7 / 6])
+def test_a_scale_that_a_float_cannot_hold_still_gives_the_intended_size(device, scale):
+    engine = check_operator(device, "Resize", randoms((30,), (60,)), None, np.float32([scale]), mode="linear", atol=1e-4)
+    assert engine.run({"x0": random_array(90)})["y0"].shape == (round(90 * scale),)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_the_older_forms_of_resize(device, mode):
+    check_operator(device, "Upsample", images(), mode=mode, scales=[1.0, 1.0, 2.0, 1.5], opset=7)
+    check_operator(device, "Resize", images(), np.float32([1, 1, 0.75, 2.5]), mode=mode, opset=10)
+
+
+@pytest.mark.parametrize("scale", [0, -1, np.nan])
+def test_resize_refuses_a_bad_scale(device, scale):
+    with pytest.raises(propfan.Error, match="a scale is"):
+        run_operator(device, "Resize", randoms((4,)), None, np.float32([scale]))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("align", [0, 1])
+def test_grid_sample(device, mode, padding, align):
+    grid = randoms((1, 3, 5, 2), (2, 6, 2, 2))
+    check_operator(device, "GridSample", images(), grid, mode=mode, padding_mode=padding, align_corners=align)
+
+
+def regions(count):
+    corners = random_array(count, 2) * 3 + 4
+    return np.concatenate([corners, corners + np.abs(random_array(count, 2)) * 9], axis=1)
+
+
+@pytest.mark.parametrize("mode", ["avg", "max"])
+@pytest.mark.parametrize("ratio", [0, 2])
+@pytest.mark.parametrize("transformation", ["half_pixel", "output_half_pixel"])
+def test_roi_align(device, mode, ratio, transformation):
+    x = randoms((1, 3, 4, 6), (2, 3, 10, 8), (2, 3, 10, 8))
+    boxes = Dynamic(regions(3), regions(7), regions(0))
+    owners = Dynamic(integers(0, 1, 3), integers(0, 2, 7), integers(0, 2, 0))
+    attributes = {"mode": mode, "sampling_ratio": ratio, "coordinate_transformation_mode": transformation}
+    check_operator(device, "RoiAlign", x, boxes, owners, output_height=2, output_width=3, spatial_scale=0.5, **attributes)
+
+
+def test_max_roi_pool(device):
+    boxes = [np.concatenate([integers(0, batch, 6, 1, dtype=np.float32), regions(6)], axis=1) for batch in (1, 2)]
+    check_operator(device, "MaxRoiPool", images(), Dynamic(*boxes), pooled_shape=[2, 3], spatial_scale=0.5)
+
+
+def test_deformable_convolution(device):
+    offsets, mask = randoms((1, 24, 2, 4), (2, 24, 5, 6)), randoms((1, 12, 2, 4), (2, 12, 5, 6))
+    attributes = {"group": 2, "offset_group": 2, "strides": [2, 1], "pads": [1, 0, 0, 0]}
+    operands = images(4), random_array(6, 2, 2, 3), offsets, random_array(6), mask
+    check_operator(device, "DeformConv", *operands, **attributes)
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {},
+        {"strides": [2, 3], "pads": [1, 0, 2, 1], "output_padding": [1, 2]},
+        {"strides": [2, 2], "auto_pad": "SAME_UPPER"},
+        {"strides": [2, 2], "auto_pad": "SAME_LOWER"},
+        {"group": 2, "dilations": [2, 1]},
+    ],
+)
+def test_transposed_convolution(device, attributes):
+    bias = random_array(3 * attributes.get("group", 1))
+    check_operator(device, "ConvTranspose", images(4), random_array(4, 3, 3, 4), bias, **attributes)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "attributes"),
+    [
+        ("DepthToSpace", {"blocksize": 2, "mode": "DCR"}),
+        ("DepthToSpace", {"blocksize": 2, "mode": "CRD"}),
+        ("SpaceToDepth", {"blocksize": 2}),
+        ("LRN", {"size": 3, "alpha": 0.5}),
+        ("LpNormalization", {"axis": 1, "p": 1}),
+        ("LpPool", {"kernel_shape": [2, 3], "p": 3, "strides": [2, 2], "pads": [1, 0, 0, 1]}),
+        ("GlobalLpPool", {"p": 2}),
+    ],
+)
+def test_operators_of_one_image(device, op_type, attributes):
+    check_operator(device, op_type, images(8), **attributes)
+
+
+def test_instance_and_group_norms(device):
+    check_operator(device, "InstanceNormalization", images(6), random_array(6), random_array(6))
+    check_operator(device, "GroupNormalization", images(6), random_array(6), random_array(6), num_groups=2)
+
+
+@pytest.mark.parametrize("centres", [0, 1])
+@pytest.mark.parametrize("threshold", [None, np.float32([0.5]), np.float32([99])])
+def test_non_max_suppression(device, centres, threshold):
+    boxes = Dynamic(regions(300)[None], regions(18).reshape(2, 9, 4), regions(0)[None])
+    scores = randoms((1, 3, 300), (2, 2, 9), (1, 2, 0))
+    limits = np.array([20]), np.float32([0.3]), threshold
+    check_operator(device, "NonMaxSuppression", boxes, scores, *limits, center_point_box=centres)
+
+
+def overlap(a, b):
+    shared = np.prod(np.maximum(np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2]), 0))
+    return shared / (np.prod(a[2:] - a[:2]) + np.prod(b[2:] - b[:2]) - shared)
+
+
+def greedy_detections(corners, scores, agnostic, most):
+    """Per image: the best boxes of the classes other than 1 with a score of at least 0.6 and overlaps below 0.3."""
+    counts = np.zeros((len(scores), 1), np.int32)
+    boxes, best = np.zeros((len(scores), most, 4), np.float32), np.zeros((len(scores), most), np.float32)
+    labels = np.zeros((len(scores), most), np.int32)
+    for image, table in enumerate(scores):
+        for box, label in sorted(np.ndindex(table.shape), key=lambda index: -table[index]):
+            count = counts[image, 0]
+            rivals = [boxes[image, slot] for slot in range(count) if agnostic or labels[image, slot] == label]
+            hidden = any(overlap(rival, corners[image, box]) >= 0.3 for rival in rivals)
+            if count < most and label != 1 and table[box, label] >= 0.6 and not hidden:
+                boxes[image, count], best[image, count] = corners[image, box], table[box, label]
+                labels[image, count] = label
+                counts[image] += 1
+    return counts, boxes, best, labels
+
+
+@pytest.mark.parametrize("agnostic", [0, 1])
+@pytest.mark.parametrize("with_anchors", [False, True])
+def test_efficient_nms(device, agnostic, with_anchors):
+    def expected(boxes, logits, anchors=None):
+        if with_anchors:
+            centre, size = boxes[..., :2] * anchors[..., 2:] + anchors[..., :2], np.exp(boxes[..., 2:]) * anchors[..., 2:]
+            boxes = np.concatenate([centre - size / 2, centre + size / 2], axis=-1)
+        return greedy_detections(boxes, 1 / (1 + np.exp(-logits)), agnostic, 12)
+
+    scores = randoms((1, 60, 4), (2, 3, 3))
+    if with_anchors:
+        operands = randoms((1, 60, 4), (2, 3, 4)), scores, Dynamic(abs(regions(60))[None], abs(regions(3))[None])
+    else:
+        operands = Dynamic(regions(60)[None], regions(6).reshape(2, 3, 4)), scores
+    attributes = {"score_threshold": 0.6, "iou_threshold": 0.3, "max_output_boxes": 12, "background_class": 1}
+    attributes |= {"score_activation": 1, "class_agnostic": agnostic, "box_coding": int(with_anchors)}
+    check_operator(device, "EfficientNMS_TRT", *operands, outputs=4, domain="TRT", using=expected, **attributes)
