@@ -35,7 +35,9 @@ def mark_known_failure(request):
         for pattern, reason in (read_list("all") | read_list(parameters.params["device"])).items():
             if fnmatch.fnmatchcase(parameters.params["case"], pattern):
                 # Whatever the reason, it must show as a clean error or a mismatch.
-                request.applymarker(pytest.mark.xfail(reason=reason, raises=(propfan.Error, AssertionError), strict=True))
+                request.applymarker(
+                    pytest.mark.xfail(reason=reason, raises=(propfan.Error, AssertionError), strict=True)
+                )
 
 
 @pytest.mark.parametrize("case", CASES)

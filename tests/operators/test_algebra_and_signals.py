@@ -70,7 +70,9 @@ def test_short_time_transform(device, length):
         frames = np.lib.stride_tricks.sliding_window_view(x[..., 0], length, axis=1)[:, ::100]
         return as_pairs(np.fft.rfft(frames * window))
 
-    check_operator(device, "STFT", randoms((2, 1100, 1), (1, 1524, 1)), np.int64(100), window, using=expected, atol=2e-4)
+    check_operator(
+        device, "STFT", randoms((2, 1100, 1), (1, 1524, 1)), np.int64(100), window, using=expected, atol=2e-4
+    )
 
 
 @pytest.mark.parametrize(

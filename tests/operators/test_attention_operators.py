@@ -91,7 +91,14 @@ def test_multi_head_attention_to_cached_keys(device):
 
 @pytest.mark.parametrize(
     "attributes",
-    [{}, {"do_rotary": 1}, {"do_rotary": 1, "rotary_interleaved": 1}, {"local_window_size": 2}, {"softcap": 1.0}, {"smooth_softmax": 1}],
+    [
+        {},
+        {"do_rotary": 1},
+        {"do_rotary": 1, "rotary_interleaved": 1},
+        {"local_window_size": 2},
+        {"softcap": 1.0},
+        {"smooth_softmax": 1},
+    ],
 )
 @pytest.mark.parametrize("packed", [False, True])
 def test_group_query_attention_for_a_prompt_then_tokens(device, attributes, packed):
@@ -124,12 +131,16 @@ def test_norms_with_a_skip(device):
 
 
 def test_embedding_with_a_norm(device):
-    ids, segments = (Dynamic(*(integers(0, high, *shape, dtype=np.int32) for shape in ((2, 5), (1, 3)))) for high in (9, 2))
+    ids, segments = (
+        Dynamic(*(integers(0, high, *shape, dtype=np.int32) for shape in ((2, 5), (1, 3)))) for high in (9, 2)
+    )
     tables = random_array(9, 8), random_array(6, 8), random_array(2, 8), random_array(8), random_array(8)
     check_microsoft(device, "EmbedLayerNormalization", ids, segments, *tables, padding_mask("keys"), outputs=3)
 
 
-@pytest.mark.parametrize(("op_type", "biases"), [("Gelu", 0), ("QuickGelu", 0), ("FastGelu", 0), ("FastGelu", 1), ("BiasGelu", 1)])
+@pytest.mark.parametrize(
+    ("op_type", "biases"), [("Gelu", 0), ("QuickGelu", 0), ("FastGelu", 0), ("FastGelu", 1), ("BiasGelu", 1)]
+)
 def test_the_gelu_family(device, op_type, biases):
     check_microsoft(device, op_type, tokens(8), *[random_array(8)] * biases)
 

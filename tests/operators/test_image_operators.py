@@ -40,8 +40,9 @@ def test_resize_to_run_time_sizes(device, policy, mode, antialias):
 
 @pytest.mark.parametrize("scale", [0.7, 0.1, 1.3, 1 / 3, 7 / 6])
 def test_a_scale_that_a_float_cannot_hold_still_gives_the_intended_size(device, scale):
-    engine = check_operator(device, "Resize", randoms((30,), (60,)), None, np.float32([scale]), mode="linear", atol=1e-4)
-    assert engine.run({"x0": random_array(90)})["y0"].shape == (round(90 * scale),)
+    x = randoms((2, 30), (2, 60))
+    engine = check_operator(device, "Resize", x, None, np.float32([1, scale]), mode="linear", atol=1e-4)
+    assert engine.run({"x0": random_array(2, 90)})["y0"].shape == (2, round(90 * scale))
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
@@ -77,7 +78,9 @@ def test_roi_align(device, mode, ratio, transformation):
     boxes = Dynamic(regions(3), regions(7), regions(0))
     owners = Dynamic(integers(0, 1, 3), integers(0, 2, 7), integers(0, 2, 0))
     attributes = {"mode": mode, "sampling_ratio": ratio, "coordinate_transformation_mode": transformation}
-    check_operator(device, "RoiAlign", x, boxes, owners, output_height=2, output_width=3, spatial_scale=0.5, **attributes)
+    check_operator(
+        device, "RoiAlign", x, boxes, owners, output_height=2, output_width=3, spatial_scale=0.5, **attributes
+    )
 
 
 def test_max_roi_pool(device):
@@ -164,7 +167,10 @@ def greedy_detections(corners, scores, agnostic, most):
 def test_efficient_nms(device, agnostic, with_anchors):
     def expected(boxes, logits, anchors=None):
         if with_anchors:
-            centre, size = boxes[..., :2] * anchors[..., 2:] + anchors[..., :2], np.exp(boxes[..., 2:]) * anchors[..., 2:]
+            centre, size = (
+                boxes[..., :2] * anchors[..., 2:] + anchors[..., :2],
+                np.exp(boxes[..., 2:]) * anchors[..., 2:],
+            )
             boxes = np.concatenate([centre - size / 2, centre + size / 2], axis=-1)
         return greedy_detections(boxes, 1 / (1 + np.exp(-logits)), agnostic, 12)
 

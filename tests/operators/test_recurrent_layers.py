@@ -44,7 +44,14 @@ def test_a_single_step_needs_no_loop(device, op_type):
         ("GRU", {"clip": 0.4}),
         ("LSTM", {"clip": 0.4}),
         ("LSTM", {"input_forget": 1}),
-        ("LSTM", {"activations": ["HardSigmoid", "Softsign", "LeakyRelu"], "activation_alpha": [0.3, 0.2], "activation_beta": [0.4]}),
+        (
+            "LSTM",
+            {
+                "activations": ["HardSigmoid", "Softsign", "LeakyRelu"],
+                "activation_alpha": [0.3, 0.2],
+                "activation_beta": [0.4],
+            },
+        ),
         ("RNN", {"activations": ["Relu"]}),
     ],
 )
@@ -61,7 +68,12 @@ def test_peepholes(device):
 def test_batch_first_layout(device):
     parameters = weights("GRU", 2)
     usual, _ = operator_model(
-        "GRU", randoms((6, 2, FEATURES), (3, 1, FEATURES)), *parameters, hidden_size=HIDDEN, outputs=2, direction="bidirectional"
+        "GRU",
+        randoms((6, 2, FEATURES), (3, 1, FEATURES)),
+        *parameters,
+        hidden_size=HIDDEN,
+        outputs=2,
+        direction="bidirectional",
     )
 
     def expected(x):

@@ -88,7 +88,11 @@ def test_int64_constants_beyond_int32_are_data(device):
     limits = np.array([2**31, -(2**31) - 1, 2**53 + 1, 2**63 - 8, -(2**63) + 8])
     x = np.array([2**31 - 1, 5, 2**53 + 1, 7, -8])
     nodes = [node(op, "x limits", op) for op in ("Add", "Equal", "Max")]
-    nodes += [node("CumSum", "Max axis", "CumSum"), node("Sub", "limits limits", "zero"), node("Less", "zero x", "Less")]
+    nodes += [
+        node("CumSum", "Max axis", "CumSum"),
+        node("Sub", "limits limits", "zero"),
+        node("Less", "zero x", "Less"),
+    ]
     expected = {"Add": x + limits, "Equal": x == limits, "Max": np.maximum(x, limits)}
     expected |= {"CumSum": np.cumsum(expected["Max"]), "Less": x > 0}
     model = make_model(nodes, {"x": x}, list(expected), {"limits": limits, "axis": np.int64(0)})

@@ -14,9 +14,7 @@ DATA = Path(os.environ.get("PROPFAN_ONNX_TEST_DATA") or Path(onnx.__file__).pare
 
 def case_names():
     """Such as "node/test_abs"."""
-    return sorted(
-        f"{suite}/{model.parent.name}" for suite in SUITES for model in (DATA / suite).glob("*/model.onnx")
-    )
+    return sorted(f"{suite}/{model.parent.name}" for suite in SUITES for model in (DATA / suite).glob("*/model.onnx"))
 
 
 def _read(path, type_proto):

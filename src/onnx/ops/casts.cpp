@@ -26,8 +26,16 @@ Expr cast_like(Call& call) {
   return convert_to(call, type != DataType::undefined ? type : call.input(1).element());
 }
 
+/// ONNX counts a boolean as a byte.
+Expr reinterpret(Call& call) {
+  const auto stored = [](DataType type) { return type == DataType::boolean ? DataType::uint8 : type; };
+  const Expr x = call.input(0);
+  const DataType type = call.data_type("to");
+  return cast(bitcast(cast(x, stored(x.element())), stored(type)), type);
+}
+
 const Family family("Casts", [](Registry& registry) {
-  registry.add("BitCast", 26, [](Call& call) { return bitcast(call.input(0), call.data_type("to")); });
+  registry.add("BitCast", 26, reinterpret);
   registry.add("Cast", 6, [](Call& call) { return convert_to(call, call.data_type("to")); });
   registry.add("CastLike", 15, cast_like);
 });

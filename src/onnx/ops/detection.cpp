@@ -42,7 +42,7 @@ Expr non_max_suppression(Call& call) {
   Expr scores = call.input(1, 3);
   const Dim classes = scores.dim(1);
   Expr boxes = with_shape(call, call.input(0), {scores.dim(0), scores.dim(2), 4}, "boxes");
-  boxes = low_corner_first(call.flag("center_point_box") ? centres_to_corners(boxes) : boxes);
+  boxes = call.flag("center_point_box") ? centres_to_corners(boxes) : low_corner_first(boxes);
   const auto is_given = [&](std::size_t index) {
     return call.has_input(index) && product(call.input(index).shape()) != 0;
   };

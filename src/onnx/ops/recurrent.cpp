@@ -140,7 +140,8 @@ void set(const std::vector<Expr*>& places, const Exprs& values) {
 Exprs loop_over_steps(ir::Graph& graph, Layer& layer, const Dim& steps) {
   // Only constants are copied into the body, where a back end can pack them once.
   for (Expr* parameter : parameters_of(layer)) {
-    if (const auto known = *parameter ? eval::constant_value(*parameter) : std::nullopt) *parameter = constant(graph, *known);
+    if (const auto known = *parameter ? eval::constant_value(*parameter) : std::nullopt)
+      *parameter = constant(graph, *known);
   }
   const auto body = [&](Expr step, const Exprs& states, const Exprs& parameters) {
     Layer inner = layer;
@@ -149,7 +150,8 @@ Exprs loop_over_steps(ir::Graph& graph, Layer& layer, const Dim& steps) {
     const Exprs outputs = take_step(inner, step);
     return LoopStep{.carried = get(states_of(inner)), .items = outputs};
   };
-  const Exprs results = build_loop(graph, dim_scalar(graph, steps), {}, get(states_of(layer)), get(parameters_of(layer)), body);
+  const Exprs results =
+      build_loop(graph, dim_scalar(graph, steps), {}, get(states_of(layer)), get(parameters_of(layer)), body);
   set(states_of(layer), results);
   return {results.end() - std::ssize(layer.directions), results.end()};
 }
