@@ -52,7 +52,7 @@ GraphPtr lower(const Routines& simd, const Graph& graph) {
     if (node.op == Op::Map) return can_map(simd, node);
     return is_movement(node.op) && node.op != Op::Pad && node.op != Op::Concat;
   };
-  GraphPtr lowered = passes::decompose_composites(*widen_halves(graph), has_float_kernel);
+  GraphPtr lowered = passes::decompose_composites(*split_phases(*widen_halves(graph)), has_float_kernel);
   lowered = rewrite_values(*lowered, split_reduce);
   lowered = passes::fuse_epilogues(*lowered, has_float_kernel);
   lowered = passes::make_views(*lowered, accepts_view);

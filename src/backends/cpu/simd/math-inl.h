@@ -79,10 +79,10 @@ HWY_INLINE Vector exp(Vector x) {
                                                     2 * 0.166664317F, 2 * 0.49999994F, 2.0F, 2.0F));
 }
 
-/// The probability that a standard normal number exceeds x, for x in [0, 11.25].
+/// The probability that a standard normal number exceeds x, for x in [0, 10.5].
 HWY_INLINE Vector normal_tail(Vector x) {
-  const Vector power = polynomial(x, 2.84442685e-05F, -0.000714564172F, 0.0078711668F, -0.0530652627F, -0.459029496F,
-                                  -1.15112305F, -1.0F);
+  const Vector power = polynomial(x, -1.10596579e-06F, 1.90861465e-05F, -9.42989209e-05F, -0.000342412823F,
+                                  0.00730392663F, -0.0526393577F, -0.459169835F, -1.1511085F, -1.0F);
   const Vector rounded = hn::Add(power, splat(rounder + 127));
   const Vector rest = hn::Sub(power, hn::Sub(rounded, splat(rounder + 127)));
   return hn::Mul(with_exponent(rounded),
@@ -93,7 +93,7 @@ HWY_INLINE Vector erf(Vector x) {
   const Vector size = hn::Abs(x);
   const Vector small =
       hn::Mul(x, polynomial(hn::Mul(x, x), 0.00416707667F, -0.026369581F, 0.112740658F, -0.376119673F, 1.12837911F));
-  const Vector tail = normal_tail(at_most(hn::Mul(size, splat(1.41421356F)), 11.25F));
+  const Vector tail = normal_tail(at_most(hn::Mul(size, splat(1.41421356F)), 10.5F));
   return hn::IfThenElse(hn::Gt(size, splat(0.75F)), hn::CopySignToAbs(hn::MulAdd(tail, splat(-2), splat(1)), x), small);
 }
 
@@ -116,7 +116,7 @@ HWY_INLINE Vector silu(Vector x) { return gated(x, x); }
 HWY_INLINE Vector hard_swish(Vector x) { return hn::Mul(hn::Mul(x, relu6(hn::Add(x, splat(3)))), splat(1.0F / 6)); }
 
 HWY_INLINE Vector gelu(Vector x) {
-  const Vector size = at_most(hn::Abs(x), 11.25F);
+  const Vector size = at_most(hn::Abs(x), 10.5F);
   return hn::NegMulAdd(size, normal_tail(size), relu(x));
 }
 

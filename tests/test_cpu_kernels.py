@@ -1,0 +1,308 @@
+"""Each CPU kernel against the reference device, at awkward sizes and on each instruction set that this machine has."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+
+import propfan
+from support import assert_close, make_model, node, node_model, parse_model, random_array, relative_error
+
+
+@pytest.fixture(autouse=True, params=["baseline", "avx2", "avx512"])
+def instruction_set(request, monkeypatch):
+    monkeypatch.setenv("PROPFAN_CPU_ISA", request.param)
+    if request.param not in propfan.devices()[0].details:
+        pytest.skip(f"this processor has no {request.param}")
+
+
+def compare(model, *runs, tactic=None, tolerance=2e-5, **options):
+    """Also checks that the number of threads changes no bit. `tolerance` is relative to the largest result."""
+    reference = propfan.build(model, device="reference")
+    one, three = (propfan.build(model, device="cpu", threads=count, tuning="never", **options) for count in (1, 3))
+    for inputs in runs:
+        actual = three.run(inputs)
+        assert_close(actual, one.run(inputs), rtol=0, atol=0)
+        for name, expected in reference.run(inputs).items():
+            values = np.abs(expected.astype(np.float64))
+            assert_close(actual[name], expected, 0, tolerance * values[np.isfinite(values)].max(initial=0), name)
+    if tactic is not None:
+        assert tactic in [layer.tactic for layer in three.layers]
+    return three
+
+
+def compare_node(op_type, inputs, constants=None, tactic=None, opset=21, **attributes):
+    return compare(node_model(op_type, inputs, constants=constants, opset=opset, **attributes), inputs, tactic=tactic)
+
+
+@pytest.mark.parametrize("constant", [True, False])
+@pytest.mark.parametrize(
+    ("depth", "columns", "activation"),
+    [(1, 1, "Relu"), (3, 17, "Gelu"), (40, 64, "Relu"), (1100, 83, "Tanh"), (1100, 128, "Relu"), (9, 301, "HardSwish")],
+)
+def test_matmul_with_epilogue(depth, columns, activation, constant):
+    nodes = [node("MatMul", "x w", "p"), node("Add", "p b", "q"), node("Add", "q r", "s"), node(activation, "s", "y")]
+    parameters = {"w": random_array(depth, columns) / math.sqrt(depth), "b": random_array(columns)}
+    extra = {} if constant else parameters
+    inputs = {"x": (np.float32, ["rows", depth]), "r": (np.float32, ["rows", columns])} | extra
+    model = make_model(nodes, inputs, ["y"], parameters if constant else None)
+    sizes = (1, 2, 3, 4, 5, 6, 7, 13, 271)
+    runs = [{"x": random_array(rows, depth), "r": random_array(rows, columns)} | extra for rows in sizes]
+    assert len(compare(model, *runs, tactic="direct", dims={"rows": 8}).layers) == 1
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        ((3, 2, 7, 5), (3, 2, 5, 70)),
+        ((3, 1, 7, 5), (1, 4, 5, 9)),
+        ((5,), (2, 5, 3)),
+        ((4, 0), (0, 3)),
+        ((2, 9, 6), (6,)),
+    ],
+)
+def test_batched_matmul(a, b):
+    compare_node("MatMul", {"a": random_array(*a), "b": random_array(*b)})
+    compare_node("MatMul", {"a": random_array(*a)}, {"b": random_array(*b)})
+
+
+@pytest.mark.parametrize("left", [(0, 1, 2), (1, 0, 2), (0, 2, 1)])
+@pytest.mark.parametrize("right", [(0, 2, 1), (1, 0, 2), (2, 1, 0)])
+def test_matmul_of_transposed_operands(left, right):
+    nodes = [
+        node("Transpose", "a", "s", perm=left),
+        node("Transpose", "b", "t", perm=right),
+        node("MatMul", "s t", "y"),
+    ]
+    inputs = {"a": random_array(3, 11, 19).transpose(left).copy(), "b": random_array(3, 19, 70).transpose(right).copy()}
+    compare(make_model(nodes, inputs, ["y"]), inputs)
+
+
+def conv_model(x, weights, activation="Relu", constant=True, **attributes):
+    """A convolution with a bias, a residual and an activation, and its inputs."""
+    parameters = {"w": weights, "b": random_array(len(weights))}
+    plain = node_model("Conv", {"x": x}, constants=parameters, **attributes)
+    shape = [size.dim_value for size in plain.graph.output[0].type.tensor_type.shape.dim]
+    inputs = {"x": x, "r": random_array(*shape)} | ({} if constant else parameters)
+    nodes = [node("Conv", "x w b", "p", **attributes), node("Add", "p r", "s"), node(activation, "s", "y")]
+    return make_model(nodes, inputs, ["y"], parameters if constant else None), inputs
+
+
+@pytest.mark.parametrize("constant", [True, False])
+@pytest.mark.parametrize(
+    ("x", "weights", "attributes"),
+    [
+        ((2, 3, 23, 19), (20, 3, 7, 7), {"strides": [2, 2], "pads": [3, 3, 3, 3]}),
+        ((1, 70, 9, 7), (67, 70, 3, 3), {"strides": [2, 1], "pads": [0, 1, 2, 0]}),
+        ((3, 17, 5, 6), (5, 17, 1, 1), {"strides": [2, 2]}),
+        ((1, 12, 8, 9), (18, 4, 2, 3), {"group": 3, "dilations": [3, 2], "pads": [4, 0, 1, 5]}),
+        ((1, 4, 6, 6), (8, 1, 3, 3), {"group": 4}),
+        ((2, 5, 300), (33, 5, 4), {"pads": [2, 1]}),
+        ((1, 3, 5, 4, 6), (7, 3, 2, 3, 2), {"pads": [1, 0, 1, 0, 1, 1]}),
+    ],
+)
+def test_direct_convolution(x, weights, attributes, constant):
+    compare(*conv_model(random_array(*x), random_array(*weights), constant=constant, **attributes), tactic="direct")
+
+
+@pytest.mark.parametrize("channels", [3, 16, 37])
+@pytest.mark.parametrize(
+    ("kernel", "stride", "dilation", "width"),
+    [(3, 1, 1, 27), (3, 2, 1, 40), (5, 1, 1, 2), (5, 2, 1, 39), (7, 1, 1, 25), (3, 1, 4, 9), (4, 3, 1, 30)],
+)
+def test_depthwise_convolution(channels, kernel, stride, dilation, width):
+    attributes = {"group": channels, "strides": [stride] * 2, "dilations": [dilation] * 2, "pads": [4, 2, 9, 3]}
+    x, weights = random_array(2, channels, 5, width), random_array(channels, 1, kernel, kernel)
+    compare(
+        *conv_model(x, weights, "Gelu" if kernel == 3 else "Relu", channels != 16, **attributes), tactic="depthwise"
+    )
+
+
+def test_depthwise_convolution_in_one_dimension():
+    compare(*conv_model(random_array(2, 20, 33), random_array(20, 1, 5), group=20, pads=[4, 0]), tactic="depthwise")
+
+
+@pytest.mark.parametrize(("tactic", "typical"), [("winograd 2x2", 8), ("winograd 4x4", 64)])
+@pytest.mark.parametrize(("inputs", "outputs", "pads"), [(16, 16, [1, 1, 1, 1]), (19, 70, [0, 2, 1, 0])])
+def test_winograd_convolution(tactic, typical, inputs, outputs, pads):
+    nodes = [node("Conv", "x w b", "p", pads=pads), node("Gelu" if inputs == 16 else "Relu", "p", "y")]
+    constants = {"w": random_array(outputs, inputs, 3, 3), "b": random_array(outputs)}
+    model = make_model(nodes, {"x": (np.float32, ["n", inputs, "h", "w"])}, ["y"], constants)
+    runs = [{"x": random_array(n, inputs, h, w)} for n, h, w in [(1, 2, 1), (2, 7, 9), (1, 12, 8), (3, 41, 45)]]
+    compare(model, *runs, tactic=tactic, tolerance=5e-6, dims={"h": typical, "w": typical})
+
+
+def test_winograd_convolution_with_residual():
+    compare(*conv_model(random_array(1, 21, 30, 31), random_array(21, 21, 3, 3), pads=[1] * 4), tactic="winograd 4x4")
+
+
+@pytest.mark.parametrize(
+    ("x", "weights", "attributes"),
+    [
+        ((2, 5, 7, 6), (5, 9, 2, 2), {"strides": [2, 2]}),
+        ((1, 6, 5, 4), (6, 4, 5, 3), {"strides": [2, 3], "pads": [2, 0, 1, 1], "output_padding": [1, 2], "group": 2}),
+        ((1, 3, 9), (3, 2, 2), {"strides": [4], "output_padding": [3]}),
+        ((1, 2, 3, 2, 3), (2, 3, 4, 3, 1), {"strides": [2, 1, 2], "pads": [1, 1, 0, 1, 1, 0]}),
+    ],
+)
+def test_transposed_convolution(x, weights, attributes):
+    compare_node("ConvTranspose", {"x": random_array(*x)}, {"w": random_array(*weights)}, "direct", **attributes)
+
+
+@pytest.mark.parametrize("causal", [0, 1])
+@pytest.mark.parametrize(
+    ("queries", "keys", "heads", "groups", "key_size", "value_size", "mask"),
+    [
+        (1, 1, 1, 1, 1, 1, None),
+        (77, 77, 4, 2, 16, 70, (2, 1, 77, 77)),
+        (40, 131, 3, 3, 7, 5, (1, 3, 40, 131)),
+        (1, 200, 6, 1, 64, 64, (1, 200)),
+        (50, 9, 1, 1, 32, 32, None),
+    ],
+)
+def test_attention(queries, keys, heads, groups, key_size, value_size, mask, causal):
+    inputs = {
+        "q": random_array(2, heads, queries, key_size),
+        "k": random_array(2, groups, keys, key_size),
+        "v": random_array(2, groups, keys, value_size),
+    }
+    if mask:
+        inputs["mask"] = np.where(random_array(*mask) > 1, -np.inf, random_array(*mask)).astype(np.float32)
+        inputs["mask"][..., 5:6, :] = -np.inf
+    compare_node("Attention", inputs, tactic="blocked", opset=23, is_causal=causal)
+
+
+@pytest.mark.parametrize("length", [1, 3, 16, 70, 5000])
+def test_norms(length):
+    x = {"x": random_array(9, length) + 10}
+    scale, bias = random_array(length), random_array(length)
+    compare_node("LayerNormalization", x, {"scale": scale, "bias": bias}, "rows")
+    compare_node("RMSNormalization", x, {"scale": scale}, "rows", opset=23)
+
+
+@pytest.mark.parametrize("op_type", ["Softmax", "LogSoftmax"])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((5, 1), 1), ((40, 77), 1), ((2, 5000), 1), ((3, 21, 37), 1), ((70, 2), 0)]
+)
+def test_softmax(op_type, shape, axis):
+    x = random_array(*shape) * 30
+    x.flat[[0, -1]] = -np.inf, np.nan
+    compare_node(op_type, {"x": x}, tactic="rows", axis=axis)
+
+
+@pytest.mark.parametrize("op_type", ["ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin"])
+@pytest.mark.parametrize("axes", [[0], [1], [2], [0, 2], [0, 1, 2]])
+def test_reduce(op_type, axes):
+    x = random_array(3, 101, 277)
+    compare_node(op_type, {"x": x}, {"axes": np.array(axes)}, "vectors")
+    x[1, 50, 276] = np.nan
+    compare_node(op_type, {"x": x}, {"axes": np.array(axes)})
+
+
+@pytest.mark.parametrize("shape", [(1 << 21, 1), (1 << 20, 2)])
+def test_long_sums_do_not_drift(shape):
+    compare_node("ReduceSum", {"x": np.full(shape, 0.1, np.float32)}, {"axes": np.array([0])})
+
+
+@pytest.mark.parametrize("op_type", ["MaxPool", "AveragePool"])
+@pytest.mark.parametrize(
+    ("shape", "attributes"),
+    [
+        ((2, 70, 13, 11), {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1, 1, 1, 1]}),
+        ((1, 3, 9, 8), {"kernel_shape": [2, 3], "dilations": [2, 2], "ceil_mode": 1, "strides": [3, 2]}),
+        ((2, 17, 30), {"kernel_shape": [7], "pads": [3, 0]}),
+        ((1, 5, 4, 5, 6), {"kernel_shape": [2, 3, 2], "pads": [1, 1, 0, 0, 1, 1]}),
+    ],
+)
+def test_pooling(op_type, shape, attributes):
+    compare_node(op_type, {"x": random_array(*shape)}, tactic="vectors", **attributes)
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, np.float16, np.float32, np.int64])
+def test_movement(dtype):
+    x = {"x": random_array(3, 70, 5, 67, dtype=dtype)}
+    for permutation in [(0, 2, 3, 1), (3, 1, 0, 2), (1, 0, 2, 3), (0, 1, 3, 2)]:
+        compare_node("Transpose", x, perm=permutation)
+    bounds = {"starts": [60, 1], "ends": [2, 66], "axes": [1, 3], "steps": [-3, 2]}
+    compare_node("Slice", x, {name: np.array(values) for name, values in bounds.items()})
+    compare_node("Expand", {"x": random_array(3, 1, 5, 1, dtype=dtype)}, {"shape": np.array([3, 70, 5, 67])})
+    for axis in range(4):
+        parts = {"a": x["x"].take([2], axis), "b": x["x"].take([], axis)}
+        compare_node("Concat", x | parts, axis=axis)
+        compare_node("Gather", x | {"i": np.array([[2, -3], [0, -1]], np.int32 if axis % 2 else np.int64)}, axis=axis)
+    for pads in [(0, 1, 0, 2, 1, 0, 0, 3), (2, 0, 0, 0, 0, 0, 0, 0), (0, 0, 1, 0, 0, 3, 0, 0)]:
+        compare_node("Pad", x, {"pads": np.array(pads), "value": np.ones((), dtype)})
+
+
+def test_region_that_rearranges_computed_values():
+    model = parse_model(
+        """g (float[6, 35, 40] x, float[35, 1] b, int32[40] n) => (float[42, 200] y) {
+            shape = Constant<value_ints = [200, 42]>()
+            even = Constant<value = int32 {2}>()
+            rest = Mod(n, even)
+            odd = Cast<to = 9>(rest)
+            shifted = Add(x, b)
+            chosen = Where(odd, shifted, x)
+            turned = Transpose<perm = [2, 0, 1]>(chosen)
+            merged = Reshape(turned, shape)
+            back = Transpose(merged)
+            y = Sin(back)
+        }"""
+    )
+    compare(model, {"x": random_array(6, 35, 40), "b": random_array(35, 1), "n": random_array(40, dtype=np.int32)})
+
+
+SPECIAL = np.array([0, -0.0, np.inf, -np.inf, np.nan, 1e30, -1e30, 88.7, 89, -87, -104, 0.5, 1.5, 2.5], np.float32)
+
+
+@pytest.mark.parametrize(
+    "op_type", ["Exp", "Erf", "Tanh", "Sigmoid", "Relu", "Floor", "Ceil", "Round", "Sqrt", "Abs", "Neg", "Log", "IsNaN"]
+)
+def test_functions_are_accurate_for_small_large_and_special_numbers(op_type):
+    sizes = np.geomspace(1e-20, 80, 3001, dtype=np.float32)
+    inputs = {"x": np.concatenate([sizes, -sizes, np.linspace(-8, 8, 4001, dtype=np.float32), SPECIAL])}
+    model = node_model(op_type, inputs)
+    actual, expected = (propfan.build(model, device=device).run(inputs) for device in ("cpu", "reference"))
+    assert_close(actual, expected, rtol=1e-6, atol=1e-37)
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_gelu_is_accurate(approximate):
+    inputs = {"x": np.concatenate([np.linspace(-20, 20, 8001, dtype=np.float32), np.float32([1e9, -1e9, np.nan])])}
+    model = node_model("Gelu", inputs, approximate=approximate)
+    actual, expected = (propfan.build(model, device=device).run(inputs) for device in ("cpu", "reference"))
+    assert_close(actual, expected, rtol=1e-6, atol=5e-7)
+
+
+@pytest.mark.parametrize("op_type", ["Min", "Max", "Less", "LessOrEqual", "Equal", "Sub"])
+def test_binary_operations_on_special_numbers(op_type):
+    compare_node(op_type, {"a": SPECIAL[:, None], "b": SPECIAL})
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32, np.uint32, np.int64])
+def test_integers_wrap_between_fused_operations(dtype):
+    limits = np.iinfo(dtype)
+    inputs = {"a": np.array([limits.min, limits.max, 77, 0] * 200, dtype), "b": np.array([3], dtype)}
+    compare(make_model([node("Mul", "a b", "p"), node("Div", "p b", "y")], inputs, ["y"]), inputs)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_casts_to_halves_round_exactly(dtype):
+    to = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    every = np.arange(1 << 16, dtype=np.uint16).view(dtype).astype(np.float32)
+    ties = (every.view(np.uint32) + (1 << 12 if dtype == np.float16 else 1 << 15)).view(np.float32)
+    inputs = {"x": np.concatenate([every, ties, random_array(999)])}
+    model = make_model([node("Cast", "x", "h", to=to), node("Cast", "h", "y", to=1)], inputs, ["y"])
+    with np.errstate(over="ignore", invalid="ignore"):
+        expected = inputs["x"].astype(dtype).astype(np.float32)
+        assert_close(propfan.build(model, device="cpu").run(inputs)["y"], expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("precision", "limit"), [("fp16", 2e-3), ("bf16", 2e-2)])
+def test_half_precision_uses_the_fast_kernels(precision, limit):
+    model, inputs = conv_model(random_array(1, 8, 9, 9), random_array(24, 8, 3, 3))
+    engine = propfan.build(model, device="cpu", precision=precision)
+    assert "direct" in [layer.tactic for layer in engine.layers]
+    assert relative_error(engine.run(inputs)["y"], propfan.build(model, device="reference").run(inputs)["y"]) < limit
