@@ -58,7 +58,7 @@ def test_the_library_exports_its_own_namespace_alone():
     assert [symbol for symbol in symbols if "7propfan" not in symbol] == []
 
 
-@pytest.mark.parametrize("order", itertools.permutations(["propfan", "onnx", "onnxruntime"]), ids=" ".join)
+@pytest.mark.parametrize("order", list(itertools.permutations(["propfan", "onnx", "onnxruntime"])), ids=" ".join)
 def test_any_import_order(order):
     run(sys.executable, "-c", "\n".join(NEIGHBOURS[name] for name in order * 2))
 
