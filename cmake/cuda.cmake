@@ -39,7 +39,8 @@ propfan_optimize(propfan_cuda 1)
 # Searched last, because a folder under /usr also holds the system's C library, which is not the compiler's.
 target_compile_options(propfan_cuda PRIVATE -idirafter${cuda_headers} -idirafter${cudnn_headers})
 target_link_libraries(propfan_cuda PRIVATE propfan propfan_internal nlohmann_json::nlohmann_json)
-target_link_options(propfan_cuda PRIVATE LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/cuda_exports.map)
+target_link_options(propfan_cuda PRIVATE LINKER:--no-undefined
+                    LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/cuda_exports.map)
 list(TRANSFORM PROPFAN_CUDA_ROOT APPEND /lib OUTPUT_VARIABLE cuda_libraries)
 propfan_bundle(propfan_cuda . ${cuda_libraries})
 add_dependencies(product propfan_cuda)

@@ -2,9 +2,7 @@
 
 install(DIRECTORY include/propfan DESTINATION include)
 install(PROGRAMS $<TARGET_FILE:propfan> DESTINATION lib)
-if(TARGET propfan_cli)
-  install(PROGRAMS $<TARGET_FILE:propfan_cli> DESTINATION bin)
-endif()
+install(PROGRAMS $<TARGET_FILE:propfan_cli> DESTINATION bin)
 if(TARGET propfan_cuda)
   install(PROGRAMS $<TARGET_FILE:propfan_cuda> DESTINATION lib)
 endif()

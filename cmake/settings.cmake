@@ -22,7 +22,9 @@ endfunction()
 # takes a temporary and returns a reference.
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-dangling-reference -Wno-psabi)
 add_compile_options(-pipe -fno-semantic-interposition)
-add_link_options(LINKER:--as-needed LINKER:-z,lazy LINKER:--unresolved-symbols=ignore-all)
+
+# Binding all symbols at load keeps a library that the process loads later from taking over some of them.
+add_link_options(LINKER:--as-needed LINKER:-z,now)
 
 # Arithmetic helpers come from the static libgcc, since the system's shared one may be older than the compiler.
 link_libraries(gcc)

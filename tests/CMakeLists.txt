@@ -2,7 +2,6 @@
 
 propfan_glob(sources cpp)
 add_executable(propfan_tests ${sources})
-set_target_properties(propfan_tests PROPERTIES ENABLE_EXPORTS ON)
 propfan_optimize(propfan_tests 0)
 target_link_libraries(propfan_tests PRIVATE propfan propfan_internal GTest::gmock GTest::gtest GTest::gtest_main)
 propfan_bundle(propfan_tests ../lib)

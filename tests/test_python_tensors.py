@@ -41,8 +41,8 @@ def engine_of(op_type, dtype=np.float32, shape=("rows", "columns"), device="cpu"
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_type_goes_in_and_comes_out(dtype, device):
-    signed = float(np.array(-1.0).astype(dtype)) < 0 if "e8m0" not in dtype.name and dtype.kind != "u" else False
-    x = np.array([[1, -2 if signed else 2, 0 if "e8m0" not in dtype.name else 4]]).astype(dtype)
+    unsigned = dtype.name.startswith("uint") or dtype.name == "float8_e8m0fnu"
+    x = np.array([[1, 2 if unsigned else -2], [1, 1]]).astype(dtype)
     assert_close(engine_of("Transpose", dtype, device=device).run({"x": x}), {"y": x.T}, 0, 0)
 
 

@@ -4,15 +4,12 @@ engine = propfan.build("bert.onnx", precision="fp16", dims={"batch": (1, 8, 64)}
 outputs = engine.run({"input_ids": ids, "attention_mask": mask})
 """
 
-# ruff: noqa: E402
-import os
-import sys
-
-_flags = sys.getdlopenflags()
-sys.setdlopenflags(os.RTLD_LAZY)
-from propfan import _native
-
-sys.setdlopenflags(_flags)
+try:
+    from propfan import _native
+except ImportError as error:
+    raise ImportError(
+        f"cannot load Propfan's library: {error}. A build folder serves Python 3.12 and later; for 3.11, `pip install .`"
+    ) from error
 
 from propfan._build import build, load
 from propfan._capability import Capability, Piece, Problem, capability
