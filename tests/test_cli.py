@@ -132,6 +132,38 @@ def test_inspect(cli):
     assert "MatMul" in [layer["kind"] for layer in report["layers"]]
 
 
+def test_inspect_for_triton(cli):
+    model = make_model([node("Mul", ["x", 'a "b"'], "y")], {"x": (np.int64, ["n", 2]), 'a "b"': (np.int64, [])}, ["y"])
+    onnx.save(model, "scaled.onnx")
+    assert " ".join(cli("inspect", "scaled.onnx", "--triton").stdout.split()) == (
+        'max_batch_size: 0 input { name: "x" data_type: TYPE_INT64 dims: [-1, 2] } '
+        r'input { name: "a \042b\042" data_type: TYPE_INT64 dims: [1] reshape: { shape: [] } } '
+        'output { name: "y" data_type: TYPE_INT64 dims: [-1, 2] }'
+    )
+
+
+def test_profile(cli, device, tmp_path):
+    arguments = ["profile", "model.onnx", "--inputs", "in.npz", "--device", device]
+    report = json.loads(cli(*arguments, "--json", "--trace", "trace.json").stdout)
+    assert "MatMul" in [layer["kind"] for layer in report["layers"]]
+    assert report["total_ms"] == pytest.approx(sum(layer["ms"] for layer in report["layers"]))
+    last = json.loads((tmp_path / "trace.json").read_text())["traceEvents"][-1]
+    assert last["ts"] + last["dur"] == pytest.approx(report["total_ms"] * 1000)
+    assert "all layers" in cli(*arguments).stdout
+
+
+def test_cache(cli, cache_dir):
+    assert cli("cache", "list").stdout == f"{cache_dir}: 0 entries, 0 bytes\n"
+    cli("build", "model.onnx", "-o", "engine", "--no-cache")
+    assert " 0 entries" in cli("cache", "list").stdout
+    cli("build", "model.onnx", "-o", "engine")
+    filled = cli("cache", "list").stdout
+    assert " 0 entries" not in filled
+    assert cli("cache", "prune", "1G").stdout == filled
+    assert "prune SIZE" in refusal(cli, "cache", "prune")
+    assert " 0 entries" in cli("cache", "clear").stdout
+
+
 def test_devices_help_and_version(cli):
     assert cli("devices").stdout.startswith("cpu")
     assert "--max-batch-size" in cli("build", "--help").stdout

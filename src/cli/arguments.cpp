@@ -44,9 +44,21 @@ class Parser {
     count(timing, "--runs", arguments_.runs, "Timed runs; the default is about a second's worth");
     add_json(timing);
 
+    CLI::App& profiling = model_command("profile", "Measure the time of each layer", profile);
+    add_inputs(profiling);
+    count(profiling, "--runs", arguments_.runs, "Timed runs; the default is 10");
+    text(profiling, "--trace", "FILE", arguments_.destination, "Also write a trace for Perfetto");
+    add_json(profiling);
+
     CLI::App& inspecting = model_command("inspect", "Show inputs, outputs and layers", inspect);
     inspecting.add_flag("--layers", arguments_.layers, "List the layers that run on the device");
     add_json(inspecting);
+    inspecting.add_flag("--triton", arguments_.triton, "Print the inputs and outputs for Triton's config.pbtxt")
+        ->excludes("--json", "--layers");
+
+    CLI::App& caching = command("cache", "Show or shrink the cache of tactics and kernels", manage_cache);
+    text(caching, "ACTION", "", arguments_.cache_action, "list, clear, or prune SIZE")->required();
+    text(caching, "SIZE", "", arguments_.cache_size, "How much `prune` keeps, such as 512M");
 
     CLI::App& checking = command("capability", "List the nodes that keep a model from being built", report_capability);
     text(checking, "MODEL", "", arguments_.model.path, "An ONNX file")->required();

@@ -43,9 +43,12 @@ struct Arguments {
   std::optional<double> relative_tolerance;
   std::optional<double> absolute_tolerance;
   std::vector<std::string> plugins;
+  std::string cache_action;
+  std::string cache_size;
   int runs = 0;
   bool json = false;
   bool layers = false;
+  bool triton = false;
   bool partition = false;
 };
 
@@ -53,8 +56,10 @@ Exit build(const Arguments& arguments);
 Exit run(const Arguments& arguments);
 Exit verify(const Arguments& arguments);
 Exit bench(const Arguments& arguments);
+Exit profile(const Arguments& arguments);
 Exit inspect(const Arguments& arguments);
 Exit report_capability(const Arguments& arguments);
+Exit manage_cache(const Arguments& arguments);
 Exit list_devices(const Arguments& arguments);
 
 /// Parses the command line and runs the command that it names.

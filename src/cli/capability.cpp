@@ -1,7 +1,6 @@
 // `propfan capability`
 #include <algorithm>
 #include <filesystem>
-#include <fstream>
 #include <map>
 #include <set>
 
@@ -60,21 +59,6 @@ std::string summary(const Capability& report, bool by_reason) {
   return lines;
 }
 
-void save(const fs::path& path, std::string_view content) {
-  write_uninterrupted([&] {
-    const fs::path temporary = path.string() + ".partial";
-    std::ofstream file(temporary, std::ios::binary);
-    file.write(content.data(), std::ssize(content));
-    file.close();
-    std::error_code error(file ? 0 : errno, std::generic_category());
-    if (file) fs::rename(temporary, path, error);
-    if (file && !error) return;
-    const std::string reason = error.message();
-    fs::remove(temporary, error);
-    throw Error(ErrorCode::io, fmt::format("cannot write '{}': {}", path.string(), reason));
-  });
-}
-
 void save_all(const fs::path& folder, const Capability& report, const std::string& text, const std::string& model) {
   std::error_code error;
   fs::create_directories(folder, error);
@@ -83,9 +67,9 @@ void save_all(const fs::path& folder, const Capability& report, const std::strin
   check_destination(folder / "results.txt", {model});
   for (const Piece& piece : report.pieces) check_destination(folder / file_name(piece), {model});
   for (const Piece& piece : report.pieces) {
-    save(folder / file_name(piece), {reinterpret_cast<const char*>(piece.model.data()), piece.model.size()});
+    write_whole(folder / file_name(piece), {reinterpret_cast<const char*>(piece.model.data()), piece.model.size()});
   }
-  save(folder / "results.txt", text);
+  write_whole(folder / "results.txt", text);
 }
 
 Json to_json(const Capability& report) {

@@ -7,6 +7,16 @@
 #include <cstdio>
 
 namespace propfan::cli {
+namespace {
+
+/// The first and the last; --json lists them all.
+std::string abridged(const std::vector<std::string>& names) {
+  if (names.size() <= 1) return names.empty() ? "" : names.front();
+  if (names.size() == 2) return names.front() + ", " + names.back();
+  return fmt::format("{}, {} more, {}", names.front(), names.size() - 2, names.back());
+}
+
+}  // namespace
 
 void say(std::string_view label, std::string_view message) {
   static_cast<void>(std::fputs(fmt::format("propfan: {}: {}\n", label, message).c_str(), stderr));
@@ -29,18 +39,29 @@ std::string format_table(const Table& rows, std::string_view separator) {
     widths.resize(std::max(widths.size(), row.size()));
     for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], std::min(row[i].size(), widest));
   }
-  std::string lines;
+  std::string text;
   for (const auto& row : rows) {
     std::string line;
     for (std::size_t i = 0; i < row.size(); ++i)
-      line += fmt::format("{}{:{}}", i > 0 ? separator : "", row[i], widths[i]);
+      line += fmt::format("{}{:{}}", i == 0 ? "" : separator, row[i], widths[i]);
     line.erase(line.find_last_not_of(' ') + 1);
-    lines += line + "\n";
+    text += line + '\n';
   }
-  return lines;
+  return text;
 }
 
 void print_table(const Table& rows) { fmt::print("{}", format_table(rows, "  ")); }
+
+Row layer_header(Row start) {
+  start.insert(start.end(), {"kind", "computes", "tactic", "ONNX nodes"});
+  return start;
+}
+
+Row layer_row(Row start, const Layer& layer) {
+  start.insert(start.end(),
+               {layer.kind + (layer.on_host ? " (host)" : ""), layer.detail, layer.tactic, abridged(layer.sources)});
+  return start;
+}
 
 std::string describe(Device device) {
   // Listing the devices starts the GPU's driver, which a run on the CPU should not pay for.

@@ -26,12 +26,16 @@ void notice(fmt::format_string<Args...> pattern, Args&&... arguments) {
 /// For LoadOptions::progress: silent on short work, then a line every few seconds.
 decltype(LoadOptions::progress) progress_printer();
 
-using Table = std::vector<std::vector<std::string>>;
+using Row = std::vector<std::string>;
+using Table = std::vector<Row>;
 
-/// With aligned columns.
+/// Lines with aligned columns.
 std::string format_table(const Table& rows, std::string_view separator);
-/// Prints that to stdout.
 void print_table(const Table& rows);
+
+/// `start`, then the columns that describe a layer.
+Row layer_header(Row start);
+Row layer_row(Row start, const Layer& layer);
 
 /// "cuda:0 (NVIDIA H100)"
 std::string describe(Device device);

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace propfan::cli {
@@ -12,5 +13,8 @@ void check_destination(const std::string& path, const std::vector<std::string>& 
 
 /// Holds back Ctrl-C and SIGTERM until `write` is over, so that they leave no temporary file.
 void write_uninterrupted(const std::function<void()>& write);
+
+/// Replaces `path` whole or not at all.
+void write_whole(const std::string& path, std::string_view content);
 
 }  // namespace propfan::cli

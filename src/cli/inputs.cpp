@@ -104,6 +104,13 @@ std::optional<Sample> read_given(const Arguments& arguments, const Signature& si
   return sample;
 }
 
+std::vector<std::string> files_read(const Arguments& arguments) {
+  std::vector<std::string> paths = {arguments.model.path, arguments.inputs};
+  for (const std::string& input : arguments.named_inputs)
+    paths.push_back(split_assignment(input, "--input NAME=FILE").second);
+  return paths;
+}
+
 std::vector<Inputs> read_samples(const std::string& folder, const Signature& signature) {
   namespace fs = std::filesystem;
   std::vector<fs::path> paths;

@@ -20,6 +20,9 @@ Inputs fit_inputs(const Named<Value>& values, const std::vector<Port>& ports);
 /// What --inputs and --input name; nothing if neither was given.
 std::optional<Sample> read_given(const Arguments& arguments, const Signature& signature);
 
+/// The model and the input files.
+std::vector<std::string> files_read(const Arguments& arguments);
+
 /// The inputs of every entry of a folder.
 std::vector<Inputs> read_samples(const std::string& folder, const Signature& signature);
 

@@ -2,6 +2,7 @@
 #include "cli/console.h"
 #include "cli/json.h"
 #include "cli/model.h"
+#include "cli/triton.h"
 
 namespace propfan::cli {
 namespace {
@@ -22,21 +23,32 @@ Json ports_json(const std::vector<Port>& ports) {
   return list;
 }
 
+/// At the shapes that the engine is tuned for. Nothing if that takes a device, or more than shapes.
+std::optional<std::size_t> scratch_bytes(const Engine& engine) {
+  if (engine.device().kind == Device::Kind::none) return std::nullopt;
+  std::map<std::string, Shape> shapes;
+  for (const Port& port : engine.inputs()) {
+    if (port.kind != Value::Kind::tensor || port.optional || !port.shape) return std::nullopt;
+    shapes[port.name] = port.range.opt.empty() ? *port.shape : port.range.opt;
+  }
+  try {
+    return engine.scratch_bytes(shapes);
+  } catch (const Error& error) {
+    notice("the scratch size is not known: {}", error.what());
+    return std::nullopt;
+  }
+}
+
 void print_as_json(const Engine& engine, bool with_layers) {
   Json report = {{"device", to_string(engine.device())},
                  {"precision", to_string(engine.precision())},
                  {"weight_bytes", engine.weight_bytes()},
                  {"inputs", ports_json(engine.inputs())},
                  {"outputs", ports_json(engine.outputs())}};
+  if (const std::optional<std::size_t> bytes = scratch_bytes(engine)) report["scratch_bytes"] = *bytes;
   if (with_layers) {
     report["layers"] = Json::array();
-    for (const Layer& layer : engine.layers()) {
-      report["layers"].push_back({{"kind", layer.kind},
-                                  {"detail", layer.detail},
-                                  {"tactic", layer.tactic},
-                                  {"sources", layer.sources},
-                                  {"on_host", layer.on_host}});
-    }
+    for (const Layer& layer : engine.layers()) report["layers"].push_back(layer_json(layer));
   }
   print_json(report);
 }
@@ -52,26 +64,18 @@ std::vector<std::string> port_row(const char* role, const Port& port) {
   return row;
 }
 
-/// The first and the last; --json lists them all.
-std::string abridged(const std::vector<std::string>& names) {
-  if (names.size() <= 1) return names.empty() ? "" : names.front();
-  if (names.size() == 2) return names.front() + ", " + names.back();
-  return fmt::format("{}, {} more, {}", names.front(), names.size() - 2, names.back());
-}
-
 void print_as_text(const Engine& engine, bool with_layers) {
-  fmt::print("precision {}, weights {}\n\n", to_string(engine.precision()), describe_bytes(engine.weight_bytes()));
+  const std::optional<std::size_t> scratch = scratch_bytes(engine);
+  fmt::print("precision {}, weights {}{}\n\n", to_string(engine.precision()), describe_bytes(engine.weight_bytes()),
+             scratch ? ", scratch " + describe_bytes(*scratch) : "");
   Table ports;
   for (const Port& port : engine.inputs()) ports.push_back(port_row("input", port));
   for (const Port& port : engine.outputs()) ports.push_back(port_row("output", port));
   print_table(ports);
   if (!with_layers) return;
-  Table layers = {{}, {"#", "kind", "computes", "tactic", "ONNX nodes"}};
+  Table layers = {{}, layer_header({"#"})};
   int number = 0;
-  for (const Layer& layer : engine.layers()) {
-    layers.push_back({std::to_string(number++), layer.on_host ? layer.kind + " (host)" : layer.kind, layer.detail,
-                      layer.tactic, abridged(layer.sources)});
-  }
+  for (const Layer& layer : engine.layers()) layers.push_back(layer_row({std::to_string(number++)}, layer));
   print_table(layers);
 }
 
@@ -82,7 +86,11 @@ Exit inspect(const Arguments& arguments) {
   // Only the layers depend on a device, and tuning for one takes time.
   if (!arguments.layers && source.device.empty()) source.device = "none";
   Model model(source);
-  (arguments.json ? print_as_json : print_as_text)(model.engine(), arguments.layers);
+  if (arguments.triton) {
+    fmt::print("{}", triton_config(model.engine()));
+  } else {
+    (arguments.json ? print_as_json : print_as_text)(model.engine(), arguments.layers);
+  }
   return Exit::success;
 }
 

@@ -52,8 +52,15 @@ std::map<std::string, T> parse_named(const std::vector<std::string>& assignments
   return parsed;
 }
 
-/// Units are powers of 1024 however they are spelled. A bare number is refused, as tools disagree on its unit.
-std::size_t parse_bytes(const std::string& size) {
+}  // namespace
+
+std::pair<std::string, std::string> split_assignment(const std::string& assignment, std::string_view form) {
+  const std::size_t split = assignment.rfind('=');
+  if (split == std::string::npos || split + 1 == assignment.size()) refuse("expected {}, got '{}'", form, assignment);
+  return {assignment.substr(0, split), assignment.substr(split + 1)};
+}
+
+std::size_t parse_bytes(const std::string& size, std::string_view flag) {
   double number = -1;
   const char* end = size.data() + size.size();
   std::string unit;
@@ -66,15 +73,7 @@ std::size_t parse_bytes(const std::string& size) {
     if (matches && number >= 0 && number < std::ldexp(1.0, 63)) return static_cast<std::size_t>(number);
     number *= 1024;
   }
-  refuse("--workspace: expected a size with a unit, such as 512M or 1GiB, got '{}'", size);
-}
-
-}  // namespace
-
-std::pair<std::string, std::string> split_assignment(const std::string& assignment, std::string_view form) {
-  const std::size_t split = assignment.rfind('=');
-  if (split == std::string::npos || split + 1 == assignment.size()) refuse("expected {}, got '{}'", form, assignment);
-  return {assignment.substr(0, split), assignment.substr(split + 1)};
+  refuse("{}: expected a size with a unit, such as 512M or 1GiB, got '{}'", flag, size);
 }
 
 BuildOptions parse_options(const ModelArguments& arguments) {
@@ -89,7 +88,7 @@ BuildOptions parse_options(const ModelArguments& arguments) {
   options.dims = parse_named(arguments.dims, "--dim", "NAME=MIN:OPT:MAX or NAME=SIZE", parse_dim_range);
   options.max_batch_size = arguments.max_batch_size;
   options.io_types = parse_named(arguments.io, "--io", "NAME=TYPE", parse_data_type);
-  if (!arguments.workspace.empty()) options.workspace_bytes = parse_bytes(arguments.workspace);
+  if (!arguments.workspace.empty()) options.workspace_bytes = parse_bytes(arguments.workspace, "--workspace");
   return options;
 }
 

@@ -5,7 +5,6 @@
 #include "cli/destination.h"
 #include "cli/inputs.h"
 #include "cli/numbers.h"
-#include "cli/options.h"
 
 namespace propfan::cli {
 namespace {
@@ -17,13 +16,6 @@ std::string first_elements(const Value& value) {
   std::string text;
   for (std::int64_t i = 0; i < std::min(shown, tensor.size()); ++i) text += element_text(tensor, i) + " ";
   return tensor.size() > shown ? text + "..." : text;
-}
-
-std::vector<std::string> files_read(const Arguments& arguments) {
-  std::vector<std::string> paths = {arguments.model.path, arguments.inputs};
-  for (const std::string& input : arguments.named_inputs)
-    paths.push_back(split_assignment(input, "--input NAME=FILE").second);
-  return paths;
 }
 
 }  // namespace
