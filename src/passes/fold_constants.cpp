@@ -37,7 +37,7 @@ class Folder {
     } while (!evaluate_all());
     return rewrite(graph_, {.rule = [&](Rewriter& rewriter, const Node& node) {
                      const State& state = states_[node.id];
-                     if (node.op == Op::Input || (state.kept && !is_folded(node))) return Exprs{};
+                     if (!state.known || (state.kept && !is_folded(node))) return Exprs{};
                      Exprs results(node.types.size());
                      for (std::size_t i = 0; i < state.values.size(); ++i) {
                        results[i] = constant(rewriter.graph(), state.values[i]);

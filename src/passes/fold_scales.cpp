@@ -17,6 +17,7 @@ namespace {
 constexpr std::int64_t largest_shared_weights = 1 << 16;
 /// Beyond this a factor could take weights out of half precision's range while the unscaled product is within it.
 constexpr double largest_scale = 1 << 12;
+constexpr double smallest_scale = 1.0 / 256;
 
 /// `end` is product * scales + shifts, channel by channel.
 struct Chain {
@@ -96,11 +97,14 @@ std::optional<Chain> find_chain(const Node& node, const Uses& uses) {
     if (!next.is(Op::Reshape) && !extend(chain, value, next)) break;
   }
   if (!chain.is_scaled && chain.steps < 2) return std::nullopt;
+  const auto magnitude = [](double number) { return std::abs(number); };
+  const double scale = magnitude(std::ranges::max(chain.scales, {}, magnitude));
+  // In half precision tiny weights have few digits. That shows unless the result is a small term of a sum.
+  if (scale < smallest_scale && !only_reader(uses, chain.end).is(Scalar::add)) return std::nullopt;
   if (weights->type() == DataType::float16) {
-    const auto magnitude = [](double number) { return std::abs(number); };
-    const double largest = largest_finite(*weights) * magnitude(std::ranges::max(chain.scales, {}, magnitude));
+    const double largest = largest_finite(*weights) * scale;
     const double largest_shift = magnitude(std::ranges::max(chain.shifts, {}, magnitude));
-    if (largest < 1e-3 || std::max(largest, largest_shift) > 6e4) return std::nullopt;
+    if (std::max(largest, largest_shift) > 6e4) return std::nullopt;
   }
   return chain;
 }

@@ -50,10 +50,12 @@ GraphPtr make_portable(const Graph& graph, Precision precision, const std::map<s
       {"fold_constants",        fold_constants},
       {"recognise_norms",       recognise_norms},  // those over channels are now over the last axis
       {"fold_scales",           fold_scales},
+      {"fold_padding",          fold_padding},
       {"convert_ports",         [&](const Graph& old) { return convert_ports(old, io_types); }},
       {"assign_precision",      [&](const Graph& old) { return assign_precision(old, precision); }},
       {"simplify",              simplify},
       {"fold_constants",        fold_constants},
+      {"merge_products",        merge_products},  // here, so that loading an engine copies no weights
   });
   // clang-format on
 }
@@ -66,7 +68,7 @@ GraphPtr optimise(const Graph& graph) {
       {"recognise_attention",   recognise_attention},
       {"sink_transposes",       sink_transposes},
       {"simplify",              simplify},
-      {"merge_products",        merge_products},
+      {"hoist_slices",          hoist_slices},
       {"fold_constants",        fold_constants},
   });
   // clang-format on

@@ -25,6 +25,9 @@ ir::GraphPtr recognise_norms(const ir::Graph& graph);
 /// Folds constant scales and shifts after a MatMul or Conv, such as a BatchNorm, into its weights and one bias.
 ir::GraphPtr fold_scales(const ir::Graph& graph);
 
+/// Moves a Pad of zeros into the Conv that reads it.
+ir::GraphPtr fold_padding(const ir::Graph& graph);
+
 /// Gives the named inputs and outputs other floating-point types.
 ir::GraphPtr convert_ports(const ir::Graph& graph, const std::map<std::string, DataType>& types);
 
@@ -36,6 +39,9 @@ ir::GraphPtr recognise_attention(const ir::Graph& graph);
 
 /// Makes one MatMul of those that apply different weights to one value, such as the three for Q, K and V.
 ir::GraphPtr merge_products(const ir::Graph& graph);
+
+/// Moves a Slice that keeps a few rows back through the nodes that treat rows one by one.
+ir::GraphPtr hoist_slices(const ir::Graph& graph);
 
 /// Returns the result of a pass, after dumping it if dumps are on.
 ir::GraphPtr after(std::string_view pass, ir::GraphPtr graph);

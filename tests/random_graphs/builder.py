@@ -125,6 +125,8 @@ class Builder:
         return self("Concat", *map(self.size, dims), axis=0)
 
     def reshape(self, x, dims):
+        # ONNX reads a size that turns out to be 0 as "keep this axis", where Propfan takes a computed size as it is.
+        self.need(-1 not in dims or not any(isinstance(dim, tuple) and 0 in dim for dim in dims))
         return self("Reshape", x, self.shape(dims), allowzero=0 if -1 in dims else 1)
 
     def count_to(self, dim):
