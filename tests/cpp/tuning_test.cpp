@@ -3,6 +3,7 @@
 #include <fstream>
 
 #include "engine_fixture.h"
+#include "formats/disk_cache.h"
 
 namespace propfan::testing {
 namespace {
@@ -75,6 +76,22 @@ TEST_F(Tunings, TheCacheServesLaterBuildsAndADamagedEntryIsAMiss) {
   options.cache = false;
   EXPECT_EQ(compilations_in([&] { load(); }), 3);
   EXPECT_EQ(compilations_in([&] { Engine::load(bytes, options); }), 0);
+}
+
+TEST_F(Tunings, PruningRemovesTheOldestEntriesAndNothingElse) {
+  formats::DiskCache cache(options.cache_dir);
+  for (const char* key : {"a", "b", "c"}) cache.put(key, std::string(92, '.'));
+  for (const fs::directory_entry& file : fs::directory_iterator(options.cache_dir)) {
+    fs::last_write_time(file, file.last_write_time() - std::chrono::hours(1));
+  }
+  std::ofstream(options.cache_dir + "/notes.entry") << "someone else's";
+  EXPECT_TRUE(cache.find("b"));
+  EXPECT_EQ(cache_info(options.cache_dir).bytes, 300U);
+  EXPECT_EQ(prune_cache(150, options.cache_dir).entries, 1U);
+  EXPECT_TRUE(cache.find("b"));
+  EXPECT_EQ(prune_cache(0, options.cache_dir).entries, 0U);
+  EXPECT_FALSE(cache.find("b"));
+  EXPECT_TRUE(fs::exists(options.cache_dir + "/notes.entry"));
 }
 
 TEST_F(Tunings, ACacheThatCannotBeWrittenIsNoError) {
