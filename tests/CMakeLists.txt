@@ -5,3 +5,5 @@ add_executable(propfan_tests ${sources})
 propfan_optimize(propfan_tests 0)
 target_link_libraries(propfan_tests PRIVATE propfan propfan_internal GTest::gmock GTest::gtest GTest::gtest_main)
 propfan_bundle(propfan_tests ../lib)
+set_source_files_properties(cpp/operators_page_test.cpp PROPERTIES
+  COMPILE_DEFINITIONS PROPFAN_DOCS="${PROJECT_SOURCE_DIR}/docs")

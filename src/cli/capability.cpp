@@ -53,7 +53,7 @@ Table table_by_reason(const std::vector<Problem>& problems) {
 
 std::string summary(const Capability& report, bool by_reason) {
   std::string lines = "===== Summary =====\n";
-  lines += format_table(by_reason ? table_by_reason(report.problems) : table_by_node(report.problems), " | ");
+  lines += format_table(by_reason ? table_by_reason(report.problems) : table_by_node(report.problems), " | ", 120);
   if (!report.pieces.empty()) lines += "\nThe pieces, in the order in which to run them:\n";
   for (const Piece& piece : report.pieces) lines += file_name(piece) + "\n";
   return lines;

@@ -31,9 +31,7 @@ decltype(LoadOptions::progress) progress_printer() {
   };
 }
 
-std::string format_table(const Table& rows, std::string_view separator) {
-  // One long cell must not push the whole of the next column off the screen.
-  constexpr std::size_t widest = 60;
+std::string format_table(const Table& rows, std::string_view separator, std::size_t widest) {
   std::vector<std::size_t> widths;
   for (const auto& row : rows) {
     widths.resize(std::max(widths.size(), row.size()));
@@ -50,7 +48,7 @@ std::string format_table(const Table& rows, std::string_view separator) {
   return text;
 }
 
-void print_table(const Table& rows) { fmt::print("{}", format_table(rows, "  ")); }
+void print_table(const Table& rows) { fmt::print("{}", format_table(rows, "  ", 60)); }
 
 Row layer_header(Row start) {
   start.insert(start.end(), {"kind", "computes", "tactic", "ONNX nodes"});

@@ -29,8 +29,9 @@ decltype(LoadOptions::progress) progress_printer();
 using Row = std::vector<std::string>;
 using Table = std::vector<Row>;
 
-/// Lines with aligned columns.
-std::string format_table(const Table& rows, std::string_view separator);
+/// With aligned columns. A cell above `widest` moves only the rest of its own row.
+std::string format_table(const Table& rows, std::string_view separator, std::size_t widest);
+/// Prints that to stdout.
 void print_table(const Table& rows);
 
 /// `start`, then the columns that describe a layer.

@@ -200,6 +200,7 @@ FunctionDef standard_function(const NodeDef& node, int opset, const ir::Exprs& i
 }
 
 int first_opset(const std::string& domain, const std::string& name) {
+  if (pb::OpSchemaRegistry::Schema(name, domain) == nullptr) return 0;
   for (int opset = 1; opset <= newest_opset(); ++opset) {
     if (pb::OpSchemaRegistry::Schema(name, opset, domain) != nullptr) return opset;
   }

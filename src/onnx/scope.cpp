@@ -39,9 +39,11 @@ class Frame {
   bool was_guessing_;
 };
 
+[[noreturn]] void refuse_expansion() {
+  unsupported("functions and subgraphs expand to over {} nodes", kMostExpandedNodes);
+}
+
 [[noreturn]] void refuse_operator(const NodeDef& node, int opset) {
-  const int first = first_opset(node.domain, node.op_type);
-  if (first > opset) invalid("the operator is new in opset {}, but the model imports opset {}", first, opset);
   for (const Operator& entry : Registry::all()) {
     if (entry.domain == node.domain && entry.name == node.op_type) {
       unsupported(
@@ -64,6 +66,18 @@ Import::Import(const ModelDef& source) : model(source), nodes_left(source.graph.
 const FunctionDef* Import::find_function(const NodeDef& node) const {
   const auto found = functions_.find({node.domain, node.op_type, node.overload});
   return found == functions_.end() ? nullptr : found->second;
+}
+
+std::size_t Import::expanded_size(const FunctionDef& function, std::size_t depth) {
+  // A call of itself, or one too deep, counts as nothing here and is refused when it is lowered.
+  if (depth > kMostNesting) return 0;
+  const auto [entry, is_new] = sizes_.try_emplace(&function, 0);
+  if (!is_new) return entry->second;
+  std::size_t size = function.body.nodes.size();
+  for (const NodeDef& node : function.body.nodes) {
+    if (const FunctionDef* called = find_function(node)) size += expanded_size(*called, depth + 1);
+  }
+  return entry->second = std::min(size, kMostExpandedNodes + 1);
 }
 
 std::int64_t Import::next_stream() {
@@ -134,7 +148,7 @@ Exprs Scope::lower_subgraph(const GraphDef& definition, ir::Graph& graph, const 
 }
 
 void Scope::lower_node(const NodeDef& node) {
-  if (import_.nodes_left == 0) unsupported("functions and subgraphs expand to over {} nodes", kMostExpandedNodes);
+  if (import_.nodes_left == 0) refuse_expansion();
   --import_.nodes_left;
   const bool of_the_model = standing_for_.empty();
   const Frame frame(import_, graph_, node, of_the_model ? prefix_ + node.label() : standing_for_);
@@ -183,7 +197,11 @@ Exprs Scope::dispatch(const NodeDef& node) {
   // Files with vendors' operators often leave their domain undeclared.
   const auto declared = opsets_.find(node.domain);
   if (declared == opsets_.end() && node.domain.empty()) invalid("the model imports no version of ONNX's operators");
-  const int opset = declared == opsets_.end() ? 1 : declared->second;
+  int opset = declared == opsets_.end() ? 1 : declared->second;
+  // Optimisers and graph editors add newer operators, such as LayerNormalization, without raising the opset.
+  if (Registry::find(node.domain, node.op_type, opset) == nullptr) {
+    opset = std::max(opset, first_opset(node.domain, node.op_type));
+  }
   Call call(*this, node, opset, inputs);
   try {
     const auto custom = find_custom(node.domain, node.op_type);
@@ -216,6 +234,7 @@ Exprs Scope::call_function(const FunctionDef& function, const NodeDef& node, con
   if (inputs.size() > function.body.inputs.size()) {
     invalid("the function takes {} inputs, but the node has {}", function.body.inputs.size(), inputs.size());
   }
+  if (!standard && import_.expanded_size(function) > kMostExpandedNodes) refuse_expansion();
   Opsets opsets = function.opsets;
   opsets.insert(opsets_.begin(), opsets_.end());
   Scope inner(import_, graph_, std::move(opsets));

@@ -22,6 +22,8 @@ struct Import {
   explicit Import(const ModelDef& source);
 
   [[nodiscard]] const FunctionDef* find_function(const NodeDef& node) const;
+  /// The nodes of a function and of all that it calls, so that too many are refused before any is lowered.
+  std::size_t expanded_size(const FunctionDef& function, std::size_t depth = 0);
   /// A new number on each call, spread over 63 bits so that the streams of Deferred nodes can derive their own.
   std::int64_t next_stream();
 
@@ -36,6 +38,7 @@ struct Import {
 
  private:
   std::map<std::tuple<std::string, std::string, std::string>, const FunctionDef*> functions_;
+  std::map<const FunctionDef*, std::size_t> sizes_;
 };
 
 class Scope {

@@ -30,6 +30,11 @@ struct Subgraph {
         captures(scope.find(names)) {}
 
   Exprs lower(ir::Graph& graph, const Exprs& inputs, const Exprs& inner_captures) const {
+    // A graph that is lowered again finds its failures again.
+    if (std::vector<Failure>* failures = scope.import().failures) {
+      if (!failures_before) failures_before = failures->size();
+      failures->resize(*failures_before);
+    }
     return scope.lower_subgraph(definition, graph, inputs, names, inner_captures);
   }
 
@@ -37,6 +42,7 @@ struct Subgraph {
   const GraphDef& definition;
   std::vector<std::string> names;
   Exprs captures;
+  mutable std::optional<std::size_t> failures_before;
 };
 
 /// A branch that cannot work on the shapes that reach it. That is no fault as long as it is not taken.

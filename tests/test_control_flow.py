@@ -1,0 +1,232 @@
+"""If, Loop and Scan, sizes that depend on data, and nodes that are lowered only at run time."""
+
+import numpy as np
+import pytest
+
+import propfan
+from support import assert_close, check, oracle, parse_model, random_array
+
+
+def floats(*values):
+    return np.array(values, np.float32)
+
+
+def check_each(model, runs, device):
+    """One engine must serve every run, also after it is saved and loaded."""
+    engine = propfan.build(model, device=device)
+    loaded = propfan.load(engine.to_bytes(), device=device)
+    for inputs in runs:
+        expected = oracle(model, inputs)
+        assert_close(engine.run(inputs), expected)
+        assert_close(loaded.run(inputs), expected)
+    return engine
+
+
+def kinds(engine):
+    return [layer.kind for layer in engine.layers]
+
+
+def test_if_branches_of_different_rank(device):
+    model = parse_model("""g (float[N, M] x) => (int64[R] shape, float[K] y) <int64[1] zero = {0}, int64[1] one = {1},
+                                                                             int64[1] flat = {-1}> {
+        rows = Shape <end = 1> (x)
+        single = Equal(rows, one)
+        r = If(single) <then_branch = t () => (float[] a) { a = Squeeze(x, zero) },
+                        else_branch = e () => (float[] b) { b = Abs(x) }>
+        shape = Shape(r)
+        doubled = Add(r, r)
+        y = Reshape(doubled, flat)
+    }""")
+    check_each(model, [{"x": random_array(rows, 3)} for rows in (1, 4, 1, 0)], device)
+
+
+def test_if_branch_that_cannot_run_fails_only_when_taken(device):
+    model = parse_model("""g (bool c, float[3] x) => (float[] y) <int64[1] zero = {0}> {
+        [choice] y = If(c) <then_branch = t () => (float[] a) { [drop] a = Squeeze(x, zero) },
+                            else_branch = e () => (float[] b) { b = Neg(x) }>
+    }""")
+    assert propfan.capability(model).problems == []
+    x = floats(1, 2, 3)
+    engine = check(model, {"c": np.array(False), "x": x}, device, {"y": -x})
+    with pytest.raises(propfan.Error, match="then branch is taken.*'drop'.*size 3"):
+        engine.run({"c": np.array(True), "x": x})
+
+
+def test_if_with_a_known_condition_leaves_no_branch():
+    model = parse_model("""g (float[N, 4] x) => (float[N, 4] y) <int64[1] four = {4}> {
+        width = Shape <start = 1> (x)
+        fits = Equal(width, four)
+        y = If(fits) <then_branch = t () => (float[] a) { a = Neg(x) },
+                      else_branch = e () => (float[] b) { b = Abs(x) }>
+    }""")
+    assert "If" not in kinds(check(model, {"x": random_array(2, 4)}, "reference"))
+
+
+def test_if_branches_return_captures_and_different_sizes(device):
+    model = parse_model("""g (bool c, float[N] x, float[M] z) => (float[K] y, float[N] same) {
+        picked, same = If(c) <then_branch = t () => (float[] a, float[] a2) { a = Identity(x)  a2 = Neg(x) },
+                              else_branch = e () => (float[] b, float[] b2) { b = Concat <axis = 0> (x, z)
+                                                                              b2 = Identity(x) }>
+        y = Mul(picked, picked)
+    }""")
+    runs = [{"c": np.array(c), "x": random_array(3), "z": random_array(2)} for c in (True, False, True)]
+    check_each(model, runs, device)
+
+
+def test_while_loop_runs_exactly_as_often_as_its_condition_holds(device):
+    model = parse_model("""g (float x, float limit, int64 most) => (float y, float[T] trail) <float one = {1}> {
+        start = Less(x, limit)
+        y, trail = Loop(most, start, x) <body = b (int64 i, bool go, float v) => (bool again, float next, float item) {
+            next = Add(v, one)
+            item = Identity(v)
+            again = Less(next, limit)
+        }>
+    }""")
+    engine = propfan.build(model, device=device)
+    for limit, most, trips in [(4, 2**63 - 1, 4), (1, 9, 1), (0, 9, 0), (9, 3, 3), (9, 0, 0), (9, -2, 0)]:
+        results = engine.run({"x": np.float32(0), "limit": np.float32(limit), "most": np.int64(most)})
+        assert_close(results, {"y": np.float32(trips), "trail": np.arange(trips, dtype=np.float32)})
+
+
+def test_counted_loop_ignores_the_condition_of_its_body(device):
+    model = parse_model("""g (int64 n) => (int64[T] steps) {
+        steps = Loop(n, "") <body = b (int64 i, bool go) => (bool stop, int64 item) {
+            stop = Not(go)
+            item = Identity(i)
+        }>
+    }""")
+    check(model, {"n": np.int64(3)}, device, {"steps": np.arange(3)})
+
+
+def test_loop_carries_a_tensor_that_grows(device):
+    model = parse_model(
+        """g (int64 n, float[1, D] row) => (float[K, D] y) <bool yes = {1}> {
+        y = Loop(n, yes, row) <body = b (int64 i, bool go, float[] rows) => (bool again, float[] more) {
+            again = Identity(go)
+            last = ReduceSum(rows, axis)
+            more = Concat <axis = 0> (rows, last)
+        }>
+    }""",
+        {"axis": np.array([0])},
+    )
+    check_each(model, [{"n": np.array(n), "row": random_array(1, 3)} for n in (3, 0, 1, 5)], device)
+
+
+def test_loop_carries_a_tensor_whose_rank_grows(device):
+    model = parse_model("""g (int64 n, float[2] x) => (float[] y) <bool yes = {1}, int64[1] zero = {0}> {
+        y = Loop(n, yes, x) <body = b (int64 i, bool go, float[] v) => (bool again, float[] w) {
+            again = Identity(go)
+            w = Unsqueeze(v, zero)
+        }>
+    }""")
+    engine = propfan.build(model, device=device)
+    x = floats(1, 2)
+    for n in (0, 3):
+        assert_close(engine.run({"n": np.array(n), "x": x}), {"y": x.reshape([1] * n + [2])})
+
+
+def test_loop_swaps_what_it_carries(device):
+    model = parse_model("""g (int64 n, float[A] a, float[B] b) => (float[C] c, float[D] d) <bool yes = {1}> {
+        c, d = Loop(n, yes, a, b) <body = body (int64 i, bool go, float[] p, float[] q)
+                                               => (bool again, float[] p2, float[] q2) {
+            again = Identity(go)
+            p2 = Identity(q)
+            q2 = Neg(p)
+        }>
+    }""")
+    check_each(model, [{"n": np.array(n), "a": random_array(2), "b": random_array(5)} for n in (1, 2, 3)], device)
+
+
+def test_nested_subgraphs_capture_from_every_level(device):
+    model = parse_model("""g (int64 n, float[N] x) => (float[N] y) <bool yes = {1}, int64 two = {2}> {
+        half = Sigmoid(x)
+        y = Loop(n, yes, x) <body = outer (int64 i, bool go, float[] v) => (bool again, float[] w) {
+            again = Identity(go)
+            early = Less(i, two)
+            w = If(early) <then_branch = t () => (float[] a) { a = Add(v, half) },
+                           else_branch = e () => (float[] b) { b = Mul(v, x) }>
+        }>
+    }""")
+    check_each(model, [{"n": np.array(4), "x": random_array(size)} for size in (3, 1)], device)
+
+
+def test_scan_with_axes_and_directions(device):
+    model = parse_model("""g (float[B] start, float[B, T] x, float[T, B] z) => (float[B] last, float[B, T] sums) {
+        last, sums = Scan(start, x, z) <num_scan_inputs = 2, scan_input_axes = [-1, 0], scan_input_directions = [1, 0],
+                                        scan_output_axes = [1], scan_output_directions = [1],
+            body = b (float[B] state, float[B] p, float[B] q) => (float[B] next, float[B] item) {
+                product = Mul(p, q)
+                next = Add(state, product)
+                item = Identity(next)
+            }>
+    }""")
+    runs = [{"start": random_array(b), "x": random_array(b, t), "z": random_array(t, b)} for b, t in [(2, 5), (3, 1)]]
+    check_each(model, runs, device)
+
+
+def test_batched_scan_pads_short_sequences(device):
+    text = """g (int64[2] lengths, float[2, 1] start, float[2, 3, 1] x) => (float[2, 1] last, float[2, 3, 1] sums) {
+        last, sums = Scan(lengths, start, x) <num_scan_inputs = 1, directions = [1],
+            body = b (float[1] state, float[1] p) => (float[1] next, float[1] item) {
+                next = Add(state, p)
+                item = Identity(next)
+            }>
+    }"""
+    inputs = {"lengths": np.array([3, 2]), "start": random_array(2, 1), "x": random_array(2, 3, 1)}
+    check(parse_model(text, opset=8), inputs, device)
+
+
+def test_nonzero_feeds_shapes_and_indices(device):
+    model = parse_model("""g (float[N, M] x) => (int64[K, 2] places, float[K] values, float total, int64[1] count) {
+        kept = Relu(x)
+        found = NonZero(kept)
+        places = Transpose(found)
+        values = GatherND(x, places)
+        total = ReduceSum <keepdims = 0> (values)
+        count = Shape(values)
+    }""")
+    x = random_array(4, 5)
+    engine = check_each(model, [{"x": value} for value in (x, -abs(x), abs(x), x[:1])], device)
+    assert kinds(engine).count("ReadDims") == 1
+    assert engine.run({"x": x[:0]})["places"].shape == (0, 2)
+
+
+def test_axes_and_steps_that_come_as_inputs(device):
+    model = parse_model("""g (float[3, N] x, int64[1] axes, int64[1] steps) => (float[] y)
+                             <int64[1] first = {1}, int64[1] end = {9}> {
+        cut = Slice(x, first, end, axes, steps)
+        y = ReduceSum <keepdims = 0> (cut, axes)
+    }""")
+    runs = [
+        {"x": random_array(3, size), "axes": np.array([axis]), "steps": np.array([step])}
+        for size, axis, step in [(5, 0, 1), (5, 1, 2), (7, 1, 2), (7, -1, 1)]
+    ]
+    engine = check_each(model, runs, device)
+    with pytest.raises(propfan.Error, match="Slice.*axis 2") as caught:
+        engine.run(runs[0] | {"axes": np.array([2])})
+    assert caught.value.code == "invalid_input"
+    assert_close(engine.run(runs[0]), oracle(model, runs[0]))
+
+
+def test_target_shape_of_unknown_length(device):
+    model = parse_model("g (float[N, 6] x, int64[R] shape) => (float[] y) { y = Reshape(x, shape) }")
+    shapes = [[-1], [0, 2, 3], [3, -1], [2, 0], [1, -1, 1, 2]]
+    check_each(model, [{"x": random_array(2, 6), "shape": np.array(shape)} for shape in shapes], device)
+
+
+def test_squeeze_without_axes_follows_the_sizes(device):
+    model = parse_model("g (float[N, 1, M] x) => (float[] y) { y = Squeeze(x) }")
+    check_each(model, [{"x": random_array(n, 1, m)} for n, m in [(2, 3), (1, 3), (1, 1)]], device)
+
+
+def test_input_of_unknown_rank(device):
+    model = parse_model("g (float[] x) => (float[] y) { y = MatMul(x, w) }", {"w": random_array(20, 30)})
+    check_each(model, [{"x": random_array(*shape)} for shape in [(20,), (2, 3, 20)]], device)
+
+
+def test_unsupported_operator_in_a_deferred_subgraph_fails_the_build():
+    model = parse_model("""g (float[] x) => (float[] y) {
+        y = Scan(x) <num_scan_inputs = 1, body = b (float[] p) => (float[] q) { [inner] q = Mystery(p) }>
+    }""")
+    with pytest.raises(propfan.Error, match=r"Scan.*Mystery \(node 'inner'\).*not supported"):
+        propfan.build(model, device="none")
