@@ -194,9 +194,9 @@ class Narrower {
     return facts.is_weight ? facts.bound <= largest_term : facts.bound <= 1 && old.is(Op::Broadcast);
   }
 
-  /// Positions times frequencies are a matrix product too, but need all their digits.
+  /// A product that no input feeds works on positions or sizes, which need all their digits.
   [[nodiscard]] bool is_half_matrix(const Node& node) const {
-    if (!facts_[node.id].has_data || (node.op == Op::MatMul && node.input(0).dim(-1) == 1)) return false;
+    if (!facts_[node.id].has_data) return false;
     return std::ranges::none_of(std::span(node.inputs).first(node.op == Op::Attention ? 3 : 2), [&](Expr x) {
       return half_ == DataType::float16 && facts_[x->id].is_weight && facts_[x->id].bound > largest_float16;
     });

@@ -1,4 +1,4 @@
-// Folds the constant factors and terms that follow a product with constant weights into the weights and one bias.
+// Folds the constant factors and terms around a product with constant weights into the weights and one bias.
 #include <algorithm>
 #include <cmath>
 #include <unordered_map>
@@ -22,6 +22,7 @@ constexpr double smallest_scale = 1.0 / 256;
 /// `end` is product * scales + shifts, channel by channel.
 struct Chain {
   Expr product;
+  Expr operand;  // the product's first, without a factor that is now in `scales`
   Expr end;
   std::vector<double> scales;
   std::vector<double> shifts;
@@ -92,7 +93,15 @@ std::optional<Chain> find_chain(const Node& node, const Uses& uses) {
   if (!weights || weights->size() == 0 || !is_arithmetic_float(weights->type())) return std::nullopt;
   if (weights->size() > largest_shared_weights && !only_reader(uses, node.input(1))) return std::nullopt;
   const std::int64_t channels = node.result().dim(-1).constant();
-  Chain chain{node.result(), {}, std::vector(channels, 1.0), std::vector(channels, 0.0)};
+  Chain chain{node.result(), node.input(0), node.result(), std::vector(channels, 1.0), std::vector(channels, 0.0)};
+  for (int side = 0; side < 2 && chain.operand.is(Scalar::mul) && !chain.is_scaled; ++side) {
+    // Only a mild factor: the operand may be scaled to bring it into half precision's range.
+    const double factor = uniform_value(chain.operand->input(side)).value_or(0);
+    if (factor < 0.25 || factor > 4 || std::isnan(factor) || !only_reader(uses, chain.operand)) continue;
+    chain.operand = chain.operand->input(1 - side);
+    chain.scales.assign(channels, factor);
+    chain.is_scaled = true;
+  }
   for (Expr value = node.result(), next; (next = only_reader(uses, value)); value = next) {
     if (!next.is(Op::Reshape) && !extend(chain, value, next)) break;
   }
@@ -112,7 +121,7 @@ std::optional<Chain> find_chain(const Node& node, const Uses& uses) {
 Expr build(const Rewriter& rewriter, const Chain& chain) {
   Graph& graph = rewriter.graph();
   absorb_sources(graph, chain.product);
-  Exprs inputs = rewriter.inputs(*chain.product.node);
+  Exprs inputs = {rewriter[chain.operand], rewriter[chain.product->input(1)]};
   if (chain.is_scaled) inputs[1] = constant(graph, scaled_weights(chain));
   Expr result = rebuild(*chain.product.node, std::move(inputs));
   if (std::ranges::any_of(chain.shifts, [](double shift) { return shift != 0; })) {

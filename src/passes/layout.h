@@ -16,6 +16,7 @@ class Layout {
   static bool can_follow(ir::Expr x);
   /// Becomes the layout of the node's result. On false that has none, and the object is spoilt.
   [[nodiscard]] bool follow(const ir::Node& node);
+  [[nodiscard]] bool reshape(const Dims& shape);
 
   /// One stride per axis, if that describes it; 0 for an axis of size 1.
   [[nodiscard]] std::optional<Dims> strides() const;
@@ -33,7 +34,6 @@ class Layout {
 
   static bool merge_last(Runs& runs);
   [[nodiscard]] Runs all_runs() const;
-  bool reshape(const Dims& shape);
   bool slice(const ir::Node& node);
   bool broadcast(const Dims& from, const Dims& to);
 

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "core/types.h"
 #include "passes/match.h"
 #include "passes/rewrites.h"
 
@@ -105,9 +106,15 @@ Expr recognise(Rewriter& rewriter, const Node& node) {
       const Expr argument = gate.is(form.gate) ? argument_of(gate) : Expr{};
       if (!argument) continue;
       for (const Expr x : operands) {
-        if (is_near(expand(root, x, gate, outer_depth), {{{0, form.plain}, {0, form.gated}}}, root.element()) &&
-            is_near(expand(argument, x, {}, inner_depth), {form.argument}, root.element())) {
-          return map(form.result, rewriter[x]);
+        if (!is_near(expand(root, x, gate, outer_depth), {{{0, form.plain}, {0, form.gated}}}, root.element()))
+          continue;
+        const std::optional<Polynomial> inner = expand(argument, x, {}, inner_depth);
+        if (is_near(inner, {form.argument}, root.element())) return map(form.result, rewriter[x]);
+        // x * sigmoid(k * x) is silu(k * x) / k, and both factors can go into the weights on either side.
+        const double k = inner ? (*inner)[0][1] : 0;
+        if (form.result == Scalar::silu && k > 1 && k <= 2 && is_near(inner, {{{0, k}}}, root.element()) &&
+            !is_half(root.element())) {
+          return map(Scalar::silu, rewriter[x] * k) * (1 / k);
         }
       }
     }

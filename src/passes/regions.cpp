@@ -2,6 +2,7 @@
 #include "passes/regions.h"
 
 #include <algorithm>
+#include <array>
 
 #include "core/types.h"
 #include "passes/match.h"
@@ -48,6 +49,14 @@ bool is_tiny(const Node& node) {
   return count.is_constant() && count.constant() <= tiny_elements;
 }
 
+/// One instruction on one operand that varies: repeating it costs no more loads than reading its result would.
+bool is_trivial_map(const Node& node) {
+  constexpr std::array simple = {Scalar::neg, Scalar::abs, Scalar::relu, Scalar::relu6, Scalar::floor,
+                                 Scalar::add, Scalar::sub, Scalar::mul,  Scalar::min,   Scalar::max};
+  return node.op == Op::Map && std::ranges::count(simple, node.scalar) > 0 &&
+         std::ranges::count_if(node.inputs, [](Expr x) { return !is_literal(unbroadcast(x)); }) <= 1;
+}
+
 Cost cost_of(const Node& node) {
   switch (node.op) {
     case Op::Dims:
@@ -61,7 +70,7 @@ Cost cost_of(const Node& node) {
       return Cost::light;
     case Op::Map:
       if (node.scalar == Scalar::cast || node.scalar == Scalar::bitcast) return Cost::free;
-      if (is_tiny(node) || node.scalar == Scalar::select) return Cost::light;
+      if (is_tiny(node) || is_trivial_map(node) || node.scalar == Scalar::select) return Cost::light;
       if (node.scalar >= Scalar::div && node.scalar <= Scalar::pow) return Cost::costly;
       return is_float(node.type().element) ? Cost::costly : Cost::light;
     default:
@@ -101,6 +110,7 @@ class Placer {
   struct State {
     bool fusible = false;
     bool wanted_in_memory = false;
+    bool ends_costly_work = false;     // that could be inlined into its one reader, but not repeated
     const Node* row_reduce = nullptr;  // one that could be in a row region with it
     std::vector<Access> accesses;
   };
@@ -125,6 +135,9 @@ class Placer {
         uses_.is_output(node) ||
         !std::ranges::all_of(uses_.readers(node), [&](const Node* reader) { return may_join(node, *reader); });
     if (state.wanted_in_memory) return;
+    const auto is_costly = [&](Expr input) { return node.op == Op::Map && states_[input->id].ends_costly_work; };
+    state.ends_costly_work = uses_.has_one_reader(node.result()) &&
+                             (cost_of(node) == Cost::costly || std::ranges::any_of(node.inputs, is_costly));
     if (node.op == Op::Reduce && reduces_rows(node)) {
       const Dim length = product(std::span(node.input(0).shape()).last(node.attributes.ints("axes").size()));
       if (!length.is_constant() || length.constant() <= longest_row) state.row_reduce = &node;
@@ -173,10 +186,9 @@ class Placer {
   /// Whether the node can, and had better, be computed at each of these accesses.
   [[nodiscard]] bool suits(const Node& node, const std::vector<Access>& accesses) const {
     const Cost cost = cost_of(node);
-    if (accesses.size() > 1) {
-      if (cost != Cost::free && !(cost == Cost::light && is_tiny(node) && accesses.size() <= most_copies)) return false;
-      if (is_better_stored_than_operand(node)) return false;
-    }
+    const bool may_be_copied = cost == Cost::light && (is_tiny(node) || is_trivial_map(node));
+    if (cost != Cost::free && accesses.size() > (may_be_copied ? most_copies : 1)) return false;
+    if ((accesses.size() > 1 || accesses[0].repeats) && is_better_stored_than_operand(node)) return false;
     return std::ranges::all_of(accesses, [&](const Access& access) {
       const Region& region = regions_[access.region];
       if (node.op == Op::Reduce) return access.path == 0 && (!region.reduce || same_rows(*region.reduce, node));
@@ -190,13 +202,11 @@ class Placer {
     });
   }
 
-  /// A narrowing cast of something that would otherwise be stored for its sake.
+  /// Whether repeating a Map would only make an operand be stored instead, which is no smaller.
   [[nodiscard]] bool is_better_stored_than_operand(const Node& node) const {
-    if (!node.result().is(Scalar::cast)) return false;
-    const Expr operand = node.input(0);
-    const State& state = states_[operand->id];
-    return state.fusible && !state.wanted_in_memory && cost_of(*operand.node) != Cost::free &&
-           uses_.readers(*operand.node).size() == 1 && size_of(node.type().element) < size_of(operand.element());
+    return node.op == Op::Map && std::ranges::any_of(node.inputs, [&](Expr operand) {
+             return states_[operand->id].ends_costly_work && size_of(node.type().element) <= size_of(operand.element());
+           });
   }
 
   void add(const Node& node, const Access& access) {

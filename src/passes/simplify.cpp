@@ -21,7 +21,7 @@ Expr simplified(Expr x) {
 
 GraphPtr simplify(const Graph& graph) {
   return rewrite_values(graph, [](Rewriter& rewriter, const Node& node) {
-    if (node.op != Op::Map && node.op != Op::Gather && !is_movement(node.op)) return Expr{};
+    if (node.op != Op::Map && node.op != Op::Gather && node.op != Op::MatMul && !is_movement(node.op)) return Expr{};
     return simplified(rewriter.copy(node, rewriter.inputs(node))[0]);
   });
 }

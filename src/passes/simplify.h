@@ -6,7 +6,7 @@
 
 namespace propfan::passes {
 
-/// Powers, clips and arithmetic on single numbers.
+/// Powers, clips, outer products and arithmetic on single numbers.
 ir::Expr simplify_arithmetic(ir::Expr x);
 /// Chains of Reshapes and Transposes, and Slices of a Concat.
 ir::Expr simplify_layout(ir::Expr x);

@@ -42,6 +42,11 @@ bool is_bounded_below(Expr x, int depth = 4) {
 }  // namespace
 
 Expr simplify_arithmetic(Expr x) {
+  // An outer product has no sums.
+  if (x.is(Op::MatMul) && x->inputs.size() == 2 && !activation_of(*x.node) && x->input(0).dim(-1) == 1 &&
+      x->input(1).dim(-2) == 1) {
+    return broadcast_to(x->input(0), x.shape()) * broadcast_to(x->input(1), x.shape());
+  }
   if (!x.is(Op::Map)) return {};
   if (const Expr folded = fold_numbers(x)) return folded;
   if (!is_arithmetic_float(x.element())) return {};

@@ -4,6 +4,7 @@
 #include "passes/layout.h"
 #include "passes/match.h"
 #include "passes/rewrites.h"
+#include "passes/simplify.h"
 
 namespace propfan::passes {
 
@@ -53,6 +54,7 @@ std::optional<Attributes> permuted_attributes(const Node& node, const Ints& perm
     case Op::Map:
       return attributes;
     case Op::Norm:
+    case Op::MatMul:
       return permutation.back() == last ? std::optional(attributes) : std::nullopt;
     case Op::Slice:
       attributes.set_ints("steps", permuted(node.attributes.ints("steps"), back));
@@ -84,6 +86,8 @@ std::size_t aligned_inputs(const Node& node) {
     case Op::Map:
     case Op::Concat:
       return node.inputs.size();
+    case Op::MatMul:
+      return node.inputs.size() == 2 && node.input(1).rank() == 2 ? 1 : 0;
     case Op::Slice:
     case Op::Pad:
     case Op::Gather:
@@ -104,10 +108,32 @@ std::vector<bool> leads_to_transpose(const Graph& graph) {
   for (auto place = graph.nodes().rbegin(); place != graph.nodes().rend(); ++place) {
     const Node& node = **place;
     if (node.op == Op::Transpose || (node.op == Op::Broadcast && leads[node.id])) leads[node.input(0)->id] = true;
-    if (!leads[node.id] || node.op == Op::Norm) continue;
+    if (!leads[node.id] || node.op == Op::Norm || node.op == Op::MatMul) continue;
     for (std::size_t i = 0; i < aligned_inputs(node); ++i) leads[node.inputs[i]->id] = true;
   }
   return leads;
+}
+
+/// Upsampling repeats elements along new axes and merges each into the axis before it. The same can be done to the
+/// operand of a Transpose, with each new axis beside its own there.
+Expr sink_through_upsampling(Expr repeated, const Dims& shape) {
+  const Expr moved = unbroadcast(repeated);
+  if (!expands(repeated) || !moved.is(Op::Transpose) || moved.dim(0) != repeated.dim(0)) return {};
+  // The heads that grouped attention repeats look the same, but keep their last axis, and are better not copied at all.
+  if (permutation_of(moved).back() == moved.rank() - 1) return {};
+  Ints order;
+  for (const std::int64_t axis : inverse(permutation_of(moved))) {
+    if (moved.dim(axis) == 1 && axis > 0) continue;
+    order.push_back(axis);
+    for (std::int64_t next = axis + 1; next < moved.rank() && moved.dim(next) == 1; ++next) order.push_back(next);
+  }
+  const Dims sizes = permuted(repeated.shape(), order);
+  Layout layout(repeated.shape(), permuted(dense_strides(sizes), inverse(order)), 0);
+  const std::optional<Dims> strides = layout.reshape(shape) ? layout.strides() : std::nullopt;
+  const std::optional<Ints> merged = strides ? memory_order(shape, *strides) : std::nullopt;
+  if (!merged) return {};
+  const Expr source = reshape(moved->input(0), permuted(moved.shape(), order));
+  return transpose(reshape(broadcast_to(source, sizes), permuted(shape, *merged)), inverse(*merged));
 }
 
 }  // namespace
@@ -115,6 +141,10 @@ std::vector<bool> leads_to_transpose(const Graph& graph) {
 GraphPtr sink_transposes(const Graph& graph) {
   const std::vector<bool> eager = leads_to_transpose(graph);
   return rewrite_values(graph, [&](Rewriter& rewriter, const Node& node) {
+    if (node.op == Op::Reshape) {
+      const Expr upsampled = sink_through_upsampling(rewriter[node.input(0)], node.type().shape);
+      return upsampled ? upsampled : simplified(rewriter.copy(node, rewriter.inputs(node))[0]);
+    }
     const std::size_t count = aligned_inputs(node);
     if (count == 0) return Expr{};
     Exprs inputs = rewriter.inputs(node);

@@ -25,7 +25,7 @@ TEST_F(Passes, RecognisesActivationsInAnyGrouping) {
 
 TEST_F(Passes, NearlyAnActivationIsNone) {
   const Expr x = input({n, 4});
-  const Graph& before = returning(x * 0.5 * (1 + map(Scalar::erf, x * 0.707)), x * map(Scalar::sigmoid, x * 1.702),
+  const Graph& before = returning(x * 0.5 * (1 + map(Scalar::erf, x * 0.707)), x * map(Scalar::sigmoid, x + 1),
                                   input({n, 4}) * map(Scalar::sigmoid, x));
   EXPECT_EQ(steps(recognise_activations(before)), steps(before));
 }

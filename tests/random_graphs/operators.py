@@ -98,6 +98,11 @@ def slice_(b):
     return result
 
 
+def one_row(b):
+    x = ranked(b, 2)
+    return b("Gather", x, b.ints(b.pick(0, -1)), axis=b.pick(1, 1, 0))
+
+
 def split(b):
     x = ranked(b)
     axis = axis_of(b, x)
@@ -219,6 +224,6 @@ def control_flow(b):
 
 STEPS = {
     **{new_input: 2, unary: 8, binary: 10, compare: 2, where: 3, cast: 2, transpose: 6, reshape: 6, slice_: 4},
-    **{split: 2, pad: 2, concat: 3, expand: 2, positions: 1, gather: 4, reduce: 6, along_axis: 3, pool: 5},
+    **{one_row: 3, split: 2, pad: 2, concat: 3, expand: 2, positions: 1, gather: 4, reduce: 6, along_axis: 3, pool: 5},
     **{non_zero: 0.4, control_flow: 0.6},
 }

@@ -34,7 +34,7 @@ def activation(b, x=None):
         inner = product(b, b.either_order("Add", x, cube), nearly(b, math.sqrt(2 / math.pi)))
         return product(b, other, b("Add", b("Tanh", inner), 1), 0.5)
     if way == "silu":
-        return product(b, other, b.maybe_offer(b("Sigmoid", b("Mul", x, nearly(b, 1)))))
+        return product(b, other, b.maybe_offer(b("Sigmoid", b("Mul", x, nearly(b, b.pick(1, 1, 1.702))))))
     if way == "hard_swish" and b.chance(0.5):
         return product(b, other, b("HardSigmoid", x, alpha=nearly(b, 1 / 6)))
     if way == "hard_swish":
