@@ -60,8 +60,8 @@ class CpuBackend final : public runtime::Backend {
     if (node.op == Op::Pad) return make_pad(resources_, node);
     if (node.op == Op::Gather) return make_gather(resources_, node);
     if (has_float_kernel(node)) {
-      if (node.op == Op::MatMul) return tuner.choose(node, matmul_tactics(resources_, node));
-      if (node.op == Op::Conv) return tuner.choose(node, conv_tactics(resources_, node, typical));
+      if (node.op == Op::MatMul) return tuner.choose(node, matmul_tactics(node));
+      if (node.op == Op::Conv) return tuner.choose(node, conv_tactics(node, typical));
       if (node.op == Op::Attention) return make_attention(resources_, node);
       if (node.op == Op::Norm) return make_norm(resources_, node);
       if (node.op == Op::Softmax) return make_softmax(resources_, node);

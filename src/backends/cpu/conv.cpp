@@ -98,9 +98,9 @@ Geometry::Geometry(const ir::Node& node, SymbolValues symbols, std::size_t least
   }
 }
 
-std::vector<Tactic> conv_tactics(const Resources& resources, const ir::Node& node, SymbolValues typical) {
-  if (is_depthwise(node)) return {{"depthwise", [&] { return make_depthwise(resources, node); }}};
-  const Tactic direct{"direct", [&] { return make_direct(resources, node); }};
+std::vector<Tactic> conv_tactics(const ir::Node& node, SymbolValues typical) {
+  if (is_depthwise(node)) return {{"depthwise", make_depthwise}};
+  const Tactic direct{"direct", make_direct};
   if (!suits_winograd(node)) return {direct};
 
   std::array<Index, 3> sizes = {1, 2, 4};
@@ -109,7 +109,9 @@ std::vector<Tactic> conv_tactics(const Resources& resources, const ir::Node& nod
   std::vector<Tactic> tactics;
   for (const Index size : sizes) {
     if (estimate_cost(geometry, size) > 2 * estimate_cost(geometry, sizes[0])) break;
-    const auto make = [&resources, &node, size] { return make_winograd(resources, node, size); };
+    const auto make = [size](const Resources& resources, const ir::Node& conv) {
+      return make_winograd(resources, conv, size);
+    };
     tactics.push_back(size == 1 ? direct : Tactic{text("winograd {0}x{0}", size), make});
   }
   return tactics;

@@ -5,13 +5,14 @@
 namespace propfan::cpu {
 namespace {
 
+
 /// From [channels, taps] to [taps, channels].
 void pack(const Routines& simd, const float* weights, Index channels, Index taps, float* to) {
   simd.transpose(weights, taps, to, channels, channels, taps);
 }
 
-void run_row(const Routines& simd, const Geometry& geometry, Index index, const float* input, const float* weights,
-             const Destination& to) {
+void run_row(const Routines& simd, const Geometry& geometry, Index index, Index channel, Index count,
+             const float* input, const float* weights, const Destination& to) {
   const Index channels = geometry.input_channels;
   const Index height = geometry.input[0];
   const Index row_floats = geometry.input[1] * channels;
@@ -20,8 +21,8 @@ void run_row(const Routines& simd, const Geometry& geometry, Index index, const 
   const Index first = divide_up(std::max<Index>(-top, 0), dilation);
   const Index end = std::min(geometry.kernel[0], divide_up(height - top, dilation));
   simd.depthwise({
-      .input = input + (index / geometry.output[0] * height + top + first * dilation) * row_floats,
-      .weights = weights + first * geometry.kernel[1] * channels,
+      .input = input + (index / geometry.output[0] * height + top + first * dilation) * row_floats + channel,
+      .weights = weights + first * geometry.kernel[1] * channels + channel,
       .rows = end - first,
       .row_stride = dilation * row_floats,
       .taps = geometry.kernel[1],
@@ -31,7 +32,8 @@ void run_row(const Routines& simd, const Geometry& geometry, Index index, const 
       .input_width = geometry.input[1],
       .output_width = geometry.output[1],
       .channels = channels,
-      .to = to.at(index * geometry.output[1] * channels, 0),
+      .count = count,
+      .to = to.at(index * geometry.output[1] * channels, channel),
   });
 }
 
@@ -40,16 +42,24 @@ LaunchPtr plan_depthwise(const Resources& resources, const ir::Node& node, Symbo
   const Geometry geometry(node, symbols, 2);
   const Index channels = geometry.input_channels;
   const Index taps = geometry.kernel[0] * geometry.kernel[1];
-  const Split split(resources, geometry.batch * geometry.output[0],
-                    static_cast<double>(geometry.output[1] * divide_up(channels, simd.lanes) * (taps + 8)) / 4);
+  // Bands of channels keep the rows that windows share in the cache, and give small images enough tasks.
+  const Index rows = geometry.batch * geometry.output[0];
+  const Index lines = std::max<Index>(channels / line_floats, 1);
+  const Index bands = std::max(divide_up(lines, 24), std::min(divide_up(Index{4} * resources.threads, rows), lines / 4));
+  const Split split(resources, bands * rows,
+                    static_cast<double>(geometry.output[1] * divide_up(channels / bands, simd.lanes) * (taps + 8)) / 4);
   const Activation activation = find_activation(simd, node);
   return make_launch(
       [=, &simd](const Arguments& arguments) {
         if (packed == nullptr) pack(simd, floats(arguments, 1), channels, taps, workspace_floats(arguments));
         const float* weights = packed != nullptr ? packed : workspace_floats(arguments);
         split.run([&](Index begin, Index end, int /*slot*/) {
-          for (Index row = begin; row < end; ++row) {
-            run_row(simd, geometry, row, floats(arguments, 0), weights, destination(arguments, activation));
+          for (Index item = begin; item < end; ++item) {
+            const Index band = item / rows;
+            const Index first = lines * band / bands * line_floats;
+            const Index last = band + 1 == bands ? channels : lines * (band + 1) / bands * line_floats;
+            run_row(simd, geometry, item % rows, first, last - first, floats(arguments, 0), weights,
+                    destination(arguments, activation));
           }
         });
       },

@@ -101,12 +101,12 @@ Activation find_activation(const Routines& simd, const ir::Node& node);
 /// One way to compute a node.
 struct Tactic {
   std::string name;
-  std::function<KernelPtr()> make;
+  std::function<KernelPtr(const Resources&, const ir::Node&)> make;
 };
 
 /// The likely fastest comes first.
-std::vector<Tactic> matmul_tactics(const Resources& resources, const ir::Node& node);
-std::vector<Tactic> conv_tactics(const Resources& resources, const ir::Node& node, SymbolValues typical);
+std::vector<Tactic> matmul_tactics(const ir::Node& node);
+std::vector<Tactic> conv_tactics(const ir::Node& node, SymbolValues typical);
 
 KernelPtr make_attention(const Resources& resources, const ir::Node& node);
 KernelPtr make_norm(const Resources& resources, const ir::Node& node);

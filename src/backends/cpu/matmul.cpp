@@ -42,8 +42,6 @@ KernelPtr make_matmul(const Resources& resources, const ir::Node& node) {
 
 }  // namespace
 
-std::vector<Tactic> matmul_tactics(const Resources& resources, const ir::Node& node) {
-  return {{"direct", [&] { return make_matmul(resources, node); }}};
-}
+std::vector<Tactic> matmul_tactics(const ir::Node& /*node*/) { return {{"direct", make_matmul}}; }
 
 }  // namespace propfan::cpu

@@ -1,15 +1,14 @@
-// A task is a block of rows times one panel. Every sum runs through the depth in order whatever the blocks are, so the
+// A task is some rows times one panel. Every sum runs through the depth in order whatever the blocks are, so the
 // result does not depend on the number of threads.
 #include "backends/cpu/product.h"
 
 namespace propfan::cpu {
 namespace {
 
-Index knob(const char* name, Index fallback) {
-  const char* v = getenv(name);
-  return v ? atol(v) : fallback;
-}
+
+/// A band of rows, a block of a panel and the next block fit the second cache level together.
 constexpr Index most_rows = 44 * tile_rows;
+constexpr Index most_depth = 512;
 
 }  // namespace
 
@@ -55,8 +54,8 @@ Product::Product(const Resources& resources, ProductLayout layout, const float* 
 
 void Product::cut_depth() {
   const Index depth = layout_.right.depth.size;
-  const Index most = knob("KC", 512);
-  const Index size = round_up(divide_up(depth, std::max<Index>(divide_up(depth, most), 1)), line_floats);
+  
+  const Index size = round_up(divide_up(depth, std::max<Index>(divide_up(depth, most_depth), 1)), line_floats);
   panel_floats_ = size * simd_.panel_width;
   blocks_.emplace_back();
   for (Run run : layout_.left_runs) {
@@ -76,37 +75,32 @@ void Product::cut_depth() {
 }
 
 void Product::cut_rows() {
-  // Tall blocks read the right operand seldom. Where that stays in the cache anyway, short ones keep the rest there
-  // too.
-  const Index right_bytes = layout_.right.depth.size * layout_.right.columns.size * float_bytes;
-  const Index limit =
-      packed_ != nullptr && right_bytes <= knob("SB", 256) << 10 ? knob("SM", 96) : knob("MC", most_rows);
+  bands_ = divide_up(rows_, most_rows);
+  // Parts of bands may share out better among the threads. Each costs about half a tile of overhead.
   const Index tiles = divide_up(rows_, tile_rows);
-  const Index fewest = divide_up(rows_, limit);
-  // More blocks may share out better. Each costs about a tile of overhead.
-  const auto cost = [&](Index blocks) {
-    return divide_up(batches_ * blocks * panels_, threads_) * (divide_up(tiles, blocks) + 1);
+  const auto cost = [&](Index parts) {
+    const Index turns = divide_up(batches_ * bands_ * panels_ * parts, threads_);
+    return static_cast<double>(turns) * (static_cast<double>(tiles) / static_cast<double>(bands_ * parts) + 0.5);
   };
-  row_blocks_ = fewest;
-  for (Index blocks = fewest + 1; blocks <= std::min(tiles, fewest + threads_ - 1); ++blocks) {
-    if (cost(blocks) * 100 < cost(row_blocks_) * 97) row_blocks_ = blocks;
+  for (Index parts = 2; parts <= std::min<Index>(tiles / bands_, threads_); ++parts) {
+    if (cost(parts) < 0.97 * cost(parts_)) parts_ = parts;
   }
 }
 
 void Product::run(const float* left, const float* right, const Destination& to, float* workspace) const {
-  parallel_for(threads_, batches_ * row_blocks_ * panels_, [&](Index task, int slot) {
+  parallel_for(threads_, batches_ * bands_ * panels_ * parts_, [&](Index task, int slot) {
     run_task(task, left, right, to, packed_ != nullptr ? nullptr : workspace + slot * panel_floats_);
   });
 }
 
 void Product::run_task(Index task, const float* left, const float* right, const Destination& to, float* scratch) const {
   const auto& [right_batch, depth, columns] = layout_.right;
-  const Index column = task % panels_ * simd_.panel_width;
-  const Index row_block = task / panels_ % row_blocks_;
-  const Index batch = task / panels_ / row_blocks_;
+  const Index column = task / parts_ % panels_ * simd_.panel_width;
+  const Index part = task / parts_ / panels_ % bands_ * parts_ + task % parts_;
+  const Index batch = task / parts_ / panels_ / bands_;
   const Index tiles = divide_up(rows_, tile_rows);
-  const Index first_row = tiles * row_block / row_blocks_ * tile_rows;
-  const Index end_row = std::min(tiles * (row_block + 1) / row_blocks_ * tile_rows, rows_);
+  const Index first_row = tiles * part / (bands_ * parts_) * tile_rows;
+  const Index end_row = std::min(tiles * (part + 1) / (bands_ * parts_) * tile_rows, rows_);
 
   std::array<const float*, most_rows> rows;
   std::size_t row_count = 0;

@@ -55,7 +55,8 @@ class Product {
   Index batches_;
   Index rows_;
   Index panels_;
-  Index row_blocks_ = 1;
+  Index bands_ = 1;  // of rows; a thread takes one through many panels
+  Index parts_ = 1;  // of each band
   Index panel_floats_ = 0;
   int threads_;
 };

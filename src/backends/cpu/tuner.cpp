@@ -7,6 +7,7 @@
 
 #include "backends/cpu/machine.h"
 #include "backends/cpu/memory.h"
+#include "backends/cpu/weights.h"
 #include "core/log.h"
 #include "ir/scalar_math.h"
 
@@ -41,6 +42,7 @@ bool agree(const Tensor& a, const Tensor& b) {
 }
 
 struct Contender {
+  const Tactic* tactic;
   KernelPtr kernel;
   LaunchPtr launch;
   Tensor result;
@@ -62,21 +64,22 @@ std::string Tuner::key_of(const ir::Node& node) const {
 }
 
 KernelPtr Tuner::choose(const ir::Node& node, const std::vector<Tactic>& tactics) {
-  if (tactics.size() == 1 || element_count(shape_of(node.result(), typical_)) < least_results) return tactics[0].make();
+  if (tactics.size() == 1 || element_count(shape_of(node.result(), typical_)) < least_results)
+    return tactics[0].make(resources_, node);
   if (processor_.empty()) processor_ = processor_name();
   const std::string key = key_of(node);
   if (const std::optional<std::string> name = options_.store != nullptr ? options_.store->find(key) : std::nullopt) {
     if (const auto found = std::ranges::find(tactics, *name, &Tactic::name); found != tactics.end())
-      return found->make();
+      return found->make(resources_, node);
   }
-  if (options_.load.tuning == Tuning::never) return tactics[0].make();
+  if (options_.load.tuning == Tuning::never) return tactics[0].make(resources_, node);
   if (options_.load.tuning == Tuning::fail) {
     fail(ErrorCode::device, "the engine holds no tuning of {} for this processor ({}); build it here, or allow tuning",
          describe(node), processor_);
   }
-  KernelPtr kernel = fastest(node, tactics);
-  if (options_.store != nullptr) options_.store->put(key, kernel->tactic());
-  return kernel;
+  const Tactic& best = fastest(node, tactics);
+  if (options_.store != nullptr) options_.store->put(key, best.name);
+  return best.make(resources_, node);
 }
 
 void Tuner::read_other_weights(const ir::Node& node) const {
@@ -94,21 +97,23 @@ void Tuner::read_other_weights(const ir::Node& node) const {
   }
 }
 
-KernelPtr Tuner::fastest(const ir::Node& node, const std::vector<Tactic>& tactics) const {
+const Tactic& Tuner::fastest(const ir::Node& node, const std::vector<Tactic>& tactics) const {
   std::vector<Tensor> tensors;
   std::vector<void*> inputs;
   for (const ir::Expr x : node.inputs)
     inputs.push_back(x ? tensors.emplace_back(make_input(x, typical_)).data() : nullptr);
 
+  WeightCache weights(options_.load.allocator);  // so that the losers leave nothing behind
+  const Resources trial{resources_.simd, resources_.threads, weights};
   std::vector<Contender> contenders;
   std::size_t workspace_bytes = 0;
   for (const Tactic& tactic : tactics) {
-    KernelPtr kernel = tactic.make();
+    KernelPtr kernel = tactic.make(trial, node);
     LaunchPtr launch = kernel->plan(typical_);
     if (!contenders.empty() && launch->workspace_bytes() > options_.workspace_bytes) continue;
     workspace_bytes = std::max(workspace_bytes, launch->workspace_bytes());
     contenders.push_back(
-        {std::move(kernel), std::move(launch), Tensor(DataType::float32, shape_of(node.result(), typical_))});
+        {&tactic, std::move(kernel), std::move(launch), Tensor(DataType::float32, shape_of(node.result(), typical_))});
   }
   const std::shared_ptr<void> workspace = allocate_memory(workspace_bytes, options_.load.allocator);
 
@@ -129,13 +134,11 @@ KernelPtr Tuner::fastest(const ir::Node& node, const std::vector<Tactic>& tactic
 
   Contender* best = contenders.data();
   for (Contender& contender : contenders) {
-    log_at(Severity::debug, "{}: {} takes {:.3f} ms", key_of(node), contender.kernel->tactic(),
-           contender.seconds * 1e3);
+    log_at(Severity::debug, "{}: {} takes {:.3f} ms", key_of(node), contender.tactic->name, contender.seconds * 1e3);
     const bool faster = contender.seconds < std::min(best->seconds, margin * contenders[0].seconds);
     if (faster && agree(contenders[0].result, contender.result)) best = &contender;
   }
-  best->launch.reset();
-  return std::move(best->kernel);
+  return *best->tactic;
 }
 
 }  // namespace propfan::cpu

@@ -17,7 +17,7 @@ class Tuner {
 
  private:
   [[nodiscard]] std::string key_of(const ir::Node& node) const;
-  [[nodiscard]] KernelPtr fastest(const ir::Node& node, const std::vector<Tactic>& tactics) const;
+  [[nodiscard]] const Tactic& fastest(const ir::Node& node, const std::vector<Tactic>& tactics) const;
   void read_other_weights(const ir::Node& node) const;
 
   const Resources& resources_;

@@ -23,7 +23,11 @@ class WeightCache {
   Packed get(const void* source, const std::string& form, Index count, const std::function<void(float*)>& pack);
 
  private:
+  std::shared_ptr<float> allocate(Index count);
+
   std::shared_ptr<Allocator> allocator_;
+  std::shared_ptr<float> slab_;
+  Index slab_used_ = 0;
   std::mutex mutex_;
   std::map<std::pair<const void*, std::string>, std::weak_ptr<const float>> entries_;
 };

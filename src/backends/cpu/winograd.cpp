@@ -6,13 +6,11 @@
 namespace propfan::cpu {
 namespace {
 
+constexpr Index cache_floats = 128 << 10;  // half of a usual second-level cache
 constexpr Index most_places = 36;
 constexpr Index most_tiles = 16 * tile_rows;  // in one block
 
-Index knob(const char* name, Index fallback) {
-  const char* v = getenv(name);
-  return v ? atol(v) : fallback;
-}
+
 
 const WinogradRoutines& transforms(const Routines& simd, Index size) { return simd.winograd[size / 2 - 1]; }
 
@@ -56,9 +54,10 @@ class WinogradLaunch final : public runtime::Launch {
             resources.threads_for(static_cast<double>(tiles_ * places_) * static_cast<double>(depth_ * width_) / 100)),
         zeros_(depth_) {
     // Blocks are tall enough to pay for reading the weights, and else small enough to stay in a core's cache.
-    const Index fitting = (knob("WB", 512) << 10) / (places_ * (depth_ + width_) * float_bytes) / tile_rows * tile_rows;
-    const Index height = std::clamp(fitting, knob("WM", 4) * tile_rows, most_tiles);
-    private_blocks_ = tiles_ >= height * threads_;
+    const Index fitting = cache_floats / (places_ * (depth_ + width_)) / tile_rows * tile_rows;
+    const Index height = std::clamp(fitting, 6 * tile_rows, most_tiles);
+    const bool has_few_weights = places_ * depth_ * width_ <= 2 * cache_floats;
+    private_blocks_ = tiles_ >= (has_few_weights ? tile_rows : height) * threads_;
     blocks_ = private_blocks_ ? round_up(divide_up(tiles_, height), threads_) : divide_up(tiles_, most_tiles);
     // The extra line keeps the places of a tile out of one cache set.
     input_stride_ = divide_up(tiles_, blocks_) * depth_ + line_floats;
@@ -101,8 +100,11 @@ class WinogradLaunch final : public runtime::Launch {
     parallel_for(threads, count, [&](Index tile, int /*slot*/) {
       transform_input(corner_of(first + tile), floats(arguments, 0), inputs + tile * depth_);
     });
-    parallel_for(threads, places_, [&](Index place, int /*slot*/) {
-      multiply(place, count, inputs + place * input_stride_, outputs + place * output_stride_);
+    const Index panels = divide_up(geometry_.output_channels, simd_.panel_width);
+    parallel_for(threads, places_ * panels, [&](Index task, int /*slot*/) {
+      const Index place = task / panels;
+      multiply(place, task % panels * simd_.panel_width, count, inputs + place * input_stride_,
+               outputs + place * output_stride_);
     });
     parallel_for(threads, count, [&](Index tile, int /*slot*/) {
       transform_output(corner_of(first + tile), outputs + tile * width_, to);
@@ -126,24 +128,23 @@ class WinogradLaunch final : public runtime::Launch {
     transforms(simd_, size_).transform_input(pixels.data(), channels, to, input_stride_);
   }
 
-  void multiply(Index place, Index count, const float* inputs, float* outputs) const {
+  void multiply(Index place, Index column, Index count, const float* inputs, float* outputs) const {
     std::array<const float*, most_tiles> rows;
     for (Index row = 0; row < count; ++row) rows[row] = inputs + row * depth_;
     const Run run{0, geometry_.input_channels};
     const Index columns = round_up(geometry_.output_channels, simd_.lanes);
     const Index total = places_ * run.length * columns;
-    for (Index column = 0; column < columns; column += simd_.panel_width) {
-      const Index width = std::min(simd_.panel_width, columns - column);
-      const Index start = (place * columns + column) * run.length;
-      const Index next = (start + width * run.length) % total;
-      simd_.multiply({.rows = std::span(rows).first(count),
-                      .runs = std::span(&run, 1),
-                      .panel = packed_ + start,
-                      .columns = width,
-                      .to = {outputs + column},
-                      .stride = width_,
-                      .upcoming = std::span(packed_ + next, std::min(simd_.panel_width * run.length, total - next))});
-    }
+
+    const Index width = std::min(simd_.panel_width, columns - column);
+    const Index start = (place * columns + column) * run.length;
+    const Index next = (start + width * run.length) % total;
+    simd_.multiply({.rows = std::span(rows).first(count),
+                    .runs = std::span(&run, 1),
+                    .panel = packed_ + start,
+                    .columns = width,
+                    .to = {outputs + column},
+                    .stride = width_,
+                    .upcoming = std::span(packed_ + next, std::min(simd_.panel_width * run.length, total - next))});
   }
 
   void transform_output(const Corner& corner, const float* from, const Destination& to) const {

@@ -158,8 +158,8 @@ void depthwise_block(const DepthwiseRow& row, Index first_pixel) {
   const auto width = static_cast<std::uint64_t>(row.input_width);
   const Index pixels = Inside ? block_pixels : std::min(block_pixels, row.output_width - first_pixel);
   const Destination to = row.to.at(first_pixel * channels, 0);
-  for (Index channel = 0; channel < channels; channel += lanes) {
-    const Index at = whole_vector(channel, channels);
+  for (Index channel = 0; channel < row.count; channel += lanes) {
+    const Index at = whole_vector(channel, row.count);
     Vector sums[block_pixels];
     const Vector bias = to.bias != nullptr ? load(to.bias + at) : splat(0);
     PROPFAN_UNROLLED for (Vector& sum : sums) sum = bias;
@@ -204,7 +204,7 @@ void depthwise_any(const DepthwiseRow& row, Index first_pixel) {
     const Index first_tap = divide_up(std::max<Index>(-first_column, 0), row.dilation);
     const Index end_tap = std::min(row.taps, divide_up(row.input_width - first_column, row.dilation));
     const Destination to = row.to.at(pixel * channels, 0);
-    for_each_vector(channels, [&](Index at, Index count) HWY_ATTR {
+    for_each_vector(row.count, [&](Index at, Index count) HWY_ATTR {
       Vector sum = to.bias != nullptr ? load(to.bias + at, count) : splat(0);
       for (Index y = 0; y < row.rows; ++y) {
         for (Index tap = first_tap; tap < end_tap; ++tap) {
@@ -220,7 +220,7 @@ void depthwise_any(const DepthwiseRow& row, Index first_pixel) {
 
 void depthwise(const DepthwiseRow& row) {
   auto* block = depthwise_any;
-  if (row.dilation == 1 && row.stride <= 2 && row.channels >= lanes) {
+  if (row.dilation == 1 && row.stride <= 2 && row.count >= lanes) {
     if (row.taps == 3) block = row.stride == 1 ? depthwise_sliding<3, 1> : depthwise_sliding<3, 2>;
     if (row.taps == 5) block = row.stride == 1 ? depthwise_sliding<5, 1> : depthwise_sliding<5, 2>;
     if (row.taps == 7 && row.stride == 1) block = depthwise_sliding<7, 1>;
@@ -228,8 +228,8 @@ void depthwise(const DepthwiseRow& row) {
   for (Index pixel = 0; pixel < row.output_width; pixel += block_pixels) {
     block(row, pixel);
     if (const ActivationFunction function = row.to.activation.function) {
-      function(row.to.data + pixel * row.channels, 1, std::min(block_pixels, row.output_width - pixel) * row.channels,
-               0);
+      function(row.to.data + pixel * row.channels, std::min(block_pixels, row.output_width - pixel), row.count,
+               row.channels);
     }
   }
 }

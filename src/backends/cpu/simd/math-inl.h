@@ -63,7 +63,7 @@ HWY_INLINE Vector polynomial(Vector x, float first, Rest... rest) {
 /// Adding this to a small number leaves it, rounded, in the low bits.
 constexpr float rounder = 12582912.0F;
 
-/// 2^(n - 127), where `rounded` is n + rounder and n is in [0, 254]; 0 for n = 0.
+/// 2^(n - 127), where `rounded` is n + rounder and n is in [0, 255]; the ends give 0 and infinity.
 HWY_INLINE Vector with_exponent(Vector rounded) {
   return hn::BitCast(floats, hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<Floats>(), rounded)));
 }
@@ -79,14 +79,17 @@ HWY_INLINE Vector exp(Vector x) {
                                                     2 * 0.166664317F, 2 * 0.49999994F, 2.0F, 2.0F));
 }
 
+/// 2^x for x in [-0.5, 0.5].
+HWY_INLINE Vector exp2_near_zero(Vector x) {
+  return polynomial(x, 0.00132647273F, 0.00967151299F, 0.0555073358F, 0.240222424F, 0.693147004F, 1.0F);
+}
+
 /// The probability that a standard normal number exceeds x, for x in [0, 10.5].
 HWY_INLINE Vector normal_tail(Vector x) {
   const Vector power = polynomial(x, -1.10596579e-06F, 1.90861465e-05F, -9.42989209e-05F, -0.000342412823F,
                                   0.00730392663F, -0.0526393577F, -0.459169835F, -1.1511085F, -1.0F);
   const Vector rounded = hn::Add(power, splat(rounder + 127));
-  const Vector rest = hn::Sub(power, hn::Sub(rounded, splat(rounder + 127)));
-  return hn::Mul(with_exponent(rounded),
-                 polynomial(rest, 0.00132647273F, 0.00967151299F, 0.0555073358F, 0.240222424F, 0.693147004F, 1.0F));
+  return hn::Mul(with_exponent(rounded), exp2_near_zero(hn::Sub(power, hn::Sub(rounded, splat(rounder + 127)))));
 }
 
 HWY_INLINE Vector erf(Vector x) {
@@ -106,8 +109,14 @@ HWY_INLINE Vector tanh(Vector x) {
   return hn::IfThenElse(hn::Gt(size, splat(0.6F)), hn::CopySignToAbs(large, x), small);
 }
 
-/// x * sigmoid(gate)
-HWY_INLINE Vector gated(Vector x, Vector gate) { return hn::Div(x, hn::Add(splat(1), exp(hn::Neg(gate)))); }
+/// x * sigmoid(gate). At the limits of the gate, the power of two is infinity and 0.
+HWY_INLINE Vector gated(Vector x, Vector gate) {
+  gate = at_most(at_least(gate, -88.7F), 88.0F);
+  const Vector rounded = hn::MulAdd(gate, splat(-1.44269502F), splat(rounder + 127));
+  const Vector rest = hn::MulAdd(gate, splat(-1.44269502F), hn::Sub(splat(rounder + 127), rounded));
+  const Vector fraction = exp2_near_zero(hn::MulAdd(gate, splat(-1.925963e-8F), rest));
+  return hn::Div(x, hn::MulAdd(with_exponent(rounded), fraction, splat(1)));
+}
 
 HWY_INLINE Vector relu(Vector x) { return at_least(x, 0); }
 HWY_INLINE Vector relu6(Vector x) { return at_most(relu(x), 6); }

@@ -92,7 +92,8 @@ struct DepthwiseRow {
   Index before = 0;
   Index input_width = 0;
   Index output_width = 0;
-  Index channels = 0;
+  Index channels = 0;  // between pixels, and between taps
+  Index count = 0;     // the channels to compute
   Destination to;
 };
 

@@ -86,9 +86,16 @@ void map_select(const void* const* operands, void* result, Index size) {
 
 template <Unary Function>
 void activate(float* data, Index rows, Index columns, Index stride) {
+  const Index pairs_end = columns / (2 * lanes) * (2 * lanes);
   for (Index row = 0; row < rows; ++row, data += stride) {
-    for_each_vector(columns,
-                    [=](Index at, Index count) HWY_ATTR { store(Function(load(data + at, count)), data + at, count); });
+    for (Index at = 0; at < pairs_end; at += 2 * lanes) {
+      const Vector first = Function(load(data + at));
+      const Vector second = Function(load(data + at + lanes));
+      store(first, data + at);
+      store(second, data + at + lanes);
+    }
+    for_each_vector(columns - pairs_end, [rest = data + pairs_end](Index at, Index count)
+                                             HWY_ATTR { store(Function(load(rest + at, count)), rest + at, count); });
   }
 }
 
