@@ -11,7 +11,8 @@ Expr spread(Call& call, std::size_t input, Expr x, std::string_view name) {
   const std::int64_t block = call.integer("block_size", 0);
   if (block < 0) invalid("block_size is {}; expected 0 or more", block);
   call.ignore("axis");
-  if (product(parameter.shape()) == 1) return reshape(parameter, {});
+  const bool lacks_default_axis = !call.has("axis") && x.rank() < 2;
+  if (product(parameter.shape()) == 1 || lacks_default_axis) return call.scalar_input(input);
   const int axis = call.axis("axis", 1, x.rank());
   if (block == 0) return along_axis(broadcast_one_way(call.input(input, 1), {x.dim(axis)}), axis, x.rank());
 
