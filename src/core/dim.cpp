@@ -75,8 +75,7 @@ Interval bounds_of(const Dim::Terms& terms) {
     case Kind::polynomial:
       return bounds_of_sum(terms.sum);
     case Kind::size:
-      // No tensor is this long, so "up to the end", written as a huge number, simplifies.
-      return {0, int64_t{1} << 48};
+      return {0, terms.upper};
     case Kind::floor_div:
       return bounds_of_quotient(operands[0], operands[1]);
     case Kind::min:
@@ -177,9 +176,19 @@ Dim DimAccess::from_terms(std::vector<Term> terms) {
   return make(std::move(result));
 }
 
+Dim DimAccess::bounded_symbol(int number, int64_t upper) {
+  Dim::Terms terms;
+  terms.kind = Kind::size;
+  terms.symbol = number;
+  terms.upper = upper;
+  return make(std::move(terms));
+}
+
 Dim Dim::symbol(int number, bool may_be_negative) {
+  // No tensor is this long, so "up to the end", written as a huge number, simplifies.
+  if (!may_be_negative) return DimAccess::bounded_symbol(number, int64_t{1} << 48);
   Terms terms;
-  terms.kind = may_be_negative ? Kind::value : Kind::size;
+  terms.kind = Kind::value;
   terms.symbol = number;
   return DimAccess::make(std::move(terms));
 }

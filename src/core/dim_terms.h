@@ -26,6 +26,8 @@ struct DimAccess {
   static const Dim::Terms& inside(const Dim& dim) { return *dim.terms_; }
   /// Completes the hash and the bounds.
   static Dim make(Dim::Terms terms);
+  /// A symbol from 0 to `upper`, for index arithmetic. The written form does not keep the bound.
+  static Dim bounded_symbol(int number, std::int64_t upper);
   static Dim atom(Dim::Kind kind, Dims operands);
   static std::vector<Term> terms_of(const Dim& dim);
   /// Sorts and merges.
