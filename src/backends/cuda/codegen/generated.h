@@ -1,0 +1,42 @@
+// The loop structures of generated kernels.
+#pragma once
+
+#include "backends/cuda/codegen/value_writer.h"
+#include "backends/cuda/tactic.h"
+
+namespace propfan::cuda {
+
+struct GeneratedKernel {
+  std::string name;
+  std::string source;
+  std::vector<Request> requests;
+  unsigned threads = 256;
+  Dim blocks;
+  unsigned slices = 1;  // the grid's y
+};
+
+/// Kernels that run in order.
+struct Generated {
+  std::vector<GeneratedKernel> kernels;
+  Dim workspace_bytes = 0;
+};
+
+GeneratedKernel finish_kernel(const IndexWriter& code, std::string name, unsigned threads, const Dim& blocks);
+
+/// How many consecutive elements, of `count`, one thread should take: a power of two that divides it.
+int vector_width(const Site& site, const Dim& count);
+/// The `width` consecutive elements from position `first` of a dense tensor.
+Lanes consecutive_lanes(const Dim& first, int width, const Dims& shape, const Dim& guard = 1);
+/// A region's Reduce nodes, each after those that it reads.
+std::vector<const ir::Node*> reductions_of(const ir::Node& node);
+/// Turns a wide total of `count` elements into a Reduce's value.
+std::string finish_reduction(IndexWriter& code, const ir::Node& reduction, const std::string& total, const Dim& count);
+
+/// A thread for each vector of the result. With `only_finish`, a product's sums are read from the result's memory.
+Generated generate_element_kernel(const Site& site, bool only_finish = false);
+/// A group of threads for each row, which stays in registers if its length is fixed and modest.
+Generated generate_row_kernel(const Site& site);
+/// One Reduce over any axes. A long one with few results is cut into slices, which a second kernel combines.
+Generated generate_reduce_kernel(const Site& site);
+
+}  // namespace propfan::cuda

@@ -1,0 +1,110 @@
+// Nodes for which each thread runs a loop: pooling, and the matrix products that no tuned kernel takes.
+#include "backends/cuda/codegen/value_writer.h"
+#include "core/types.h"
+#include "ir/build.h"
+
+namespace propfan::cuda {
+namespace {
+
+using std::size_t;
+
+/// Moves a lane of a Window's or Conv's result to the input element under one tap, and guards against the padding.
+void slide(const ir::Node& node, const Dims& tap, Lane& lane) {
+  const ir::Sliding sliding = ir::Sliding::of(node);
+  for (size_t i = 0; i < tap.size(); ++i) {
+    Dim& place = lane.position[i + 1];
+    place = place * sliding.strides[i] + tap[i] * sliding.dilations[i] - sliding.before[i];
+    if (sliding.before[i] != 0) lane.guard = min(lane.guard, less(-1, place));
+    lane.guard = min(lane.guard, less(place, node.inputs[0].shape()[i + 1]));
+  }
+}
+
+}  // namespace
+
+Names ValueWriter::declare_sums(const ir::Node& node, size_t count, const std::string& initial) {
+  Names sums;
+  for (size_t i = 0; i < count; ++i) sums.push_back(code_.declare(wide_name(node.type().element), initial));
+  return sums;
+}
+
+Names ValueWriter::window(const ir::Node& node, const Lanes& lanes) {
+  const DataType type = node.type().element;
+  const std::string& op = node.attributes.text("op");
+  const Dims kernel = to_dims(node.attributes.ints("kernel"));
+  const std::int64_t taps = product(kernel).constant();
+  Names totals = declare_sums(node, lanes.size(), identity(op, type));
+  const Names counts = declare_sums(node, op == "mean" ? lanes.size() : 0, "0");
+  const Dims tap = split_position(code_.open_loop("0", taps, "1", taps <= 25 ? static_cast<int>(taps) : 4), kernel);
+  Lanes sources = lanes;
+  for (Lane& lane : sources) slide(node, tap, lane);
+  const Names elements = values(node.inputs[0], sources);
+  for (size_t i = 0; i < lanes.size(); ++i) {
+    const std::string inside = code_.index(sources[i].guard);
+    code_.line(text("if ({0}) {1} = {2}({1}, {3});", inside, totals[i], combiner(op, type), elements[i]));
+    if (!counts.empty()) code_.line(text("{} += {};", counts[i], inside));
+  }
+  code_.close();
+  for (size_t i = 0; i < counts.size(); ++i) {
+    totals[i] = code_.define(wide_name(type), text("scalar::div({}, {})", totals[i], counts[i]));
+  }
+  return totals;
+}
+
+Names ValueWriter::matmul(const ir::Node& node, const Lanes& lanes) {
+  Names sums = declare_sums(node, lanes.size(), "0");
+  const Dim k = code_.open_loop("0", node.inputs[0].dim(-1), "1", 4);
+  Lanes left = lanes;
+  Lanes right = lanes;
+  for (Lane& lane : left) lane.position.back() = k;
+  for (Lane& lane : right) {
+    lane.position.erase(lane.position.begin(), lane.position.end() - node.inputs[1].rank());
+    lane.position[lane.position.size() - 2] = k;
+  }
+  const Names a = values(node.inputs[0], left);
+  const Names b = values(node.inputs[1], right);
+  for (size_t i = 0; i < lanes.size(); ++i) code_.line(text("{} += {} * {};", sums[i], a[i], b[i]));
+  code_.close();
+  return sums;
+}
+
+Names ValueWriter::conv(const ir::Node& node, const Lanes& lanes) {
+  const Dims& weights = node.inputs[1].shape();
+  const Dims kernel(weights.begin() + 1, weights.end() - 1);
+  const std::int64_t groups = node.attributes.integer("groups");
+  Names sums = declare_sums(node, lanes.size(), "0");
+  const Dims tap = split_position(code_.open_loop("0", product(kernel), "1", 1), kernel);
+  const Dim channel = code_.open_loop("0", weights.back(), "1", 4);
+  Lanes left = lanes;
+  Lanes right = lanes;
+  for (size_t i = 0; i < lanes.size(); ++i) {
+    const Dim filter = lanes[i].position.back();
+    const Dim group = groups == 1 ? 0 : quotient(filter, floor_div(weights[0], groups));
+    slide(node, tap, left[i]);
+    left[i].position.back() = group * weights.back() + channel;
+    right[i].position = tap;
+    right[i].position.insert(right[i].position.begin(), filter);
+    right[i].position.push_back(channel);
+  }
+  const Names x = values(node.inputs[0], left);
+  const Names w = values(node.inputs[1], right);
+  for (size_t i = 0; i < lanes.size(); ++i) code_.line(text("{} += {} * {};", sums[i], x[i], w[i]));
+  code_.close();
+  code_.close();
+  return sums;
+}
+
+Names ValueWriter::finish_product(const ir::Node& node, const Lanes& lanes, Names sums) {
+  Lanes columns = lanes;
+  for (Lane& lane : columns) lane.position = {lane.position.back()};
+  for (const size_t input : {2U, 3U}) {
+    if (!node.input(input)) continue;
+    const Names added = values(node.inputs[input], input == 2 ? columns : lanes);
+    for (size_t i = 0; i < sums.size(); ++i) sums[i] += " + " + added[i];
+  }
+  for (std::string& sum : sums) {
+    sum = code_.define(wide_name(node.type().element), text("{}({})", activation_function(node), sum));
+  }
+  return sums;
+}
+
+}  // namespace propfan::cuda

@@ -1,0 +1,118 @@
+// Kernels that reduce rows and go on with the results, such as norms and softmax.
+#include <algorithm>
+#include <bit>
+
+#include "backends/cuda/codegen/generated.h"
+
+namespace propfan::cuda {
+namespace {
+
+class RowWriter {
+ public:
+  explicit RowWriter(const Site& site)
+      : code_(site.node.graph->symbol_count()),
+        writer_(site.session, code_, site.node),
+        reductions_(reductions_of(site.node)),
+        shape_(reductions_[0]->inputs[0].shape()) {
+    const auto split = shape_.begin() + reductions_[0]->attributes.ints("axes").at(0);
+    row_shape_.assign(shape_.begin(), split);
+    column_shape_.assign(split, shape_.end());
+    columns_ = product(column_shape_);
+    width_ = vector_width(site, columns_);
+    vectors_ = floor_div(columns_, width_);
+    choose_group(vectors_.evaluate(site.typical), product(row_shape_).evaluate(site.typical), site.session.gpu);
+  }
+
+  Generated write() {
+    const unsigned threads = std::max(group_, 128U);
+    const Dim rows = product(row_shape_);
+    const unsigned rows_per_block = threads / group_;
+    const std::string own_row =
+        code_.define("Index", text("Index(blockIdx.x) * {} + threadIdx.x / {}", rows_per_block, group_), true);
+    // Threads past the last row repeat it, since all must take part in the shuffles.
+    const Dim row = code_.variable(text("scalar::min<Index>({}, {})", own_row, code_.index(rows - 1)), rows, true);
+    const Dim is_real = code_.variable(text("{} < {}", own_row, code_.index(rows)), 2, true);
+    member_ = code_.variable(text("threadIdx.x % {}", group_), group_, true);
+    row_position_ = split_position(row, row_shape_);
+
+    for (const ir::Node* reduction : reductions_) reduce(*reduction);
+    const ir::Expr result = writer_.result();
+    if (result.shape() == shape_) {
+      each_vector([&](const Dim& column, const Lanes& lanes) {
+        writer_.store(row * columns_ + column, writer_.values(result, lanes), min(is_real, lanes[0].guard));
+      });
+    } else {
+      const Names value = writer_.values(result, {{split_position(row, result.shape())}});
+      writer_.store(row, value, min(is_real, equal(member_, 0)));
+    }
+    return {{finish_kernel(code_, "rows", threads, ceil_div(rows, rows_per_block))}};
+  }
+
+ private:
+  /// Up to a warp shares a row through shuffles alone; a longer row takes a whole block.
+  void choose_group(std::int64_t vectors, std::int64_t rows, const Gpu& gpu) {
+    const std::int64_t most_each = 32 / width_;
+    const bool is_small = rows * vectors < 512L * gpu.multiprocessors;
+    const std::int64_t each = is_small ? 1 : std::min<std::int64_t>(most_each, 4);
+    group_ = std::bit_ceil(static_cast<unsigned>(std::clamp<std::int64_t>(divide_up(vectors, each), 1, 1024)));
+    if (group_ > 32 && vectors <= 32 * most_each) group_ = 32;
+    if (group_ == 64) group_ = 128;
+    if (!vectors_.is_constant()) group_ = std::max(group_, 32U);
+    is_resident_ = vectors_.is_constant() && vectors <= group_ * most_each;
+  }
+
+  /// Visits this thread's vectors: unrolled, so that values are remembered from pass to pass, or in a loop.
+  void each_vector(const std::function<void(const Dim& column, const Lanes& lanes)>& visit) {
+    const auto at = [&](const Dim& vector, const Dim& guard) {
+      Lanes lanes = consecutive_lanes(vector * width_, width_, column_shape_, guard);
+      for (Lane& lane : lanes) lane.position.insert(lane.position.begin(), row_position_.begin(), row_position_.end());
+      visit(vector * width_, lanes);
+    };
+    if (is_resident_) {
+      for (std::int64_t first = 0; first < vectors_.constant(); first += group_) {
+        at(member_ + first, less(member_ + first, vectors_));
+      }
+      return;
+    }
+    at(code_.open_loop(code_.index(member_), vectors_, std::to_string(group_), 4), 1);
+    code_.close();
+  }
+
+  void reduce(const ir::Node& reduction) {
+    const DataType type = reduction.type().element;
+    const std::string& op = reduction.attributes.text("op");
+    const std::string combine = combiner(op, type);
+    const std::string total = code_.declare(wide_name(type), identity(op, type));
+    each_vector([&](const Dim&, const Lanes& lanes) {
+      // As a tree, which is quicker and rounds less.
+      Names parts = writer_.values(reduction.inputs[0], lanes);
+      for (std::size_t half = parts.size() / 2; half > 0; half /= 2) {
+        for (std::size_t i = 0; i < half; ++i) parts[i] = text("{}({}, {})", combine, parts[i], parts[i + half]);
+      }
+      const std::string wanted = code_.index(lanes[0].guard);
+      code_.line(text("if ({0}) {1} = {2}({1}, {3});", wanted, total, combine, parts[0]));
+    });
+    code_.line(text("{0} = reduce_across<{1}>({0}, [](auto a, auto b) {{ return {2}(a, b); }});", total, group_, combine));
+    writer_.fix(reduction.result(), {finish_reduction(code_, reduction, total, columns_)});
+  }
+
+  IndexWriter code_;
+  ValueWriter writer_;
+  std::vector<const ir::Node*> reductions_;
+  Dims shape_;
+  Dims row_shape_;
+  Dims column_shape_;
+  Dim columns_;
+  Dim vectors_;
+  int width_ = 1;
+  unsigned group_ = 32;  // threads for one row
+  bool is_resident_ = false;
+  Dim member_;  // the thread's place in its group
+  Dims row_position_;
+};
+
+}  // namespace
+
+Generated generate_row_kernel(const Site& site) { return RowWriter(site).write(); }
+
+}  // namespace propfan::cuda

@@ -1,0 +1,342 @@
+// The code for loads, movement and scalar operations.
+#include "backends/cuda/codegen/value_writer.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "core/dim_terms.h"
+#include "core/types.h"
+#include "ir/build.h"
+
+namespace propfan::cuda {
+namespace {
+
+using ir::Expr;
+using ir::Op;
+using ir::Scalar;
+using std::size_t;
+
+std::string literal(const Tensor& value) {
+  const DataType type = value.type();
+  if (!is_float(type)) return text("{}({}ULL)", wide_name(type), static_cast<std::uint64_t>(to_integers(value)[0]));
+  const double number = to_doubles(value)[0];
+  if (type == DataType::float64) return text("__longlong_as_double({}ULL)", std::bit_cast<std::uint64_t>(number));
+  return text("__uint_as_float({:#x}U /* {} */)", std::bit_cast<std::uint32_t>(static_cast<float>(number)), number);
+}
+
+/// Rounds or wraps a wide value to what `type` can hold.
+std::string narrowed(DataType type, const std::string& wide) {
+  return bit_width(type) >= 32 ? wide : text("{0}::decode({0}::encode({1}))", type_name(type), wide);
+}
+
+std::string converted(const std::string& x, DataType from, DataType to, bool saturate) {
+  if (to == DataType::boolean) return text("{} != 0", x);
+  if (is_integer(to)) {
+    const char* truncate = !is_float(from) ? "" : to == DataType::uint64 ? "narrow::to_unsigned" : "narrow::to_signed";
+    return narrowed(to, text("{}({}({}))", wide_name(to), truncate, x));
+  }
+  if (bit_width(to) >= 32) return text("{}({})", wide_name(to), x);
+  const bool is_exact = compute_type(from) == DataType::float32 || bit_width(from) <= 16;
+  const std::string single = is_exact ? text("float({})", x) : text("narrow::round_to_odd(double({}))", x);
+  return narrowed(to, is_half(to) ? single : text("{}, {}", single, saturate));
+}
+
+/// Where a Reshape, Transpose, Broadcast or Slice finds an element in its operand.
+Dims source_position(const ir::Node& node, Dims position) {
+  const Dims& from = node.inputs[0].shape();
+  const Dims& to = node.type().shape;
+  Dims source(from.size());
+  if (node.op == Op::Reshape) {
+    // Axes that match at either end keep their positions, so that only the rest costs divisions.
+    size_t head = 0;
+    size_t tail = 0;
+    const size_t most = std::min(from.size(), to.size());
+    while (head < most && from[head] == to[head]) ++head;
+    while (head + tail < most && from[from.size() - 1 - tail] == to[to.size() - 1 - tail]) ++tail;
+    const auto middle = [&](const Dims& all) {
+      return Dims(all.begin() + static_cast<std::ptrdiff_t>(head), all.end() - static_cast<std::ptrdiff_t>(tail));
+    };
+    const Dims inner = split_position(join_position(middle(position), dense_strides(middle(to))), middle(from));
+    std::copy_n(position.begin(), head, source.begin());
+    std::ranges::copy(inner, source.begin() + static_cast<std::ptrdiff_t>(head));
+    std::copy_n(position.rbegin(), tail, source.rbegin());
+    return source;
+  }
+  for (size_t axis = 0; axis < from.size(); ++axis) {
+    if (node.op == Op::Transpose) {
+      source[static_cast<size_t>(node.attributes.ints("permutation")[axis])] = position[axis];
+    } else if (node.op == Op::Slice) {
+      source[axis] = node.attributes.dims("starts")[axis] + position[axis] * node.attributes.ints("steps")[axis];
+    } else {
+      source[axis] = from[axis] == to[axis] ? position[axis] : position[axis] * (1 - equal(from[axis], 1));
+    }
+  }
+  return source;
+}
+
+}  // namespace
+
+std::string type_name(DataType type) {
+  return text("types::{}", type == DataType::boolean ? "boolean" : to_string(type));
+}
+
+const char* wide_name(DataType type) {
+  if (is_float(type)) return type == DataType::float64 ? "double" : "float";
+  if (bit_width(type) == 64) return type == DataType::int64 ? "int64" : "uint64";
+  return type == DataType::uint32 ? "unsigned" : "int";
+}
+
+std::string identity(std::string_view op, DataType type) {
+  const char* wide = wide_name(type);
+  if (op != "min" && op != "max") return text("{}({})", wide, op == "mul" ? 1 : 0);
+  if (is_float(type)) return text("{}({}infinity())", wide, op == "max" ? "-" : "");
+  const auto value_bits = static_cast<unsigned>(bit_width(type) - (is_signed_integer(type) ? 1 : 0));
+  const std::uint64_t largest = ~std::uint64_t{0} >> (64 - value_bits);
+  return text("{}({}ULL)", wide, op == "min" ? largest : is_signed_integer(type) ? ~largest : 0);
+}
+
+std::string combiner(std::string_view op, DataType type) {
+  return text("scalar::{}<{}>", op == "mean" ? "add" : op, wide_name(type));
+}
+
+std::string activation_function(const ir::Node& node) {
+  const std::optional<Scalar> op = ir::activation_of(node);
+  if (!op) return "";
+  const bool has_quick_form = op == Scalar::gelu || op == Scalar::gelu_tanh || op == Scalar::silu;
+  return text("{}::{}", has_quick_form && is_half(node.type().element) ? "quick" : "scalar", to_string(*op));
+}
+
+ValueWriter::ValueWriter(Session& session, IndexWriter& code, const ir::Node& node)
+    : session_(session),
+      code_(code),
+      node_(node),
+      result_(node.op == Op::Fused ? node.graphs[0]->outputs()[0].value : node.result()) {}
+
+Names ValueWriter::values(Expr value, const Lanes& lanes) {
+  if (const auto fixed = fixed_.find(value.node); fixed != fixed_.end()) {
+    return fixed->second.size() == 1 ? Names(lanes.size(), fixed->second[0]) : fixed->second;
+  }
+  std::vector<std::string> keys;
+  Names names;
+  for (const Lane& lane : lanes) {
+    keys.push_back(text("%{}.{}{}{}", value->id, value.index, to_string(lane.position), to_string(lane.guard)));
+    if (const std::string* known = code_.recall(keys.back())) names.push_back(*known);
+  }
+  if (names.size() == lanes.size()) return names;
+  if (node_.op == Op::Fused && value.is(Op::Input)) {
+    const auto index = static_cast<size_t>(value->attributes.integer("index"));
+    names = load_input(index, node_.inputs[index], lanes);
+  } else if (node_.op != Op::Fused && value != result_) {
+    names = load_input(static_cast<size_t>(std::ranges::find(node_.inputs, value) - node_.inputs.begin()), value, lanes);
+  } else {
+    names = compute(*value.node, lanes);
+  }
+  for (size_t i = 0; i < keys.size(); ++i) code_.remember(keys[i], names[i]);
+  return names;
+}
+
+Names ValueWriter::load_input(size_t index, Expr value, const Lanes& lanes) {
+  const std::string pointer =
+      code_.request(text("const {}::Stored*", type_name(value.element())), text("in{}", index), Parameter::input(index));
+  const Dims strides = value.is(Op::View) ? value->attributes.dims("strides") : dense_strides(value.shape());
+  Dims offsets;
+  Dims guards;
+  for (const Lane& lane : lanes) {
+    offsets.push_back(join_position(lane.position, strides));
+    guards.push_back(lane.guard);
+  }
+  return load(pointer, value.element(), offsets, guards, value.is(Op::Constant));
+}
+
+Names ValueWriter::load(const std::string& pointer, DataType type, const Dims& offsets, const Dims& guards,
+                        bool is_constant) {
+  Names names;
+  for (size_t first = 0; first < offsets.size(); first = names.size()) {
+    size_t count = 1;
+    while (first + count < offsets.size() && guards[first + count] == guards[first] &&
+           offsets[first + count] - offsets[first] == static_cast<std::int64_t>(count)) {
+      ++count;
+    }
+    count = std::bit_floor(count);
+    while (offsets[first].known_divisor() % static_cast<std::int64_t>(count) != 0) count /= 2;
+    const Dim& guard = guards[first];
+    // Constants are fetched while the kernel before is still running.
+    const bool early = is_constant && code_.is_early(offsets[first]) && code_.is_early(guard);
+    const std::string offset = code_.index(offsets[first]);
+    const std::string loaded = code_.define(
+        "auto", text("Elements<{}, {}>::load({} + {}, {})", type_name(type), count, pointer, offset, code_.index(guard)),
+        early);
+    for (size_t i = 0; i < count; ++i) names.push_back(text("{}[{}]", loaded, i));
+  }
+  return names;
+}
+
+std::string ValueWriter::output() {
+  return code_.request(text("{}::Stored*", type_name(result_.element())), "out", Parameter::output());
+}
+
+void ValueWriter::store(const Dim& offset, const Names& names, const Dim& guard) {
+  const std::string condition = guard == 1 ? "" : text("if ({}) ", code_.index(guard));
+  const std::string place = code_.index(offset);
+  code_.line(text("{}store_elements<{}, {}>({} + {}, {{{}}});", condition, type_name(result_.element()), names.size(),
+                  output(), place, join(names)));
+}
+
+Names ValueWriter::compute(const ir::Node& node, const Lanes& lanes) {
+  switch (node.op) {
+    case Op::Reshape:
+    case Op::Transpose:
+    case Op::Broadcast:
+    case Op::Slice: {
+      Lanes sources = lanes;
+      for (Lane& lane : sources) lane.position = source_position(node, lane.position);
+      return values(node.inputs[0], sources);
+    }
+    case Op::Map:
+      return map(node, lanes);
+    case Op::Pad:
+      return pad(node, lanes);
+    case Op::Concat:
+      return concat(node, lanes);
+    case Op::Gather:
+      return gather(node, lanes);
+    case Op::Window:
+      return window(node, lanes);
+    case Op::MatMul:
+      return finish_product(node, lanes, matmul(node, lanes));
+    case Op::Conv:
+      return finish_product(node, lanes, conv(node, lanes));
+    default:
+      break;
+  }
+  Names names;
+  for (const Lane& lane : lanes) names.push_back(code_.define(wide_name(node.type().element), leaf(node, lane)));
+  return names;
+}
+
+std::string ValueWriter::leaf(const ir::Node& node, const Lane& lane) {
+  if (node.op == Op::Constant) return literal(node.attributes.tensor("value"));
+  const DataType type = node.type().element;
+  const Dim place = join_position(lane.position, dense_strides(node.type().shape));
+  if (node.op == Op::Iota) return converted(code_.index(place), DataType::int64, type, true);
+  if (node.op == Op::Random) {
+    const std::string key = code_.request("const uint64*", "random_key", Parameter::random_key());
+    return text("scalar::random(*{} + {}, {}, {})", key, code_.number(node.attributes.integer("stream")),
+                code_.index(place), node.attributes.flag("normal"));
+  }
+  PROPFAN_ASSERT(node.op == Op::Dims);
+  const Dims& all = node.attributes.dims("values");
+  std::string chain;
+  for (size_t i = 0; i + 1 < all.size(); ++i) {
+    chain += text("{} == {} ? {} : ", code_.index(place), i, code_.number(all[i]));
+  }
+  return converted(text("({}{})", chain, all.empty() ? "0" : code_.number(all.back())), DataType::int64, type, true);
+}
+
+std::string ValueWriter::checked(const std::string& index, const std::string& size, const Dim& guard) {
+  if (fault_ == 0) fault_ = session_.register_fault(text("{}: an index is out of range", describe(node_)));
+  return text("checked_index({}, {}, {}, {}, {})", index, size, code_.index(guard),
+              code_.request("int*", "error_word", Parameter::error_word()), code_.request("int", "fault", fault_));
+}
+
+std::string ValueWriter::apply(const ir::Node& node, const Names& x, const Dim& guard) {
+  const DataType from = node.inputs.back().element();
+  const DataType to = node.type().element;
+  switch (node.scalar) {
+    case Scalar::select:
+      return text("{} ? {} : {}", x[0], x[1], x[2]);
+    case Scalar::cast:
+      return converted(x[0], from, to, !node.attributes.has("saturate") || node.attributes.flag("saturate"));
+    case Scalar::bitcast: {
+      const std::string bits = text("{0}::decode(narrow::bits_as<{0}::Stored>({1}::encode({2})))", type_name(to),
+                                    type_name(from), x[0]);
+      return is_integer(to) ? narrowed(to, bits) : bits;
+    }
+    case Scalar::check_index:
+      return checked(x[0], x[1], guard);
+    default:
+      break;
+  }
+  const std::string call = text("scalar::{}<{}>({})", to_string(node.scalar), wide_name(from), join(x));
+  return is_integer(to) ? narrowed(to, call) : call;
+}
+
+Names ValueWriter::map(const ir::Node& node, const Lanes& lanes) {
+  std::vector<Names> operands;
+  for (const Expr& input : node.inputs) operands.push_back(values(input, lanes));
+  Names names;
+  for (size_t i = 0; i < lanes.size(); ++i) {
+    Names own;
+    for (const Names& operand : operands) own.push_back(operand[i]);
+    names.push_back(code_.define(wide_name(node.type().element), apply(node, own, lanes[i].guard)));
+  }
+  return names;
+}
+
+Names ValueWriter::pad(const ir::Node& node, const Lanes& lanes) {
+  const Dims& before = node.attributes.dims("before");
+  const Dims& after = node.attributes.dims("after");
+  Lanes inner = lanes;
+  Dims inside(lanes.size(), 1);
+  for (size_t i = 0; i < lanes.size(); ++i) {
+    for (size_t axis = 0; axis < before.size(); ++axis) {
+      Dim& place = inner[i].position[axis];
+      if (before[axis] != 0) inside[i] = min(inside[i], 1 - is_below(place, before[axis]));
+      if (after[axis] != 0) inside[i] = min(inside[i], is_below(place, before[axis] + node.inputs[0].shape()[axis]));
+      place = place - before[axis];
+    }
+    inner[i].guard = min(inner[i].guard, inside[i]);
+  }
+  Names names = values(node.inputs[0], inner);
+  const std::string fill = values(node.inputs[1], {Lane{}})[0];
+  for (size_t i = 0; i < lanes.size(); ++i) {
+    names[i] = code_.define(wide_name(node.type().element), text("{} ? {} : {}", code_.index(inside[i]), names[i], fill));
+  }
+  return names;
+}
+
+Names ValueWriter::concat(const ir::Node& node, const Lanes& lanes) {
+  const auto axis = static_cast<size_t>(node.attributes.integer("axis"));
+  Names names(lanes.size(), "0");
+  Dim start;
+  for (const Expr& part : node.inputs) {
+    const Dim end = start + part.shape()[axis];
+    Lanes inner = lanes;
+    Dims inside;
+    for (Lane& lane : inner) {
+      Dim& place = lane.position[axis];
+      inside.push_back(min(start == 0 ? 1 : 1 - is_below(place, start),
+                           end == node.type().shape[axis] ? 1 : is_below(place, end)));
+      lane.guard = min(lane.guard, inside.back());
+      place = place - start;
+    }
+    const Names own = values(part, inner);
+    for (size_t i = 0; i < lanes.size(); ++i) {
+      names[i] = code_.define(wide_name(part.element()), text("{} ? {} : {}", code_.index(inside[i]), own[i], names[i]));
+    }
+    start = end;
+  }
+  return names;
+}
+
+Names ValueWriter::gather(const ir::Node& node, const Lanes& lanes) {
+  const std::int64_t axis = node.attributes.integer("axis");
+  const Dim& size = node.inputs[0].dim(axis);
+  Lanes of_indices;
+  for (const Lane& lane : lanes) {
+    const auto first = lane.position.begin() + axis;
+    of_indices.push_back({Dims(first, first + node.inputs[1].rank()), lane.guard});
+  }
+  const Names indices = values(node.inputs[1], of_indices);
+  Lanes of_data = lanes;
+  for (size_t i = 0; i < lanes.size(); ++i) {
+    const Dim index = code_.variable(checked(indices[i], code_.index(size), lanes[i].guard), size, false);
+    Dims& position = of_data[i].position;
+    position.insert(position.erase(position.begin() + axis, position.begin() + axis + node.inputs[1].rank()), index);
+    // Even the 0 that stands in for a bad index is out of range on an empty axis.
+    of_data[i].guard = min(lanes[i].guard, less(0, size));
+  }
+  return values(node.inputs[0], of_data);
+}
+
+}  // namespace propfan::cuda

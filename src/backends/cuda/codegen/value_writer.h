@@ -1,0 +1,72 @@
+// Writes the code that computes chosen elements of a value from loads, following its operands back to a kernel's inputs.
+#pragma once
+
+#include "backends/cuda/codegen/index_writer.h"
+#include "ir/graph.h"
+
+namespace propfan::cuda {
+
+/// One element that a thread wants. Where `guard` is 0 the position may be out of range, and nothing is loaded.
+struct Lane {
+  Dims position;
+  Dim guard = 1;
+};
+
+using Lanes = std::vector<Lane>;
+/// For each lane, an expression of the value's wide type.
+using Names = std::vector<std::string>;
+
+class ValueWriter {
+ public:
+  /// For the kernel of `node`: a Fused node, or one that is computed from its inputs.
+  ValueWriter(Session& session, IndexWriter& code, const ir::Node& node);
+
+  /// What the kernel stores.
+  [[nodiscard]] ir::Expr result() const { return result_; }
+  Names values(ir::Expr value, const Lanes& lanes);
+  /// From now on `value` is `names`: one for all lanes, or one for each.
+  void fix(ir::Expr value, Names names) { fixed_[value.node] = std::move(names); }
+  /// Applies the bias, residual and activation of a MatMul or Conv.
+  Names finish_product(const ir::Node& node, const Lanes& lanes, Names sums);
+
+  Names load(const std::string& pointer, DataType type, const Dims& offsets, const Dims& guards, bool is_constant);
+  /// Stores consecutive elements of the result from `offset`, which is a multiple of their count.
+  void store(const Dim& offset, const Names& names, const Dim& guard = 1);
+  std::string output();
+
+ private:
+  Names compute(const ir::Node& node, const Lanes& lanes);
+  Names load_input(std::size_t index, ir::Expr value, const Lanes& lanes);
+  Names map(const ir::Node& node, const Lanes& lanes);
+  std::string apply(const ir::Node& node, const Names& operands, const Dim& guard);
+  std::string checked(const std::string& index, const std::string& size, const Dim& guard);
+  std::string leaf(const ir::Node& node, const Lane& lane);
+  Names pad(const ir::Node& node, const Lanes& lanes);
+  Names concat(const ir::Node& node, const Lanes& lanes);
+  Names gather(const ir::Node& node, const Lanes& lanes);
+  // These run a loop in the thread; they are in inner_loops.cpp.
+  Names window(const ir::Node& node, const Lanes& lanes);
+  Names matmul(const ir::Node& node, const Lanes& lanes);
+  Names conv(const ir::Node& node, const Lanes& lanes);
+  Names declare_sums(const ir::Node& node, std::size_t count, const std::string& initial);
+
+  Session& session_;
+  IndexWriter& code_;
+  const ir::Node& node_;
+  ir::Expr result_;
+  std::map<const ir::Node*, Names> fixed_;
+  int fault_ = 0;
+};
+
+/// "types::float16", as in kernels/common.cuh.
+std::string type_name(DataType type);
+/// The type in which a kernel computes with it.
+const char* wide_name(DataType type);
+/// The value that leaves others unchanged under "add", "mul", "min", "max" or "mean".
+std::string identity(std::string_view op, DataType type);
+/// The function that combines two wide values under one of those.
+std::string combiner(std::string_view op, DataType type);
+/// The function of one wide value that a MatMul or Conv ends with; empty if it has none.
+std::string activation_function(const ir::Node& node);
+
+}  // namespace propfan::cuda

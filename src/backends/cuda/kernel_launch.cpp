@@ -1,0 +1,78 @@
+// Filling in a kernel's parameters.
+#include "backends/cuda/kernel_launch.h"
+
+#include <limits>
+
+namespace propfan::cuda {
+namespace {
+
+class KernelSequence final : public runtime::Launch {
+ public:
+  KernelSequence(std::vector<KernelCall> calls, std::size_t workspace_bytes)
+      : calls_(std::move(calls)), workspace_bytes_(workspace_bytes) {
+    for (const KernelCall& call : calls_) call.function->prepare();
+  }
+
+  void run(runtime::Queue& queue, const runtime::Arguments& arguments) const override {
+    for (const KernelCall& call : calls_) call.run(Queue::of(queue), arguments);
+  }
+
+  [[nodiscard]] std::size_t workspace_bytes() const override { return workspace_bytes_; }
+
+ private:
+  std::vector<KernelCall> calls_;
+  std::size_t workspace_bytes_;
+};
+
+std::int64_t resolve(const Parameter& parameter, const Queue& queue, const runtime::Arguments& arguments) {
+  const auto word = [](const void* address) { return reinterpret_cast<std::intptr_t>(address); };
+  const auto index = static_cast<std::size_t>(parameter.value);
+  switch (parameter.kind) {
+    case Parameter::Kind::input:
+      return index < arguments.inputs.size() ? word(arguments.inputs[index]) : 0;
+    case Parameter::Kind::output:
+      return word(arguments.outputs[index]);
+    case Parameter::Kind::workspace:
+      return word(arguments.workspace) + parameter.value;
+    case Parameter::Kind::error_word:
+      return word(queue.error_word());
+    case Parameter::Kind::random_key:
+      return word(queue.random_key_address());
+    case Parameter::Kind::number:
+      break;
+  }
+  return parameter.value;
+}
+
+}  // namespace
+
+void KernelCall::run(Queue& queue, const runtime::Arguments& arguments) const {
+  // Kept from call to call, so that a launch allocates nothing.
+  thread_local std::vector<std::int64_t> words;
+  thread_local std::vector<void*> pointers;
+  words.resize(parameters.size());
+  pointers.clear();
+  CUtensorMap map{};
+  if (encode) {
+    encode(map, arguments);
+    pointers.push_back(&map);
+  }
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    words[i] = resolve(parameters[i], queue, arguments);
+    pointers.push_back(&words[i]);
+  }
+  queue.launch(*function, geometry, pointers.data());
+}
+
+std::unique_ptr<runtime::Launch> make_launch(std::vector<KernelCall> calls, std::int64_t workspace_bytes) {
+  return std::make_unique<KernelSequence>(std::move(calls), static_cast<std::size_t>(workspace_bytes));
+}
+
+Geometry blocks(std::int64_t count, unsigned threads) {
+  if (count > std::numeric_limits<int>::max()) {
+    fail(ErrorCode::unsupported, "a kernel would need {} blocks, more than a GPU can launch", count);
+  }
+  return {.grid = {static_cast<unsigned>(std::max<std::int64_t>(count, 1)), 1, 1}, .threads = threads};
+}
+
+}  // namespace propfan::cuda

@@ -1,0 +1,209 @@
+// Attention in 16 bits for any length, on tensor cores from Ampere on. A warp keeps 16 queries in registers and walks
+// over the keys 64 at a time with a running softmax, so the scores are never stored.
+//
+// The includer defines Type, MaskType, MULTIPLY (the instruction), and the constants depth and value_depth (multiples
+// of 8), warps, has_mask, mask_by_query, mask_by_key, causal and zero_empty_rows.
+
+using Stored = Type::Stored;
+
+constexpr int keys_per_step = 64;
+constexpr int key_steps = (depth + 15) / 16;
+constexpr int value_steps = (value_depth + 15) / 16;
+// Eight more than a row needs, which spreads the rows over the banks.
+constexpr int key_pitch = key_steps * 16 + 8;
+constexpr int value_pitch = value_steps * 16 + 8;
+constexpr float log2_e = 1.44269504F;
+
+INLINE void multiply(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  asm(MULTIPLY " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+INLINE void load_matrices(unsigned (&to)[4], const Stored* from) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(shared_address(from))
+               : "memory");
+}
+
+INLINE void load_transposed(unsigned (&to)[4], const Stored* from) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(shared_address(from))
+               : "memory");
+}
+
+/// Starts to copy Rows rows of Width elements; those from `count` on, and the padding of each, become zeros.
+template <int Rows, int Width, int Pitch>
+INLINE void fetch(Stored* to, const Stored* from, int64 stride, int count) {
+  constexpr int chunks = (Pitch - 8) / 8;
+#pragma unroll
+  for (int first = 0; first < Rows * chunks; first += 32 * warps) {
+    const int row = (first + threadIdx.x) / chunks;
+    const int column = (first + threadIdx.x) % chunks * 8;
+    if (Rows * chunks % (32 * warps) != 0 && row >= Rows) break;
+    const bool is_real = row < count && column < Width;
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to + row * Pitch + column)),
+                 "l"(is_real ? from + row * stride + column : from), "r"(is_real ? 16 : 0)
+                 : "memory");
+  }
+}
+
+INLINE float power_of_two(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+extern "C" __global__ void __launch_bounds__(32 * warps)
+    attention(const Stored* q, const Stored* k, const Stored* v, const MaskType::Stored* mask, Stored* out, int queries,
+              int keys, int heads, int heads_per_group, float scale, int64 q_batch, int64 q_row, int64 q_head,
+              int64 k_batch, int64 k_row, int64 k_head, int64 v_batch, int64 v_row, int64 v_head, int64 mask_batch,
+              int64 mask_head, int64 mask_row) {
+  extern __shared__ __align__(16) Stored shared[];
+  constexpr int block_rows = 16 * warps;
+  Stored* const key_tiles = shared;
+  Stored* const value_tiles = key_tiles + 2 * keys_per_step * key_pitch;
+  Stored* const query_tile = value_tiles + 2 * keys_per_step * value_pitch;
+
+  const int warp = threadIdx.x / 32;
+  const int lane = threadIdx.x % 32;
+  const int row_blocks = (queries + block_rows - 1) / block_rows;
+  // Under a causal mask the last queries have the most to do, so they start first.
+  const int pairs = gridDim.x / row_blocks;
+  const int pair = causal ? blockIdx.x % pairs : blockIdx.x / row_blocks;
+  const int first_row = (causal ? row_blocks - 1 - blockIdx.x / pairs : blockIdx.x % row_blocks) * block_rows;
+  const int head = pair % heads;
+  const int64 batch = pair / heads;
+  q += batch * q_batch + head * q_head + first_row * q_row;
+  k += batch * k_batch + head / heads_per_group * k_head;
+  v += batch * v_batch + head / heads_per_group * v_head;
+  mask += batch * mask_batch + head * mask_head;
+  const int warp_row = first_row + warp * 16;
+  const int own_row = warp_row + lane / 4;  // and the one eight below
+  const int end_key = causal ? min(keys, first_row + block_rows + keys - queries) : keys;
+
+  const auto fetch_step = [&](int first_key) {
+    if (first_key < end_key) {
+      const int buffer = first_key / keys_per_step % 2 * keys_per_step;
+      fetch<keys_per_step, depth, key_pitch>(key_tiles + buffer * key_pitch, k + first_key * k_row, k_row, keys - first_key);
+      fetch<keys_per_step, value_depth, value_pitch>(value_tiles + buffer * value_pitch, v + first_key * v_row, v_row,
+                                                     keys - first_key);
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  };
+  begin_kernel();
+  if (end_key > 0) fetch<block_rows, depth, key_pitch>(query_tile, q, q_row, queries - first_row);
+  fetch_step(0);
+
+  unsigned query[key_steps][4];
+  float result[2 * value_steps][4] = {};
+  float largest[2] = {-infinity(), -infinity()};
+  float total[2] = {};
+  // Without a mask the scale, which the host makes sure is positive, goes into the exponent's factor.
+  const float to_exponent = has_mask ? log2_e : scale * log2_e;
+
+  for (int first_key = 0; first_key < end_key; first_key += keys_per_step) {
+    fetch_step(first_key + keys_per_step);
+    const auto key_of = [&](int tile, int i) { return first_key + tile * 8 + lane % 4 * 2 + i % 2; };
+    float added[8][mask_by_query ? 4 : 2];
+    if constexpr (has_mask) {
+#pragma unroll
+      for (int i = 0; i < (mask_by_query ? 32 : 16); ++i) {
+        const int64 row = mask_by_query ? min(own_row + i / 16 * 8, queries - 1) : 0;
+        added[i % 8][i / 8] = MaskType::decode(mask[row * mask_row + (mask_by_key ? min(key_of(i % 8, i / 8), keys - 1) : 0)]);
+      }
+    }
+    asm volatile("cp.async.wait_group 1;" ::: "memory");
+    __syncthreads();
+    if (first_key == 0) {
+#pragma unroll
+      for (int step = 0; step < key_steps; ++step) {
+        load_matrices(query[step], query_tile + (warp * 16 + lane % 16) * key_pitch + step * 16 + lane / 16 * 8);
+      }
+    }
+    // The keys of this step that some query of this warp sees.
+    const int live = (causal ? min(keys, warp_row + 16 + keys - queries) : keys) - first_key;
+    if (warp_row < queries && live > 0) {
+      const int buffer = first_key / keys_per_step % 2 * keys_per_step;
+      float scores[8][4] = {};
+#pragma unroll
+      for (int part = 0; part < 4; ++part) {
+        if (part * 16 >= live) break;
+#pragma unroll
+        for (int step = 0; step < key_steps; ++step) {
+          unsigned key[4];
+          load_matrices(key, key_tiles + (buffer + part * 16 + lane / 16 * 8 + lane % 8) * key_pitch + step * 16 +
+                                 lane / 8 % 2 * 8);
+          multiply(scores[2 * part], query[step], key[0], key[1]);
+          multiply(scores[2 * part + 1], query[step], key[2], key[3]);
+        }
+      }
+      if constexpr (has_mask) {
+#pragma unroll
+        for (int i = 0; i < 32; ++i) {
+          scores[i / 4][i % 4] = scores[i / 4][i % 4] * scale + added[i / 4][mask_by_query ? i % 4 : i % 2];
+        }
+      }
+      if (live < keys_per_step + (causal ? 16 : 0)) {
+#pragma unroll
+        for (int i = 0; i < 32; ++i) {
+          const int end = causal ? min(keys, own_row + i % 4 / 2 * 8 + 1 + keys - queries) : keys;
+          if (key_of(i / 4, i) >= end) scores[i / 4][i % 4] = -infinity();
+        }
+      }
+
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        float top = largest[half];
+#pragma unroll
+        for (int i = 0; i < 16; ++i) top = fmaxf(top, scores[i / 2][2 * half + i % 2]);
+        top = reduce_across<4>(top, [](float a, float b) { return fmaxf(a, b); });
+        const float base = top == -infinity() ? 0 : top;
+        const float shrink = power_of_two((largest[half] - base) * to_exponent);
+        largest[half] = top;
+        total[half] *= shrink;
+#pragma unroll
+        for (int i = 0; i < 4 * value_steps; ++i) result[i / 2][2 * half + i % 2] *= shrink;
+#pragma unroll
+        for (int i = 0; i < 16; ++i) {
+          float& score = scores[i / 2][2 * half + i % 2];
+          // A mask's huge numbers must cancel before they are multiplied.
+          score = power_of_two(has_mask ? (score - base) * log2_e : fmaf(score, to_exponent, -base * to_exponent));
+          total[half] += score;
+        }
+      }
+
+#pragma unroll
+      for (int part = 0; part < 4; ++part) {
+        if (part * 16 >= live) break;
+        unsigned weights[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          weights[i] = Type::encode_pair(scores[2 * part + i / 2][i % 2 * 2], scores[2 * part + i / 2][i % 2 * 2 + 1]);
+        }
+#pragma unroll
+        for (int step = 0; step < value_steps; ++step) {
+          unsigned value[4];
+          load_transposed(value, value_tiles + (buffer + part * 16 + lane % 16) * value_pitch + step * 16 + lane / 16 * 8);
+          multiply(result[2 * step], weights, value[0], value[1]);
+          multiply(result[2 * step + 1], weights, value[2], value[3]);
+        }
+      }
+    }
+    if (first_key + 2 * keys_per_step < end_key) __syncthreads();
+  }
+
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float sum = reduce_across<4>(total[half], [](float a, float b) { return a + b; });
+    const float factor = sum == 0 && (zero_empty_rows || keys == 0) ? 0 : 1 / sum;
+    const int row = own_row + half * 8;
+    if (row >= queries) continue;
+    Stored* const to = out + ((batch * queries + row) * heads + head) * value_depth + lane % 4 * 2;
+#pragma unroll
+    for (int tile = 0; tile < value_depth / 8; ++tile) {
+      store_elements<Type, 2>(to + tile * 8, {result[tile][2 * half] * factor, result[tile][2 * half + 1] * factor});
+    }
+  }
+}

@@ -1,0 +1,250 @@
+// What every kernel uses: the element types, vectors of them, early launch and reductions across threads.
+#pragma once
+
+// clang-format off
+#include "narrow_floats.h"
+#include "scalar_math.h"
+// clang-format on
+
+using namespace propfan;
+using int64 = long long;
+using uint64 = unsigned long long;
+
+#define INLINE __device__ __forceinline__
+
+/// Waits until the kernel before this one has ended. Until then, only constants may be touched.
+INLINE void await_predecessor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/// Lets the next kernel start, up to its own wait.
+INLINE void release_successor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+INLINE void begin_kernel() {
+  release_successor();
+  await_predecessor();
+}
+
+INLINE int64 thread_index() { return static_cast<int64>(blockIdx.x) * blockDim.x + threadIdx.x; }
+INLINE unsigned shared_address(const void* pointer) { return static_cast<unsigned>(__cvta_generic_to_shared(pointer)); }
+INLINE float infinity() { return __int_as_float(0x7f800000); }
+
+template <class T, int Count>
+struct alignas(sizeof(T) * Count < 16 ? sizeof(T) * Count : 16) Vector {
+  T at[Count];
+};
+
+template <int Count, class T>
+INLINE Vector<T, Count> load_vector(const T* from) {
+  return *reinterpret_cast<const Vector<T, Count>*>(from);
+}
+
+template <int Count, class T>
+INLINE void store_vector(T* to, const Vector<T, Count>& vector) {
+  *reinterpret_cast<Vector<T, Count>*>(to) = vector;
+}
+
+// Each type, under its DataType's name, says how it is Stored, the Wide type it is computed in, and how to convert.
+namespace types {
+
+template <class S, class W>
+struct Plain {
+  using Stored = S;
+  using Wide = W;
+  static INLINE W decode(S stored) { return stored; }
+  static INLINE S encode(W wide) { return static_cast<S>(wide); }
+};
+
+template <class S, int Bits>
+struct Tiny : Plain<S, int> {
+  static INLINE S encode(int wide) { return static_cast<S>(static_cast<S>(wide << (8 - Bits)) >> (8 - Bits)); }
+};
+
+template <class Format>
+struct Byte {
+  using Stored = unsigned char;
+  using Wide = float;
+  static INLINE float decode(Stored stored) { return Format::decode(stored); }
+  static INLINE Stored encode(float wide, bool saturate = false) { return Format::encode(wide, saturate); }
+};
+
+#define HALF_TYPE(name, suffix, widen)                                                 \
+  struct name {                                                                        \
+    using Stored = unsigned short;                                                     \
+    using Wide = float;                                                                \
+    static INLINE float decode(Stored stored) {                                        \
+      float wide;                                                                      \
+      asm(widen : "=f"(wide) : "h"(stored));                                           \
+      return wide;                                                                     \
+    }                                                                                  \
+    static INLINE Stored encode(float wide) {                                          \
+      Stored stored;                                                                   \
+      asm("cvt.rn." suffix ".f32 %0, %1;" : "=h"(stored) : "f"(wide));                 \
+      return stored;                                                                   \
+    }                                                                                  \
+    static INLINE unsigned encode_pair(float low, float high) {                        \
+      unsigned pair;                                                                   \
+      asm("cvt.rn." suffix "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));   \
+      return pair;                                                                     \
+    }                                                                                  \
+    static INLINE float2 decode_pair(unsigned pair) {                                  \
+      Stored low, high;                                                                \
+      asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair));                \
+      return {decode(low), decode(high)};                                              \
+    }                                                                                  \
+  };
+HALF_TYPE(float16, "f16", "cvt.f32.f16 %0, %1;")
+HALF_TYPE(bfloat16, "bf16", "{.reg .b16 zero; mov.b16 zero, 0; mov.b32 %0, {zero, %1};}")
+
+struct boolean : Plain<unsigned char, int> {
+  static INLINE int decode(Stored stored) { return stored != 0; }
+};
+
+using float32 = Plain<float, float>;
+using float64 = Plain<double, double>;
+using int8 = Plain<signed char, int>;
+using int16 = Plain<short, int>;
+using int32 = Plain<int, int>;
+using int64 = Plain<long long, long long>;
+using uint8 = Plain<unsigned char, int>;
+using uint16 = Plain<unsigned short, int>;
+using uint32 = Plain<unsigned, unsigned>;
+using uint64 = Plain<unsigned long long, unsigned long long>;
+using int4 = Tiny<signed char, 4>;
+using int2 = Tiny<signed char, 2>;
+using uint4 = Tiny<unsigned char, 4>;
+using uint2 = Tiny<unsigned char, 2>;
+using float8e4m3fn = Byte<narrow::float8e4m3fn>;
+using float8e4m3fnuz = Byte<narrow::float8e4m3fnuz>;
+using float8e5m2 = Byte<narrow::float8e5m2>;
+using float8e5m2fnuz = Byte<narrow::float8e5m2fnuz>;
+using float4e2m1 = Byte<narrow::float4e2m1>;
+using float8e8m0 = Byte<narrow::float8e8m0>;
+
+}  // namespace types
+
+/// Encodes and stores consecutive elements at an address that is aligned to their size, up to 16 bytes.
+template <class Type, int Count>
+INLINE void store_elements(typename Type::Stored* to, const typename Type::Wide (&wide)[Count]) {
+  if constexpr (Count % 2 == 0 && requires { Type::encode_pair(0.0F, 0.0F); }) {
+    Vector<unsigned, Count / 2> pairs;
+#pragma unroll
+    for (int i = 0; i < Count / 2; ++i) pairs.at[i] = Type::encode_pair(wide[2 * i], wide[2 * i + 1]);
+    store_vector(reinterpret_cast<unsigned*>(to), pairs);
+  } else {
+    Vector<typename Type::Stored, Count> stored;
+#pragma unroll
+    for (int i = 0; i < Count; ++i) stored.at[i] = Type::encode(wide[i]);
+    store_vector(to, stored);
+  }
+}
+
+/// Consecutive elements as they were loaded. Halves stay in pairs, which the compiler would otherwise give a register each.
+template <class Type, int Count>
+struct Elements {
+  static constexpr bool paired = Count % 2 == 0 && requires { Type::decode_pair(0U); };
+  template <bool Paired, class Stored>
+  struct Choice {
+    using Raw = Vector<Stored, Count>;
+  };
+  template <class Stored>
+  struct Choice<true, Stored> {
+    using Raw = Vector<unsigned, Count / 2>;
+  };
+  using Raw = typename Choice<paired, typename Type::Stored>::Raw;
+  Raw raw;
+
+  static INLINE Elements load(const typename Type::Stored* from, bool wanted = true) {
+    Elements result{};
+    if (wanted) result.raw = *reinterpret_cast<const Raw*>(from);
+    return result;
+  }
+
+  INLINE typename Type::Wide operator[](int i) const {
+    if constexpr (paired) {
+      const float2 pair = Type::decode_pair(raw.at[i / 2]);
+      return i % 2 == 0 ? pair.x : pair.y;
+    } else {
+      return Type::decode(raw.at[i]);
+    }
+  }
+};
+
+/// Activations for results that are rounded to 16 bits, from the hardware's tanh, which is about as accurate as those.
+namespace quick {
+
+INLINE float tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+INLINE float silu(float x) { return fmaf(0.5F * x, tanh(0.5F * x), 0.5F * x); }
+INLINE float gelu_tanh(float x) { return fmaf(0.5F * x, tanh(x * fmaf(0.035677408F, x * x, 0.79788456F)), 0.5F * x); }
+/// The same form, with coefficients fitted to erf: the error is below 3e-4.
+INLINE float gelu(float x) { return fmaf(0.5F * x, tanh(x * fmaf(0.03470094F, x * x, 0.80015708F)), 0.5F * x); }
+
+}  // namespace quick
+
+template <class Index>
+INLINE Index floor_div(Index a, Index b) {
+  return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+/// Wraps a negative index. One that is still out of range is reported, and gives 0.
+INLINE int64 checked_index(int64 index, int64 size, bool wanted, int* error_word, int fault) {
+  if (index < 0) index += size;
+  if (index >= 0 && index < size) return index;
+  if (wanted) *error_word = fault;
+  return 0;
+}
+
+/// Combines `value` over each run of Threads threads, a power of two, and gives all of them the result. Every thread of
+/// the block must call it, and a run longer than a warp must be the whole block.
+template <int Threads, class T, class Combine>
+INLINE T reduce_across(T value, Combine combine) {
+#pragma unroll
+  for (int step = (Threads < 32 ? Threads : 32) / 2; step > 0; step /= 2) {
+    value = combine(value, __shfl_xor_sync(~0U, value, step));
+  }
+  if constexpr (Threads > 32) {
+    __shared__ T partial[Threads / 32];
+    __syncthreads();
+    if (threadIdx.x % 32 == 0) partial[threadIdx.x / 32] = value;
+    __syncthreads();
+    value = partial[0];
+#pragma unroll
+    for (int warp = 1; warp < Threads / 32; ++warp) value = combine(value, partial[warp]);
+  }
+  return value;
+}
+
+/// In a block that is Across threads wide and Down deep, combines each column's values into its first thread.
+template <int Across, int Down, class T, int Count, class Combine>
+INLINE void reduce_down(T (&values)[Count], Combine combine) {
+  constexpr int span = Across < 32 ? 32 : Across;  // threads that need no shared memory to agree
+  constexpr int layers = Across * Down / span;
+#pragma unroll
+  for (int step = 16; step >= Across; step /= 2) {
+#pragma unroll
+    for (T& value : values) value = combine(value, __shfl_xor_sync(~0U, value, step));
+  }
+  if constexpr (layers > 1) {
+    __shared__ T partial[layers][Count][Across];
+    if (threadIdx.x % span < Across) {
+#pragma unroll
+      for (int i = 0; i < Count; ++i) partial[threadIdx.x / span][i][threadIdx.x % Across] = values[i];
+    }
+    __syncthreads();
+    if (threadIdx.x >= Across) return;
+#pragma unroll
+    for (int layer = 1; layer < layers; ++layer) {
+#pragma unroll
+      for (int i = 0; i < Count; ++i) values[i] = combine(values[i], partial[layer][i][threadIdx.x]);
+    }
+  }
+}

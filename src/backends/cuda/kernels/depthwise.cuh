@@ -1,0 +1,83 @@
+// Depthwise convolution, channels last. A thread computes a patch of pixels for a few adjacent channels, so that it
+// loads and widens each input once for all the outputs that use it.
+//
+// The includer defines Type, activate(), and the constants channels, lanes (channels for each thread), patch_width,
+// patch_height, and for x and y the kernel_, stride_ and dilation_.
+
+using Stored = Type::Stored;
+using Loaded = Elements<Type, lanes>;
+
+constexpr int span_x = (patch_width - 1) * stride_x + (kernel_x - 1) * dilation_x + 1;
+constexpr int span_y = (patch_height - 1) * stride_y + (kernel_y - 1) * dilation_y + 1;
+
+extern "C" __global__ void __launch_bounds__(128)
+    depthwise(const Stored* input, const Stored* __restrict__ weights, const Stored* bias, const Stored* residual,
+              Stored* out, int64 patches, int patches_across, int patches_down, int width, int height, int out_width,
+              int out_height, int pad_x, int pad_y) {
+  release_successor();
+  const int64 patch = thread_index() / (channels / lanes);
+  if (patch >= patches) return;
+  const int channel = thread_index() % (channels / lanes) * lanes;
+  const unsigned line = static_cast<unsigned>(patch) / patches_across;
+  const int out_x = static_cast<unsigned>(patch) % patches_across * patch_width;
+  const int out_y = line % patches_down * patch_height;
+  const int64 image = line / patches_down;
+
+  // Small kernels' weights are fetched while the predecessor runs.
+  constexpr bool holds_weights = kernel_x * kernel_y * lanes * sizeof(Stored) <= 256;
+  Loaded held[holds_weights ? kernel_x * kernel_y : 1];
+  if constexpr (holds_weights) {
+#pragma unroll
+    for (int tap = 0; tap < kernel_x * kernel_y; ++tap) held[tap] = Loaded::load(weights + tap * channels + channel);
+  }
+  await_predecessor();
+
+  float sums[patch_height][patch_width][lanes];
+  const Loaded start = Loaded::load(bias + channel, bias != nullptr);
+#pragma unroll
+  for (int i = 0; i < patch_height * patch_width * lanes; ++i) {
+    sums[i / lanes / patch_width][i / lanes % patch_width][i % lanes] = start[i % lanes];
+  }
+
+  const int left = out_x * stride_x - pad_x;
+  const int top = out_y * stride_y - pad_y;
+#pragma unroll
+  for (int dy = 0; dy < span_y; ++dy) {
+    const bool has_line = static_cast<unsigned>(top + dy) < height;
+    const Stored* from = input + ((image * height + top + dy) * width + left) * channels + channel;
+    float pixels[span_x][lanes];
+#pragma unroll
+    for (int dx = 0; dx < span_x; ++dx) {
+      const Loaded loaded = Loaded::load(from + dx * channels, has_line && static_cast<unsigned>(left + dx) < width);
+#pragma unroll
+      for (int i = 0; i < lanes; ++i) pixels[dx][i] = loaded[i];
+    }
+#pragma unroll
+    for (int y = 0; y < patch_height; ++y) {
+      const int reach = dy - y * stride_y;
+      if (reach < 0 || reach % dilation_y != 0 || reach / dilation_y >= kernel_y) continue;
+#pragma unroll
+      for (int tap_x = 0; tap_x < kernel_x; ++tap_x) {
+        const int tap = reach / dilation_y * kernel_x + tap_x;
+        const Loaded weight = holds_weights ? held[holds_weights ? tap : 0] : Loaded::load(weights + tap * channels + channel);
+#pragma unroll
+        for (int i = 0; i < patch_width * lanes; ++i) {
+          sums[y][i / lanes][i % lanes] += pixels[i / lanes * stride_x + tap_x * dilation_x][i % lanes] * weight[i % lanes];
+        }
+      }
+    }
+  }
+
+#pragma unroll
+  for (int y = 0; y < patch_height; ++y) {
+    const int64 first = ((image * out_height + out_y + y) * out_width + out_x) * channels + channel;
+#pragma unroll
+    for (int x = 0; x < patch_width; ++x) {
+      if (out_y + y >= out_height || out_x + x >= out_width) continue;
+      const Loaded added = Loaded::load(residual + first + x * channels, has_residual);
+#pragma unroll
+      for (int i = 0; i < lanes; ++i) sums[y][x][i] = activate(has_residual ? sums[y][x][i] + added[i] : sums[y][x][i]);
+      store_elements<Type, lanes>(out + first + x * channels, sums[y][x]);
+    }
+  }
+}

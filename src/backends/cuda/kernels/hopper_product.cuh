@@ -1,0 +1,309 @@
+// Matrix product and implicit-GEMM convolution with packed weights on Hopper: out = activate(a w + bias + residual).
+//
+// One thread feeds a ring of stages, each 64 of the depth, through the copy engine. It starts on the weights before the
+// kernel waits for its predecessor. Warpgroups multiply, and store straight from their accumulators: the weights' columns
+// are packed in the order that leaves each thread eight adjacent results.
+//
+// The includer defines Type, activate(), multiply(), and these constants:
+//   groups, slabs, columns  warpgroups, and the 64-row slabs and the columns that each computes
+//   alternate               the groups take tiles in turn, so that one's stores overlap the other's products
+//   has_residual, early_residual (load it before the products), ragged (rows are not 16-byte aligned), can_split
+//   resident                blocks that must fit on one multiprocessor
+#include "hopper.cuh"
+
+using Stored = Type::Stored;
+using Eight = Elements<Type, 8>;
+
+constexpr int tile_rows = 64 * slabs * (alternate ? 1 : groups);
+constexpr int input_bytes = tile_rows * 128;
+constexpr int weight_bytes = columns * 128;
+constexpr int stage_bytes = input_bytes + weight_bytes;
+constexpr int barrier_bytes = 512;
+constexpr int runs = columns / 32;  // of eight results, for each thread and row
+
+/// A place in the ring.
+struct Cursor {
+  int stage = 0;
+  unsigned parity = 0;
+
+  INLINE void advance(int stages) {
+    if (++stage == stages) {
+      stage = 0;
+      parity ^= 1;
+    }
+  }
+};
+
+/// Of `count` elements that remain in the row; the rest are zero.
+INLINE Eight load_eight(const Stored* from, int count) {
+  if constexpr (!ragged) return Eight::load(from, count > 0);
+  Eight result{};
+#pragma unroll
+  for (int i = 0; i < 8; ++i) result.raw.at[i / 2] |= (i < count ? from[i] : 0U) << (i % 2 * 16);
+  return result;
+}
+
+// A cluster is either `split` blocks that share the depth of one tile, or a `pair` that shares the weights of two.
+// `kernel_width` is 0 for a plain matrix.
+extern "C" __global__ void __launch_bounds__(128 * groups + 32, resident)
+    product(const __grid_constant__ TensorMap input, const char* weights, const Stored* bias, const Stored* residual,
+            Stored* out, int height, int width, int packed_width, int depth, int stages, int split, int pair,
+            int tiles_down, int tiles_across, int depth_per_tap, int kernel_width, int out_width, int out_height,
+            int stride_x, int stride_y, int pad_x, int pad_y, int dilation_x, int dilation_y) {
+  extern __shared__ __align__(1024) char shared[];
+  const unsigned ring = shared_address(shared);
+  const unsigned full = ring + stages * stage_bytes;
+  const unsigned empty = full + barrier_bytes / 2;
+  char* const scratch = shared + stages * stage_bytes + barrier_bytes;
+  const int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);
+  const int lane = threadIdx.x % 32;
+  if (!can_split) split = 1;
+
+  const int cluster = split * pair;
+  const int rank = blockIdx.x % cluster;
+  const int first_tile = blockIdx.x / cluster;
+  const int tile_step = gridDim.x / cluster;
+  const int tiles = tiles_down * tiles_across;
+  const int first_block = split > 1 ? rank * depth / split : 0;
+  const int end_block = split > 1 ? (rank + 1) * depth / split : depth;
+  // Tiles that run together share the larger operand, so that it is read from memory once.
+  const auto corner = [&](int tile) {
+    const bool down_first = width > height;
+    const int down = down_first ? tile % tiles_down : tile / tiles_across;
+    const int across = down_first ? tile / tiles_down : tile % tiles_across;
+    return int2{across * columns, (pair > 1 ? 2 * down + rank : down) * tile_rows};
+  };
+
+  if (threadIdx.x < stages) {
+    barrier_init(full + 8 * threadIdx.x, 1);
+    barrier_init(empty + 8 * threadIdx.x, 4 * (alternate ? 1 : groups) * pair);
+    publish_barriers();
+  }
+  cluster > 1 ? cluster_sync() : __syncthreads();
+
+  if (warp == 4 * groups) {
+    if (lane != 0) return;
+    const auto weights_at = [&](int block, int column) {
+      return weights + (static_cast<int64>(block) * packed_width + column) * 128;
+    };
+    const auto start_stage = [&](int stage, int block, int column) {
+      const unsigned to = ring + stage * stage_bytes + input_bytes;
+      barrier_expect(full + 8 * stage, stage_bytes);
+      if (pair > 1) {
+        constexpr int half = weight_bytes / 2;
+        copy_bytes_to_pair(to + rank * half, weights_at(block, column) + rank * half, half, full + 8 * stage);
+      } else {
+        copy_bytes(to, weights_at(block, column), weight_bytes, full + 8 * stage);
+      }
+    };
+    prefetch_map(input);
+    const int2 first = corner(first_tile);
+    int started = min(stages, end_block - first_block);
+    for (int stage = 0; stage < started; ++stage) start_stage(stage, first_block + stage, first.x);
+    if (first.y == 0) {
+      for (int block = first_block + started; block < end_block; ++block) {
+        prefetch_bytes(weights_at(block, first.x), weight_bytes);
+      }
+    }
+
+    Cursor cursor;
+    for (int tile = first_tile; tile < tiles; tile += tile_step) {
+      const int2 at = corner(tile);
+      const int line = at.y / out_width;
+      const int x = at.y % out_width * stride_x - pad_x;
+      const int y = line % out_height * stride_y - pad_y;
+      const int image = line / out_height;
+      const int first_tap = first_block / depth_per_tap;
+      int part = first_block % depth_per_tap;
+      int tap_x = first_tap % max(kernel_width, 1);
+      int tap_y = first_tap / max(kernel_width, 1);
+      if (tile == first_tile) {
+        await_predecessor();
+        release_successor();
+      }
+      for (int block = first_block; block < end_block; ++block) {
+        if (started > 0) {
+          --started;
+        } else {
+          barrier_wait(empty + 8 * cursor.stage, cursor.parity ^ 1);
+          start_stage(cursor.stage, block, at.x);
+        }
+        const unsigned to = ring + cursor.stage * stage_bytes;
+        if (kernel_width == 0) {
+          copy_tile(to, input, block * 64, at.y, full + 8 * cursor.stage);
+        } else {
+          copy_pixels(to, input, part * 64, x, y, image, tap_x * dilation_x, tap_y * dilation_y, full + 8 * cursor.stage);
+          if (++part == depth_per_tap) {
+            part = 0;
+            if (++tap_x == kernel_width) {
+              tap_x = 0;
+              ++tap_y;
+            }
+          }
+        }
+        cursor.advance(stages);
+      }
+    }
+    return;
+  }
+
+  const int group = warp / 4;
+  const int group_row = alternate ? 0 : group * 64 * slabs;
+  const auto release = [&](int stage) {
+    if (pair > 1) {
+      if (lane < 2) barrier_arrive_in(empty + 8 * stage, lane);
+    } else if (lane == 0) {
+      barrier_arrive(empty + 8 * stage);
+    }
+  };
+  Cursor cursor;
+  bool has_waited = false;
+  for (int tile = first_tile, turn = 0; tile < tiles; tile += tile_step, turn ^= 1) {
+    if (alternate && turn != group) {
+      const int passed = cursor.stage + depth;
+      cursor = {passed % stages, cursor.parity ^ (passed / stages & 1)};
+      continue;
+    }
+    const int2 at = corner(tile);
+    const int first_column = at.x + lane % 4 * 8;
+    // A thread has two rows in each slab, eight apart.
+    const auto row_of = [&](int part) { return at.y + group_row + part / 2 * 64 + warp % 4 * 16 + part % 2 * 8 + lane / 4; };
+    const auto is_mine = [&](int part) { return split == 1 || ((warp * 2 + part) & (split - 1)) == rank; };
+
+    float sums[slabs][columns / 2];
+    const auto sum = [&](int part, int run, int i) -> float& {
+      return sums[part / 2][run * 16 + i / 2 * 4 + part % 2 * 2 + i % 2];
+    };
+#pragma unroll
+    for (int run = 0; run < runs; ++run) {
+      const int column = first_column + run * 32;
+      const Eight start = load_eight(bias + column, bias != nullptr && first_block == 0 ? width - column : 0);
+#pragma unroll
+      for (int i = 0; i < 16 * slabs; ++i) sum(i / 8, run, i % 8) = start[i % 8];
+    }
+    if (!has_waited) await_predecessor();
+    has_waited = true;
+
+    Eight added[2 * slabs][runs];
+    const auto load_residual = [&](int part) {
+      const int row = row_of(part);
+      const Stored* from = residual + static_cast<int64>(row) * width + first_column;
+#pragma unroll
+      for (int run = 0; run < runs; ++run) {
+        added[part][run] = load_eight(from + run * 32, row < height && is_mine(part) ? width - first_column - run * 32 : 0);
+      }
+    };
+    if constexpr (has_residual && early_residual) {
+#pragma unroll
+      for (int part = 0; part < 2 * slabs; ++part) load_residual(part);
+    } else if constexpr (has_residual) {
+#pragma unroll
+      for (int part = 0; part < 2 * slabs; ++part) {
+        const int column = at.x + lane % 4 * 64;
+        if (lane % 4 * 64 < columns && row_of(part) < height && column < width) {
+          asm volatile("prefetch.global.L2 [%0];" ::"l"(residual + static_cast<int64>(row_of(part)) * width + column));
+        }
+      }
+    }
+
+    if (alternate && tile != first_tile) asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
+#pragma unroll
+    for (auto& slab : sums) pin(slab);
+    int previous = 0;
+    for (int block = first_block; block < end_block; ++block) {
+      barrier_wait(full + 8 * cursor.stage, cursor.parity);
+      const uint64 a = matrix_at(ring + cursor.stage * stage_bytes + group_row * 128);
+      const uint64 b = matrix_at(ring + cursor.stage * stage_bytes + input_bytes);
+      begin_products();
+#pragma unroll
+      for (int step = 0; step < 4; ++step) {
+#pragma unroll
+        for (int slab = 0; slab < slabs; ++slab) multiply(sums[slab], a + slab * 512 + step * 2, b + step * 2);
+      }
+      commit_products();
+      await_products<1>();
+      if (block != first_block) release(previous);
+      previous = cursor.stage;
+      cursor.advance(stages);
+    }
+    if (alternate && tile + tile_step < tiles) asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory");
+    await_products<0>();
+#pragma unroll
+    for (auto& slab : sums) pin(slab);
+    release(previous);
+
+    if (can_split && split > 1) {
+      // Each run of eight rows has an owner, to which all blocks send their sums, and which adds them in rank order.
+      const auto slot = [&](int from, int part, int quarter) {
+        return (((from * 8 + warp * 2 + part) / split * runs * 2 + quarter) * 32 + lane) * 16;
+      };
+#pragma unroll
+      for (int part = 0; part < 2; ++part) {
+        const unsigned to = in_block(shared_address(scratch), (warp * 2 + part) & (split - 1)) + slot(rank, part, 0);
+#pragma unroll
+        for (int quarter = 0; quarter < runs * 2; ++quarter) {
+          const auto value = [&](int i) { return sum(part, quarter / 2, quarter % 2 * 4 + i); };
+          asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(to + quarter * 512), "f"(value(0)),
+                       "f"(value(1)), "f"(value(2)), "f"(value(3))
+                       : "memory");
+        }
+      }
+      cluster_sync();
+#pragma unroll
+      for (int part = 0; part < 2; ++part) {
+        if (!is_mine(part)) continue;
+#pragma unroll
+        for (int i = 0; i < runs * 8; ++i) sum(part, i / 8, i % 8) = 0;
+#pragma unroll 2
+        for (int from = 0; from < split; ++from) {
+          const char* values = scratch + slot(from, part, 0);
+#pragma unroll
+          for (int quarter = 0; quarter < runs * 2; ++quarter) {
+            const auto four = load_vector<4>(reinterpret_cast<const float*>(values + quarter * 512));
+#pragma unroll
+            for (int i = 0; i < 4; ++i) sum(part, quarter / 2, quarter % 2 * 4 + i) += four.at[i];
+          }
+        }
+      }
+    }
+
+#pragma unroll
+    for (int part = 0; part < 2 * slabs; ++part) {
+      if (!is_mine(part)) continue;
+      if constexpr (has_residual && !early_residual) load_residual(part);
+      const int row = row_of(part);
+      Stored* const to = out + static_cast<int64>(row) * width + first_column;
+      constexpr int staged_width = columns + 8;
+      Stored* const staged = reinterpret_cast<Stored*>(scratch) + warp * 8 * staged_width;
+#pragma unroll
+      for (int run = 0; run < runs; ++run) {
+        float results[8];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          results[i] = activate(has_residual ? sum(part, run, i) + added[part][run][i] : sum(part, run, i));
+        }
+        if constexpr (ragged) {
+          store_elements<Type, 8>(staged + lane / 4 * staged_width + run * 32 + lane % 4 * 8, results);
+        } else if (row < height && first_column + run * 32 < width) {
+          store_elements<Type, 8>(to + run * 32, results);
+        }
+      }
+      if constexpr (ragged) {
+        // Unaligned rows leave through shared memory, so that a warp still writes adjacent elements.
+        __syncwarp();
+        const int top = row - lane / 4;
+#pragma unroll 2
+        for (int down = 0; down < min(8, height - top); ++down) {
+          Stored* const line = out + static_cast<int64>(top + down) * width + at.x + lane;
+#pragma unroll
+          for (int run = 0; run < runs; ++run) {
+            if (at.x + lane + run * 32 < width) line[run * 32] = staged[down * staged_width + lane + run * 32];
+          }
+        }
+        __syncwarp();
+      }
+    }
+  }
+  // The other block still arrives on this one's barriers.
+  if (pair > 1) cluster_sync();
+}

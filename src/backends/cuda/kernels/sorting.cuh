@@ -1,0 +1,123 @@
+// Sort and Scatter. Both sort entries of a key and a position with a bitonic network, in lines padded to a power of two.
+// Positions break ties, so the order is stable, and updates to one row apply in their order with no atomics.
+
+struct alignas(16) Entry {
+  uint64 key;
+  int64 position;
+};
+
+INLINE bool is_after(const Entry& a, const Entry& b) { return a.key != b.key ? a.key > b.key : a.position > b.position; }
+
+#ifdef KERNEL_sort_entries
+constexpr int chunk = 2048;
+
+/// One comparator of the step at `distance` in the merge of runs of `run`. All runs ascend: a merge's first step mirrors.
+INLINE void compare(Entry* entries, int64 count, int64 comparator, int64 run, int64 distance) {
+  const int64 low = (comparator & ~(distance - 1)) * 2 + (comparator & (distance - 1));
+  const int64 high = 2 * distance == run ? low ^ (run - 1) : low + distance;
+  if (high >= count) return;
+  const Entry a = entries[low];
+  const Entry b = entries[high];
+  if (is_after(a, b)) {
+    entries[low] = b;
+    entries[high] = a;
+  }
+}
+
+/// With `distance` of a chunk or more, that one step for runs of `last_run`. Otherwise all the steps within a chunk for
+/// the runs from `first_run` to `last_run`.
+extern "C" __global__ void __launch_bounds__(chunk / 2)
+    sort_entries(Entry* entries, int64 count, int64 first_run, int64 last_run, int64 distance) {
+  __shared__ Entry near[chunk];
+  begin_kernel();
+  if (distance >= chunk) return compare(entries, count, thread_index(), last_run, distance);
+  entries += static_cast<int64>(blockIdx.x) * chunk;
+  count = min(count - static_cast<int64>(blockIdx.x) * chunk, static_cast<int64>(chunk));
+  for (int i = threadIdx.x; i < count; i += chunk / 2) near[i] = entries[i];
+  for (int64 run = first_run; run <= last_run; run *= 2) {
+    for (int64 step = min(run, static_cast<int64>(chunk)) / 2; step > 0; step /= 2) {
+      __syncthreads();
+      compare(near, count, threadIdx.x, run, step);
+    }
+  }
+  __syncthreads();
+  for (int i = threadIdx.x; i < count; i += chunk / 2) entries[i] = near[i];
+}
+#endif
+
+#ifdef KERNEL_sort_keys
+/// An unsigned number in the order of the values, with NaN last and both zeros equal.
+template <class Wide>
+INLINE uint64 ordered(Wide value) {
+  constexpr uint64 top = 1ULL << 63;
+  if constexpr (scalar::is_real<Wide>) {
+    if (value != value) return ~0ULL;
+    const uint64 bits = value == 0 ? 0 : __double_as_longlong(value);
+    return (bits & top) != 0 ? ~bits : bits | top;
+  } else {
+    return scalar::has_sign<Wide> ? static_cast<uint64>(static_cast<int64>(value)) ^ top : value;
+  }
+}
+
+extern "C" __global__ void sort_keys(const Type::Stored* x, Entry* entries, int64 count, int64 padded, int64 length,
+                                     int descending) {
+  begin_kernel();
+  const int64 item = thread_index();
+  if (item >= count) return;
+  const int64 position = item % padded;
+  const uint64 key = position < length ? ordered(Type::decode(x[item / padded * length + position])) : 0;
+  entries[item] = {position >= length ? ~0ULL : descending ? ~key : key, position};
+}
+#endif
+
+#ifdef KERNEL_sort_results
+extern "C" __global__ void sort_results(const Type::Stored* x, const Entry* entries, Type::Stored* values, int64* indices,
+                                        int64 count, int64 padded, int64 length, int64 kept) {
+  begin_kernel();
+  const int64 item = thread_index();
+  if (item >= count) return;
+  const int64 position = entries[item / kept * padded + item % kept].position;
+  values[item] = x[item / kept * length + position];
+  indices[item] = position;
+}
+#endif
+
+#ifdef KERNEL_scatter_keys
+extern "C" __global__ void scatter_keys(const int64* rows, Entry* entries, int64 padded, int64 count, int64 height,
+                                        int* error_word, int fault) {
+  begin_kernel();
+  const int64 item = thread_index();
+  if (item >= padded) return;
+  entries[item] = {item < count ? checked_index(rows[item], height, true, error_word, fault) : ~0ULL, item};
+}
+#endif
+
+#ifdef KERNEL_scatter_rows
+// The includer defines `assigns` and combine().
+extern "C" __global__ void scatter_rows(const Type::Stored* x, const Type::Stored* updates, const Entry* entries,
+                                        Type::Stored* out, int64 elements, int64 width, int64 count) {
+  begin_kernel();
+  const int64 item = thread_index();
+  if (item >= elements) return;
+  const auto first_of = [&](uint64 row) {
+    int64 low = 0;
+    for (int64 high = count; low < high;) {
+      const int64 middle = (low + high) / 2;
+      entries[middle].key < row ? low = middle + 1 : high = middle;
+    }
+    return low;
+  };
+  const uint64 row = item / width;
+  const auto update = [&](int64 entry) { return updates[entries[entry].position * width + item % width]; };
+  if constexpr (assigns) {
+    const int64 last = first_of(row + 1) - 1;
+    out[item] = last >= 0 && entries[last].key == row ? update(last) : x[item];
+  } else {
+    Type::Wide value = Type::decode(x[item]);
+    for (int64 entry = first_of(row); entry < count && entries[entry].key == row; ++entry) {
+      value = combine(value, Type::decode(update(entry)));
+    }
+    out[item] = Type::encode(value);
+  }
+}
+#endif

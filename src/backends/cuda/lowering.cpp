@@ -1,0 +1,46 @@
+// The GPU's list of passes, and what its kernels accept.
+#include "backends/cuda/lowering.h"
+
+#include <algorithm>
+
+#include "backends/cuda/tactic.h"
+#include "core/types.h"
+#include "passes/passes.h"
+
+namespace propfan::cuda {
+namespace {
+
+bool accepts_view(const ir::Node& reader, std::size_t input, const Dims& strides, const Dim& offset) {
+  const auto elements = static_cast<std::int64_t>(runtime::buffer_alignment / size_of(reader.inputs[input].element()));
+  const auto is_aligned = [&](const Dim& stride) { return stride.lower() >= 0 && stride.known_divisor() % elements == 0; };
+  if (!is_aligned(offset)) return false;
+  if (reader.op == ir::Op::Attention) {
+    return input < 3 && strides[3] == 1 && std::ranges::all_of(std::span(strides).first(3), is_aligned);
+  }
+  if (reader.op != ir::Op::MatMul || input > 1) return false;
+  const std::optional<MatrixLayout> layout = matrix_layout(reader, input, strides);
+  if (!layout || layout->batch_stride.lower() < 0) return false;
+  const bool has_packed_weights = reader.inputs[1].is(ir::Op::Constant) && is_half(reader.type().element);
+  const auto steps_forward = [](const Dim& stride) { return stride != 0 && stride.lower() >= 0; };
+  return (layout->column_stride == 1 && steps_forward(layout->row_stride)) ||
+         (layout->row_stride == 1 && steps_forward(layout->column_stride) && !has_packed_weights);
+}
+
+bool has_numbers_only(const ir::Node& node) {
+  const auto is_string = [](ir::Expr value) { return value && value.element() == DataType::string; };
+  return !is_string(node.result()) && std::ranges::none_of(node.inputs, is_string);
+}
+
+bool has_float_sums(const ir::Node& node) { return is_float(node.type().element); }
+
+}  // namespace
+
+ir::GraphPtr lower(const ir::Graph& graph) {
+  ir::GraphPtr result = passes::decompose_composites(graph, is_fused_attention);
+  result = passes::decompose_composites(*block_narrow_convs(*result), is_fused_attention);
+  result = passes::fuse_epilogues(*result, has_float_sums);
+  result = passes::make_views(*result, accepts_view);
+  return passes::fuse_regions(*result, {.fusible = has_numbers_only});
+}
+
+}  // namespace propfan::cuda

@@ -1,0 +1,158 @@
+// Launches, copies and waits on a stream.
+#include "backends/cuda/queue.h"
+
+#include <atomic>
+
+namespace propfan::cuda {
+namespace {
+
+Owned<CUevent> make_event(unsigned flags) {
+  Owned<CUevent> event([](CUevent handle) { driver().cuEventDestroy(handle); });
+  check(driver().cuEventCreate(event.put(), flags), "make an event");
+  return event;
+}
+
+bool is_pinned(const void* host) {
+  CUmemorytype type{};
+  return driver().cuPointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address_of(host)) == CUDA_SUCCESS;
+}
+
+}  // namespace
+
+Queue::Queue(Session& session)
+    : session_(session),
+      own_stream_([](CUstream handle) { driver().cuStreamDestroy(handle); }),
+      capture_stream_([](CUstream handle) { driver().cuStreamDestroy(handle); }),
+      finished_([](CUevent handle) { driver().cuEventDestroy(handle); }),
+      error_word_([](void* word) { driver().cuMemFreeHost(word); }) {
+  if (session.gpu.context == nullptr) {
+    fail(ErrorCode::device, "this engine was compiled in a dry run and cannot run; unset PROPFAN_CUDA_DRY_RUN");
+  }
+  const ContextScope scope(session.gpu.context);
+  // It waits for the legacy default stream, on which callers who name no stream write their inputs.
+  own_stream_ = make_stream(CU_STREAM_DEFAULT);
+  capture_stream_ = make_stream(CU_STREAM_NON_BLOCKING);
+  finished_ = make_event(CU_EVENT_DISABLE_TIMING);
+  // In host memory, so that looking at it needs no copy.
+  check(driver().cuMemHostAlloc(error_word_.put(), sizeof(int), CU_MEMHOSTALLOC_DEVICEMAP), "allocate the error word");
+  *error_word() = 0;
+  random_key_ = session.allocate(sizeof(std::uint64_t));
+  stream_ = own_stream_.get();
+}
+
+Queue::~Queue() {
+  scope_.reset();
+  const ContextScope scope(session_.gpu.context);
+  driver().cuEventSynchronize(finished_.get());
+  finished_.reset();
+  own_stream_.reset();
+  capture_stream_.reset();
+  error_word_.reset();
+}
+
+void Queue::begin(std::optional<Stream> stream) {
+  scope_.emplace(session_.gpu.context);
+  stream_ = stream ? static_cast<CUstream>(stream->handle) : own_stream_.get();
+}
+
+void Queue::end() noexcept {
+  // The caller may destroy its stream before it waits, so later waits go through an event.
+  if (has_unmarked_work_ && !is_capturing()) driver().cuEventRecord(finished_.get(), stream_);
+  has_unmarked_work_ = false;
+  scope_.reset();
+}
+
+bool Queue::is_capturing() const noexcept {
+  CUstreamCaptureStatus status{};
+  return driver().cuStreamIsCapturing(stream_, &status) == CUDA_SUCCESS && status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+CUstream Queue::stream_for_work() {
+  has_unmarked_work_ = true;
+  return stream_;
+}
+
+std::unique_ptr<runtime::Replay> Queue::prepare(const runtime::Schedule& schedule) {
+  return make_graph_replay(*this, schedule);
+}
+
+void Queue::copy(void* to, const void* from, std::size_t bytes, runtime::Direction direction) {
+  if (bytes == 0) return;
+  check(driver().cuMemcpyAsync(address_of(to), address_of(from), bytes, library_stream()), "copy a tensor");
+  // The driver has staged pageable memory by now, but reads pinned memory later.
+  if (direction == runtime::Direction::to_device && is_pinned(from)) {
+    check(driver().cuStreamSynchronize(stream_), "copy a tensor");
+  }
+}
+
+void Queue::synchronize() {
+  if (has_unmarked_work_ && is_capturing()) {
+    fail(ErrorCode::invalid_argument, "this run has to wait for the GPU, so its stream cannot be captured");
+  }
+  check(has_unmarked_work_ ? driver().cuStreamSynchronize(stream_) : driver().cuEventSynchronize(finished_.get()),
+        "finish a run");
+  has_unmarked_work_ = false;
+  if (const int fault = std::atomic_ref(*error_word()).exchange(0)) {
+    throw Error(ErrorCode::invalid_input, session_.fault_message(fault));
+  }
+}
+
+void Queue::set_random_key(std::uint64_t key) {
+  runtime::Queue::set_random_key(key);
+  for (const unsigned half : {0U, 1U}) {
+    const auto word = static_cast<unsigned>(key >> (32 * half));
+    check(driver().cuMemsetD32Async(address_of(random_key_.get()) + (half * sizeof(word)), word, 1, stream_for_work()),
+          "set the random key");
+  }
+}
+
+double Queue::time(const std::function<void()>& enqueue) {
+  const Owned<CUevent> start = make_event(CU_EVENT_DEFAULT);
+  const Owned<CUevent> stop = make_event(CU_EVENT_DEFAULT);
+  check(driver().cuEventRecord(start.get(), stream_), "record an event");
+  enqueue();
+  check(driver().cuEventRecord(stop.get(), stream_), "record an event");
+  check(driver().cuEventSynchronize(stop.get()), "finish a timed run");
+  float milliseconds = 0;
+  check(driver().cuEventElapsedTime(&milliseconds, start.get(), stop.get()), "read a time");
+  return milliseconds;
+}
+
+CUstream Queue::library_stream() {
+  PROPFAN_ASSERT(patched_ == nullptr);
+  if (call_ != nullptr) call_->calls_library = true;
+  return stream_for_work();
+}
+
+void Queue::launch(const Function& function, const Geometry& geometry, void** parameters) {
+  const auto [x, y, z] = geometry.grid;
+  if (patched_ != nullptr) {
+    const CUDA_KERNEL_NODE_PARAMS node{function.handle(), x, y, z, geometry.threads, 1, 1, geometry.shared_bytes,
+                                       parameters};
+    check(driver().cuGraphExecKernelNodeSetParams(patched_, call_->nodes.at(next_node_++), &node), "patch a graph");
+    return;
+  }
+  std::array<CUlaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (session_.gpu.launches_early()) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    attributes[count++].value.programmaticStreamSerializationAllowed = 1;
+  }
+  if (geometry.cluster > 1) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    attributes[count++].value.clusterDim = {geometry.cluster, 1, 1};
+  }
+  const CUlaunchConfig config{x, y, z, geometry.threads, 1, 1, geometry.shared_bytes, stream_for_work(), attributes.data(), count};
+  check(driver().cuLaunchKernelEx(&config, function.handle(), parameters, nullptr), "launch a kernel");
+  if (call_ == nullptr) return;
+  CUstreamCaptureStatus status{};
+  const CUgraphNode* last = nullptr;
+  const CUgraphEdgeData* edges = nullptr;
+  std::size_t last_count = 0;
+  check(driver().cuStreamGetCaptureInfo(stream_, &status, nullptr, nullptr, &last, &edges, &last_count),
+        "find a captured kernel");
+  PROPFAN_ASSERT(last_count == 1);
+  call_->nodes.push_back(last[0]);
+}
+
+}  // namespace propfan::cuda

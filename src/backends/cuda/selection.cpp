@@ -1,0 +1,243 @@
+// From nodes to kernels.
+#include "backends/cuda/selection.h"
+
+#include <algorithm>
+#include <atomic>
+#include <future>
+#include <set>
+#include <thread>
+
+#include "backends/cuda/tuner.h"
+#include "core/files.h"
+#include "core/hash.h"
+#include "core/log.h"
+
+namespace propfan::cuda {
+namespace {
+
+using std::size_t;
+
+constexpr std::array offers = {offer_hopper_product, offer_depthwise, offer_cublas,  offer_cudnn,
+                               offer_attention,      offer_scans,     offer_sorting, offer_generated};
+
+/// Puts the packed weights in the place of input 1.
+class PackedLaunch final : public runtime::Launch {
+ public:
+  PackedLaunch(std::unique_ptr<Launch> launch, void* packed) : launch_(std::move(launch)), packed_(packed) {}
+
+  void run(runtime::Queue& queue, const runtime::Arguments& arguments) const override {
+    std::array<void*, 4> inputs{};
+    std::ranges::copy(arguments.inputs, inputs.begin());
+    inputs[1] = packed_;
+    launch_->run(queue, {inputs, arguments.outputs, arguments.workspace});
+  }
+
+  [[nodiscard]] size_t workspace_bytes() const override { return launch_->workspace_bytes(); }
+
+ private:
+  std::unique_ptr<Launch> launch_;
+  void* packed_;
+};
+
+class TacticKernel final : public runtime::Kernel {
+ public:
+  /// The chosen tactic, then those to fall back on at sizes that it cannot do.
+  TacticKernel(const Session& session, const ir::Node& node, Tactics tactics, std::shared_ptr<void> packed)
+      : session_(session), node_(node), tactics_(std::move(tactics)), packed_(std::move(packed)) {}
+
+  [[nodiscard]] std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const override {
+    if (session_.gpu.context == nullptr) return make_launch({});
+    const ContextScope scope(session_.gpu.context);
+    for (const auto& tactic : tactics_) {
+      std::unique_ptr<runtime::Launch> launch = tactic->plan(symbols);
+      if (launch && packed_) return std::make_unique<PackedLaunch>(std::move(launch), packed_.get());
+      if (launch) return launch;
+    }
+    fail(ErrorCode::unsupported, "{}: a result of {} is too large for the GPU's kernels", describe(node_),
+         to_string(evaluate(node_.type().shape, symbols)));
+  }
+
+  [[nodiscard]] std::string tactic() const override { return tactics_[0]->name(); }
+  [[nodiscard]] bool reads_input(size_t index) const override { return !packed_ || index != 1; }
+
+ private:
+  const Session& session_;
+  const ir::Node& node_;
+  Tactics tactics_;
+  std::shared_ptr<void> packed_;
+};
+
+struct Choice {
+  const ir::Node* node = nullptr;
+  Tactics tactics;
+  std::string key;  // equal for nodes that would tune alike
+  std::optional<size_t> chosen;
+};
+
+class Selection {
+ public:
+  Selection(Session& session, SymbolValues typical) : session_(session), typical_(typical) {}
+
+  void add(const ir::Node& node) {
+    Choice& choice = choices_.emplace_back(&node);
+    for (const auto offer : offers) offer({session_, node, typical_}, choice.tactics);
+    const std::string wanted = environment("PROPFAN_CUDA_TACTIC");
+    const auto is_other = [&](const auto& tactic) { return !tactic->name().starts_with(wanted); };
+    if (!std::ranges::all_of(choice.tactics, is_other)) std::erase_if(choice.tactics, is_other);
+    const auto is_empty = [&](ir::Expr value) { return value && product(value.shape()).evaluate(typical_) == 0; };
+    if (choice.tactics.size() <= 1 || is_empty(node.result()) || std::ranges::any_of(node.inputs, is_empty)) {
+      choice.chosen = 0;
+      return;
+    }
+    choice.key = key_of(choice);
+    choice.chosen = recall(choice);
+    const Tuning tuning = session_.options.load.tuning;
+    if (!choice.chosen && tuning == Tuning::fail) {
+      fail(ErrorCode::invalid_engine, "the engine is not tuned for {}; add that with `propfan build ENGINE -o FILE`",
+           session_.gpu.name);
+    }
+    if (!choice.chosen && tuning == Tuning::never) choice.chosen = 0;
+  }
+
+  void compile() const {
+    std::set<const Function*> seen;
+    std::vector<const Function*> functions;
+    const auto want = [&](const std::vector<const Function*>& some) {
+      std::ranges::copy_if(some, std::back_inserter(functions), [&](const Function* one) { return seen.insert(one).second; });
+    };
+    for (const Choice& choice : choices_) {
+      for (size_t i = 0; i < choice.tactics.size(); ++i) {
+        if (choice.chosen.value_or(i) == i) want(choice.tactics[i]->functions());
+      }
+      if (!choice.chosen) want(Tuner::functions(session_, *choice.node));
+    }
+    std::atomic<size_t> next = 0;
+    const auto work = [&](bool reports) {
+      for (size_t i = next++; i < functions.size(); i = next++) {
+        if (reports) report("compiling kernels", i, functions.size());
+        functions[i]->prepare();
+      }
+    };
+    std::vector<std::future<void>> workers;
+    for (size_t i = 1; i < std::min<size_t>({functions.size(), std::thread::hardware_concurrency(), 32}); ++i) {
+      workers.push_back(std::async(std::launch::async, work, false));
+    }
+    work(true);
+    for (std::future<void>& worker : workers) worker.get();
+  }
+
+  std::vector<std::unique_ptr<runtime::Kernel>> finish() {
+    const auto needs_gpu = [](const Choice& choice) {
+      return !choice.chosen || (!choice.tactics.empty() && choice.tactics[*choice.chosen]->packed_bytes() != 0);
+    };
+    std::optional<Queue> queue;
+    if (session_.gpu.context != nullptr && std::ranges::any_of(choices_, needs_gpu)) {
+      queue.emplace(session_).begin(std::nullopt);
+      tune(*queue);
+    }
+    std::vector<std::unique_ptr<runtime::Kernel>> kernels;
+    for (Choice& choice : choices_) {
+      Tactics& tactics = choice.tactics;
+      if (tactics.empty()) {
+        kernels.emplace_back();
+        continue;
+      }
+      const auto chosen = tactics.begin() + static_cast<std::ptrdiff_t>(choice.chosen.value_or(0));
+      std::rotate(tactics.begin(), chosen, chosen + 1);
+      const bool packs = tactics[0]->packed_bytes() != 0;
+      tactics.erase(std::remove_if(tactics.begin() + 1, tactics.end(),
+                                   [&](const auto& other) { return packs || other->packed_bytes() != 0; }),
+                    tactics.end());
+      std::shared_ptr<void> packed = packs && queue ? pack(*queue, *choice.node, *tactics[0]) : nullptr;
+      kernels.push_back(std::make_unique<TacticKernel>(session_, *choice.node, std::move(tactics), std::move(packed)));
+    }
+    if (queue) queue->synchronize();
+    return kernels;
+  }
+
+ private:
+  void report(std::string_view stage, size_t done, size_t total) const {
+    if (session_.options.load.progress) session_.options.load.progress(stage, done, total);
+  }
+
+  [[nodiscard]] std::string key_of(const Choice& choice) const {
+    const ir::Node& node = *choice.node;
+    const runtime::BackendOptions& options = session_.options;
+    std::string all = text("{} {} {} {} {} {}", session_.gpu.name, session_.gpu.multiprocessors, session_.compiler.tag(),
+                           options.precision == Precision::tf32, options.workspace_bytes, to_string(node.op));
+    for (const auto& [name, value] : node.attributes.items()) {
+      all += text(" {}={}", name, ir::Attributes().set(name, value).hash());
+    }
+    for (const ir::Expr& input : node.inputs) {
+      all += !input ? " _"
+                    : text(" {} {} {}", input.element(), to_string(evaluate(input.shape(), typical_)),
+                           to_string(evaluate(strides_of(input), typical_)));
+    }
+    for (const auto& tactic : choice.tactics) all += ";" + tactic->name();
+    return "cuda-tactic-" + digest(all);
+  }
+
+  /// A library's version is in the value, not the key, so that an engine that calls none never opens one.
+  static std::string stored_form(const Tactic& tactic) { return text("{}\n{}", tactic.name(), tactic.library_version()); }
+
+  [[nodiscard]] std::optional<size_t> recall(const Choice& choice) const {
+    const std::optional<std::string> stored = session_.options.store->find(choice.key);
+    for (size_t i = 0; stored && i < choice.tactics.size(); ++i) {
+      if (stored->starts_with(choice.tactics[i]->name() + "\n") && *stored == stored_form(*choice.tactics[i])) return i;
+    }
+    return std::nullopt;
+  }
+
+  void tune(Queue& queue) {
+    size_t weight_bytes = 0;
+    for (const Choice& choice : choices_) {
+      const ir::Expr weights = choice.node->input(1);
+      if (!choice.key.empty() && weights.is(ir::Op::Constant)) weight_bytes += weights->attributes.tensor("value").bytes();
+    }
+    // Each half of the cache keeps its own copy of what its multiprocessors read.
+    Tuner tuner(queue, weight_bytes > static_cast<size_t>(session_.gpu.cache_bytes) / 2);
+    std::map<std::string, size_t> tuned;
+    for (size_t i = 0; i < choices_.size(); ++i) {
+      Choice& choice = choices_[i];
+      if (choice.chosen) continue;
+      if (!tuned.contains(choice.key)) {
+        report("timing tactics", i, choices_.size());
+        tuned[choice.key] = tuner.choose(*choice.node, choice.tactics, typical_);
+        session_.options.store->put(choice.key, stored_form(*choice.tactics[tuned[choice.key]]));
+      }
+      choice.chosen = tuned[choice.key];
+    }
+  }
+
+  std::shared_ptr<void> pack(Queue& queue, const ir::Node& node, const Tactic& tactic) {
+    const Tensor& weights = node.inputs[1]->attributes.tensor("value");
+    if (weights.bytes() > staging_bytes_) {
+      queue.synchronize();
+      staging_ = session_.allocate(weights.bytes());
+      staging_bytes_ = weights.bytes();
+    }
+    std::shared_ptr<void> packed = session_.allocate(tactic.packed_bytes());
+    queue.copy(staging_.get(), weights.data(), weights.bytes(), runtime::Direction::to_device);
+    tactic.pack(queue, staging_.get(), packed.get());
+    return packed;
+  }
+
+  Session& session_;
+  SymbolValues typical_;
+  std::vector<Choice> choices_;
+  std::shared_ptr<void> staging_;  // weights on their way to being packed
+  size_t staging_bytes_ = 0;
+};
+
+}  // namespace
+
+std::vector<std::unique_ptr<runtime::Kernel>> select_kernels(Session& session, std::span<const ir::Node* const> nodes,
+                                                             SymbolValues typical) {
+  const ContextScope scope(session.gpu.context);
+  Selection selection(session, typical);
+  for (const ir::Node* node : nodes) selection.add(*node);
+  selection.compile();
+  return selection.finish();
+}
+
+}  // namespace propfan::cuda

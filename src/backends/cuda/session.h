@@ -1,0 +1,59 @@
+// What the parts of one engine's CUDA back end share.
+#pragma once
+
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "backends/cuda/compiler.h"
+
+namespace propfan::cuda {
+
+/// An object that a tactic makes on first use and keeps in a Session or a Queue, such as a library's handle.
+class Shared {
+ public:
+  template <class T, class... Args>
+  T& get(Args&&... arguments) {
+    const std::scoped_lock lock(mutex_);
+    if (!object_) object_ = std::make_shared<T>(std::forward<Args>(arguments)...);
+    return *static_cast<T*>(object_.get());
+  }
+
+ private:
+  std::mutex mutex_;
+  std::shared_ptr<void> object_;
+};
+
+class Session {
+ public:
+  explicit Session(const runtime::BackendOptions& chosen)
+      : options(chosen), gpu(open_gpu(chosen.load.device.value_or(Device::cuda()).index)), compiler(gpu, *chosen.store) {}
+
+  /// The number that a kernel writes to the error word to have this message thrown; never 0.
+  int register_fault(std::string message) {
+    const std::scoped_lock lock(mutex_);
+    faults_.push_back(std::move(message));
+    return static_cast<int>(faults_.size());
+  }
+
+  std::string fault_message(int number) {
+    const std::scoped_lock lock(mutex_);
+    return faults_.at(static_cast<std::size_t>(number) - 1);
+  }
+
+  [[nodiscard]] std::shared_ptr<void> allocate(std::size_t bytes) const {
+    return cuda::allocate(gpu, bytes, options.load.allocator);
+  }
+
+  const runtime::BackendOptions options;
+  const Gpu gpu;
+  Compiler compiler;
+  Shared cublas;
+  Shared cudnn;
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::string> faults_;
+};
+
+}  // namespace propfan::cuda

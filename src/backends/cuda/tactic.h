@@ -1,0 +1,75 @@
+// A way to compute a node on the GPU, and the functions that offer them.
+#pragma once
+
+#include "backends/cuda/kernel_launch.h"
+#include "ir/graph.h"
+
+namespace propfan::cuda {
+
+/// Cheap to make: it compiles nothing and opens no library until it is asked to plan.
+class Tactic {
+ public:
+  explicit Tactic(std::string name) : name_(std::move(name)) {}
+  virtual ~Tactic() = default;
+
+  /// Unique among one node's tactics. Engine files store it.
+  [[nodiscard]] const std::string& name() const { return name_; }
+  /// The kernels that it will need at the typical sizes, so that all can be compiled side by side.
+  [[nodiscard]] virtual std::vector<const Function*> functions() const { return {}; }
+  /// Null if it cannot do these sizes.
+  [[nodiscard]] virtual std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const = 0;
+  /// The version of the library that it calls, if any: its name means something else in another.
+  [[nodiscard]] virtual std::string library_version() const { return ""; }
+
+  /// A tactic that packs input 1, a constant, gets the packed copy as that input, and must do all sizes.
+  [[nodiscard]] virtual std::size_t packed_bytes() const { return 0; }
+  virtual void pack(Queue& /*queue*/, const void* /*weights*/, void* /*packed*/) const {}
+
+ private:
+  std::string name_;
+};
+
+using Tactics = std::vector<std::unique_ptr<Tactic>>;
+
+/// A node that needs a kernel.
+struct Site {
+  Session& session;
+  const ir::Node& node;
+  SymbolValues typical;  // valid only while tactics are being offered
+};
+
+/// A tactic with a fixed list of kernels, planned by a function.
+std::unique_ptr<Tactic> make_tactic(std::string name, std::vector<const Function*> functions,
+                                    std::function<std::unique_ptr<runtime::Launch>(SymbolValues)> plan);
+
+// Each of these appends the tactics that it has for the node, if any, likeliest first. backend.cpp lists them.
+void offer_hopper_product(const Site& site, Tactics& tactics);
+void offer_depthwise(const Site& site, Tactics& tactics);
+void offer_cublas(const Site& site, Tactics& tactics);
+void offer_cudnn(const Site& site, Tactics& tactics);
+void offer_attention(const Site& site, Tactics& tactics);
+void offer_scans(const Site& site, Tactics& tactics);
+void offer_sorting(const Site& site, Tactics& tactics);
+/// Fused nodes, and the MatMul and Conv that work for any type and size.
+void offer_generated(const Site& site, Tactics& tactics);
+
+/// Applies a MatMul's or Conv's bias, residual and activation to the bare product in its output, for a library that
+/// cannot.
+std::unique_ptr<Tactic> make_finisher(const Site& site);
+
+/// Whether the fused kernel takes this Attention node.
+bool is_fused_attention(const ir::Node& node);
+
+/// The strides of a kernel's input, in elements.
+Dims strides_of(ir::Expr input);
+
+/// A matrix operand as a library sees it.
+struct MatrixLayout {
+  Dim batch_stride;
+  Dim row_stride;
+  Dim column_stride;
+};
+/// Empty if the batch axes of that operand of a MatMul, or the rows that they fold into, are not evenly spaced.
+std::optional<MatrixLayout> matrix_layout(const ir::Node& node, std::size_t input, const Dims& strides);
+
+}  // namespace propfan::cuda

@@ -1,0 +1,109 @@
+// Tactics for kernels/depthwise.cuh.
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <numeric>
+
+#include "backends/cuda/codegen/value_writer.h"
+#include "backends/cuda/tactic.h"
+#include "backends/cuda/tactics/plane.h"
+#include "core/types.h"
+
+namespace propfan::cuda {
+namespace {
+
+using std::int64_t;
+
+struct Patch {
+  int64_t lanes;
+  int64_t width;
+  int64_t height;
+};
+
+class Depthwise final : public Tactic {
+ public:
+  Depthwise(const Site& site, Plane plane, const Patch& patch)
+      : Tactic(text("depthwise {}x{}x{}", patch.height, patch.width, patch.lanes)),
+        node_(site.node),
+        plane_(std::move(plane)),
+        patch_(patch),
+        channels_(node_.type().shape.back().constant()),
+        function_(site.session.compiler.from_file("depthwise.cuh", "depthwise", definitions())),
+        packer_(site.session.compiler.from_file("pack.cuh", "pack_for_depthwise", type_definition())) {}
+
+  [[nodiscard]] std::vector<const Function*> functions() const override { return {&function_, &packer_}; }
+  [[nodiscard]] std::size_t packed_bytes() const override { return node_.inputs[1]->attributes.tensor("value").bytes(); }
+
+  void pack(Queue& queue, const void* weights, void* packed) const override {
+    const int64_t taps = plane_.x.kernel * plane_.y.kernel;
+    const KernelCall call{&packer_,
+                          threads_for(channels_ * taps),
+                          {Parameter::pointer(weights), Parameter::pointer(packed), channels_, taps}};
+    call.run(queue);
+  }
+
+  [[nodiscard]] std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const override {
+    const auto value = [&](const Dim& dim) { return dim.evaluate(symbols); };
+    const int64_t across = divide_up(value(plane_.x.output), patch_.width);
+    const int64_t down = divide_up(value(plane_.y.output), patch_.height);
+    const int64_t patches = across * down * value(node_.type().shape[0]);
+    if (std::max({patches, value(plane_.x.input), value(plane_.y.input)}) > std::numeric_limits<int>::max() / 8) {
+      return nullptr;
+    }
+    return make_launch({{&function_,
+                         threads_for(patches * (channels_ / patch_.lanes), 128),
+                         {Parameter::input(0), Parameter::input(1), Parameter::input(2), Parameter::input(3),
+                          Parameter::output(), patches, across, down, value(plane_.x.input), value(plane_.y.input),
+                          value(plane_.x.output), value(plane_.y.output), value(plane_.x.before), value(plane_.y.before)}}});
+  }
+
+ private:
+  [[nodiscard]] std::string type_definition() const { return text("using Type = {};\n", type_name(node_.type().element)); }
+
+  [[nodiscard]] std::string definitions() const {
+    const auto along = [](char name, const PlaneAxis& axis) {
+      return text("constexpr int kernel_{0} = {1}, stride_{0} = {2}, dilation_{0} = {3};\n", name, axis.kernel,
+                  axis.stride, axis.dilation);
+    };
+    return text("{}{}{}constexpr int channels = {}, lanes = {}, patch_width = {}, patch_height = {};\n"
+                "constexpr bool has_residual = {};\nINLINE float activate(float x) {{ return {}(x); }}",
+                type_definition(), along('x', plane_.x), along('y', plane_.y), channels_, patch_.lanes, patch_.width,
+                patch_.height, static_cast<bool>(node_.input(3)), activation_function(node_));
+  }
+
+  const ir::Node& node_;
+  Plane plane_;
+  Patch patch_;
+  int64_t channels_;
+  const Function& function_;
+  const Function& packer_;
+};
+
+}  // namespace
+
+void offer_depthwise(const Site& site, Tactics& tactics) {
+  const ir::Node& node = site.node;
+  const std::optional<Plane> plane = plane_of(node);
+  const DataType type = node.type().element;
+  if (!plane || (!is_half(type) && type != DataType::float32)) return;
+  const int64_t channels = node.attributes.integer("groups");
+  const auto reach = [](const PlaneAxis& axis) { return (axis.kernel * axis.dilation) + axis.stride; };
+  if (node.inputs[1].dim(0) != channels || node.inputs[1].dim(-1) != 1 || reach(plane->x) * reach(plane->y) > 200) return;
+
+  // Large patches do least work, but need enough pixels to fill the GPU.
+  const bool is_large = product(node.type().shape).evaluate(site.typical) > 8192L * site.session.gpu.multiprocessors;
+  const int64_t width = plane->x.output.evaluate(site.typical);
+  const int64_t wide = round_up(width, 7) < round_up(width, 8) ? 7 : 8;
+  const std::array<Patch, 4> large = {{{4, 4, 2}, {2, wide, 4}, {4, wide, 2}, {8, 2, 2}}};
+  const std::array<Patch, 4> small = {{{4, 2, 1}, {2, 2, 2}, {2, 1, 1}, {4, 2, 2}}};
+  for (Patch patch : is_large ? large : small) {
+    patch.lanes = std::gcd(patch.lanes, channels);
+    if (plane->y.output == 1) patch.height = 1;
+    auto tactic = std::make_unique<Depthwise>(site, *plane, patch);
+    if (std::ranges::none_of(tactics, [&](const auto& other) { return other->name() == tactic->name(); })) {
+      tactics.push_back(std::move(tactic));
+    }
+  }
+}
+
+}  // namespace propfan::cuda

@@ -1,0 +1,38 @@
+// What the tactics that call cuBLASLt and cuDNN share.
+#pragma once
+
+#include "backends/cuda/tactic.h"
+
+namespace propfan::cuda {
+
+/// The library's `rank`th suggestion. That ranking is timed only at the typical sizes; other sizes take its first.
+/// Unless it is `fused`, the library computes the bare product and a kernel of ours finishes it.
+class LibraryTactic : public Tactic {
+ public:
+  LibraryTactic(const char* library, const Site& site, bool fused, int rank);
+
+  [[nodiscard]] std::vector<const Function*> functions() const final;
+  [[nodiscard]] std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const final;
+
+  /// Whether the node has a bias, a residual or an activation.
+  static bool has_epilogue(const ir::Node& node);
+
+ protected:
+  /// Null if the library has no such suggestion. No input is empty.
+  [[nodiscard]] virtual std::unique_ptr<runtime::Launch> plan_call(SymbolValues symbols, bool fused, int rank) const = 0;
+
+  [[nodiscard]] Session& session() const { return session_; }
+  [[nodiscard]] const ir::Node& node() const { return node_; }
+
+ private:
+  [[nodiscard]] std::vector<Shape> operand_shapes(SymbolValues symbols) const;
+
+  Session& session_;
+  const ir::Node& node_;
+  bool fused_;
+  int rank_;
+  std::vector<Shape> typical_shapes_;
+  std::unique_ptr<Tactic> finisher_;
+};
+
+}  // namespace propfan::cuda

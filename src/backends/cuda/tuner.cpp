@@ -1,0 +1,257 @@
+// Trials of tactics on made-up operands.
+#include "backends/cuda/tuner.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "backends/cuda/codegen/value_writer.h"
+#include "core/files.h"
+#include "core/log.h"
+#include "core/types.h"
+
+namespace propfan::cuda {
+namespace {
+
+using std::int64_t;
+using std::size_t;
+using Memory = std::shared_ptr<void>;
+
+const Function& tuning_kernel(Session& session, const char* name, DataType type) {
+  return session.compiler.from_file("tuning.cuh", name, text("using Type = {};", type_name(type)));
+}
+
+/// The whole tensor behind a kernel's input.
+ir::Expr stored(ir::Expr input) { return input.is(ir::Op::View) ? input->inputs[0] : input; }
+
+class BorrowedLaunch final : public runtime::Launch {
+ public:
+  explicit BorrowedLaunch(const Launch& launch) : launch_(launch) {}
+  void run(runtime::Queue& queue, const runtime::Arguments& arguments) const override { launch_.run(queue, arguments); }
+
+ private:
+  const Launch& launch_;
+};
+
+/// One node's operands, and what can be done with them.
+class Trial {
+ public:
+  Trial(Queue& queue, const ir::Node& node, SymbolValues typical, bool weights_are_cold)
+      : queue_(queue),
+        session_(queue.session()),
+        node_(node),
+        typical_(typical),
+        rotates_(weights_are_cold && node.inputs[1].is(ir::Op::Constant)),
+        count_(product(node.type().shape).evaluate(typical)),
+        output_(session_.allocate(output_bytes())),
+        expected_(session_.allocate(output_bytes())),
+        largest_(session_.allocate(8)) {
+    for (const ir::Expr& input : node.inputs) inputs_.push_back(input ? random_operand(input) : nullptr);
+  }
+
+  Trial(const Trial&) = delete;
+  Trial& operator=(const Trial&) = delete;
+  ~Trial() { driver().cuStreamSynchronize(queue_.library_stream()); }
+
+  /// Makes it the tactic that the other calls use. False if it cannot do these sizes.
+  bool select(const Tactic& tactic) {
+    queue_.synchronize();
+    launch_ = tactic.plan(typical_);
+    if (!launch_) return false;
+    if (launch_->workspace_bytes() > workspace_bytes_) {
+      workspace_ = session_.allocate(launch_->workspace_bytes());
+      workspace_bytes_ = launch_->workspace_bytes();
+    }
+    place_weights(tactic);
+    return true;
+  }
+
+  /// Milliseconds for one run, which leaves the result that later ones are compared with.
+  double run_as_expected() {
+    return queue_.time([&] { run_into(expected_.get()); });
+  }
+
+  /// The largest difference from the expected result, relative to its largest magnitude.
+  double error() {
+    check(driver().cuMemsetD32Async(address_of(output_.get()), ~0U, output_bytes() / 4, queue_.library_stream()), "clear");
+    check(driver().cuMemsetD32Async(address_of(largest_.get()), 0, 2, queue_.library_stream()), "clear");
+    run_into(output_.get());
+    const KernelCall compare{&tuning_kernel(session_, "compare_results", node_.type().element),
+                             blocks(std::min<int64_t>(divide_up(count_, 256), 2048)),
+                             {Parameter::pointer(output_.get()), Parameter::pointer(expected_.get()), count_,
+                              Parameter::pointer(largest_.get())}};
+    compare.run(queue_);
+    std::array<float, 2> largest{};
+    queue_.copy(largest.data(), largest_.get(), sizeof(largest), runtime::Direction::to_host);
+    queue_.synchronize();
+    return largest[0] == 0 ? 0 : largest[0] / largest[1];
+  }
+
+  /// Microseconds for one run in a chain. `prepare` comes before each timed chain. One that is clearly slower than
+  /// `best` is not timed with care.
+  double time(double best, const std::function<void()>& prepare) {
+    run_into(output_.get());
+    const double rough = 1000 * queue_.time([&] { run_into(output_.get()); });
+    if (rough > (2 * best) + 40) return rough;
+    const auto repeats = static_cast<size_t>(std::clamp(400 / rough, 2.0, static_cast<double>(most_copies)));
+    runtime::Schedule schedule(repeats);
+    const auto at = [](const void* pointer) { return runtime::Address{0, reinterpret_cast<std::uintptr_t>(pointer)}; };
+    for (size_t i = 0; i < repeats; ++i) {
+      schedule[i].launch = std::make_unique<BorrowedLaunch>(*launch_);
+      for (void* input : addresses(i)) schedule[i].inputs.push_back(at(input));
+      schedule[i].outputs = {at(output_.get())};
+      schedule[i].workspace = at(workspace_.get());
+    }
+    const std::unique_ptr<runtime::Replay> replay = queue_.prepare(schedule);
+    const std::array<void*, 1> bases = {nullptr};
+    double least = HUGE_VAL;
+    // The first launches plainly, and the second makes the graph.
+    for (int round = 0; round < 5; ++round) {
+      if (round >= 2) prepare();
+      const double milliseconds = queue_.time([&] { replay->run(bases); });
+      if (round >= 2) least = std::min(least, 1000 * milliseconds / static_cast<double>(repeats));
+    }
+    return least;
+  }
+
+ private:
+  static constexpr size_t most_copies = 16;
+
+  [[nodiscard]] size_t output_bytes() const {
+    return static_cast<size_t>(round_up(count_ * static_cast<int64_t>(size_of(node_.type().element)), 4));
+  }
+
+  [[nodiscard]] size_t bytes_of(ir::Expr input) const {
+    return static_cast<size_t>(product(stored(input).shape()).evaluate(typical_)) * size_of(input.element());
+  }
+
+  Memory random_operand(ir::Expr input) {
+    const int64_t count = product(stored(input).shape()).evaluate(typical_);
+    Memory memory = session_.allocate(bytes_of(input));
+    // Small weights keep sums near 1, where a wrong bias or activation shows.
+    const int64_t depth = node_.op == ir::Op::Conv ? count / input.dim(0).evaluate(typical_) : 0;
+    const bool is_weight = inputs_.size() == 1 && node_.op != ir::Op::Attention;
+    const double scale =
+        is_weight ? 3 / std::sqrt(std::max<int64_t>(depth > 0 ? depth : input.dim(-2).evaluate(typical_), 1)) : 1;
+    const KernelCall fill{&tuning_kernel(session_, "fill_randomly", input.element()),
+                          threads_for(count),
+                          {Parameter::pointer(memory.get()), count, std::ssize(inputs_), Parameter::real(scale)}};
+    fill.run(queue_);
+    return memory;
+  }
+
+  /// Tactics of one kind pack alike, and are next to each other in the list.
+  void place_weights(const Tactic& tactic) {
+    const size_t packed = tactic.packed_bytes();
+    const std::string kind = packed == 0 ? "" : tactic.name().substr(0, tactic.name().find(' '));
+    if (weights_ && kind == packed_for_) return;
+    packed_for_ = kind;
+    const size_t bytes = packed != 0 ? packed : bytes_of(node_.inputs[1]);
+    weight_pitch_ = static_cast<size_t>(round_up(static_cast<int64_t>(bytes) + 1, runtime::memory_alignment));
+    copies_ = rotates_ ? std::clamp<size_t>((size_t{128} << 20U) / weight_pitch_, 1, most_copies) : 1;
+    weights_.reset();
+    weights_ = session_.allocate(weight_pitch_ * copies_);
+    for (size_t copy = 0; copy < copies_; ++copy) {
+      void* to = static_cast<char*>(weights_.get()) + (copy * weight_pitch_);
+      if (packed != 0) {
+        tactic.pack(queue_, inputs_[1].get(), to);
+      } else {
+        queue_.copy(to, inputs_[1].get(), bytes, runtime::Direction::within_device);
+      }
+    }
+    // Kernels read constants before they wait for their predecessors.
+    queue_.synchronize();
+  }
+
+  [[nodiscard]] std::vector<void*> addresses(size_t run) const {
+    std::vector<void*> all;
+    for (const Memory& input : inputs_) all.push_back(input.get());
+    all[1] = static_cast<char*>(weights_.get()) + (run % copies_ * weight_pitch_);
+    for (size_t i = 0; i < all.size(); ++i) {
+      const ir::Expr input = node_.inputs[i];
+      if (!input.is(ir::Op::View)) continue;
+      all[i] = static_cast<char*>(all[i]) +
+               (input->attributes.dim("offset").evaluate(typical_) * static_cast<int64_t>(size_of(input.element())));
+    }
+    return all;
+  }
+
+  void run_into(void* output) { launch_->run(queue_, {addresses(0), std::span(&output, 1), workspace_.get()}); }
+
+  Queue& queue_;
+  Session& session_;
+  const ir::Node& node_;
+  SymbolValues typical_;
+  bool rotates_;
+  int64_t count_;
+  Memory output_;
+  Memory expected_;
+  Memory largest_;
+  std::vector<Memory> inputs_;
+  std::unique_ptr<runtime::Launch> launch_;
+  Memory workspace_;
+  size_t workspace_bytes_ = 0;
+  Memory weights_;  // copies of input 1, packed if the tactic wants
+  std::string packed_for_;
+  size_t weight_pitch_ = 0;
+  size_t copies_ = 1;
+};
+
+double tolerance(DataType type, Precision precision) {
+  if (type == DataType::bfloat16) return 2e-2;
+  return type == DataType::float16 || precision == Precision::tf32 ? 4e-3 : 1e-4;
+}
+
+}  // namespace
+
+std::vector<const Function*> Tuner::functions(Session& session, const ir::Node& node) {
+  std::vector<const Function*> all = {&tuning_kernel(session, "compare_results", node.type().element)};
+  for (const ir::Expr& input : node.inputs) {
+    if (input) all.push_back(&tuning_kernel(session, "fill_randomly", input.element()));
+  }
+  return all;
+}
+
+size_t Tuner::choose(const ir::Node& node, const Tactics& tactics, SymbolValues typical) {
+  const Session& session = queue_.session();
+  const bool checks_all = !environment("PROPFAN_CUDA_CHECK").empty();
+  const auto sweep = [&] {
+    // Without cold weights, a short one still hides the time that the host takes to launch the graph.
+    const auto bytes = static_cast<size_t>(session.gpu.cache_bytes) * 2;
+    if (!sweeper_) sweeper_ = session.allocate(bytes);
+    check(driver().cuMemsetD32Async(address_of(sweeper_.get()), 0, bytes / (weights_are_cold_ ? 4 : 32),
+                                    queue_.library_stream()),
+          "sweep the cache");
+  };
+  Trial trial(queue_, node, typical, weights_are_cold_);
+  const size_t plainest = tactics.size() - 1;
+  if (!trial.select(*tactics[plainest])) return 0;
+  const double plainest_time = 1000 * trial.run_as_expected();
+
+  size_t winner = plainest;
+  double best = HUGE_VAL;
+  for (size_t i = 0; i < tactics.size(); ++i) {
+    const std::string& name = tactics[i]->name();
+    if (i == plainest && plainest_time > (2 * best) + 200) break;
+    try {
+      if (!trial.select(*tactics[i])) continue;
+      const double time = trial.time(best, sweep);
+      log_at(Severity::debug, "  {:8.2f} us  {}", time, name);
+      if (time >= best && !checks_all) continue;
+      if (const double error = trial.error(); !(error <= tolerance(node.type().element, session.options.precision))) {
+        fail(ErrorCode::internal, "its result differs by {:.2g} from that of '{}'", error, tactics[plainest]->name());
+      }
+      if (time < best) winner = i;
+      best = std::min(best, time);
+    } catch (const Error& error) {
+      const std::string what = text("the tactic '{}' for {}", name, describe(node));
+      if (checks_all || error.code() == ErrorCode::out_of_memory) rethrow_within(error, what);
+      // This throws if the GPU itself has failed.
+      queue_.synchronize();
+      log_at(Severity::warning, "{} is not used: {}", what, error.what());
+    }
+  }
+  log_at(Severity::debug, "{}: {:.2f} us with {}", to_string(node), best, tactics[winner]->name());
+  return winner;
+}
+
+}  // namespace propfan::cuda

@@ -1,0 +1,26 @@
+// Times a node's tactics as they will run, in a graph and with cold weights, and checks the winner's result.
+#pragma once
+
+#include "backends/cuda/tactic.h"
+
+namespace propfan::cuda {
+
+class Tuner {
+ public:
+  /// `queue` has begun. With `weights_are_cold`, the model's weights do not stay in the L2 cache from run to run.
+  Tuner(Queue& queue, bool weights_are_cold) : queue_(queue), weights_are_cold_(weights_are_cold) {}
+
+  /// The kernels that tuning this node needs beside its tactics' own.
+  static std::vector<const Function*> functions(Session& session, const ir::Node& node);
+
+  /// The index of the fastest tactic that agrees with the last one, which is the plainest. With $PROPFAN_CUDA_CHECK set,
+  /// every tactic is checked, and one that fails or disagrees is an error.
+  std::size_t choose(const ir::Node& node, const Tactics& tactics, SymbolValues typical);
+
+ private:
+  Queue& queue_;
+  bool weights_are_cold_;
+  std::shared_ptr<void> sweeper_;  // written to push all else out of the L2 cache
+};
+
+}  // namespace propfan::cuda

@@ -1,0 +1,208 @@
+"""The GPU's kernels at awkward sizes. While tuning, every tactic is compared with the plainest one."""
+
+import numpy as np
+import pytest
+
+import propfan
+from support import make_model, node, oracle, parse_model, random_array, relative_error
+
+pytestmark = pytest.mark.gpu
+
+BOUNDS = {"fp32": 1e-5, "tf32": 2e-3, "fp16": 2e-3, "bf16": 2e-2}
+
+
+@pytest.fixture(autouse=True)
+def check_every_tactic(monkeypatch):
+    monkeypatch.setenv("PROPFAN_CUDA_CHECK", "1")
+
+
+def compare(model, samples, precision="fp16"):
+    """Tunes for the first sample and runs them all, each three times: plainly, captured and replayed."""
+    shapes = {name: array.shape for name, array in samples[0].items()}
+    engine = propfan.build(model, device="cuda", precision=precision, shapes=shapes)
+    for sample in samples:
+        expected = oracle(model, sample)
+        first, *others = (engine.run(sample) for _ in range(3))
+        for name, array in first.items():
+            assert relative_error(array, expected[name]) < BOUNDS[precision]
+            for other in others:
+                np.testing.assert_array_equal(other[name], array)
+    assert not any(layer.on_host for layer in engine.layers)
+    return engine
+
+
+def with_epilogue(product, inputs, constants, activation):
+    nodes = [product, node("Add", "product bias", "biased")]
+    if "residual" in inputs:
+        nodes.append(node("Add", "biased residual", "summed"))
+    nodes.append(node(activation, nodes[-1].output[0], "y"))
+    return make_model(nodes, inputs, ["y"], constants)
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns", "activation", "residual", "precision"),
+    [
+        (1, 8, 8, "Identity", False, "fp16"),
+        (77, 1096, 200, "Gelu", True, "fp16"),
+        (130, 520, 1001, "Relu", True, "fp16"),
+        (4099, 264, 776, "Gelu", True, "fp16"),
+        (9001, 328, 1157, "Identity", False, "fp16"),
+        (40001, 24, 24, "Sigmoid", False, "fp16"),
+        (300, 1032, 96, "Relu", False, "bf16"),
+        (33, 13, 7, "Tanh", True, "fp16"),
+        (77, 300, 200, "Gelu", True, "fp32"),
+        (77, 300, 200, "Relu", True, "tf32"),
+    ],
+)
+def test_matmul(rows, depth, columns, activation, residual, precision):
+    widths = {"x": depth} | ({"residual": columns} if residual else {})
+    inputs = {name: (np.float32, ["rows", width]) for name, width in widths.items()}
+    constants = {"w": random_array(depth, columns) / np.float32(depth**0.5), "bias": random_array(columns)}
+    model = with_epilogue(node("MatMul", "x w", "product"), inputs, constants, activation)
+    compare(model, [{n: random_array(count, w) for n, w in widths.items()} for count in (rows, 3, 20011)], precision)
+
+
+@pytest.mark.parametrize(
+    ("size", "channels", "filters", "kernel", "attributes", "precision"),
+    [
+        ((3, 13, 11), 72, 40, (3, 3), {"pads": [1, 1, 1, 1]}, "fp16"),
+        ((9, 57, 55), 64, 136, (3, 3), {"pads": [1, 0, 2, 1], "strides": [1, 2]}, "fp16"),
+        ((2, 15, 17), 136, 12, (1, 1), {"strides": [2, 2]}, "fp16"),
+        ((2, 19, 23), 16, 64, (2, 3), {"dilations": [3, 2], "pads": [0, 2, 3, 0]}, "fp16"),
+        ((2, 19, 23), 24, 64, (3, 5), {"strides": [2, 3]}, "bf16"),
+        ((3, 37, 41), 3, 24, (7, 7), {"strides": [2, 2], "pads": [3, 3, 3, 3]}, "fp16"),
+        ((2, 50, 33), 3, 48, (16, 16), {"strides": [16, 16]}, "fp16"),
+        ((2, 9, 9), 1, 5, (3, 3), {}, "fp16"),
+        ((2, 301), 80, 96, (3,), {"strides": [2], "pads": [1, 1]}, "fp16"),
+        ((2, 9, 10), 32, 48, (3, 3), {"group": 4}, "fp16"),
+        ((1, 5, 6, 7), 8, 16, (3, 3, 3), {"pads": [1] * 6}, "fp16"),
+        ((3, 13, 11), 20, 36, (3, 3), {"pads": [1, 1, 1, 1]}, "fp32"),
+        ((3, 13, 11), 40, 40, (5, 5), {"group": 40, "strides": [2, 2], "pads": [2, 1, 2, 2]}, "fp16"),
+        ((9, 45, 43), 96, 96, (7, 7), {"group": 96, "pads": [3, 3, 3, 3]}, "fp16"),
+        ((2, 13, 11), 7, 7, (3, 3), {"group": 7, "dilations": [2, 1]}, "fp32"),
+    ],
+)
+def test_conv(size, channels, filters, kernel, attributes, precision):
+    weights = random_array(filters, channels // attributes.get("group", 1), *kernel)
+    constants = {"w": weights / np.float32(weights[0].size ** 0.5), "bias": random_array(filters, *[1] * len(kernel))}
+    inputs = {"x": (np.float32, ["batch", channels, *(f"size{i}" for i in range(len(kernel)))])}
+    model = with_epilogue(node("Conv", "x w", "product", **attributes), inputs, constants, "Relu")
+    other = (1, *(length + 6 for length in size[1:]))
+    compare(model, [{"x": random_array(batch, channels, *rest)} for batch, *rest in (size, other)], precision)
+
+
+@pytest.mark.parametrize(
+    ("depth", "key_heads", "mask", "causal"),
+    [(64, 4, "", 0), (64, 4, "", 1), (32, 2, "keys", 0), (40, 1, "all", 0), (128, 4, "keys", 1), (20, 4, "", 0)],
+)
+def test_attention(depth, key_heads, mask, causal):
+    def shapes(batch, length):
+        masks = {"keys": {"mask": [batch, 1, 1, length]}, "all": {"mask": [batch, 4, length, length]}, "": {}}
+        keys = [batch, key_heads, length, depth]
+        return {"q": [batch, 4, length, depth], "k": keys, "v": keys} | masks[mask]
+
+    def sample(batch, length):
+        arrays = {name: random_array(*shape) for name, shape in shapes(batch, length).items()}
+        if mask:
+            arrays["mask"][..., length // 2 + 1 :] = np.finfo(np.float32).min
+        return arrays
+
+    inputs = {name: (np.float32, shape) for name, shape in shapes("batch", "length").items()}
+    model = make_model([node("Attention", list(inputs), "y", is_causal=causal)], inputs, ["y"], opset=23)
+    engine = propfan.build(model, device="cuda", precision="fp16", dims={"batch": 3, "length": 333})
+    reference = propfan.build(model, device="reference")
+    for arrays in (sample(2, 197), sample(1, 1), sample(3, 17), sample(1, 128)):
+        assert relative_error(engine.run(arrays)["y"], reference.run(arrays)["y"]) < BOUNDS["fp16"]
+    assert any(layer.kind == "Attention" for layer in engine.layers) == (depth % 8 == 0)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("columns", [1, 7, 96, 768, 1000, 4104, 70001, "columns"])
+def test_rows(columns, precision):
+    graph = f"g (float[rows, {columns}] x) => (float[a, b] y, float[a, c] z) {{ y = Softmax(x) z = ReduceL2(x, last) }}"
+    model = parse_model(graph, {"last": [-1]})
+    lengths = (333, 1, 5000) if columns == "columns" else (columns,) * 3
+    compare(model, [{"x": random_array(*shape)} for shape in zip((37, 1, 130), lengths, strict=True)], precision)
+
+
+@pytest.mark.parametrize("axes", [[0], [1], [0, 2], [1, 2], [0, 1, 2]])
+@pytest.mark.parametrize("shape", [(3, 9001, 24), (513, 3, 7)])
+def test_reductions(shape, axes):
+    graph = f"g (float[a, b, {shape[2]}] x) => (float[p, q, r] y) {{ e = Abs(x) m = ReduceMean(e, axes) y = Sqrt(m) }}"
+    samples = [{"x": random_array(*shape)}, {"x": random_array(2, 1, shape[2])}]
+    compare(parse_model(graph, {"axes": axes}), samples, "fp32")
+
+
+@pytest.mark.parametrize("length", [1, 129, 2049, 10001])
+def test_sorts_and_scans(length):
+    model = parse_model(
+        """g (int64[a, b] x, int64[1] k) => (int64[a, c] top, int64[a, c] places, int64[a, b] sums, int64[a, 1] most,
+                                            int64[a, b] counted) {
+          top, places = TopK(x, k)
+          sums = CumSum(x, one)
+          most = ArgMax<axis = 1, select_last_index = 1>(x)
+          slots = Mod(x, k)
+          counted = ScatterElements<axis = 1, reduction = "add">(x, slots, sums)
+        }""",
+        {"one": np.int64(1)},
+    )
+    inputs = {"x": random_array(3, length, dtype=np.int64), "k": np.array([length // 2 + 1])}
+    actual = propfan.build(model, device="cuda").run(inputs)
+    for name, expected in oracle(model, inputs).items():
+        np.testing.assert_array_equal(actual[name], expected, err_msg=name)
+
+
+def test_a_bad_index_is_reported_and_the_engine_goes_on():
+    model = parse_model("g (float[5, 8] x, int64[n] i) => (float[n, 8] y) { y = Gather(x, i) }")
+    engine = propfan.build(model, device="cuda")
+    x = random_array(5, 8)
+    for _ in range(3):
+        with pytest.raises(propfan.Error, match="index is out of range"):
+            engine.run({"x": x, "i": np.array([0, 5])})
+        np.testing.assert_array_equal(engine.run({"x": x, "i": np.array([-1, 2])})["y"], x[[-1, 2]])
+
+
+@pytest.mark.parametrize("tactic", ["hopper", "cublaslt"])
+def test_enqueue_follows_the_callers_buffers_and_capture(tactic, monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setenv("PROPFAN_CUDA_TACTIC", tactic)
+    weights = random_array(512, 64, dtype=np.float16)
+    model = parse_model("g (float16[n, 512] x) => (float16[n, 64] y) { y = MatMul(x, w) }", {"w": weights})
+    context = propfan.build(model, device="cuda").make_context()
+    stream = torch.cuda.Stream()
+    xs = [torch.randn(5, 512, dtype=torch.float16, device="cuda") for _ in range(3)]
+    ys = [torch.zeros(5, 64, dtype=torch.float16, device="cuda") for _ in range(3)]
+
+    def assert_right(i):
+        torch.cuda.synchronize()
+        assert relative_error(ys[i].cpu(), xs[i].cpu().numpy().astype(np.float32) @ weights) < BOUNDS["fp16"]
+        ys[i].zero_()
+        torch.cuda.synchronize()
+
+    torch.cuda.synchronize()
+    for i in (0, 0, 0, 1, 2, 1, 1, 1, 0):
+        context.enqueue({"x": xs[i]}, {"y": ys[i]}, stream.cuda_stream)
+        context.wait()
+        assert_right(i)
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        context.enqueue({"x": xs[2]}, {"y": ys[2]}, stream.cuda_stream)
+    xs[2].normal_()
+    graph.replay()
+    assert_right(2)
+
+
+@pytest.mark.slow
+def test_more_than_two_billion_elements():
+    model = parse_model(
+        """g (uint8[a, 1] x, uint8[1, b] y) => (uint8[a, b] sum, uint8[a, 1] most) {
+          sum = Add(x, y)
+          most = ReduceMax(sum, last)
+        }""",
+        {"last": [1]},
+    )
+    x, y = random_array(66000, 1, dtype=np.uint8), random_array(1, 33001, dtype=np.uint8)
+    outputs = propfan.build(model, device="cuda").run({"x": x, "y": y})
+    np.testing.assert_array_equal(outputs["sum"][::997], x[::997] + y)
+    np.testing.assert_array_equal(outputs["most"], x + y.max())
