@@ -95,7 +95,8 @@ def test_conv(size, channels, filters, kernel, attributes, precision):
     ("depth", "key_heads", "mask", "causal"),
     [(64, 4, "", 0), (64, 4, "", 1), (32, 2, "keys", 0), (40, 1, "all", 0), (128, 4, "keys", 1), (20, 4, "", 0)],
 )
-def test_attention(depth, key_heads, mask, causal):
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_attention(depth, key_heads, mask, causal, precision):
     def shapes(batch, length):
         masks = {"keys": {"mask": [batch, 1, 1, length]}, "all": {"mask": [batch, 4, length, length]}, "": {}}
         keys = [batch, key_heads, length, depth]
@@ -109,11 +110,11 @@ def test_attention(depth, key_heads, mask, causal):
 
     inputs = {name: (np.float32, shape) for name, shape in shapes("batch", "length").items()}
     model = make_model([node("Attention", list(inputs), "y", is_causal=causal)], inputs, ["y"], opset=23)
-    engine = propfan.build(model, device="cuda", precision="fp16", dims={"batch": 3, "length": 333})
+    engine = propfan.build(model, device="cuda", precision=precision, dims={"batch": 3, "length": 333})
     reference = propfan.build(model, device="reference")
     for arrays in (sample(2, 197), sample(1, 1), sample(3, 17), sample(1, 128)):
-        assert relative_error(engine.run(arrays)["y"], reference.run(arrays)["y"]) < BOUNDS["fp16"]
-    assert any(layer.kind == "Attention" for layer in engine.layers) == (depth % 8 == 0)
+        assert relative_error(engine.run(arrays)["y"], reference.run(arrays)["y"]) < BOUNDS[precision]
+    assert any(layer.kind == "Attention" for layer in engine.layers)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

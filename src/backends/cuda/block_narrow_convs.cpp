@@ -1,6 +1,6 @@
 // Rewrites a Conv on a few channels as one on blocks of pixels.
-#include "backends/cuda/lowering.h"
 #include "backends/cuda/kernel_launch.h"
+#include "backends/cuda/lowering.h"
 #include "backends/cuda/tactics/plane.h"
 #include "core/types.h"
 #include "ir/build.h"
@@ -10,7 +10,8 @@ namespace propfan::cuda {
 namespace {
 
 /// [N, H, W, C], padded or cropped to `rows` x `columns` blocks, to [N, rows, columns, a multiple of eight].
-ir::Expr to_blocks(ir::Expr x, const Plane& plane, const Dim& top, const Dim& left, const Dim& rows, const Dim& columns) {
+ir::Expr to_blocks(ir::Expr x, const Plane& plane, const Dim& top, const Dim& left, const Dim& rows,
+                   const Dim& columns) {
   const std::int64_t high = plane.y.stride;
   const std::int64_t wide = plane.x.stride;
   const std::int64_t channels = x.dim(3).constant();
@@ -28,7 +29,8 @@ ir::GraphPtr block_narrow_convs(const ir::Graph& graph) {
     const std::optional<Plane> plane = plane_of(node);
     if (!plane || !is_half(node.type().element) || node.inputs[0].rank() != 4 || node.inputs.size() != 2) return {};
     const Dim& channels = node.inputs[0].dim(3);
-    if (node.attributes.integer("groups") != 1 || !channels.is_constant() || channels == 0 || channels.constant() >= 8) return {};
+    if (node.attributes.integer("groups") != 1 || !channels.is_constant() || channels == 0 || channels.constant() >= 8)
+      return {};
     const auto suits = [](const PlaneAxis& axis) { return axis.dilation == 1 && axis.stride <= axis.kernel; };
     if (!suits(plane->x) || !suits(plane->y) || plane->x.kernel * plane->y.kernel == 1) return {};
 

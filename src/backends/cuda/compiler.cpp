@@ -123,8 +123,9 @@ void Function::prepare() const {
     check(driver().cuModuleGetFunction(&handle_, module_.get(), name_.c_str()), "find a kernel");
     int fixed = 0;
     check(driver().cuFuncGetAttribute(&fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle_), "describe a kernel");
-    check(driver().cuFuncSetAttribute(handle_, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, gpu.shared_bytes - fixed),
-          "give a kernel shared memory");
+    check(
+        driver().cuFuncSetAttribute(handle_, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, gpu.shared_bytes - fixed),
+        "give a kernel shared memory");
   }
   prepared_ = true;
 }

@@ -41,7 +41,8 @@ int gpu_count() {
 Gpu describe_gpu(int index) {
   const int count = gpu_count();
   if (count == 0) fail(ErrorCode::device, "this machine has no NVIDIA GPU, or no driver for one");
-  if (index < 0 || index >= count) fail(ErrorCode::device, "there is no cuda:{}; the last is cuda:{}", index, count - 1);
+  if (index < 0 || index >= count)
+    fail(ErrorCode::device, "there is no cuda:{}; the last is cuda:{}", index, count - 1);
   if (is_dry_run()) return dry_run_gpu();
   CUdevice device = 0;
   check(driver().cuDeviceGet(&device, index), "find the GPU");
@@ -105,7 +106,8 @@ std::shared_ptr<void> allocate(const Gpu& gpu, std::size_t bytes, const std::sha
   const Device device = Device::cuda(gpu.index);
   if (allocator) {
     void* data = allocator->allocate(device, bytes, runtime::memory_alignment);
-    if (data == nullptr) fail(ErrorCode::out_of_memory, "the allocator has no {} bytes on {}", bytes, to_string(device));
+    if (data == nullptr)
+      fail(ErrorCode::out_of_memory, "the allocator has no {} bytes on {}", bytes, to_string(device));
     return {data, [allocator, device, bytes](void* given) { allocator->deallocate(device, given, bytes); }};
   }
   CUdeviceptr data = 0;

@@ -33,7 +33,8 @@ Gpu describe_gpu(int index);
 void check_usable(const Gpu& gpu);
 /// With its context, which stays for the life of the process: making one takes 0.1 s.
 Gpu open_gpu(int index);
-/// $PROPFAN_CUDA_DRY_RUN, such as "sm_90", stands in for a GPU: engines compile for it, but are not tuned and cannot run.
+/// $PROPFAN_CUDA_DRY_RUN, such as "sm_90", stands in for a GPU: engines compile for it, but are not tuned and cannot
+/// run.
 bool is_dry_run();
 
 /// Makes a context current until the end of the scope, then restores the caller's. It also lets this thread allocate

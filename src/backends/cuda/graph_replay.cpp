@@ -1,5 +1,5 @@
-// Repeats a schedule as a CUDA graph. A graph bakes in addresses: when the caller's change, the nodes of our own kernels
-// are patched, and only a library call that touches them makes it capture again.
+// Repeats a schedule as a CUDA graph. A graph bakes in addresses: when the caller's change, the nodes of our own
+// kernels are patched, and only a library call that touches them makes it capture again.
 #include <algorithm>
 
 #include "backends/cuda/queue.h"

@@ -12,7 +12,9 @@ namespace {
 
 bool accepts_view(const ir::Node& reader, std::size_t input, const Dims& strides, const Dim& offset) {
   const auto elements = static_cast<std::int64_t>(runtime::buffer_alignment / size_of(reader.inputs[input].element()));
-  const auto is_aligned = [&](const Dim& stride) { return stride.lower() >= 0 && stride.known_divisor() % elements == 0; };
+  const auto is_aligned = [&](const Dim& stride) {
+    return stride.lower() >= 0 && stride.known_divisor() % elements == 0;
+  };
   if (!is_aligned(offset)) return false;
   if (reader.op == ir::Op::Attention) {
     return input < 3 && strides[3] == 1 && std::ranges::all_of(std::span(strides).first(3), is_aligned);

@@ -39,9 +39,9 @@ DeviceInfo device_info(int index) {
     const Gpu gpu = describe_gpu(index);
     info.name = gpu.name;
     info.memory_bytes = gpu.memory_bytes;
-    info.details = text("compute capability {}.{}, {} multiprocessors, driver for CUDA {}.{}", gpu.architecture / 10,
-                        gpu.architecture % 10, gpu.multiprocessors, gpu.driver_version / 1000,
-                        gpu.driver_version % 1000 / 10);
+    info.details =
+        text("compute capability {}.{}, {} multiprocessors, driver for CUDA {}.{}", gpu.architecture / 10,
+             gpu.architecture % 10, gpu.multiprocessors, gpu.driver_version / 1000, gpu.driver_version % 1000 / 10);
     check_usable(gpu);
     info.details += ", NVRTC " + compiler_version();
   } catch (const Error& error) {

@@ -127,8 +127,8 @@ CUstream Queue::library_stream() {
 void Queue::launch(const Function& function, const Geometry& geometry, void** parameters) {
   const auto [x, y, z] = geometry.grid;
   if (patched_ != nullptr) {
-    const CUDA_KERNEL_NODE_PARAMS node{function.handle(), x, y, z, geometry.threads, 1, 1, geometry.shared_bytes,
-                                       parameters};
+    const CUDA_KERNEL_NODE_PARAMS node{function.handle(),     x,         y, z, geometry.threads, 1, 1,
+                                       geometry.shared_bytes, parameters};
     check(driver().cuGraphExecKernelNodeSetParams(patched_, call_->nodes.at(next_node_++), &node), "patch a graph");
     return;
   }
@@ -142,7 +142,8 @@ void Queue::launch(const Function& function, const Geometry& geometry, void** pa
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
     attributes[count++].value.clusterDim = {geometry.cluster, 1, 1};
   }
-  const CUlaunchConfig config{x, y, z, geometry.threads, 1, 1, geometry.shared_bytes, stream_for_work(), attributes.data(), count};
+  const CUlaunchConfig config{
+      x, y, z, geometry.threads, 1, 1, geometry.shared_bytes, stream_for_work(), attributes.data(), count};
   check(driver().cuLaunchKernelEx(&config, function.handle(), parameters, nullptr), "launch a kernel");
   if (call_ == nullptr) return;
   CUstreamCaptureStatus status{};

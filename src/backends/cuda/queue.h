@@ -36,6 +36,7 @@ class Queue final : public runtime::Queue {
   void synchronize() override;
   void set_random_key(std::uint64_t key) override;
   double time(const std::function<void()>& enqueue) override;
+  Stream custom_stream() override { return {library_stream()}; }
 
   /// The kernel must call `await_predecessor` before it touches anything but constants.
   void launch(const Function& function, const Geometry& geometry, void** parameters);

@@ -103,7 +103,8 @@ class Selection {
     std::set<const Function*> seen;
     std::vector<const Function*> functions;
     const auto want = [&](const std::vector<const Function*>& some) {
-      std::ranges::copy_if(some, std::back_inserter(functions), [&](const Function* one) { return seen.insert(one).second; });
+      std::ranges::copy_if(some, std::back_inserter(functions),
+                           [&](const Function* one) { return seen.insert(one).second; });
     };
     for (const Choice& choice : choices_) {
       for (size_t i = 0; i < choice.tactics.size(); ++i) {
@@ -163,8 +164,9 @@ class Selection {
   [[nodiscard]] std::string key_of(const Choice& choice) const {
     const ir::Node& node = *choice.node;
     const runtime::BackendOptions& options = session_.options;
-    std::string all = text("{} {} {} {} {} {}", session_.gpu.name, session_.gpu.multiprocessors, session_.compiler.tag(),
-                           options.precision == Precision::tf32, options.workspace_bytes, to_string(node.op));
+    std::string all =
+        text("{} {} {} {} {} {}", session_.gpu.name, session_.gpu.multiprocessors, session_.compiler.tag(),
+             options.precision == Precision::tf32, options.workspace_bytes, to_string(node.op));
     for (const auto& [name, value] : node.attributes.items()) {
       all += text(" {}={}", name, ir::Attributes().set(name, value).hash());
     }
@@ -178,7 +180,9 @@ class Selection {
   }
 
   /// A library's version is in the value, not the key, so that an engine that calls none never opens one.
-  static std::string stored_form(const Tactic& tactic) { return text("{}\n{}", tactic.name(), tactic.library_version()); }
+  static std::string stored_form(const Tactic& tactic) {
+    return text("{}\n{}", tactic.name(), tactic.library_version());
+  }
 
   [[nodiscard]] std::optional<size_t> recall(const Choice& choice) const {
     const std::optional<std::string> stored = session_.options.store->find(choice.key);
@@ -192,7 +196,8 @@ class Selection {
     size_t weight_bytes = 0;
     for (const Choice& choice : choices_) {
       const ir::Expr weights = choice.node->input(1);
-      if (!choice.key.empty() && weights.is(ir::Op::Constant)) weight_bytes += weights->attributes.tensor("value").bytes();
+      if (!choice.key.empty() && weights.is(ir::Op::Constant))
+        weight_bytes += weights->attributes.tensor("value").bytes();
     }
     // Each half of the cache keeps its own copy of what its multiprocessors read.
     Tuner tuner(queue, weight_bytes > static_cast<size_t>(session_.gpu.cache_bytes) / 2);

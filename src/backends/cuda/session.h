@@ -27,7 +27,9 @@ class Shared {
 class Session {
  public:
   explicit Session(const runtime::BackendOptions& chosen)
-      : options(chosen), gpu(open_gpu(chosen.load.device.value_or(Device::cuda()).index)), compiler(gpu, *chosen.store) {}
+      : options(chosen),
+        gpu(open_gpu(chosen.load.device.value_or(Device::cuda()).index)),
+        compiler(gpu, *chosen.store) {}
 
   /// The number that a kernel writes to the error word to have this message thrown; never 0.
   int register_fault(std::string message) {

@@ -72,7 +72,8 @@ class Trial {
 
   /// The largest difference from the expected result, relative to its largest magnitude.
   double error() {
-    check(driver().cuMemsetD32Async(address_of(output_.get()), ~0U, output_bytes() / 4, queue_.library_stream()), "clear");
+    check(driver().cuMemsetD32Async(address_of(output_.get()), ~0U, output_bytes() / 4, queue_.library_stream()),
+          "clear");
     check(driver().cuMemsetD32Async(address_of(largest_.get()), 0, 2, queue_.library_stream()), "clear");
     run_into(output_.get());
     const KernelCall compare{&tuning_kernel(session_, "compare_results", node_.type().element),

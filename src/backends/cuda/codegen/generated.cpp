@@ -61,9 +61,8 @@ class GeneratedTactic final : public Tactic {
 
  private:
   [[nodiscard]] const Function& function(const GeneratedKernel& kernel, bool wide) const {
-    return compiler_.function(kernel.name,
-                              text("#include \"common.cuh\"\nusing Index = {};\nusing Unsigned = {};\n{}",
-                                   wide ? "int64" : "int", wide ? "uint64" : "unsigned", kernel.source));
+    return compiler_.function(kernel.name, text("#include \"common.cuh\"\nusing Index = {};\nusing Unsigned = {};\n{}",
+                                                wide ? "int64" : "int", wide ? "uint64" : "unsigned", kernel.source));
   }
 
   Compiler& compiler_;

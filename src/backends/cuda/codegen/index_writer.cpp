@@ -19,7 +19,7 @@ Dim IndexWriter::variable(const std::string& expression, const Dim& count, bool 
   const auto known = std::ranges::find(variables_, name, &Variable::name);
   if (known == variables_.end()) return add_variable(name, count, early);
   return DimAccess::bounded_symbol(first_variable_ + static_cast<int>(known - variables_.begin()),
-                             std::max<std::int64_t>(count.upper(), 2) - 1);
+                                   std::max<std::int64_t>(count.upper(), 2) - 1);
 }
 
 Dim IndexWriter::open_loop(const std::string& first, const Dim& count, const std::string& step, int unroll) {
@@ -179,9 +179,10 @@ std::string IndexWriter::atom(const Dim& dim) {
 std::string IndexWriter::source(std::string_view name, unsigned threads) const {
   std::vector<std::string> declarations;
   for (const Request& request : requests_) declarations.push_back(request.declaration);
-  return text("extern \"C\" __global__ void __launch_bounds__({}) {}({}) {{\n  release_successor();\n{}"
-              "  await_predecessor();\n{}}}\n",
-              threads, name, join(declarations), early_, body_);
+  return text(
+      "extern \"C\" __global__ void __launch_bounds__({}) {}({}) {{\n  release_successor();\n{}"
+      "  await_predecessor();\n{}}}\n",
+      threads, name, join(declarations), early_, body_);
 }
 
 Dim quotient(const Dim& position, const Dim& size) {
@@ -198,9 +199,8 @@ Dim is_below(const Dim& position, const Dim& bound) {
   // Only a divisor that takes the lane out of the position helps.
   for (std::int64_t divisor = common; divisor > 1; divisor /= 2) {
     const std::vector<Term> terms = DimAccess::terms_of(position);
-    if (std::ranges::all_of(terms, [&](const Term& term) {
-          return term.factors.empty() || term.coefficient % divisor == 0;
-        })) {
+    if (std::ranges::all_of(
+            terms, [&](const Term& term) { return term.factors.empty() || term.coefficient % divisor == 0; })) {
       return less(floor_div(position, divisor), floor_div(bound, divisor));
     }
   }

@@ -1,5 +1,6 @@
-// Writes a kernel's statements and its index arithmetic. An index is a Dim over the graph's symbols and the kernel's own
-// variables, so splitting a position into axes and joining it again cancels by itself, and adjacent lanes show as such.
+// Writes a kernel's statements and its index arithmetic. An index is a Dim over the graph's symbols and the kernel's
+// own variables, so splitting a position into axes and joining it again cancels by itself, and adjacent lanes show as
+// such.
 #pragma once
 
 #include <map>

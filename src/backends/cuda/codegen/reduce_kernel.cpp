@@ -1,5 +1,5 @@
-// Kernels for one Reduce over any axes. A block is `across` threads wide, over vectors of the result, and `down` threads
-// deep, over the reduced positions.
+// Kernels for one Reduce over any axes. A block is `across` threads wide, over vectors of the result, and `down`
+// threads deep, over the reduced positions.
 #include <algorithm>
 #include <bit>
 
@@ -48,9 +48,9 @@ class ReduceWriter {
     IndexWriter code(site_.node.graph->symbol_count());
     ValueWriter writer(site_.session, code, site_.node);
     const unsigned down = threads / across_;
-    const std::string own =
-        code.define("Index", text("Index(blockIdx.x) * {0} + threadIdx.x % {0}", across_), true);
-    const Dim first = code.variable(text("scalar::min<Index>({}, {})", own, code.index(vectors_ - 1)), vectors_, true) * width_;
+    const std::string own = code.define("Index", text("Index(blockIdx.x) * {0} + threadIdx.x % {0}", across_), true);
+    const Dim first =
+        code.variable(text("scalar::min<Index>({}, {})", own, code.index(vectors_ - 1)), vectors_, true) * width_;
     const Lanes lanes = consecutive_lanes(first, width_, reduction_.type().shape);
     const char* wide = wide_name(type_);
     const std::string combine = combiner(op_, type_);
@@ -58,9 +58,9 @@ class ReduceWriter {
 
     Names totals;
     for (int lane = 0; lane < width_; ++lane) totals.push_back(code.declare(wide, identity(op_, type_)));
-    const Dim step = code.open_loop(text("blockIdx.y * {} + threadIdx.x / {}", down, across_),
-                                    second ? Dim(slices_) : product(reduced_),
-                                    std::to_string(second ? down : down * slices_), 8);
+    const Dim step =
+        code.open_loop(text("blockIdx.y * {} + threadIdx.x / {}", down, across_),
+                       second ? Dim(slices_) : product(reduced_), std::to_string(second ? down : down * slices_), 8);
     Names parts = second ? Names{} : writer.values(reduction_.inputs[0], operand_lanes(lanes, step));
     for (std::size_t i = 0; i < totals.size(); ++i) {
       if (second) parts.push_back(text("{}[{} + {}]", partial, code.index(step * results_ + first), i));

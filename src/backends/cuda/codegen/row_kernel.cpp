@@ -92,7 +92,8 @@ class RowWriter {
       const std::string wanted = code_.index(lanes[0].guard);
       code_.line(text("if ({0}) {1} = {2}({1}, {3});", wanted, total, combine, parts[0]));
     });
-    code_.line(text("{0} = reduce_across<{1}>({0}, [](auto a, auto b) {{ return {2}(a, b); }});", total, group_, combine));
+    code_.line(
+        text("{0} = reduce_across<{1}>({0}, [](auto a, auto b) {{ return {2}(a, b); }});", total, group_, combine));
     writer_.fix(reduction.result(), {finish_reduction(code_, reduction, total, columns_)});
   }
 

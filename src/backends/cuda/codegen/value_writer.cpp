@@ -127,7 +127,8 @@ Names ValueWriter::values(Expr value, const Lanes& lanes) {
     const auto index = static_cast<size_t>(value->attributes.integer("index"));
     names = load_input(index, node_.inputs[index], lanes);
   } else if (node_.op != Op::Fused && value != result_) {
-    names = load_input(static_cast<size_t>(std::ranges::find(node_.inputs, value) - node_.inputs.begin()), value, lanes);
+    names =
+        load_input(static_cast<size_t>(std::ranges::find(node_.inputs, value) - node_.inputs.begin()), value, lanes);
   } else {
     names = compute(*value.node, lanes);
   }
@@ -136,8 +137,8 @@ Names ValueWriter::values(Expr value, const Lanes& lanes) {
 }
 
 Names ValueWriter::load_input(size_t index, Expr value, const Lanes& lanes) {
-  const std::string pointer =
-      code_.request(text("const {}::Stored*", type_name(value.element())), text("in{}", index), Parameter::input(index));
+  const std::string pointer = code_.request(text("const {}::Stored*", type_name(value.element())), text("in{}", index),
+                                            Parameter::input(index));
   const Dims strides = value.is(Op::View) ? value->attributes.dims("strides") : dense_strides(value.shape());
   Dims offsets;
   Dims guards;
@@ -164,7 +165,8 @@ Names ValueWriter::load(const std::string& pointer, DataType type, const Dims& o
     const bool early = is_constant && code_.is_early(offsets[first]) && code_.is_early(guard);
     const std::string offset = code_.index(offsets[first]);
     const std::string loaded = code_.define(
-        "auto", text("Elements<{}, {}>::load({} + {}, {})", type_name(type), count, pointer, offset, code_.index(guard)),
+        "auto",
+        text("Elements<{}, {}>::load({} + {}, {})", type_name(type), count, pointer, offset, code_.index(guard)),
         early);
     for (size_t i = 0; i < count; ++i) names.push_back(text("{}[{}]", loaded, i));
   }
@@ -248,8 +250,8 @@ std::string ValueWriter::apply(const ir::Node& node, const Names& x, const Dim& 
     case Scalar::cast:
       return converted(x[0], from, to, !node.attributes.has("saturate") || node.attributes.flag("saturate"));
     case Scalar::bitcast: {
-      const std::string bits = text("{0}::decode(narrow::bits_as<{0}::Stored>({1}::encode({2})))", type_name(to),
-                                    type_name(from), x[0]);
+      const std::string bits =
+          text("{0}::decode(narrow::bits_as<{0}::Stored>({1}::encode({2})))", type_name(to), type_name(from), x[0]);
       return is_integer(to) ? narrowed(to, bits) : bits;
     }
     case Scalar::check_index:
@@ -290,7 +292,8 @@ Names ValueWriter::pad(const ir::Node& node, const Lanes& lanes) {
   Names names = values(node.inputs[0], inner);
   const std::string fill = values(node.inputs[1], {Lane{}})[0];
   for (size_t i = 0; i < lanes.size(); ++i) {
-    names[i] = code_.define(wide_name(node.type().element), text("{} ? {} : {}", code_.index(inside[i]), names[i], fill));
+    names[i] =
+        code_.define(wide_name(node.type().element), text("{} ? {} : {}", code_.index(inside[i]), names[i], fill));
   }
   return names;
 }
@@ -305,14 +308,15 @@ Names ValueWriter::concat(const ir::Node& node, const Lanes& lanes) {
     Dims inside;
     for (Lane& lane : inner) {
       Dim& place = lane.position[axis];
-      inside.push_back(min(start == 0 ? 1 : 1 - is_below(place, start),
-                           end == node.type().shape[axis] ? 1 : is_below(place, end)));
+      inside.push_back(
+          min(start == 0 ? 1 : 1 - is_below(place, start), end == node.type().shape[axis] ? 1 : is_below(place, end)));
       lane.guard = min(lane.guard, inside.back());
       place = place - start;
     }
     const Names own = values(part, inner);
     for (size_t i = 0; i < lanes.size(); ++i) {
-      names[i] = code_.define(wide_name(part.element()), text("{} ? {} : {}", code_.index(inside[i]), own[i], names[i]));
+      names[i] =
+          code_.define(wide_name(part.element()), text("{} ? {} : {}", code_.index(inside[i]), own[i], names[i]));
     }
     start = end;
   }

@@ -1,4 +1,5 @@
-// Writes the code that computes chosen elements of a value from loads, following its operands back to a kernel's inputs.
+// Writes the code that computes chosen elements of a value from loads, following its operands back to a kernel's
+// inputs.
 #pragma once
 
 #include "backends/cuda/codegen/index_writer.h"

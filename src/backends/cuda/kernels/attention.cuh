@@ -86,7 +86,8 @@ extern "C" __global__ void __launch_bounds__(32 * warps)
   const auto fetch_step = [&](int first_key) {
     if (first_key < end_key) {
       const int buffer = first_key / keys_per_step % 2 * keys_per_step;
-      fetch<keys_per_step, depth, key_pitch>(key_tiles + buffer * key_pitch, k + first_key * k_row, k_row, keys - first_key);
+      fetch<keys_per_step, depth, key_pitch>(key_tiles + buffer * key_pitch, k + first_key * k_row, k_row,
+                                             keys - first_key);
       fetch<keys_per_step, value_depth, value_pitch>(value_tiles + buffer * value_pitch, v + first_key * v_row, v_row,
                                                      keys - first_key);
     }
@@ -111,7 +112,8 @@ extern "C" __global__ void __launch_bounds__(32 * warps)
 #pragma unroll
       for (int i = 0; i < (mask_by_query ? 32 : 16); ++i) {
         const int64 row = mask_by_query ? min(own_row + i / 16 * 8, queries - 1) : 0;
-        added[i % 8][i / 8] = MaskType::decode(mask[row * mask_row + (mask_by_key ? min(key_of(i % 8, i / 8), keys - 1) : 0)]);
+        added[i % 8][i / 8] =
+            MaskType::decode(mask[row * mask_row + (mask_by_key ? min(key_of(i % 8, i / 8), keys - 1) : 0)]);
       }
     }
     asm volatile("cp.async.wait_group 1;" ::: "memory");
@@ -185,7 +187,8 @@ extern "C" __global__ void __launch_bounds__(32 * warps)
 #pragma unroll
         for (int step = 0; step < value_steps; ++step) {
           unsigned value[4];
-          load_transposed(value, value_tiles + (buffer + part * 16 + lane % 16) * value_pitch + step * 16 + lane / 16 * 8);
+          load_transposed(value,
+                          value_tiles + (buffer + part * 16 + lane % 16) * value_pitch + step * 16 + lane / 16 * 8);
           multiply(result[2 * step], weights, value[0], value[1]);
           multiply(result[2 * step + 1], weights, value[2], value[3]);
         }

@@ -74,30 +74,30 @@ struct Byte {
   static INLINE Stored encode(float wide, bool saturate = false) { return Format::encode(wide, saturate); }
 };
 
-#define HALF_TYPE(name, suffix, widen)                                                 \
-  struct name {                                                                        \
-    using Stored = unsigned short;                                                     \
-    using Wide = float;                                                                \
-    static INLINE float decode(Stored stored) {                                        \
-      float wide;                                                                      \
-      asm(widen : "=f"(wide) : "h"(stored));                                           \
-      return wide;                                                                     \
-    }                                                                                  \
-    static INLINE Stored encode(float wide) {                                          \
-      Stored stored;                                                                   \
-      asm("cvt.rn." suffix ".f32 %0, %1;" : "=h"(stored) : "f"(wide));                 \
-      return stored;                                                                   \
-    }                                                                                  \
-    static INLINE unsigned encode_pair(float low, float high) {                        \
-      unsigned pair;                                                                   \
-      asm("cvt.rn." suffix "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));   \
-      return pair;                                                                     \
-    }                                                                                  \
-    static INLINE float2 decode_pair(unsigned pair) {                                  \
-      Stored low, high;                                                                \
-      asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair));                \
-      return {decode(low), decode(high)};                                              \
-    }                                                                                  \
+#define HALF_TYPE(name, suffix, widen)                                               \
+  struct name {                                                                      \
+    using Stored = unsigned short;                                                   \
+    using Wide = float;                                                              \
+    static INLINE float decode(Stored stored) {                                      \
+      float wide;                                                                    \
+      asm(widen : "=f"(wide) : "h"(stored));                                         \
+      return wide;                                                                   \
+    }                                                                                \
+    static INLINE Stored encode(float wide) {                                        \
+      Stored stored;                                                                 \
+      asm("cvt.rn." suffix ".f32 %0, %1;" : "=h"(stored) : "f"(wide));               \
+      return stored;                                                                 \
+    }                                                                                \
+    static INLINE unsigned encode_pair(float low, float high) {                      \
+      unsigned pair;                                                                 \
+      asm("cvt.rn." suffix "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low)); \
+      return pair;                                                                   \
+    }                                                                                \
+    static INLINE float2 decode_pair(unsigned pair) {                                \
+      Stored low, high;                                                              \
+      asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair));              \
+      return {decode(low), decode(high)};                                            \
+    }                                                                                \
   };
 HALF_TYPE(float16, "f16", "cvt.f32.f16 %0, %1;")
 HALF_TYPE(bfloat16, "bf16", "{.reg .b16 zero; mov.b16 zero, 0; mov.b32 %0, {zero, %1};}")
@@ -145,7 +145,8 @@ INLINE void store_elements(typename Type::Stored* to, const typename Type::Wide 
   }
 }
 
-/// Consecutive elements as they were loaded. Halves stay in pairs, which the compiler would otherwise give a register each.
+/// Consecutive elements as they were loaded. Halves stay in pairs, which the compiler would otherwise give a register
+/// each.
 template <class Type, int Count>
 struct Elements {
   static constexpr bool paired = Count % 2 == 0 && requires { Type::decode_pair(0U); };

@@ -59,10 +59,12 @@ extern "C" __global__ void __launch_bounds__(128)
 #pragma unroll
       for (int tap_x = 0; tap_x < kernel_x; ++tap_x) {
         const int tap = reach / dilation_y * kernel_x + tap_x;
-        const Loaded weight = holds_weights ? held[holds_weights ? tap : 0] : Loaded::load(weights + tap * channels + channel);
+        const Loaded weight =
+            holds_weights ? held[holds_weights ? tap : 0] : Loaded::load(weights + tap * channels + channel);
 #pragma unroll
         for (int i = 0; i < patch_width * lanes; ++i) {
-          sums[y][i / lanes][i % lanes] += pixels[i / lanes * stride_x + tap_x * dilation_x][i % lanes] * weight[i % lanes];
+          sums[y][i / lanes][i % lanes] +=
+              pixels[i / lanes * stride_x + tap_x * dilation_x][i % lanes] * weight[i % lanes];
         }
       }
     }

@@ -30,9 +30,11 @@ INLINE void barrier_arrive_in(unsigned barrier, unsigned rank) {
 
 /// Waits for the phase of that parity to end. A new barrier counts as having ended an odd one.
 INLINE void barrier_wait(unsigned barrier, unsigned parity) {
-  asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again;}" ::
-                   "r"(barrier), "r"(parity)
-               : "memory");
+  asm volatile(
+      "{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again;}" ::"r"(
+          barrier),
+      "r"(parity)
+      : "memory");
 }
 
 /// Makes new barriers visible to the copy engine and to the cluster.
@@ -56,15 +58,18 @@ INLINE void copy_bytes(unsigned to, const void* from, unsigned bytes, unsigned b
 /// To the same place in both blocks of a cluster of two.
 INLINE void copy_bytes_to_pair(unsigned to, const void* from, unsigned bytes, unsigned barrier) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;" ::
-          "r"(to), "l"(from), "r"(bytes), "r"(barrier), "h"(static_cast<unsigned short>(3))
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], "
+      "%4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier), "h"(static_cast<unsigned short>(3))
       : "memory");
 }
 
 INLINE void copy_tile(unsigned to, const TensorMap& map, int column, int row, unsigned barrier) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];" ::
-                   "r"(to), "l"(&map), "r"(barrier), "r"(column), "r"(row)
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];" ::"r"(
+          to),
+      "l"(&map), "r"(barrier), "r"(column), "r"(row)
+      : "memory");
 }
 
 /// The pixels under one tap of a kernel, for consecutive outputs from the one whose window starts at (x, y, image).

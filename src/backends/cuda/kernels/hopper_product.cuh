@@ -1,8 +1,8 @@
 // Matrix product and implicit-GEMM convolution with packed weights on Hopper: out = activate(a w + bias + residual).
 //
 // One thread feeds a ring of stages, each 64 of the depth, through the copy engine. It starts on the weights before the
-// kernel waits for its predecessor. Warpgroups multiply, and store straight from their accumulators: the weights' columns
-// are packed in the order that leaves each thread eight adjacent results.
+// kernel waits for its predecessor. Warpgroups multiply, and store straight from their accumulators: the weights'
+// columns are packed in the order that leaves each thread eight adjacent results.
 //
 // The includer defines Type, activate(), multiply(), and these constants:
 //   groups, slabs, columns  warpgroups, and the 64-row slabs and the columns that each computes
@@ -132,7 +132,8 @@ extern "C" __global__ void __launch_bounds__(128 * groups + 32, resident)
         if (kernel_width == 0) {
           copy_tile(to, input, block * 64, at.y, full + 8 * cursor.stage);
         } else {
-          copy_pixels(to, input, part * 64, x, y, image, tap_x * dilation_x, tap_y * dilation_y, full + 8 * cursor.stage);
+          copy_pixels(to, input, part * 64, x, y, image, tap_x * dilation_x, tap_y * dilation_y,
+                      full + 8 * cursor.stage);
           if (++part == depth_per_tap) {
             part = 0;
             if (++tap_x == kernel_width) {
@@ -167,7 +168,9 @@ extern "C" __global__ void __launch_bounds__(128 * groups + 32, resident)
     const int2 at = corner(tile);
     const int first_column = at.x + lane % 4 * 8;
     // A thread has two rows in each slab, eight apart.
-    const auto row_of = [&](int part) { return at.y + group_row + part / 2 * 64 + warp % 4 * 16 + part % 2 * 8 + lane / 4; };
+    const auto row_of = [&](int part) {
+      return at.y + group_row + part / 2 * 64 + warp % 4 * 16 + part % 2 * 8 + lane / 4;
+    };
     const auto is_mine = [&](int part) { return split == 1 || ((warp * 2 + part) & (split - 1)) == rank; };
 
     float sums[slabs][columns / 2];
@@ -190,7 +193,8 @@ extern "C" __global__ void __launch_bounds__(128 * groups + 32, resident)
       const Stored* from = residual + static_cast<int64>(row) * width + first_column;
 #pragma unroll
       for (int run = 0; run < runs; ++run) {
-        added[part][run] = load_eight(from + run * 32, row < height && is_mine(part) ? width - first_column - run * 32 : 0);
+        added[part][run] =
+            load_eight(from + run * 32, row < height && is_mine(part) ? width - first_column - run * 32 : 0);
       }
     };
     if constexpr (has_residual && early_residual) {

@@ -32,7 +32,8 @@ extern "C" __global__ void __launch_bounds__(threads)
   if (share.line < 0) return;
   Wide total = IDENTITY;
   if (together) {
-    for (int64 i = share.begin; i < share.end; ++i) total = combine(total, Type::decode(x[share.first_element + i * inner]));
+    for (int64 i = share.begin; i < share.end; ++i)
+      total = combine(total, Type::decode(x[share.first_element + i * inner]));
     totals[threadIdx.x] = total;
     __syncthreads();
     total = IDENTITY;
@@ -99,7 +100,8 @@ extern "C" __global__ void __launch_bounds__(1024)
     const float4 a = boxes[i];
     for (int64 j = i + 1 + threadIdx.x; j < count; j += blockDim.x) {
       const float4 b = boxes[j];
-      const float shared = area(fmaxf(fminf(a.z, b.z) - fmaxf(a.x, b.x), 0), fmaxf(fminf(a.w, b.w) - fmaxf(a.y, b.y), 0));
+      const float shared =
+          area(fmaxf(fminf(a.z, b.z) - fmaxf(a.x, b.x), 0), fmaxf(fminf(a.w, b.w) - fmaxf(a.y, b.y), 0));
       const float both = area(a.z - a.x, a.w - a.y) + area(b.z - b.x, b.w - b.y) - shared;
       if (shared > 0 && shared / both > *limit) kept[j] = 0;
     }

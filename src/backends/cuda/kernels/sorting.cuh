@@ -1,17 +1,20 @@
-// Sort and Scatter. Both sort entries of a key and a position with a bitonic network, in lines padded to a power of two.
-// Positions break ties, so the order is stable, and updates to one row apply in their order with no atomics.
+// Sort and Scatter. Both sort entries of a key and a position with a bitonic network, in lines padded to a power of
+// two. Positions break ties, so the order is stable, and updates to one row apply in their order with no atomics.
 
 struct alignas(16) Entry {
   uint64 key;
   int64 position;
 };
 
-INLINE bool is_after(const Entry& a, const Entry& b) { return a.key != b.key ? a.key > b.key : a.position > b.position; }
+INLINE bool is_after(const Entry& a, const Entry& b) {
+  return a.key != b.key ? a.key > b.key : a.position > b.position;
+}
 
 #ifdef KERNEL_sort_entries
 constexpr int chunk = 2048;
 
-/// One comparator of the step at `distance` in the merge of runs of `run`. All runs ascend: a merge's first step mirrors.
+/// One comparator of the step at `distance` in the merge of runs of `run`. All runs ascend: a merge's first step
+/// mirrors.
 INLINE void compare(Entry* entries, int64 count, int64 comparator, int64 run, int64 distance) {
   const int64 low = (comparator & ~(distance - 1)) * 2 + (comparator & (distance - 1));
   const int64 high = 2 * distance == run ? low ^ (run - 1) : low + distance;
@@ -71,8 +74,8 @@ extern "C" __global__ void sort_keys(const Type::Stored* x, Entry* entries, int6
 #endif
 
 #ifdef KERNEL_sort_results
-extern "C" __global__ void sort_results(const Type::Stored* x, const Entry* entries, Type::Stored* values, int64* indices,
-                                        int64 count, int64 padded, int64 length, int64 kept) {
+extern "C" __global__ void sort_results(const Type::Stored* x, const Entry* entries, Type::Stored* values,
+                                        int64* indices, int64 count, int64 padded, int64 length, int64 kept) {
   begin_kernel();
   const int64 item = thread_index();
   if (item >= count) return;

@@ -3,7 +3,8 @@
 #ifdef KERNEL_fill_randomly
 extern "C" __global__ void fill_randomly(Type::Stored* out, int64 count, uint64 key, float scale) {
   begin_kernel();
-  if (thread_index() < count) out[thread_index()] = Type::encode((2 * scalar::random(key, thread_index(), false) - 1) * scale);
+  if (thread_index() < count)
+    out[thread_index()] = Type::encode((2 * scalar::random(key, thread_index(), false) - 1) * scale);
 }
 #endif
 

@@ -52,7 +52,8 @@ cudaDataType_t library_type(DataType type) {
 
 /// A row-major matrix, as the library sees its transpose.
 struct Operand {
-  Owned<cublasLtMatrixLayout_t> layout{[](cublasLtMatrixLayout_t given) { cublas().cublasLtMatrixLayoutDestroy(given); }};
+  Owned<cublasLtMatrixLayout_t> layout{
+      [](cublasLtMatrixLayout_t given) { cublas().cublasLtMatrixLayoutDestroy(given); }};
   cublasOperation_t operation = CUBLAS_OP_N;
 
   /// False if its strides do not suit the library.
@@ -66,7 +67,8 @@ struct Operand {
                                               std::max(length, strides[by_rows ? 1 : 2])));
     if (batch == 1) return true;
     const auto count = static_cast<std::int32_t>(batch);
-    check(cublas().cublasLtMatrixLayoutSetAttribute(layout.get(), CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &count, sizeof(count)));
+    check(cublas().cublasLtMatrixLayoutSetAttribute(layout.get(), CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &count,
+                                                    sizeof(count)));
     check(cublas().cublasLtMatrixLayoutSetAttribute(layout.get(), CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
                                                     strides.data(), sizeof(int64_t)));
     return true;
@@ -111,9 +113,11 @@ class CublasLaunch final : public runtime::Launch {
     }
     const bool is_double = type_ == DataType::float64;
     const bool allows_tf32 = type_ == DataType::float32 && session.options.precision == Precision::tf32;
-    check(cublas().cublasLtMatmulDescCreate(
-        operation_.put(), is_double ? CUBLAS_COMPUTE_64F : allows_tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
-        is_double ? CUDA_R_64F : CUDA_R_32F));
+    check(cublas().cublasLtMatmulDescCreate(operation_.put(),
+                                            is_double     ? CUBLAS_COMPUTE_64F
+                                            : allows_tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32
+                                                          : CUBLAS_COMPUTE_32F,
+                                            is_double ? CUDA_R_64F : CUDA_R_32F));
     set(CUBLASLT_MATMUL_DESC_TRANSA, b_.operation);
     set(CUBLASLT_MATMUL_DESC_TRANSB, a_.operation);
     set(CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue);
@@ -144,7 +148,8 @@ class CublasLaunch final : public runtime::Launch {
  private:
   template <class T>
   void set(cublasLtMatmulDescAttributes_t attribute, T value) const {
-    check(cublas().cublasLtMatmulDescSetAttribute(operation_.get(), attribute, static_cast<const void*>(&value), sizeof(T)));
+    check(cublas().cublasLtMatmulDescSetAttribute(operation_.get(), attribute, static_cast<const void*>(&value),
+                                                  sizeof(T)));
   }
 
   bool choose_algorithm(std::size_t workspace, int rank) {
@@ -157,8 +162,9 @@ class CublasLaunch final : public runtime::Launch {
     prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace);
     // The other ways to join a split depth round to the result's type.
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
-    for (const auto operand : {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
-                               CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
+    for (const auto operand :
+         {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+          CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
       prefer(operand, std::uint32_t{runtime::buffer_alignment});
     }
     std::vector<cublasLtMatmulHeuristicResult_t> results(static_cast<std::size_t>(rank) + 1);
@@ -192,7 +198,8 @@ class CublasTactic final : public LibraryTactic {
   [[nodiscard]] std::unique_ptr<runtime::Launch> plan_call(SymbolValues symbols, bool fused, int rank) const override {
     auto launch = std::make_unique<CublasLaunch>(session(), node(), fused);
     const cublasLtEpilogue_t bare = CUBLASLT_EPILOGUE_DEFAULT;
-    if (!launch->plan(session(), node(), symbols, fused ? epilogue_of(node()).value_or(bare) : bare, rank)) return nullptr;
+    if (!launch->plan(session(), node(), symbols, fused ? epilogue_of(node()).value_or(bare) : bare, rank))
+      return nullptr;
     return launch;
   }
 };

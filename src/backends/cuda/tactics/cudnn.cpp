@@ -51,7 +51,8 @@ class Descriptor {
 
   template <class T>
   Descriptor& set_all(cudnnBackendAttributeName_t name, cudnnBackendAttributeType_t type, const T& values) {
-    check(cudnn().cudnnBackendSetAttribute(get(), name, type, std::ssize(values), static_cast<const void*>(values.data())));
+    check(cudnn().cudnnBackendSetAttribute(get(), name, type, std::ssize(values),
+                                           static_cast<const void*>(values.data())));
     return *this;
   }
 
@@ -68,8 +69,8 @@ class Descriptor {
   template <class T>
   std::vector<T> read(cudnnBackendAttributeName_t name, cudnnBackendAttributeType_t type, std::vector<T> values) const {
     int64_t count = 0;
-    const cudnnStatus_t status =
-        cudnn().cudnnBackendGetAttribute(get(), name, type, std::ssize(values), &count, static_cast<void*>(values.data()));
+    const cudnnStatus_t status = cudnn().cudnnBackendGetAttribute(get(), name, type, std::ssize(values), &count,
+                                                                  static_cast<void*>(values.data()));
     values.resize(status == CUDNN_STATUS_SUCCESS ? std::min(values.size(), static_cast<std::size_t>(count)) : 0);
     return values;
   }
@@ -91,7 +92,7 @@ class CudnnLaunch final : public runtime::Launch {
     auto& planner = session.cudnn.get<Handle>();
     const std::scoped_lock lock(planner.mutex);
     const DataType type = node.type().element;
-    element_ = type == DataType::float32 ? CUDNN_DATA_FLOAT
+    element_ = type == DataType::float32   ? CUDNN_DATA_FLOAT
                : type == DataType::float16 ? CUDNN_DATA_HALF
                                            : CUDNN_DATA_BFLOAT16;
     const std::vector<cudnnBackendDescriptor_t> operations = describe(node, symbols, fused);
@@ -164,8 +165,10 @@ class CudnnLaunch final : public runtime::Launch {
             .set(CUDNN_ATTR_CONVOLUTION_COMP_TYPE, CUDNN_TYPE_DATA_TYPE, CUDNN_DATA_FLOAT)
             .set(CUDNN_ATTR_CONVOLUTION_CONV_MODE, CUDNN_TYPE_CONVOLUTION_MODE, CUDNN_CROSS_CORRELATION)
             .set(CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, CUDNN_TYPE_INT64, int64_t{std::ssize(planar(sliding.strides, 1))})
-            .set_all(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, CUDNN_TYPE_INT64, planar(evaluate(sliding.before, symbols), 0))
-            .set_all(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, CUDNN_TYPE_INT64, planar(evaluate(sliding.after, symbols), 0))
+            .set_all(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, CUDNN_TYPE_INT64,
+                     planar(evaluate(sliding.before, symbols), 0))
+            .set_all(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, CUDNN_TYPE_INT64,
+                     planar(evaluate(sliding.after, symbols), 0))
             .set_all(CUDNN_ATTR_CONVOLUTION_DILATIONS, CUDNN_TYPE_INT64, planar(sliding.dilations, 1))
             .set_all(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, CUDNN_TYPE_INT64, planar(sliding.strides, 1)));
   }
@@ -207,10 +210,12 @@ class CudnnLaunch final : public runtime::Launch {
 
   std::vector<cudnnBackendDescriptor_t> suggestions(cudnnBackendDescriptor_t graph, cudnnBackendHeurMode_t mode) {
     Descriptor heuristics(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
-    heuristics.link(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph).set(CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, mode);
+    heuristics.link(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph)
+        .set(CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, mode);
     if (!heuristics.finalize()) return {};
     std::vector<cudnnBackendDescriptor_t> configurations(24);
-    for (auto*& configuration : configurations) configuration = parts_.emplace_back(CUDNN_BACKEND_ENGINECFG_DESCRIPTOR).get();
+    for (auto*& configuration : configurations)
+      configuration = parts_.emplace_back(CUDNN_BACKEND_ENGINECFG_DESCRIPTOR).get();
     return heuristics.read(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_TYPE_BACKEND_DESCRIPTOR, configurations);
   }
 

@@ -32,7 +32,9 @@ class Depthwise final : public Tactic {
         packer_(site.session.compiler.from_file("pack.cuh", "pack_for_depthwise", type_definition())) {}
 
   [[nodiscard]] std::vector<const Function*> functions() const override { return {&function_, &packer_}; }
-  [[nodiscard]] std::size_t packed_bytes() const override { return node_.inputs[1]->attributes.tensor("value").bytes(); }
+  [[nodiscard]] std::size_t packed_bytes() const override {
+    return node_.inputs[1]->attributes.tensor("value").bytes();
+  }
 
   void pack(Queue& queue, const void* weights, void* packed) const override {
     const int64_t taps = plane_.x.kernel * plane_.y.kernel;
@@ -50,25 +52,29 @@ class Depthwise final : public Tactic {
     if (std::max({patches, value(plane_.x.input), value(plane_.y.input)}) > std::numeric_limits<int>::max() / 8) {
       return nullptr;
     }
-    return make_launch({{&function_,
-                         threads_for(patches * (channels_ / patch_.lanes), 128),
-                         {Parameter::input(0), Parameter::input(1), Parameter::input(2), Parameter::input(3),
-                          Parameter::output(), patches, across, down, value(plane_.x.input), value(plane_.y.input),
-                          value(plane_.x.output), value(plane_.y.output), value(plane_.x.before), value(plane_.y.before)}}});
+    return make_launch(
+        {{&function_,
+          threads_for(patches * (channels_ / patch_.lanes), 128),
+          {Parameter::input(0), Parameter::input(1), Parameter::input(2), Parameter::input(3), Parameter::output(),
+           patches, across, down, value(plane_.x.input), value(plane_.y.input), value(plane_.x.output),
+           value(plane_.y.output), value(plane_.x.before), value(plane_.y.before)}}});
   }
 
  private:
-  [[nodiscard]] std::string type_definition() const { return text("using Type = {};\n", type_name(node_.type().element)); }
+  [[nodiscard]] std::string type_definition() const {
+    return text("using Type = {};\n", type_name(node_.type().element));
+  }
 
   [[nodiscard]] std::string definitions() const {
     const auto along = [](char name, const PlaneAxis& axis) {
       return text("constexpr int kernel_{0} = {1}, stride_{0} = {2}, dilation_{0} = {3};\n", name, axis.kernel,
                   axis.stride, axis.dilation);
     };
-    return text("{}{}{}constexpr int channels = {}, lanes = {}, patch_width = {}, patch_height = {};\n"
-                "constexpr bool has_residual = {};\nINLINE float activate(float x) {{ return {}(x); }}",
-                type_definition(), along('x', plane_.x), along('y', plane_.y), channels_, patch_.lanes, patch_.width,
-                patch_.height, static_cast<bool>(node_.input(3)), activation_function(node_));
+    return text(
+        "{}{}{}constexpr int channels = {}, lanes = {}, patch_width = {}, patch_height = {};\n"
+        "constexpr bool has_residual = {};\nINLINE float activate(float x) {{ return {}(x); }}",
+        type_definition(), along('x', plane_.x), along('y', plane_.y), channels_, patch_.lanes, patch_.width,
+        patch_.height, static_cast<bool>(node_.input(3)), activation_function(node_));
   }
 
   const ir::Node& node_;
@@ -88,7 +94,8 @@ void offer_depthwise(const Site& site, Tactics& tactics) {
   if (!plane || (!is_half(type) && type != DataType::float32)) return;
   const int64_t channels = node.attributes.integer("groups");
   const auto reach = [](const PlaneAxis& axis) { return (axis.kernel * axis.dilation) + axis.stride; };
-  if (node.inputs[1].dim(0) != channels || node.inputs[1].dim(-1) != 1 || reach(plane->x) * reach(plane->y) > 200) return;
+  if (node.inputs[1].dim(0) != channels || node.inputs[1].dim(-1) != 1 || reach(plane->x) * reach(plane->y) > 200)
+    return;
 
   // Large patches do least work, but need enough pixels to fill the GPU.
   const bool is_large = product(node.type().shape).evaluate(site.typical) > 8192L * site.session.gpu.multiprocessors;

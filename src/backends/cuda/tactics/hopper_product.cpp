@@ -58,7 +58,8 @@ std::optional<Problem> conv_problem(const ir::Node& node, Problem problem) {
 std::optional<Problem> problem_of(const ir::Node& node) {
   if (node.op != ir::Op::MatMul && node.op != ir::Op::Conv) return std::nullopt;
   const ir::Expr weights = node.inputs[1];
-  if (!is_half(node.type().element) || !weights.is(ir::Op::Constant) || product(weights.shape()) == 0) return std::nullopt;
+  if (!is_half(node.type().element) || !weights.is(ir::Op::Constant) || product(weights.shape()) == 0)
+    return std::nullopt;
   const Dims& shape = node.type().shape;
   Problem problem{product(std::span(shape).first(shape.size() - 1)), shape.back().constant()};
   if (node.op == ir::Op::Conv) return conv_problem(node, problem);
@@ -115,7 +116,8 @@ std::string multiply_source(DataType type, int64_t columns) {
       "INLINE void multiply(float (&sums)[{0}], uint64 a, uint64 b) {{\n"
       "  asm volatile(\"wgmma.mma_async.sync.aligned.m64n{1}k16.f32.{2}.{2} {{{3}}}, %{0}, %{4}, 1, 1, 1, 0, 0;\"\n"
       "               : {5} : \"l\"(a), \"l\"(b));\n}}\n",
-      columns / 2, columns, type == DataType::float16 ? "f16" : "bf16", join(numbers), (columns / 2) + 1, join(operands));
+      columns / 2, columns, type == DataType::float16 ? "f16" : "bf16", join(numbers), (columns / 2) + 1,
+      join(operands));
 }
 
 class HopperProduct final : public Tactic {
@@ -145,11 +147,11 @@ class HopperProduct final : public Tactic {
   void pack(Queue& queue, const void* weights, void* packed) const override {
     const auto count = static_cast<int64_t>(packed_bytes() / 16);
     const bool is_conv = node_.op == ir::Op::Conv;
-    const KernelCall call{&packer_,
-                          threads_for(count),
-                          {Parameter::pointer(weights), Parameter::pointer(packed), count, packed_width(), problem_.width,
-                           problem_.taps, problem_.channels, is_conv ? problem_.taps * problem_.channels : 1,
-                           is_conv ? 1 : problem_.width}};
+    const KernelCall call{
+        &packer_,
+        threads_for(count),
+        {Parameter::pointer(weights), Parameter::pointer(packed), count, packed_width(), problem_.width, problem_.taps,
+         problem_.channels, is_conv ? problem_.taps * problem_.channels : 1, is_conv ? 1 : problem_.width}};
     call.run(queue);
   }
 
@@ -207,17 +209,37 @@ class HopperProduct final : public Tactic {
     const Plane plane = problem_.plane.value_or(Plane{});
     return {&function,
             geometry,
-            {Parameter::input(1), Parameter::input(2), Parameter::input(3), Parameter::output(), height, problem_.width,
-             packed_width(), problem_.depth(), stages, schedule.split, pair, down, across,
-             divide_up(problem_.channels, 64), problem_.plane ? plane.x.kernel : 0, plane.x.output.evaluate(symbols),
-             plane.y.output.evaluate(symbols), plane.x.stride, plane.y.stride, plane.x.before.constant(),
-             plane.y.before.constant(), plane.x.dilation, plane.y.dilation},
+            {Parameter::input(1),
+             Parameter::input(2),
+             Parameter::input(3),
+             Parameter::output(),
+             height,
+             problem_.width,
+             packed_width(),
+             problem_.depth(),
+             stages,
+             schedule.split,
+             pair,
+             down,
+             across,
+             divide_up(problem_.channels, 64),
+             problem_.plane ? plane.x.kernel : 0,
+             plane.x.output.evaluate(symbols),
+             plane.y.output.evaluate(symbols),
+             plane.x.stride,
+             plane.y.stride,
+             plane.x.before.constant(),
+             plane.y.before.constant(),
+             plane.x.dilation,
+             plane.y.dilation},
             problem_.plane ? image_encoder(plane, tile, symbols) : matrix_encoder(tile, symbols)};
   }
 
   using Encoder = std::function<void(CUtensorMap&, const runtime::Arguments&)>;
 
-  static cuuint64_t value_of(const Dim& dim, SymbolValues symbols) { return static_cast<cuuint64_t>(dim.evaluate(symbols)); }
+  static cuuint64_t value_of(const Dim& dim, SymbolValues symbols) {
+    return static_cast<cuuint64_t>(dim.evaluate(symbols));
+  }
 
   [[nodiscard]] Encoder matrix_encoder(const Tile& tile, SymbolValues symbols) const {
     const std::array sizes = {static_cast<cuuint64_t>(problem_.channels), value_of(problem_.height, symbols)};
@@ -279,7 +301,8 @@ std::vector<Schedule> schedules_for(const Problem& problem, const Tile& tile, in
     if (tiles < (tile.alternate || tile.resident > 1 ? multiprocessors : multiprocessors / 3)) return {};
     if (tile.columns <= 32 && problem.width > 32) return {};
     schedules.push_back({tile.resident});
-    if (problem.depth() >= 4 && height >= 8 * tile.rows() && tile.columns >= 64) schedules.push_back({tile.resident, 1, true});
+    if (problem.depth() >= 4 && height >= 8 * tile.rows() && tile.columns >= 64)
+      schedules.push_back({tile.resident, 1, true});
     return schedules;
   }
   if (tiles > 8 * multiprocessors) return {};

@@ -19,7 +19,8 @@ class LibraryTactic : public Tactic {
 
  protected:
   /// Null if the library has no such suggestion. No input is empty.
-  [[nodiscard]] virtual std::unique_ptr<runtime::Launch> plan_call(SymbolValues symbols, bool fused, int rank) const = 0;
+  [[nodiscard]] virtual std::unique_ptr<runtime::Launch> plan_call(SymbolValues symbols, bool fused,
+                                                                   int rank) const = 0;
 
   [[nodiscard]] Session& session() const { return session_; }
   [[nodiscard]] const ir::Node& node() const { return node_; }

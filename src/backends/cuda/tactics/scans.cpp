@@ -19,9 +19,10 @@ std::unique_ptr<runtime::Launch> plan_lines(const ir::Node& node, const Function
 
 std::unique_ptr<runtime::Launch> plan_suppress(const ir::Node& node, const Function& function, SymbolValues symbols) {
   const Shape shape = evaluate(node.type().shape, symbols);
-  return make_launch({{&function,
-                       blocks(shape[0], shape[1] > 1024 ? 1024 : 256),
-                       {Parameter::input(0), Parameter::input(1), Parameter::input(2), Parameter::output(), shape[1]}}});
+  return make_launch(
+      {{&function,
+        blocks(shape[0], shape[1] > 1024 ? 1024 : 256),
+        {Parameter::input(0), Parameter::input(1), Parameter::input(2), Parameter::output(), shape[1]}}});
 }
 
 }  // namespace

@@ -18,7 +18,9 @@ struct Stages {
   const Function* results;
 };
 
-int64_t padded_length(int64_t length) { return static_cast<int64_t>(std::bit_ceil(static_cast<std::uint64_t>(length))); }
+int64_t padded_length(int64_t length) {
+  return static_cast<int64_t>(std::bit_ceil(static_cast<std::uint64_t>(length)));
+}
 
 /// Sorts each line of `padded` among the `count` entries in the workspace.
 void append_network(std::vector<KernelCall>& calls, const Function* network, int64_t count, int64_t padded) {
@@ -46,12 +48,13 @@ std::unique_ptr<runtime::Launch> plan_sort(const ir::Node& node, const Stages& s
   append_network(calls, stages.network, lines * padded, padded);
   calls.push_back({stages.results,
                    threads_for(lines * kept),
-                   {Parameter::input(0), Parameter::workspace(), Parameter::output(0), Parameter::output(1), lines * kept,
-                    padded, length, kept}});
+                   {Parameter::input(0), Parameter::workspace(), Parameter::output(0), Parameter::output(1),
+                    lines * kept, padded, length, kept}});
   return make_launch(std::move(calls), lines * padded * entry_bytes);
 }
 
-std::unique_ptr<runtime::Launch> plan_scatter(const ir::Node& node, const Stages& stages, int fault, SymbolValues symbols) {
+std::unique_ptr<runtime::Launch> plan_scatter(const ir::Node& node, const Stages& stages, int fault,
+                                              SymbolValues symbols) {
   const Shape shape = evaluate(node.type().shape, symbols);
   const int64_t count = node.inputs[1].dim(0).evaluate(symbols);
   const int64_t padded = padded_length(count);

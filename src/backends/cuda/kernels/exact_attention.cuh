@@ -1,0 +1,127 @@
+// Attention in FP32 arithmetic for any length and any head size up to 128, with a running softmax. Sixteen threads
+// share `rows` queries: each has four of a step's 64 keys for the scores, and every sixteenth column of the result.
+//
+// The includer defines what attention.cuh needs, with `rows` in the place of `warps`.
+
+using Stored = Type::Stored;
+
+constexpr int block_rows = 16 * rows;
+constexpr int padded_depth = (depth + 3) / 4 * 4;
+constexpr int key_pitch =
+    padded_depth / 8 * 8 + 4;  // an odd number of 16-byte words, which spreads rows over the banks
+constexpr int weight_pitch = 68;
+constexpr int columns = (value_depth + 15) / 16;
+
+/// Widens Rows rows of Width elements; those from `count` on, and the rest of each up to Padded, become zeros.
+template <int Rows, int Width, int Padded, int Pitch>
+INLINE void fetch(float* to, const Stored* from, int64 stride, int count) {
+#pragma unroll 8
+  for (int i = threadIdx.x; i < Rows * Padded; i += 256) {
+    const int row = i / Padded;
+    const int column = i % Padded;
+    to[row * Pitch + column] = row < count && column < Width ? Type::decode(from[row * stride + column]) : 0;
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(256)
+    attention(const Stored* q, const Stored* k, const Stored* v, const MaskType::Stored* mask, Stored* out, int queries,
+              int keys, int heads, int heads_per_group, float scale, int64 q_batch, int64 q_row, int64 q_head,
+              int64 k_batch, int64 k_row, int64 k_head, int64 v_batch, int64 v_row, int64 v_head, int64 mask_batch,
+              int64 mask_head, int64 mask_row) {
+  extern __shared__ __align__(16) float shared[];
+  float* const query_tile = shared;
+  float* const value_tile = query_tile + block_rows * key_pitch;
+  float* const key_tile = value_tile + 64 * 16 * columns;
+  float* const weight_tile = key_tile;  // once the keys have been used
+
+  const int member = threadIdx.x % 16;
+  const int own = threadIdx.x / 16 * rows;
+  const int row_blocks = (queries + block_rows - 1) / block_rows;
+  const int first_row = blockIdx.x % row_blocks * block_rows;
+  const int head = blockIdx.x / row_blocks % heads;
+  const int64 batch = blockIdx.x / row_blocks / heads;
+  k += batch * k_batch + head / heads_per_group * k_head;
+  v += batch * v_batch + head / heads_per_group * v_head;
+  mask += batch * mask_batch + head * mask_head;
+  const int end_key = causal ? min(keys, first_row + block_rows + keys - queries) : keys;
+
+  begin_kernel();
+  fetch<block_rows, depth, padded_depth, key_pitch>(query_tile, q + batch * q_batch + head * q_head + first_row * q_row,
+                                                    q_row, queries - first_row);
+  float result[rows][columns] = {};
+  float total[rows] = {};
+  float largest[rows];
+#pragma unroll
+  for (float& value : largest) value = -infinity();
+
+  for (int first_key = 0; first_key < end_key; first_key += 64) {
+    __syncthreads();
+    fetch<64, depth, padded_depth, key_pitch>(key_tile, k + first_key * k_row, k_row, keys - first_key);
+    fetch<64, value_depth, 16 * columns, 16 * columns>(value_tile, v + first_key * v_row, v_row, keys - first_key);
+    __syncthreads();
+    float scores[rows][4] = {};
+#pragma unroll 4
+    for (int d = 0; d < padded_depth; d += 4) {
+#pragma unroll
+      for (int i = 0; i < rows * 4; ++i) {
+        const auto query = load_vector<4>(query_tile + (own + i / 4) * key_pitch + d);
+        const auto key = load_vector<4>(key_tile + (member + i % 4 * 16) * key_pitch + d);
+#pragma unroll
+        for (int j = 0; j < 4; ++j) scores[i / 4][i % 4] += query.at[j] * key.at[j];
+      }
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < rows; ++i) {
+      const int64 row = min(first_row + own + i, queries - 1);
+      const int end = causal ? min(keys, static_cast<int>(row) + 1 + keys - queries) : keys;
+      float top = largest[i];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const int key = first_key + member + j * 16;
+        const float added =
+            has_mask && key < end ? MaskType::decode(mask[row * mask_row + (mask_by_key ? key : 0)]) : 0;
+        scores[i][j] = key < end ? scores[i][j] * scale + added : -infinity();
+        top = fmaxf(top, scores[i][j]);
+      }
+      top = reduce_across<16>(top, [](float a, float b) { return fmaxf(a, b); });
+      const float base = top == -infinity() ? 0 : top;
+      const float shrink = expf(largest[i] - base);
+      largest[i] = top;
+      total[i] *= shrink;
+#pragma unroll
+      for (float& value : result[i]) value *= shrink;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const float weight = expf(scores[i][j] - base);
+        total[i] += weight;
+        weight_tile[(own + i) * weight_pitch + member + j * 16] = weight;
+      }
+    }
+    __syncwarp();
+#pragma unroll 4
+    for (int key = 0; key < 64; key += 4) {
+#pragma unroll
+      for (int i = 0; i < rows; ++i) {
+        const auto weights = load_vector<4>(weight_tile + (own + i) * weight_pitch + key);
+#pragma unroll
+        for (int j = 0; j < 4 * columns; ++j) {
+          result[i][j / 4] += weights.at[j % 4] * value_tile[(key + j % 4) * 16 * columns + j / 4 * 16 + member];
+        }
+      }
+    }
+  }
+
+#pragma unroll
+  for (int i = 0; i < rows; ++i) {
+    const float sum = reduce_across<16>(total[i], [](float a, float b) { return a + b; });
+    const float factor = sum == 0 && (zero_empty_rows || keys == 0) ? 0 : 1 / sum;
+    const int row = first_row + own + i;
+#pragma unroll
+    for (int j = 0; j < columns; ++j) {
+      if (row >= queries || j * 16 + member >= value_depth) continue;
+      out[((batch * queries + row) * heads + head) * value_depth + j * 16 + member] =
+          Type::encode(result[i][j] * factor);
+    }
+  }
+}
