@@ -84,6 +84,15 @@ def test_dlpack_from_before_version_1():
     assert_close(engine_of("Neg").run({"x": OldForeign(x)}), {"y": -x})
 
 
+def test_torch_tensors():
+    torch = pytest.importorskip("torch")
+    engine, x = engine_of("Neg"), torch.randn(3, 4, requires_grad=True)
+    assert_close(engine.run({"x": x.T}), {"y": -x.T.detach().numpy()})
+    for unreadable in (torch.complex(x, x).conj().imag, x.to_sparse(), x.to("meta")):
+        with pytest.raises(propfan.Error, match=r"^input 'x': .*$"):
+            engine.run({"x": unreadable})
+
+
 @pytest.mark.parametrize("x", [np.float32(3), np.array(3, np.float32), 3.0, 3])
 def test_scalars(x):
     assert_close(engine_of("Neg", shape=()).run({"x": x}), {"y": np.float32(-3)})

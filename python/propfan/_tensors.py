@@ -111,7 +111,13 @@ def borrow_output(name: str, buffer: object, stream: int) -> _native.Borrowed:
 def _borrow_foreign(tensor: object, stream: int) -> _native.Borrowed:
     if isinstance(tensor, Tensor):
         return _native.borrow_tensor(tensor._tensor)
-    return _native.borrow_dlpack(tensor, stream)
+    # PyTorch can negate a tensor by setting a flag, which DLPack does not carry.
+    if hasattr(tensor, "is_neg") and tensor.is_neg():
+        raise TypeError("expected a tensor whose memory holds its values, got a negated view; call resolve_neg()")
+    try:
+        return _native.borrow_dlpack(tensor, stream)
+    except RuntimeError as error:
+        raise TypeError(str(error).partition("\n")[0]) from None  # PyTorch appends its C++ stack
 
 
 def _borrow_array(array: Array) -> _native.Borrowed:
