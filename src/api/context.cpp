@@ -49,7 +49,8 @@ void Context::enqueue(const Bindings& inputs, const Bindings& outputs, Stream st
 Named<Shape> Context::wait() {
   return guarded([&] {
     impl_->lane.finish();
-    if (!impl_->enqueued) fail(ErrorCode::invalid_argument, "there are no output shapes: the last enqueue failed, or there was none");
+    if (!impl_->enqueued)
+      fail(ErrorCode::invalid_argument, "there are no output shapes: the last enqueue failed, or there was none");
     Named<Shape> shapes;
     for (std::size_t i = 0; i < impl_->outputs.size(); ++i) {
       shapes.emplace_back(impl_->graph.outputs()[i].name, impl_->outputs[i].shape);

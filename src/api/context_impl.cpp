@@ -38,7 +38,7 @@ Context::Impl::Impl(std::shared_ptr<Engine::Impl> shared)
 Context::Impl::~Impl() {
   try {
     lane.finish();
-  } catch (...) {  // nobody waited for the run, so nobody wants its error
+  } catch (...) {  // NOLINT(bugprone-empty-catch): nobody waited for the run, so nobody wants its error
   }
 }
 

@@ -58,7 +58,7 @@ void Lane::synchronize() {
 void Lane::abandon() noexcept {
   try {
     if (started_) synchronize();
-  } catch (...) {  // the error that made the run stop is the one to report
+  } catch (...) {  // NOLINT(bugprone-empty-catch): the error that made the run stop is the one to report
   }
 }
 

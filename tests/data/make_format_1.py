@@ -12,11 +12,11 @@ import propfan
 
 FOLDER = Path(__file__).parent
 sys.path.insert(0, str(FOLDER.parent))
-from support import oracle, parse_model  # noqa: E402
+from support import oracle, parse_model
 
 OPERATIONS = """Input Constant Dims Map Iota Random Reshape Transpose Broadcast Slice Pad Concat Gather Scatter Reduce
     ArgReduce PrefixScan Window MatMul Conv Sort Suppress Norm Softmax Attention ConvTranspose ReadDims If Loop Host
-    Deferred""".split()
+    Deferred"""
 
 MODEL = """g (float[N, S, 8] x, float[N, 2, H, W] image, float[1, 6, 4] boxes, float[1, 1, 6] scores, int64[1] axis,
               int64 trips, bool choice)
@@ -75,7 +75,8 @@ def main():
     del outputs["random"]
 
     content = propfan.build(model, device="none", dims={"N": (1, 2, 4), "S": 3, "H": 6, "W": 4}).to_bytes()
-    missing = [name for name in OPERATIONS if b"\x62op" + bytes([0x60 + len(name)]) + name.encode() not in content]
+    # In CBOR, a short text is 0x60 plus its length, then its bytes.
+    missing = [op for op in OPERATIONS.split() if b"\x62op" + bytes([0x60 + len(op)]) + op.encode() not in content]
     assert not missing, missing
     with open(FOLDER / "format_1.engine", "xb") as file:
         file.write(content)
