@@ -12,7 +12,7 @@ import propfan
 
 FOLDER = Path(__file__).parent
 sys.path.insert(0, str(FOLDER.parent))
-from support import oracle, parse_model
+from support import oracle, parse_model  # noqa: E402
 
 OPERATIONS = """Input Constant Dims Map Iota Random Reshape Transpose Broadcast Slice Pad Concat Gather Scatter Reduce
     ArgReduce PrefixScan Window MatMul Conv Sort Suppress Norm Softmax Attention ConvTranspose ReadDims If Loop Host
