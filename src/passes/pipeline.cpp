@@ -65,6 +65,7 @@ GraphPtr optimise(const Graph& graph) {
   return run_steps(graph, {
       {"simplify",              simplify},
       {"fold_constants",        fold_constants},
+      {"integer_products",      float_integer_products},
       {"recognise_attention",   recognise_attention},
       {"sink_transposes",       sink_transposes},
       {"simplify",              simplify},

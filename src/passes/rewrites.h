@@ -43,6 +43,9 @@ ir::GraphPtr merge_products(const ir::Graph& graph);
 /// Moves a Slice that keeps a few rows back through the nodes that treat rows one by one.
 ir::GraphPtr hoist_slices(const ir::Graph& graph);
 
+/// Computes MatMul and Conv on 8-bit integers in float32, exactly.
+ir::GraphPtr float_integer_products(const ir::Graph& graph);
+
 /// Returns the result of a pass, after dumping it if dumps are on.
 ir::GraphPtr after(std::string_view pass, ir::GraphPtr graph);
 

@@ -61,6 +61,23 @@ def test_integer_products_are_exact_beyond_float32(device):
     check_operator(device, "MatMulInteger", a, b, np.uint8(3), b_zero, using=expected)
 
 
+@pytest.mark.parametrize("weights_vary", [False, True])
+def test_integer_products_are_exact_at_the_largest_values(device, weights_vary):
+    a, b = np.full((2, 1031), 255, np.uint8), np.full((1031, 3), 127, np.int8)
+    a[1, ::2], b[::3, 1] = 254, -128
+    expected = a.astype(np.int32) @ (b.astype(np.int32) + 128)
+    operands = Dynamic(a), Dynamic(b) if weights_vary else b, Dynamic(np.uint8(0)), np.int8(-128)
+    check_operator(device, "MatMulInteger", *operands, using=lambda *_: expected)
+
+
+@pytest.mark.parametrize(("channels", "group"), [(96, 1), (1, 96)])
+@pytest.mark.parametrize("attributes", [{"pads": [1, 1, 1, 1]}, {"strides": [2, 1], "dilations": [1, 2]}])
+def test_deep_and_depthwise_integer_convolutions_are_exact(device, channels, group, attributes):
+    x = Dynamic(integers(200, 256, 1, 96, 9, 8, dtype=np.uint8), integers(0, 256, 2, 96, 4, 5, dtype=np.uint8))
+    weights = integers(200, 256, 96, channels, 3, 3, dtype=np.uint8)
+    check_operator(device, "ConvInteger", x, weights, np.uint8(3), np.uint8(1), group=group, **attributes)
+
+
 def test_integer_convolution(device):
     x = Dynamic(integers(0, 256, 1, 4, 5, 6, dtype=np.uint8), integers(0, 256, 2, 4, 3, 3, dtype=np.uint8))
     weights = integers(0, 256, 6, 2, 3, 2, dtype=np.uint8)
