@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import propfan
-from support import assert_close, check, oracle, parse_model, random_array
+from support import assert_close, check, make_model, node, oracle, parse_model, random_array
 
 
 def floats(*values):
@@ -222,6 +222,33 @@ def test_squeeze_without_axes_follows_the_sizes(device):
 def test_input_of_unknown_rank(device):
     model = parse_model("g (float[] x) => (float[] y) { y = MatMul(x, w) }", {"w": random_array(20, 30)})
     check_each(model, [{"x": random_array(*shape)} for shape in [(20,), (2, 3, 20)]], device)
+
+
+def test_all_that_follows_an_unknown_rank_is_deferred_as_one(device):
+    text = """g (float[] x, float[N] z, int64[1] axis) => (float[] y, float[N] free, float[] also) {
+        free = Neg(z)
+        product = MatMul(x, w)
+        [middle] also = Relu(product)
+        sum = ReduceSum <keepdims = 0> (also, axis)
+        total = ReduceSum <keepdims = 0> (free)
+        y = Add(sum, total)
+    }"""
+    model = parse_model(text, {"w": random_array(20, 30)})
+    runs = [{"x": random_array(*shape), "z": random_array(2), "axis": np.array([0])} for shape in [(20,), (2, 3, 20)]]
+    (layer,) = [layer for layer in check_each(model, runs, device).layers if layer.kind == "Deferred"]
+    assert "middle" in layer.sources
+
+
+def test_long_chain_of_unknown_ranks(device):
+    nodes = [node("Squeeze" if i % 2 else "Tanh", f"v{i}", f"v{i + 1}") for i in range(100)]
+    model = make_model(nodes, {"v0": (np.float32, ["N", "M"])}, {"v100": (np.float32, None)})
+    check(model, {"v0": random_array(1, 3)}, device)
+
+
+@pytest.mark.parametrize("body", ["t = Neg(x)  y = Mystery(t)", "t = Neg(x)  y = Neg(t)  unread = Mystery(t)"])
+def test_unsupported_operator_after_an_unknown_rank_fails_the_build(body):
+    with pytest.raises(propfan.Error, match="Mystery.*not supported"):
+        propfan.build(parse_model(f"g (float[] x) => (float[] y) {{ {body} }}"), device="none")
 
 
 def test_unsupported_operator_in_a_deferred_subgraph_fails_the_build():

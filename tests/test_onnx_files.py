@@ -54,6 +54,7 @@ def test_unsorted_nodes_with_a_dependency_through_a_capture(device):
         ("y = Add(x)", r"Add \(node '#0'\): it needs 2 inputs, but has 1"),
         ("y = Relu <alpha = 1.0> (x)", "no attribute 'alpha'"),
         ("y = LeakyRelu <alpha = 1> (x)", "'alpha' must be a float"),
+        ("y = ReduceSum <keepdims = 2> (x)", "'keepdims' must be 0 or 1"),
         ("y = Concat(x, x)", "'axis' is required"),
         ("n = Shape(x)  y = Add(x, n)", "'x' is float32 and 'n' is int64"),
         ("y = Not(x)", "'x'.* is float32, but must be one of: bool"),

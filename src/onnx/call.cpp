@@ -147,6 +147,13 @@ std::int64_t Call::integer(std::string_view name, std::optional<std::int64_t> fa
   return get(*this, name, "an integer", fallback);
 }
 
+bool Call::flag(std::string_view name, bool fallback) {
+  // Other engines disagree on what other numbers mean.
+  const std::int64_t number = integer(name, fallback ? 1 : 0);
+  if (number != 0 && number != 1) invalid("attribute '{}' must be 0 or 1, but is {}", name, number);
+  return number == 1;
+}
+
 double Call::real(std::string_view name, std::optional<double> fallback) {
   // Attributes are float32, and so are the defaults that the specification gives for them.
   if (fallback) fallback = static_cast<float>(*fallback);

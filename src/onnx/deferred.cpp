@@ -1,4 +1,4 @@
-// Packs one node into a model of its own, and lowers that when the missing facts are known.
+// Packs nodes into a model of their own, and lowers that when the missing facts are known.
 //
 // The fragment's inputs are the Deferred node's. If a lowering needs a static shape, the node has one more input after
 // them, with that shape as its value, and the attribute "shape_of" says whose it is. A lowering stops at the first
@@ -70,66 +70,112 @@ void check_subgraphs(const Call& call) {
   }
 }
 
+/// A Deferred node in the making.
+class Fragment {
+ public:
+  Fragment(Scope& scope, const std::vector<const NodeDef*>& nodes) : scope_(scope) {
+    model_.ir_version = scope.import().model.ir_version;
+    model_.opsets = scope.opsets();
+    for (const NodeDef* node : nodes) add(*node);
+  }
+
+  /// Has the fragment lowered anew for each value, or each shape, of the named input.
+  void specialise_on(const std::string& name, Defer::Need need) {
+    const std::vector<ValueDef>& declared = model_.graph.inputs;
+    const std::int64_t index = std::ranges::find(declared, name, &ValueDef::name) - declared.begin();
+    PROPFAN_ASSERT(index < std::ssize(declared));
+    if (need == Defer::Need::value) static_inputs_ = {index};
+    if (need != Defer::Need::shape) return;
+    static_inputs_ = {std::ssize(inputs_)};
+    attributes_.set_int("shape_of", index);
+    inputs_.push_back(ir::dims_tensor(scope_.graph(), inputs_[index].shape()));
+  }
+
+  Exprs finish(const std::vector<std::string>& outputs, std::vector<ir::Type> types) {
+    for (std::size_t i = 0; i < outputs.size(); ++i)
+      model_.graph.outputs.push_back({outputs[i], declare_type(types[i])});
+    attributes_.set_text("model", write_model(model_)).set_ints("static_inputs", static_inputs_);
+    attributes_.set_int("stream", scope_.import().next_stream());
+    attributes_.set_int("group_levels", std::max(scope_.group_levels() - 1, 0));
+    ir::Node& deferred = scope_.graph().add_typed(ir::Op::Deferred, inputs_, attributes_, std::move(types));
+    deferred.sources.clear();
+    for (const NodeDef& node : model_.graph.nodes) {
+      if (deferred.sources.empty() || deferred.sources.back() != node.name) deferred.sources.push_back(node.name);
+    }
+    return deferred.results();
+  }
+
+ private:
+  void add(NodeDef node) {
+    node.name = scope_.source_of(node);
+    for (std::string& name : node.inputs) {
+      if (!defined_.contains(name) && !scope_.find(name)) name.clear();
+    }
+    for (const std::string& name : node.reads()) {
+      if (defined_.insert(name).second) provide(name);
+    }
+    defined_.insert(node.outputs.begin(), node.outputs.end());
+    const auto is_graph = [](const AttributeDef& item) { return std::holds_alternative<GraphDefPtr>(item.value); };
+    const bool may_call =
+        scope_.import().find_function(node) != nullptr || std::ranges::any_of(node.attributes, is_graph);
+    if (may_call && model_.functions.empty()) model_.functions = scope_.import().model.functions;
+    model_.graph.nodes.push_back(std::move(node));
+  }
+
+  void provide(const std::string& name) {
+    const Expr value = scope_.find(name);
+    if (!value) unsupported("a subgraph reads '{}', which the function's caller left out", name);
+    if (const auto tensor = small_constant(value)) {
+      model_.graph.initializers.push_back({name, *tensor});
+    } else {
+      model_.graph.inputs.push_back({name, declare_type(value.type())});
+      inputs_.push_back(value);
+    }
+  }
+
+  Scope& scope_;
+  ModelDef model_;
+  std::unordered_set<std::string> defined_;
+  Exprs inputs_;
+  Ints static_inputs_;
+  ir::Attributes attributes_;
+};
+
 }  // namespace
 
 Exprs stand_in(ir::Graph& graph, std::vector<ir::Type> types) {
   return graph.add_typed(ir::Op::Deferred, {}, {}, std::move(types)).results();
 }
 
+Expr stand_in_for(Expr value, ir::Graph& graph) {
+  if (!value) return {};
+  if (value.is(ir::Op::Constant)) return ir::constant(graph, value->attributes.tensor("value"));
+  return stand_in(graph, {make_type(graph, declare_type(value.type()))})[0];
+}
+
 Exprs defer(const Call& call, const Defer& reason) {
   check_subgraphs(call);
-  Scope& scope = call.scope();
-  NodeDef node = call.node();
-  node.name = call.graph().current_sources.front();
-  for (std::size_t i = 0; i < node.inputs.size(); ++i) {
-    if (!call.has_input(i)) node.inputs[i].clear();
-  }
-
-  ModelDef fragment{.ir_version = scope.import().model.ir_version, .opsets = scope.opsets()};
-  fragment.opsets[node.domain] = call.opset();
-  Exprs inputs;
-  std::int64_t wanted = -1;
-  for (const std::string& name : node.reads()) {
-    const Expr value = scope.find(name);
-    if (!value) unsupported("its subgraph reads '{}', which the function's caller left out", name);
-    if (const auto tensor = small_constant(value)) {
-      fragment.graph.initializers.push_back({name, *tensor});
-      continue;
-    }
-    if (name == node.inputs[reason.input]) wanted = std::ssize(inputs);
-    fragment.graph.inputs.push_back({name, declare_type(value.type())});
-    inputs.push_back(value);
-  }
-  PROPFAN_ASSERT(wanted >= 0);
-
-  ir::Attributes attributes;
-  Ints static_inputs;
-  if (reason.need == Defer::Need::value) static_inputs = {wanted};
-  if (reason.need == Defer::Need::shape) {
-    static_inputs = {std::ssize(inputs)};
-    attributes.set_int("shape_of", wanted);
-    inputs.push_back(ir::dims_tensor(call.graph(), inputs[wanted].shape()));
-  }
-
+  const NodeDef& node = call.node();
+  Fragment fragment(call.scope(), {&node});
+  fragment.specialise_on(node.inputs[reason.input], reason.need);
   const std::vector<ir::Type> all_types = result_types(call);
+  std::vector<std::string> outputs;
   std::vector<ir::Type> types;
   for (std::size_t i = 0; i < node.outputs.size(); ++i) {
     if (!call.has_output(i)) continue;
-    fragment.graph.outputs.push_back({node.outputs[i]});
+    outputs.push_back(node.outputs[i]);
     types.push_back(all_types[i]);
   }
-  const auto is_graph = [](const AttributeDef& item) { return std::holds_alternative<GraphDefPtr>(item.value); };
-  if (std::ranges::any_of(node.attributes, is_graph)) fragment.functions = scope.import().model.functions;
-  fragment.graph.nodes.push_back(std::move(node));
-
-  attributes.set_text("model", write_model(fragment)).set_ints("static_inputs", static_inputs);
-  attributes.set_int("stream", scope.import().next_stream());
-  const ir::Node& deferred = call.graph().add_typed(ir::Op::Deferred, inputs, attributes, types);
-  Exprs results;
-  for (int next = 0; results.size() < call.output_count();) {
-    results.push_back(call.has_output(results.size()) ? deferred.result(next++) : Expr{});
+  Exprs results = fragment.finish(outputs, std::move(types));
+  for (std::int64_t i = 0; i < std::ssize(node.outputs); ++i) {
+    if (!call.has_output(i)) results.insert(results.begin() + i, Expr{});
   }
   return results;
+}
+
+Exprs defer_together(Scope& scope, const std::vector<const NodeDef*>& nodes, const std::vector<std::string>& outputs,
+                     std::vector<ir::Type> types) {
+  return Fragment(scope, nodes).finish(outputs, std::move(types));
 }
 
 ir::GraphPtr lower_deferred(const ir::Node& node, std::span<const Value> inputs) {
@@ -144,7 +190,9 @@ ir::GraphPtr lower_deferred(const ir::Node& node, std::span<const Value> inputs)
   auto graph = std::make_shared<ir::Graph>();
   Import import(fragment);
   import.stream = node.attributes.integer("stream");
-  Scope scope(import, *graph, fragment.opsets);
+  const std::int64_t levels = node.attributes.has("group_levels") ? node.attributes.integer("group_levels") : 0;
+  Scope scope(import, *graph, fragment.opsets,
+              static_cast<int>(std::min<std::int64_t>(levels, Scope::kMostGroupLevels)));
   const Ints& static_inputs = node.attributes.ints("static_inputs");
   for (std::int64_t i = 0; i < std::ssize(declared); ++i) {
     const std::string& name = declared[i].name;
@@ -153,9 +201,13 @@ ir::GraphPtr lower_deferred(const ir::Node& node, std::span<const Value> inputs)
     }
     TypeDef type = refine(declared[i].type, inputs[i]);
     if (i == shape_of) type.shape = to_integers(inputs.back().tensor());
-    const Expr input = graph->add_input(name, make_type(*graph, type));
-    const bool is_baked = std::ranges::count(static_inputs, i) > 0;
-    scope.bind(name, is_baked ? ir::constant(*graph, Tensor::copy_of(inputs[i].tensor())) : input);
+    Expr value = graph->add_input(name, make_type(*graph, type));
+    if (const Expr outer = node.input(i); outer.is(ir::Op::Constant)) {
+      value = stand_in_for(outer, *graph);
+    } else if (std::ranges::count(static_inputs, i) > 0) {
+      value = ir::constant(*graph, Tensor::copy_of(inputs[i].tensor()));
+    }
+    scope.bind(name, value);
   }
   if (shape_of >= 0) graph->add_input("shape", {DataType::int64, {inputs.back().tensor().size()}});
 

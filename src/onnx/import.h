@@ -15,8 +15,8 @@ namespace propfan::onnx {
 ir::GraphPtr import_model(const SharedBytes& bytes, const std::string& external_data_dir, const std::string& label);
 
 /// The graph of a Deferred node, with one input for each of the node's and one output for each of its results. Static
-/// inputs are on the host and are baked in; the others give only their kind, element type and rank. The graph may
-/// hold another Deferred node, with more static inputs.
+/// inputs are on the host; they and constants are baked in, and the others give only their kind, element type and rank.
+/// The graph may hold another Deferred node, with more static inputs.
 ir::GraphPtr lower_deferred(const ir::Node& node, std::span<const Value> inputs);
 
 }  // namespace propfan::onnx

@@ -97,7 +97,7 @@ class Call {
   // Attributes. One without a fallback is required. One that the lowering never reads makes the node unsupported.
   [[nodiscard]] bool has(std::string_view name) const;
   std::int64_t integer(std::string_view name, std::optional<std::int64_t> fallback = std::nullopt);
-  bool flag(std::string_view name, bool fallback = false) { return integer(name, fallback ? 1 : 0) != 0; }
+  bool flag(std::string_view name, bool fallback = false);
   double real(std::string_view name, std::optional<double> fallback = std::nullopt);
   std::string text(std::string_view name, std::optional<std::string_view> fallback = std::nullopt);
   /// A text that must be among `choices`; the first is the default.

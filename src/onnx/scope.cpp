@@ -84,8 +84,22 @@ std::int64_t Import::next_stream() {
   return static_cast<std::int64_t>(scalar::mix(static_cast<std::uint64_t>(++stream)) >> 2U);
 }
 
-Scope::Scope(Import& import, ir::Graph& graph, Opsets opsets)
-    : import_(import), graph_(graph), opsets_(std::move(opsets)) {}
+Scope::Scope(Import& import, ir::Graph& graph, Opsets opsets, int group_levels)
+    : import_(import),
+      graph_(graph),
+      opsets_(std::move(opsets)),
+      group_levels_(import.failures == nullptr ? group_levels : 0) {}
+
+Scope Scope::nested(ir::Graph& graph) const {
+  Scope inner(import_, graph, opsets_, group_levels_);
+  inner.prefix_ = prefix_;
+  inner.standing_for_ = standing_for_;
+  return inner;
+}
+
+std::string Scope::source_of(const NodeDef& node) const {
+  return standing_for_.empty() ? prefix_ + node.label() : standing_for_;
+}
 
 void Scope::bind(const std::string& name, Expr value) { values_[name] = value; }
 
@@ -123,7 +137,30 @@ Exprs Scope::lower(const GraphDef& definition) {
     bind(initializer.name, value);
     name_value(value, initializer.name);
   }
-  for (const NodeDef& node : definition.nodes) lower_node(node);
+
+  std::vector<const NodeDef*> group;
+  std::unordered_set<std::string> held;  // the outputs of the group's nodes
+  const auto hold = [&](const NodeDef& node) {
+    group.push_back(&node);
+    held.insert(node.outputs.begin(), node.outputs.end());
+  };
+  for (const NodeDef& node : definition.nodes) {
+    if (!held.empty() && std::ranges::any_of(node.reads(), [&](const auto& name) { return held.contains(name); })) {
+      hold(node);
+      continue;
+    }
+    try {
+      lower_node(node);
+    } catch (const Defer&) {
+      hold(node);
+    }
+  }
+  std::vector<std::string> held_outputs;
+  for (const ValueDef& output : definition.outputs) {
+    if (!output.name.empty() && held.erase(output.name) > 0) held_outputs.push_back(output.name);
+  }
+  if (!group.empty()) defer_group(group, held_outputs);
+
   Exprs outputs;
   for (const ValueDef& output : definition.outputs) {
     // libonnx's bodies list every output of the operator, and compute those that the node has.
@@ -137,9 +174,7 @@ Exprs Scope::lower_subgraph(const GraphDef& definition, ir::Graph& graph, const 
   if (definition.inputs.size() != inputs.size()) {
     invalid("its graph '{}' must have {} inputs, but has {}", definition.name, inputs.size(), definition.inputs.size());
   }
-  Scope inner(import_, graph, opsets_);
-  inner.prefix_ = prefix_;
-  inner.standing_for_ = standing_for_;
+  Scope inner = nested(graph);
   for (std::size_t i = 0; i < captures.size(); ++i) inner.bind(capture_names[i], captures[i]);
   for (std::size_t i = 0; i < inputs.size(); ++i) inner.bind(definition.inputs[i].name, inputs[i]);
   Exprs outputs = inner.lower(definition);
@@ -147,11 +182,34 @@ Exprs Scope::lower_subgraph(const GraphDef& definition, ir::Graph& graph, const 
   return outputs;
 }
 
+void Scope::defer_group(const std::vector<const NodeDef*>& nodes, const std::vector<std::string>& outputs) {
+  // A rehearsal, node by node in a graph that is thrown away, finds their faults now and the types of their results.
+  ir::Graph scratch;
+  Scope rehearsal = nested(scratch);
+  rehearsal.group_levels_ = 0;
+  rehearsal.output_types_ = output_types_;
+  for (const NodeDef* node : nodes) {
+    for (const std::string& name : node->reads()) {
+      const auto outer = values_.find(name);
+      if (outer == values_.end() || rehearsal.values_.contains(name)) continue;
+      rehearsal.bind(name, stand_in_for(outer->second, scratch));
+    }
+    rehearsal.lower_node(*node);
+  }
+  std::vector<ir::Type> types;
+  for (const Expr value : rehearsal.find(outputs)) types.push_back(make_type(graph_, declare_type(value.type())));
+  const Exprs results = defer_together(*this, nodes, outputs, std::move(types));
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    bind(outputs[i], results[i]);
+    name_value(results[i], outputs[i]);
+  }
+}
+
 void Scope::lower_node(const NodeDef& node) {
   if (import_.nodes_left == 0) refuse_expansion();
   --import_.nodes_left;
   const bool of_the_model = standing_for_.empty();
-  const Frame frame(import_, graph_, node, of_the_model ? prefix_ + node.label() : standing_for_);
+  const Frame frame(import_, graph_, node, source_of(node));
   if (import_.failures != nullptr && of_the_model) return lower_node_or_note(node);
   try {
     bind_results(node, dispatch(node));
@@ -182,8 +240,8 @@ void Scope::bind_results(const NodeDef& node, const Exprs& results) {
     const std::string& name = node.outputs[i];
     if (name.empty()) continue;
     if (i >= results.size() || !results[i]) invalid("it has no value for output {} ('{}')", i, name);
-    if (results[i].rank() > kMostAxes)
-      unsupported("'{}' has {} axes; the limit is {}", name, results[i].rank(), kMostAxes);
+    const int rank = results[i].rank();
+    if (rank > kMostAxes) unsupported("'{}' has {} axes; the limit is {}", name, rank, kMostAxes);
     bind(name, results[i]);
     name_value(results[i], name);
   }
@@ -207,6 +265,7 @@ Exprs Scope::dispatch(const NodeDef& node) {
     const auto custom = find_custom(node.domain, node.op_type);
     return custom ? lower_custom(call, *custom) : lower_built_in(call);
   } catch (const Defer& reason) {
+    if (reason.need == Defer::Need::type && group_levels_ > 0) throw;
     return defer(call, reason);
   }
 }
@@ -237,7 +296,7 @@ Exprs Scope::call_function(const FunctionDef& function, const NodeDef& node, con
   if (!standard && import_.expanded_size(function) > kMostExpandedNodes) refuse_expansion();
   Opsets opsets = function.opsets;
   opsets.insert(opsets_.begin(), opsets_.end());
-  Scope inner(import_, graph_, std::move(opsets));
+  Scope inner(import_, graph_, std::move(opsets), group_levels_);
   inner.prefix_ = prefix_ + node.label() + "/";
   inner.standing_for_ = standard ? graph_.current_sources.front() : standing_for_;
   for (std::size_t i = 0; i < function.body.inputs.size(); ++i) {

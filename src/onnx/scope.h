@@ -43,11 +43,18 @@ struct Import {
 
 class Scope {
  public:
-  Scope(Import& import, ir::Graph& graph, Opsets opsets);
+  /// A node that lacks a type or rank is deferred together with all that depends on it, so that they are optimised as
+  /// one graph. Such groups nest when they run, at most `group_levels` deep; below that each node is deferred alone.
+  Scope(Import& import, ir::Graph& graph, Opsets opsets, int group_levels = kMostGroupLevels);
+  static constexpr int kMostGroupLevels = 32;
 
   [[nodiscard]] Import& import() const { return import_; }
   [[nodiscard]] ir::Graph& graph() const { return graph_; }
   [[nodiscard]] const Opsets& opsets() const { return opsets_; }
+
+  [[nodiscard]] int group_levels() const { return group_levels_; }
+  /// The name by which messages and layers know a node of this scope.
+  [[nodiscard]] std::string source_of(const NodeDef& node) const;
 
   /// A null value is a function's input that the caller left out.
   void bind(const std::string& name, Expr value);
@@ -65,6 +72,9 @@ class Scope {
   [[nodiscard]] const TypeDef* declared_type(const std::string& name, bool hints) const;
 
  private:
+  /// One for a subgraph, with the same names for its nodes.
+  [[nodiscard]] Scope nested(ir::Graph& graph) const;
+  void defer_group(const std::vector<const NodeDef*>& nodes, const std::vector<std::string>& outputs);
   void lower_node(const NodeDef& node);
   void lower_node_or_note(const NodeDef& node);
   void bind_results(const NodeDef& node, const Exprs& results);
@@ -77,6 +87,7 @@ class Scope {
   Import& import_;
   ir::Graph& graph_;
   Opsets opsets_;
+  int group_levels_;
   std::unordered_map<std::string, Expr> values_;
   std::unordered_map<std::string, const TypeDef*> output_types_;
   std::unordered_map<std::string, const TypeDef*> hinted_types_;

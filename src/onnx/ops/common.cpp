@@ -64,8 +64,6 @@ Expr widen(Expr x) { return is_float(x.element()) && bit_width(x.element()) < 32
 
 Expr clamp(Expr x, double low, double high) { return map(Scalar::min, map(Scalar::max, x, low), high); }
 
-Expr broadcast_one_way(Expr x, const Dims& shape) { return broadcast_to(x, shape); }
-
 Expr channels_last(Expr x) {
   if (x.rank() < 3) invalid("expected batch, channel and spatial axes, but the shape is {}", to_string(x.shape()));
   return move_axis(x, 1, -1);

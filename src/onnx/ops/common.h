@@ -18,8 +18,6 @@ Expr along_axis(Expr vector, int axis, int rank);
 /// Floats narrower than float32 as float32; other types as they are.
 Expr widen(Expr x);
 Expr clamp(Expr x, double low, double high);
-/// Broadcasts `x` to exactly `shape`: ONNX's unidirectional broadcasting.
-Expr broadcast_one_way(Expr x, const Dims& shape);
 
 /// [N, C, spatial…] to [N, spatial…, C], and back. Invalid below rank 3.
 Expr channels_last(Expr x);

@@ -76,7 +76,7 @@ Expr decode_boxes(Call& call, Expr order) {
   Expr boxes = call.input(0);
   if (boxes.rank() == 4 && boxes.dim(2) == 1) boxes = squeeze(boxes, 2);
   if (boxes.rank() == 4) {
-    boxes = broadcast_one_way(boxes, {batch, anchors, classes, 4});
+    boxes = broadcast_to(boxes, {batch, anchors, classes, 4});
     boxes = widen(gather_per_image(reshape(boxes, {batch, anchors * classes, 4}), order));
   } else {
     boxes = widen(gather_per_image(with_shape(call, boxes, {batch, anchors, 4}, "boxes"), anchor));
@@ -84,7 +84,7 @@ Expr decode_boxes(Call& call, Expr order) {
   const bool centres = call.flag("box_coding");
   if (!centres) boxes = low_corner_first(boxes);
   if (call.has_input(2)) {
-    const Expr priors = widen(gather_per_image(broadcast_one_way(call.input(2, 3), {batch, anchors, 4}), anchor));
+    const Expr priors = widen(gather_per_image(broadcast_to(call.input(2, 3), {batch, anchors, 4}), anchor));
     const Expr size = second_pair(priors);
     boxes = centres
                 ? ir::concat(

@@ -58,8 +58,8 @@ Expr rotate(const Call& call, Expr x, Expr cosines, Expr sines, bool interleaved
   const Dim pairs = cosines.dim(-1);
   call.require(less_equal(2 * pairs, x.dim(3)), "cannot turn {} features of a head that has {}", {2 * pairs, x.dim(3)});
   const Dims shape{x.dim(0), x.dim(1), 1, pairs};
-  cosines = widen(broadcast_one_way(unsqueeze(cosines, -2), shape));
-  sines = widen(broadcast_one_way(unsqueeze(sines, -2), shape));
+  cosines = widen(broadcast_to(unsqueeze(cosines, -2), shape));
+  sines = widen(broadcast_to(unsqueeze(sines, -2), shape));
   const Expr first = widen(slice_axis(x, 3, 0, pairs, interleaved ? 2 : 1));
   const Expr second = widen(slice_axis(x, 3, interleaved ? Dim(1) : pairs, pairs, interleaved ? 2 : 1));
   const Exprs halves{cast(cosines * first - sines * second, x.element()),
@@ -83,7 +83,7 @@ Exprs attention_scores(const Call& call, AttentionOperands operands) {
   const Expr scaled = matmul(widen(swap_heads(operands.q)) * operands.scale, widen(keys));
   const Expr capped = operands.softcap > 0 ? map(Scalar::tanh, scaled / operands.softcap) * operands.softcap : scaled;
   const Expr mask = with_causal_mask(operands);
-  const Expr masked = mask ? capped + broadcast_one_way(cast(mask, capped.element()), capped.shape()) : capped;
+  const Expr masked = mask ? capped + broadcast_to(cast(mask, capped.element()), capped.shape()) : capped;
   return {scaled, capped, masked, softmax(masked, -1)};
 }
 

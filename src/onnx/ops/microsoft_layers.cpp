@@ -4,7 +4,7 @@
 namespace propfan::onnx {
 namespace {
 
-Expr plus_optional(Expr x, Expr term) { return term ? x + broadcast_one_way(term, x.shape()) : x; }
+Expr plus_optional(Expr x, Expr term) { return term ? x + broadcast_to(term, x.shape()) : x; }
 
 Exprs skip_norm(Call& call, bool centre) {
   if (call.has_output(1) || call.has_output(2)) unsupported("the outputs that hold statistics for training");
@@ -19,7 +19,7 @@ Exprs simplified_norm(Call& call) {
   const double epsilon = call.real("epsilon", 1e-5F);
   call.ignore("stash_type");
   const Dims inner = dims_between(x, axis, x.rank());
-  const Expr scale = reshape(broadcast_one_way(call.input(1), inner), {product(inner)});
+  const Expr scale = reshape(broadcast_to(call.input(1), inner), {product(inner)});
   const Expr rows = reshape(x, joined(dims_between(x, 0, axis), {product(inner)}));
   const Expr result = cast(reshape(norm(rows, scale, {}, epsilon, false), x.shape()), scale.element());
   if (!call.has_output(1)) return {result};

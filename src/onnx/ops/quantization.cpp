@@ -14,7 +14,7 @@ Expr spread(Call& call, std::size_t input, Expr x, std::string_view name) {
   const bool lacks_default_axis = !call.has("axis") && x.rank() < 2;
   if (product(parameter.shape()) == 1 || lacks_default_axis) return call.scalar_input(input);
   const int axis = call.axis("axis", 1, x.rank());
-  if (block == 0) return along_axis(broadcast_one_way(call.input(input, 1), {x.dim(axis)}), axis, x.rank());
+  if (block == 0) return along_axis(broadcast_to(call.input(input, 1), {x.dim(axis)}), axis, x.rank());
 
   Dims shape = x.shape();
   shape[axis] = ceil_div(x.dim(axis), block);
