@@ -10,8 +10,8 @@
 
 namespace propfan::passes {
 
-/// The graph that an engine file stores: folded, simplified, with composites recognised and precision assigned, in
-/// subgraphs too. It is right for every shape.
+/// The graph that an engine file stores: folded, simplified, with norms and activations recognised, Q, K and V merged
+/// and precision assigned, in subgraphs too. It is right for every shape.
 ir::GraphPtr make_portable(const ir::Graph& graph, Precision precision,
                            const std::map<std::string, DataType>& io_types);
 
@@ -25,7 +25,7 @@ struct Specialised {
 /// others: sizes with one name are equal, a dynamic size is not a broadcast 1, a slice is not clamped.
 Specialised specialise(const ir::Graph& graph, SymbolValues typical);
 
-/// What every fast device wants: attention recognised, Q, K and V merged, transposes sunk and constants folded.
+/// What every fast device wants: attention recognised, transposes sunk, unread rows dropped and constants folded.
 ir::GraphPtr optimise(const ir::Graph& graph);
 
 // A back end's `lower` calls these, in this order.

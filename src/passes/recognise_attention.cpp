@@ -149,14 +149,14 @@ class Builder {
   }
 
   /// The new value of `old` without the scales that it has before or between Reshapes and Transposes.
-  Expr unscaled(Expr old) {
-    if (!only_reader(rewriter_.uses(), old)) return rewriter_[old];
+  Expr unscaled(Expr old, int depth = 6) {
+    if (depth == 0 || !only_reader(rewriter_.uses(), old)) return rewriter_[old];
     if (const auto scaled = scaling(old)) {
       scale *= scaled->first;
-      return unscaled(old->input(scaled->second));
+      return unscaled(old->input(scaled->second), depth - 1);
     }
     if (!old.is(Op::Reshape) && !old.is(Op::Transpose)) return rewriter_[old];
-    return simplified(rebuild(*old.node, {unscaled(old->input(0))}));
+    return simplified(rebuild(*old.node, {unscaled(old->input(0), depth - 1)}));
   }
 
   Expr mask;

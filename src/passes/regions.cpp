@@ -49,6 +49,9 @@ bool is_tiny(const Node& node) {
   return count.is_constant() && count.constant() <= tiny_elements;
 }
 
+/// Storing it would take more memory than anything that it reads.
+bool is_formula(const Node& node) { return node.op == Op::Broadcast || node.op == Op::Iota || node.op == Op::Dims; }
+
 /// One instruction on one operand that varies: repeating it costs no more loads than reading its result would.
 bool is_trivial_map(const Node& node) {
   constexpr std::array simple = {Scalar::neg, Scalar::abs, Scalar::relu, Scalar::relu6, Scalar::floor,
@@ -165,9 +168,8 @@ class Placer {
     accesses.erase(std::ranges::unique(accesses).begin(), accesses.end());
 
     const bool can_inline = !accesses.empty() && suits(node, accesses);
-    const bool is_formula = node.op == Op::Broadcast || node.op == Op::Iota || node.op == Op::Dims;
     const bool stored = state.wanted_in_memory || !can_inline;
-    if (can_inline && (!stored || (is_formula && !spreads_rows(node)))) {
+    if (can_inline && (!stored || (is_formula(node) && !spreads_rows(node)))) {
       placements_[node.id].inlined = true;
       for (const Access& access : accesses) add(node, access);
     }
@@ -196,7 +198,7 @@ class Placer {
       if (const Node* reduce = states_[node.id].row_reduce; reduce && node.op == Op::Map) {
         if (access.path != 0 || (region.reduce && !same_rows(*region.reduce, *reduce))) return false;
       }
-      if (cost == Cost::free) return true;
+      if (cost == Cost::free) return region.nodes < 2 * most_region_nodes || is_formula(node);
       if (access.repeats && cost == Cost::costly) return false;
       return region.nodes < most_region_nodes && region.inputs.size() + node.inputs.size() <= most_region_inputs + 1;
     });

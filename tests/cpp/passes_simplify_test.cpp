@@ -85,5 +85,38 @@ TEST_F(Passes, DoesNotFoldAScaleOfRowsOrOfAnOutput) {
   EXPECT_EQ(steps(fold_scales(returning(shown, shown * weights({4}), by_row))), "MatMul MatMul mul mul");
 }
 
+TEST_F(Passes, TransposesCancelAcrossUpsampling) {
+  const Expr spaced = reshape(convolve(input({n, 3, s, 5}), 4), {n, 4, s, 1, 5, 1});
+  const Expr doubled = reshape(broadcast_to(spaced, {n, 4, s, 2, 5, 2}), {n, 4, s * 2, 10});
+  EXPECT_EQ(steps(make_portable(returning(convolve(doubled, 4)), Precision::model, {})),
+            "Transpose Conv Conv Transpose");
+}
+
+TEST_F(Passes, OnlyZerosArePaddingOfAConvolution) {
+  const auto padded = [&](double fill) {
+    const Expr x = pad(input({n, 5, 2}), {0, 0, 0}, {0, 1, 0}, ir::scalar(graph, DataType::float32, fill));
+    return conv(x, weights({2, 3, 2}), {{2}, {1}, {1}, {1}}, 1);
+  };
+  const Expr zeros = padded(0);
+  const GraphPtr result = fold_padding(returning(zeros, padded(1)));
+  EXPECT_EQ(steps(result), "Conv Pad Conv");
+  EXPECT_THAT(first_of(*result, Op::Conv)->attributes.dims("after"), ElementsAre(2));
+}
+
+TEST_F(Passes, ComputesOnlyTheRowThatIsRead) {
+  const Expr x = input({n, s, 8});
+  const Expr y = norm(x + matmul(x, weights({8, 8})), {}, {}, 1e-5);
+  const GraphPtr result = hoist_slices(returning(slice_axis(y, 1, s - 1, 1)));
+  EXPECT_EQ(steps(result), "Slice MatMul add Norm");
+  EXPECT_THAT(first_of(*result, Op::MatMul).shape(), ElementsAre(n, 1, 8));
+}
+
+TEST_F(Passes, ComputesAllRowsThatOneDependsOn) {
+  const Expr q = input({n, s, 2, 8});
+  const Expr first = slice_axis(attention(q, q, q, {}, 1, true, false), 1, 0, 1);
+  const Graph& before = returning(first, slice_axis(softmax(q, 1), 1, 0, 1));
+  EXPECT_EQ(steps(hoist_slices(before)), steps(before));
+}
+
 }  // namespace
 }  // namespace propfan::passes

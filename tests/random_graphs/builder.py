@@ -60,6 +60,7 @@ class Builder:
         self.numbers = np.random.default_rng(seed)
         self.nodes, self.inputs, self.constants = [], {}, {}
         self.values = []  # what later steps may read
+        self.aliases = {}  # dims that bear the name of another, which is no promise that they are equal
         self.count = 0
         batch = (self.pick(1, 1, 2, 4), self.pick(2, 3), self.pick(1, 1, 5, 0))
         length = (self.pick(4, 6, 8), self.pick(3, 7, 11), self.pick(1, 2, 9))
@@ -82,6 +83,9 @@ class Builder:
         self.count += 1
         return f"v{self.count}"
 
+    def _dim_name(self, dim):
+        return "d" + "_".join(map(str, np.ravel(self.aliases.get(dim, dim)))) if self.named else None
+
     def _draw(self, shape, dtype):
         if dtype == np.bool_:
             return np.asarray(self.numbers.random(shape) < 0.7)
@@ -90,9 +94,7 @@ class Builder:
     def input(self, dims, dtype=np.float32):
         shapes = [[size if isinstance(size, int) else size[i] for size in dims] for i in range(3)]
         value = Value(self._name(), [self._draw(shape, dtype) for shape in shapes], exact=True)
-        names = [
-            size if isinstance(size, int) else "d" + "_".join(map(str, size)) if self.named else None for size in dims
-        ]
+        names = [dim if isinstance(dim, int) else self._dim_name(dim) for dim in dims]
         self.inputs[value.name] = (value, names)
         return value
 
@@ -180,6 +182,13 @@ class Builder:
         self.need(found)
         return found[-1] if self.chance(0.6) else self.pick(*found)
 
+    def sometimes_one(self, dim):
+        sizes = [dim] * 3 if isinstance(dim, int) else list(dim)
+        sizes[self.pick(0, 1, 1, 2)] = 1
+        if self.chance(0.5):
+            self.aliases[tuple(sizes)] = dim
+        return tuple(sizes)
+
     def partner(self, x):
         """A value that broadcasts to the shape of `x`."""
 
@@ -191,6 +200,8 @@ class Builder:
         if self.chance(0.5):
             return self.take(fits, x.dtype)
         dims = [1 if self.chance(0.3) else dim for dim in x.dims[self.random.randint(0, x.rank) :]]
+        if self.chance(0.1):  # a size that is a broadcast 1 in some runs only
+            dims = [dim if self.chance(0.5) else self.sometimes_one(dim) for dim in dims]
         if self.chance(0.5):
             return self.input(dims, x.dtype)
         return self.constant(self._draw([dim if isinstance(dim, int) else 1 for dim in dims], x.dtype))

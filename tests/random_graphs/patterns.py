@@ -128,13 +128,13 @@ def convolution(b):
 def visibility(b, batch, queries, keys):
     """Which keys each query sees: a triangle, perhaps on the wrong diagonal or side, padding, or both."""
     padding = b.reshape(b.input([batch, keys], np.bool_), [batch, 1, 1, keys])
-    if b.chance(0.35):
+    if b.chance(0.2):
         return padding
-    shift = b.pick(0, 0, 0, 0, 1, -1)
+    shift = b.pick(*[0] * 8, 1, -1)
     way = b.pick("compare", "trilu", "table")
     if way == "compare":
         rows = b("Unsqueeze", b("Add", b.count_to(queries), b.ints(shift)), b.ints([1]))
-        seen = b(b.pick("LessOrEqual", "LessOrEqual", "Less", "GreaterOrEqual"), b.count_to(keys), rows)
+        seen = b(b.pick(*["LessOrEqual"] * 5, "Less", "GreaterOrEqual"), b.count_to(keys), rows)
     elif way == "trilu":
         ones = b("Expand", 1, b.shape([queries, keys]))
         seen = b("Cast", b("Trilu", ones, b.ints(shift), upper=b.pick(0, 0, 0, 1)), to=TensorProto.BOOL)
@@ -175,7 +175,10 @@ def attention(b):
     fills = []
     for _ in range(b.pick(0, 1, 1, 1, 2)):
         b.maybe_offer(scores)
-        way, fill = b.pick("add", "add", "replace", "bias", "scale"), b.pick(-math.inf, -math.inf, LOWEST, -1e30, -5)
+        way, fill = (
+            b.pick("add", "add", "add", "replace", "replace", "bias", "scale"),
+            b.pick(-math.inf, -math.inf, LOWEST, -1e30, -5),
+        )
         if way == "bias":
             scores = b.either_order(b.pick("Add", "Add", "Sub"), scores, b.partner(scores))
         elif way == "scale":

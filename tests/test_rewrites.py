@@ -1,0 +1,128 @@
+"""What the rewrites fuse in exported models, and the traps that fusion and half precision set."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+
+import propfan
+from support import ROOT, assert_close, check, oracle, parse_model, random_array, relative_error
+
+FAST = pytest.mark.parametrize("device", ["cpu", "cuda"])
+EXPORTS = pytest.mark.parametrize(
+    ("exporter", "precision", "batch"), list(itertools.product(["dynamo", "torchscript"], ["fp32", "fp16"], [1, 8]))
+)
+
+
+def details(engine, *kinds):
+    return [layer.detail.split(" -> ")[0] for layer in engine.layers if layer.kind in kinds]
+
+
+def epilogues(engine, kind):
+    return [detail.partition(" + ")[2] for detail in details(engine, kind)]
+
+
+def exported(name, exporter, device, precision, batch):
+    path = ROOT / f"tests/data/{name}.{exporter}.onnx"
+    return propfan.build(path, device=device, precision=precision, dims={"batch": batch}, tuning="never")
+
+
+@FAST
+@EXPORTS
+def test_a_bert_layer_is_seven_steps(device, exporter, precision, batch):
+    engine = exported("tiny_bert", exporter, device, precision, batch)
+    assert epilogues(engine, "MatMul") == ["bias", "bias + residual", "bias + gelu", "bias + residual"]
+    assert details(engine, "Attention") == ["Attention + mask"]
+    kinds = [layer.kind for layer in engine.layers]
+    steps = ["Norm" if kind == "Fused" else kind for kind in kinds[kinds.index("Attention") :]]
+    assert steps[:6] == ["Attention", "MatMul", "Norm", "MatMul", "MatMul", "Norm"]
+
+
+@FAST
+@EXPORTS
+def test_a_resnet_has_nothing_between_its_convolutions(device, exporter, precision, batch):
+    engine = exported("tiny_resnet", exporter, device, precision, batch)
+    assert set(epilogues(engine, "Conv")) == {"bias", "bias + relu", "bias + residual + relu"}
+    kinds = [layer.kind for layer in engine.layers]
+    places = [place for place, kind in enumerate(kinds) if kind == "Conv"]
+    assert set(kinds[places[1] : places[-1]]) == {"Conv"}
+
+
+def test_intermediates_that_are_outputs_survive(device):
+    model = parse_model(
+        """g (float[N, 8] x) => (float[N, 8] product, float[N, 8] sum, float[N, 8] gate, float[N, 8] y) {
+            product = MatMul(x, w)  sum = Add(product, b)  scaled = Mul(sum, k)
+            gate = Sigmoid(scaled)  y = Mul(sum, gate)
+        }""",
+        {"w": random_array(8, 8), "b": random_array(8), "k": np.float32(1.702)},
+    )
+    check(model, {"x": random_array(3, 8)}, device)
+
+
+@pytest.mark.parametrize("squared", ["centred", "product"], ids=["a LayerNorm", "not quite one"])
+def test_squares_beyond_half_do_not_overflow(device, squared):
+    model = parse_model(
+        f"""g (float[N, 16] x) => (float[N, 16] y) {{
+            product = MatMul(x, w)  mean = ReduceMean(product, last)  centred = Sub(product, mean)
+            square = Pow({squared}, two)  variance = ReduceMean(square, last)  padded = Add(variance, epsilon)
+            deviation = Sqrt(padded)  normal = Div(centred, deviation)  y = MatMul(normal, w)
+        }}""",
+        {"w": random_array(16, 16), "last": np.array([-1]), "two": np.float32(2), "epsilon": np.float32(1e-12)},
+    )
+    inputs = {"x": random_array(4, 16) * 500}
+    result = propfan.build(model, device=device, precision="fp16").run(inputs)
+    assert relative_error(result["y"], oracle(model, inputs)["y"]) < 5e-3
+
+
+def test_an_epsilon_below_half_is_not_lost(device):
+    model = parse_model(
+        "g (float[N, 8] x) => (float[N, 8] y) { p = MatMul(x, w)  r = Relu(p)  s = Add(r, epsilon)  y = Log(s) }",
+        {"w": np.eye(8, dtype=np.float32), "epsilon": np.float32(1e-12)},
+    )
+    check(model, {"x": np.float32([[-1, 0, 1, 2] * 2])}, device, precision="fp16")
+
+
+def masked_attention(seen, fill, replace):
+    masked = "Where(seen, scores, fill)" if replace else "Add(scores, mask)"
+    return parse_model(
+        f"""g (float[B, 2, S, 32] x, bool[B, 1, 1, S] kept) => (float[B, 2, S, 32] y) {{
+            shape = Shape(x)  length = Gather(shape, two)  keys = Range(zero, length, one)
+            queries = Unsqueeze(keys, last)  earlier = LessOrEqual(keys, queries)  seen = {seen}
+            mask = Where(seen, nothing, fill)
+            turned = Transpose <perm = [0, 1, 3, 2]> (x)  product = MatMul(x, turned)  scores = Div(product, root)
+            masked = {masked}  raw = Softmax(masked)  empty = IsNaN(raw)  weights = Where(empty, nothing, raw)
+            y = MatMul(weights, x)
+        }}""",
+        {name: np.int64(number) for number, name in enumerate(["zero", "one", "two"])}
+        | {"last": np.array([-1]), "nothing": np.float32(0), "fill": np.float32(fill), "root": np.float32(32)},
+    )
+
+
+@pytest.mark.parametrize("precision", ["model", "fp16"])
+@pytest.mark.parametrize("replace", [False, True])
+@pytest.mark.parametrize(
+    ("seen", "fill", "fused"),
+    [
+        ("Identity(kept)", np.finfo(np.float32).min, "Attention + mask"),
+        ("Identity(kept)", -math.inf, "Attention + mask"),
+        ("Identity(earlier)", -1e9, "Attention + causal"),
+        ("And(earlier, kept)", -math.inf, "Attention + mask + causal"),
+        ("And(earlier, kept)", np.finfo(np.float32).min, "Attention + mask"),
+    ],
+)
+def test_masks_that_hide_whole_rows(device, seen, fill, fused, replace, precision):
+    """The first sequence is padded on the left, and the second is all padding."""
+    model = masked_attention(seen, fill, replace)
+    inputs = {"x": random_array(3, 2, 5, 32), "kept": np.arange(5) >= np.reshape([2, 5, 0], (3, 1, 1, 1))}
+    engine = check(model, inputs, device, atol=1e-2 if precision == "fp16" else 1e-5, precision=precision)
+    if device != "reference" and (device, precision) != ("cuda", "model"):
+        assert details(engine, "Attention") == [fused]
+
+
+def test_sizes_that_break_an_assumption_still_run(device):
+    model = parse_model("g (float[N, 4] a, float[N, 4] b) => (float[?, 4] y) { y = Sub(a, b) }")
+    engine = propfan.build(model, device=device, dims={"N": 8})
+    for first, second in [(8, 8), (1, 1), (3, 1), (1, 3), (0, 1), (5, 5)]:
+        a, b = random_array(first, 4), random_array(second, 4)
+        assert_close(engine.run({"a": a, "b": b})["y"], a - b)
