@@ -119,8 +119,10 @@ std::vector<bool> leads_to_transpose(const Graph& graph) {
 Expr sink_through_upsampling(Expr repeated, const Dims& shape) {
   const Expr moved = unbroadcast(repeated);
   if (!expands(repeated) || !moved.is(Op::Transpose) || moved.dim(0) != repeated.dim(0)) return {};
-  // The heads that grouped attention repeats look the same, but keep their last axis, and are better not copied at all.
-  if (permutation_of(moved).back() == moved.rank() - 1) return {};
+  // The heads that grouped attention repeats look the same, but keep their last axis, and are better not copied.
+  Ints sources = permutation_of(moved);
+  std::erase_if(sources, [&](std::int64_t axis) { return moved->input(0).dim(axis) == 1; });
+  if (sources.empty() || sources.back() == std::ranges::max(sources)) return {};
   Ints order;
   for (const std::int64_t axis : inverse(permutation_of(moved))) {
     if (moved.dim(axis) == 1 && axis > 0) continue;

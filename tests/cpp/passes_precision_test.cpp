@@ -32,7 +32,7 @@ TEST_F(Passes, WeightsBeyondHalfKeepTheirProductInFloat32) {
 
 TEST_F(Passes, PositionsTimesFrequenciesStayFloat32) {
   const Expr positions = cast(input({s, 1}, DataType::int64), DataType::float32);
-  EXPECT_EQ(steps(in_half(returning(matmul(positions, weights({1, 8}))))), "cast MatMul");
+  EXPECT_EQ(steps(in_half(returning(matmul(positions, weights({1, 8}))))), "cast mul");
 }
 
 TEST_F(Passes, OnlyTablesThatFeedAProductAreHalf) {
