@@ -98,13 +98,27 @@ def conv_model(x, weights, activation="Relu", constant=True, **attributes):
         ((1, 70, 9, 7), (67, 70, 3, 3), {"strides": [2, 1], "pads": [0, 1, 2, 0]}),
         ((3, 17, 5, 6), (5, 17, 1, 1), {"strides": [2, 2]}),
         ((1, 12, 8, 9), (18, 4, 2, 3), {"group": 3, "dilations": [3, 2], "pads": [4, 0, 1, 5]}),
-        ((1, 4, 6, 6), (8, 1, 3, 3), {"group": 4}),
+        ((1, 4, 6, 6), (76, 1, 3, 3), {"group": 4}),
         ((2, 5, 300), (33, 5, 4), {"pads": [2, 1]}),
         ((1, 3, 5, 4, 6), (7, 3, 2, 3, 2), {"pads": [1, 0, 1, 0, 1, 1]}),
     ],
 )
 def test_direct_convolution(x, weights, attributes, constant):
-    compare(*conv_model(random_array(*x), random_array(*weights), constant=constant, **attributes), tactic="direct")
+    tactic = None if constant and "group" in attributes else "direct"
+    compare(*conv_model(random_array(*x), random_array(*weights), constant=constant, **attributes), tactic=tactic)
+
+
+@pytest.mark.parametrize("activation", ["Relu", "Gelu"])
+@pytest.mark.parametrize(
+    ("x", "weights", "attributes"),
+    [
+        ((2, 32, 17, 19), (32, 4, 3, 3), {"group": 8, "pads": [1, 1, 1, 1]}),
+        ((1, 6, 9, 9), (9, 2, 2, 3), {"group": 3, "strides": [3, 2], "dilations": [2, 1], "pads": [5, 0, 1, 4]}),
+        ((3, 4, 50), (8, 1, 5), {"group": 4, "strides": [2]}),
+    ],
+)
+def test_convolution_with_narrow_groups(x, weights, attributes, activation):
+    compare(*conv_model(random_array(*x), random_array(*weights), activation, **attributes), tactic="onednn")
 
 
 @pytest.mark.parametrize("channels", [3, 16, 37])

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/conv.h"
 #include "backends/cpu/lower.h"
 #include "backends/cpu/machine.h"
 #include "backends/cpu/memory.h"
@@ -60,8 +60,8 @@ class CpuBackend final : public runtime::Backend {
     if (node.op == Op::Pad) return make_pad(resources_, node);
     if (node.op == Op::Gather) return make_gather(resources_, node);
     if (has_float_kernel(node)) {
-      if (node.op == Op::MatMul) return tuner.choose(node, matmul_tactics(node));
-      if (node.op == Op::Conv) return tuner.choose(node, conv_tactics(node, typical));
+      if (node.op == Op::MatMul) return make_matmul(resources_, node);
+      if (node.op == Op::Conv) return tuner.choose(node, conv_tactics(resources_.simd, node, typical));
       if (node.op == Op::Attention) return make_attention(resources_, node);
       if (node.op == Op::Norm) return make_norm(resources_, node);
       if (node.op == Op::Softmax) return make_softmax(resources_, node);
@@ -85,7 +85,7 @@ std::unique_ptr<runtime::Backend> make_backend(const runtime::BackendOptions& op
 DeviceInfo device_info() {
   return {Device::cpu(),
           processor_name(),
-          text("{}, {} threads", choose_routines().name, usable_cpus()),
+          text("{}, {} threads, {}", choose_routines().name, usable_cpus(), onednn_version()),
           memory_bytes(),
           {}};
 }

@@ -42,25 +42,6 @@ Shape around_spatial(Shape amounts) {
   return amounts;
 }
 
-LaunchPtr plan_direct(const Resources& resources, const ir::Node& node, SymbolValues symbols, const float* packed) {
-  const Geometry geometry(node, symbols);
-  const Shape input = shape_of(node.input(0), symbols);
-  const Padding padding(resources, input, around_spatial(geometry.before), around_spatial(geometry.after), float_bytes);
-  const Index padded_floats =
-      padding.padded_shape() == input ? 0 : round_up(element_count(padding.padded_shape()), line_floats);
-  const Product product(resources, lay_out(geometry, padding.padded_shape(), right_operand(node, symbols)), packed);
-  const Activation activation = find_activation(resources.simd, node);
-  return make_launch(
-      [=](const Arguments& arguments) {
-        float* workspace = workspace_floats(arguments);
-        const float zero = 0;
-        if (padded_floats > 0) padding.run(floats(arguments, 0), &zero, workspace);
-        product.run(padded_floats > 0 ? workspace : floats(arguments, 0), floats(arguments, 1),
-                    destination(arguments, activation), workspace + padded_floats);
-      },
-      (padded_floats + product.workspace_floats()) * float_bytes);
-}
-
 KernelPtr make_direct(const Resources& resources, const ir::Node& node) {
   const float* weights = constant_floats(node.input(1));
   const Packed packed = weights != nullptr ? pack_right(resources, weights, right_operand(node, {})) : nullptr;
@@ -98,9 +79,29 @@ Geometry::Geometry(const ir::Node& node, SymbolValues symbols, std::size_t least
   }
 }
 
-std::vector<Tactic> conv_tactics(const ir::Node& node, SymbolValues typical) {
+LaunchPtr plan_direct(const Resources& resources, const ir::Node& node, SymbolValues symbols, const float* packed) {
+  const Geometry geometry(node, symbols);
+  const Shape input = shape_of(node.input(0), symbols);
+  const Padding padding(resources, input, around_spatial(geometry.before), around_spatial(geometry.after), float_bytes);
+  const Index padded_floats =
+      padding.padded_shape() == input ? 0 : round_up(element_count(padding.padded_shape()), line_floats);
+  const Product product(resources, lay_out(geometry, padding.padded_shape(), right_operand(node, symbols)), packed);
+  const Activation activation = find_activation(resources.simd, node);
+  return make_launch(
+      [=](const Arguments& arguments) {
+        float* workspace = workspace_floats(arguments);
+        const float zero = 0;
+        if (padded_floats > 0) padding.run(floats(arguments, 0), &zero, workspace);
+        product.run(padded_floats > 0 ? workspace : floats(arguments, 0), floats(arguments, 1),
+                    destination(arguments, activation), workspace + padded_floats);
+      },
+      (padded_floats + product.workspace_floats()) * float_bytes);
+}
+
+std::vector<Tactic> conv_tactics(const Routines& simd, const ir::Node& node, SymbolValues typical) {
   if (is_depthwise(node)) return {{"depthwise", make_depthwise}};
   const Tactic direct{"direct", make_direct};
+  if (suits_onednn(simd, node)) return {{"onednn", make_onednn}, direct};
   if (!suits_winograd(node)) return {direct};
 
   std::array<Index, 3> sizes = {1, 2, 4};

@@ -22,6 +22,14 @@ struct Geometry {
   Shape after;
 };
 
+/// With no `packed` weights, it reads input 1.
+LaunchPtr plan_direct(const Resources& resources, const ir::Node& node, SymbolValues symbols, const float* packed);
+
+/// Has constant weights, one or two spatial axes, and groups whose output channels fill at most one vector.
+bool suits_onednn(const Routines& simd, const ir::Node& node);
+KernelPtr make_onednn(const Resources& resources, const ir::Node& node);
+std::string onednn_version();
+
 /// Has a group for each channel, and one or two spatial axes.
 bool is_depthwise(const ir::Node& node);
 KernelPtr make_depthwise(const Resources& resources, const ir::Node& node);

@@ -5,7 +5,6 @@
 namespace propfan::cpu {
 namespace {
 
-
 /// From [channels, taps] to [taps, channels].
 void pack(const Routines& simd, const float* weights, Index channels, Index taps, float* to) {
   simd.transpose(weights, taps, to, channels, channels, taps);
@@ -45,7 +44,8 @@ LaunchPtr plan_depthwise(const Resources& resources, const ir::Node& node, Symbo
   // Bands of channels keep the rows that windows share in the cache, and give small images enough tasks.
   const Index rows = geometry.batch * geometry.output[0];
   const Index lines = std::max<Index>(channels / line_floats, 1);
-  const Index bands = std::max(divide_up(lines, 24), std::min(divide_up(Index{4} * resources.threads, rows), lines / 4));
+  const Index bands =
+      std::max(divide_up(lines, 24), std::min(divide_up(Index{4} * resources.threads, rows), lines / 4));
   const Split split(resources, bands * rows,
                     static_cast<double>(geometry.output[1] * divide_up(channels / bands, simd.lanes) * (taps + 8)) / 4);
   const Activation activation = find_activation(simd, node);

@@ -105,9 +105,10 @@ struct Tactic {
 };
 
 /// The likely fastest comes first.
-std::vector<Tactic> matmul_tactics(const ir::Node& node);
-std::vector<Tactic> conv_tactics(const ir::Node& node, SymbolValues typical);
 
+std::vector<Tactic> conv_tactics(const Routines& simd, const ir::Node& node, SymbolValues typical);
+
+KernelPtr make_matmul(const Resources& resources, const ir::Node& node);
 KernelPtr make_attention(const Resources& resources, const ir::Node& node);
 KernelPtr make_norm(const Resources& resources, const ir::Node& node);
 KernelPtr make_softmax(const Resources& resources, const ir::Node& node);

@@ -31,6 +31,8 @@ LaunchPtr plan_matmul(const Resources& resources, const ir::Node& node, SymbolVa
       product.workspace_floats() * float_bytes);
 }
 
+}  // namespace
+
 KernelPtr make_matmul(const Resources& resources, const ir::Node& node) {
   const float* weights = constant_floats(node.input(1));
   const Packed packed = weights != nullptr ? pack_right(resources, weights, right_operand(node.input(1), {})) : nullptr;
@@ -39,9 +41,5 @@ KernelPtr make_matmul(const Resources& resources, const ir::Node& node) {
   };
   return make_kernel("direct", plan, packed != nullptr);
 }
-
-}  // namespace
-
-std::vector<Tactic> matmul_tactics(const ir::Node& /*node*/) { return {{"direct", make_matmul}}; }
 
 }  // namespace propfan::cpu

@@ -5,7 +5,6 @@
 namespace propfan::cpu {
 namespace {
 
-
 /// A band of rows, a block of a panel and the next block fit the second cache level together.
 constexpr Index most_rows = 44 * tile_rows;
 constexpr Index most_depth = 512;
@@ -54,7 +53,7 @@ Product::Product(const Resources& resources, ProductLayout layout, const float* 
 
 void Product::cut_depth() {
   const Index depth = layout_.right.depth.size;
-  
+
   const Index size = round_up(divide_up(depth, std::max<Index>(divide_up(depth, most_depth), 1)), line_floats);
   panel_floats_ = size * simd_.panel_width;
   blocks_.emplace_back();

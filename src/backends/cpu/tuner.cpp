@@ -5,6 +5,7 @@
 #include <cmath>
 #include <limits>
 
+#include "backends/cpu/conv.h"
 #include "backends/cpu/machine.h"
 #include "backends/cpu/memory.h"
 #include "backends/cpu/weights.h"
@@ -59,14 +60,14 @@ Tuner::Tuner(const Resources& resources, const runtime::BackendOptions& options,
 std::string Tuner::key_of(const ir::Node& node) const {
   std::string key = text("cpu tactic 1|{}|{}|{}", processor_, resources_.simd.name, to_string(node.op));
   for (const ir::Expr x : {node.input(0), node.input(1), node.result()}) key += "|" + to_string(shape_of(x, typical_));
-  if (node.op != ir::Op::Conv) return key;
+
   return key + "|" + to_string(node.attributes.ints("strides")) + "|" + to_string(node.attributes.ints("dilations"));
 }
 
 KernelPtr Tuner::choose(const ir::Node& node, const std::vector<Tactic>& tactics) {
   if (tactics.size() == 1 || element_count(shape_of(node.result(), typical_)) < least_results)
     return tactics[0].make(resources_, node);
-  if (processor_.empty()) processor_ = processor_name();
+  if (processor_.empty()) processor_ = processor_name() + ", " + onednn_version();
   const std::string key = key_of(node);
   if (const std::optional<std::string> name = options_.store != nullptr ? options_.store->find(key) : std::nullopt) {
     if (const auto found = std::ranges::find(tactics, *name, &Tactic::name); found != tactics.end())

@@ -10,8 +10,6 @@ constexpr Index cache_floats = 128 << 10;  // half of a usual second-level cache
 constexpr Index most_places = 36;
 constexpr Index most_tiles = 16 * tile_rows;  // in one block
 
-
-
 const WinogradRoutines& transforms(const Routines& simd, Index size) { return simd.winograd[size / 2 - 1]; }
 
 /// For each place in a tile, a packed matrix of input by output channels.
