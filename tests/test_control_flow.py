@@ -48,7 +48,7 @@ def test_if_branch_that_cannot_run_fails_only_when_taken(device):
     assert propfan.capability(model).problems == []
     x = floats(1, 2, 3)
     engine = check(model, {"c": np.array(False), "x": x}, device, {"y": -x})
-    with pytest.raises(propfan.Error, match="then branch is taken.*'drop'.*size 3"):
+    with pytest.raises(propfan.Error, match=r"then branch is taken.*'drop'.*size 3"):
         engine.run({"c": np.array(True), "x": x})
 
 
@@ -202,7 +202,7 @@ def test_axes_and_steps_that_come_as_inputs(device):
         for size, axis, step in [(5, 0, 1), (5, 1, 2), (7, 1, 2), (7, -1, 1)]
     ]
     engine = check_each(model, runs, device)
-    with pytest.raises(propfan.Error, match="Slice.*axis 2") as caught:
+    with pytest.raises(propfan.Error, match=r"Slice.*axis 2") as caught:
         engine.run(runs[0] | {"axes": np.array([2])})
     assert caught.value.code == "invalid_input"
     assert_close(engine.run(runs[0]), oracle(model, runs[0]))
@@ -247,7 +247,7 @@ def test_long_chain_of_unknown_ranks(device):
 
 @pytest.mark.parametrize("body", ["t = Neg(x)  y = Mystery(t)", "t = Neg(x)  y = Neg(t)  unread = Mystery(t)"])
 def test_unsupported_operator_after_an_unknown_rank_fails_the_build(body):
-    with pytest.raises(propfan.Error, match="Mystery.*not supported"):
+    with pytest.raises(propfan.Error, match=r"Mystery.*not supported"):
         propfan.build(parse_model(f"g (float[] x) => (float[] y) {{ {body} }}"), device="none")
 
 

@@ -155,7 +155,7 @@ def test_plugin_from_python(plugin):
     propfan.load_plugin(plugin)
     x = random_array(2, 5)
     check(model_of("Quantile", "example"), {"x": x}, "reference", {"y": np.median(x, axis=-1)})
-    with pytest.raises(propfan.Error, match="'mine'.*q must be from 0 to 1"):
+    with pytest.raises(propfan.Error, match=r"'mine'.*q must be from 0 to 1"):
         propfan.build(model_of("Quantile", "example", q=2.0), device="none")
 
 

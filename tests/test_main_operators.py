@@ -59,7 +59,7 @@ def test_slice_with_bounds_from_data(step, device):
 def test_reshape_reports_sizes_that_do_not_divide(device):
     model = parse_model("g (float[N] x) => (float[M, 4] y) <int64[2] s = {-1, 4}> { [fold] y = Reshape(x, s) }")
     engine = check(model, {"x": random_array(8)}, device)
-    with pytest.raises(propfan.Error, match="fold.*cannot reshape 6 elements"):
+    with pytest.raises(propfan.Error, match=r"fold.*cannot reshape 6 elements"):
         engine.run({"x": random_array(6)})
 
 

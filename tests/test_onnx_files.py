@@ -161,7 +161,23 @@ def test_sparse_initializer(indices):
 
 @pytest.mark.parametrize("raw", [False, True])
 @pytest.mark.parametrize(
-    "name", "FLOAT DOUBLE FLOAT16 BFLOAT16 FLOAT8E5M2 FLOAT4E2M1 BOOL INT2 INT4 UINT4 INT8 UINT16 UINT32 UINT64".split()
+    "name",
+    [
+        "FLOAT",
+        "DOUBLE",
+        "FLOAT16",
+        "BFLOAT16",
+        "FLOAT8E5M2",
+        "FLOAT4E2M1",
+        "BOOL",
+        "INT2",
+        "INT4",
+        "UINT4",
+        "INT8",
+        "UINT16",
+        "UINT32",
+        "UINT64",
+    ],
 )
 def test_stored_tensors_of_every_encoding(name, raw):
     number = getattr(TensorProto, name)

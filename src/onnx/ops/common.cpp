@@ -155,7 +155,7 @@ Expr tuple_positions(const Dims& shape, Expr indices, int batch_axes) {
 
 Expr true_positions(Expr mask) {
   ir::Graph& graph = mask.graph();
-  const Dim size = mask.dim(0);
+  const Dim& size = mask.dim(0);
   const Expr places = iota(graph, size);
   const Expr ones = cast(mask, DataType::int64);
   const Expr total = reduce(ones, {0}, "add", false);
