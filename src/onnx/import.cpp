@@ -2,6 +2,7 @@
 #include "onnx/import.h"
 
 #include "core/log.h"
+#include "onnx/ops/operands.h"
 #include "onnx/schemas.h"
 #include "onnx/scope.h"
 
@@ -28,7 +29,10 @@ void lower_model(Scope& scope) {
     const auto& [name, type] = model.graph.outputs[i];
     if (!outputs[i]) invalid("output {} has no name", i);
     const bool same_rank = std::ssize(type.dim_names) == outputs[i].rank();
-    graph.add_output(name, outputs[i], same_rank ? type.dim_names : std::vector<std::string>{});
+    // A loop that starts from an optional has an optional result, but the model may promise a value.
+    const bool promised = type.kind != ir::Type::Kind::unknown && !type.optional;
+    const Expr value = promised && outputs[i].type().optional ? content_of(outputs[i]) : outputs[i];
+    graph.add_output(name, value, same_rank ? type.dim_names : std::vector<std::string>{});
   }
 }
 

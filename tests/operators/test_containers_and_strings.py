@@ -5,6 +5,7 @@ import pytest
 
 import propfan
 from support import assert_close, check, oracle, parse_model, random_array
+from support.onnx_cases import DATA
 from support.operators import Dynamic, check_operator, run_operator
 
 
@@ -52,6 +53,11 @@ def test_an_optional_input(device):
     assert engine.run({"x": np.float32([1, 2])})["y"].tolist() == [-1, -2]
     with pytest.raises(propfan.Error, match="empty"):
         engine.run({"x": None})
+
+
+def test_an_output_is_optional_only_if_the_model_says_so():
+    engine = propfan.build(DATA / "node/test_loop16_seq_none/model.onnx", device="none")
+    assert [port.optional for port in engine.outputs] == [False]
 
 
 def test_strings_move_like_numbers(device):

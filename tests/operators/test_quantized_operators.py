@@ -1,5 +1,7 @@
 """Quantisation, and the products of quantised values."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -89,3 +91,43 @@ def test_qlinear_convolution_with_a_scale_for_each_channel(device):
     weights = integers(0, 256, 3, 2, 2, 2, dtype=np.uint8), np.float32([1, 2, 4]) / 512, np.full(3, 120, np.uint8)
     result = np.float32(0.5), np.uint8(101), integers(-999, 999, 3, dtype=np.int32)
     check_operator(device, "QLinearConv", x, np.float32(0.25), np.uint8(99), *weights, *result, pads=[1, 1, 1, 1])
+
+
+def codes(*shapes):
+    return Dynamic(*(integers(0, 256, *shape, dtype=np.uint8) for shape in shapes))
+
+
+def coded(scale, zero):
+    """Codes with their scale and zero point."""
+    return codes((1, 3, 5, 3), (2, 3, 1, 7)), np.float32(scale), np.uint8(zero)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "count", "attributes"),
+    [
+        ("QLinearAdd", 2, {}),
+        ("QLinearMul", 2, {}),
+        ("QLinearSigmoid", 1, {}),
+        ("QLinearLeakyRelu", 1, {"alpha": 0.25}),
+        ("QLinearGlobalAveragePool", 1, {"channels_last": 0}),
+        ("QLinearGlobalAveragePool", 1, {"channels_last": 1}),
+        ("QLinearConcat", 2, {"axis": 1}),
+    ],
+)
+def test_onnx_runtimes_operators_on_codes(device, op_type, count, attributes):
+    # ONNX Runtime adds the zero point before it rounds, which moves ties unless the zero point is even.
+    inputs, result = (coded(1 / 32, 120) + coded(1 / 64, 99))[: 3 * count], (np.float32(1 / 32), np.uint8(76))
+    operands = result + inputs if op_type == "QLinearConcat" else inputs + result
+    check_operator(device, op_type, *operands, domain="com.microsoft", **attributes)
+
+
+def test_onnx_runtimes_products(device):
+    check_product = functools.partial(check_operator, device, domain="com.microsoft")
+    a, b = codes((3, 20), (1, 20)), integers(0, 256, 20, 20, dtype=np.uint8)
+    scale, scales, zero, bias = np.float32(1 / 64), np.float32([1, 2] * 10) / 256, np.uint8(120), random_array(20)
+    zeros = np.full(20, zero)
+    check_product("MatMulIntegerToFloat", a, b, scale, scales, zero, zeros, bias)
+    check_product("DynamicQuantizeMatMul", randoms((3, 20), (1, 20)), b, scales, zeros, bias)
+    gemm = a, scale, zero, b, scales, zeros, integers(-999, 999, 20, dtype=np.int32)
+    check_product("QGemm", *gemm, transB=1, alpha=0.5)
+    check_product("QGemm", *gemm, np.float32(1 / 16), zero)

@@ -136,7 +136,7 @@ Exprs efficient_nms(Call& call) {
 const Family family("Detection", [](Registry& registry) {
   registry.add("NonMaxSuppression", 10, non_max_suppression);
   for (const char* name : {"EfficientNMS_TRT", "TRT.EfficientNMS_TRT", "trt.plugins.EfficientNMS_TRT"}) {
-    registry.add(name, 1, efficient_nms);
+    registry.add(name, 1, efficient_nms).note = "looks at the 5,000 highest scores of each image, as the plugin does";
   }
 });
 

@@ -69,4 +69,11 @@ Exprs on_host(const Call& call, std::string_view name, Exprs inputs, std::vector
   return call.graph().add_typed(ir::Op::Host, std::move(inputs), std::move(attributes), std::move(types)).results();
 }
 
+Expr content_of(Expr optional) {
+  ir::Type type = optional.type();
+  type.optional = false;
+  const ir::Attributes attributes = ir::Attributes().set_text("name", "optional_get_element");
+  return optional.graph().add_typed(ir::Op::Host, {optional}, attributes, {type}).result();
+}
+
 }  // namespace propfan::onnx

@@ -26,6 +26,8 @@ Ints read_kernel(Call& call, std::size_t index);
 /// Adds a node that runs the function `name` of eval/host_ops.h.
 Exprs on_host(const Call& call, std::string_view name, Exprs inputs, std::vector<ir::Type> types,
               ir::Attributes attributes = {});
+/// The value in an optional; an error at run time if it is empty.
+Expr content_of(Expr optional);
 /// For Operator::note.
 constexpr const char* runs_on_host = "runs on the host";
 

@@ -125,6 +125,78 @@ Expr qlinear_conv(Call& call) {
   return channels_first(encode(cast(sums, DataType::float32) * scale, call.scalar_input(7), call.input(7).element()));
 }
 
+// The rest are ONNX Runtime's. Most take each tensor as three inputs: its codes, its scale and its zero point.
+
+Expr decoded(const Call& call, std::size_t first) {
+  return centred(call.input(first), parameter(call, first + 2), DataType::float32) * call.scalar_input(first + 1);
+}
+
+/// By the scale in input `scale` and the zero point after it. Without one, the codes have the type of input 0.
+Expr encoded(const Call& call, Expr x, std::size_t scale) {
+  const Expr zero_point = parameter(call, scale + 1);
+  return encode(x / call.scalar_input(scale), zero_point, (zero_point ? zero_point : call.input(0)).element());
+}
+
+Expr qlinear_leaky_relu(Call& call) {
+  const Expr x = decoded(call, 0);
+  return encoded(call, select(x < 0, x * call.real("alpha", 0.01F), x), 3);
+}
+
+Expr qlinear_global_average_pool(Call& call) {
+  const Expr x = decoded(call, 0);
+  const int first = call.flag("channels_last") ? 1 : 2;
+  return encoded(call, reduce(x, axis_range(first, first + x.rank() - 2), "mean"), 3);
+}
+
+Expr qlinear_concat(Call& call) {
+  Exprs parts;
+  for (std::size_t first = 2; first < call.input_count(); first += 3) parts.push_back(decoded(call, first));
+  return encoded(call, concat(parts, call.integer("axis")), 0);
+}
+
+Expr qgemm(Call& call) {
+  const auto factor = [&](std::size_t index, std::string_view flag) {
+    return call.flag(flag) ? transpose(call.input(index, 2), {1, 0}) : call.input(index, 2);
+  };
+  Expr sums = centred_product(factor(0, "transA"), parameter(call, 2), factor(3, "transB"), parameter(call, 5));
+  if (call.has_input(6)) sums = sums + broadcast_to(call.input(6), sums.shape());
+  const Expr result = cast(sums, DataType::float32) * (call.scalar_input(1) * call.input(4) * call.real("alpha", 1));
+  return call.has_input(7) ? encoded(call, result, 7) : result;
+}
+
+Expr scaled_sums(Expr sums, Expr scale, Expr bias) {
+  const Expr result = cast(cast(sums, DataType::float32) * widen(scale), scale.element());
+  return bias ? result + bias : result;
+}
+
+Expr matmul_integer_to_float(Call& call) {
+  const Expr sums = centred_product(call.input(0), parameter(call, 4), call.input(1), parameter(call, 5));
+  return scaled_sums(sums, call.input(2) * call.input(3), call.optional_input(6));
+}
+
+Expr dynamic_quantize_matmul(Call& call) {
+  const Exprs a = dynamic_quantize(call);
+  const Expr sums = centred_product(a[0], a[2], call.input(1), parameter(call, 3));
+  return scaled_sums(sums, a[1] * call.input(2), call.optional_input(4));
+}
+
+const Family microsoft_family("ONNX Runtime's quantised operators", [](Registry& registry) {
+  registry.add("com.microsoft.DequantizeLinear", 1, dequantize);
+  registry.add("com.microsoft.DynamicQuantizeMatMul", 1, dynamic_quantize_matmul);
+  registry.add("com.microsoft.MatMulIntegerToFloat", 1, matmul_integer_to_float);
+  registry.add("com.microsoft.QGemm", 1, qgemm);
+  registry.add("com.microsoft.QLinearAdd", 1,
+               [](Call& call) { return encoded(call, decoded(call, 0) + decoded(call, 3), 6); });
+  registry.add("com.microsoft.QLinearConcat", 1, qlinear_concat);
+  registry.add("com.microsoft.QLinearGlobalAveragePool", 1, qlinear_global_average_pool);
+  registry.add("com.microsoft.QLinearLeakyRelu", 1, qlinear_leaky_relu);
+  registry.add("com.microsoft.QLinearMul", 1,
+               [](Call& call) { return encoded(call, decoded(call, 0) * decoded(call, 3), 6); });
+  registry.add("com.microsoft.QLinearSigmoid", 1,
+               [](Call& call) { return encoded(call, map(Scalar::sigmoid, decoded(call, 0)), 3); });
+  registry.add("com.microsoft.QuantizeLinear", 1, quantize);
+});
+
 const Family family("Quantization", [](Registry& registry) {
   registry.add("ConvInteger", 10, conv_integer);
   registry.add("DequantizeLinear", 10, dequantize);

@@ -236,7 +236,7 @@ Expr resize(Call& call) {
 
 const Family family("Resizing", [](Registry& registry) {
   registry.add("Resize", 10, upsample);
-  registry.add("Resize", 11, resize);
+  registry.add("Resize", 11, resize).note = "align_corners with scales uses the unrounded size, as in ONNX's tests";
   registry.add("Upsample", 1, upsample);
 });
 

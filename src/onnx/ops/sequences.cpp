@@ -136,10 +136,7 @@ Expr optional_has_element(Call& call) {
 }
 
 Expr optional_get_element(Call& call) {
-  if (!may_be_empty(call.value(0))) return call.value(0);
-  ir::Type type = call.value(0).type();
-  type.optional = false;
-  return on_host(call, "optional_get_element", call.values(), {type})[0];
+  return may_be_empty(call.value(0)) ? content_of(call.value(0)) : call.value(0);
 }
 
 const Family family("Sequences and optionals", [](Registry& registry) {
