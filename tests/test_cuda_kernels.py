@@ -95,8 +95,10 @@ def test_conv(size, channels, filters, kernel, attributes, precision):
     ("depth", "key_heads", "mask", "causal"),
     [(64, 4, "", 0), (64, 4, "", 1), (32, 2, "keys", 0), (40, 1, "all", 0), (128, 4, "keys", 1), (20, 4, "", 0)],
 )
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_attention(depth, key_heads, mask, causal, precision):
+@pytest.mark.parametrize(("precision", "tactic"), [("fp32", ""), ("fp16", ""), ("bf16", "flash")])
+def test_attention(depth, key_heads, mask, causal, precision, tactic, monkeypatch):
+    monkeypatch.setenv("PROPFAN_CUDA_TACTIC", tactic)
+
     def shapes(batch, length):
         masks = {"keys": {"mask": [batch, 1, 1, length]}, "all": {"mask": [batch, 4, length, length]}, "": {}}
         keys = [batch, key_heads, length, depth]

@@ -52,10 +52,10 @@ void KernelCall::run(Queue& queue, const runtime::Arguments& arguments) const {
   thread_local std::vector<void*> pointers;
   words.resize(parameters.size());
   pointers.clear();
-  CUtensorMap map{};
-  if (encode) {
-    encode(map, arguments);
-    pointers.push_back(&map);
+  std::array<CUtensorMap, 3> encoded{};
+  for (std::size_t i = 0; i < maps.size(); ++i) {
+    maps[i](encoded.at(i), arguments);
+    pointers.push_back(&encoded[i]);
   }
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     words[i] = resolve(parameters[i], queue, arguments);

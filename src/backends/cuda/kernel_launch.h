@@ -29,12 +29,14 @@ struct Parameter {
   std::int64_t value = 0;
 };
 
+/// Describes one of a call's tensors to the copy engine.
+using MapEncoder = std::function<void(CUtensorMap&, const runtime::Arguments&)>;
+
 struct KernelCall {
   const Function* function = nullptr;
   Geometry geometry;
   std::vector<Parameter> parameters;
-  /// Fills a tensor map, which then goes before the other parameters.
-  std::function<void(CUtensorMap&, const runtime::Arguments&)> encode = {};
+  std::vector<MapEncoder> maps = {};  // at most three; they go before the other parameters
 
   void run(Queue& queue, const runtime::Arguments& arguments = {}) const;
 };

@@ -42,11 +42,12 @@ struct Site {
 std::unique_ptr<Tactic> make_tactic(std::string name, std::vector<const Function*> functions,
                                     std::function<std::unique_ptr<runtime::Launch>(SymbolValues)> plan);
 
-// Each of these appends the tactics that it has for the node, if any, likeliest first. backend.cpp lists them.
+// Each of these appends the tactics that it has for the node, if any, likeliest first. selection.cpp lists them.
 void offer_hopper_product(const Site& site, Tactics& tactics);
 void offer_depthwise(const Site& site, Tactics& tactics);
 void offer_cublas(const Site& site, Tactics& tactics);
 void offer_cudnn(const Site& site, Tactics& tactics);
+void offer_hopper_attention(const Site& site, Tactics& tactics);
 void offer_attention(const Site& site, Tactics& tactics);
 void offer_scans(const Site& site, Tactics& tactics);
 void offer_sorting(const Site& site, Tactics& tactics);
@@ -59,6 +60,10 @@ std::unique_ptr<Tactic> make_finisher(const Site& site);
 
 /// Whether the fused kernel takes this Attention node.
 bool is_fused_attention(const ir::Node& node);
+/// Of such a node.
+bool suits_tensor_cores(const ir::Node& node);
+/// The definitions that all attention kernels take.
+std::string attention_definitions(const ir::Node& node, std::int64_t warps);
 
 /// The strides of a kernel's input, in elements.
 Dims strides_of(ir::Expr input);

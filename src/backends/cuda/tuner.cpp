@@ -91,9 +91,13 @@ class Trial {
   /// `best` is not timed with care.
   double time(double best, const std::function<void()>& prepare) {
     run_into(output_.get());
-    const double rough = 1000 * queue_.time([&] { run_into(output_.get()); });
-    if (rough > (2 * best) + 40) return rough;
-    const auto repeats = static_cast<size_t>(std::clamp(400 / rough, 2.0, static_cast<double>(most_copies)));
+    const auto time_once = [&] {
+      prepare();
+      return 1000 * queue_.time([&] { run_into(output_.get()); });
+    };
+    const double rough = std::min(time_once(), time_once());
+    if (rough > (2 * best) + 100) return rough;
+    const auto repeats = static_cast<size_t>(std::clamp(600 / rough, 4.0, static_cast<double>(most_copies)));
     runtime::Schedule schedule(repeats);
     const auto at = [](const void* pointer) { return runtime::Address{0, reinterpret_cast<std::uintptr_t>(pointer)}; };
     for (size_t i = 0; i < repeats; ++i) {

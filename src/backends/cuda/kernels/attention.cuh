@@ -50,11 +50,6 @@ INLINE void fetch(Stored* to, const Stored* from, int64 stride, int count) {
   }
 }
 
-INLINE float power_of_two(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 extern "C" __global__ void __launch_bounds__(32 * warps)
     attention(const Stored* q, const Stored* k, const Stored* v, const MaskType::Stored* mask, Stored* out, int queries,
               int keys, int heads, int heads_per_group, float scale, int64 q_batch, int64 q_row, int64 q_head,

@@ -11,6 +11,8 @@ using int64 = long long;
 using uint64 = unsigned long long;
 
 #define INLINE __device__ __forceinline__
+// For lambdas that capture arrays: a call would force those out of registers.
+#define INLINED __attribute__((always_inline))
 
 /// Waits until the kernel before this one has ended. Until then, only constants may be touched.
 INLINE void await_predecessor() {
@@ -176,6 +178,11 @@ struct Elements {
     }
   }
 };
+
+INLINE float power_of_two(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 
 /// Activations for results that are rounded to 16 bits, from the hardware's tanh, which is about as accurate as those.
 namespace quick {

@@ -99,3 +99,27 @@ INLINE void pin(float (&sums)[Count]) {
 #pragma unroll
   for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
 }
+
+template <int Count>
+INLINE void pin(unsigned (&operands)[Count]) {
+#pragma unroll
+  for (unsigned& operand : operands) asm volatile("" : "+r"(operand)::"memory");
+}
+
+INLINE void copy_tile(unsigned to, const TensorMap& map, int column, int row, int third, int fourth, unsigned barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], "
+      "[%2];" ::"r"(to),
+      "l"(&map), "r"(barrier), "r"(column), "r"(row), "r"(third), "r"(fourth)
+      : "memory");
+}
+
+/// From an address that `in_block` gave.
+INLINE float4 load_from_block(unsigned address) {
+  float4 four;
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(four.x), "=f"(four.y), "=f"(four.z), "=f"(four.w)
+               : "r"(address)
+               : "memory");
+  return four;
+}

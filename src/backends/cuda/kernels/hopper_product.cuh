@@ -214,7 +214,10 @@ extern "C" __global__ void __launch_bounds__(128 * groups + 32, resident)
 #pragma unroll
     for (auto& slab : sums) pin(slab);
     int previous = 0;
-    for (int block = first_block; block < end_block; ++block) {
+    // With a path around the loop, the assembler would wait for each product before it starts the next.
+    int block = first_block;
+#pragma unroll 1
+    do {
       barrier_wait(full + 8 * cursor.stage, cursor.parity);
       const uint64 a = matrix_at(ring + cursor.stage * stage_bytes + group_row * 128);
       const uint64 b = matrix_at(ring + cursor.stage * stage_bytes + input_bytes);
@@ -229,7 +232,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups + 32, resident)
       if (block != first_block) release(previous);
       previous = cursor.stage;
       cursor.advance(stages);
-    }
+    } while (++block < end_block);
     if (alternate && tile + tile_step < tiles) asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory");
     await_products<0>();
 #pragma unroll

@@ -25,7 +25,7 @@ std::vector<Variant> variants(const ir::Node& node) {
   const int64_t depth = depth_of(node, 0);
   const int64_t value_depth = depth_of(node, 2);
   std::vector<Variant> all;
-  if (is_half(node.type().element) && depth % 8 == 0 && value_depth % 8 == 0 && node.attributes.real("scale") > 0) {
+  if (suits_tensor_cores(node)) {
     const int64_t key_pitch = round_up(depth, 16) + 8;
     const int64_t tiles = 128 * (key_pitch + round_up(value_depth, 16) + 8);
     for (const int64_t rows : {64, 128, 32}) {
@@ -39,19 +39,6 @@ std::vector<Variant> variants(const ir::Node& node) {
     all.push_back({"exact", "exact_attention.cuh", rows, 256, 4 * (tiles + (rows * key_pitch))});
   }
   return all;
-}
-
-std::string definitions(const ir::Node& node, int64_t warps) {
-  const DataType type = node.type().element;
-  const ir::Expr mask = node.input(3);
-  return text(
-      "using Type = {0};\nusing MaskType = {1};\n#define MULTIPLY "
-      "\"mma.sync.aligned.m16n8k16.row.col.f32.{2}.{2}.f32\"\n"
-      "constexpr int depth = {3}, value_depth = {4}, warps = {5}, rows = {5};\n"
-      "constexpr bool has_mask = {6}, mask_by_query = {7}, mask_by_key = {8}, causal = {9}, zero_empty_rows = {10};",
-      type_name(type), type_name(mask ? mask.element() : type), type == DataType::float16 ? "f16" : "bf16",
-      depth_of(node, 0), depth_of(node, 2), warps, static_cast<bool>(mask), mask && mask.dim(2) != 1,
-      mask && mask.dim(3) != 1, node.attributes.flag("causal"), node.attributes.flag("zero_empty_rows"));
 }
 
 std::unique_ptr<runtime::Launch> plan(const ir::Node& node, const Function& function, const Variant& variant,
@@ -75,6 +62,19 @@ std::unique_ptr<runtime::Launch> plan(const ir::Node& node, const Function& func
 
 }  // namespace
 
+std::string attention_definitions(const ir::Node& node, int64_t warps) {
+  const DataType type = node.type().element;
+  const ir::Expr mask = node.input(3);
+  return text(
+      "using Type = {0};\nusing MaskType = {1};\n#define MULTIPLY "
+      "\"mma.sync.aligned.m16n8k16.row.col.f32.{2}.{2}.f32\"\n"
+      "constexpr int depth = {3}, value_depth = {4}, warps = {5}, rows = {5};\n"
+      "constexpr bool has_mask = {6}, mask_by_query = {7}, mask_by_key = {8}, causal = {9}, zero_empty_rows = {10};",
+      type_name(type), type_name(mask ? mask.element() : type), type == DataType::float16 ? "f16" : "bf16",
+      depth_of(node, 0), depth_of(node, 2), warps, static_cast<bool>(mask), mask && mask.dim(2) != 1,
+      mask && mask.dim(3) != 1, node.attributes.flag("causal"), node.attributes.flag("zero_empty_rows"));
+}
+
 bool is_fused_attention(const ir::Node& node) {
   if (node.op != ir::Op::Attention) return false;
   const auto fits = [](const Dim& depth) {
@@ -84,13 +84,18 @@ bool is_fused_attention(const ir::Node& node) {
   return (is_half(type) || type == DataType::float32) && fits(node.inputs[0].dim(3)) && fits(node.inputs[2].dim(3));
 }
 
+bool suits_tensor_cores(const ir::Node& node) {
+  return is_half(node.type().element) && depth_of(node, 0) % 8 == 0 && depth_of(node, 2) % 8 == 0 &&
+         node.attributes.real("scale") > 0;
+}
+
 void offer_attention(const Site& site, Tactics& tactics) {
   const ir::Node& node = site.node;
   if (!is_fused_attention(node)) return;
   for (const Variant& variant : variants(node)) {
     if (variant.shared_bytes > site.session.gpu.shared_bytes) continue;
     const Function& function =
-        site.session.compiler.from_file(variant.file, "attention", definitions(node, variant.rows / 16));
+        site.session.compiler.from_file(variant.file, "attention", attention_definitions(node, variant.rows / 16));
     tactics.push_back(make_tactic(
         text("{} {} queries", variant.name, variant.rows), {&function},
         [&node, &function, variant](SymbolValues symbols) { return plan(node, function, variant, symbols); }));

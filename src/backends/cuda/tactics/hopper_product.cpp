@@ -5,6 +5,7 @@
 
 #include "backends/cuda/codegen/value_writer.h"
 #include "backends/cuda/tactic.h"
+#include "backends/cuda/tactics/hopper.h"
 #include "backends/cuda/tactics/plane.h"
 #include "core/types.h"
 
@@ -104,21 +105,6 @@ struct Schedule {
   int64_t split = 1;
   bool pair = false;
 };
-
-std::string multiply_source(DataType type, int64_t columns) {
-  std::vector<std::string> numbers;
-  std::vector<std::string> operands;
-  for (int64_t i = 0; i < columns / 2; ++i) {
-    numbers.push_back(text("%{}", i));
-    operands.push_back(text("\"+f\"(sums[{}])", i));
-  }
-  return text(
-      "INLINE void multiply(float (&sums)[{0}], uint64 a, uint64 b) {{\n"
-      "  asm volatile(\"wgmma.mma_async.sync.aligned.m64n{1}k16.f32.{2}.{2} {{{3}}}, %{0}, %{4}, 1, 1, 1, 0, 0;\"\n"
-      "               : {5} : \"l\"(a), \"l\"(b));\n}}\n",
-      columns / 2, columns, type == DataType::float16 ? "f16" : "bf16", join(numbers), (columns / 2) + 1,
-      join(operands));
-}
 
 class HopperProduct final : public Tactic {
  public:
@@ -232,30 +218,16 @@ class HopperProduct final : public Tactic {
              plane.y.before.constant(),
              plane.x.dilation,
              plane.y.dilation},
-            problem_.plane ? image_encoder(plane, tile, symbols) : matrix_encoder(tile, symbols)};
+            {problem_.plane
+                 ? image_encoder(plane, tile, symbols)
+                 : tile_encoder(0, {problem_.channels, height}, {problem_.row_stride.evaluate(symbols)}, tile.rows())}};
   }
-
-  using Encoder = std::function<void(CUtensorMap&, const runtime::Arguments&)>;
 
   static cuuint64_t value_of(const Dim& dim, SymbolValues symbols) {
     return static_cast<cuuint64_t>(dim.evaluate(symbols));
   }
 
-  [[nodiscard]] Encoder matrix_encoder(const Tile& tile, SymbolValues symbols) const {
-    const std::array sizes = {static_cast<cuuint64_t>(problem_.channels), value_of(problem_.height, symbols)};
-    const cuuint64_t stride = 2 * value_of(problem_.row_stride, symbols);
-    const std::array<cuuint32_t, 2> box = {64, static_cast<cuuint32_t>(tile.rows())};
-    return [=](CUtensorMap& map, const runtime::Arguments& arguments) {
-      constexpr std::array<cuuint32_t, 2> steps = {1, 1};
-      check(driver().cuTensorMapEncodeTiled(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, arguments.inputs[0], sizes.data(),
-                                            &stride, box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                            CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                                            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-            "describe a matrix");
-    };
-  }
-
-  [[nodiscard]] Encoder image_encoder(const Plane& plane, const Tile& tile, SymbolValues symbols) const {
+  [[nodiscard]] MapEncoder image_encoder(const Plane& plane, const Tile& tile, SymbolValues symbols) const {
     const ir::Expr x = node_.inputs[0];
     const std::array sizes = {static_cast<cuuint64_t>(problem_.channels), value_of(plane.x.input, symbols),
                               value_of(plane.y.input, symbols), value_of(x.dim(0), symbols)};

@@ -1,0 +1,284 @@
+// Attention in 16 bits on Hopper. Each warpgroup has 64 queries and walks over the keys with a running softmax, which
+// it computes while the tensor cores apply the weights of the step before. So stage i of the ring holds the keys of
+// step i and the values of step i - 1; the last warp to leave a stage has it filled again. A cluster can share out the
+// keys.
+//
+// The includer defines what attention.cuh needs, and multiply(), multiply_held(), and the constants groups, step_keys
+// and resident (blocks that must fit on one multiprocessor).
+#include "hopper.cuh"
+
+using Stored = Type::Stored;
+
+constexpr int block_rows = 64 * groups;
+// Tiles are cut into panels of 64 columns.
+constexpr int key_panels = (depth + 63) / 64;
+constexpr int value_panels = (value_depth + 63) / 64;
+constexpr int panel_columns = value_panels > 1 ? 64 : value_depth;
+constexpr int query_panel_bytes = block_rows * 128;
+constexpr int panel_bytes = step_keys * 128;
+constexpr int query_bytes = (key_panels > value_panels ? key_panels : value_panels) * query_panel_bytes;
+constexpr int stage_bytes = (key_panels + value_panels) * panel_bytes;
+constexpr int score_count = step_keys / 2;
+constexpr float log2_e = 1.44269504F;
+
+template <bool Value>
+struct Flag {
+  static constexpr bool value = Value;
+};
+
+extern "C" __global__ void __launch_bounds__(128 * groups, resident)
+    attention(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k,
+              const __grid_constant__ TensorMap v, const MaskType::Stored* mask, Stored* out, int queries, int keys,
+              int heads, int heads_per_group, float scale, int64 mask_batch, int64 mask_head, int64 mask_row,
+              int stages, int split, int barrier_offset) {
+  extern __shared__ __align__(1024) char shared[];
+  const unsigned query_tile = shared_address(shared);
+  const unsigned ring = query_tile + query_bytes;
+  const unsigned full = query_tile + barrier_offset;
+  unsigned* const departures = reinterpret_cast<unsigned*>(shared + barrier_offset + 64);
+  const int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);
+  const int lane = threadIdx.x % 32;
+
+  const int rank = blockIdx.x % split;
+  const int block = blockIdx.x / split;
+  const int row_blocks = (queries + block_rows - 1) / block_rows;
+  // Under a causal mask the last queries have the most to do, so they start first.
+  const int pairs = gridDim.x / split / row_blocks;
+  const int pair = causal ? block % pairs : block / row_blocks;
+  const int first_row = (causal ? row_blocks - 1 - block / pairs : block % row_blocks) * block_rows;
+  const int head = pair % heads;
+  const int key_head = head / heads_per_group;
+  const int batch = pair / heads;
+  const int warp_row = first_row + warp * 16;
+  const int own_row = warp_row + lane / 4;  // and the one eight below
+  const int all_steps =
+      (max(causal ? min(keys, first_row + block_rows + keys - queries) : keys, 0) + step_keys - 1) / step_keys;
+  const int first_step = rank * all_steps / split;
+  const int steps = (rank + 1) * all_steps / split - first_step;
+
+  const auto fill = [&](int stage, int step) {
+    const unsigned barrier = full + 8 * stage;
+    const unsigned to = ring + stage * stage_bytes;
+    const int first_key = (first_step + step) * step_keys;
+    barrier_expect(barrier, (step < steps ? key_panels * panel_bytes : 0) +
+                                (step > 0 ? value_panels * panel_bytes : key_panels * query_panel_bytes));
+#pragma unroll
+    for (int panel = 0; panel < key_panels; ++panel) {
+      if (step == 0) copy_tile(query_tile + panel * query_panel_bytes, q, panel * 64, first_row, head, batch, barrier);
+      if (step < steps) copy_tile(to + panel * panel_bytes, k, panel * 64, first_key, key_head, batch, barrier);
+    }
+#pragma unroll
+    for (int panel = 0; panel < value_panels && step > 0; ++panel) {
+      copy_tile(to + (key_panels + panel) * panel_bytes, v, panel * 64, first_key - step_keys, key_head, batch,
+                barrier);
+    }
+  };
+  if (threadIdx.x < stages) {
+    barrier_init(full + 8 * threadIdx.x, 1);
+    departures[threadIdx.x] = 0;
+    publish_barriers();
+  }
+  if (threadIdx.x == 32) {
+    prefetch_map(q);
+    prefetch_map(k);
+    prefetch_map(v);
+  }
+  __syncthreads();
+  begin_kernel();
+  if (threadIdx.x == 0 && steps > 0) {
+    for (int step = 0; step < min(stages, steps + 1); ++step) fill(step, step);
+  }
+
+  float result[value_panels][panel_columns / 2] = {};
+  float largest[2] = {-infinity(), -infinity()};
+  float total[2] = {};
+  float shrink[2] = {1, 1};
+  float scores[score_count];
+  unsigned weights[step_keys / 16][4];
+  // Without a mask the scale, which the host makes sure is positive, goes into the exponent's factor.
+  const float to_exponent = has_mask ? log2_e : scale * log2_e;
+  const MaskType::Stored* mask_rows[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    mask_rows[half] = mask + batch * mask_batch + head * mask_head + min(own_row + half * 8, queries - 1) * mask_row;
+  }
+
+  const auto start_scores = [&](int stage) INLINED {
+    const uint64 a = matrix_at(query_tile + warp / 4 * 64 * 128);
+    const uint64 b = matrix_at(ring + stage * stage_bytes);
+#pragma unroll
+    for (int i = 0; i < (depth + 15) / 16; ++i) {
+      multiply(scores, a + i / 4 * (query_panel_bytes / 16) + i % 4 * 2, b + i / 4 * (panel_bytes / 16) + i % 4 * 2,
+               i > 0);
+    }
+    commit_products();
+  };
+  const auto start_values = [&](int stage) INLINED {
+    const uint64 b = matrix_at(ring + stage * stage_bytes + key_panels * panel_bytes);
+#pragma unroll
+    for (int i = 0; i < step_keys / 16 * value_panels; ++i) {
+      const int panel = i % value_panels;
+      multiply_held(result[panel], weights[i / value_panels], b + panel * (panel_bytes / 16) + i / value_panels * 128);
+    }
+    commit_products();
+  };
+  const auto pin_values = [&]() INLINED {
+#pragma unroll
+    for (auto& panel : result) pin(panel);
+#pragma unroll
+    for (auto& part : weights) pin(part);
+  };
+  // Turns the scores into weights, in place. At an edge, some keys are past the end or in the future.
+  const auto softmax_of = [&](int first_key, auto at_edge) INLINED {
+    const int own_key = first_key + lane % 4 * 2;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int visible = (causal ? min(keys, own_row + half * 8 + 1 + keys - queries) : keys) - own_key;
+      const MaskType::Stored* const added = mask_rows[mask_by_query ? half : 0] + (mask_by_key ? own_key : 0);
+      float tops[2] = {largest[half], largest[half]};
+#pragma unroll
+      for (int i = 0; i < score_count / 2; ++i) {
+        float& score = scores[i / 2 * 4 + half * 2 + i % 2];
+        const int key = i / 2 * 8 + i % 2;
+        if (at_edge.value && key >= visible) {
+          score = -infinity();
+        } else if (has_mask) {
+          score = score * scale + MaskType::decode(added[mask_by_key ? key : 0]);
+        }
+        tops[i % 2] = fmaxf(tops[i % 2], score);
+      }
+      const float top = reduce_across<4>(fmaxf(tops[0], tops[1]), [](float a, float b) { return fmaxf(a, b); });
+      const float base = top == -infinity() ? 0 : top;
+      shrink[half] = power_of_two((largest[half] - base) * to_exponent);
+      largest[half] = top;
+      total[half] *= shrink[half];
+#pragma unroll
+      for (int i = 0; i < score_count / 2; ++i) {
+        float& score = scores[i / 2 * 4 + half * 2 + i % 2];
+        // A mask's huge numbers must cancel before they are multiplied.
+        score = power_of_two(has_mask ? (score - base) * log2_e : fmaf(score, to_exponent, -base * to_exponent));
+        total[half] += score;
+      }
+    }
+  };
+  const auto softmax = [&](int step) INLINED {
+    pin(scores);
+    const int first_key = (first_step + step) * step_keys;
+    if (warp_row >= queries) return;
+    if (first_key + step_keys > (causal ? min(keys, warp_row + 1 + keys - queries) : keys)) {
+      softmax_of(first_key, Flag<true>{});
+    } else {
+      softmax_of(first_key, Flag<false>{});
+    }
+  };
+  int stage = 0;
+  unsigned parity = 0;
+  // Rounds the weights, leaves the stage of `step` and waits for the next.
+  const auto move_on = [&](int step) INLINED {
+    if (step + stages <= steps && lane == 0 && (atomicAdd(departures + stage, 1) + 1) % (4 * groups) == 0) {
+      fill(stage, step + stages);
+    }
+#pragma unroll
+    for (int i = 0; i < score_count / 2; ++i)
+      weights[i / 4][i % 4] = Type::encode_pair(scores[2 * i], scores[2 * i + 1]);
+    if (++stage == stages) {
+      stage = 0;
+      parity ^= 1;
+    }
+    barrier_wait(full + 8 * stage, parity);
+    pin_values();
+    begin_products();
+  };
+
+  if (steps > 0) {
+    barrier_wait(full, 0);
+    begin_products();
+    start_scores(0);
+    await_products<0>();
+    softmax(0);
+#pragma unroll 1
+    for (int step = 1; step < steps; ++step) {
+      move_on(step - 1);
+      start_scores(stage);
+      start_values(stage);
+      await_products<1>();
+      softmax(step);
+      await_products<0>();
+      pin_values();
+#pragma unroll
+      for (int i = 0; i < value_panels * panel_columns / 2; ++i) {
+        result[i / (panel_columns / 2)][i % (panel_columns / 2)] *= shrink[i % 4 / 2];
+      }
+    }
+    move_on(steps - 1);
+    start_values(stage);
+    await_products<0>();
+    pin_values();
+  }
+
+  constexpr int quads = value_depth / 8;  // of results in each thread
+  const auto quad_of = [&](int quad, int i) -> float& { return result[quad / 8][quad % 8 * 4 + i]; };
+  const bool is_owner = warp % split == rank;
+  if (split > 1) {
+    // Each block leaves its state where the ring was, and each warp's rows are merged by one block, in rank order.
+    __syncthreads();
+    float4* const state = reinterpret_cast<float4*>(shared + query_bytes) + threadIdx.x;
+    state[0] = {largest[0], largest[1], total[0], total[1]};
+#pragma unroll
+    for (int quad = 0; quad < quads; ++quad) {
+      state[(quad + 1) * 128 * groups] = {quad_of(quad, 0), quad_of(quad, 1), quad_of(quad, 2), quad_of(quad, 3)};
+    }
+    cluster_sync();
+    for (int other = 0; other < split && is_owner; ++other) {
+      if (other == rank) continue;
+      const unsigned from = in_block(shared_address(state), other);
+      float4 theirs[quads + 1];
+#pragma unroll
+      for (int i = 0; i <= quads; ++i) theirs[i] = load_from_block(from + i * 128 * groups * 16);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float their_top = half == 0 ? theirs[0].x : theirs[0].y;
+        const float top = fmaxf(largest[half], their_top);
+        const float base = top == -infinity() ? 0 : top;
+        const float mine = power_of_two((largest[half] - base) * to_exponent);
+        const float others = power_of_two((their_top - base) * to_exponent);
+        largest[half] = top;
+        total[half] = total[half] * mine + (half == 0 ? theirs[0].z : theirs[0].w) * others;
+#pragma unroll
+        for (int quad = 0; quad < quads; ++quad) {
+          const float4 four = theirs[quad + 1];
+          quad_of(quad, 2 * half) = quad_of(quad, 2 * half) * mine + (half == 0 ? four.x : four.z) * others;
+          quad_of(quad, 2 * half + 1) = quad_of(quad, 2 * half + 1) * mine + (half == 0 ? four.y : four.w) * others;
+        }
+      }
+    }
+  }
+
+  if (is_owner && warp_row < queries) {
+    // Through the warp's own queries in shared memory, so that it stores 16 bytes at a time.
+    const auto staged = [&](int row, int quad) {
+      return shared + quad / 8 * query_panel_bytes + (warp * 16 + row) * 128 + (quad % 8 ^ row % 8) * 16;
+    };
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float sum = reduce_across<4>(total[half], [](float a, float b) { return a + b; });
+      const float factor = sum == 0 && zero_empty_rows ? 0 : __frcp_rn(sum);
+#pragma unroll
+      for (int quad = 0; quad < quads; ++quad) {
+        reinterpret_cast<unsigned*>(staged(half * 8 + lane / 4, quad))[lane % 4] =
+            Type::encode_pair(quad_of(quad, 2 * half) * factor, quad_of(quad, 2 * half + 1) * factor);
+      }
+    }
+    __syncwarp();
+#pragma unroll
+    for (int first = 0; first < 16 * quads; first += 32) {
+      const int row = (first + lane) / quads;
+      const int quad = (first + lane) % quads;
+      if (row >= 16 || warp_row + row >= queries) continue;
+      Stored* const to = out + ((static_cast<int64>(batch) * queries + warp_row + row) * heads + head) * value_depth;
+      reinterpret_cast<uint4*>(to)[quad] = *reinterpret_cast<const uint4*>(staged(row, quad));
+    }
+  }
+  // Others may still be reading this block's state.
+  if (split > 1) cluster_sync();
+}

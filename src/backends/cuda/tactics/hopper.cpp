@@ -1,0 +1,61 @@
+// Warpgroup products name each accumulator as an operand, so their source is written for each width.
+#include "backends/cuda/tactics/hopper.h"
+
+namespace propfan::cuda {
+namespace {
+
+/// The instruction up to its accumulators, and their constraints.
+std::pair<std::string, std::string> instruction(DataType type, std::int64_t columns) {
+  std::vector<std::string> numbers;
+  std::vector<std::string> operands;
+  for (std::int64_t i = 0; i < columns / 2; ++i) {
+    numbers.push_back(text("%{}", i));
+    operands.push_back(text("\"+f\"(sums[{}])", i));
+  }
+  return {text("wgmma.mma_async.sync.aligned.m64n{0}k16.f32.{1}.{1} {{{2}}}", columns,
+               type == DataType::float16 ? "f16" : "bf16", join(numbers)),
+          join(operands)};
+}
+
+}  // namespace
+
+std::string multiply_source(DataType type, std::int64_t columns) {
+  const auto [head, sums] = instruction(type, columns);
+  const std::int64_t next = columns / 2;
+  return text(R"(INLINE void multiply(float (&sums)[{0}], uint64 a, uint64 b, int accumulate = 1) {{
+  asm volatile("{{.reg .pred more; setp.ne.b32 more, %{2}, 0; {3}, %{0}, %{1}, more, 1, 1, 0, 0;}}"
+               : {4} : "l"(a), "l"(b), "r"(accumulate));
+}}
+)",
+              next, next + 1, next + 2, head, sums);
+}
+
+std::string multiply_held_source(DataType type, std::int64_t columns) {
+  const auto [head, sums] = instruction(type, columns);
+  const std::int64_t next = columns / 2;
+  return text(R"(INLINE void multiply_held(float (&sums)[{0}], const unsigned (&a)[4], uint64 b) {{
+  asm volatile("{5}, {{%{0}, %{1}, %{2}, %{3}}}, %{4}, 1, 1, 1, 1;"
+               : {6} : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}}
+)",
+              next, next + 1, next + 2, next + 3, next + 4, head, sums);
+}
+
+MapEncoder tile_encoder(std::size_t input, const Shape& sizes, const Shape& strides, std::int64_t rows) {
+  std::array<cuuint64_t, 5> extents{};
+  std::array<cuuint64_t, 5> byte_strides{};
+  for (std::size_t i = 0; i < sizes.size(); ++i) extents.at(i) = static_cast<cuuint64_t>(sizes[i]);
+  for (std::size_t i = 0; i < strides.size(); ++i) byte_strides.at(i) = 2 * static_cast<cuuint64_t>(strides[i]);
+  const std::array<cuuint32_t, 5> box = {64, static_cast<cuuint32_t>(rows), 1, 1, 1};
+  const auto rank = static_cast<cuuint32_t>(sizes.size());
+  return [=](CUtensorMap& map, const runtime::Arguments& arguments) {
+    constexpr std::array<cuuint32_t, 5> steps = {1, 1, 1, 1, 1};
+    check(driver().cuTensorMapEncodeTiled(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, arguments.inputs[input],
+                                          extents.data(), byte_strides.data(), box.data(), steps.data(),
+                                          CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                          CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+          "describe a tensor");
+  };
+}
+
+}  // namespace propfan::cuda
