@@ -11,8 +11,6 @@ using int64 = long long;
 using uint64 = unsigned long long;
 
 #define INLINE __device__ __forceinline__
-// For lambdas that capture arrays: a call would force those out of registers.
-#define INLINED __attribute__((always_inline))
 
 /// Waits until the kernel before this one has ended. Until then, only constants may be touched.
 INLINE void await_predecessor() {

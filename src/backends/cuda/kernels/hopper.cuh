@@ -93,17 +93,17 @@ INLINE void await_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
-/// Keeps the compiler from moving uses of accumulators across the waits.
+/// Keeps the compiler from moving uses of accumulators across the waits. A loop over the range would not always be unrolled.
 template <int Count>
 INLINE void pin(float (&sums)[Count]) {
 #pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
 template <int Count>
 INLINE void pin(unsigned (&operands)[Count]) {
 #pragma unroll
-  for (unsigned& operand : operands) asm volatile("" : "+r"(operand)::"memory");
+  for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(operands[i])::"memory");
 }
 
 INLINE void copy_tile(unsigned to, const TensorMap& map, int column, int row, int third, int fourth, unsigned barrier) {

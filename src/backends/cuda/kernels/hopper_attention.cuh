@@ -103,7 +103,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
     mask_rows[half] = mask + batch * mask_batch + head * mask_head + min(own_row + half * 8, queries - 1) * mask_row;
   }
 
-  const auto start_scores = [&](int stage) INLINED {
+  const auto start_scores = [&](int stage) {
     const uint64 a = matrix_at(query_tile + warp / 4 * 64 * 128);
     const uint64 b = matrix_at(ring + stage * stage_bytes);
 #pragma unroll
@@ -113,7 +113,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
     }
     commit_products();
   };
-  const auto start_values = [&](int stage) INLINED {
+  const auto start_values = [&](int stage) {
     const uint64 b = matrix_at(ring + stage * stage_bytes + key_panels * panel_bytes);
 #pragma unroll
     for (int i = 0; i < step_keys / 16 * value_panels; ++i) {
@@ -122,14 +122,14 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
     }
     commit_products();
   };
-  const auto pin_values = [&]() INLINED {
+  const auto pin_values = [&] {
 #pragma unroll
     for (auto& panel : result) pin(panel);
 #pragma unroll
     for (auto& part : weights) pin(part);
   };
   // Turns the scores into weights, in place. At an edge, some keys are past the end or in the future.
-  const auto softmax_of = [&](int first_key, auto at_edge) INLINED {
+  const auto softmax_of = [&](int first_key, auto at_edge) {
     const int own_key = first_key + lane % 4 * 2;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -161,7 +161,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
       }
     }
   };
-  const auto softmax = [&](int step) INLINED {
+  const auto softmax = [&](int step) {
     pin(scores);
     const int first_key = (first_step + step) * step_keys;
     if (warp_row >= queries) return;
@@ -174,7 +174,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
   int stage = 0;
   unsigned parity = 0;
   // Rounds the weights, leaves the stage of `step` and waits for the next.
-  const auto move_on = [&](int step) INLINED {
+  const auto move_on = [&](int step) {
     if (step + stages <= steps && lane == 0 && (atomicAdd(departures + stage, 1) + 1) % (4 * groups) == 0) {
       fill(stage, step + stages);
     }
