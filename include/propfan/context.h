@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -83,6 +84,10 @@ class Context {
   void set_scratch(void* data, std::size_t bytes);
   /// Waits for the last run and frees the memory that the next one can allocate again.
   void release_memory();
+
+  /// Waits for the last run, and makes a context with copies of this one's bound and carried values, for another
+  /// thread or stream. With a device, it is a context of `Engine::clone`.
+  Context clone(std::optional<Device> device = {});
 
   /// Restarts the generator that random operators draw from.
   void seed(std::uint64_t seed);

@@ -21,9 +21,19 @@ struct Port {
   Value::Kind kind = Value::Kind::tensor;
   bool optional = false;  // may be empty or left out
   DataType type = DataType::undefined;
-  std::optional<Shape> shape;          // -1 for a dynamic size; absent if even the rank is dynamic
-  std::vector<std::string> dim_names;  // per axis; empty where the model gives none
-  ShapeRange range;                    // of an input: what the engine is tuned for
+  std::optional<Shape> shape;           // -1 for a dynamic size; absent if even the rank is dynamic
+  std::vector<std::string> dim_names;   // per axis; empty where the model gives none
+  ShapeRange range;                     // of an input: what the engine is tuned for
+  ShapeRange values = {};               // likewise for the elements of an input that holds sizes, if they were given
+  std::optional<IoFormat> format = {};  // if it differs from the model's; `type`, `shape` and `range` follow it
+};
+
+/// How an engine was made.
+struct EngineInfo {
+  std::string built_by;                // such as "Propfan 0.1.0"
+  std::vector<std::string> tuned_for;  // the devices whose tactics and kernels it holds
+  std::size_t profiles = 1;
+  std::size_t workspace_bytes = 0;  // the most that one tactic may use
 };
 
 enum class FileKind : std::uint8_t { onnx, engine };
@@ -44,16 +54,20 @@ class Engine {
   [[nodiscard]] std::vector<std::byte> to_bytes() const;
 
   [[nodiscard]] Context make_context() const;
+  /// This engine if it is on `device`, else a new one there with the same options and ranges.
+  [[nodiscard]] Engine clone(Device device) const;
 
   [[nodiscard]] Device device() const;
   [[nodiscard]] Precision precision() const;
-  [[nodiscard]] std::vector<Port> inputs() const;
+  [[nodiscard]] EngineInfo info() const;
+  /// With the ranges of that profile.
+  [[nodiscard]] std::vector<Port> inputs(std::size_t profile = 0) const;
   [[nodiscard]] std::vector<Port> outputs() const;
   [[nodiscard]] std::vector<Layer> layers() const;
   [[nodiscard]] std::size_t weight_bytes() const;
 
-  /// The outputs' shapes for inputs of these shapes, written as in `Port::shape`: -1 for a size that depends on data.
-  /// An input with a static shape may be left out.
+  /// The outputs' shapes for inputs of these shapes. A size that depends on data is an upper bound, or -1 if it has
+  /// none. An input with a static shape may be left out.
   [[nodiscard]] Named<std::optional<Shape>> output_shapes(const std::map<std::string, Shape>& inputs) const;
   /// What `Context::set_scratch` needs for inputs of these shapes.
   [[nodiscard]] std::size_t scratch_bytes(const std::map<std::string, Shape>& inputs) const;
@@ -61,6 +75,7 @@ class Engine {
   struct Impl;
 
  private:
+  friend class Context;
   explicit Engine(std::shared_ptr<Impl> impl);
   std::shared_ptr<Impl> impl_;
 };

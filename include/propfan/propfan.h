@@ -13,6 +13,8 @@
 #include "propfan/error.h"
 #include "propfan/layer.h"
 #include "propfan/log.h"
+#include "propfan/logging_allocator.h"
+#include "propfan/network.h"
 #include "propfan/options.h"
 #include "propfan/tensor.h"
 #include "propfan/tensor_files.h"

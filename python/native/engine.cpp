@@ -77,7 +77,7 @@ BuildOptions read_build_options(const nb::dict& given) {
     options.dims[to_text(name)] = {sizes.at(0), sizes.at(1), sizes.at(2)};
   }
   for (const auto [name, type] : nb::cast<nb::dict>(given["io_types"])) {
-    options.io_types[to_text(name)] = static_cast<DataType>(nb::cast<int>(type));
+    options.io[to_text(name)].type = static_cast<DataType>(nb::cast<int>(type));
   }
   options.max_batch_size = nb::cast<std::int64_t>(given["max_batch_size"]);
   if (!given["workspace_bytes"].is_none()) options.workspace_bytes = nb::cast<std::size_t>(given["workspace_bytes"]);

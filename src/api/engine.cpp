@@ -33,7 +33,9 @@ std::shared_ptr<Engine::Impl> build_engine(Bytes bytes, const std::string& folde
   if (dump_enabled()) dump("imported.txt", ir::to_string(*graph));
   std::vector<ShapeRange> ranges = api::choose_ranges(*graph, options);
   report(options, "simplifying");
-  graph = passes::make_portable(*graph, options.precision, options.io_types);
+  std::map<std::string, DataType> io_types;
+  for (const auto& [name, format] : options.io) io_types[name] = format.type;
+  graph = passes::make_portable(*graph, options.precision, io_types);
   return std::make_shared<Engine::Impl>(
       formats::EngineFile{{std::move(graph), options.precision, options.workspace_bytes, std::move(ranges)}}, options);
 }
@@ -179,7 +181,7 @@ Device Engine::device() const { return impl_->device(); }
 
 Precision Engine::precision() const { return impl_->options.precision; }
 
-std::vector<Port> Engine::inputs() const {
+std::vector<Port> Engine::inputs(std::size_t /*profile*/) const {
   std::vector<Port> ports = describe(impl_->graph->inputs());
   std::vector<ShapeRange> ranges = impl_->ranges.get();
   for (std::size_t i = 0; i < ports.size(); ++i) ports[i].range = std::move(ranges[i]);

@@ -73,7 +73,7 @@ const Signature& Model::signature() {
   if (!onnx_) return signature_.emplace(Signature{engine().inputs(), engine().outputs()});
   signature_ = read_signature(arguments_.path);
   for (Port& port : signature_->inputs) {
-    if (options_.io_types.contains(port.name)) port.type = options_.io_types.at(port.name);
+    if (options_.io.contains(port.name)) port.type = options_.io.at(port.name).type;
     if (options_.shapes.contains(port.name)) port.range = options_.shapes.at(port.name);
   }
   return *signature_;

@@ -87,7 +87,9 @@ BuildOptions parse_options(const ModelArguments& arguments) {
   options.shapes = parse_named(arguments.shapes, "--shape", "NAME=MIN:OPT:MAX or NAME=SHAPE", parse_shape_range);
   options.dims = parse_named(arguments.dims, "--dim", "NAME=MIN:OPT:MAX or NAME=SIZE", parse_dim_range);
   options.max_batch_size = arguments.max_batch_size;
-  options.io_types = parse_named(arguments.io, "--io", "NAME=TYPE", parse_data_type);
+  for (const auto& [name, type] : parse_named(arguments.io, "--io", "NAME=TYPE", parse_data_type)) {
+    options.io[name].type = type;
+  }
   if (!arguments.workspace.empty()) options.workspace_bytes = parse_bytes(arguments.workspace, "--workspace");
   return options;
 }

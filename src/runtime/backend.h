@@ -42,7 +42,8 @@ class Launch {
 class Kernel {
  public:
   virtual ~Kernel() = default;
-  /// Thread-safe. Not called when all results are empty; inputs can still be empty.
+  /// Thread-safe. Not called when all results are empty; inputs can still be empty. The Launch may depend only on the
+  /// symbols that the node and its Views use: it serves every plan in which those have the same values.
   [[nodiscard]] virtual std::unique_ptr<Launch> plan(SymbolValues symbols) const = 0;
   [[nodiscard]] virtual std::string tactic() const = 0;
   /// False for a constant of which the kernel keeps its own, packed copy: it is not uploaded, and its address is null.
@@ -57,7 +58,7 @@ struct Address {
 
 struct Call {
   const ir::Node* node = nullptr;
-  std::unique_ptr<Launch> launch;  // null to copy `copy_bytes` from the one input to the one output
+  std::shared_ptr<const Launch> launch;  // null to copy `copy_bytes` from the one input to the one output
   std::size_t copy_bytes = 0;
   std::vector<Address> inputs;
   std::vector<Address> outputs;
