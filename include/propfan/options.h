@@ -25,6 +25,8 @@ enum class Precision : std::uint8_t {
   tf32,   // as fp32, but a GPU's matrix products may round their operands to TF32
   fp16,   // matrix operands and stored activations in half; sums and the inside of fused kernels in FP32
   bf16,   // the same with bfloat16
+  int8,   // as fp16, but matrix products and convolutions work on 8-bit integers
+  fp8,    // the same with float8e4m3fn
 };
 
 const char* to_string(Precision precision);
@@ -68,6 +70,16 @@ struct IoFormat {
 /// Writes what `IoFormat::parse` reads.
 std::string to_string(const IoFormat& format);
 
+/// The values that a tensor takes on typical data.
+struct TensorRange {
+  float low = 0;
+  float high = 0;
+  std::vector<float> channels = {};  // if known: the greatest magnitude at each index of the last axis
+};
+
+/// By the name of an ONNX tensor. See propfan/calibration.h.
+using Calibration = std::map<std::string, TensorRange>;
+
 /// What to do when an engine holds no tuning for the device.
 enum class Tuning : std::uint8_t { if_needed, never, fail };
 
@@ -86,6 +98,10 @@ struct LoadOptions {
 
 struct BuildOptions : LoadOptions {
   Precision precision = Precision::model;
+  /// By the names of ONNX nodes, where `*` is any text: fp32, fp16 or the engine's own. The longest pattern wins.
+  std::map<std::string, Precision> node_precisions;
+  /// Gives int8 and fp8 their scales, and tells fp16 which tensors would overflow.
+  Calibration calibration;
   /// By input name, in the model's axis order. Beats `dims`, which beats `max_batch_size`, which beats `samples`.
   std::map<std::string, ShapeRange> shapes;
   /// By the name of a dynamic dimension.

@@ -39,6 +39,10 @@ enum class Op : std::uint8_t {
   MatMul,  // (a [batch…, M, K], b [batch…, K, N] or [K, N], bias?, residual?) {activation?}
   Conv,    // (x [N, spatial…, C], w [O, kernel…, C / groups], bias?, residual?)
            // {strides, dilations: ints, before, after: dims not negative, groups, activation?}
+  // A device's program also has both in 8 bits, with a and b both int8 or both float8e4m3fn:
+  // (a, b, float32 bias [N]?, residual?, float32 scale [N]) {activation?, type, residual_scale, output_scale: real}
+  // gives activation(product * scale + bias + residual * residual_scale) / output_scale, rounded to nearest even and
+  // saturated in `type`: the operands', float16 or float32. The residual is of the operands' type or float16.
 
   Sort,      // (x) {count: dim, descending: 0|1} -> the first values and int64 indices along the last axis; stable;
              // NaN is largest
