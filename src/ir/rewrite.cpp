@@ -21,6 +21,14 @@ void add_missing(std::vector<std::string>& sources, const std::vector<std::strin
   }
 }
 
+/// The Transposes around a channels-last node have its source. When one cancels, its neighbours must not inherit that.
+bool is_dropped_wrapper(const Node& node, const Exprs& replacement, const std::vector<bool>& live, const Uses& uses) {
+  if (node.op != Op::Transpose || node.sources.size() != 1 || !replacement[0]) return false;
+  if (replacement[0].is(Op::Transpose) && live[static_cast<std::size_t>(replacement[0]->id)]) return false;
+  const auto shares_source = [&](const Node* other) { return std::ranges::count(other->sources, node.sources[0]) > 0; };
+  return shares_source(node.inputs[0].node) || std::ranges::any_of(uses.readers(node), shares_source);
+}
+
 }  // namespace
 
 Rewriter::Rewriter(const Graph& old, const Rewrite& how)
@@ -77,7 +85,7 @@ void Rewriter::carry_provenance(const Graph& old) {
     for (const Expr& input : node->inputs) {
       if (input) add_missing(sources, waiting[static_cast<std::size_t>(input->id)]);
     }
-    add_missing(sources, node->sources);
+    if (!is_dropped_wrapper(*node, replacements_[id], live, uses_)) add_missing(sources, node->sources);
     bool placed = false;
     for (std::size_t i = 0; i < replacements_[id].size(); ++i) {
       const Expr value = replacements_[id][i];
