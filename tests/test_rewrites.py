@@ -49,6 +49,13 @@ def test_a_resnet_has_nothing_between_its_convolutions(device, exporter, precisi
     assert set(kinds[places[1] : places[-1]]) == {"Conv"}
 
 
+def test_a_layer_names_only_its_own_nodes():
+    engine = exported("tiny_resnet", "torchscript", "cpu", "model", 1)
+    for layer in engine.layers:
+        if layer.kind == "Conv":
+            assert sum(source.endswith("/Conv") for source in layer.sources) == 1, layer.sources
+
+
 def test_intermediates_that_are_outputs_survive(device):
     model = parse_model(
         """g (float[N, 8] x) => (float[N, 8] product, float[N, 8] sum, float[N, 8] gate, float[N, 8] y) {

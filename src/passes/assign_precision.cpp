@@ -264,7 +264,7 @@ GraphPtr assign_precision(const Graph& graph, Precision precision) {
   if (precision == Precision::model) return rewrite(graph, {});
   if (precision == Precision::fp32 || precision == Precision::tf32) return widen(graph, DataType::undefined);
   const DataType half = precision == Precision::fp16 ? DataType::float16 : DataType::bfloat16;
-  return Narrower(*fold_constants(*widen(graph, half)), half).run();
+  return Narrower(*fold_for_storage(*widen(graph, half)), half).run();
 }
 
 }  // namespace propfan::passes

@@ -13,6 +13,8 @@ namespace {
 
 /// A result may have this many elements however small the constants that it comes from.
 constexpr double free_elements = 1 << 18;
+/// Fewer elements are zero points or the like, and take little room in any type.
+constexpr double smallest_quantised = 1 << 13;
 
 double count_elements(const Type& type) {
   double count = 1;
@@ -26,10 +28,20 @@ bool can_evaluate(const Node& node) {
          symbols_used(node).empty();
 }
 
+bool widens_quantised(const Node& node) {
+  if (!node.result().is(Scalar::cast) || count_elements(node.type()) < smallest_quantised) return false;
+  const DataType from = node.input(0).element();
+  return from != DataType::boolean && size_of(from) == 1 && size_of(node.type().element) > 1;
+}
+
 class Folder {
  public:
-  explicit Folder(const Graph& graph)
-      : graph_(graph), uses_(graph), states_(graph.nodes().size()), failed_(graph.nodes().size()) {}
+  Folder(const Graph& graph, bool keep_quantised)
+      : graph_(graph),
+        keep_quantised_(keep_quantised),
+        uses_(graph),
+        states_(graph.nodes().size()),
+        failed_(graph.nodes().size()) {}
 
   GraphPtr run() {
     do {
@@ -69,6 +81,7 @@ class Folder {
       state = {};
       const auto is_known = [&](Expr input) { return !input || states_[input->id].known; };
       if (failed_[node->id] || !std::ranges::all_of(node->inputs, is_known) || !can_evaluate(*node)) continue;
+      if (keep_quantised_ && widens_quantised(*node)) continue;
       double sources = 0;
       double largest = count_elements(node->type());
       for (const Expr input : node->inputs) {
@@ -123,6 +136,7 @@ class Folder {
   }
 
   const Graph& graph_;
+  bool keep_quantised_;
   Uses uses_;
   std::vector<State> states_;
   std::vector<bool> failed_;
@@ -130,6 +144,8 @@ class Folder {
 
 }  // namespace
 
-GraphPtr fold_constants(const Graph& graph) { return Folder(graph).run(); }
+GraphPtr fold_constants(const Graph& graph) { return Folder(graph, false).run(); }
+
+GraphPtr fold_for_storage(const Graph& graph) { return Folder(graph, true).run(); }
 
 }  // namespace propfan::passes

@@ -41,20 +41,20 @@ GraphPtr make_portable(const Graph& graph, Precision precision, const std::map<s
   // clang-format off
   return run_steps(graph, {
       {"subgraphs",             [&](const Graph& old) { return rewrite(old, enter_subgraphs); }},
-      {"fold_constants",        fold_constants},
+      {"fold_for_storage",      fold_for_storage},
       {"simplify",              simplify},
       {"recognise_activations", recognise_activations},
       {"recognise_norms",       recognise_norms},
       {"sink_transposes",       sink_transposes},
       {"simplify",              simplify},
-      {"fold_constants",        fold_constants},
+      {"fold_for_storage",      fold_for_storage},
       {"recognise_norms",       recognise_norms},  // those over channels are now over the last axis
       {"fold_scales",           fold_scales},
       {"fold_padding",          fold_padding},
       {"convert_ports",         [&](const Graph& old) { return convert_ports(old, io_types); }},
       {"assign_precision",      [&](const Graph& old) { return assign_precision(old, precision); }},
       {"simplify",              simplify},
-      {"fold_constants",        fold_constants},
+      {"fold_for_storage",      fold_for_storage},
       {"merge_products",        merge_products},  // here, so that loading an engine copies no weights
   });
   // clang-format on
@@ -65,6 +65,7 @@ GraphPtr optimise(const Graph& graph) {
   return run_steps(graph, {
       {"simplify",              simplify},
       {"fold_constants",        fold_constants},
+      {"merge_products",        merge_products},  // those whose weights were quantised
       {"integer_products",      float_integer_products},
       {"recognise_attention",   recognise_attention},
       {"sink_transposes",       sink_transposes},

@@ -10,6 +10,9 @@ namespace propfan::passes {
 /// Computes what follows from constants alone, unless that would take much more memory than the constants do.
 ir::GraphPtr fold_constants(const ir::Graph& graph);
 
+/// The same, except that weights of 8 bits or fewer stay that small.
+ir::GraphPtr fold_for_storage(const ir::Graph& graph);
+
 /// Applies the identities of passes/simplify.h to every node.
 ir::GraphPtr simplify(const ir::Graph& graph);
 

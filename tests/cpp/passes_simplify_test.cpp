@@ -15,6 +15,13 @@ TEST_F(Passes, DoesNotFoldIntoSomethingHuge) {
   EXPECT_EQ(steps(fold_constants(returning(weights({4096, 1}) * weights({4096})))), "mul");
 }
 
+TEST_F(Passes, QuantisedWeightsAreStoredSmallAndWidenedForTheDevice) {
+  const Expr widened = cast(constant(graph, zeros(DataType::int8, {128, 128})), DataType::float32) * weights({128});
+  const GraphPtr stored = make_portable(returning(matmul(input({n, 128}), widened)), Precision::model, {});
+  EXPECT_EQ(steps(stored), "cast mul MatMul");
+  EXPECT_EQ(steps(optimise(*stored)), "MatMul");
+}
+
 TEST_F(Passes, LeavesABadConstantIndexForRunTime) {
   const Expr picked = gather(weights({4}) * 2, dims_tensor(graph, {1, 9}), 0);
   EXPECT_EQ(steps(fold_constants(returning(picked))), "Gather");

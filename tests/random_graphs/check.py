@@ -91,11 +91,8 @@ def describe(model):
     shown = {}
     for tensor in model.graph.initializer:
         array = onnx.numpy_helper.to_array(tensor)
-        shown[tensor.name] = (
-            str(array.tolist())
-            if array.size <= 8 and array.dtype.kind != "f" or array.size == 1
-            else f"{array.dtype}{array.shape}"
-        )
+        is_short = array.size <= (1 if array.dtype.kind == "f" else 8)
+        shown[tensor.name] = str(array.tolist()) if is_short else f"{array.dtype}{array.shape}"
     lines = [onnx.helper.printable_value_info(each) for each in model.graph.input]
     for each in model.graph.node:
         attributes = [f"{a.name}={onnx.helper.get_attribute_value(a)}" for a in each.attribute if not a.HasField("g")]

@@ -223,7 +223,25 @@ def control_flow(b):
 
 
 STEPS = {
-    **{new_input: 2, unary: 8, binary: 10, compare: 2, where: 3, cast: 2, transpose: 6, reshape: 6, slice_: 4},
-    **{one_row: 3, split: 2, pad: 2, concat: 3, expand: 2, positions: 1, gather: 4, reduce: 6, along_axis: 3, pool: 5},
-    **{non_zero: 0.4, control_flow: 0.6},
+    new_input: 2,
+    unary: 8,
+    binary: 10,
+    compare: 2,
+    where: 3,
+    cast: 2,
+    transpose: 6,
+    reshape: 6,
+    slice_: 4,
+    one_row: 3,
+    split: 2,
+    pad: 2,
+    concat: 3,
+    expand: 2,
+    positions: 1,
+    gather: 4,
+    reduce: 6,
+    along_axis: 3,
+    pool: 5,
+    non_zero: 0.4,
+    control_flow: 0.6,
 }
