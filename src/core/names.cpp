@@ -8,7 +8,7 @@
 namespace propfan {
 namespace {
 
-constexpr std::array<const char*, 5> precision_names = {"model", "fp32", "tf32", "fp16", "bf16"};
+constexpr std::array<const char*, 7> precision_names = {"model", "fp32", "tf32", "fp16", "bf16", "int8", "fp8"};
 constexpr std::array<const char*, 5> device_names = {"auto", "cpu", "cuda", "reference", "none"};
 
 std::string_view trimmed(std::string_view text) {

@@ -29,6 +29,15 @@ bool is_dropped_wrapper(const Node& node, const Exprs& replacement, const std::v
   return shares_source(node.inputs[0].node) || std::ranges::any_of(uses.readers(node), shares_source);
 }
 
+/// The same elements in another order share the name, so that it outlives a Transpose that cancels.
+void give_name(Expr value, const std::string& name) {
+  for (;; value = value->input(0)) {
+    std::string& own = value.node->names[static_cast<std::size_t>(value.index)];
+    if (own.empty()) own = name;
+    if (!value.is(Op::Transpose) && !value.is(Op::Reshape)) return;
+  }
+}
+
 }  // namespace
 
 Rewriter::Rewriter(const Graph& old, const Rewrite& how)
@@ -90,8 +99,7 @@ void Rewriter::carry_provenance(const Graph& old) {
     for (std::size_t i = 0; i < replacements_[id].size(); ++i) {
       const Expr value = replacements_[id][i];
       if (!value) continue;
-      std::string& name = value.node->names[static_cast<std::size_t>(value.index)];
-      if (name.empty() && i < node->names.size()) name = node->names[i];
+      if (i < node->names.size()) give_name(value, node->names[i]);
       if (value.is(Op::Constant) || value.is(Op::Dims) || value.is(Op::Input)) {
         placed = true;
       } else if (live[static_cast<std::size_t>(value->id)]) {

@@ -350,7 +350,26 @@ class Rules {
     return shape;
   }
 
+  Type with_8_bit_epilogue(Type type) {
+    const DataType codes = type.element;
+    check(codes == DataType::int8 || codes == DataType::float8e4m3fn, "a product of {} takes no scale", codes);
+    for (const size_t i : {2, 4}) {
+      if (i == 2 && !inputs_[i]) continue;
+      element_is(input(i), DataType::float32);
+      same_shape(input(i), {type.shape.back()});
+    }
+    if (const Expr residual = inputs_[3]) {
+      if (residual.element() != DataType::float16) element_is(residual, codes);
+      same_shape(residual, type.shape);
+    }
+    type.element = attributes_.type("type");
+    check(type.element == codes || type.element == DataType::float16 || type.element == DataType::float32,
+          "a product of {} cannot give {}", codes, type.element);
+    return type;
+  }
+
   Type with_epilogue(Type type) {
+    if (inputs_.size() == 5) return with_8_bit_epilogue(std::move(type));
     for (size_t i = 2; i < inputs_.size(); ++i) {
       if (!inputs_[i]) continue;
       element_is(inputs_[i], type.element);

@@ -1,14 +1,17 @@
 // Chooses between float32 and a 16-bit type for each value, and writes the choice into the graph as casts.
 //
 // Half precision starts at the operands of matrix products and at embedding tables, and spreads forwards through the
-// operations that cannot leave its range. Anything else is float32 until the next matrix operand.
+// operations that cannot leave its range. Anything else is float32 until the next matrix operand. So is
+// a node that is pinned, or whose calibrated range is beyond float16.
 #include <algorithm>
 #include <cmath>
 #include <limits>
 #include <unordered_map>
 
+#include "core/log.h"
 #include "core/types.h"
 #include "passes/match.h"
+#include "passes/precision.h"
 #include "passes/rewrites.h"
 
 namespace propfan::passes {
@@ -19,6 +22,8 @@ namespace {
 
 constexpr double unbounded = std::numeric_limits<double>::infinity();
 constexpr double largest_float16 = 65504;
+/// Leaves room for data that is somewhat beyond the samples.
+constexpr double largest_measured = largest_float16 / 2;
 constexpr double smallest_normal_float16 = 6.103515625e-5;
 /// Larger terms are masks or offsets, and float16 has no fractions beside them.
 constexpr double largest_term = 1024;
@@ -61,9 +66,11 @@ GraphPtr widen(const Graph& graph, DataType spared) {
 
 class Narrower {
  public:
-  Narrower(const Graph& graph, DataType half) : graph_(graph), half_(half), facts_(graph.nodes().size()) {
+  Narrower(const Graph& graph, DataType half, const PrecisionPlan& plan)
+      : graph_(graph), half_(half), plan_(plan), facts_(graph.nodes().size()) {
     for (const Node* node : graph.nodes()) learn(*node);
     for (auto node = graph.nodes().rbegin(); node != graph.nodes().rend(); ++node) {
+      spread_overflow(**node);
       if (!is_matrix((*node)->op) && !facts_[(*node)->id].feeds_matrix) continue;
       for (const Expr input : (*node)->inputs) {
         if (input && is_float(input.element())) facts_[input->id].feeds_matrix = true;
@@ -72,8 +79,12 @@ class Narrower {
   }
 
   GraphPtr run() {
-    return rewrite(graph_, {.rule = [&](Rewriter& rewriter, const Node& node) { return convert(rewriter, node); },
-                            .output = restore_output});
+    const Rule rule = [&](Rewriter& rewriter, const Node& node) { return convert(rewriter, node); };
+    GraphPtr result = rewrite(graph_, {.rule = rule, .output = restore_output});
+    if (!kept_wide_.empty()) {
+      log_at(Severity::notice, "these tensors would overflow float16, and stay float32: {}", join(kept_wide_));
+    }
+    return result;
   }
 
  private:
@@ -83,12 +94,39 @@ class Narrower {
     bool is_scalar = false;    // a weight that is one number
     bool has_data = false;     // depends on the elements of an input
     bool feeds_matrix = false;
+    bool is_measured = false;
+    bool overflows = false;  // by its calibrated range
   };
+
+  /// A value with no range of its own, such as a product before its bias, is about as large as what it is added to.
+  void spread_overflow(const Node& node) {
+    if (!facts_[node.id].overflows || !(is_movement(node.op) || node.result().is(Scalar::add))) return;
+    for (const Expr input : node.inputs) {
+      Facts& facts = facts_[input->id];
+      if (!facts.is_measured && facts.has_data) facts.overflows = true;
+    }
+  }
+
+  /// For a node that could be half: whether it must not be.
+  bool must_stay_wide(const Node& node) {
+    const auto overflows = [&](Expr x) { return x && facts_[x->id].overflows; };
+    if (overflows(node.result())) {
+      const std::string name = node.names[0].empty() ? "the result of " + describe(node) : text("'{}'", node.names[0]);
+      if (std::ranges::count(kept_wide_, name) == 0) kept_wide_.push_back(name);
+      return true;
+    }
+    const auto operands = std::span(node.inputs).first(node.op == Op::Attention ? 3 : node.inputs.size());
+    return plan_.of(node) == Precision::fp32 || (is_matrix(node.op) && std::ranges::any_of(operands, overflows));
+  }
 
   void learn(const Node& node) {
     Facts& facts = facts_[node.id];
     facts.has_data = node.op == Op::Input || node.op == Op::Random ||
                      std::ranges::any_of(node.inputs, [&](Expr x) { return x && facts_[x->id].has_data; });
+    const auto range = node.names.empty() ? plan_.calibration.end() : plan_.calibration.find(node.names[0]);
+    facts.is_measured = range != plan_.calibration.end();
+    facts.overflows = facts.is_measured && half_ == DataType::float16 &&
+                      std::max(-range->second.low, range->second.high) > largest_measured;
     if (node.op == Op::Constant && node.type().element == DataType::float32) {
       facts.bound = largest_finite(*tensor_of(node.result()));
       facts.is_weight = true;
@@ -234,7 +272,7 @@ class Narrower {
       const bool fits =
           std::ranges::all_of(std::span(node.inputs).subspan(1), [&](Expr x) { return !x || can_follow(x); });
       if (node.type().element != DataType::float32) return {result};
-      if (!fits) return copy_unchanged(rewriter, node);
+      if (!fits || must_stay_wide(node)) return copy_unchanged(rewriter, node);
       return {facts_[node.id].feeds_matrix && facts_[node.id].has_data ? cast(result, half_) : result};
     }
 
@@ -246,7 +284,7 @@ class Narrower {
     const auto can_be_narrow = [&](std::size_t i) { return is_narrow(i) || can_follow(node.inputs[i]); };
     const bool stays_half =
         is_tame(node) && std::ranges::any_of(open, is_narrow) && std::ranges::all_of(open, can_be_narrow);
-    if (!(is_matrix(node.op) ? is_half_matrix(node) : stays_half || is_half_table(node)))
+    if (!(is_matrix(node.op) ? is_half_matrix(node) : stays_half || is_half_table(node)) || must_stay_wide(node))
       return copy_unchanged(rewriter, node);
     for (const std::size_t i : open) inputs[i] = to_half(rewriter, node.inputs[i]);
     return rewriter.copy(node, std::move(inputs));
@@ -254,17 +292,20 @@ class Narrower {
 
   const Graph& graph_;
   DataType half_;
+  const PrecisionPlan& plan_;
+  std::vector<std::string> kept_wide_;
   std::vector<Facts> facts_;
   std::unordered_map<const Node*, Expr> halves_;
 };
 
 }  // namespace
 
-GraphPtr assign_precision(const Graph& graph, Precision precision) {
+GraphPtr assign_precision(const Graph& graph, const PrecisionPlan& plan) {
+  const Precision precision = plan.precision;
   if (precision == Precision::model) return rewrite(graph, {});
   if (precision == Precision::fp32 || precision == Precision::tf32) return widen(graph, DataType::undefined);
-  const DataType half = precision == Precision::fp16 ? DataType::float16 : DataType::bfloat16;
-  return Narrower(*fold_for_storage(*widen(graph, half)), half).run();
+  const DataType half = precision == Precision::bf16 ? DataType::bfloat16 : DataType::float16;
+  return Narrower(*fold_for_storage(*widen(graph, half)), half, plan).run();
 }
 
 }  // namespace propfan::passes

@@ -3,6 +3,8 @@
 
 #include "eval/evaluate.h"
 #include "passes/match.h"
+#include "passes/precision.h"
+#include "passes/quantised.h"
 #include "passes/rewrites.h"
 
 namespace propfan::passes {
@@ -42,6 +44,9 @@ class Folder {
         uses_(graph),
         states_(graph.nodes().size()),
         failed_(graph.nodes().size()) {}
+
+  /// Leaves a node, and so its readers, for later.
+  void spare(const Node& node) { failed_[node.id] = true; }
 
   GraphPtr run() {
     do {
@@ -147,5 +152,13 @@ class Folder {
 GraphPtr fold_constants(const Graph& graph) { return Folder(graph, false).run(); }
 
 GraphPtr fold_for_storage(const Graph& graph) { return Folder(graph, true).run(); }
+
+GraphPtr fold_all_but_codes(const Graph& graph) {
+  Folder folder(graph, false);
+  for (const Node* node : graph.nodes()) {
+    if (const auto product = match_quantised_product(*node)) folder.spare(*product->weights.node);
+  }
+  return folder.run();
+}
 
 }  // namespace propfan::passes

@@ -1,6 +1,7 @@
 // The order of the rewrites.
 #include "core/log.h"
 #include "ir/rewrite.h"
+#include "passes/precision.h"
 #include "passes/rewrites.h"
 
 namespace propfan::passes {
@@ -28,16 +29,8 @@ GraphPtr run_steps(const Graph& first, std::initializer_list<Step> steps) {
   return graph;
 }
 
-}  // namespace
-
-GraphPtr after(std::string_view pass, GraphPtr graph) {
-  log_at(Severity::debug, "{}: {} nodes", pass, graph->nodes().size());
-  if (dump_enabled()) dump(text("{}.txt", pass), to_string(*graph));
-  return graph;
-}
-
-GraphPtr make_portable(const Graph& graph, Precision precision, const std::map<std::string, DataType>& io_types) {
-  const Rewrite enter_subgraphs{.subgraph = [&](const Graph& inner) { return make_portable(inner, precision, {}); }};
+GraphPtr portable_form(const Graph& graph, const PrecisionPlan& plan, const std::map<std::string, DataType>& io_types) {
+  const Rewrite enter_subgraphs{.subgraph = [&](const Graph& inner) { return portable_form(inner, plan, {}); }};
   // clang-format off
   return run_steps(graph, {
       {"subgraphs",             [&](const Graph& old) { return rewrite(old, enter_subgraphs); }},
@@ -52,26 +45,46 @@ GraphPtr make_portable(const Graph& graph, Precision precision, const std::map<s
       {"fold_scales",           fold_scales},
       {"fold_padding",          fold_padding},
       {"convert_ports",         [&](const Graph& old) { return convert_ports(old, io_types); }},
-      {"assign_precision",      [&](const Graph& old) { return assign_precision(old, precision); }},
+      {"assign_precision",      [&](const Graph& old) { return assign_precision(old, plan); }},
       {"simplify",              simplify},
       {"fold_for_storage",      fold_for_storage},
       {"merge_products",        merge_products},  // here, so that loading an engine copies no weights
+      {"integer_products",      [&](const Graph& old) { return dequantise_integer_products(old, plan); }},
+      {"quantise",              [&](const Graph& old) { return quantise(old, plan); }},
   });
   // clang-format on
+}
+
+}  // namespace
+
+GraphPtr after(std::string_view pass, GraphPtr graph) {
+  log_at(Severity::debug, "{}: {} nodes", pass, graph->nodes().size());
+  if (dump_enabled()) dump(text("{}.txt", pass), to_string(*graph));
+  return graph;
+}
+
+GraphPtr make_portable(const Graph& graph, const PrecisionPlan& plan, const std::map<std::string, DataType>& io_types) {
+  check_plan(graph, plan);
+  return portable_form(graph, plan, io_types);
+}
+
+GraphPtr make_portable(const Graph& graph, Precision precision, const std::map<std::string, DataType>& io_types) {
+  return make_portable(graph, PrecisionPlan{precision}, io_types);
 }
 
 GraphPtr optimise(const Graph& graph) {
   // clang-format off
   return run_steps(graph, {
       {"simplify",              simplify},
-      {"fold_constants",        fold_constants},
+      {"fold_constants",        fold_all_but_codes},
       {"merge_products",        merge_products},  // those whose weights were quantised
+      {"recover_codes",         recover_codes},
       {"integer_products",      float_integer_products},
       {"recognise_attention",   recognise_attention},
       {"sink_transposes",       sink_transposes},
       {"simplify",              simplify},
       {"hoist_slices",          hoist_slices},
-      {"fold_constants",        fold_constants},
+      {"fold_constants",        fold_all_but_codes},
   });
   // clang-format on
 }

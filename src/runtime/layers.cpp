@@ -28,6 +28,7 @@ std::string operation(const ir::Node& node) {
   std::string result = to_string(node.op);
   if (attributes.has("op")) result += "." + attributes.text("op");
   if (node.op == ir::Op::MatMul || node.op == ir::Op::Conv) {
+    if (node.input(4)) result += text(" in {}", node.inputs[0].element());
     result += text(" {} by {}", to_string(node.inputs[0].shape()), to_string(node.inputs[1].shape()));
     if (node.input(2)) result += " + bias";
     if (node.input(3)) result += " + residual";
