@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -95,6 +96,8 @@ def _check(subject: Subject, timeout: float) -> list[str]:
 
 def run(subjects: Sequence[Subject], timeout: float) -> bool:
     """Prints the largest relative L2 error of each stage, and says whether all are within their bounds."""
+    # Shapes beyond the ranges are meant, so the notices about them say nothing.
+    os.environ.setdefault("PROPFAN_LOG", "warning")
     exporters = sorted({subject.exporter for subject in subjects})
     subjects[0].workspace.complete({subject.model: sizes_of(subject.model) for subject in subjects}, exporters, timeout)
     # On the CPU one engine already fills the cores.

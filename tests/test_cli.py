@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 
-from support import BUILD, assert_close, make_model, node, oracle, parse_model, random_array
+from support import BUILD, ROOT, assert_close, make_model, node, oracle, parse_model, random_array
 
 WEIGHTS = random_array(4, 3, seed=1)
 MODEL = parse_model(
@@ -154,9 +154,10 @@ def test_profile(cli, device, tmp_path):
 
 def test_cache(cli, cache_dir):
     assert cli("cache", "list").stdout == f"{cache_dir}: 0 entries, 0 bytes\n"
-    cli("build", "model.onnx", "-o", "engine", "--no-cache")
+    build = ["build", ROOT / "tests/data/tiny_resnet.dynamo.onnx", "-o", "engine"]
+    cli(*build, "--no-cache")
     assert " 0 entries" in cli("cache", "list").stdout
-    cli("build", "model.onnx", "-o", "engine")
+    cli(*build)
     filled = cli("cache", "list").stdout
     assert " 0 entries" not in filled
     assert cli("cache", "prune", "1G").stdout == filled
