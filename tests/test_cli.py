@@ -154,7 +154,7 @@ def test_profile(cli, device, tmp_path):
 
 def test_cache(cli, cache_dir):
     assert cli("cache", "list").stdout == f"{cache_dir}: 0 entries, 0 bytes\n"
-    build = ["build", ROOT / "tests/data/tiny_resnet.dynamo.onnx", "-o", "engine"]
+    build = ["build", ROOT / "tests/data/tiny_resnet.dynamo.onnx", "-o", "engine", "--max-batch-size", 128]
     cli(*build, "--no-cache")
     assert " 0 entries" in cli("cache", "list").stdout
     cli(*build)
