@@ -1,4 +1,4 @@
-"""Times Propfan beside its peers, or with `check` compares whole models with FP32 PyTorch."""
+"""Times Propfan beside its peers. `check` compares whole models with FP32 PyTorch, and `chart` draws results."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import propfan
-from bench import check, cpu, gpu, report, suite
+from bench import chart, check, cpu, gpu, report, suite
 from bench.inputs import SIGNATURES
 from bench.workers import core_count
 from bench.workspace import EXPORTERS, Workspace
@@ -63,7 +63,8 @@ def run_check(words: list[str]) -> bool:
 
 def run_benchmark(words: list[str]) -> bool:
     parser = _parser("python -m bench", __doc__)
-    parser.add_argument("--cases", nargs="+", default=[], help="models, or cases such as bert:1x128 or '*:1'")
+    parser.add_argument("--cases", nargs="+", help="models, or cases such as bert:1x128, bert:1x128@tf32 or '*:1'")
+    parser.add_argument("--extra", action="store_true", help="add four other models and, on a GPU, FP32 and TF32 cases")
     parser.add_argument("--only", choices=("propfan", "peers"))
     parser.add_argument("--precision", choices=suite.ERROR_BOUNDS, help="the default is fp16 on a GPU, else fp32")
     parser.add_argument("--exporter", choices=EXPORTERS, default="dynamo")
@@ -75,14 +76,17 @@ def run_benchmark(words: list[str]) -> bool:
     options = parser.parse_args(words)
     device = _device(options.device)
     on_gpu = device.startswith("cuda")
+    choices = options.cases or ["*"]
+    if options.extra:
+        choices += [*suite.OTHER_MODELS, *(suite.OTHER_PRECISIONS if on_gpu else ())]
+    precision = options.precision or ("fp16" if on_gpu else "fp32")
     try:
-        cases = suite.select(suite.GPU_CASES if on_gpu else suite.CPU_CASES, options.cases)
+        cases = suite.select(suite.GPU_CASES if on_gpu else suite.CPU_CASES, choices, precision)
     except ValueError as error:
         parser.error(str(error))
     settings = suite.Settings(
         workspace=Workspace(options.work, options.pretrained),
         device=device,
-        precision=options.precision or ("fp16" if on_gpu else "fp32"),
         exporter=options.exporter,
         threads=options.threads,
         timeout=options.timeout,
@@ -92,7 +96,6 @@ def run_benchmark(words: list[str]) -> bool:
     )
     setting: dict[str, Any] = {
         "hardware": gpu.hardware() if on_gpu else cpu.hardware(),
-        "precision": settings.precision,
         "exporter": settings.exporter,
         "weights": "pretrained" if options.pretrained else "random",
     }
@@ -112,10 +115,23 @@ def run_benchmark(words: list[str]) -> bool:
     return not any(timing.problem for result in results for timing in result.timings)
 
 
+def run_chart(words: list[str]) -> bool:
+    parser = argparse.ArgumentParser(prog="python -m bench chart", description=chart.__doc__)
+    parser.add_argument("results", type=Path, help="the JSON of a run with Propfan and its peers")
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
+    options = parser.parse_args(words)
+    try:
+        options.output.write_text(chart.draw(json.loads(options.results.read_text())))
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    return True
+
+
 def main(words: list[str]) -> int:
     # A run that is told to stop still reports what it has.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    return 0 if (run_check(words[1:]) if words[:1] == ["check"] else run_benchmark(words)) else 1
+    command = {"check": run_check, "chart": run_chart}.get(words[0]) if words else None
+    return 0 if (command(words[1:]) if command else run_benchmark(words)) else 1
 
 
 if __name__ == "__main__":

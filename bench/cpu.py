@@ -57,7 +57,7 @@ def timing_job(case: Case, settings: Settings, with_propfan: bool) -> Iterator[A
         contenders["ONNX Runtime"] = _onnx_runtime(case, settings)
     if with_propfan:
         context, seconds = engines.load(case, settings)
-        yield seconds
+        yield {"load_seconds": seconds}
         inputs = case.inputs()
         contenders[PROPFAN] = lambda: context.run(inputs)[case.output]
     times: dict[str, list[float]] = {name: [] for name in contenders}
@@ -66,17 +66,18 @@ def timing_job(case: Case, settings: Settings, with_propfan: bool) -> Iterator[A
             times[name] += _round(run)
     expected = settings.workspace.load_expected(case.model, case.size)
     for name, run in contenders.items():
-        yield Timing.judged(name, statistics.median(times[name]), relative_error(run(), expected), settings.precision)
+        yield Timing.judged(name, statistics.median(times[name]), relative_error(run(), expected), case.precision)
 
 
 def run(cases: Sequence[Case], settings: Settings, results: list[Result]) -> None:
     """Appends to `results` as it goes, so that an interrupted run keeps what it measured."""
     settings.complete_workspace(cases)
     for case in cases:
-        results.append(result := Result(str(case)))
+        results.append(result := Result(str(case), case.group))
         built = settings.with_propfan and engines.record_build(
             Worker("bench.engines:build_job", case, settings), case, settings, result
         )
         timer = Worker("bench.cpu:timing_job", case, settings, built)
-        engines.record_timings(timer, PROPFAN if built else "ONNX Runtime", settings, result)
+        figures = engines.record_timings(timer, PROPFAN if built else "ONNX Runtime", settings, result)
+        result.load_seconds = figures.get("load_seconds")
         progress(one_line(result))

@@ -20,7 +20,7 @@ def build_job(case: Case, settings: Settings) -> Iterator[Any]:
         # The timing process holds PyTorch's CUDA libraries, and an engine's tuning is for one version of them.
         import torch  # noqa: F401
 
-        if half := {"fp16": "float16", "bf16": "bfloat16"}.get(settings.precision):
+        if half := {"fp16": "float16", "bf16": "bfloat16"}.get(case.precision):
             floats = [name for name, values in case.inputs().items() if values.dtype == np.float32]
             io_types = dict.fromkeys([*floats, case.output], half)
     yield None
@@ -28,7 +28,7 @@ def build_job(case: Case, settings: Settings) -> Iterator[Any]:
     engine = propfan.build(
         settings.workspace.onnx(case.model, settings.exporter),
         device=settings.device,
-        precision=settings.precision,
+        precision=case.precision,
         dims=case.dims(),
         io_types=io_types,
         threads=settings.threads,
@@ -58,12 +58,14 @@ def load(case: Case, settings: Settings) -> tuple[propfan.Context, float]:
     return engine.make_context(), time.perf_counter() - start
 
 
-def record_timings(worker: Worker, contender: str, settings: Settings, result: Result) -> None:
-    """Lets a job run that yields Timings and, after a load, its seconds. A failure is put down to `contender`."""
+def record_timings(worker: Worker, contender: str, settings: Settings, result: Result) -> dict[str, Any]:
+    """Lets a job run that yields Timings and dicts of other figures, which it returns. `contender` owns a failure."""
+    figures: dict[str, Any] = {}
     for item in worker.results(settings.timeout):
         if isinstance(item, Timing):
             result.timings.append(item)
         else:
-            result.load_seconds = item
+            figures |= item
     if worker.problem:
         result.timings.append(Timing(contender, problem=worker.problem))
+    return figures

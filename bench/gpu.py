@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import os
 import subprocess
 import time
@@ -22,6 +24,28 @@ def hardware() -> str:
         return "an NVIDIA GPU"
 
 
+class MemoryGauge:
+    """Measures a process's GPU memory by what its end gives back, whichever allocator it used."""
+
+    def __init__(self, index: int) -> None:
+        self._driver: ctypes.CDLL | None = None
+        with contextlib.suppress(OSError):
+            driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+            if not (
+                driver.cuInit(0)
+                or driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), index)
+                or driver.cuCtxSetCurrent(context)
+            ):
+                self._driver = driver
+
+    def released_since(self, free_bytes: int | None) -> int | None:
+        """`free_bytes` was free on the device while the process ran. Nothing if the driver does not tell."""
+        free, total = ctypes.c_size_t(), ctypes.c_size_t()
+        if not (self._driver and free_bytes) or self._driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)):
+            return None
+        return free.value - free_bytes if free.value > free_bytes else None
+
+
 def run(cases: Sequence[Case], settings: Settings, results: list[Result]) -> None:
     """Appends to `results` as it goes, so that an interrupted run keeps what it measured."""
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(max(1, core_count() // len(cases))))
@@ -36,12 +60,13 @@ def run(cases: Sequence[Case], settings: Settings, results: list[Result]) -> Non
         exported = pool.submit(settings.complete_workspace, cases)
         builders = start("bench.engines:build_job", settings.with_propfan)
         timers = start("bench.gpu_jobs:propfan_job", settings.with_propfan)
+        memory = MemoryGauge(settings.gpu_index)
         for worker in (*peers.values(), *builders.values(), *timers.values()):
             worker.wait_until_ready(deadline)
         exported.result()
     progress("all is prepared")
 
-    by_case = {case: Result(str(case)) for case in cases}
+    by_case = {case: Result(str(case), case.group) for case in cases}
 
     def build(case: Case) -> bool:
         return case in builders and record_build(builders[case], case, settings, by_case[case])
@@ -53,7 +78,11 @@ def run(cases: Sequence[Case], settings: Settings, results: list[Result]) -> Non
     for case, result in by_case.items():
         results.append(result)
         if case in peers:
-            record_timings(peers[case], "PyTorch", settings, result)
+            figures = record_timings(peers[case], "PyTorch", settings, result)
+            result.peer_compile_seconds = figures.get("compile_seconds")
+            result.peer_gpu_bytes = memory.released_since(figures.get("free_bytes"))
         if built[case] if built else build(case):
-            record_timings(timers[case], PROPFAN, settings, result)
+            figures = record_timings(timers[case], PROPFAN, settings, result)
+            result.load_seconds = figures.get("load_seconds")
+            result.gpu_bytes = memory.released_since(figures.get("free_bytes"))
         progress(one_line(result))

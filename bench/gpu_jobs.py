@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import statistics
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from bench import engines, models
-from bench.suite import PROPFAN, Case, Settings, Timing
+from bench.suite import COMPILED, PROPFAN, Case, Settings, Timing
 from bench.workers import describe
 
 WARMUPS = 20
@@ -21,21 +22,21 @@ Run = Callable[[], torch.Tensor]
 
 def _enter_device(settings: Settings) -> None:
     """Makes a stream other than the default one current, since only such a one can be captured."""
-    torch.cuda.set_device(int(settings.device.partition(":")[2] or 0))
+    torch.cuda.set_device(settings.gpu_index)
     torch.cuda.set_stream(torch.cuda.Stream())
     torch.set_grad_enabled(False)
 
 
-def _inputs(case: Case, settings: Settings) -> dict[str, torch.Tensor]:
+def _inputs(case: Case) -> dict[str, torch.Tensor]:
     tensors = {name: torch.from_numpy(values).cuda() for name, values in case.inputs().items()}
-    return {name: x.to(TYPES[settings.precision]) if x.is_floating_point() else x for name, x in tensors.items()}
+    return {name: x.to(TYPES[case.precision]) if x.is_floating_point() else x for name, x in tensors.items()}
 
 
 def _expected(case: Case, settings: Settings) -> torch.Tensor:
     return torch.from_numpy(settings.workspace.load_expected(case.model, case.size)).cuda()
 
 
-def _measure(contender: str, run: Run, expected: torch.Tensor, settings: Settings) -> Timing:
+def _measure(contender: str, run: Run, expected: torch.Tensor, case: Case) -> Timing:
     """The median time between CUDA events around each run, if the last run's result is right."""
     for _ in range(WARMUPS):
         output = run()
@@ -50,7 +51,13 @@ def _measure(contender: str, run: Run, expected: torch.Tensor, settings: Setting
     torch.cuda.synchronize()
     milliseconds = statistics.median(start.elapsed_time(end) for start, end in events)
     error = torch.linalg.vector_norm(output.float() - expected) / torch.linalg.vector_norm(expected)
-    return Timing.judged(contender, milliseconds, error.item(), settings.precision)
+    return Timing.judged(contender, milliseconds, error.item(), case.precision)
+
+
+def _free_memory(expected: torch.Tensor) -> dict[str, int]:
+    """What would be free on the device without the oracle's output and the memory that checking it took."""
+    torch.cuda.empty_cache()
+    return {"free_bytes": torch.cuda.mem_get_info()[0] + expected.nbytes}
 
 
 def _as_graph(run: Run) -> Run:
@@ -72,48 +79,52 @@ def peers_job(case: Case, settings: Settings) -> Iterator[Any]:
 
     _enter_device(settings)
     torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = settings.precision != "fp32"
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = case.precision != "fp32"
     inductor.freezing = True
     model = models.create(case.model, settings.workspace.pretrained)
-    model.to("cuda", TYPES[settings.precision], memory_format=torch.channels_last)
-    inputs = [
-        x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x for x in _inputs(case, settings).values()
-    ]
+    model.to("cuda", TYPES[case.precision], memory_format=torch.channels_last)
+    inputs = [x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x for x in _inputs(case).values()]
     compiled = torch.compile(model, dynamic=False)
     compile_problem = ""
+    start = time.perf_counter()
     try:
         compiled(*inputs)
     except Exception as error:
         compile_problem = describe(error)
     torch.cuda.synchronize()
+    compile_seconds = time.perf_counter() - start
     yield None
 
     expected = _expected(case, settings)
     contenders: dict[str, Callable[[], Run]] = {
+        # First, because its memory is measured, and because a failed capture can spoil the process.
+        COMPILED: lambda: _as_graph(lambda: compiled(*inputs)),
         "eager": lambda: lambda: model(*inputs),
-        # A failed capture can spoil the process, so the stronger peer goes first.
-        "compiled + graph": lambda: _as_graph(lambda: compiled(*inputs)),
         "eager + graph": lambda: _as_graph(lambda: model(*inputs)),
     }
     if compile_problem:
-        del contenders["compiled + graph"]
-        yield Timing("compiled + graph", problem=compile_problem)
+        del contenders[COMPILED]
+        yield Timing(COMPILED, problem=compile_problem)
     for name, prepare in contenders.items():
         try:
-            yield _measure(name, prepare(), expected, settings)
+            run = prepare()
+            timing = _measure(name, run, expected, case)
         except Exception as error:
-            yield Timing(name, problem=describe(error))
+            timing = Timing(name, problem=describe(error))
+        yield timing
+        if name == COMPILED and not timing.problem:
+            yield {"compile_seconds": compile_seconds} | _free_memory(expected)
 
 
 def propfan_job(case: Case, settings: Settings) -> Iterator[Any]:
     """Times the engine that `build_job` saved. Its load is this process's first use of the GPU."""
     yield None
     context, seconds = engines.load(case, settings)
-    yield seconds
+    yield {"load_seconds": seconds}
     _enter_device(settings)
-    inputs = _inputs(case, settings)
+    inputs = _inputs(case)
     expected = _expected(case, settings)
-    output = torch.empty_like(expected, dtype=TYPES[settings.precision])
+    output = torch.empty_like(expected, dtype=TYPES[case.precision])
     outputs = {case.output: output}
     stream = torch.cuda.current_stream().cuda_stream
 
@@ -121,6 +132,7 @@ def propfan_job(case: Case, settings: Settings) -> Iterator[Any]:
         context.enqueue(inputs, outputs, stream)
         return output
 
-    timing = _measure(PROPFAN, run, expected, settings)
+    timing = _measure(PROPFAN, run, expected, case)
     shape = context.wait()[case.output]
     yield timing if shape == tuple(expected.shape) else Timing(PROPFAN, problem=f"wrong result: shape {shape}")
+    yield _free_memory(expected)

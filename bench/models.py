@@ -56,6 +56,14 @@ def _bert(source: str | None, **options: Any) -> nn.Module:
     return Encoder(BertModel(BertConfig(**options), add_pooling_layer=False))
 
 
+def _roberta(source: str | None) -> nn.Module:
+    from transformers import RobertaConfig, RobertaModel
+
+    if source:
+        return Encoder(RobertaModel.from_pretrained(source, add_pooling_layer=False))
+    return Encoder(RobertaModel(RobertaConfig(max_position_embeddings=514), add_pooling_layer=False))
+
+
 def _gpt2(source: str | None, **options: Any) -> nn.Module:
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -82,6 +90,10 @@ _ARCHITECTURES: dict[str, Callable[[str | None], nn.Module]] = {
     "minilm": partial(_bert, hidden_size=384, num_hidden_layers=6, intermediate_size=1536),
     "gpt2": _gpt2,
     "whisper": _whisper,
+    "mobilenet": partial(_vision, "mobilenetv3_large_100"),
+    "resnext": partial(_vision, "resnext50_32x4d"),
+    "deit": partial(_vision, "deit_small_distilled_patch16_224", img_size=208),
+    "roberta": _roberta,
     "tiny_resnet": partial(_vision, "resnet50", layers=(2, 1, 1, 1), channels=(8, 8, 16, 16), num_classes=10),
     "tiny_efficientnet": _tiny_efficientnet,
     "tiny_convnext": partial(_vision, "convnext_tiny", depths=(1, 1, 2, 1), dims=(16, 32, 48, 64), num_classes=10),
@@ -124,6 +136,10 @@ PRETRAINED = {
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
     "gpt2": "openai-community/gpt2",
     "whisper": "openai/whisper-tiny",
+    "mobilenet": "mobilenetv3_large_100.ra_in1k",
+    "resnext": "resnext50_32x4d.a1h_in1k",
+    "deit": "deit_small_distilled_patch16_224.fb_in1k",
+    "roberta": "FacebookAI/roberta-base",
 }
 
 

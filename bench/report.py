@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from bench.suite import PROPFAN, Result, Timing
+from bench.suite import COMPILED, PROPFAN, Result, Timing
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -37,7 +37,7 @@ def one_line(result: Result) -> str:
     parts = [f"{timing.contender} {timing.problem or _time(timing) + ' ms'}" for timing in result.timings]
     if result.build_seconds is not None:
         parts.append(f"build {result.build_seconds:.1f} s")
-    return f"{result.case}: {', '.join(parts)}"
+    return f"{result.case} ({result.group}): {', '.join(parts)}"
 
 
 def summary(results: Sequence[Result]) -> dict[str, Any]:
@@ -53,32 +53,42 @@ def summary(results: Sequence[Result]) -> dict[str, Any]:
     }
 
 
+def _groups(results: Sequence[Result]) -> dict[str, list[Result]]:
+    return {result.group: [other for other in results if other.group == result.group] for result in results}
+
+
 def as_json(setting: dict[str, Any], results: Sequence[Result]) -> dict[str, Any]:
     cases = [dataclasses.asdict(result) | {"speedup": speedup(result)} for result in results]
-    return {"setting": setting, "summary": summary(results), "cases": cases}
+    summaries = {name: summary(group) for name, group in _groups(results).items()}
+    return {"setting": setting, "summary": summaries, "cases": cases}
 
 
-def as_markdown(setting: dict[str, Any], results: Sequence[Result]) -> str:
-    contenders = {timing.contender: None for result in results for timing in result.timings}
-    columns = sorted(contenders, key=lambda name: name == PROPFAN)
-    rows = []
-    for result in results:
-        ours = _timing(result, PROPFAN)
-        rows.append(
-            [
-                result.case,
-                *(_time(_timing(result, name)) for name in columns),
-                _number(speedup(result), ".2f"),
-                _number(ours.error if ours else None, ".1e"),
-                _number(result.build_seconds, ".1f"),
-                _number(result.load_seconds, ".2f"),
-                _number(result.engine_bytes, ".1f", 1e6),
-                _number(result.onnx_bytes, ".1f", 1e6),
-            ]
-        )
-    header = ["case", *columns, "best peer / Propfan", "error", "build s", "load s", "engine MB", "ONNX MB"]
-    lines = [", ".join(f"{key} {value}" for key, value in setting.items()) + ". Median milliseconds.", ""]
-    lines += [table(header, rows), ""]
+_FIGURES: dict[str, Callable[[Result], str]] = {
+    "best peer / Propfan": lambda result: _number(speedup(result), ".2f"),
+    "error": lambda result: _number(ours.error if (ours := _timing(result, PROPFAN)) else None, ".1e"),
+    "build s": lambda result: _number(result.build_seconds, ".1f"),
+    "peer compile s": lambda result: _number(result.peer_compile_seconds, ".0f"),
+    "load s": lambda result: _number(result.load_seconds, ".2f"),
+    "engine MB": lambda result: _number(result.engine_bytes, ".1f", 1e6),
+    "ONNX MB": lambda result: _number(result.onnx_bytes, ".1f", 1e6),
+    "GPU MB": lambda result: _number(result.gpu_bytes, ".0f", 1e6),
+    "peer GPU MB": lambda result: _number(result.peer_gpu_bytes, ".0f", 1e6),
+}
+
+
+def _section(name: str, results: Sequence[Result]) -> list[str]:
+    names = {timing.contender for result in results for timing in result.timings}
+    contenders = sorted(names, key=lambda name: (name == PROPFAN, name == COMPILED, name))
+    figures = {title: cell for title, cell in _FIGURES.items() if any(map(cell, results))}
+    rows = [
+        [
+            result.case,
+            *(_time(_timing(result, each)) for each in contenders),
+            *(cell(result) for cell in figures.values()),
+        ]
+        for result in results
+    ]
+    lines = ["", table([name, *contenders, *figures], rows), ""]
     if totals := summary(results):
         lines.append(
             f"Geometric mean {totals['geometric_mean']:.2f} over {totals['cases_compared']} of {len(results)} cases; "
@@ -86,4 +96,11 @@ def as_markdown(setting: dict[str, Any], results: Sequence[Result]) -> str:
         )
     for result in results:
         lines += [f"- {result.case}, {item.contender}: {item.problem}" for item in result.timings if item.problem]
+    return lines
+
+
+def as_markdown(setting: dict[str, Any], results: Sequence[Result]) -> str:
+    lines = [", ".join(f"{key} {value}" for key, value in setting.items()) + ". Median milliseconds."]
+    for name, group in _groups(results).items():
+        lines += _section(name, group)
     return "\n".join(lines) + "\n"

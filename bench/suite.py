@@ -11,6 +11,7 @@ from bench.inputs import SIGNATURES, Arrays, Size, Text
 from bench.workspace import Workspace
 
 PROPFAN = "Propfan"
+COMPILED = "compiled + graph"
 
 # The largest relative L2 error against FP32 PyTorch that counts as right.
 ERROR_BOUNDS = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 8e-2}
@@ -20,20 +21,25 @@ ERROR_BOUNDS = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 8e-2}
 class Case:
     model: str
     size: Size
+    precision: str
+    group: str = ""  # cases of one group share a table and a mean
 
     def __str__(self) -> str:
         return f"{self.model}:{self.size}"
 
     @staticmethod
-    def parse(name: str) -> Case:
-        model, _, size = name.partition(":")
+    def parse(name: str, default_precision: str, group: str) -> Case:
+        """Reads MODEL:SIZE or MODEL:SIZE@PRECISION."""
+        rest, _, precision = name.partition("@")
+        model, _, size = rest.partition(":")
         axes = 2 if isinstance(SIGNATURES.get(model), Text) else 1
         sizes = [int(part) if part.isdecimal() else 0 for part in size.split("x")]
-        if model not in SIGNATURES or len(sizes) != axes or 0 in sizes:
+        if model not in SIGNATURES or len(sizes) != axes or 0 in sizes or precision not in ("", *ERROR_BOUNDS):
             raise ValueError(
-                f"expected a case such as resnet50:8 or bert:1x128, got '{name}'; models: {', '.join(SIGNATURES)}"
+                f"expected a case such as resnet50:8 or bert:1x128@tf32, got '{name}'; models: {', '.join(SIGNATURES)}"
             )
-        return Case(model, Size(*sizes))
+        precision = precision or default_precision
+        return Case(model, Size(*sizes), precision, f"{group}, {precision.upper()}")
 
     @property
     def output(self) -> str:
@@ -60,20 +66,26 @@ GPU_CASES = (
 )  # fmt: skip
 CPU_CASES = ("resnet50:1", "efficientnet:1", "convnext:1", "bert:1x128", "minilm:1x32", "minilm:8x128")
 
+# Models and sizes that nothing was tuned on, and the suite's main models at full precision.
+OTHER_MODELS = ("mobilenet:3", "resnext:3", "deit:3", "roberta:3x77")
+OTHER_PRECISIONS = tuple(
+    f"{case}@{precision}" for precision in ("fp32", "tf32") for case in ("resnet50:8", "bert:1x128", "bert:32x128")
+)
 
-def select(suite: Sequence[str], choices: Sequence[str]) -> list[Case]:
+
+def select(suite: Sequence[str], choices: Sequence[str], precision: str) -> list[Case]:
     """A choice is a model of the suite, a pattern over its cases, or any one case."""
     names: list[str] = []
     for choice in choices:
         names += [name for name in suite if fnmatch(name, choice) or name.startswith(f"{choice}:")] or [choice]
-    return [Case.parse(name) for name in dict.fromkeys(names or suite)]
+    groups = {name: "suite" if name.partition("@")[0] in suite else "outside the suite" for name in names}
+    return list(dict.fromkeys(Case.parse(name, precision, group) for name, group in groups.items()))
 
 
 @dataclass(frozen=True)
 class Settings:
     workspace: Workspace
     device: str
-    precision: str
     exporter: str
     threads: int
     timeout: float
@@ -81,11 +93,15 @@ class Settings:
     with_peers: bool
     parallel_builds: bool
 
+    @property
+    def gpu_index(self) -> int:
+        return int(self.device.partition(":")[2] or 0)
+
     def engine_path(self, case: Case) -> Path:
-        return self.workspace.engine(case.model, f"{case.size}.{self.precision}")
+        return self.workspace.engine(case.model, f"{case.size}.{case.precision}")
 
     def complete_workspace(self, cases: Sequence[Case]) -> None:
-        sizes = {case.model: [other.size for other in cases if other.model == case.model] for case in cases}
+        sizes = {case.model: list({other.size for other in cases if other.model == case.model}) for case in cases}
         self.workspace.complete(sizes, [self.exporter], self.timeout)
 
 
@@ -108,8 +124,13 @@ class Timing:
 @dataclass
 class Result:
     case: str
+    group: str
     timings: list[Timing] = field(default_factory=list)
     build_seconds: float | None = None
     load_seconds: float | None = None
     engine_bytes: int | None = None
     onnx_bytes: int | None = None
+    peer_compile_seconds: float | None = None
+    # What a process that runs the case holds on the GPU, with its CUDA context; the peer's is "compiled + graph".
+    gpu_bytes: int | None = None
+    peer_gpu_bytes: int | None = None

@@ -50,5 +50,5 @@ class Workspace:
                 _, problem = run_job("bench.export:fill_job", self, model, new_exporters, new_sizes, timeout=timeout)
                 progress(f"export of {model}: {problem or 'done'}")
 
-        with ThreadPoolExecutor(max(1, core_count() // 2)) as pool:
+        with ThreadPoolExecutor(max(1, core_count() * 3 // 4)) as pool:
             list(pool.map(complete_model, sizes))
