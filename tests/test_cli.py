@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 
-from support import BUILD, ROOT, assert_close, make_model, node, oracle, parse_model, random_array
+from support import BUILD, assert_close, make_model, node, oracle, parse_model, random_array
 
 WEIGHTS = random_array(4, 3, seed=1)
 MODEL = parse_model(
@@ -154,7 +154,10 @@ def test_profile(cli, device, tmp_path):
 
 def test_cache(cli, cache_dir):
     assert cli("cache", "list").stdout == f"{cache_dir}: 0 entries, 0 bytes\n"
-    build = ["build", ROOT / "tests/data/tiny_resnet.dynamo.onnx", "-o", "engine", "--max-batch-size", 128]
+    # A convolution like this has several tactics, so the choice is cached.
+    image, weights = random_array(1, 64, 32, 32), random_array(64, 64, 3, 3)
+    onnx.save(make_model([node("Conv", "x w", "y")], {"x": image}, ["y"], {"w": weights}), "conv.onnx")
+    build = ["build", "conv.onnx", "-o", "engine"]
     cli(*build, "--no-cache")
     assert " 0 entries" in cli("cache", "list").stdout
     cli(*build)
