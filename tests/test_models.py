@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import propfan
-from support import ROOT, relative_error
+from support import ROOT, assert_close, check, oracle, parse_model, random_array, relative_error
 
 DATA = ROOT / "tests/data"
 SIZES = {"tiny_bert": ("1x32", "3x17"), "tiny_resnet": ("1", "3")}
@@ -69,6 +69,35 @@ def test_attention_is_one_layer(exporter, device):
     assert kinds.count("Attention") == 1
     # Q, K and V together, the projection, and the two of the feed-forward block.
     assert kinds.count("MatMul") == 4
+
+
+def test_sizes_divide_towards_zero(device):
+    model = parse_model(
+        "g (float[n] x) => (int64[3] y) { n = Shape(x)  less = Sub(n, offsets)  y = Div(less, four) }",
+        {"offsets": np.int64([1, 3, 4]), "four": np.int64(4)},
+    )
+    engine = propfan.build(model, device=device)
+    for size in range(9):
+        inputs = {"x": random_array(size)}
+        assert_close(engine.run(inputs), oracle(model, inputs))
+
+
+def test_strided_sizes_as_dynamo_computes_them_stay_symbolic(device):
+    """Hierarchical transformers flatten each level by sizes that the exporter derives from the input's."""
+    levels = "".join(
+        f"""
+        pooled{i} = MaxPool <kernel_shape = [1], strides = [2]> (x{i})
+        quotient{i} = Div(last, stride{i})  length{i} = Add(quotient{i}, one)
+        split{i} = Concat <axis = 0> (open, two, length{i})  heads{i} = Reshape(pooled{i}, split{i})
+        joined{i} = Concat <axis = 0> (one, open, length{i})  tokens{i} = Reshape(heads{i}, joined{i})
+        x{i + 1} = Add(tokens{i}, pooled{i})"""
+        for i in range(5)
+    )
+    constants = {"one": [1], "two": [2], "open": [-1]} | {f"stride{i}": [2 << i] for i in range(5)}
+    start = "n = Shape <start = 2> (x0)  last = Sub(n, one)"
+    model = parse_model(f"g (float[1, 4, n] x0) => (float[1, 4, m] x5) {{ {start} {levels} }}", constants)
+    engine = check(model, {"x0": random_array(1, 4, 77)}, device)
+    assert not any(layer.on_host for layer in engine.layers)
 
 
 @pytest.mark.slow
