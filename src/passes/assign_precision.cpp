@@ -245,6 +245,15 @@ class Narrower {
     return table && table->size() >= smallest_table && facts_[node.id].feeds_matrix && can_follow(node.input(0));
   }
 
+  /// Rounding a factor would put the same error into every element, and keeping one number in float32 costs nothing.
+  [[nodiscard]] bool has_inexact_factor(const Node& node) const {
+    if (!node.result().is(Scalar::mul) && !node.result().is(Scalar::div)) return false;
+    return std::ranges::any_of(node.inputs, [&](Expr x) {
+      const std::optional<double> number = uniform_value(x);
+      return number && to_doubles(make_tensor(half_, {}, {*number}))[0] != *number;
+    });
+  }
+
   /// Converts a weight at its source, so that it is stored in the new type.
   Expr to_half(Rewriter& rewriter, Expr old) {
     const Expr value = rewriter[old];
@@ -286,6 +295,7 @@ class Narrower {
         is_tame(node) && std::ranges::any_of(open, is_narrow) && std::ranges::all_of(open, can_be_narrow);
     if (!(is_matrix(node.op) ? is_half_matrix(node) : stays_half || is_half_table(node)) || must_stay_wide(node))
       return copy_unchanged(rewriter, node);
+    if (has_inexact_factor(node)) return {cast(copy_unchanged(rewriter, node)[0], half_)};
     for (const std::size_t i : open) inputs[i] = to_half(rewriter, node.inputs[i]);
     return rewriter.copy(node, std::move(inputs));
   }

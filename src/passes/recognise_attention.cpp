@@ -155,6 +155,14 @@ class Builder {
       scale *= scaled->first;
       return unscaled(old->input(scaled->second), depth - 1);
     }
+    // A half-precision value that was widened only to be scaled.
+    if (const auto scaled = is_float_cast(old) ? scaling(old->input(0)) : std::nullopt) {
+      const Expr widened = old->input(0)->input(scaled->second);
+      if (is_float_cast(widened) && widened->input(0).element() == old.element()) {
+        scale *= scaled->first;
+        return unscaled(widened->input(0), depth - 1);
+      }
+    }
     if (!old.is(Op::Reshape) && !old.is(Op::Transpose)) return rewriter_[old];
     return simplified(rebuild(*old.node, {unscaled(old->input(0), depth - 1)}));
   }

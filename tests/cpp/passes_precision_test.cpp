@@ -41,6 +41,14 @@ TEST_F(Passes, OnlyTablesThatFeedAProductAreHalf) {
   EXPECT_EQ(steps(in_half(returning(embedded, gather(weights({256, 8}), ids, 0)))), "Gather MatMul Gather cast");
 }
 
+TEST_F(Passes, AttentionKeepsItsScaleUnrounded) {
+  const Expr x = matmul(input({n, 2, s, 8}), weights({8, 8}));
+  const Expr scores = matmul(x * 0.3, transpose(x, {0, 1, 3, 2}) * 0.7) / 1.1;
+  const GraphPtr result = optimise(*in_half(returning(matmul(softmax(scores, -1), x))));
+  EXPECT_EQ(steps(result).find("mul"), std::string::npos) << steps(result);
+  EXPECT_FLOAT_EQ(first_of(*result, Op::Attention)->attributes.real("scale"), 0.3 * 0.7 / 1.1);
+}
+
 TEST_F(Passes, HalfPortsNeedNoCasts) {
   const Graph& before = returning(matmul(input({n, 8}), weights({8, 8})));
   EXPECT_EQ(steps(make_portable(before, Precision::fp16, {{"x0", DataType::float16}, {"y0", DataType::float16}})),
