@@ -1,4 +1,5 @@
-"""Times Propfan beside its peers. `check` compares whole models with FP32 PyTorch, and `chart` draws results."""
+"""Times Propfan beside its peers. `check` compares whole models with FP32 PyTorch, `runtime` measures the library as
+a server uses it, and `chart` draws results."""
 
 from __future__ import annotations
 
@@ -9,12 +10,15 @@ import itertools
 import json
 import signal
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import propfan
-from bench import chart, check, cpu, gpu, report, suite
+from bench import chart, check, cpu, gpu, report, runtime, suite
 from bench.inputs import SIGNATURES
+from bench.runtime import table
+from bench.runtime.common import Setup
 from bench.workers import core_count
 from bench.workspace import EXPORTERS, Workspace
 
@@ -127,10 +131,22 @@ def run_chart(words: list[str]) -> bool:
     return True
 
 
+def run_runtime(words: list[str]) -> bool:
+    parser = _parser("python -m bench runtime", runtime.__doc__)
+    parser.add_argument("--topics", nargs="+", choices=table.TOPICS, default=table.TOPICS)
+    parser.add_argument("--tiny", action="store_true", help="small models of the same kinds, to try the measurements")
+    options = parser.parse_args(words)
+    device = _device(options.device)
+    print(f"The runtime on {gpu.hardware() if device.startswith('cuda') else cpu.hardware()}\n", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        setup = Setup(Workspace(options.work, options.pretrained), device, options.tiny, Path(folder))
+        return table.run(setup, options.topics, options.timeout)
+
+
 def main(words: list[str]) -> int:
     # A run that is told to stop still reports what it has.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    command = {"check": run_check, "chart": run_chart}.get(words[0]) if words else None
+    command = {"check": run_check, "chart": run_chart, "runtime": run_runtime}.get(words[0]) if words else None
     return 0 if (command(words[1:]) if command else run_benchmark(words)) else 1
 
 

@@ -30,7 +30,7 @@ def build_job(case: Case, settings: Settings) -> Iterator[Any]:
         device=settings.device,
         precision=case.precision,
         dims=case.dims(),
-        io_types=io_types,
+        io=io_types,
         threads=settings.threads,
         cache=False,
     )

@@ -97,3 +97,14 @@ def cli(tmp_path):
         return result
 
     return run
+
+
+@pytest.fixture
+def messages():
+    """What the library logs in this process, from `info` up."""
+    import propfan
+
+    logged = []
+    propfan.set_logger(lambda _, message: logged.append(message), "info")
+    yield logged
+    propfan.set_logger(None)

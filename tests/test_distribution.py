@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+from pathlib import Path
 
 import pytest
 
@@ -69,10 +70,32 @@ def test_beside_torch(order):
     run(sys.executable, "-c", "\n".join(NEIGHBOURS[name] for name in order * 2))
 
 
-def test_a_program_built_by_the_systems_compiler(tmp_path):
-    program, library = tmp_path / "classify", BUILD / "lib"
+def compile_example(name, folder, *more):
+    program, library = folder / name, BUILD / "lib"
     flags = ["-std=c++20", "-Wall", "-Wextra", "-Werror", f"-I{ROOT}/include", f"-L{library}", f"-Wl,-rpath,{library}"]
-    run(system_tool("g++"), ROOT / "examples/cpp/classify.cpp", *flags, "-lpropfan", "-o", program, env=BARE)
+    run(system_tool("g++"), ROOT / f"examples/cpp/{name}.cpp", *flags, *more, "-lpropfan", "-o", program, env=BARE)
+    return program
+
+
+def check_host(output, device):
+    assert f"on {device}" in output and "0.119 0.881 0.5 0.5" in output and " 0 not released" in output
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_host_with_its_own_memory_and_stream(tmp_path, device):
+    flags = []
+    if device == "cuda":
+        headers = sorted(Path("/usr/local").glob("cuda*/include/cuda_runtime_api.h"))
+        if not headers:
+            pytest.skip("needs a CUDA toolkit in /usr/local")
+        toolkit = headers[0].parents[1]
+        flags = ["-DWITH_CUDA", "-isystem", toolkit / "include", "-lcudart"]
+        flags += [flag for folder in toolkit.glob("lib*") for flag in (f"-L{folder}", f"-Wl,-rpath,{folder}")]
+    check_host(run(compile_example("host", tmp_path, *flags)), device)
+
+
+def test_a_program_built_by_the_systems_compiler(tmp_path):
+    program = compile_example("classify", tmp_path)
     assert run(program, MODEL, env=BARE).count("class") == 2
 
     refused = subprocess.run([program, "missing.onnx"], capture_output=True, text=True, env=BARE)
@@ -120,4 +143,5 @@ def test_cmake_finds_the_archive(packages, tmp_path):
     run(cmake, "-S", ROOT / "examples/cpp", "-B", folder, f"-DCMAKE_PREFIX_PATH={root}", env=BARE)
     run(cmake, "--build", folder, env=BARE)
     assert run(folder / "classify", MODEL, env=BARE).count("class") == 2
+    check_host(run(folder / "host", env=BARE), "")
     assert "cpu" in run(root / "bin/propfan", "devices", env=BARE)

@@ -62,7 +62,7 @@ def test_ranges(options, batches):
 
 
 def test_io_types():
-    engine = propfan.build(MODEL, device="cpu", io_types={"x": "float16", "a": np.float16})
+    engine = propfan.build(MODEL, device="cpu", io={"x": "float16", "a": np.float16})
     outputs = engine.run({"x": random_array(2, 4, dtype=np.float16)})
     assert [array.dtype for array in outputs.values()] == [np.float32, np.float16]
 
@@ -79,7 +79,7 @@ def test_io_types():
         ({"dims": {"batch": (1, 8)}}, "dims"),
         ({"dims": {"batch": 1.5}}, "dims"),
         ({"dims": {"bacth": 1}}, "batch"),
-        ({"io_types": {"x": "half-ish"}}, "io_types"),
+        ({"io": {"x": "half-ish"}}, "io"),
         ({"threads": -1}, "threads"),
         ({"max_batch_size": 2**70}, "max_batch_size"),
         ({"tuning": "always"}, "if_needed"),

@@ -97,7 +97,7 @@ def test_dimension_names_are_only_hints(device):
 def test_output_shapes_before_running():
     assert propfan.build(DECODER, device="none").output_shapes({"past": (9, 4)}) == {"y": (1, 4), "present": (10, 4)}
     engine = propfan.build(parse_model("g (float[N, S] x) => (int64[2, C] y) { y = NonZero(x) }"), device="none")
-    assert engine.output_shapes({"x": (2, 3)}) == {"y": (2, None)}
+    assert engine.output_shapes({"x": (2, 3)}) == {"y": (2, 6)}
     for shapes, message in [({}, "shape of input 'x' is missing"), ({"x": (2,)}, "rank 2"), ({"z": (1,)}, "'z'")]:
         with pytest.raises(propfan.Error, match=message):
             engine.output_shapes(shapes)
@@ -206,3 +206,23 @@ def test_the_profile_counts_calls_and_names_the_nodes(device):
     times = engine.make_context().profile({"n": 3, "x": random_array(4, 4)}, runs=3)
     assert [(time.layer.sources, time.calls) for time in times] == [(("before",), 1), (("inside",), 3)]
     assert all(time.milliseconds > 0 and time.layer in engine.layers for time in times)
+
+
+@pytest.mark.parametrize("other", [None, "reference"])
+def test_a_cloned_context_goes_on_from_the_same_state(device, other):
+    model = parse_model(
+        "g (float[n] x, float[n] step, float[m] past) => (y, present) "
+        "{ a = Add(x, step) present = Concat<axis = 0>(past, a) y = ReduceSum(present) }"
+    )
+    engine = propfan.build(model, device=device)
+    context = engine.make_context()
+    context.bind("step", np.float32([10]))
+    context.bind("past", np.float32([]))
+    context.carry("present", "past")
+    assert context.run({"x": np.float32([1])})["y"] == 11
+    clone = context.clone(other)
+    assert [each.run({"x": np.float32([2])})["y"] for each in (context, context, clone)] == [23, 35, 23]
+    clone.reset()
+    assert clone.run({"x": np.float32([5])}) == {"y": 15}
+    assert engine.clone("reference").device == "reference"
+    assert engine.clone("reference").inputs == engine.inputs

@@ -91,6 +91,11 @@ void bind(Context& context, nb::handle name, const Borrowed& tensor) {
   without_gil([&] { context.bind(input, tensor.view); });
 }
 
+Context clone(Context& context, nb::handle device) {
+  const std::string name = to_text(device);
+  return without_gil([&] { return context.clone(name.empty() ? std::nullopt : std::optional(Device::parse(name))); });
+}
+
 void set_scratch(Context& context, std::uintptr_t address, std::size_t bytes) {
   without_gil([&] { context.set_scratch(reinterpret_cast<void*>(address), bytes); });
 }
@@ -108,6 +113,7 @@ void bind_context(nb::module_& module) {
       .def("bind", bind)
       .def("carry", [](Context& self, nb::handle from, nb::handle to) { self.carry(to_text(from), to_text(to)); })
       .def("reset", [](Context& self) { self.reset(); })
+      .def("clone", clone)
       .def("set_scratch", set_scratch)
       .def("release_memory", [](Context& self) { without_gil([&] { self.release_memory(); }); })
       .def("seed", [](Context& self, std::uint64_t seed) { self.seed(seed); });

@@ -4,7 +4,7 @@
 #include <span>
 #include <thread>
 
-#include "bindings.h"
+#include "callback.h"
 
 namespace propfan::python {
 namespace {
@@ -56,10 +56,54 @@ class ProgressRelay {
   std::shared_ptr<std::atomic<ProgressRelay*>> target_ = std::make_shared<std::atomic<ProgressRelay*>>(this);
 };
 
+// A mapping from str to bytes.
+class MappingCache final : public Cache {
+ public:
+  explicit MappingCache(nb::handle mapping) : mapping_(mapping) {}
+
+  std::optional<std::string> find(const std::string& key) override {
+    return mapping_.with([&](nb::handle mapping) {
+      const nb::object value = mapping.attr("get")(to_python(key));
+      return nb::isinstance<nb::bytes>(value) ? std::optional(to_text(value)) : std::nullopt;
+    });
+  }
+
+  void put(const std::string& key, std::string value) override {
+    mapping_.with([&](nb::handle mapping) { mapping[to_python(key)] = nb::bytes(value.data(), value.size()); });
+  }
+
+ private:
+  Callback mapping_;
+};
+
+std::map<std::string, Shape> to_shapes(const nb::dict& given) {
+  std::map<std::string, Shape> shapes;
+  for (const auto [name, shape] : given) shapes.emplace(to_text(name), to_shape(shape));
+  return shapes;
+}
+
+std::map<std::string, ShapeRange> to_ranges(nb::handle given) {
+  std::map<std::string, ShapeRange> ranges;
+  for (const auto [name, range] : nb::cast<nb::dict>(given)) {
+    ranges[to_text(name)] = {to_shape(range[0]), to_shape(range[1]), to_shape(range[2])};
+  }
+  return ranges;
+}
+
+std::map<std::string, DimRange> to_dim_ranges(nb::handle given) {
+  std::map<std::string, DimRange> ranges;
+  for (const auto [name, range] : nb::cast<nb::dict>(given)) {
+    const Shape sizes = to_shape(range);
+    ranges[to_text(name)] = {sizes.at(0), sizes.at(1), sizes.at(2)};
+  }
+  return ranges;
+}
+
 void read_load_options(const nb::dict& given, LoadOptions& options) {
   if (!given["device"].is_none()) options.device = Device::parse(to_text(given["device"]));
   options.threads = nb::cast<int>(given["threads"]);
   options.cache = nb::cast<bool>(given["cache"]);
+  if (!given["custom_cache"].is_none()) options.custom_cache = std::make_shared<MappingCache>(given["custom_cache"]);
   options.cache_dir = to_text(given["cache_dir"]);
   options.strict_shapes = nb::cast<bool>(given["strict_shapes"]);
   options.tuning = static_cast<Tuning>(nb::cast<int>(given["tuning"]));
@@ -69,15 +113,21 @@ BuildOptions read_build_options(const nb::dict& given) {
   BuildOptions options;
   read_load_options(given, options);
   options.precision = parse_precision(to_text(given["precision"]));
-  for (const auto [name, range] : nb::cast<nb::dict>(given["shapes"])) {
-    options.shapes[to_text(name)] = {to_shape(range[0]), to_shape(range[1]), to_shape(range[2])};
+  options.shapes = to_ranges(given["shapes"]);
+  options.dims = to_dim_ranges(given["dims"]);
+  options.values = to_ranges(given["values"]);
+  for (const nb::handle sample : given["samples"]) options.samples.push_back(to_shapes(nb::cast<nb::dict>(sample)));
+  for (const nb::handle profile : given["profiles"]) {
+    options.profiles.push_back({to_ranges(profile["shapes"]), to_dim_ranges(profile["dims"])});
   }
-  for (const auto [name, range] : nb::cast<nb::dict>(given["dims"])) {
-    const Shape sizes = to_shape(range);
-    options.dims[to_text(name)] = {sizes.at(0), sizes.at(1), sizes.at(2)};
-  }
-  for (const auto [name, type] : nb::cast<nb::dict>(given["io_types"])) {
-    options.io[to_text(name)].type = static_cast<DataType>(nb::cast<int>(type));
+  for (const auto [name, format] : nb::cast<nb::dict>(given["io"])) {
+    IoFormat& parsed = options.io[to_text(name)];
+    try {
+      if (nb::isinstance<nb::str>(format)) parsed = IoFormat::parse(to_text(format));
+    } catch (const Error& error) {
+      throw Error(error.code(), "io['" + to_text(name) + "']: " + error.what());
+    }
+    if (!nb::isinstance<nb::str>(format)) parsed.type = static_cast<DataType>(nb::cast<int>(format));
   }
   options.max_batch_size = nb::cast<std::int64_t>(given["max_batch_size"]);
   if (!given["workspace_bytes"].is_none()) options.workspace_bytes = nb::cast<std::size_t>(given["workspace_bytes"]);
@@ -113,6 +163,12 @@ void save(const Engine& engine, nb::handle path) {
   engine.save(text);
 }
 
+Engine clone(const Engine& engine, nb::handle device) {
+  const Device parsed = Device::parse(to_text(device));
+  const nb::gil_scoped_release released;
+  return engine.clone(parsed);
+}
+
 nb::bytes to_bytes(const Engine& engine) {
   std::vector<std::byte> bytes;
   {
@@ -128,14 +184,21 @@ nb::tuple describe(const std::vector<std::string>& names) {
   return nb::tuple(result);
 }
 
+nb::tuple describe(const ShapeRange& range) {
+  return nb::make_tuple(to_python(range.min), to_python(range.opt), to_python(range.max));
+}
+
+nb::tuple describe(const EngineInfo& info) {
+  return nb::make_tuple(to_python(info.built_by), describe(info.tuned_for), info.profiles, info.workspace_bytes);
+}
+
 nb::list describe(const std::vector<Port>& ports) {
   nb::list result;
   for (const Port& port : ports) {
     const nb::object shape = port.shape ? nb::object(to_python(*port.shape)) : nb::none();
-    const nb::tuple range =
-        nb::make_tuple(to_python(port.range.min), to_python(port.range.opt), to_python(port.range.max));
     result.append(nb::make_tuple(to_python(port.name), port.kind == Value::Kind::sequence, port.optional,
-                                 static_cast<int>(port.type), shape, describe(port.dim_names), range));
+                                 static_cast<int>(port.type), shape, describe(port.dim_names), describe(port.range),
+                                 describe(port.values), to_python(port.format ? to_string(*port.format) : "")));
   }
   return result;
 }
@@ -144,12 +207,6 @@ nb::list describe(const std::vector<Layer>& layers) {
   nb::list result;
   for (const Layer& layer : layers) result.append(python::describe(layer));
   return result;
-}
-
-std::map<std::string, Shape> to_shapes(const nb::dict& given) {
-  std::map<std::string, Shape> shapes;
-  for (const auto [name, shape] : given) shapes.emplace(to_text(name), to_shape(shape));
-  return shapes;
 }
 
 nb::dict output_shapes(const Engine& engine, const nb::dict& inputs) {
@@ -186,10 +243,14 @@ void bind_engine(nb::module_& module) {
   nb::class_<Engine>(module, "Engine")
       .def("save", save)
       .def("to_bytes", to_bytes)
-      .def("make_context", [](const Engine& self) { return self.make_context(); })
+      .def(
+          "make_context", [](const Engine& self) { return self.make_context(); },
+          nb::call_guard<nb::gil_scoped_release>())
       .def("device", [](const Engine& self) { return to_python(to_string(self.device())); })
       .def("precision", [](const Engine& self) { return to_string(self.precision()); })
-      .def("inputs", [](const Engine& self) { return describe(self.inputs()); })
+      .def("inputs", [](const Engine& self, std::size_t profile) { return describe(self.inputs(profile)); })
+      .def("info", [](const Engine& self) { return describe(self.info()); })
+      .def("clone", clone)
       .def("outputs", [](const Engine& self) { return describe(self.outputs()); })
       .def("layers", [](const Engine& self) { return describe(self.layers()); })
       .def("output_shapes", output_shapes)

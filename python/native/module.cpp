@@ -1,5 +1,5 @@
-// The extension module's entry point, and the translation of errors.
-#include "bindings.h"
+// The extension module's entry point, the translation of errors, and the logger.
+#include "callback.h"
 
 namespace propfan::python {
 namespace {
@@ -16,6 +16,24 @@ void translate(const std::exception_ptr& pointer, void* /*payload*/) {
   }
 }
 
+void use_logger(nb::handle function, int least) {
+  Logger logger;
+  if (!function.is_none()) {
+    logger = [callback = Callback(function)](Severity severity, std::string_view message) {
+      callback.with([&](nb::handle target) {
+        try {
+          target(static_cast<int>(severity), to_python(message));
+        } catch (nb::python_error& error) {
+          error.discard_as_unraisable(target);
+        }
+      });
+    };
+  }
+  // Another thread can be inside the old logger, waiting for the GIL.
+  const nb::gil_scoped_release released;
+  set_logger(std::move(logger), static_cast<Severity>(least));
+}
+
 }  // namespace
 }  // namespace propfan::python
 
@@ -24,6 +42,7 @@ NB_MODULE(_native, module) {
   nanobind::set_leak_warnings(false);
   nanobind::register_exception_translator(propfan::python::translate);
   module.def("version", [] { return propfan::version(); });
+  module.def("set_logger", propfan::python::use_logger, nanobind::arg().none(), nanobind::arg());
   propfan::python::bind_tensors(module);
   propfan::python::bind_context(module);
   propfan::python::bind_engine(module);

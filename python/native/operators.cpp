@@ -2,7 +2,7 @@
 #include <memory>
 #include <span>
 
-#include "bindings.h"
+#include "callback.h"
 
 namespace propfan::python {
 namespace {
@@ -30,31 +30,6 @@ nb::tuple examine(nb::handle source, bool partition, nb::handle external_data_di
   }
   return nb::make_tuple(problems, pieces);
 }
-
-// A Python function that the library may call, and let go of, on any thread.
-class Callback {
- public:
-  explicit Callback(nb::handle function)
-      : function_(function.inc_ref().ptr(), [](PyObject* object) {
-          if (!nb::is_alive()) return;
-          const nb::gil_scoped_acquire held;
-          Py_DECREF(object);
-        }) {}
-
-  // `use` gets the function, with the interpreter's lock held.
-  template <class Use>
-  auto with(Use use) const {
-    const nb::gil_scoped_acquire held;
-    try {
-      return use(nb::handle(function_.get()));
-    } catch (const nb::python_error& error) {
-      throw std::runtime_error(error.what());
-    }
-  }
-
- private:
-  std::shared_ptr<PyObject> function_;
-};
 
 struct AttributeToPython {
   nb::object operator()(const std::string& text) const { return to_python(text); }

@@ -14,9 +14,10 @@ except ImportError as error:
 from propfan._build import build, load
 from propfan._capability import Capability, Piece, Problem, capability
 from propfan._context import Context
-from propfan._descriptions import DeviceInfo, Layer, LayerTime, Port, devices
+from propfan._descriptions import DeviceInfo, EngineInfo, Layer, LayerTime, Port, devices
 from propfan._engine import Engine
 from propfan._error import Error
+from propfan._log import set_logger
 from propfan._operators import load_plugin, register_operator
 from propfan._tensors import Tensor
 
@@ -26,6 +27,7 @@ __all__ = [
     "Context",
     "DeviceInfo",
     "Engine",
+    "EngineInfo",
     "Error",
     "Layer",
     "LayerTime",
@@ -39,4 +41,5 @@ __all__ = [
     "load",
     "load_plugin",
     "register_operator",
+    "set_logger",
 ]

@@ -1,7 +1,7 @@
 """Makes engines from ONNX models and from engine files."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any, Literal, Protocol, TypeAlias, get_args, runtime_checkable
 
 import numpy as np
@@ -13,6 +13,7 @@ from propfan._types import TYPE_NUMBERS, Shape
 
 Path: TypeAlias = str | os.PathLike[str]
 Buffer: TypeAlias = bytes | bytearray | memoryview
+Cache: TypeAlias = bool | MutableMapping[str, bytes]
 Progress: TypeAlias = Callable[[str, int, int], object]
 
 # In the order of the library's enumeration.
@@ -34,11 +35,14 @@ def build(
     shapes: Mapping[str, Sequence[int] | Sequence[Sequence[int]]] | None = None,
     dims: Mapping[str, int | Sequence[int]] | None = None,
     max_batch_size: int = 0,
-    io_types: Mapping[str, DTypeLike] | None = None,
+    samples: Iterable[Mapping[str, Any]] = (),
+    profiles: Sequence[Mapping[str, Any]] = (),
+    values: Mapping[str, Sequence[int] | Sequence[Sequence[int]]] | None = None,
+    io: Mapping[str, str | DTypeLike] | None = None,
     workspace_bytes: int | None = None,
     external_data_dir: Path = "",
     threads: int = 0,
-    cache: bool = True,
+    cache: Cache = True,
     cache_dir: Path = "",
     strict_shapes: bool = False,
     tuning: Tuning = "if_needed",
@@ -46,14 +50,18 @@ def build(
 ) -> Engine:
     """Compiles an ONNX model, given as a path, as bytes or as an `onnx.ModelProto`.
 
-    Ranges say what to tune for, not what is allowed. `shapes` beats `dims`, which beats `max_batch_size`.
+    Ranges say what to tune for, not what is allowed. `shapes` beats `dims`, which beats `max_batch_size`, which beats
+    `samples`.
 
     Args:
         precision: "model" (the types in the file), "fp32", "tf32", "fp16" or "bf16".
-        shapes: by input name, one shape or (min, opt, max) shapes.
+        shapes: by input name, one shape or (min, opt, max) shapes, in the model's axis order.
         dims: by the name of a dynamic dimension, one size or (min, opt, max).
         max_batch_size: tunes every dynamic first axis for this size, with a range from 1.
-        io_types: floating-point inputs and outputs to take or give in another floating-point type.
+        samples: the inputs of typical runs, from any iterable. Only their shapes are kept.
+        profiles: dicts with their own "shapes" and "dims". Each is tuned for on its own, and a run uses the nearest.
+        values: for an input whose elements are sizes, their values or (min, opt, max) values.
+        io: by the name of an input or output, another type, or a format such as "uint8,layout:nhwc,scale:1/255".
         workspace_bytes: the most temporary memory that one tactic may use.
         external_data_dir: where a model that is not given as a path has its external data.
 
@@ -63,7 +71,10 @@ def build(
         "precision": _arguments.text("precision", precision),
         "shapes": _each("shapes", shapes, _shape_range),
         "dims": _each("dims", dims, _dim_range),
-        "io_types": _each("io_types", io_types, _type_number),
+        "samples": _samples(samples),
+        "profiles": _profiles(profiles),
+        "values": _each("values", values, _value_range),
+        "io": _each("io", io, _format),
         "max_batch_size": _arguments.count("max_batch_size", max_batch_size),
         "workspace_bytes": None if workspace_bytes is None else _arguments.count("workspace_bytes", workspace_bytes),
         "external_data_dir": _arguments.path("external_data_dir", external_data_dir),
@@ -76,7 +87,7 @@ def load(
     *,
     device: str | None = None,
     threads: int = 0,
-    cache: bool = True,
+    cache: Cache = True,
     cache_dir: Path = "",
     strict_shapes: bool = False,
     tuning: Tuning = "if_needed",
@@ -87,7 +98,7 @@ def load(
     Args:
         device: "auto", "cpu", "cuda", "cuda:N", "reference" or "none". The default is $PROPFAN_DEVICE, else "auto".
         threads: on the CPU; 0 is as many as the process may use.
-        cache: whether to read and write the cache of tactics and kernels.
+        cache: whether to use the cache of engines, tactics and kernels, or a dict or other mapping to keep it in.
         cache_dir: where that is. The default is $PROPFAN_CACHE_DIR, else $XDG_CACHE_HOME/propfan.
         strict_shapes: refuse shapes outside the ranges that the engine was built for.
         tuning: what to do if the engine holds no tuning for the device.
@@ -98,7 +109,13 @@ def load(
 
 
 def _load_options(
-    device: str | None, threads: int, cache: bool, cache_dir: Path, strict: bool, tuning: str, progress: Progress | None
+    device: str | None,
+    threads: int,
+    cache: Cache,
+    cache_dir: Path,
+    strict: bool,
+    tuning: str,
+    progress: Progress | None,
 ) -> dict[str, Any]:
     if tuning not in get_args(Tuning):
         raise _arguments.refuse("tuning", f"one of {get_args(Tuning)}", tuning)
@@ -107,7 +124,8 @@ def _load_options(
     return {
         "device": None if device is None else str(device),  # a torch.device prints as its name
         "threads": _arguments.count("threads", threads, 31),
-        "cache": bool(cache),
+        "cache": isinstance(cache, MutableMapping) or bool(cache),
+        "custom_cache": cache if isinstance(cache, MutableMapping) else None,
         "cache_dir": _arguments.path("cache_dir", cache_dir),
         "strict_shapes": bool(strict),
         "tuning": get_args(Tuning).index(tuning),
@@ -137,12 +155,41 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
-def _shape_range(name: str, value: Any) -> list[Shape]:
+def _three_lists(name: str, value: Any, expected: str) -> Any:
     if _is_list(value) and not any(map(_is_list, value)):
         value = [value] * 3
     if not (_is_list(value) and len(value) == 3 and all(map(_is_list, value))):
-        raise _arguments.refuse(name, "a shape or (min, opt, max) shapes", value)
-    return [tuple(_arguments.count(name, size) for size in shape) for shape in value]
+        raise _arguments.refuse(name, expected, value)
+    return value
+
+
+def _shape_range(name: str, value: Any) -> list[Shape]:
+    shapes = _three_lists(name, value, "a shape or (min, opt, max) shapes")
+    return [tuple(_arguments.count(name, size) for size in shape) for shape in shapes]
+
+
+def _value_range(name: str, value: Any) -> list[Shape]:
+    lists = _three_lists(name, value, "a list of values or (min, opt, max) lists")
+    # Reshape takes -1.
+    return [tuple(-1 if item == -1 else _arguments.count(name, item) for item in items) for items in lists]
+
+
+def _samples(samples: Iterable[Mapping[str, Any]]) -> list[dict[str, Shape]]:
+    if not isinstance(samples, Iterable) or isinstance(samples, Mapping | str):
+        raise _arguments.refuse("samples", "an iterable of dicts of inputs", samples)
+    shapes = []
+    for sample in samples:
+        inputs = _arguments.by_name("a sample", sample)
+        # A sequence or an empty optional has no shape.
+        shapes.append({name: tuple(map(int, value.shape)) for name, value in inputs.items() if hasattr(value, "shape")})
+    return shapes
+
+
+def _profiles(profiles: Sequence[Mapping[str, Any]]) -> list[dict[str, object]]:
+    if not _is_list(profiles) or not all(isinstance(p, Mapping) and set(p) <= {"shapes", "dims"} for p in profiles):
+        raise _arguments.refuse("profiles", 'a list of dicts with "shapes" and "dims"', profiles)
+    readers = {"shapes": _shape_range, "dims": _dim_range}
+    return [{key: _each(key, profile.get(key), read) for key, read in readers.items()} for profile in profiles]
 
 
 def _dim_range(name: str, value: Any) -> list[int]:
@@ -152,8 +199,10 @@ def _dim_range(name: str, value: Any) -> list[int]:
     return [_arguments.count(name, size) for size in sizes]
 
 
-def _type_number(name: str, value: Any) -> int:
+def _format(name: str, value: Any) -> str | int:
+    if isinstance(value, str):
+        return value
     try:
         return TYPE_NUMBERS[np.dtype(value)]
     except (TypeError, KeyError):
-        raise _arguments.refuse(name, "a NumPy type such as 'float16'", value) from None
+        raise _arguments.refuse(name, "a NumPy type, or a format such as 'uint8,layout:nhwc'", value) from None

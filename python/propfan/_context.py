@@ -18,6 +18,7 @@ class Context:
 
     def __init__(self, context: _native.Context, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
         self._context = context
+        self._ports = (inputs, outputs)
         self._lock = threading.Lock()
         self._dtypes = {port.name: port.dtype for port in inputs}
         self._sequences = {port.name for port in inputs if port.kind == "sequence"}
@@ -87,6 +88,11 @@ class Context:
         """Forgets the carried values, so that the next run is a first one."""
         with self._lock:
             self._context.reset()
+
+    def clone(self, device: str | None = None) -> "Context":
+        """A context with copies of this one's bound and carried values, on the same engine or on its clone."""
+        with self._lock:
+            return Context(self._context.clone("" if device is None else str(device)), *self._ports)
 
     def set_scratch(self, address: int | None, size: int = 0) -> None:
         """Uses `size` bytes of the caller's device memory for temporaries; None goes back to the context's own.

@@ -22,6 +22,22 @@ class Port:
     """A dynamic size is its name, or None if it has none. The whole is None if even the rank is dynamic."""
     range: tuple[Shape, Shape, Shape] | None
     """Of an input: the least, the usual and the greatest shape that the engine is tuned for."""
+    values: tuple[Shape, Shape, Shape] | None = None
+    """Likewise for the elements of an input that holds sizes."""
+    format: str | None = None
+    """If it differs from the model's; `dtype`, `shape` and `range` follow it."""
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    """How an engine was made."""
+
+    built_by: str
+    tuned_for: tuple[str, ...]
+    """The devices whose tactics and kernels it holds."""
+    profiles: tuple[dict[str, tuple[Shape, Shape, Shape]], ...]
+    """For each, the inputs' ranges."""
+    workspace_bytes: int
 
 
 @dataclass(frozen=True)
@@ -68,8 +84,9 @@ def devices() -> list[DeviceInfo]:
 
 
 def to_port(fields: "_native.PortFields") -> Port:
-    name, is_sequence, optional, type_number, sizes, dim_names, shape_range = fields
+    name, is_sequence, optional, type_number, sizes, dim_names, shape_range, values, io_format = fields
     names = dict(enumerate(dim_names))
     shape = None if sizes is None else tuple(n if n >= 0 else names.get(axis) or None for axis, n in enumerate(sizes))
     kind: Literal["tensor", "sequence"] = "sequence" if is_sequence else "tensor"
-    return Port(name, kind, optional, DTYPES.get(type_number), shape, shape_range if any(shape_range) else None)
+    ranges = [given if any(given) else None for given in (shape_range, values)]
+    return Port(name, kind, optional, DTYPES.get(type_number), shape, ranges[0], ranges[1], io_format or None)

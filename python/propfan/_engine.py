@@ -7,7 +7,7 @@ from typing import Any
 
 from propfan import _arguments, _native
 from propfan._context import Context
-from propfan._descriptions import Layer, Port, to_port
+from propfan._descriptions import EngineInfo, Layer, Port, to_port
 from propfan._types import Shape
 
 
@@ -35,8 +35,15 @@ class Engine:
         """New buffers and state over the same weights."""
         return Context(self._engine.make_context(), self.inputs, self.outputs)
 
+    def clone(self, device: str) -> "Engine":
+        """An engine on that device with the same options and ranges. On this one's own device, it shares the weights."""
+        return Engine(self._engine.clone(str(device)))
+
     def output_shapes(self, inputs: Mapping[str, Sequence[int]]) -> dict[str, tuple[int | None, ...] | None]:
-        """The outputs' shapes for inputs of these shapes. A size or a whole shape that depends on data is None."""
+        """The outputs' shapes for inputs of these shapes.
+
+        A size that depends on data is an upper bound, or None if it has none; so is a shape of unknown rank.
+        """
         return {
             name: None if shape is None else tuple(size if size >= 0 else None for size in shape)
             for name, shape in self._engine.output_shapes(_shapes(inputs)).items()
@@ -64,8 +71,15 @@ class Engine:
         return self._engine.precision()
 
     @property
+    def info(self) -> EngineInfo:
+        built_by, tuned_for, count, workspace_bytes = self._engine.info()
+        profiles = (map(to_port, self._engine.inputs(profile)) for profile in range(count))
+        ranges = tuple({port.name: port.range for port in ports if port.range} for ports in profiles)
+        return EngineInfo(built_by, tuned_for, ranges, workspace_bytes)
+
+    @property
     def inputs(self) -> tuple[Port, ...]:
-        return tuple(map(to_port, self._engine.inputs()))
+        return tuple(map(to_port, self._engine.inputs(0)))
 
     @cached_property
     def outputs(self) -> tuple[Port, ...]:

@@ -14,16 +14,6 @@ using runtime::Slot;
 /// A pointer from `runtime::borrowed`.
 bool is_borrowed(const std::shared_ptr<void>& memory) { return memory && memory.use_count() == 0; }
 
-/// There is no kernel for arbitrary strides, so the elements are picked on the host.
-Tensor gather_from_gpu(const TensorView& view, Lane& lane) {
-  const Extent extent(view);
-  const Tensor whole(DataType::uint8, {static_cast<std::int64_t>(extent.end - extent.begin)});
-  lane.copy(whole.data(), reinterpret_cast<void*>(extent.begin), whole.bytes(), runtime::Direction::to_host);
-  lane.synchronize();
-  void* const first = whole.data<std::byte>() + (reinterpret_cast<std::uintptr_t>(view.data) - extent.begin);
-  return Tensor::copy_of({first, view.type, view.shape, view.strides});
-}
-
 Tensor hand_over_tensor(Slot& slot, Lane& lane, bool to_host, std::vector<Tensor>& keep) {
   if (slot.fresh && slot.device.use_count() == (slot.host ? 2 : 1)) {
     return {slot.type, slot.shape, slot.device, lane.memory_device()};
@@ -75,10 +65,15 @@ void check_view(const TensorView& view, const Lane& lane, const char* what, cons
   if (view.type == DataType::string) fail(code, "{} '{}' holds strings, which must be on the host", what, name);
 }
 
-void attach(const TensorView& view, Slot& slot, Lane& lane) {
+void attach(const TensorView& view, Slot& slot, StridedCopier& strided) {
   if (slot.bytes() == 0) return;
-  if (!view.is_contiguous()) return slot.assign(is_on_gpu(view) ? gather_from_gpu(view, lane) : Tensor::copy_of(view));
-  (is_on_gpu(view) ? slot.device : slot.host) = runtime::borrowed(view.data);
+  if (is_on_gpu(view)) {
+    slot.device = view.is_contiguous() ? runtime::borrowed(view.data) : strided.copy(view);
+  } else if (view.is_contiguous()) {
+    slot.host = runtime::borrowed(view.data);
+  } else {
+    slot.assign(Tensor::copy_of(view));
+  }
 }
 
 void detach(Slot& slot, Lane& lane) {

@@ -1,7 +1,7 @@
 // Checking the caller's tensors, and getting them to and from the places that kernels need.
 #pragma once
 
-#include "runtime/lane.h"
+#include "api/strided.h"
 
 namespace propfan::api {
 
@@ -16,7 +16,7 @@ inline std::optional<Stream> stream_for(bool inputs_on_gpu) {
 void check_view(const TensorView& view, const runtime::Lane& lane, const char* what, const std::string& name);
 
 /// Gives a slot that describes `view` its memory: the view's own if it is dense, else a dense copy.
-void attach(const TensorView& view, runtime::Slot& slot, runtime::Lane& lane);
+void attach(const TensorView& view, runtime::Slot& slot, StridedCopier& strided);
 
 /// Makes the slot independent of the caller's memory.
 void detach(runtime::Slot& slot, runtime::Lane& lane);

@@ -105,7 +105,7 @@ void Context::bind(std::string_view input, const TensorView& tensor) {
     runtime::check_input(port, slot, symbols);
 
     const runtime::Lane::Scope scope(lane, api::stream_for(api::is_on_gpu(tensor)));
-    api::attach(tensor, slot, lane);
+    api::attach(tensor, slot, impl_->strided);
     api::detach(slot, lane);
     lane.synchronize();
     impl_->inputs[index].bound = std::move(slot);
@@ -153,6 +153,13 @@ void Context::release_memory() {
     impl_->runner.release();
     impl_->lane.release_memory();
   });
+}
+
+Context Context::clone(std::optional<Device> device) {
+  const Engine engine(impl_->engine);
+  Context other = engine.clone(device.value_or(engine.device())).make_context();
+  guarded([&] { other.impl_->copy_state(*impl_); });
+  return other;
 }
 
 void Context::seed(std::uint64_t seed) { impl_->lane.seed(seed); }

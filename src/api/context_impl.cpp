@@ -24,10 +24,13 @@ Context::Impl::Impl(std::shared_ptr<Engine::Impl> shared)
       // Contexts that nobody has seeded draw different numbers from each other.
       lane(engine->target->backend(), hash_combine(0, engine->contexts++)),
       runner(engine->routine, lane),
+      strided(engine->strided, *engine->target, lane),
       inputs(graph.inputs().size()),
       outputs(graph.outputs().size()),
       destinations(outputs.size()),
       next_carried(inputs.size()) {
+  const api::ValueRanges values = engine->ranges.values();
+  for (std::size_t i = 0; i < inputs.size(); ++i) inputs[i].has_value_range = values.contains(graph.inputs()[i].name);
   for (std::size_t i = 0; i < outputs.size(); ++i) {
     const ir::Type& type = graph.outputs()[i].value.type();
     const auto late = [&](const Dim& dim) { return runtime::depends_on_data(graph, dim); };
@@ -77,6 +80,10 @@ bool Context::Impl::accept(const Bindings& tensors, const Values* others) {
   }
 
   runner.bind();
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    const TensorView* const view = inputs[i].has_value_range ? inputs[i].view : nullptr;
+    if (view != nullptr && !api::is_on_gpu(*view)) engine->ranges.admit_values(graph.inputs()[i].name, *view);
+  }
   if (admitted && std::ranges::equal(*admitted, runner.symbols())) return on_gpu;
   engine->ranges.check(runner.inputs);
   try {
@@ -110,7 +117,7 @@ void Context::Impl::with_inputs(std::optional<Stream> stream, const Work& work) 
   const runtime::Lane::Scope scope(lane, stream);
   try {
     for (std::size_t i = 0; i < inputs.size(); ++i) {
-      if (inputs[i].view != nullptr) api::attach(*inputs[i].view, runner.inputs[i], lane);
+      if (inputs[i].view != nullptr) api::attach(*inputs[i].view, runner.inputs[i], strided);
     }
     work();
   } catch (...) {
@@ -136,6 +143,34 @@ void Context::Impl::advance_carried_values() {
     std::swap(inputs[i].carried, next_carried[i]);
     next_carried[i].release();
   }
+}
+
+void Context::Impl::copy_state(Impl& from) {
+  from.lane.finish();
+  // Copies, since each lane hands its memory out again in the order of its own queue.
+  const auto copy = [&](Slot slot) {
+    if (slot.kind == Value::Kind::none) return slot;
+    if (slot.kind != Value::Kind::tensor || engine != from.engine) {
+      const runtime::Lane::Scope scope(from.lane, std::nullopt);
+      slot.assign(from.lane.to_value(slot, false));
+    }
+    const runtime::Lane::Scope scope(lane, std::nullopt);
+    if (slot.kind == Value::Kind::sequence) {
+      for (Tensor& item : slot.sequence) item = Tensor::copy_of(item);
+    } else if (slot.type != DataType::string) {
+      const Slot source = slot;  // keeps the memory until it is copied
+      lane.stage(slot);
+      lane.synchronize();
+      slot.host.reset();
+    }
+    return slot;
+  };
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    inputs[i].bound = copy(from.inputs[i].bound);
+    inputs[i].carried = copy(from.inputs[i].carried);
+    inputs[i].carried_from = from.inputs[i].carried_from;
+  }
+  for (std::size_t i = 0; i < outputs.size(); ++i) outputs[i].carried = from.outputs[i].carried;
 }
 
 Named<Value> Context::Impl::run(const Bindings& tensors, const Values* others) {

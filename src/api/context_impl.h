@@ -14,6 +14,7 @@ struct Context::Impl {
     runtime::Slot bound;
     runtime::Slot carried;
     int carried_from = -1;  // an output
+    bool has_value_range = false;
   };
 
   struct Output {
@@ -45,6 +46,9 @@ struct Context::Impl {
   /// Calls `measure` with a function that runs the model once, on inputs that are on the device already.
   void repeat(const Bindings& tensors, const std::function<void(const std::function<void()>&)>& measure);
 
+  /// Copies the bound and carried values of a context of the same model, and what it carries where.
+  void copy_state(Impl& from);
+
   void accept_buffers(const Bindings& buffers);
   void check_buffer(std::size_t output, DataType type, const Shape& shape) const;
   /// In two steps, so that a run that fails leaves the carried values as they were.
@@ -55,6 +59,7 @@ struct Context::Impl {
   const ir::Graph& graph;
   runtime::Lane lane;
   runtime::Runner runner;
+  api::StridedCopier strided;
   std::vector<Input> inputs;
   std::vector<Output> outputs;
   std::vector<runtime::Destination> destinations;

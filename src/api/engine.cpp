@@ -3,12 +3,10 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "api/builder.h"
 #include "api/devices.h"
 #include "api/engine_impl.h"
 #include "api/guard.h"
-#include "core/log.h"
-#include "onnx/import.h"
-#include "passes/passes.h"
 #include "runtime/layers.h"
 #include "runtime/runner.h"
 
@@ -18,26 +16,12 @@ namespace {
 using Bytes = std::span<const std::byte>;
 using Kind = ir::Type::Kind;
 
-void report(const LoadOptions& options, std::string_view stage) {
-  if (options.progress) options.progress(stage, 0, 0);
-}
+using api::report;
 
 std::shared_ptr<Engine::Impl> build_engine(Bytes bytes, const std::string& folder, const std::string& label,
                                            const BuildOptions& options) {
-  if (formats::is_engine_file(bytes)) {
-    fail(ErrorCode::invalid_model, "{} is an engine and not an ONNX model; load it instead", label);
-  }
-  report(options, "reading the model");
-  // With no owner, constants are copied, and the engine does not depend on the file staying as it is.
-  ir::GraphPtr graph = onnx::import_model({nullptr, bytes}, folder, label);
-  if (dump_enabled()) dump("imported.txt", ir::to_string(*graph));
-  std::vector<ShapeRange> ranges = api::choose_ranges(*graph, options);
-  report(options, "simplifying");
-  std::map<std::string, DataType> io_types;
-  for (const auto& [name, format] : options.io) io_types[name] = format.type;
-  graph = passes::make_portable(*graph, options.precision, io_types);
-  return std::make_shared<Engine::Impl>(
-      formats::EngineFile{{std::move(graph), options.precision, options.workspace_bytes, std::move(ranges)}}, options);
+  return std::make_shared<Engine::Impl>(formats::EngineFile{api::build_durable(bytes, folder, label, options)},
+                                        options);
 }
 
 std::shared_ptr<Engine::Impl> load_engine(SharedBytes content, const std::string& label, const LoadOptions& options) {
@@ -48,7 +32,8 @@ std::shared_ptr<Engine::Impl> load_engine(SharedBytes content, const std::string
 }
 
 formats::EngineFile to_file(const Engine::Impl& engine) {
-  return {{engine.graph, engine.options.precision, engine.options.workspace_bytes, engine.ranges.get()},
+  return {{engine.graph, engine.options.precision, engine.options.workspace_bytes, engine.ranges.profiles(),
+           engine.ranges.values(), engine.io, engine.built_by},
           engine.store.to_save(api::device_name(engine.device()))};
 }
 
@@ -61,13 +46,14 @@ std::optional<Shape> known_shape(const ir::Type& type, Function size_of_dim) {
   return shape;
 }
 
-std::vector<Port> describe(const std::vector<ir::Port>& ports) {
+std::vector<Port> describe(const std::vector<ir::Port>& ports, const std::map<std::string, IoFormat>& io) {
   std::vector<Port> result;
   for (const ir::Port& port : ports) {
     const ir::Type& type = port.value.type();
     result.push_back({port.name, type.kind == Kind::sequence ? Value::Kind::sequence : Value::Kind::tensor,
                       type.optional, type.element, known_shape(type, [](const Dim&) { return -1; }), port.dim_names});
     result.back().dim_names.resize(type.shape.size());
+    if (io.contains(port.name)) result.back().format = io.at(port.name);
   }
   return result;
 }
@@ -102,7 +88,9 @@ std::vector<std::int64_t> symbols_for(const ir::Graph& graph, const std::map<std
 
 Engine::Impl::Impl(formats::EngineFile file, const LoadOptions& load)
     : graph(file.durable.graph),
-      ranges(*graph, file.durable.ranges, load.strict_shapes),
+      io(file.durable.io),
+      built_by(file.durable.built_by),
+      ranges(*graph, file.durable.profiles, api::check_value_ranges(*graph, file.durable.values), load.strict_shapes),
       store(std::move(file.disposable), load),
       options{load, file.durable.precision, file.durable.workspace_bytes, &store} {
   if (load.threads < 0) {
@@ -120,7 +108,10 @@ Engine::Impl::Impl(formats::EngineFile file, const LoadOptions& load)
   if (!backend) return;
   target = std::make_unique<runtime::Target>(std::move(backend));
   report(load, "compiling");
-  routine = std::make_shared<runtime::Routine>(graph, api::typical_symbols(*graph, file.durable.ranges), *target);
+  const api::DataSizes data(graph, ranges.values());
+  std::vector<runtime::TunedSizes> profiles;
+  for (const auto& profile : file.durable.profiles) profiles.push_back(api::tuned_sizes(*graph, profile, data));
+  routine = std::make_shared<runtime::Routine>(graph, std::move(profiles), *target);
 }
 
 const std::shared_ptr<const runtime::Routine>& Engine::Impl::runnable() const {
@@ -181,14 +172,33 @@ Device Engine::device() const { return impl_->device(); }
 
 Precision Engine::precision() const { return impl_->options.precision; }
 
-std::vector<Port> Engine::inputs(std::size_t /*profile*/) const {
-  std::vector<Port> ports = describe(impl_->graph->inputs());
-  std::vector<ShapeRange> ranges = impl_->ranges.get();
-  for (std::size_t i = 0; i < ports.size(); ++i) ports[i].range = std::move(ranges[i]);
+Engine Engine::clone(Device device) const {
+  if (device == impl_->device()) return *this;
+  LoadOptions options = impl_->options.load;
+  options.device = device;
+  return Engine(api::guarded([&] { return std::make_shared<Impl>(to_file(*impl_), options); }));
+}
+
+EngineInfo Engine::info() const {
+  return {impl_->built_by, impl_->store.devices(api::device_name(impl_->device())), impl_->ranges.profiles().size(),
+          impl_->options.workspace_bytes};
+}
+
+std::vector<Port> Engine::inputs(std::size_t profile) const {
+  const api::Profiles profiles = impl_->ranges.profiles();
+  if (profile >= profiles.size()) {
+    fail(ErrorCode::invalid_argument, "there is no profile {}: the engine has {}, from 0", profile, profiles.size());
+  }
+  api::ValueRanges values = impl_->ranges.values();
+  std::vector<Port> ports = describe(impl_->graph->inputs(), impl_->io);
+  for (std::size_t i = 0; i < ports.size(); ++i) {
+    ports[i].range = profiles[profile][i];
+    ports[i].values = values[ports[i].name];
+  }
   return ports;
 }
 
-std::vector<Port> Engine::outputs() const { return describe(impl_->graph->outputs()); }
+std::vector<Port> Engine::outputs() const { return describe(impl_->graph->outputs(), impl_->io); }
 
 std::vector<Layer> Engine::layers() const {
   return api::guarded([&] {
@@ -202,7 +212,10 @@ Named<std::optional<Shape>> Engine::output_shapes(const std::map<std::string, Sh
   return api::guarded([&] {
     const ir::Graph& graph = *impl_->graph;
     const std::vector<std::int64_t> symbols = symbols_for(graph, inputs);
-    const auto size = [&](const Dim& dim) { return runtime::depends_on_data(graph, dim) ? -1 : dim.evaluate(symbols); };
+    const api::DataSizes data(impl_->graph, impl_->ranges.values());
+    const auto size = [&](const Dim& dim) {
+      return runtime::depends_on_data(graph, dim) ? data.upper_bound(dim, symbols).value_or(-1) : dim.evaluate(symbols);
+    };
     Named<std::optional<Shape>> shapes;
     for (const ir::Port& port : graph.outputs()) shapes.emplace_back(port.name, known_shape(port.value.type(), size));
     return shapes;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "api/ranges.h"
+#include "api/strided.h"
 #include "formats/tuning_store.h"
 #include "propfan/engine.h"
 #include "runtime/routine.h"
@@ -16,11 +17,14 @@ struct Engine::Impl {
   [[nodiscard]] const std::shared_ptr<const runtime::Routine>& runnable() const;
 
   const ir::GraphPtr graph;  // portable
+  const std::map<std::string, IoFormat> io;
+  const std::string built_by;
   api::Ranges ranges;
   formats::TuningStore store;
   runtime::BackendOptions options;
   std::unique_ptr<runtime::Target> target;  // these two are null for Device::Kind::none
   std::shared_ptr<const runtime::Routine> routine;
+  api::StridedRoutines strided;
   std::atomic<std::uint64_t> contexts = 0;  // how many were made
 };
 

@@ -1,10 +1,11 @@
-// Shape ranges.
+// Choosing the ranges of shapes from the options.
 #include "api/ranges.h"
 
 #include <algorithm>
 #include <set>
 
 #include "api/guard.h"
+#include "api/io_formats.h"
 #include "core/log.h"
 #include "runtime/typical.h"
 
@@ -13,8 +14,6 @@ namespace {
 
 constexpr std::int64_t default_first_size = 1;
 constexpr std::int64_t default_other_size = 128;
-/// A decoder widens a range in every step, so after this many widenings they are no longer notices.
-constexpr int noticed_widenings = 4;
 
 /// A dynamic axis of an input.
 struct Axis {
@@ -62,7 +61,7 @@ void apply_shape(const ir::Graph& graph, const std::string& name, ShapeRange giv
     }
   }
   for (Axis& axis : axes) {
-    if (axis.input != input) continue;
+    if (axis.input != input || axis.range) continue;
     axis.range = {given.min[axis.index], given.opt[axis.index], given.max[axis.index]};
     check_order(*axis.range, text("axis {} of input '{}'", axis.index, name));
   }
@@ -99,21 +98,61 @@ void fill_first_axes(std::vector<Axis>& axes, const DimRange& range) {
   spread_by_name(axes);
 }
 
-bool is_outside(const ShapeRange& range, const Shape& shape, std::size_t axis) {
-  return shape[axis] < range.min[axis] || shape[axis] > range.max[axis];
+/// The extremes, and the most frequent shape. `examples` is not empty.
+ShapeRange range_of(const std::vector<Shape>& examples) {
+  ShapeRange range = {examples[0], examples[0], examples[0]};
+  std::map<Shape, int> counts;
+  for (const Shape& shape : examples) {
+    // An empty tensor says nothing about what is fast.
+    if (element_count(shape) != 0) ++counts[shape];
+    if (counts[shape] > counts[range.opt]) range.opt = shape;
+    for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+      range.min[axis] = std::min(range.min[axis], shape[axis]);
+      range.max[axis] = std::max(range.max[axis], shape[axis]);
+    }
+  }
+  return range;
 }
 
-}  // namespace
+void apply_samples(const ir::Graph& graph, const BuildOptions& options, std::vector<Axis>& axes) {
+  constexpr ErrorCode code = ErrorCode::invalid_argument;
+  std::map<std::size_t, std::vector<Shape>> examples;
+  for (std::size_t number = 0; number < options.samples.size(); ++number) {
+    for (const auto& [name, given] : options.samples[number]) {
+      const std::size_t input = find_port(graph.inputs(), name, "input", code);
+      const ir::Type& type = graph.inputs()[input].value.type();
+      if (type.kind != ir::Type::Kind::tensor) continue;
+      const Shape shape = options.io.contains(name) ? to_models_shape(given, options.io.at(name), type) : given;
+      const auto fits = [](std::int64_t size, const Dim& dim) { return dim.is_constant() ? dim == size : size >= 0; };
+      if (!std::ranges::equal(shape, type.shape, fits)) {
+        fail(code, "sample {} has the shape {} for input '{}', which the model has as {}", number, to_string(given),
+             name, to_string(type));
+      }
+      examples[input].push_back(shape);
+    }
+  }
+  for (const auto& [input, shapes] : examples) {
+    const ShapeRange range = range_of(shapes);
+    for (Axis& axis : axes) {
+      if (axis.input != input || axis.range || range.opt[axis.index] == 0) continue;
+      axis.range = {range.min[axis.index], range.opt[axis.index], range.max[axis.index]};
+    }
+  }
+  spread_by_name(axes);
+}
 
-std::vector<ShapeRange> choose_ranges(const ir::Graph& graph, const BuildOptions& options) {
+std::vector<ShapeRange> choose_ranges(const ir::Graph& graph, const Profile& profile, const BuildOptions& options) {
   if (options.max_batch_size < 0) {
     fail(ErrorCode::invalid_argument, "the maximum batch size must be positive, but it is {}", options.max_batch_size);
   }
   std::vector<Axis> axes = dynamic_axes(graph);
-  for (const auto& [name, range] : options.shapes) apply_shape(graph, name, range, axes);
-  for (const auto& [name, range] : options.dims) apply_dim(name, range, axes);
-  spread_by_name(axes);
+  for (const Profile& stated : {profile, Profile{options.shapes, options.dims}}) {
+    for (const auto& [name, range] : stated.shapes) apply_shape(graph, name, range, axes);
+    for (const auto& [name, range] : stated.dims) apply_dim(name, range, axes);
+    spread_by_name(axes);
+  }
   if (options.max_batch_size > 0) fill_first_axes(axes, {1, options.max_batch_size, options.max_batch_size});
+  apply_samples(graph, options, axes);
 
   std::vector<int> guessed;
   std::set<std::size_t> guessed_inputs;
@@ -155,66 +194,37 @@ std::vector<ShapeRange> choose_ranges(const ir::Graph& graph, const BuildOptions
   return ranges;
 }
 
-std::vector<std::int64_t> typical_symbols(const ir::Graph& graph, const std::vector<ShapeRange>& ranges) {
-  std::vector<std::int64_t> symbols(graph.symbol_count(), 1);
+}  // namespace
+
+Profiles choose_profiles(const ir::Graph& graph, const BuildOptions& options) {
+  Profiles profiles;
+  for (const Profile& profile : options.profiles.empty() ? std::vector<Profile>(1) : options.profiles) {
+    std::vector<ShapeRange>& ranges = profiles.emplace_back(choose_ranges(graph, profile, options));
+    for (std::size_t i = 0; i < ranges.size(); ++i) {
+      const ir::Port& port = graph.inputs()[i];
+      if (!options.io.contains(port.name)) continue;
+      for (Shape* shape : {&ranges[i].min, &ranges[i].opt, &ranges[i].max}) {
+        *shape = to_callers_shape(*shape, options.io.at(port.name), port.value.type());
+      }
+    }
+  }
+  return profiles;
+}
+
+runtime::TunedSizes tuned_sizes(const ir::Graph& graph, const std::vector<ShapeRange>& ranges, const DataSizes& data) {
+  std::vector<std::int64_t> typical(graph.symbol_count(), 1);
+  std::vector<std::int64_t> low(graph.symbol_count(), -1);
+  std::vector<std::int64_t> high = low;
   std::vector<int> all;
   for (const Axis& axis : dynamic_axes(graph)) {
-    symbols[axis.symbol] = ranges[axis.input].opt[axis.index];
+    low[axis.symbol] = ranges[axis.input].min[axis.index];
+    typical[axis.symbol] = ranges[axis.input].opt[axis.index];
+    high[axis.symbol] = ranges[axis.input].max[axis.index];
     all.push_back(axis.symbol);
   }
-  runtime::satisfy(runtime::input_requirements(graph), all, symbols);
-  return symbols;
-}
-
-std::vector<ShapeRange> Ranges::get() const {
-  const std::scoped_lock lock(mutex_);
-  return ranges_;
-}
-
-void Ranges::check(std::span<const runtime::Slot> inputs) const {
-  // Strict ranges never change, so they need no lock.
-  for (std::size_t i = 0; strict_ && i < inputs.size(); ++i) {
-    const ShapeRange& range = ranges_[i];
-    for (std::size_t axis = 0; inputs[i].kind == Value::Kind::tensor && axis < range.opt.size(); ++axis) {
-      if (!is_outside(range, inputs[i].shape, axis)) continue;
-      fail(ErrorCode::invalid_input,
-           "input '{}' of shape {} has size {} on axis {}, outside the range {} to {} that the engine is tuned for; "
-           "build it with a wider range, or turn strict shapes off",
-           graph_.inputs()[i].name, to_string(inputs[i].shape), inputs[i].shape[axis], axis, range.min[axis],
-           range.max[axis]);
-    }
-  }
-}
-
-void Ranges::widen(std::span<const runtime::Slot> inputs) {
-  if (strict_) return;
-  std::string first;
-  std::size_t others = 0;
-  Severity severity = Severity::info;
-  {
-    const std::scoped_lock lock(mutex_);
-    for (std::size_t i = 0; i < inputs.size(); ++i) {
-      ShapeRange& range = ranges_[i];
-      bool widened = false;
-      for (std::size_t axis = 0; inputs[i].kind == Value::Kind::tensor && axis < range.opt.size(); ++axis) {
-        widened = widened || is_outside(range, inputs[i].shape, axis);
-        range.min[axis] = std::min(range.min[axis], inputs[i].shape[axis]);
-        range.max[axis] = std::max(range.max[axis], inputs[i].shape[axis]);
-      }
-      if (widened && !first.empty()) ++others;
-      if (!widened || !first.empty()) continue;
-      first = text("input '{}' of shape {} is outside the range that the engine is tuned for; widening it to {}:{}:{}",
-                   graph_.inputs()[i].name, to_string(inputs[i].shape), to_string(range.min), to_string(range.opt),
-                   to_string(range.max));
-    }
-    if (first.empty()) return;
-    if (widenings_ < noticed_widenings) {
-      ++widenings_;
-      severity = Severity::notice;
-    }
-  }
-  // Outside the lock, since a logger may ask the engine for its ranges.
-  log_at(severity, "{}{}", first, others == 0 ? "" : text(", and likewise for {} more", others));
+  runtime::satisfy(runtime::input_requirements(graph), all, typical);
+  std::vector<int> stated = data.fill_typical(typical);
+  return {std::move(typical), std::move(low), std::move(high), std::move(stated)};
 }
 
 }  // namespace propfan::api

@@ -3,35 +3,47 @@
 
 #include <mutex>
 
-#include "propfan/options.h"
+#include "api/data_sizes.h"
+#include "propfan/log.h"
+#include "runtime/routine.h"
 #include "runtime/slot.h"
 
 namespace propfan::api {
 
-/// A range for each input. Logs the sizes that it had to choose itself.
-std::vector<ShapeRange> choose_ranges(const ir::Graph& graph, const BuildOptions& options);
+/// Each has a range for every input.
+using Profiles = std::vector<std::vector<ShapeRange>>;
 
-/// The values of the graph's symbols at the `opt` shapes, changed if the model cannot take those.
-std::vector<std::int64_t> typical_symbols(const ir::Graph& graph, const std::vector<ShapeRange>& ranges);
+/// `graph` is the model's own, and the result is for the caller's tensors. Logs the sizes that it had to choose itself.
+Profiles choose_profiles(const ir::Graph& graph, const BuildOptions& options);
+
+/// The typical sizes are those of the `opt` shapes and values, changed if the model cannot take those.
+runtime::TunedSizes tuned_sizes(const ir::Graph& graph, const std::vector<ShapeRange>& ranges, const DataSizes& data);
 
 /// Thread-safe.
 class Ranges {
  public:
-  Ranges(const ir::Graph& graph, std::vector<ShapeRange> ranges, bool strict)
-      : graph_(graph), ranges_(std::move(ranges)), strict_(strict) {}
+  Ranges(const ir::Graph& graph, Profiles profiles, ValueRanges values, bool strict);
 
-  [[nodiscard]] std::vector<ShapeRange> get() const;
+  [[nodiscard]] Profiles profiles() const;
+  [[nodiscard]] ValueRanges values() const;
 
   // The inputs fit the graph's types.
 
-  /// With strict shapes, throws if a size is outside its range.
+  /// With strict shapes, throws if no profile holds all sizes.
   void check(std::span<const runtime::Slot> inputs) const;
+  /// Widens the nearest profile.
   void widen(std::span<const runtime::Slot> inputs);
+  /// Refuses or widens, for the values of a tensor on the host that has a range of them.
+  void admit_values(const std::string& input, const TensorView& tensor);
 
  private:
+  [[nodiscard]] std::size_t nearest(std::span<const runtime::Slot> inputs) const;
+  Severity count_widening();
+
   const ir::Graph& graph_;
   mutable std::mutex mutex_;
-  std::vector<ShapeRange> ranges_;
+  Profiles profiles_;
+  ValueRanges values_;
   bool strict_;
   int widenings_ = 0;
 };

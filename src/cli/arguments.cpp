@@ -132,11 +132,15 @@ class Parser {
     add_plugins(app);
     for (CLI::Option* option : {
              text(app, "--precision", "NAME", model.precision, "model (the default), fp32, tf32, fp16 or bf16"),
-             repeated(app, "--shape", "NAME=MIN:OPT:MAX", model.shapes, "Shapes to tune an input for, or one shape"),
-             repeated(app, "--dim", "NAME=MIN:OPT:MAX", model.dims, "Sizes to tune a named dimension for, or one size"),
+             repeated(app, "--shape", "NAME=MIN:OPT:MAX", model.shapes,
+                      "Shapes to tune an input for, or one shape; a comma starts the next profile"),
+             repeated(app, "--dim", "NAME=MIN:OPT:MAX", model.dims, "Likewise for a named dimension"),
+             repeated(app, "--values", "NAME=MIN:OPT:MAX", model.values,
+                      "Values to tune for, of an input that holds sizes"),
              count(app, "--max-batch-size", model.max_batch_size, "Tune every dynamic first axis for this size"),
              text(app, "--samples", "PATH", model.samples, "A folder of inputs whose shapes to tune for"),
-             repeated(app, "--io", "NAME=TYPE", model.io, "Another floating-point type for an input or output"),
+             repeated(app, "--io", "NAME=FORMAT", model.io,
+                      "Such as float16, or uint8,layout:nhwc,order:bgr,scale:1/255,mean:M,std:S,pitch:N"),
              text(app, "--workspace", "SIZE", model.workspace, "The most temporary memory for a tactic, such as 512M"),
          }) {
       option->group(build_group);

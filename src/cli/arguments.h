@@ -27,6 +27,7 @@ struct ModelArguments {
   std::vector<std::string> dims;
   std::int64_t max_batch_size = 0;
   std::string samples;
+  std::vector<std::string> values;
   std::vector<std::string> io;
   std::string workspace;
   /// The flags given from this second group, which an engine file cannot honour.

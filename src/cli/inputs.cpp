@@ -57,6 +57,11 @@ Tensor seeded_tensor(const Port& port, std::mt19937& random) {
   if (port.kind != Value::Kind::tensor || port.type == DataType::string || (!port.shape && port.range.opt.empty())) {
     refuse("cannot make up input '{}', which is not a numeric tensor of known rank; give it with --inputs", port.name);
   }
+  if (!port.values.opt.empty()) {
+    const Tensor sizes(DataType::int64, port.range.opt);
+    std::ranges::copy(port.values.opt, sizes.data<std::int64_t>());
+    return sizes.converted(port.type);
+  }
   const Tensor values(DataType::float32, port.range.opt.empty() ? *port.shape : port.range.opt);
   for (std::int64_t i = 0; i < values.size(); ++i) {
     const float uniform = std::ldexp(static_cast<float>(random() >> 8U), -24);

@@ -1,4 +1,6 @@
 // `propfan inspect`
+#include <fmt/ranges.h>
+
 #include "cli/console.h"
 #include "cli/json.h"
 #include "cli/model.h"
@@ -6,6 +8,24 @@
 
 namespace propfan::cli {
 namespace {
+
+Json range_json(const ShapeRange& range) { return {{"min", range.min}, {"opt", range.opt}, {"max", range.max}}; }
+
+std::string range_text(const ShapeRange& range) {
+  return fmt::format("{}:{}:{}", to_string(range.min), to_string(range.opt), to_string(range.max));
+}
+
+Json profiles_json(const Engine& engine) {
+  Json profiles = Json::array();
+  for (std::size_t profile = 0; profile < engine.info().profiles; ++profile) {
+    Json ranges = Json::object();
+    for (const Port& port : engine.inputs(profile)) {
+      if (!port.range.opt.empty()) ranges[port.name] = range_json(port.range);
+    }
+    profiles.push_back(ranges);
+  }
+  return profiles;
+}
 
 Json ports_json(const std::vector<Port>& ports) {
   Json list = Json::array();
@@ -16,8 +36,9 @@ Json ports_json(const std::vector<Port>& ports) {
                  {"type", to_string(port.type)},
                  {"shape", port.shape ? Json(*port.shape) : Json()},
                  {"dim_names", port.dim_names}};
-    if (!port.range.opt.empty())
-      item["range"] = {{"min", port.range.min}, {"opt", port.range.opt}, {"max", port.range.max}};
+    if (!port.range.opt.empty()) item["range"] = range_json(port.range);
+    if (!port.values.opt.empty()) item["values"] = range_json(port.values);
+    if (port.format) item["format"] = to_string(*port.format);
     list.push_back(item);
   }
   return list;
@@ -40,9 +61,14 @@ std::optional<std::size_t> scratch_bytes(const Engine& engine) {
 }
 
 void print_as_json(const Engine& engine, bool with_layers) {
+  const EngineInfo info = engine.info();
   Json report = {{"device", to_string(engine.device())},
                  {"precision", to_string(engine.precision())},
                  {"weight_bytes", engine.weight_bytes()},
+                 {"workspace_bytes", info.workspace_bytes},
+                 {"built_by", info.built_by},
+                 {"tuned_for", info.tuned_for},
+                 {"profiles", profiles_json(engine)},
                  {"inputs", ports_json(engine.inputs())},
                  {"outputs", ports_json(engine.outputs())}};
   if (const std::optional<std::size_t> bytes = scratch_bytes(engine)) report["scratch_bytes"] = *bytes;
@@ -53,24 +79,34 @@ void print_as_json(const Engine& engine, bool with_layers) {
   print_json(report);
 }
 
-std::vector<std::string> port_row(const char* role, const Port& port) {
+/// `ranges` has one for each profile.
+std::vector<std::string> port_row(const char* role, const Port& port, const std::vector<std::string>& ranges) {
   const std::string type = fmt::format("{}{}{}", port.optional ? "optional " : "",
                                        port.kind == Value::Kind::sequence ? "sequence of " : "", to_string(port.type));
   std::vector<std::string> row = {role, port.name, type, describe_shape(port)};
-  const auto& [min, opt, max] = port.range;
-  if (!opt.empty() && opt != port.shape) {
-    row.push_back(fmt::format("tuned for {}:{}:{}", to_string(min), to_string(opt), to_string(max)));
+  if (!port.range.opt.empty() && port.range.opt != port.shape) {
+    row.push_back(fmt::format("tuned for {}", fmt::join(ranges, ",")));
   }
+  if (!port.values.opt.empty()) row.push_back("values " + range_text(port.values));
+  if (port.format) row.push_back("as " + to_string(*port.format));
   return row;
 }
 
 void print_as_text(const Engine& engine, bool with_layers) {
   const std::optional<std::size_t> scratch = scratch_bytes(engine);
-  fmt::print("precision {}, weights {}{}\n\n", to_string(engine.precision()), describe_bytes(engine.weight_bytes()),
-             scratch ? ", scratch " + describe_bytes(*scratch) : "");
+  const EngineInfo info = engine.info();
+  fmt::print("precision {}, weights {}{}, workspace up to {}\n", to_string(engine.precision()),
+             describe_bytes(engine.weight_bytes()), scratch ? ", scratch " + describe_bytes(*scratch) : "",
+             describe_bytes(info.workspace_bytes));
+  fmt::print("built by {}{}{}\n\n", info.built_by, info.tuned_for.empty() ? "" : ", with tuning for ",
+             fmt::join(info.tuned_for, " and "));
+  std::map<std::string, std::vector<std::string>> ranges;
+  for (std::size_t profile = 0; profile < info.profiles; ++profile) {
+    for (const Port& port : engine.inputs(profile)) ranges[port.name].push_back(range_text(port.range));
+  }
   Table ports;
-  for (const Port& port : engine.inputs()) ports.push_back(port_row("input", port));
-  for (const Port& port : engine.outputs()) ports.push_back(port_row("output", port));
+  for (const Port& port : engine.inputs()) ports.push_back(port_row("input", port, ranges[port.name]));
+  for (const Port& port : engine.outputs()) ports.push_back(port_row("output", port, {}));
   print_table(ports);
   if (!with_layers) return;
   Table layers = {{}, layer_header({"#"})};

@@ -1,4 +1,4 @@
-// Building or loading a command's model, and deriving ranges from example inputs.
+// Building or loading a command's model.
 #include "cli/model.h"
 
 #include <fmt/ranges.h>
@@ -11,51 +11,32 @@
 namespace propfan::cli {
 namespace {
 
-/// The extremes per axis, and the most frequent shape. Nothing if the examples do not agree on a rank.
-std::optional<ShapeRange> range_of(const std::string& input, const std::vector<Inputs>& examples) {
-  std::map<Shape, int> counts;
-  std::optional<ShapeRange> range;
+std::vector<std::map<std::string, Shape>> shapes_of(const std::vector<Inputs>& examples) {
+  std::vector<std::map<std::string, Shape>> samples;
   for (const Inputs& example : examples) {
-    const auto found = example.find(input);
-    if (found == example.end() || found->second.kind() != Value::Kind::tensor) continue;
-    const Shape& shape = found->second.tensor().shape();
-    // An empty tensor says nothing about what is fast.
-    if (found->second.tensor().size() == 0) continue;
-    if (!range) range = {shape, shape, shape};
-    if (shape.size() != range->opt.size()) return std::nullopt;
-    ++counts[shape];
-    if (counts[shape] > counts[range->opt]) range->opt = shape;
-    for (std::size_t axis = 0; axis < shape.size(); ++axis) {
-      range->min[axis] = std::min(range->min[axis], shape[axis]);
-      range->max[axis] = std::max(range->max[axis], shape[axis]);
+    std::map<std::string, Shape>& shapes = samples.emplace_back();
+    for (const auto& [name, value] : example) {
+      if (value.kind() == Value::Kind::tensor) shapes[name] = value.tensor().shape();
     }
   }
-  return range;
+  return samples;
 }
 
-/// What --dim or --max-batch-size says about a dynamic axis.
-std::optional<DimRange> stated_range(const BuildOptions& options, const Port& port, std::size_t axis) {
-  if (!port.shape || port.shape->at(axis) >= 0) return std::nullopt;
-  if (axis < port.dim_names.size() && options.dims.contains(port.dim_names[axis])) {
-    return options.dims.at(port.dim_names[axis]);
-  }
-  if (axis == 0 && options.max_batch_size > 0) return DimRange{1, options.max_batch_size, options.max_batch_size};
-  return std::nullopt;
-}
-
-void tune_for(const std::vector<Inputs>& examples, const std::vector<Port>& ports, BuildOptions& options) {
-  for (const Port& port : ports) {
-    std::optional<ShapeRange> range = range_of(port.name, examples);
-    if (!range) continue;
-    for (std::size_t axis = 0; axis < range->opt.size(); ++axis) {
-      if (const std::optional<DimRange> stated = stated_range(options, port, axis)) {
-        range->min[axis] = stated->min;
-        range->opt[axis] = stated->opt;
-        range->max[axis] = stated->max;
-      }
-    }
-    options.shapes.try_emplace(port.name, *range);
-  }
+/// Makes a port of the model what it will be in the engine. The build refuses a format that does not fit.
+void apply_format(const IoFormat& format, Port& port) {
+  if (format.type != DataType::undefined) port.type = format.type;
+  const auto arrange = [&](auto& axes, auto row) {
+    const std::size_t row_axes = format.channels_last ? 2 : 1;
+    if (axes.size() <= row_axes) return;
+    if (format.channels_last) std::rotate(axes.begin() + 1, axes.begin() + 2, axes.end());
+    if (format.row_pitch <= 0) return;
+    axes.resize(axes.size() - row_axes);
+    axes.push_back(row);
+  };
+  const auto row = format.row_pitch / static_cast<std::int64_t>(std::max<std::size_t>(size_of(port.type), 1));
+  for (Shape* shape : {&port.range.min, &port.range.opt, &port.range.max}) arrange(*shape, row);
+  if (port.shape) arrange(*port.shape, row);
+  arrange(port.dim_names, "");
 }
 
 }  // namespace
@@ -73,8 +54,8 @@ const Signature& Model::signature() {
   if (!onnx_) return signature_.emplace(Signature{engine().inputs(), engine().outputs()});
   signature_ = read_signature(arguments_.path);
   for (Port& port : signature_->inputs) {
-    if (options_.io.contains(port.name)) port.type = options_.io.at(port.name).type;
     if (options_.shapes.contains(port.name)) port.range = options_.shapes.at(port.name);
+    if (options_.io.contains(port.name)) apply_format(options_.io.at(port.name), port);
   }
   return *signature_;
 }
@@ -82,9 +63,9 @@ const Signature& Model::signature() {
 const Engine& Model::engine(const std::vector<Inputs>& given) {
   if (engine_) return *engine_;
   if (!arguments_.samples.empty()) {
-    tune_for(read_samples(arguments_.samples, signature()), signature().inputs, options_);
+    options_.samples = shapes_of(read_samples(arguments_.samples, signature()));
   } else if (!given.empty() && onnx_) {
-    tune_for(given, signature().inputs, options_);
+    options_.samples = shapes_of(given);
   }
   engine_ = onnx_ ? Engine::build(arguments_.path, options_) : Engine::load(arguments_.path, options_);
   say("device", describe(engine_->device()));

@@ -35,6 +35,36 @@ DimRange parse_dim_range(std::string_view range) {
   return {min[0], opt[0], max[0]};
 }
 
+/// A range for each profile, between commas.
+template <auto parse>
+auto parse_list(std::string_view list) {
+  std::vector<decltype(parse(list))> items;
+  for (std::size_t start = 0; start <= list.size();) {
+    const std::size_t end = std::min(list.find(',', start), list.size());
+    items.push_back(parse(list.substr(start, end - start)));
+    start = end + 1;
+  }
+  return items;
+}
+
+/// A lone range holds for every profile.
+template <class T>
+void distribute(const std::map<std::string, std::vector<T>>& lists, std::map<std::string, T>& for_all,
+                std::map<std::string, T> Profile::* member, std::vector<Profile>& profiles) {
+  for (const auto& [name, list] : lists) {
+    if (list.size() == 1) {
+      for_all[name] = list[0];
+      continue;
+    }
+    if (!profiles.empty() && profiles.size() != list.size()) {
+      refuse("'{}' has {} ranges, but another has {}; give one for each profile, or one for all", name, list.size(),
+             profiles.size());
+    }
+    profiles.resize(list.size());
+    for (std::size_t i = 0; i < list.size(); ++i) (profiles[i].*member)[name] = list[i];
+  }
+}
+
 /// Parses each NAME=VALUE of a repeated flag.
 template <class T>
 std::map<std::string, T> parse_named(const std::vector<std::string>& assignments, std::string_view flag,
@@ -84,12 +114,13 @@ BuildOptions parse_options(const ModelArguments& arguments) {
   options.strict_shapes = arguments.strict_shapes;
   options.progress = progress_printer();
   if (!arguments.precision.empty()) options.precision = parse_precision(arguments.precision);
-  options.shapes = parse_named(arguments.shapes, "--shape", "NAME=MIN:OPT:MAX or NAME=SHAPE", parse_shape_range);
-  options.dims = parse_named(arguments.dims, "--dim", "NAME=MIN:OPT:MAX or NAME=SIZE", parse_dim_range);
+  distribute(parse_named(arguments.shapes, "--shape", "NAME=MIN:OPT:MAX or NAME=SHAPE", parse_list<parse_shape_range>),
+             options.shapes, &Profile::shapes, options.profiles);
+  distribute(parse_named(arguments.dims, "--dim", "NAME=MIN:OPT:MAX or NAME=SIZE", parse_list<parse_dim_range>),
+             options.dims, &Profile::dims, options.profiles);
+  options.values = parse_named(arguments.values, "--values", "NAME=MIN:OPT:MAX", parse_shape_range);
   options.max_batch_size = arguments.max_batch_size;
-  for (const auto& [name, type] : parse_named(arguments.io, "--io", "NAME=TYPE", parse_data_type)) {
-    options.io[name].type = type;
-  }
+  options.io = parse_named(arguments.io, "--io", "NAME=FORMAT", IoFormat::parse);
   if (!arguments.workspace.empty()) options.workspace_bytes = parse_bytes(arguments.workspace, "--workspace");
   return options;
 }

@@ -6,8 +6,10 @@
 #include <cstdio>
 #include <cstdlib>
 #include <mutex>
+#include <utility>
 
 #include "core/files.h"
+#include "core/log_recorder.h"
 
 namespace propfan {
 namespace {
@@ -34,7 +36,15 @@ LogState& state() {
   return *instance;
 }
 
+thread_local LogRecorder* recorder = nullptr;
+
+bool is_recorded(Severity severity) { return severity >= Severity::notice && recorder != nullptr; }
+bool is_wanted(Severity severity) { return severity >= state().least.load(std::memory_order_relaxed); }
+
 }  // namespace
+
+LogRecorder::LogRecorder() : outer_(std::exchange(recorder, this)) {}
+LogRecorder::~LogRecorder() { recorder = outer_; }
 
 void set_logger(Logger logger, Severity least) {
   const std::scoped_lock lock(state().mutex);
@@ -42,9 +52,11 @@ void set_logger(Logger logger, Severity least) {
   state().logger = std::move(logger);
 }
 
-bool log_enabled(Severity severity) { return severity >= state().least.load(std::memory_order_relaxed); }
+bool log_enabled(Severity severity) { return is_wanted(severity) || is_recorded(severity); }
 
 void log_message(Severity severity, std::string_view message) {
+  if (is_recorded(severity)) recorder->messages.push_back({severity, std::string(message)});
+  if (!is_wanted(severity)) return;
   const std::scoped_lock lock(state().mutex);
   if (state().logger) {
     state().logger(severity, message);

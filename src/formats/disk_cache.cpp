@@ -1,4 +1,5 @@
-// The cache folder has one file for each entry, named by the digest of its key: a checksum, then the value.
+// The cache folder has one file for each entry, named by the digest of its key: a checksum and then the value,
+// or an engine file.
 #include "formats/disk_cache.h"
 
 #include <fcntl.h>
@@ -19,8 +20,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view extension = ".entry";
-constexpr std::size_t size_limit = std::size_t{2} << 30U;
+constexpr std::string_view tuning_extension = ".entry";
+constexpr std::string_view engine_extension = ".built";
+constexpr std::size_t size_limit = std::size_t{4} << 30U;
 /// Pruning lists the whole folder, so a process does it at its first write and then after this many bytes.
 constexpr std::size_t prune_interval = size_limit / 16;
 
@@ -32,19 +34,18 @@ std::string resolve_folder(const std::string& given) {
   return home.empty() ? "" : home + "/.cache/propfan";
 }
 
-std::string path_of(const std::string& folder, const std::string& key) {
+std::string path_of(const std::string& folder, const std::string& key, std::string_view extension) {
   return text("{}/{}{}", folder, digest(key), extension);
 }
 
-/// It covers the key too, so that a file under the wrong name is a miss.
-std::uint64_t checksum_of(const std::string& key, std::string_view value) {
-  return hash_bytes(std::as_bytes(std::span(value)), hash_text(key));
-}
+/// Fails harmlessly in a read-only folder.
+void mark_as_used(const std::string& path) { ::utimensat(AT_FDCWD, path.c_str(), nullptr, 0); }
 
 struct Entry {
   fs::path path;
   fs::file_time_type used;
   std::size_t bytes = 0;
+  bool is_tuning = false;  // which is small and slow to make again, so it goes last
 };
 
 std::vector<Entry> list_entries(const std::string& folder) {
@@ -53,9 +54,10 @@ std::vector<Entry> list_entries(const std::string& folder) {
   for (fs::directory_iterator file(folder, problem), end; !problem && file != end; file.increment(problem)) {
     const std::string stem = file->path().stem();
     const bool is_digest = stem.size() == 32 && stem.find_first_not_of("0123456789abcdef") == std::string::npos;
-    if (!is_digest || file->path().extension() != extension) continue;
+    const bool is_tuning = file->path().extension() == tuning_extension;
+    if (!is_digest || (!is_tuning && file->path().extension() != engine_extension)) continue;
     std::error_code gone;
-    Entry entry = {file->path(), file->last_write_time(gone), file->file_size(gone)};
+    Entry entry = {file->path(), file->last_write_time(gone), file->file_size(gone), is_tuning};
     if (!gone) entries.push_back(std::move(entry));
   }
   if (problem && problem != std::errc::no_such_file_or_directory) {
@@ -72,7 +74,7 @@ CacheInfo prune_cache(std::size_t bytes, const std::string& folder) {
   CacheInfo info = {resolve_folder(folder)};
   if (info.folder.empty()) return info;
   std::vector<Entry> entries = list_entries(info.folder);
-  std::ranges::sort(entries, {}, &Entry::used);
+  std::ranges::sort(entries, {}, [](const Entry& entry) { return std::pair(entry.is_tuning, entry.used); });
   info.entries = entries.size();
   for (const Entry& entry : entries) info.bytes += entry.bytes;
   for (const Entry& entry : entries) {
@@ -88,11 +90,15 @@ CacheInfo prune_cache(std::size_t bytes, const std::string& folder) {
 
 namespace formats {
 
+std::uint64_t entry_checksum(const std::string& key, std::string_view value) {
+  return hash_bytes(std::as_bytes(std::span(value)), hash_text(key));
+}
+
 DiskCache::DiskCache(const std::string& folder) : folder_(resolve_folder(folder)) {}
 
 std::optional<std::string> DiskCache::find(const std::string& key) const {
   if (folder_.empty()) return std::nullopt;
-  const std::string path = path_of(folder_, key);
+  const std::string path = path_of(folder_, key, tuning_extension);
   std::error_code problem;
   const std::size_t size = fs::file_size(path, problem);
   std::uint64_t checksum = 0;
@@ -100,22 +106,40 @@ std::optional<std::string> DiskCache::find(const std::string& key) const {
   std::string value(size - sizeof checksum, '\0');
   std::ifstream file(path, std::ios::binary);
   file.read(reinterpret_cast<char*>(&checksum), sizeof checksum).read(value.data(), std::ssize(value));
-  if (!file || checksum != checksum_of(key, value)) return std::nullopt;
-  ::utimensat(AT_FDCWD, path.c_str(), nullptr, 0);  // marks it as used; fails harmlessly in a read-only folder
+  if (!file || checksum != entry_checksum(key, value)) return std::nullopt;
+  mark_as_used(path);
   return value;
 }
 
 void DiskCache::put(const std::string& key, const std::string& value) {
+  write_entry(path_of(folder_, key, tuning_extension), value.size(), [&](AtomicFile& file) {
+    const std::uint64_t checksum = entry_checksum(key, value);
+    file.write(std::as_bytes(std::span(&checksum, 1)));
+    file.write(std::as_bytes(std::span(value)));
+  });
+}
+
+std::optional<SharedBytes> DiskCache::find_engine(const std::string& key) const {
+  const std::string path = path_of(folder_, key, engine_extension);
+  std::error_code problem;
+  if (folder_.empty() || !fs::is_regular_file(path, problem)) return std::nullopt;
+  mark_as_used(path);
+  return map_file(path);
+}
+
+void DiskCache::put_engine(const std::string& key, std::size_t bytes, const std::function<void(AtomicFile&)>& write) {
+  if (bytes <= size_limit / 2) write_entry(path_of(folder_, key, engine_extension), bytes, write);
+}
+
+void DiskCache::write_entry(const std::string& path, std::size_t bytes, const std::function<void(AtomicFile&)>& write) {
   if (folder_.empty() || !writable_) return;
   static std::atomic<std::size_t> written = prune_interval;
   try {
     make_folders(folder_);
-    const std::uint64_t checksum = checksum_of(key, value);
-    AtomicFile file(path_of(folder_, key));
-    file.write(std::as_bytes(std::span(&checksum, 1)));
-    file.write(std::as_bytes(std::span(value)));
+    AtomicFile file(path);
+    write(file);
     file.commit(false);
-    if (written.fetch_add(value.size()) < prune_interval) return;
+    if (written.fetch_add(bytes) + bytes < prune_interval) return;
     written = 0;
     prune_cache(size_limit, folder_);
   } catch (const Error& error) {

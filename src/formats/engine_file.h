@@ -15,7 +15,11 @@ struct Durable {
   ir::GraphPtr graph;  // portable
   Precision precision = Precision::model;
   std::size_t workspace_bytes = 0;
-  std::vector<ShapeRange> ranges;  // by input; empty shapes for one that has no rank
+  /// At least one. Each has a range for every input, with empty shapes for one that has no rank.
+  std::vector<std::vector<ShapeRange>> profiles = {};
+  std::map<std::string, ShapeRange> values = {};
+  std::map<std::string, IoFormat> io = {};  // already written into the graph
+  std::string built_by = {};
 };
 
 /// Tactic choices and compiled kernels: by the name of a device, then by key.

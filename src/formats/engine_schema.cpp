@@ -294,10 +294,16 @@ std::vector<std::uint8_t> encode(const Durable& durable, std::vector<Weight>& we
   const auto range = [](const ShapeRange& item) -> Json {
     return {{"min", item.min}, {"opt", item.opt}, {"max", item.max}};
   };
-  return Json::to_cbor({{"written_by", text("propfan {}", version())},
+  const auto profile = [&](const std::vector<ShapeRange>& ranges) { return write_list(ranges, range); };
+  const auto values = [&](const auto& item) { return Json::array({text_or_bytes(item.first), range(item.second)}); };
+  const auto io = [](const auto& item) { return Json::array({text_or_bytes(item.first), to_string(item.second)}); };
+  return Json::to_cbor({{"written_by", text_or_bytes(durable.built_by)},
                         {"precision", to_string(durable.precision)},
                         {"workspace_bytes", durable.workspace_bytes},
-                        {"ranges", write_list(durable.ranges, range)},
+                        {"ranges", profile(durable.profiles.at(0))},
+                        {"more_ranges", write_list(std::span(durable.profiles).subspan(1), profile)},
+                        {"values", write_list(durable.values, values)},
+                        {"io", write_list(durable.io, io)},
                         {"graph", Encoder(weights).graph(*durable.graph)}});
 }
 
@@ -318,13 +324,22 @@ Durable decode_durable(std::span<const std::byte> description, const SharedBytes
     };
     Durable durable = {Decoder(json.at("graph"), weights).read(),
                        parse_precision(json.at("precision").get<std::string>()),
-                       json.at("workspace_bytes").get<std::size_t>(), read_list(json.at("ranges"), range)};
+                       json.at("workspace_bytes").get<std::size_t>()};
+    durable.built_by = read_text(json.at("written_by"));
+    durable.profiles.push_back(read_list(json.at("ranges"), range));
+    for (const Json& item : list_at(json, "more_ranges")) durable.profiles.push_back(read_list(item, range));
+    for (const Json& item : list_at(json, "values")) durable.values[read_text(item.at(0))] = range(item.at(1));
+    for (const Json& item : list_at(json, "io"))
+      durable.io[read_text(item.at(0))] = IoFormat::parse(read_text(item.at(1)));
     const std::vector<ir::Port>& inputs = durable.graph->inputs();
     const auto fits = [](const ShapeRange& item, const ir::Port& port) {
       const std::size_t rank = port.value.shape().size();
-      return item.min.size() == rank && item.opt.size() == rank && item.max.size() == rank;
+      return item.min.size() == rank && item.opt.size() == rank && item.max.size() == rank &&
+             std::ranges::none_of(item.min, [](std::int64_t size) { return size < 0; });
     };
-    if (!std::ranges::equal(durable.ranges, inputs, fits)) malformed("its ranges do not fit its inputs");
+    for (const std::vector<ShapeRange>& ranges : durable.profiles) {
+      if (!std::ranges::equal(ranges, inputs, fits)) malformed("its ranges do not fit its inputs");
+    }
     return durable;
   });
 }

@@ -1,10 +1,10 @@
-// Looks for tuning in the engine, then on disk.
+// Looks for tuning in the engine, then in the cache.
 #include "formats/tuning_store.h"
 
 namespace propfan::formats {
 
 TuningStore::TuningStore(Disposable loaded, const LoadOptions& options) : loaded_(std::move(loaded)) {
-  if (options.cache) cache_.emplace(options.cache_dir);
+  if (options.cache) cache_.emplace(options);
 }
 
 std::optional<std::string> TuningStore::find(const std::string& key) {
@@ -33,6 +33,14 @@ Disposable TuningStore::to_save(const std::string& device_name) const {
   const std::scoped_lock lock(mutex_);
   if (!used_.empty()) result[device_name] = used_;
   return result;
+}
+
+std::vector<std::string> TuningStore::devices(const std::string& device_name) const {
+  std::vector<std::string> names;
+  for (const auto& item : loaded_) names.push_back(item.first);
+  const std::scoped_lock lock(mutex_);
+  if (!used_.empty() && !loaded_.contains(device_name)) names.push_back(device_name);
+  return names;
 }
 
 }  // namespace propfan::formats

@@ -1,10 +1,9 @@
-// The Store of one engine: its file's disposable part, with the disk cache behind it.
+// The Store of one engine: its file's disposable part, with the cache behind it.
 #pragma once
 
 #include <mutex>
 
-#include "formats/disk_cache.h"
-#include "formats/engine_file.h"
+#include "formats/checked_cache.h"
 #include "runtime/backend.h"
 
 namespace propfan::formats {
@@ -19,10 +18,12 @@ class TuningStore final : public runtime::Store {
   /// What a saved engine holds: the entries that this one has used, under the name of its device, and those that it
   /// was loaded with for other devices. Entries that an upgrade has made stale go that way.
   [[nodiscard]] Disposable to_save(const std::string& device_name) const;
+  /// The names under which `to_save` has entries.
+  [[nodiscard]] std::vector<std::string> devices(const std::string& device_name) const;
 
  private:
   const Disposable loaded_;
-  std::optional<DiskCache> cache_;
+  std::optional<CheckedCache> cache_;
   mutable std::mutex mutex_;
   std::map<std::string, std::string> used_;
 };

@@ -105,6 +105,11 @@ std::shared_ptr<const CustomOperator> find_custom(const std::string& domain, con
   return found == customs().by_name.end() ? nullptr : found->second;
 }
 
+bool has_custom_operators() {
+  const std::scoped_lock lock(customs().mutex);
+  return !customs().by_name.empty();
+}
+
 Exprs lower_custom(Call& call, const CustomOperator& custom) {
   std::vector<TensorType> inputs;
   for (std::size_t i = 0; i < call.input_count(); ++i) {

@@ -10,6 +10,7 @@ namespace propfan::onnx {
 
 /// Null if none is registered.
 std::shared_ptr<const CustomOperator> find_custom(const std::string& domain, const std::string& name);
+bool has_custom_operators();
 
 Exprs lower_custom(Call& call, const CustomOperator& custom);
 

@@ -4,8 +4,10 @@
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
+#include <utility>
 
 #include "core/error.h"
+#include "core/hash.h"
 
 namespace propfan::onnx {
 namespace {
@@ -57,7 +59,12 @@ fs::path locate(const std::string& folder, const std::string& location) {
   return file;
 }
 
+thread_local ExternalReadRecorder* recorder = nullptr;
+
 }  // namespace
+
+ExternalReadRecorder::ExternalReadRecorder() : outer_(std::exchange(recorder, this)) {}
+ExternalReadRecorder::~ExternalReadRecorder() { recorder = outer_; }
 
 Tensor read_external_data(const std::string& folder, const std::string& location, std::uint64_t offset,
                           std::uint64_t length) {
@@ -80,6 +87,7 @@ Tensor read_external_data(const std::string& folder, const std::string& location
   if (!file.seekg(static_cast<std::streamoff>(offset)).read(bytes.data<char>(), static_cast<std::streamsize>(length))) {
     fail(ErrorCode::io, "cannot read the external data file '{}'", location);
   }
+  if (recorder != nullptr) recorder->reads.push_back({location, offset, length, digest({bytes.data<char>(), length})});
   return bytes;
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "propfan/tensor.h"
 
@@ -12,5 +13,26 @@ namespace propfan::onnx {
 /// `blobs` of the Hugging Face cache entry that `folder` is in.
 Tensor read_external_data(const std::string& folder, const std::string& location, std::uint64_t offset,
                           std::uint64_t length);
+
+struct ExternalRead {
+  std::string location;
+  std::uint64_t offset = 0;
+  std::uint64_t length = 0;
+  std::string digest = {};  // of the bytes
+};
+
+/// While it lives, it lists what this thread reads with `read_external_data`.
+class ExternalReadRecorder {
+ public:
+  ExternalReadRecorder();
+  ExternalReadRecorder(const ExternalReadRecorder&) = delete;
+  ExternalReadRecorder& operator=(const ExternalReadRecorder&) = delete;
+  ~ExternalReadRecorder();
+
+  std::vector<ExternalRead> reads;
+
+ private:
+  ExternalReadRecorder* outer_;
+};
 
 }  // namespace propfan::onnx

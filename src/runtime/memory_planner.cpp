@@ -52,4 +52,16 @@ std::size_t place_in_arena(std::span<Lifetime> buffers) {
   return total;
 }
 
+std::size_t peak_bytes(std::span<const Lifetime> buffers) {
+  std::size_t peak = 0;
+  for (const Lifetime& newest : buffers) {
+    std::size_t live = 0;
+    for (const Lifetime& other : buffers) {
+      if (other.first <= newest.first && newest.first <= other.last) live += other.bytes;
+    }
+    peak = std::max(peak, live);
+  }
+  return peak;
+}
+
 }  // namespace propfan::runtime

@@ -16,4 +16,7 @@ struct Lifetime {
 /// Sets every offset, and returns the size of the arena.
 std::size_t place_in_arena(std::span<Lifetime> buffers);
 
+/// The most bytes that are alive at one step: what no placement can go below.
+std::size_t peak_bytes(std::span<const Lifetime> buffers);
+
 }  // namespace propfan::runtime

@@ -22,7 +22,7 @@ bool has_strings(const ir::Node& node) {
 
 }  // namespace
 
-Program::Program(ir::GraphPtr graph, Typical typical, Target& target)
+Program::Program(ir::GraphPtr graph, Typical typical, std::span<const int> stated, Target& target)
     : graph_(std::move(graph)), liveness_(*graph_), target_(target), typical_(std::move(typical)) {
   cut_into_phases();
   if (typical_) typical_->resize(std::max<std::size_t>(typical_->size(), graph_->symbol_count()), 1);
@@ -38,7 +38,7 @@ Program::Program(ir::GraphPtr graph, Typical typical, Target& target)
     if (phase.dynamic->op == ir::Op::Custom) {
       phase.custom = std::make_shared<onnx::BoundOperator>(*phase.dynamic, target_.backend().device());
     }
-    if (typical_) guess_symbols(phase, phases_[i + 1]);
+    if (typical_) guess_symbols(phase, phases_[i + 1], stated);
   }
   compile(ready, typical_ ? *typical_ : sizes);
 }
@@ -88,11 +88,13 @@ void Program::make_routines(Phase& phase) {
   }
 }
 
-void Program::guess_symbols(const Phase& phase, const Phase& next) {
+void Program::guess_symbols(const Phase& phase, const Phase& next, std::span<const int> stated) {
   const ir::Node& node = *phase.dynamic;
   // Several values that are read together are most often a shape, whose product must stay small.
   const bool many = node.symbols.size() > (node.op == ir::Op::ReadDims ? 1 : 4);
-  for (const int symbol : node.symbols) (*typical_)[symbol] = many ? 2 : guessed_size;
+  for (const int symbol : node.symbols) {
+    if (std::ranges::count(stated, symbol) == 0) (*typical_)[symbol] = many ? 2 : guessed_size;
+  }
 
   const std::size_t skipped = node.op == ir::Op::Loop ? 1 : 0;
   const std::size_t passed = skipped != 0 ? node.attributes.integer("carried") : node.types.size();

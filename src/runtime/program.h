@@ -43,8 +43,9 @@ struct Phase {
 class Program {
  public:
   /// `graph` is the back end's own. A phase whose requirements do not hold at the typical sizes is compiled when it
-  /// first runs, so a back end never sees sizes that make no sense.
-  Program(ir::GraphPtr graph, Typical typical, Target& target);
+  /// first runs, so a back end never sees sizes that make no sense. Of the symbols that depend on data, only the
+  /// `stated` ones have values in `typical`.
+  Program(ir::GraphPtr graph, Typical typical, std::span<const int> stated, Target& target);
 
   [[nodiscard]] const ir::Graph& graph() const { return *graph_; }
   [[nodiscard]] const Liveness& liveness() const { return liveness_; }
@@ -65,7 +66,7 @@ class Program {
  private:
   void cut_into_phases();
   void make_routines(Phase& phase);
-  void guess_symbols(const Phase& phase, const Phase& next);
+  void guess_symbols(const Phase& phase, const Phase& next, std::span<const int> stated);
   void compile(std::span<const Phase* const> phases, SymbolValues symbols) const;
 
   ir::GraphPtr graph_;

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "core/log.h"
 #include "runtime/slot.h"
 
 namespace propfan::runtime {
@@ -85,7 +86,8 @@ Segment::Segment(std::vector<Task> tasks, const Liveness& liveness, Target& targ
       places[liveness.index(result)] = place;
       operands_[step].outputs.push_back(place);
     }
-    collect_symbols(node, symbols_);
+    collect_symbols(node, operands_[step].symbols);
+    symbols_.insert(symbols_.end(), operands_[step].symbols.begin(), operands_[step].symbols.end());
     random_ = random_ || runtime::draws_random_numbers(node);
   }
   std::ranges::sort(symbols_);
@@ -100,41 +102,53 @@ void Segment::make_key(SymbolValues symbols, PlanKey& key) const {
 std::shared_ptr<const Plan> Segment::plan(SymbolValues symbols) const {
   PlanKey key;
   make_key(symbols, key);
+  std::shared_ptr<const Plan> earlier;
   {
     const std::scoped_lock lock(mutex_);
     if (const auto* known = plans_.find(key)) return *known;
+    earlier = newest_;
   }
   // Outside the lock, so that a new shape in one thread does not hold up the others.
-  std::shared_ptr<const Plan> plan = make_plan(symbols);
+  std::shared_ptr<const Plan> plan = make_plan(symbols, earlier.get());
   const std::scoped_lock lock(mutex_);
   if (const auto* known = plans_.find(key)) return *known;
+  newest_ = plan;
   plans_.keep_newest(plan_limit - 1);
   return plans_.add(std::move(key), std::move(plan));
 }
 
-std::shared_ptr<const Plan> Segment::make_plan(SymbolValues symbols) const {
+std::shared_ptr<const Plan> Segment::make_plan(SymbolValues symbols, const Plan* earlier) const {
   const auto plan = std::make_shared<Plan>();
+  plan->symbols.assign(symbols.begin(), symbols.end());
+  plan->calls.assign(tasks_.size(), -1);
+  plan->temporary_bytes.resize(temporaries_.size());
+  plan->schedule.reserve(tasks_.size());
   std::vector<Lifetime> buffers = temporaries_;
   std::vector<std::size_t> steps;  // by call
   for (std::size_t step = 0; step < tasks_.size(); ++step) {
     const ir::Node& node = *tasks_[step].node;
+    const auto is_same = [&](int symbol) { return symbols[symbol] == earlier->symbols[symbol]; };
+    const bool unchanged = earlier != nullptr && std::ranges::all_of(operands_[step].symbols, is_same);
     bool all_empty = true;
-    for (const ir::Expr result : node.results()) {
-      Shape shape = result_shape(result, symbols);
-      const std::size_t bytes = Slot::byte_count(result.element(), shape);
-      all_empty = all_empty && bytes == 0;
-      const int temporary = operands_[step].outputs[result.index].temporary;
-      if (temporary >= 0) {
-        buffers[temporary].bytes = bytes;
+    for (std::size_t i = 0; i < node.types.size(); ++i) {
+      const ir::Expr result = node.result(static_cast<int>(i));
+      const int temporary = operands_[step].outputs[i].temporary;
+      std::size_t bytes = 0;
+      if (temporary < 0) {
+        bytes = Slot::byte_count(result.element(), plan->export_shapes.emplace_back(result_shape(result, symbols)));
       } else {
-        plan->export_shapes.push_back(std::move(shape));
+        bytes = unchanged ? earlier->temporary_bytes[temporary]
+                          : Slot::byte_count(result.element(), result_shape(result, symbols));
+        buffers[temporary].bytes = plan->temporary_bytes[temporary] = bytes;
       }
+      all_empty = all_empty && bytes == 0;
     }
     if (all_empty) continue;
+    plan->calls[step] = static_cast<int>(plan->schedule.size());
     Call& call = plan->schedule.emplace_back();
     call.node = &node;
     try {
-      call.launch = tasks_[step].kernel->plan(symbols);
+      call.launch = unchanged ? earlier->schedule[earlier->calls[step]].launch : tasks_[step].kernel->plan(symbols);
     } catch (const Error& error) {
       rethrow_within(error, ir::describe(node));
     }
@@ -142,6 +156,10 @@ std::shared_ptr<const Plan> Segment::make_plan(SymbolValues symbols) const {
     steps.push_back(step);
   }
   plan->arena_bytes = place_in_arena(buffers);
+  if (log_enabled(Severity::debug)) {
+    log_at(Severity::debug, "planned {} launches with {} bytes of scratch, for a peak of {} bytes of live tensors",
+           steps.size(), plan->arena_bytes, peak_bytes(std::span(buffers).first(temporaries_.size())));
+  }
 
   const auto address = [&](const Place& place) {
     return place.temporary >= 0 ? Address{arena_base, buffers[place.temporary].offset} : place.address;

@@ -18,6 +18,11 @@ struct Plan {
   Schedule schedule;
   std::size_t arena_bytes = 0;
   std::vector<Shape> export_shapes;
+
+  // For making the next plan from this one.
+  std::vector<std::int64_t> symbols;
+  std::vector<int> calls;  // by task: its place in the schedule, or -1 if its results are empty
+  std::vector<std::size_t> temporary_bytes;
 };
 
 struct Task {
@@ -57,9 +62,11 @@ class Segment {
   struct Operands {
     std::vector<Place> inputs;
     std::vector<Place> outputs;
+    std::vector<int> symbols;  // that the task's Launch depends on
   };
 
-  [[nodiscard]] std::shared_ptr<const Plan> make_plan(SymbolValues symbols) const;
+  /// Takes from `earlier`, which may be null, the Launches of the tasks whose own sizes are the same.
+  [[nodiscard]] std::shared_ptr<const Plan> make_plan(SymbolValues symbols, const Plan* earlier) const;
 
   std::vector<Task> tasks_;
   std::vector<Operands> operands_;  // by task
@@ -72,6 +79,7 @@ class Segment {
 
   mutable std::mutex mutex_;
   mutable Lru<PlanKey, std::shared_ptr<const Plan>> plans_;
+  mutable std::shared_ptr<const Plan> newest_;
 };
 
 /// Whether it is a Random node or a Fused node with one inside.

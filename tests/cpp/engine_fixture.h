@@ -59,10 +59,11 @@ class WithMockGpu : public ::testing::Test {
   /// An engine for `graph`, with 2 as the typical value of every dynamic size.
   Engine load() {
     formats::EngineFile file = {{graph}};
+    std::vector<ShapeRange>& ranges = file.durable.profiles.emplace_back();
     const std::vector<std::int64_t> symbols(graph->symbol_count(), 2);
     for (const ir::Port& port : graph->inputs()) {
       const Shape shape = evaluate(port.value.shape(), symbols);
-      file.durable.ranges.push_back({shape, shape, shape});
+      ranges.push_back({shape, shape, shape});
     }
     std::vector<std::byte> bytes;
     formats::write_engine_file(file, [&](auto part) { bytes.insert(bytes.end(), part.begin(), part.end()); });

@@ -157,11 +157,13 @@ class MockGpu::Launch final : public runtime::Launch {
 
 class MockGpu::Kernel final : public runtime::Kernel {
  public:
-  Kernel(MockGpu& gpu, const ir::Node& node, std::string tactic) : gpu_(gpu), node_(node), tactic_(std::move(tactic)) {}
+  Kernel(MockGpu& gpu, const ir::Node& node, std::string tactic, SymbolValues typical)
+      : gpu_(gpu), node_(node), tactic_(std::move(tactic)), typical_(typical.empty() ? 0 : typical[0]) {}
 
   [[nodiscard]] std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const override {
     const std::scoped_lock lock(gpu_.mutex_);
     ++gpu_.counts.plans;
+    gpu_.planned_with_typical = typical_;
     return std::make_unique<Launch>(gpu_, node_, symbols);
   }
   [[nodiscard]] std::string tactic() const override { return tactic_; }
@@ -170,6 +172,7 @@ class MockGpu::Kernel final : public runtime::Kernel {
   MockGpu& gpu_;
   const ir::Node& node_;
   std::string tactic_;
+  std::int64_t typical_;
 };
 
 class MockGpu::Backend final : public runtime::Backend {
@@ -185,14 +188,15 @@ class MockGpu::Backend final : public runtime::Backend {
     return passes::fuse_regions(*viewed, {[&](const ir::Node& node) { return !gpu_.left_to_host.contains(node.op); }});
   }
 
-  std::vector<std::unique_ptr<runtime::Kernel>> compile(std::span<const ir::Node* const> nodes, SymbolValues) override {
+  std::vector<std::unique_ptr<runtime::Kernel>> compile(std::span<const ir::Node* const> nodes,
+                                                        SymbolValues typical) override {
     const std::scoped_lock lock(gpu_.mutex_);
     std::vector<std::unique_ptr<runtime::Kernel>> kernels;
     for (const ir::Node* node : nodes) {
       const std::string key = name_ + digest(to_string(*node));
       if (!store_.find(key)) store_.put(key, text("mock {}", ++gpu_.counts.compilations));
       const bool left = gpu_.left_to_host.contains(node->op);
-      kernels.push_back(left ? nullptr : std::make_unique<Kernel>(gpu_, *node, store_.find(key).value()));
+      kernels.push_back(left ? nullptr : std::make_unique<Kernel>(gpu_, *node, store_.find(key).value(), typical));
     }
     return kernels;
   }

@@ -40,6 +40,7 @@ class MockGpu final : public runtime::DeviceModule {
   std::size_t capacity = std::numeric_limits<std::size_t>::max();
 
   Counts counts;
+  std::int64_t planned_with_typical = 0;  // the first symbol's typical value, for the kernel that was planned last
   std::vector<std::string> breaches;
 
  private:

@@ -1,0 +1,98 @@
+// IoFormat as text.
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <set>
+
+#include "core/error.h"
+#include "propfan/options.h"
+
+namespace propfan {
+namespace {
+
+constexpr ErrorCode code = ErrorCode::invalid_argument;
+
+std::vector<std::string_view> split(std::string_view whole, char separator) {
+  std::vector<std::string_view> parts;
+  for (std::size_t start = 0; start <= whole.size();) {
+    const std::size_t end = std::min(whole.find(separator, start), whole.size());
+    parts.push_back(whole.substr(start, end - start));
+    start = end + 1;
+  }
+  return parts;
+}
+
+template <class T>
+T parse_plain(std::string_view digits) {
+  T number = 0;
+  const auto [end, problem] = std::from_chars(digits.data(), digits.data() + digits.size(), number);
+  if (problem != std::errc() || end != digits.data() + digits.size()) fail(code, "expected a number, got '{}'", digits);
+  return number;
+}
+
+/// A decimal number, or a quotient of two.
+double parse_number(std::string_view number) {
+  const std::size_t slash = number.find('/');
+  if (slash == std::string_view::npos) return parse_plain<double>(number);
+  return parse_plain<double>(number.substr(0, slash)) / parse_plain<double>(number.substr(slash + 1));
+}
+
+std::vector<double> parse_numbers(std::string_view list) {
+  std::vector<double> numbers;
+  for (const std::string_view part : split(list, ':')) numbers.push_back(parse_number(part));
+  return numbers;
+}
+
+bool parse_choice(std::string_view key, std::string_view value, std::string_view no, std::string_view yes) {
+  if (value != no && value != yes) fail(code, "expected {0}:{1} or {0}:{2}, got {0}:{3}", key, no, yes, value);
+  return value == yes;
+}
+
+}  // namespace
+
+IoFormat IoFormat::parse(std::string_view text) {
+  IoFormat format;
+  std::set<std::string_view> seen;
+  for (const std::string_view item : split(text, ',')) {
+    const std::size_t colon = item.find(':');
+    const std::string_view key = colon == std::string_view::npos ? "type" : item.substr(0, colon);
+    const std::string_view value = colon == std::string_view::npos ? item : item.substr(colon + 1);
+    if (key == "type") {
+      format.type = parse_data_type(value);
+    } else if (key == "layout") {
+      format.channels_last = parse_choice(key, value, "nchw", "nhwc");
+    } else if (key == "order") {
+      format.bgr = parse_choice(key, value, "rgb", "bgr");
+    } else if (key == "scale") {
+      format.scale = parse_number(value);
+    } else if (key == "mean") {
+      format.mean = parse_numbers(value);
+    } else if (key == "std") {
+      format.deviation = parse_numbers(value);
+    } else if (key == "pitch") {
+      format.row_pitch = parse_plain<std::int64_t>(value);
+    } else {
+      fail(code, "expected a type, or one of layout:, order:, scale:, mean:, std: and pitch:, got '{}'", item);
+    }
+    if (!seen.insert(key).second) fail(code, "the {} is given twice", key);
+  }
+  return format;
+}
+
+std::string to_string(const IoFormat& format) {
+  std::string items;
+  const auto add_numbers = [&](const char* key, const std::vector<double>& numbers) {
+    if (!numbers.empty()) items += text(",{}", key);
+    for (const double number : numbers) items += text(":{}", number);
+  };
+  if (format.type != DataType::undefined) items += text(",{}", format.type);
+  if (format.channels_last) items += ",layout:nhwc";
+  if (format.bgr) items += ",order:bgr";
+  if (format.scale != 1) add_numbers("scale", {format.scale});
+  add_numbers("mean", format.mean);
+  add_numbers("std", format.deviation);
+  if (format.row_pitch != 0) items += text(",pitch:{}", format.row_pitch);
+  return items.empty() ? "layout:nchw" : items.substr(1);
+}
+
+}  // namespace propfan

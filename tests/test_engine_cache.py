@@ -1,0 +1,104 @@
+"""The cache of whole engines, on disk and in the caller's own mapping."""
+
+import numpy as np
+import onnx
+import pytest
+
+import propfan
+from support import parse_model
+
+HIT = "the cache has this engine"
+X = np.ones((1, 64), np.float32)
+
+
+def product(corner=1):
+    weights = np.ones((64, 64), np.float32)
+    weights[0, 0] = corner
+    return parse_model("g (float[n, 64] x) => (y) { y = MatMul(x, w) }", constants={"w": weights})
+
+
+@pytest.fixture
+def build(messages, tmp_path):
+    """Gives whether the build was a hit, and the first element of the result."""
+
+    def build(model, **options):
+        messages.clear()
+        engine = propfan.build(model, **{"device": "cpu", "cache_dir": tmp_path / "engines"} | options)
+        return HIT in messages, engine.run({"x": X})["y"][0, 0]
+
+    return build
+
+
+def test_a_changed_weight_is_a_miss(build):
+    results = [build(product(corner)) for corner in (1, 1, 2, 2, 1)]
+    assert results == [(False, 64), (True, 64), (False, 65), (True, 65), (True, 64)]
+    assert build(product(), cache=False) == (False, 64)
+
+
+def test_changed_or_missing_external_data_is_a_miss(build, tmp_path):
+    path, data = tmp_path / "model.onnx", tmp_path / 'the "data" 1'
+    onnx.save(product(), path, save_as_external_data=True, location=data.name)
+    assert [build(path), build(path)] == [(False, 64), (True, 64)]
+    data.write_bytes(np.float32(3).tobytes() + data.read_bytes()[4:])
+    assert [build(path), build(path)] == [(False, 66), (True, 66)]
+    data.unlink()
+    with pytest.raises(propfan.Error, match="is missing"):
+        build(path)
+
+
+def test_every_option_of_the_build_is_a_miss(build):
+    variants = [
+        {},
+        {"precision": "fp16"},
+        {"shapes": {"x": (2, 64)}},
+        {"dims": {"n": 2}},
+        {"dims": {"n": 3}},
+        {"max_batch_size": 2},
+        {"samples": [{"x": np.empty((2, 64))}]},
+        {"profiles": [{"dims": {"n": 2}}]},
+        {"io": {"y": "float16"}},
+        {"io": {"y": "float16,scale:1.0000001"}},
+        {"workspace_bytes": 0},
+    ]
+    for expected in (False, True):
+        assert [build(product(), **options)[0] for options in variants] == [expected] * len(variants)
+
+
+def test_a_hit_repeats_the_notices(build, messages):
+    for _ in range(2):
+        build(product())
+        assert "tuning for x=1x64, since not all sizes were given" in messages
+
+
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-99], lambda data: data[:-99] + b"?" * 99])
+def test_a_damaged_entry_is_a_miss(build, tmp_path, damage):
+    entries = {}
+    for options in ({}, {"cache": entries}):
+        build(product(), **options)
+        for file in (tmp_path / "engines").glob("*.built"):
+            file.write_bytes(damage(file.read_bytes()))
+        entries.update({key: damage(value) for key, value in entries.items()})
+        assert [build(product(), **options) for _ in range(2)] == [(False, 64), (True, 64)]
+
+
+def test_a_mapping_takes_the_place_of_the_folder(build, tmp_path):
+    entries = {}
+    assert [build(product(), cache=entries) for _ in range(2)] == [(False, 64), (True, 64)]
+    assert entries and not (tmp_path / "engines").exists()
+
+
+def test_a_mapping_that_fails_costs_only_a_warning(build, messages):
+    class Full(dict):
+        def __setitem__(self, key, value):
+            raise OSError("no room")
+
+    assert build(product(), cache=Full()) == (False, 64)
+    assert any("cannot write to the cache" in message and "no room" in message for message in messages)
+
+
+def test_pruning_takes_engines_before_tuning(cli, cache_dir, tmp_path):
+    onnx.save(product(), tmp_path / "model.onnx")
+    cli("inspect", "model.onnx")
+    assert sorted(file.suffix for file in cache_dir.iterdir()) == [".built", ".entry"]
+    cli("cache", "prune", "8K")
+    assert [file.suffix for file in cache_dir.iterdir()] == [".entry"]
