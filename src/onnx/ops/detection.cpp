@@ -71,7 +71,7 @@ Expr non_max_suppression(Call& call) {
 /// The corners [batch, K, 4] of the boxes that the flat indices `order` [batch, K] into the scores refer to.
 Expr decode_boxes(Call& call, Expr order) {
   const Expr scores = call.input(1);
-  const Dim batch = scores.dim(0), anchors = scores.dim(1), classes = scores.dim(2);
+  const Dim &batch = scores.dim(0), &anchors = scores.dim(1), &classes = scores.dim(2);
   const Expr anchor = order / dim_scalar(call.graph(), classes);
   Expr boxes = call.input(0);
   if (boxes.rank() == 4 && boxes.dim(2) == 1) boxes = squeeze(boxes, 2);

@@ -28,7 +28,7 @@ Expr bernoulli(Call& call) {
 
 Expr multinomial(Call& call) {
   const Expr logits = cast(call.input(0, 2), DataType::float32);
-  const Dim classes = logits.dim(1);
+  const Dim& classes = logits.dim(1);
   call.require(less(0, classes), "there are no classes to draw from");
   const Expr bounds = unsqueeze(prefix_scan(softmax(logits, 1), 1, "add"), 1);
   const Expr total = slice_axis(bounds, 2, classes - 1, 1);

@@ -63,7 +63,7 @@ struct Layer {
 
 Exprs next_states(const Layer& layer, const Direction& direction, Expr input) {
   const Expr hidden = direction.states[0];
-  const Dim size = hidden.dim(1);
+  const Dim& size = hidden.dim(1);
   const auto gates = [&](Expr x, int first, int count = 1) { return slice_axis(x, -1, first * size, count * size); };
   const auto project = [](Expr state, Expr weights) { return widen(matmul(cast(state, weights.element()), weights)); };
   const auto activate = [&](std::size_t which, Expr x) {
@@ -183,7 +183,8 @@ void read_activations(Call& call, Layer& layer, const std::vector<std::string>& 
 /// Reads the weights and first states of one direction; `x` is [time, batch, features].
 void read_direction(Call& call, Layer& layer, std::int64_t index, Expr x, bool batch_first) {
   Direction& direction = layer.directions[index];
-  const Dim count = std::ssize(layer.directions), batch = x.dim(1);
+  const Dim count = std::ssize(layer.directions);
+  const Dim& batch = x.dim(1);
   const Dim size = call.has("hidden_size") ? Dim(positive_integer(call, "hidden_size")) : call.input(2, 3).dim(2);
   const Dim width = layer.gates * size;
   const auto read = [&](std::size_t input, const Dims& shape, std::string_view name) {
@@ -231,7 +232,7 @@ Exprs recurrent(Call& call, int gates, const std::vector<std::string>& default_a
   }
 
   constexpr std::int64_t most_unrolled = 4;
-  const Dim steps = x.dim(0);
+  const Dim& steps = x.dim(0);
   Exprs outputs = steps.lower() > 0 && steps.is_constant() && steps.constant() <= most_unrolled
                       ? unroll_steps(call.graph(), layer, steps.constant())
                       : loop_over_steps(call.graph(), layer, steps);

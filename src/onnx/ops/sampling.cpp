@@ -126,7 +126,8 @@ Expr deform_conv(Call& call) {
   const int axes = x.rank() - 2;
   const Dims sizes = dims_between(x, 2, x.rank());
   const ir::Sliding sliding = read_sliding(call, sizes, kernel);
-  const Dim batch = x.dim(0), parts = positive_integer(call, "offset_group", 1), taps = element_count(kernel);
+  const Dim& batch = x.dim(0);
+  const Dim parts = positive_integer(call, "offset_group", 1), taps = element_count(kernel);
   const Dim part_channels = divide_evenly(call, x.dim(1), parts, "the number of channels");
   Dims places;
   for (int axis = 0; axis < axes; ++axis) {

@@ -42,7 +42,7 @@ Expr tensor_scatter(Call& call) {
   const Expr cache = call.input(0);
   const int axis = call.axis("axis", -2, cache.rank());
   if (axis == 0) invalid("the sequence axis cannot be the batch axis");
-  const Dim capacity = cache.dim(axis);
+  const Dim& capacity = cache.dim(axis);
   Dims shape = cache.shape();
   shape[axis] = call.input(1, cache.rank()).dim(axis);
   const Expr update = with_shape(call, call.input(1), shape, "update");

@@ -45,7 +45,7 @@ Expr transposed_convolution(Call& call) {
 Expr depth_to_space(Call& call) {
   const Expr x = call.input(0, 4);
   const Dim block = positive_integer(call, "blocksize");
-  const Dim batch = x.dim(0), height = x.dim(2), width = x.dim(3);
+  const Dim &batch = x.dim(0), &height = x.dim(2), &width = x.dim(3);
   const Dim channels = divide_evenly(call, x.dim(1), block * block, "the number of channels");
   const Expr moved = call.choice("mode", {"DCR", "CRD"}) == "DCR"
                          ? transpose(reshape(x, {batch, block, block, channels, height, width}), {0, 3, 4, 1, 5, 2})
