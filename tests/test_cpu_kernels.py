@@ -40,7 +40,7 @@ def compare_node(op_type, inputs, constants=None, tactic=None, opset=21, **attri
 @pytest.mark.parametrize("constant", [True, False])
 @pytest.mark.parametrize(
     ("depth", "columns", "activation"),
-    [(1, 1, "Relu"), (3, 17, "Gelu"), (40, 64, "Relu"), (1100, 83, "Tanh"), (1100, 128, "Relu"), (9, 301, "HardSwish")],
+    [(2, 1, "Relu"), (3, 17, "Gelu"), (40, 64, "Relu"), (1100, 83, "Tanh"), (1100, 128, "Relu"), (9, 301, "HardSwish")],
 )
 def test_matmul_with_epilogue(depth, columns, activation, constant):
     nodes = [node("MatMul", "x w", "p"), node("Add", "p b", "q"), node("Add", "q r", "s"), node(activation, "s", "y")]
@@ -247,6 +247,7 @@ def test_movement(dtype):
         compare_node("Concat", x | parts, axis=axis)
         compare_node("Gather", x | {"i": np.array([[2, -3], [0, -1]], np.int32 if axis % 2 else np.int64)}, axis=axis)
     for pads in [(0, 1, 0, 2, 1, 0, 0, 3), (2, 0, 0, 0, 0, 0, 0, 0), (0, 0, 1, 0, 0, 3, 0, 0)]:
+        compare_node("Pad", {"x": x["x"][:, :9, :, :3].copy()}, {"pads": np.array(pads)})
         compare_node("Pad", x, {"pads": np.array(pads), "value": np.ones((), dtype)})
 
 
@@ -320,3 +321,66 @@ def test_half_precision_uses_the_fast_kernels(precision, limit):
     engine = propfan.build(model, device="cpu", precision=precision)
     assert "direct" in [layer.tactic for layer in engine.layers]
     assert relative_error(engine.run(inputs)["y"], propfan.build(model, device="reference").run(inputs)["y"]) < limit
+
+
+def byte_tactic():
+    return "int8" if "VNNI" in propfan.devices()[0].details else None
+
+
+def random_bytes(*shape, dtype):
+    """Over the whole range of the type."""
+    return (random_array(*shape) * 1000).astype(np.int64).astype(dtype)
+
+
+@pytest.mark.parametrize("left", [np.uint8, np.int8])
+@pytest.mark.parametrize(("right", "right_zero"), [(np.int8, 0), (np.uint8, 0), (np.uint8, 255), (np.int8, -20)])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 2, 1), (7, 30, 83), (280, 2000, 17)])
+def test_integer_matmul_is_exact(left, right, right_zero, rows, depth, columns):
+    inputs = {"a": random_bytes(2, rows, depth, dtype=left), "a_zero": np.array(3, left)}
+    constants = {"b": random_bytes(depth, columns, dtype=right), "b_zero": np.array(right_zero, right)}
+    inputs["a"][0, 0], constants["b"][:, 0] = np.iinfo(left).max, np.iinfo(right).max
+    model = make_model([node("MatMulInteger", "a b a_zero b_zero", "y")], inputs, ["y"], constants)
+    compare(model, inputs, tactic=byte_tactic())
+
+
+@pytest.mark.parametrize("channels", [3, 20])
+def test_integer_convolution_is_exact(channels):
+    constants = {"w": random_bytes(70, channels, 3, 2, dtype=np.int8), "x_zero": np.array(101, np.uint8)}
+    x = {"x": random_bytes(2, channels, 9, 8, dtype=np.uint8)}
+    compare_node("ConvInteger", x, constants, byte_tactic(), pads=[2, 0, 1, 1], strides=[2, 1], dilations=[1, 2])
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("op_type", ["Conv", "MatMul"])
+@pytest.mark.parametrize("requantise", [False, True])
+def test_quantised_layer(dtype, op_type, requantise):
+    is_conv = op_type == "Conv"
+    constants = {
+        "w": random_bytes(*((37, 10, 3, 3) if is_conv else (11, 37)), dtype=np.int8),
+        "w_scale": np.exp(random_array(37)) / 1000,
+        "bias": random_array(*((37, 1, 1) if is_conv else (37,))),
+        "scale": np.float32(0.037),
+        "zero": np.array(50, dtype),
+    }
+    nodes = [
+        node("DequantizeLinear", "x scale zero", "real"),
+        node("DequantizeLinear", "w w_scale", "weights", axis=0 if is_conv else 1),
+        node(op_type, "real weights", "product", **({"pads": [1, 1, 1, 1]} if is_conv else {})),
+        node("Add", "product bias", "sum"),
+        node("QuantizeLinear", "sum scale zero", "y") if requantise else node("Identity", "sum", "y"),
+    ]
+    inputs = {"x": random_bytes(2, 10, 9, 11, dtype=dtype)}
+    model = make_model(nodes, inputs, ["y"], constants)
+    engine = propfan.build(model, device="cpu")
+    assert (byte_tactic() or "direct") in [layer.tactic for layer in engine.layers]
+    actual, expected = engine.run(inputs)["y"], propfan.build(model, device="reference").run(inputs)["y"]
+    if requantise:  # sums that differ in their last bit may round to neighbouring steps
+        steps = np.abs(actual.astype(int) - expected)
+        assert steps.max() <= 1 and steps.mean() < 0.002
+    else:
+        assert relative_error(actual, expected) < 1e-6
+
+
+@pytest.mark.parametrize("to", [onnx.TensorProto.UINT8, onnx.TensorProto.INT8])
+def test_casts_to_bytes_truncate_and_wrap(to):
+    compare_node("Cast", {"x": np.concatenate([SPECIAL, random_array(50) * 300, np.float32([3e9, -3e9])])}, to=to)

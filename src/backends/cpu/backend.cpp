@@ -55,7 +55,10 @@ class CpuBackend final : public runtime::Backend {
 
  private:
   KernelPtr compile_node(const ir::Node& node, SymbolValues typical, Tuner& tuner) const {
-    if (node.op == Op::Fused) return make_region(resources_, node);
+    if (node.op == Op::Fused) {
+      return node.attributes.text("form") == "bytes" ? make_byte_product(resources_, node)
+                                                     : make_region(resources_, node);
+    }
     if (node.op == Op::Concat) return make_concat(resources_, node);
     if (node.op == Op::Pad) return make_pad(resources_, node);
     if (node.op == Op::Gather) return make_gather(resources_, node);
@@ -83,9 +86,11 @@ std::unique_ptr<runtime::Backend> make_backend(const runtime::BackendOptions& op
 }
 
 DeviceInfo device_info() {
+  const Routines& simd = choose_routines();
   return {Device::cpu(),
           processor_name(),
-          text("{}, {} threads, {}", choose_routines().name, usable_cpus(), onednn_version()),
+          text("{}{}, {} threads, {}", simd.name, simd.bytes.multiply != nullptr ? " with VNNI" : "", usable_cpus(),
+               onednn_version()),
           memory_bytes(),
           {}};
 }

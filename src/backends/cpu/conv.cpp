@@ -16,30 +16,23 @@ RightOperand right_operand(const ir::Node& node, SymbolValues symbols) {
   return {{{groups, columns * depth}}, {depth, 1}, {columns, depth}};
 }
 
-/// `input` is the shape of the input with its padding.
-ProductLayout lay_out(const Geometry& geometry, const Shape& input, RightOperand right) {
+ProductLayout lay_out(const Geometry& geometry, const RightOperand& right) {
   const Index groups = right.batch[0].size;
   const Index group_channels = geometry.input_channels / groups;
-  ProductLayout layout{.left_batch = {{groups, group_channels}},
-                       .left_rows = {{geometry.batch, count_of(input, 1, input.size())}},
-                       .result_batch_stride = right.columns.size,
-                       .result_row_stride = geometry.output_channels,
-                       .bias_batch_stride = right.columns.size};
-  Axes taps;
-  for (std::size_t axis = 0; axis < geometry.kernel.size(); ++axis) {
-    const Index stride = count_of(input, axis + 2, input.size());
-    layout.left_rows.push_back({geometry.output[axis], geometry.strides[axis] * stride});
-    taps.push_back({geometry.kernel[axis], geometry.dilations[axis] * stride});
-  }
-  for (Index tap = 0; tap < count_of(taps); ++tap) layout.left_runs.push_back({offset_of(taps, tap), group_channels});
-  layout.right = std::move(right);
-  return layout;
+  Windows windows = geometry.windows(group_channels);
+  return {.left_batch = {{groups, group_channels}},
+          .left_rows = std::move(windows.rows),
+          .left_runs = std::move(windows.runs),
+          .right = right,
+          .result_batch_stride = right.columns.size,
+          .result_row_stride = geometry.output_channels,
+          .bias_batch_stride = right.columns.size};
 }
 
-Shape around_spatial(Shape amounts) {
-  amounts.insert(amounts.begin(), 0);
-  amounts.push_back(0);
-  return amounts;
+Shape between(Index first, Shape middle, Index last) {
+  middle.insert(middle.begin(), first);
+  middle.push_back(last);
+  return middle;
 }
 
 KernelPtr make_direct(const Resources& resources, const ir::Node& node) {
@@ -79,19 +72,40 @@ Geometry::Geometry(const ir::Node& node, SymbolValues symbols, std::size_t least
   }
 }
 
+Padding Geometry::padding(Index element_bytes) const {
+  return {between(batch, input, input_channels), between(0, before, 0), between(0, after, 0), element_bytes};
+}
+
+Windows Geometry::windows(Index channels) const {
+  const Shape padded = padding(1).padded_shape();
+  Windows result{{{batch, count_of(padded, 1, padded.size())}}, {}};
+  Axes taps;
+  for (std::size_t axis = 0; axis < kernel.size(); ++axis) {
+    const Index stride = count_of(padded, axis + 2, padded.size());
+    result.rows.push_back({output[axis], strides[axis] * stride});
+    taps.push_back({kernel[axis], dilations[axis] * stride});
+  }
+  for (Index tap = 0; tap < count_of(taps); ++tap) {
+    const Index offset = offset_of(taps, tap);
+    if (tap == 0 || result.runs.back().offset + result.runs.back().length != offset) result.runs.push_back({offset, 0});
+    result.runs.back().length += channels;
+  }
+  return result;
+}
+
 LaunchPtr plan_direct(const Resources& resources, const ir::Node& node, SymbolValues symbols, const float* packed) {
   const Geometry geometry(node, symbols);
   const Shape input = shape_of(node.input(0), symbols);
-  const Padding padding(resources, input, around_spatial(geometry.before), around_spatial(geometry.after), float_bytes);
+  const Padding padding = geometry.padding(float_bytes);
   const Index padded_floats =
       padding.padded_shape() == input ? 0 : round_up(element_count(padding.padded_shape()), line_floats);
-  const Product product(resources, lay_out(geometry, padding.padded_shape(), right_operand(node, symbols)), packed);
+  const Product product(resources, lay_out(geometry, right_operand(node, symbols)), packed);
   const Activation activation = find_activation(resources.simd, node);
   return make_launch(
-      [=](const Arguments& arguments) {
+      [=, &resources](const Arguments& arguments) {
         float* workspace = workspace_floats(arguments);
         const float zero = 0;
-        if (padded_floats > 0) padding.run(floats(arguments, 0), &zero, workspace);
+        if (padded_floats > 0) padding.run(resources, floats(arguments, 0), &zero, workspace);
         product.run(padded_floats > 0 ? workspace : floats(arguments, 0), floats(arguments, 1),
                     destination(arguments, activation), workspace + padded_floats);
       },

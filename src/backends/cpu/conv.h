@@ -1,14 +1,24 @@
 // The ways to compute a convolution.
 #pragma once
 
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/strided.h"
 
 namespace propfan::cpu {
+
+/// A convolution's windows as the rows of a matrix, in its padded input.
+struct Windows {
+  Axes rows;
+  std::vector<Run> runs;
+};
 
 /// The sizes of a Conv or a Window. The vectors have one entry for each spatial axis.
 struct Geometry {
   /// Leading spatial axes of size 1 are added until there are `least_rank`.
   Geometry(const ir::Node& node, SymbolValues symbols, std::size_t least_rank = 0);
+
+  [[nodiscard]] Padding padding(Index element_bytes) const;
+  /// Of a group with so many input channels.
+  [[nodiscard]] Windows windows(Index channels) const;
 
   Index batch;
   Index input_channels;

@@ -116,6 +116,8 @@ KernelPtr make_softmax(const Resources& resources, const ir::Node& node);
 KernelPtr make_reduce(const Resources& resources, const ir::Node& node);
 KernelPtr make_window(const Resources& resources, const ir::Node& node);
 
+KernelPtr make_byte_product(const Resources& resources, const ir::Node& node);
+
 // These take any element type.
 KernelPtr make_region(const Resources& resources, const ir::Node& node);
 KernelPtr make_concat(const Resources& resources, const ir::Node& node);

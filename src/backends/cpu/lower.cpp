@@ -52,7 +52,9 @@ GraphPtr lower(const Routines& simd, const Graph& graph) {
     if (node.op == Op::Map) return can_map(simd, node);
     return is_movement(node.op) && node.op != Op::Pad && node.op != Op::Concat;
   };
-  GraphPtr lowered = passes::decompose_composites(*split_phases(*widen_halves(graph)), has_float_kernel);
+  GraphPtr lowered = split_phases(*widen_halves(graph));
+  if (simd.bytes.multiply != nullptr) lowered = find_byte_products(*lowered);
+  lowered = passes::decompose_composites(*lowered, has_float_kernel);
   lowered = rewrite_values(*lowered, split_reduce);
   lowered = passes::fuse_epilogues(*lowered, has_float_kernel);
   lowered = passes::make_views(*lowered, accepts_view);

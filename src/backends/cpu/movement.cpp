@@ -41,10 +41,11 @@ LaunchPtr plan_concat(const Resources& resources, const ir::Node& node, SymbolVa
 
 LaunchPtr plan_pad(const Resources& resources, const ir::Node& node, SymbolValues symbols) {
   if (node.result().rank() == 0) return plan_evaluated(node, symbols);
-  const Padding padding(resources, shape_of(node.input(0), symbols), evaluate(node.attributes.dims("before"), symbols),
+  const Padding padding(shape_of(node.input(0), symbols), evaluate(node.attributes.dims("before"), symbols),
                         evaluate(node.attributes.dims("after"), symbols), element_bytes(node));
-  return make_launch(
-      [=](const Arguments& arguments) { padding.run(arguments.inputs[0], arguments.inputs[1], arguments.outputs[0]); });
+  return make_launch([=, &resources](const Arguments& arguments) {
+    padding.run(resources, arguments.inputs[0], arguments.inputs[1], arguments.outputs[0]);
+  });
 }
 
 template <class Integer>

@@ -5,9 +5,17 @@
 namespace propfan::cpu {
 namespace {
 
-/// A band of rows, a block of a panel and the next block fit the second cache level together.
-constexpr Index most_rows = 44 * tile_rows;
 constexpr Index most_depth = 512;
+
+Tiling cut_tasks(const Resources& resources, const ProductLayout& layout) {
+  const Index batches = count_of(layout.left_batch);
+  const Index columns = layout.right.columns.size;
+  // Reading the right operand costs as much as a few rows, and writing the result as much as some depth.
+  const double vectors = static_cast<double>(batches * (count_of(layout.left_rows) + 4)) *
+                         static_cast<double>((layout.right.depth.size + 16) * divide_up(columns, resources.simd.lanes));
+  return {resources.threads_for(vectors / 6), batches, layout.left_rows,
+          divide_up(columns, resources.simd.panel_width)};
+}
 
 }  // namespace
 
@@ -35,23 +43,7 @@ Packed pack_right(const Resources& resources, const float* data, const RightOper
 }
 
 Product::Product(const Resources& resources, ProductLayout layout, const float* packed)
-    : simd_(resources.simd),
-      layout_(std::move(layout)),
-      packed_(packed),
-      batches_(count_of(layout_.left_batch)),
-      rows_(count_of(layout_.left_rows)),
-      panels_(divide_up(layout_.right.columns.size, simd_.panel_width)) {
-  layout_.left_rows = collapse(layout_.left_rows);
-  // Reading the right operand costs as much as a few rows, and writing the result as much as some depth.
-  const double vectors = static_cast<double>(batches_ * (rows_ + 4)) *
-                         static_cast<double>(layout_.right.depth.size + 16) *
-                         static_cast<double>(divide_up(layout_.right.columns.size, simd_.lanes));
-  threads_ = resources.threads_for(vectors / 6);
-  cut_depth();
-  cut_rows();
-}
-
-void Product::cut_depth() {
+    : simd_(resources.simd), layout_(std::move(layout)), packed_(packed), tiling_(cut_tasks(resources, layout_)) {
   const Index depth = layout_.right.depth.size;
 
   const Index size = round_up(divide_up(depth, std::max<Index>(divide_up(depth, most_depth), 1)), line_floats);
@@ -62,57 +54,29 @@ void Product::cut_depth() {
       if (blocks_.back().depth == size) blocks_.push_back({blocks_.back().first + size, 0, {}});
       Block& block = blocks_.back();
       const Index length = std::min(run.length, size - block.depth);
-      if (!block.runs.empty() && block.runs.back().offset + block.runs.back().length == run.offset) {
-        block.runs.back().length += length;
-      } else {
-        block.runs.push_back({run.offset, length});
-      }
+      block.runs.push_back({run.offset, length});
       block.depth += length;
       run = {run.offset + length, run.length - length};
     }
   }
 }
 
-void Product::cut_rows() {
-  bands_ = divide_up(rows_, most_rows);
-  // Parts of bands may share out better among the threads. Each costs about half a tile of overhead.
-  const Index tiles = divide_up(rows_, tile_rows);
-  const auto cost = [&](Index parts) {
-    const Index turns = divide_up(batches_ * bands_ * panels_ * parts, threads_);
-    return static_cast<double>(turns) * (static_cast<double>(tiles) / static_cast<double>(bands_ * parts) + 0.5);
-  };
-  for (Index parts = 2; parts <= std::min<Index>(tiles / bands_, threads_); ++parts) {
-    if (cost(parts) < 0.97 * cost(parts_)) parts_ = parts;
-  }
-}
-
 void Product::run(const float* left, const float* right, const Destination& to, float* workspace) const {
-  parallel_for(threads_, batches_ * bands_ * panels_ * parts_, [&](Index task, int slot) {
+  tiling_.run([&](const Tiling::Task& task, int slot) {
     run_task(task, left, right, to, packed_ != nullptr ? nullptr : workspace + slot * panel_floats_);
   });
 }
 
-void Product::run_task(Index task, const float* left, const float* right, const Destination& to, float* scratch) const {
+void Product::run_task(const Tiling::Task& task, const float* left, const float* right, const Destination& to,
+                       float* scratch) const {
   const auto& [right_batch, depth, columns] = layout_.right;
-  const Index column = task / parts_ % panels_ * simd_.panel_width;
-  const Index part = task / parts_ / panels_ % bands_ * parts_ + task % parts_;
-  const Index batch = task / parts_ / panels_ / bands_;
-  const Index tiles = divide_up(rows_, tile_rows);
-  const Index first_row = tiles * part / (bands_ * parts_) * tile_rows;
-  const Index end_row = std::min(tiles * (part + 1) / (bands_ * parts_) * tile_rows, rows_);
-
-  std::array<const float*, most_rows> rows;
-  std::size_t row_count = 0;
-  left += offset_of(layout_.left_batch, batch);
-  for_each_stretch(layout_.left_rows, first_row, end_row - first_row, [&](Index offset, Index length) {
-    const Index stride = layout_.left_rows.back().stride;
-    for (Index row = 0; row < length; ++row) rows[row_count++] = left + offset + row * stride;
-  });
-
+  const Index column = task.panel * simd_.panel_width;
+  const Index batch = task.batch;
+  std::array<const float*, Tiling::most_rows> rows;
   PanelProduct product{
-      .rows = std::span(rows).first(row_count),
+      .rows = tiling_.find_rows(task, left + offset_of(layout_.left_batch, batch), rows),
       .columns = std::min(simd_.panel_width, columns.size - column),
-      .to = to.at(batch * layout_.result_batch_stride + first_row * layout_.result_row_stride, column),
+      .to = to.at(batch * layout_.result_batch_stride + task.first_row * layout_.result_row_stride, column),
       .stride = layout_.result_row_stride,
   };
   if (to.bias != nullptr) product.to.bias += batch * layout_.bias_batch_stride;

@@ -2,8 +2,7 @@
 // this: they differ in where the rows of the left operand lie.
 #pragma once
 
-#include "backends/cpu/kernels.h"
-#include "backends/cpu/strided.h"
+#include "backends/cpu/tiling.h"
 #include "backends/cpu/weights.h"
 
 namespace propfan::cpu {
@@ -33,7 +32,7 @@ class Product {
   /// With no `packed` operand, each task packs the part that it needs.
   Product(const Resources& resources, ProductLayout layout, const float* packed);
 
-  [[nodiscard]] Index workspace_floats() const { return packed_ != nullptr ? 0 : threads_ * panel_floats_; }
+  [[nodiscard]] Index workspace_floats() const { return packed_ != nullptr ? 0 : tiling_.threads() * panel_floats_; }
   void run(const float* left, const float* right, const Destination& to, float* workspace) const;
 
  private:
@@ -44,21 +43,15 @@ class Product {
     std::vector<Run> runs;
   };
 
-  void cut_depth();
-  void cut_rows();
-  void run_task(Index task, const float* left, const float* right, const Destination& to, float* scratch) const;
+  void run_task(const Tiling::Task& task, const float* left, const float* right, const Destination& to,
+                float* scratch) const;
 
   const Routines& simd_;
   ProductLayout layout_;
   const float* packed_;
   std::vector<Block> blocks_;
-  Index batches_;
-  Index rows_;
-  Index panels_;
-  Index bands_ = 1;  // of rows; a thread takes one through many panels
-  Index parts_ = 1;  // of each band
+  Tiling tiling_;
   Index panel_floats_ = 0;
-  int threads_;
 };
 
 }  // namespace propfan::cpu

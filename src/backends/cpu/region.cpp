@@ -13,13 +13,12 @@ struct Memory {
 
   /// Of element `first`, which in the scratch memory is the start of the block.
   [[nodiscard]] std::byte* at(const Place& place, Index first) const {
-    if (place.base == Place::Base::scratch) return scratch + place.offset;
-    const void* base = place.base == Place::Base::input       ? arguments.inputs[place.input]
+    const void* base = place.base == Place::Base::scratch     ? scratch
+                       : place.base == Place::Base::input     ? arguments.inputs[place.input]
                        : place.base == Place::Base::output    ? arguments.outputs[0]
                        : place.base == Place::Base::workspace ? arguments.workspace
                                                               : nullptr;
-    const Index skipped = first == 0 ? 0 : first * static_cast<Index>(size_of(place.type));
-    return reinterpret_cast<std::byte*>(reinterpret_cast<std::intptr_t>(base) + place.offset + skipped);
+    return reinterpret_cast<std::byte*>(reinterpret_cast<std::intptr_t>(base) + place.offset + first * place.advance);
   }
 };
 
@@ -38,8 +37,7 @@ class RegionLaunch final : public runtime::Launch {
     for (const Pass& pass : program_.passes) {
       if (const Step& last = pass.steps.back(); last.kind == Step::Kind::load && pass.steps.size() == 1) {
         const Memory memory{arguments, nullptr};
-        copy_all(resources_, memory.at(last.operands[0], 0), last.axes, static_cast<Index>(size_of(last.result.type)),
-                 memory.at(last.result, 0));
+        copy_all(resources_, memory.at(last.operands[0], 0), last.axes, last.result.advance, memory.at(last.result, 0));
         continue;
       }
       std::byte* scratch = static_cast<std::byte*>(arguments.workspace) + program_.workspace_bytes;
@@ -63,8 +61,7 @@ class RegionLaunch final : public runtime::Launch {
     std::byte* result = memory.at(step.result, first);
     const Place& source = step.operands[0];
     if (step.kind == Step::Kind::load) {
-      return copy_stretch(memory.at(source, 0), step.axes, static_cast<Index>(size_of(source.type)), first, count,
-                          result);
+      return copy_stretch(memory.at(source, 0), step.axes, source.advance, first, count, result);
     }
     std::array<const void*, 3> operands{};
     for (std::size_t i = 0; i < operands.size() && step.operands[i].type != DataType::undefined; ++i) {

@@ -6,7 +6,7 @@
 namespace propfan::cpu {
 
 /// The elements that each step of a pass handles at a time. A handful of such blocks fit the first cache level.
-constexpr Index block_elements = 512;
+constexpr Index block_elements = 768;
 
 /// Where the elements of a value are.
 struct Place {
@@ -15,6 +15,7 @@ struct Place {
   std::size_t input = 0;
   Index offset = 0;  // in bytes; the address of a constant
   DataType type = DataType::undefined;
+  Index advance = 0;  // bytes from one element of the pass to the next: 0 in the scratch memory
 };
 
 struct Step {

@@ -36,6 +36,49 @@ std::optional<Axes> reshape(const Axes& axes, const Shape& shape) {
   return result;
 }
 
+/// Gives each block its place in the scratch memory, reusing those that no later step reads, to stay in the cache.
+void lay_out(Pass& pass) {
+  std::unordered_map<Index, const Step*> last_reader;
+  for (const Step& step : pass.steps) {
+    for (const Place& operand : step.operands) {
+      if (operand.base == Place::Base::scratch) last_reader[operand.offset] = &step;
+    }
+  }
+  std::unordered_map<Index, Index> offsets;
+  std::unordered_map<Index, std::vector<Index>> unused;  // by the bytes of an element
+  const auto settle = [&](Place& place) {
+    if (place.base == Place::Base::scratch) {
+      place.offset = offsets.at(place.offset);
+    } else if (place.type != DataType::undefined) {
+      place.advance = bytes_of(place.type);
+    }
+  };
+  const auto lay_out_step = [&](Step& step) {
+    if (step.result.base == Place::Base::scratch) {
+      std::vector<Index>& blocks = unused[bytes_of(step.result.type)];
+      if (blocks.empty()) {
+        blocks.push_back(pass.scratch_bytes);
+        pass.scratch_bytes += round_up(std::min(block_elements, pass.count) * bytes_of(step.result.type), 64);
+      }
+      offsets[step.result.offset] = blocks.back();
+      blocks.pop_back();
+    }
+    settle(step.result);
+    for (Place& operand : step.operands) {
+      const auto last = operand.base == Place::Base::scratch ? last_reader.find(operand.offset) : last_reader.end();
+      settle(operand);
+      if (last == last_reader.end() || last->second != &step) continue;
+      unused[bytes_of(operand.type)].push_back(operand.offset);
+      last_reader.erase(last);
+    }
+  };
+  for (Step& step : pass.setup) {
+    last_reader.erase(step.result.offset);  // every block reads it
+    lay_out_step(step);
+  }
+  for (Step& step : pass.steps) lay_out_step(step);
+}
+
 class Translator {
  public:
   Translator(const Routines& simd, SymbolValues symbols) : simd_(simd), symbols_(symbols) {}
@@ -73,6 +116,7 @@ class Translator {
       const Stored source = locate(x);
       steps.push_back({.operands = {source.place}, .result = to, .axes = collapse(source.axes)});
     }
+    lay_out(open.pass);
     program_.passes.push_back(std::move(open.pass));
   }
 
@@ -123,10 +167,11 @@ class Translator {
     return {source.place, axes};
   }
 
-  /// Gives the step a block for its result.
+  /// Until `lay_out`, the offset of a block is a number that names it.
   static Place add(OpenPass& open, std::vector<Step>& steps, Step step, DataType type) {
-    step.result = {.base = Place::Base::scratch, .offset = open.pass.scratch_bytes, .type = type};
-    open.pass.scratch_bytes += round_up(std::min(block_elements, open.pass.count) * bytes_of(type), 64);
+    step.result = {.base = Place::Base::scratch,
+                   .offset = std::ssize(open.pass.setup) + std::ssize(open.pass.steps),
+                   .type = type};
     return steps.emplace_back(std::move(step)).result;
   }
 

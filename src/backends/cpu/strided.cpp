@@ -119,16 +119,15 @@ void copy_all(const Resources& resources, const std::byte* from, const Axes& axe
   });
 }
 
-Padding::Padding(const Resources& resources, const Shape& shape, const Shape& before, const Shape& after,
-                 Index element_bytes)
-    : resources_(resources), shape_(shape), before_(before), padded_(shape), element_bytes_(element_bytes) {
+Padding::Padding(const Shape& shape, const Shape& before, const Shape& after, Index element_bytes)
+    : shape_(shape), before_(before), padded_(shape), element_bytes_(element_bytes) {
   for (std::size_t axis = 0; axis < shape.size(); ++axis) {
     padded_[axis] += before[axis] + after[axis];
     if (padded_[axis] != shape[axis]) last_padded_ = axis;
   }
 }
 
-void Padding::run(const void* from, const void* fill, void* to) const {
+void Padding::run(const Resources& resources, const void* from, const void* fill, void* to) const {
   const Index inner = count_of(shape_, last_padded_ + 1, shape_.size());
   const Index length = shape_[last_padded_] * inner;
   const Index padded_length = padded_[last_padded_] * inner;
@@ -137,27 +136,47 @@ void Padding::run(const void* from, const void* fill, void* to) const {
   const auto write_fill = [&](std::byte* target, Index count) {
     copy_stretch(static_cast<const std::byte*>(fill), repeated, element_bytes_, 0, count, target);
   };
-  const Split split(resources_, count_of(padded_, 0, last_padded_), 20 + 0.1 * static_cast<double>(padded_length));
+  const Index bytes = element_bytes_;
+  const Split split(resources, count_of(padded_, 0, last_padded_), 2 + 0.1 * static_cast<double>(padded_length));
   split.run([&](Index begin, Index end, int /*slot*/) {
-    for (Index row = begin; row < end; ++row) {
-      Index source = 0;
-      Index stride = length;
-      bool inside = length > 0;
-      Index rest = row;
-      for (std::size_t axis = last_padded_; axis-- > 0; rest /= padded_[axis]) {
-        const Index place = rest % padded_[axis] - before_[axis];
-        inside = inside && place >= 0 && place < shape_[axis];
-        source += place * stride;
-        stride *= shape_[axis];
+    const Index plane_rows = last_padded_ > 0 ? padded_[last_padded_ - 1] : 1;
+    const Index rows_before = last_padded_ > 0 ? before_[last_padded_ - 1] : 0;
+    const Index rows_inside = last_padded_ > 0 ? shape_[last_padded_ - 1] : 1;
+    const bool has_short_rows = length * bytes <= 16;
+    for (Index row = begin, count = 0; row < end; row += count) {
+      const Index first = row % plane_rows - rows_before;  // in a plane of the source
+      count = std::min(plane_rows - row % plane_rows, end - row);
+      const std::optional<Index> plane = source_plane(row / plane_rows);
+      std::byte* target = static_cast<std::byte*>(to) + row * padded_length * bytes;
+      if (has_short_rows) write_fill(target, count * padded_length);
+      for (Index place = first; place < first + count; ++place, target += padded_length * bytes) {
+        if (!plane || place < 0 || place >= rows_inside) {
+          if (!has_short_rows) write_fill(target, padded_length);
+          continue;
+        }
+        const std::byte* source = static_cast<const std::byte*>(from) + (*plane * rows_inside + place) * length * bytes;
+        if (has_short_rows) {
+          for (Index byte = 0; byte < length * bytes; ++byte) target[lead * bytes + byte] = source[byte];
+          continue;
+        }
+        write_fill(target, lead);
+        std::memcpy(target + lead * bytes, source, length * bytes);
+        write_fill(target + (lead + length) * bytes, padded_length - lead - length);
       }
-      std::byte* target = static_cast<std::byte*>(to) + row * padded_length * element_bytes_;
-      write_fill(target, inside ? lead : padded_length);
-      if (!inside) continue;
-      std::memcpy(target + lead * element_bytes_, static_cast<const std::byte*>(from) + source * element_bytes_,
-                  length * element_bytes_);
-      write_fill(target + (lead + length) * element_bytes_, padded_length - lead - length);
     }
   });
+}
+
+std::optional<Index> Padding::source_plane(Index plane) const {
+  Index source = 0;
+  Index stride = 1;
+  for (Index axis = static_cast<Index>(last_padded_) - 2; axis >= 0; plane /= padded_[axis--]) {
+    const Index place = plane % padded_[axis] - before_[axis];
+    if (place < 0 || place >= shape_[axis]) return std::nullopt;
+    source += place * stride;
+    stride *= shape_[axis];
+  }
+  return source;
 }
 
 }  // namespace propfan::cpu

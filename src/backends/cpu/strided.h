@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <vector>
 
 #include "backends/cpu/kernels.h"
@@ -62,13 +63,15 @@ void copy_all(const Resources& resources, const std::byte* from, const Axes& axe
 /// A copy of a dense tensor with a border around it.
 class Padding {
  public:
-  Padding(const Resources& resources, const Shape& shape, const Shape& before, const Shape& after, Index element_bytes);
+  Padding(const Shape& shape, const Shape& before, const Shape& after, Index element_bytes);
 
   [[nodiscard]] const Shape& padded_shape() const { return padded_; }
-  void run(const void* from, const void* fill, void* to) const;
+  void run(const Resources& resources, const void* from, const void* fill, void* to) const;
 
  private:
-  const Resources& resources_;
+  /// A plane is all axes from the one before the last padded one on. Nothing if it is all border.
+  [[nodiscard]] std::optional<Index> source_plane(Index plane) const;
+
   Shape shape_;
   Shape before_;
   Shape padded_;

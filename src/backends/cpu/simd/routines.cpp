@@ -41,6 +41,7 @@ const Routines& choose_routines() {
       const auto set = static_cast<InstructionSet>(index);
       all[index].name = names[index];
       add_multiply_routines(set, all[index]);
+      add_dot_routines(set, all[index]);
       add_convolve_routines(set, all[index]);
       add_vector_routines(set, all[index]);
     }

@@ -69,6 +69,38 @@ struct PanelProduct {
   std::span<const float> upcoming = {};  // fetched into the cache meanwhile
 };
 
+/// From a real number to a byte: min(max(round(x) + shift, low), high).
+struct Requantisation {
+  float shift = 0;
+  float low = 0;
+  float high = 0;
+};
+
+/// A PanelProduct of unsigned by signed bytes. Its runs count bytes, in multiples of 4.
+struct BytePanelProduct {
+  std::span<const std::uint8_t* const> rows;
+  std::span<const Run> runs;
+  const std::int8_t* panel = nullptr;  // for each 4 in depth: 4 bytes for each column, padded to whole vectors
+  const std::int8_t* upcoming = nullptr;
+  Index columns = 0;
+  std::int32_t zero_point = 0;  // of the rows
+  // By column, padded to whole vectors.
+  const std::int32_t* column_sums = nullptr;
+  const float* scales = nullptr;
+  const float* biases = nullptr;
+  Requantisation requantisation;
+  DataType type =
+      DataType::int32;  // int32 for the sums, float32 for sum * scale + bias, or a byte for that requantised
+  void* to = nullptr;
+  Index stride = 0;
+};
+
+struct ByteRoutines {
+  Index lanes;
+  Index panel_width;
+  void (*multiply)(const BytePanelProduct& product);
+};
+
 /// One tile of a Winograd convolution whose windows are 3x3.
 struct WinogradRoutines {
   /// `pixels` has the tile's inputs, row by row. Its transformed numbers go `stride` apart.
@@ -111,6 +143,9 @@ struct Routines {
   /// to[column * to_stride + row] = from[row * from_stride + column]. It moves any 32-bit numbers unchanged.
   void (*transpose)(const float* from, Index from_stride, float* to, Index to_stride, Index rows, Index columns);
 
+  // dot.cpp. All null without VNNI, since floats are faster then.
+  ByteRoutines bytes;
+
   // convolve.cpp
   std::array<WinogradRoutines, 2> winograd;  // for tiles of 2x2 and 4x4 results; they need at least `lanes` channels
   void (*depthwise)(const DepthwiseRow& row);
@@ -137,6 +172,7 @@ struct Routines {
 const Routines& choose_routines();
 
 void add_multiply_routines(InstructionSet set, Routines& routines);
+void add_dot_routines(InstructionSet set, Routines& routines);
 void add_convolve_routines(InstructionSet set, Routines& routines);
 void add_vector_routines(InstructionSet set, Routines& routines);
 

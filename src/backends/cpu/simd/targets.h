@@ -1,8 +1,14 @@
 // Limits Highway to AVX-512, AVX2 and the baseline. Include it before any of Highway's headers.
 #pragma once
 
+// The kernel for bytes is for VNNI alone, and no other gains from it.
+#ifdef PROPFAN_WANTS_VNNI
+#define PROPFAN_UNWANTED (HWY_AVX3 | HWY_AVX2)
+#else
+#define PROPFAN_UNWANTED HWY_AVX3_DL
+#endif
 #define HWY_DISABLED_TARGETS \
-  (HWY_AVX10_2 | HWY_AVX3_SPR | HWY_AVX3_ZEN4 | HWY_AVX3_DL | HWY_SSE4 | HWY_SSSE3 | HWY_ALL_SVE | HWY_NEON_BF16)
+  (HWY_AVX10_2 | HWY_AVX3_SPR | HWY_AVX3_ZEN4 | PROPFAN_UNWANTED | HWY_SSE4 | HWY_SSSE3 | HWY_ALL_SVE | HWY_NEON_BF16)
 
 #include "backends/cpu/simd/routines.h"
 
@@ -24,3 +30,5 @@ inline AddRoutines choose_compiled(InstructionSet set, AddRoutines baseline, Add
 
 /// Arrays of vectors stay in registers only if every loop over them is unrolled.
 #define PROPFAN_UNROLLED _Pragma("GCC unroll 32")
+/// For lambdas, which take neither their instruction set nor their inlining from the function around them.
+#define PROPFAN_INLINED HWY_ATTR __attribute__((always_inline))

@@ -41,11 +41,22 @@ HWY_INLINE const T* operand(const void* const* operands, int index) {
   return static_cast<const T*>(operands[index]);
 }
 
+/// As `for_each_vector`, for bodies so short that the loop around them would cost as much.
+template <class Body>
+HWY_INLINE void for_each_unrolled(Index size, const Body& body) {
+  Index at = 0;
+  for (; at + 4 * lanes <= size; at += 4 * lanes) {
+    PROPFAN_UNROLLED for (Index v = 0; v < 4; ++v) body(at + v * lanes, lanes);
+  }
+  for (; at < size; at += lanes) body(at, std::min(lanes, size - at));
+}
+
 template <Unary Function>
 void map_unary(const void* const* operands, void* result, Index size) {
   const float* x = operand(operands, 0);
   auto* y = static_cast<float*>(result);
-  for_each_vector(size, [=](Index at, Index count) HWY_ATTR { store(Function(load(x + at, count)), y + at, count); });
+  for_each_unrolled(
+      size, [=](Index at, Index count) PROPFAN_INLINED { store(Function(load(x + at, count)), y + at, count); });
 }
 
 template <Binary Function>
@@ -53,15 +64,15 @@ void map_binary(const void* const* operands, void* result, Index size) {
   const float* a = operand(operands, 0);
   const float* b = operand(operands, 1);
   auto* y = static_cast<float*>(result);
-  for_each_vector(size, [=](Index at, Index count)
-                            HWY_ATTR { store(Function(load(a + at, count), load(b + at, count)), y + at, count); });
+  for_each_unrolled(size, [=](Index at, Index count)
+                              HWY_ATTR { store(Function(load(a + at, count), load(b + at, count)), y + at, count); });
 }
 
 template <Scalar Op>
 void map_compare(const void* const* operands, void* result, Index size) {
   const float* left = operand(operands, 0);
   const float* right = operand(operands, Op == Scalar::is_nan ? 0 : 1);
-  for_each_vector(size, [=](Index at, Index count) HWY_ATTR {
+  for_each_vector(size, [=](Index at, Index count) PROPFAN_INLINED {
     const Vector a = load(left + at, count);
     const Vector b = load(right + at, count);
     const auto holds = Op == Scalar::less         ? hn::Lt(a, b)
@@ -78,7 +89,7 @@ void map_select(const void* const* operands, void* result, Index size) {
   const float* a = operand(operands, 1);
   const float* b = operand(operands, 2);
   auto* y = static_cast<float*>(result);
-  for_each_vector(size, [=](Index at, Index count) HWY_ATTR {
+  for_each_vector(size, [=](Index at, Index count) PROPFAN_INLINED {
     const auto fails = hn::Eq(hn::PromoteTo(integers, hn::LoadN(bytes, conditions + at, count)), hn::Zero(integers));
     store(hn::IfThenElse(hn::RebindMask(floats, fails), load(b + at, count), load(a + at, count)), y + at, count);
   });
@@ -129,10 +140,13 @@ template <class T>
 void widen(const void* const* operands, void* result, Index size) {
   const T* x = operand<T>(operands, 0);
   auto* y = static_cast<float*>(result);
-  for_each_vector(size, [=](Index at, Index count) HWY_ATTR {
-    const auto narrow = hn::LoadN(hn::Rebind<T, Floats>(), x + at, count);
+  for_each_unrolled(size, [=](Index at, Index count) PROPFAN_INLINED {
+    const hn::Rebind<T, Floats> source;
+    const auto narrow = count == lanes ? hn::LoadU(source, x + at) : hn::LoadN(source, x + at, count);
     if constexpr (sizeof(T) == 1) {
       store(hn::ConvertTo(floats, hn::PromoteTo(integers, narrow)), y + at, count);
+    } else if constexpr (sizeof(T) == 4) {
+      store(hn::ConvertTo(floats, narrow), y + at, count);
     } else {
       store(hn::PromoteTo(floats, narrow), y + at, count);
     }
@@ -143,8 +157,22 @@ template <class T>
 void narrow_to(const void* const* operands, void* result, Index size) {
   const float* x = operand(operands, 0);
   const hn::Rebind<T, Floats> halves;
-  for_each_vector(size, [=](Index at, Index count) HWY_ATTR {
+  for_each_vector(size, [=](Index at, Index count) PROPFAN_INLINED {
     hn::StoreN(hn::DemoteTo(halves, load(x + at, count)), halves, static_cast<T*>(result) + at, count);
+  });
+}
+
+/// As `convert` does: through int64, which saturates, and then wrapping. From 2^31 on, a float's low byte is 0.
+void narrow_to_byte(const void* const* operands, void* result, Index size) {
+  const float* from = operand(operands, 0);
+  for_each_unrolled(size, [=](Index at, Index count) PROPFAN_INLINED {
+    const Vector x = load(from + at, count);
+    const Vector small = hn::IfThenElse(hn::Lt(hn::Abs(x), splat(0x1p31F)), x,
+                                        hn::IfThenElseZero(hn::Ge(x, splat(0x1p63F)), splat(255)));
+    const auto low =
+        hn::TruncateTo(bytes, hn::BitCast(hn::RebindToUnsigned<Floats>(), hn::ConvertInRangeTo(integers, small)));
+    auto* to = static_cast<std::uint8_t*>(result) + at;
+    count == lanes ? hn::StoreU(low, bytes, to) : hn::StoreN(low, bytes, to, count);
   });
 }
 
@@ -152,6 +180,7 @@ void narrow_to(const void* const* operands, void* result, Index size) {
 MapFunction find_widening(DataType from) {
   if (from == DataType::uint8 || from == DataType::boolean) return widen<std::uint8_t>;
   if (from == DataType::int8) return widen<std::int8_t>;
+  if (from == DataType::int32) return widen<std::int32_t>;
   if (from == DataType::bfloat16) return widen<hwy::bfloat16_t>;
   if constexpr (HWY_TARGET <= HWY_AVX2) {
     if (from == DataType::float16) return widen<hwy::float16_t>;
@@ -160,6 +189,7 @@ MapFunction find_widening(DataType from) {
 }
 
 MapFunction find_narrowing(DataType to) {
+  if (to == DataType::uint8 || to == DataType::int8) return narrow_to_byte;
   if constexpr (HWY_TARGET <= HWY_AVX2) {
     if (to == DataType::float16) return narrow_to<hwy::float16_t>;
   }
