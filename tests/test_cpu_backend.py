@@ -5,9 +5,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import propfan
 import pytest
 
+import propfan
 from support import assert_close, make_model, node, node_model, oracle, random_array
 
 pytestmark = pytest.mark.parametrize("device", ["cpu"])

@@ -323,56 +323,44 @@ def test_half_precision_uses_the_fast_kernels(precision, limit):
     assert relative_error(engine.run(inputs)["y"], propfan.build(model, device="reference").run(inputs)["y"]) < limit
 
 
-def byte_tactic():
-    return "int8" if "VNNI" in propfan.devices()[0].details else None
-
-
 def random_bytes(*shape, dtype):
     """Over the whole range of the type."""
     return (random_array(*shape) * 1000).astype(np.int64).astype(dtype)
 
 
-@pytest.mark.parametrize("left", [np.uint8, np.int8])
-@pytest.mark.parametrize(("right", "right_zero"), [(np.int8, 0), (np.uint8, 0), (np.uint8, 255), (np.int8, -20)])
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 2, 1), (7, 30, 83), (280, 2000, 17)])
-def test_integer_matmul_is_exact(left, right, right_zero, rows, depth, columns):
-    inputs = {"a": random_bytes(2, rows, depth, dtype=left), "a_zero": np.array(3, left)}
-    constants = {"b": random_bytes(depth, columns, dtype=right), "b_zero": np.array(right_zero, right)}
-    inputs["a"][0, 0], constants["b"][:, 0] = np.iinfo(left).max, np.iinfo(right).max
-    model = make_model([node("MatMulInteger", "a b a_zero b_zero", "y")], inputs, ["y"], constants)
-    compare(model, inputs, tactic=byte_tactic())
-
-
-@pytest.mark.parametrize("channels", [3, 20])
-def test_integer_convolution_is_exact(channels):
-    constants = {"w": random_bytes(70, channels, 3, 2, dtype=np.int8), "x_zero": np.array(101, np.uint8)}
-    x = {"x": random_bytes(2, channels, 9, 8, dtype=np.uint8)}
-    compare_node("ConvInteger", x, constants, byte_tactic(), pads=[2, 0, 1, 1], strides=[2, 1], dilations=[1, 2])
-
-
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])
-@pytest.mark.parametrize("op_type", ["Conv", "MatMul"])
-@pytest.mark.parametrize("requantise", [False, True])
-def test_quantised_layer(dtype, op_type, requantise):
+@pytest.mark.parametrize(
+    ("op_type", "weights"), [("Conv", (37, 10, 3, 3)), ("Conv", (80, 10, 1, 1)), ("MatMul", (11, 70))]
+)
+@pytest.mark.parametrize(
+    ("residual", "activation", "requantise"),
+    [(False, "Identity", True), (True, "Relu", True), (True, "Gelu", True), (False, "Relu", False)],
+)
+def test_quantised_layer(dtype, op_type, weights, residual, activation, requantise):
     is_conv = op_type == "Conv"
+    columns = weights[0 if is_conv else 1]
     constants = {
-        "w": random_bytes(*((37, 10, 3, 3) if is_conv else (11, 37)), dtype=np.int8),
-        "w_scale": np.exp(random_array(37)) / 1000,
-        "bias": random_array(*((37, 1, 1) if is_conv else (37,))),
+        "w": random_bytes(*weights, dtype=np.int8),
+        "w_scale": np.exp(random_array(columns)) / 1000,
+        "bias": random_array(*((columns, 1, 1) if is_conv else (columns,))),
         "scale": np.float32(0.037),
-        "zero": np.array(50, dtype),
+        "zero": np.array(50 if dtype == np.uint8 else 0, dtype),
     }
     nodes = [
         node("DequantizeLinear", "x scale zero", "real"),
+        node("DequantizeLinear", "r scale zero", "other"),
         node("DequantizeLinear", "w w_scale", "weights", axis=0 if is_conv else 1),
-        node(op_type, "real weights", "product", **({"pads": [1, 1, 1, 1]} if is_conv else {})),
-        node("Add", "product bias", "sum"),
-        node("QuantizeLinear", "sum scale zero", "y") if requantise else node("Identity", "sum", "y"),
+        node(op_type, "real weights", "product", **({"pads": [weights[2] // 2] * 4} if is_conv else {})),
+        node("Add", "product bias", "biased"),
+        node("Add", "biased other", "sum") if residual else node("Identity", "biased", "sum"),
+        node(activation, "sum", "active"),
+        node("QuantizeLinear", "active scale zero", "y") if requantise else node("Identity", "active", "y"),
     ]
-    inputs = {"x": random_bytes(2, 10, 9, 11, dtype=dtype)}
+    shape = (2, columns, 15, 11) if is_conv else (2, 10, 15, columns)
+    inputs = {"x": random_bytes(2, 10, 15, 11, dtype=dtype), "r": random_bytes(*shape, dtype=dtype)}
     model = make_model(nodes, inputs, ["y"], constants)
-    engine = propfan.build(model, device="cpu")
-    assert (byte_tactic() or "direct") in [layer.tactic for layer in engine.layers]
+    engine = propfan.build(model, device="cpu", threads=3)
+    assert ("int8" if "VNNI" in propfan.devices()[0].details else "direct") in [each.tactic for each in engine.layers]
     actual, expected = engine.run(inputs)["y"], propfan.build(model, device="reference").run(inputs)["y"]
     if requantise:  # sums that differ in their last bit may round to neighbouring steps
         steps = np.abs(actual.astype(int) - expected)

@@ -1,4 +1,7 @@
-// A MatMul or Conv of 8-bit integers, with exact sums. See `find_byte_products` for the node that it runs.
+// The 8-bit MatMul and Conv, with exact sums. VNNI multiplies unsigned by signed bytes, so the left operand is copied
+// with 128 added, and with its padding; the kernel takes 128 times each column's sum off again.
+#include <cstring>
+
 #include "backends/cpu/conv.h"
 #include "backends/cpu/tiling.h"
 #include "backends/cpu/weights.h"
@@ -6,128 +9,154 @@
 namespace propfan::cpu {
 namespace {
 
-const ir::Node& product_in(const ir::Node& node) {
-  const auto is_product = [](const ir::Node* inner) {
-    return inner->op == ir::Op::Conv || inner->op == ir::Op::MatMul;
-  };
-  return **std::ranges::find_if(node.graphs[0]->nodes(), is_product);
-}
+constexpr Index word_bytes = 4;
 
+/// Each panel has the offsets of its columns, and then its weights.
 struct ByteWeights {
   Index columns;
-  Index depth;
-  /// Weights less their zero point may not fit a byte. They are then sums of several, and each row is read as often.
-  Index terms = 1;
+  Index depth;  // with the channels of each tap rounded up to whole words
   Packed panels;
-  // By column, padded to whole panels.
-  std::vector<std::int32_t> sums;
-  std::vector<float> scales;
-  std::vector<float> biases;
+
+  [[nodiscard]] Index start_of(Index column) const { return column * (word_bytes + depth); }
 };
 
-std::shared_ptr<const ByteWeights> pack_weights(const Resources& resources, const ir::Node& node) {
+ByteWeights pack_weights(const Resources& resources, const ir::Node& node) {
   const ByteRoutines& simd = resources.simd.bytes;
-  const Tensor& tensor = node.attributes.tensor("weights");
-  const std::int16_t* values = tensor.data<std::int16_t>();
-  const Index columns = tensor.shape()[0];
-  const Index depth = tensor.size() / columns;
-  ByteWeights packed{.columns = columns, .depth = depth};
-  packed.sums.resize(round_up(columns, simd.panel_width));
-  for (Index column = 0; column < columns; ++column) {
-    for (const int value : std::span(values + column * depth, depth)) {
-      packed.sums[column] += value;
-      if (value < -128 || value > 127) packed.terms = std::max(packed.terms, divide_up(std::abs(value), 127));
-    }
-  }
-  for (const auto& [name, list] : {std::pair("scales", &packed.scales), std::pair("biases", &packed.biases)}) {
-    const float* numbers = node.attributes.tensor(name).data<float>();
-    list->assign(numbers, numbers + columns);
-    list->resize(packed.sums.size());
-  }
-
+  const Tensor& tensor = node.input(1)->attributes.tensor("value");
+  const bool is_conv = node.op == ir::Op::Conv;
+  const Index columns = tensor.shape()[is_conv ? 0 : 1];
+  const Index channels = is_conv ? tensor.shape().back() : tensor.shape()[0];
+  const Index taps = tensor.size() / columns / channels;
+  const Index tap_depth = round_up(channels, word_bytes);
   const Index padded = round_up(columns, simd.lanes);
-  const auto pack_column = [&](Index column, std::int8_t* bytes) {
-    const Index first = column / simd.panel_width * simd.panel_width;
+  ByteWeights weights{columns, taps * tap_depth, nullptr};
+
+  const auto pack_panel = [&](Index first, std::int8_t* panel) {
     const Index width = std::min(simd.panel_width, padded - first);
-    bytes += first * packed.terms * depth + (column - first) * 4;
-    for (Index k = 0; k < depth; ++k) {
-      int rest = column < columns ? values[column * depth + k] : 0;
-      for (Index at = k; at < packed.terms * depth; at += depth) {
-        const int term = std::clamp(rest, -128, 127);
-        bytes[at / 4 * 4 * width + at % 4] = static_cast<std::int8_t>(term);
-        rest -= term;
+    std::fill_n(panel, weights.start_of(width), 0);
+    const Index stride = is_conv ? 1 : columns;
+    for (Index column = first; column < std::min(first + width, columns); ++column) {
+      const std::int8_t* from = tensor.data<std::int8_t>() + (is_conv ? column * taps * channels : column);
+      std::int8_t* to = panel + (width + column - first) * word_bytes;
+      std::int32_t sum = 0;
+      for (Index tap = 0; tap < taps; ++tap) {
+        for (Index k = tap * tap_depth; k < tap * tap_depth + channels; ++k, from += stride) {
+          to[(k & -word_bytes) * width + (k & (word_bytes - 1))] = *from;
+          sum += *from;
+        }
       }
+      sum *= -128;
+      std::memcpy(panel + (column - first) * word_bytes, &sum, sizeof(sum));
     }
   };
-  packed.panels = resources.weights.get(values, "bytes", padded * packed.terms * depth / 4, [&](float* words) {
-    Split(resources, padded, static_cast<double>(depth)).run([&](Index begin, Index end, int /*slot*/) {
-      for (Index column = begin; column < end; ++column) pack_column(column, reinterpret_cast<std::int8_t*>(words));
+  const auto pack = [&](float* words) {
+    parallel_for(resources.threads, divide_up(columns, simd.panel_width), [&](Index panel, int /*slot*/) {
+      const Index first = panel * simd.panel_width;
+      pack_panel(first, reinterpret_cast<std::int8_t*>(words) + weights.start_of(first));
     });
-  });
-  return std::make_shared<ByteWeights>(std::move(packed));
+  };
+  weights.panels = resources.weights.get(tensor.data(), text("bytes {} {}", is_conv, to_string(tensor.shape())),
+                                         weights.start_of(padded) / float_bytes, pack);
+  return weights;
 }
 
-LaunchPtr plan_byte_product(const Resources& resources, const ir::Node& node, const ByteWeights& weights,
-                            SymbolValues symbols) {
-  const ByteRoutines& simd = resources.simd.bytes;
-  const ir::Node& inner = product_in(node);
-  const Shape input = shape_of(node.input(0), symbols);
-  Padding padding(input, Shape(input.size()), Shape(input.size()), 1);
-  Windows windows{{{count_of(input, 0, input.size() - 1), weights.depth}}, {{0, weights.depth}}};
-  if (inner.op == ir::Op::Conv) {
-    const Geometry geometry(inner, symbols);
-    padding = geometry.padding(1);
-    windows = geometry.windows(input.back());
-  }
-  const Index padded_bytes = padding.padded_shape() == input ? 0 : element_count(padding.padded_shape());
-  std::vector<Run> runs;
-  for (Index term = 0; term < weights.terms; ++term) runs.insert(runs.end(), windows.runs.begin(), windows.runs.end());
+class ByteLaunch final : public runtime::Launch {
+ public:
+  ByteLaunch(const Resources& resources, const ir::Node& node, ByteWeights weights, Padding padding, Windows windows)
+      : resources_(resources),
+        weights_(std::move(weights)),
+        padding_(std::move(padding)),
+        runs_(std::move(windows.runs)),
+        panels_(divide_up(weights_.columns, resources.simd.bytes.panel_width)),
+        tiling_(resources.threads_for(static_cast<double>(count_of(windows.rows) + 4) *
+                                      static_cast<double>((weights_.depth + 64) * weights_.columns) / 400),
+                1, windows.rows, panels_),
+        left_bytes_(element_count(padding_.padded_shape())),
+        epilogue_{.activation = find_activation(resources.simd, node),
+                  .residual_type = node.input(3) ? node.input(3).element() : DataType::undefined,
+                  .residual_scale = static_cast<float>(node.attributes.real("residual_scale")),
+                  .result_type = node.type().element,
+                  .result_factor = static_cast<float>(1 / node.attributes.real("output_scale")),
+                  .stride = weights_.columns} {}
 
-  const Index depth = weights.terms * weights.depth;
-  const Index panels = divide_up(weights.columns, simd.panel_width);
-  const double work =
-      static_cast<double>(count_of(windows.rows) + 4) * static_cast<double>((depth + 64) * weights.columns);
-  const Tiling tiling(resources.threads_for(work / 400), 1, windows.rows, panels);
-  const auto real = [&](const char* name) { return static_cast<float>(node.attributes.real(name)); };
-  const Requantisation requantisation{real("shift"), real("low"), real("high")};
-  const DataType type = node.type().element;
-  const auto result_bytes = static_cast<Index>(size_of(type));
+  [[nodiscard]] std::size_t workspace_bytes() const override { return left_bytes_; }
 
-  const auto run = [=, &resources, &simd, &weights](const Arguments& arguments) {
-    const auto* zero_point = static_cast<const std::uint8_t*>(arguments.inputs[1]);
-    if (padded_bytes > 0) padding.run(resources, arguments.inputs[0], zero_point, arguments.workspace);
-    const auto* left = static_cast<const std::uint8_t*>(padded_bytes > 0 ? arguments.workspace : arguments.inputs[0]);
-    const auto* packed = reinterpret_cast<const std::int8_t*>(weights.panels.get());
-    tiling.run([&](const Tiling::Task& task, int /*slot*/) {
+  void run(runtime::Queue& /*queue*/, const Arguments& arguments) const override {
+    const ByteRoutines& simd = resources_.simd.bytes;
+    auto* left = static_cast<std::uint8_t*>(arguments.workspace);
+    const std::uint8_t zero = 0;
+    if (!padding_.is_copy()) padding_.run(resources_, arguments.inputs[0], &zero, left);
+    const auto* source = padding_.is_copy() ? static_cast<const std::uint8_t*>(arguments.inputs[0]) : left;
+    Split(resources_, left_bytes_, 0.02).run([&](Index begin, Index end, int /*slot*/) {
+      simd.add_128(source + begin, left + begin, end - begin);
+    });
+
+    const auto* packed = reinterpret_cast<const std::int8_t*>(weights_.panels.get());
+    tiling_.run([&](const Tiling::Task& task, int /*slot*/) {
       const Index column = task.panel * simd.panel_width;
       std::array<const std::uint8_t*, Tiling::most_rows> rows;
       simd.multiply({
-          .rows = tiling.find_rows(task, left, rows),
-          .runs = runs,
-          .panel = packed + column * depth,
-          .upcoming = packed + (task.panel + 1) % panels * simd.panel_width * depth,
-          .columns = std::min(simd.panel_width, weights.columns - column),
-          .zero_point = *zero_point,
-          .column_sums = &weights.sums[column],
-          .scales = &weights.scales[column],
-          .biases = &weights.biases[column],
-          .requantisation = requantisation,
-          .type = type,
-          .to = static_cast<std::byte*>(arguments.outputs[0]) +
-                (task.first_row * weights.columns + column) * result_bytes,
-          .stride = weights.columns,
+          .rows = tiling_.find_rows<std::uint8_t>(task, left, rows),
+          .runs = runs_,
+          .panel = packed + weights_.start_of(column),
+          .upcoming = packed + weights_.start_of((task.panel + 1) % panels_ * simd.panel_width),
+          .columns = std::min(simd.panel_width, weights_.columns - column),
+          .scales = floats(arguments, 4) + column,
+          .biases = floats(arguments, 2) + column,
+          .residual = arguments.inputs[3],
+          .result = arguments.outputs[0],
+          .first = task.first_row * weights_.columns + column,
+          .epilogue = epilogue_,
       });
     });
-  };
-  return make_launch(run, padded_bytes);
+  }
+
+ private:
+  const Resources& resources_;
+  ByteWeights weights_;
+  Padding padding_;
+  std::vector<Run> runs_;
+  Index panels_;
+  Tiling tiling_;
+  Index left_bytes_;
+  ByteEpilogue epilogue_;
+};
+
+LaunchPtr plan_byte_product(const Resources& resources, const ir::Node& node, const ByteWeights& weights,
+                            SymbolValues symbols) {
+  const Shape input = shape_of(node.input(0), symbols);
+  const Index channels = round_up(input.back(), word_bytes);
+  Shape before(input.size());
+  Shape after(input.size());
+  after.back() = channels - input.back();
+  Windows windows{{{count_of(input, 0, input.size() - 1), channels}}, {{0, channels}}};
+  if (node.op == ir::Op::Conv) {
+    Geometry geometry(node, symbols);
+    std::ranges::copy(geometry.before, before.begin() + 1);
+    std::ranges::copy(geometry.after, after.begin() + 1);
+    geometry.input_channels = channels;
+    windows = geometry.windows(channels);
+  }
+  return std::make_unique<ByteLaunch>(resources, node, weights, Padding(input, before, after, 1), std::move(windows));
 }
 
 }  // namespace
 
+bool has_byte_kernel(const Routines& simd, const ir::Node& node) {
+  if (simd.bytes.multiply == nullptr || node.inputs.size() != 5 || node.input(0).element() != DataType::int8)
+    return false;
+  if (node.op != ir::Op::MatMul && (node.op != ir::Op::Conv || node.attributes.integer("groups") > 1)) return false;
+  if (!node.input(1).is(ir::Op::Constant) || !node.input(2)) return false;
+  // Longer sums could overflow.
+  const Index count = product(node.input(1).shape()).constant();
+  return count > 0 && count / node.result().dim(-1).constant() <= 65536;
+}
+
 KernelPtr make_byte_product(const Resources& resources, const ir::Node& node) {
-  return make_kernel("int8", [&resources, &node, weights = pack_weights(resources, node)](SymbolValues symbols) {
-    return plan_byte_product(resources, node, *weights, symbols);
-  });
+  const auto plan = [&resources, &node, weights = pack_weights(resources, node)](SymbolValues symbols) {
+    return plan_byte_product(resources, node, weights, symbols);
+  };
+  return make_kernel("int8", plan, true);
 }
 
 }  // namespace propfan::cpu

@@ -95,10 +95,9 @@ Windows Geometry::windows(Index channels) const {
 
 LaunchPtr plan_direct(const Resources& resources, const ir::Node& node, SymbolValues symbols, const float* packed) {
   const Geometry geometry(node, symbols);
-  const Shape input = shape_of(node.input(0), symbols);
+
   const Padding padding = geometry.padding(float_bytes);
-  const Index padded_floats =
-      padding.padded_shape() == input ? 0 : round_up(element_count(padding.padded_shape()), line_floats);
+  const Index padded_floats = padding.is_copy() ? 0 : round_up(element_count(padding.padded_shape()), line_floats);
   const Product product(resources, lay_out(geometry, right_operand(node, symbols)), packed);
   const Activation activation = find_activation(resources.simd, node);
   return make_launch(

@@ -2,10 +2,13 @@
 #include "backends/cpu/lower.h"
 
 #include <algorithm>
+#include <cmath>
 
+#include "backends/cpu/kernels.h"
 #include "backends/cpu/maps.h"
 #include "ir/build.h"
 #include "ir/rewrite.h"
+#include "passes/fuse_quantised.h"
 #include "passes/passes.h"
 
 namespace propfan::cpu {
@@ -22,7 +25,7 @@ bool are_neighbours(const Ints& axes) { return !axes.empty() && axes.back() - ax
 
 /// A Reduce over axes with gaps between them becomes one for each group of neighbours, the last first.
 Expr split_reduce(Rewriter& rewriter, const Node& node) {
-  if (node.op != Op::Reduce || !takes_floats(node) || are_neighbours(node.attributes.ints("axes"))) return {};
+  if (!takes_floats(node) || are_neighbours(node.attributes.ints("axes"))) return {};
   Expr x = rewriter[node.input(0)];
   for (Ints axes = node.attributes.ints("axes"); !axes.empty();) {
     auto first = axes.end() - 1;
@@ -31,6 +34,38 @@ Expr split_reduce(Rewriter& rewriter, const Node& node) {
     axes.erase(first, axes.end());
   }
   return x;
+}
+
+/// A float32 that is a tensor of bytes plus a small integer.
+struct Shifted {
+  Expr bytes;
+  double amount = 0;
+};
+
+/// Sees through exact steps only: adding integers, and casts to a type of byte that holds the result.
+std::optional<Shifted> as_shifted(Expr x) {
+  const auto lowest = [](Expr bytes) { return bytes.element() == DataType::int8 ? -128 : 0; };
+  if (x.element() != DataType::float32) return std::nullopt;
+  if (x.is(Scalar::cast)) {
+    const Expr bytes = x->input(0);
+    if (bytes.element() != DataType::int8 && bytes.element() != DataType::uint8) return std::nullopt;
+    const std::optional<Shifted> inner = bytes.is(Scalar::cast) ? as_shifted(bytes->input(0)) : std::nullopt;
+    return inner && lowest(inner->bytes) + inner->amount == lowest(bytes) ? inner : Shifted{bytes};
+  }
+  if (!x.is(Scalar::add) && !x.is(Scalar::sub)) return std::nullopt;
+  const std::optional<double> amount = uniform_value(x->input(1));
+  if (!amount || std::abs(*amount) > 256 || *amount != std::floor(*amount)) return std::nullopt;
+  std::optional<Shifted> inner = as_shifted(x->input(0));
+  if (inner) inner->amount += x.is(Scalar::add) ? *amount : -*amount;
+  return inner;
+}
+
+/// An asymmetric model shifts the int8 results of products to uint8 and then takes a zero point off: one step will do.
+Expr merge_shifts(Rewriter& rewriter, const Node& node) {
+  const std::optional<Shifted> shifted = node.op == Op::Map ? as_shifted(node.result()) : std::nullopt;
+  if (!shifted) return {};
+  const Expr wide = cast(rewriter[shifted->bytes], DataType::float32);
+  return shifted->amount == 0 ? wide : wide + shifted->amount;
 }
 
 /// The matrix kernel reads rows of its left operand in place, and packs the right one from any strides.
@@ -52,10 +87,12 @@ GraphPtr lower(const Routines& simd, const Graph& graph) {
     if (node.op == Op::Map) return can_map(simd, node);
     return is_movement(node.op) && node.op != Op::Pad && node.op != Op::Concat;
   };
-  GraphPtr lowered = split_phases(*widen_halves(graph));
-  if (simd.bytes.multiply != nullptr) lowered = find_byte_products(*lowered);
+  GraphPtr lowered = passes::fuse_quantised(graph, [&](const Node& node) { return has_byte_kernel(simd, node); });
+  lowered = split_phases(*widen_halves(*lowered));
   lowered = passes::decompose_composites(*lowered, has_float_kernel);
-  lowered = rewrite_values(*lowered, split_reduce);
+  lowered = rewrite_values(*lowered, [](Rewriter& rewriter, const Node& node) {
+    return node.op == Op::Reduce ? split_reduce(rewriter, node) : merge_shifts(rewriter, node);
+  });
   lowered = passes::fuse_epilogues(*lowered, has_float_kernel);
   lowered = passes::make_views(*lowered, accepts_view);
   return passes::fuse_regions(*lowered, {.fusible = fusible, .fuse_reductions = false});

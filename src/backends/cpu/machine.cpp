@@ -13,6 +13,8 @@
 namespace propfan::cpu {
 namespace {
 
+using Mask = std::array<cpu_set_t, 8>;  // room for 8192 CPUs
+
 /// The start of a file that the kernel makes up as it is read; empty if there is none.
 std::string read_start(const std::string& path) {
   std::FILE* file = std::fopen(path.c_str(), "re");
@@ -35,7 +37,7 @@ int folder_quota(const std::string& folder) {
 }
 
 int affinity_count() {
-  std::array<cpu_set_t, 8> mask{};  // room for 8192 CPUs
+  Mask mask{};
   if (sched_getaffinity(getpid(), sizeof(mask), mask.data()) == 0) return CPU_COUNT_S(sizeof(mask), mask.data());
   return static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN));
 }
@@ -67,6 +69,11 @@ int usable_cpus() {
   const int quota = cpu_quota("/sys/fs/cgroup", read_start("/proc/self/cgroup"));
   const int allowed = std::max(affinity_count(), 1);
   return quota > 0 ? std::min(quota, allowed) : allowed;
+}
+
+void adopt_process_affinity() {
+  Mask mask{};
+  if (sched_getaffinity(getpid(), sizeof(mask), mask.data()) == 0) sched_setaffinity(0, sizeof(mask), mask.data());
 }
 
 std::string processor_name() {

@@ -66,6 +66,7 @@ class Padding {
   Padding(const Shape& shape, const Shape& before, const Shape& after, Index element_bytes);
 
   [[nodiscard]] const Shape& padded_shape() const { return padded_; }
+  [[nodiscard]] bool is_copy() const { return padded_ == shape_; }
   void run(const Resources& resources, const void* from, const void* fill, void* to) const;
 
  private:

@@ -174,6 +174,7 @@ class Pool {
 
   void serve(Worker& worker) {
     pthread_setname_np(pthread_self(), "propfan");
+    adopt_process_affinity();
     [[maybe_unused]] const FloatMode mode;
     Posting busy{};
     while (true) {
@@ -194,7 +195,10 @@ class Pool {
       }
       const auto waited = Clock::now() - start;
       if (waited < spin_after_run) continue;
-      if (waited < spin_within_run && open_runs.load() == 1) continue;
+      if (waited < spin_within_run && open_runs.load() == 1) {
+        std::this_thread::yield();  // the caller may be waiting for this CPU
+        continue;
+      }
       worker.asleep = 1;
       if (worker.mailbox.load() == nullptr) worker.asleep.wait(1);
       worker.asleep = 0;

@@ -18,7 +18,9 @@ std::shared_ptr<float> WeightCache::allocate(Index count) {
     slab_ = fresh(slab_floats);
     slab_used_ = 0;
   }
-  return {slab_, slab_.get() + std::exchange(slab_used_, round_up(slab_used_ + count, 16))};
+  // With a count of its own, so that its entry expires with its kernels: another constant may get the same address.
+  float* start = slab_.get() + std::exchange(slab_used_, round_up(slab_used_ + count, 16));
+  return {start, [slab = slab_](float* /*start*/) mutable { slab.reset(); }};
 }
 
 Packed WeightCache::get(const void* source, const std::string& form, Index count,
@@ -29,6 +31,7 @@ Packed WeightCache::get(const void* source, const std::string& form, Index count
   const auto memory = allocate(count);
   pack(memory.get());
   entry = memory;
+  if (entries_.size() % 256 == 0) std::erase_if(entries_, [](const auto& item) { return item.second.expired(); });
   return memory;
 }
 

@@ -5,6 +5,7 @@
 #include "core/types.h"
 #include "ir/build.h"
 #include "ir/rewrite.h"
+#include "passes/fuse_quantised.h"
 
 namespace propfan::cpu {
 
@@ -20,9 +21,19 @@ bool is_arithmetic(const Node& node) {
 
 bool is_half_tensor(Expr x) { return x && x.type().is_tensor() && is_half(x.element()); }
 
+/// An 8-bit product can give float32 instead, but not take it as its residual.
+Exprs widen_result(Rewriter& rewriter, const Node& node) {
+  Exprs inputs = rewriter.inputs(node);
+  if (const Expr residual = node.input(3)) inputs[3] = cast(inputs[3], residual.element());
+  Attributes attributes = node.attributes;
+  if (is_half(node.type().element)) attributes.set_type("type", DataType::float32);
+  return rewriter.graph().add(node.op, std::move(inputs), std::move(attributes)).results();
+}
+
 /// The new value of a half is a float32 once arithmetic has touched it. Until then it is moved about as it is, so that
 /// an embedding table or a cache of keys is never widened as a whole.
 Exprs widen_node(Rewriter& rewriter, const Node& node) {
+  if (passes::is_8_bit_product(node)) return widen_result(rewriter, node);
   if (std::ranges::none_of(node.inputs, is_half_tensor)) return {};
   const auto is_widened = [&](Expr old) { return is_half_tensor(old) && !is_half_tensor(rewriter[old]); };
   const bool moves = is_movement(node.op) || node.op == Op::Gather;

@@ -18,6 +18,7 @@ namespace propfan::cpu::HWY_NAMESPACE {
 namespace {
 
 constexpr hn::RebindToSigned<Floats> words;
+constexpr hn::Rebind<std::int8_t, Floats> code_bytes;
 using Words = hn::Vec<decltype(words)>;
 
 constexpr Index tile_vectors = 4;
@@ -33,7 +34,7 @@ void sum_tile(const std::uint8_t* const* rows, const BytePanelProduct& product, 
   PROPFAN_UNROLLED for (Index row = 0; row < tile_rows; ++row) {
     PROPFAN_UNROLLED for (Index v = 0; v < Vectors; ++v) sums[row][v] = hn::Zero(words);
   }
-  const std::int8_t* panel = product.panel;
+  const std::int8_t* panel = product.panel + 4 * Vectors * lanes;
   std::uintptr_t ahead = upcoming;
   for (const Run& run : product.runs) {
     const std::uint8_t* left[tile_rows];
@@ -68,41 +69,78 @@ constexpr auto list_tiles(std::index_sequence<I...> /*indices*/) {
 }
 constexpr auto tile_functions = list_tiles(std::make_index_sequence<tile_vectors>());
 
-/// `T` is the type of the result; a byte serves for both signs.
-template <class T>
+HWY_INLINE Vector load_residual(const void* residual, DataType type, Index at, Index count) {
+  if (type == DataType::float16) {
+    const auto* halves = static_cast<const hwy::float16_t*>(residual);
+    return hn::PromoteTo(floats, hn::LoadN(hn::Rebind<hwy::float16_t, Floats>(), halves + at, count));
+  }
+  const auto codes = hn::LoadN(code_bytes, static_cast<const std::int8_t*>(residual) + at, count);
+  return hn::ConvertTo(floats, hn::PromoteTo(words, codes));
+}
+
+HWY_INLINE void store_result(Vector x, void* result, const ByteEpilogue& epilogue, Index at, Index count) {
+  if (epilogue.result_type == DataType::float32) {
+    return store(hn::Mul(x, splat(epilogue.result_factor)), static_cast<float*>(result) + at, count);
+  }
+  // Adding `rounder` rounds, and leaves the integer in the low bits.
+  const Vector rounded = hn::MulAdd(x, splat(epilogue.result_factor), splat(rounder));
+  const Vector saturated = at_most(at_least(rounded, rounder - 128), rounder + 127);
+  const hn::RebindToUnsigned<decltype(code_bytes)> bytes;
+  const auto codes = hn::TruncateTo(bytes, hn::BitCast(hn::RebindToUnsigned<Floats>(), saturated));
+  auto* to = static_cast<std::uint8_t*>(result) + at;
+  count == lanes ? hn::StoreU(codes, bytes, to) : hn::StoreN(codes, bytes, to, count);
+}
+
+/// `Plain` has no residual and no activation, and gives bytes: the commonest, and the one whose tests would cost most.
+template <bool Plain>
 void finish_tile(const BytePanelProduct& product, const std::int32_t* sums, Index first_row, Index rows) {
-  const Index stride = product.stride;
-  const Requantisation form = product.requantisation;
-  T* to = static_cast<T*>(product.to) + first_row * stride;
-  for_each_vector(product.columns, [&](Index at, Index count) HWY_ATTR {
-    const Words offset = hn::Mul(hn::LoadU(words, product.column_sums + at), hn::Set(words, product.zero_point));
-    const Vector scale = load(product.scales + at);
-    const Vector bias = load(product.biases + at);
-    for (Index row = 0; row < rows; ++row) {
-      const Words sum = hn::Sub(hn::Load(words, sums + row * panel_width + at), offset);
-      const Vector real = hn::MulAdd(hn::ConvertTo(floats, sum), scale, bias);
-      if constexpr (std::is_same_v<T, std::int32_t>) {
-        hn::StoreN(sum, words, to + row * stride + at, count);
-      } else if constexpr (std::is_same_v<T, float>) {
-        store(real, to + row * stride + at, count);
+  HWY_ALIGN float reals[tile_rows * panel_width];
+  ByteEpilogue epilogue = product.epilogue;
+  if (Plain) epilogue = {{}, DataType::undefined, 1, DataType::int8, epilogue.result_factor, epilogue.stride};
+  const Index first = product.first + first_row * epilogue.stride;
+  const void* residual = product.residual;
+  void* result = product.result;
+  for_each_vector(product.columns, [&](Index at, Index count) PROPFAN_INLINED {
+    const Words offset = hn::LoadU(words, reinterpret_cast<const std::int32_t*>(product.panel) + at);
+    const Vector scale = load(product.scales + at, count);
+    const Vector bias = load(product.biases + at, count);
+    for (Index row = 0, place = first + at; row < rows; ++row, place += epilogue.stride) {
+      const Words sum = hn::Add(hn::Load(words, sums + row * panel_width + at), offset);
+      Vector x = hn::MulAdd(hn::ConvertTo(floats, sum), scale, bias);
+      if (epilogue.residual_type != DataType::undefined) {
+        x = hn::MulAdd(load_residual(residual, epilogue.residual_type, place, count), splat(epilogue.residual_scale),
+                       x);
+      }
+      if (epilogue.activation.function == nullptr) {
+        store_result(clamped(x, epilogue.activation.clamp), result, epilogue, place, count);
       } else {
-        // Adding `rounder` rounds, and leaves the integer in the low bits.
-        const Vector rounded =
-            hn::Add(at_most(at_least(real, form.low - form.shift), form.high - form.shift), splat(rounder));
-        const auto bits = hn::BitCast(hn::RebindToUnsigned<Floats>(), hn::Add(rounded, splat(form.shift)));
-        const hn::Rebind<T, Floats> bytes;
-        const auto result = hn::TruncateTo(bytes, bits);
-        count == lanes ? hn::StoreU(result, bytes, to + row * stride + at)
-                       : hn::StoreN(result, bytes, to + row * stride + at, count);
+        store(x, reals + row * panel_width + at);
       }
     }
   });
+  if (epilogue.activation.function == nullptr) return;
+  epilogue.activation.function(reals, rows, product.columns, panel_width);
+  for (Index row = 0; row < rows; ++row) {
+    for_each_vector(product.columns, [&](Index at, Index count) PROPFAN_INLINED {
+      store_result(load(reals + row * panel_width + at), result, epilogue, first + row * epilogue.stride + at, count);
+    });
+  }
+}
+
+void add_128(const std::uint8_t* from, std::uint8_t* to, Index count) {
+  const hn::Repartition<std::uint8_t, Floats> bytes;
+  Index at = 0;
+  for (; at + 4 * lanes <= count; at += 4 * lanes) {
+    hn::StoreU(hn::Add(hn::LoadU(bytes, from + at), hn::Set(bytes, 128)), bytes, to + at);
+  }
+  hn::StoreN(hn::Add(hn::LoadN(bytes, from + at, count - at), hn::Set(bytes, 128)), bytes, to + at, count - at);
 }
 
 void multiply_bytes(const BytePanelProduct& product) {
-  const auto finish = product.type == DataType::int32     ? finish_tile<std::int32_t>
-                      : product.type == DataType::float32 ? finish_tile<float>
-                                                          : finish_tile<std::uint8_t>;
+  const ByteEpilogue& epilogue = product.epilogue;
+  const bool is_plain = epilogue.residual_type == DataType::undefined && epilogue.result_type == DataType::int8 &&
+                        epilogue.activation.clamp == Activation::Clamp::none && epilogue.activation.function == nullptr;
+  const auto finish = is_plain ? finish_tile<true> : finish_tile<false>;
   const auto row_count = static_cast<Index>(product.rows.size());
   auto upcoming = reinterpret_cast<std::uintptr_t>(product.upcoming);
   const Index upcoming_step = std::min<Index>(divide_up(4 * panel_width, divide_up(row_count, tile_rows)), 64);
@@ -117,7 +155,7 @@ void multiply_bytes(const BytePanelProduct& product) {
 
 }  // namespace
 
-void add_dot(Routines& routines) { routines.bytes = {lanes, panel_width, multiply_bytes}; }
+void add_dot(Routines& routines) { routines.bytes = {lanes, panel_width, multiply_bytes, add_128}; }
 
 }  // namespace propfan::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

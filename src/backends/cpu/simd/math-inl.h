@@ -111,6 +111,7 @@ HWY_INLINE Vector tanh(Vector x) {
 
 /// x * sigmoid(gate). At the limits of the gate, the power of two is infinity and 0.
 HWY_INLINE Vector gated(Vector x, Vector gate) {
+  if (!HWY_NATIVE_FMA) return hn::Div(x, hn::Add(splat(1), exp(hn::Neg(gate))));  // the short way needs exact products
   gate = at_most(at_least(gate, -88.7F), 88.0F);
   const Vector rounded = hn::MulAdd(gate, splat(-1.44269502F), splat(rounder + 127));
   const Vector rest = hn::MulAdd(gate, splat(-1.44269502F), hn::Sub(splat(rounder + 127), rounded));

@@ -69,36 +69,37 @@ struct PanelProduct {
   std::span<const float> upcoming = {};  // fetched into the cache meanwhile
 };
 
-/// From a real number to a byte: min(max(round(x) + shift, low), high).
-struct Requantisation {
-  float shift = 0;
-  float low = 0;
-  float high = 0;
+/// activation(sum * scale + bias + residual * residual_scale) * result_factor, rounded and saturated.
+struct ByteEpilogue {
+  Activation activation;
+  DataType residual_type = DataType::undefined;  // or int8 or float16
+  float residual_scale = 1;
+  DataType result_type = DataType::float32;  // or int8
+  float result_factor = 1;
+  Index stride = 0;  // between the rows of the residual and of the result
 };
 
 /// A PanelProduct of unsigned by signed bytes. Its runs count bytes, in multiples of 4.
 struct BytePanelProduct {
   std::span<const std::uint8_t* const> rows;
   std::span<const Run> runs;
-  const std::int8_t* panel = nullptr;  // for each 4 in depth: 4 bytes for each column, padded to whole vectors
+  /// Rows of 4 bytes for each column, padded to whole vectors: first the int32 at which each sum starts, then weights.
+  const std::int8_t* panel = nullptr;
   const std::int8_t* upcoming = nullptr;
   Index columns = 0;
-  std::int32_t zero_point = 0;  // of the rows
-  // By column, padded to whole vectors.
-  const std::int32_t* column_sums = nullptr;
   const float* scales = nullptr;
   const float* biases = nullptr;
-  Requantisation requantisation;
-  DataType type =
-      DataType::int32;  // int32 for the sums, float32 for sum * scale + bias, or a byte for that requantised
-  void* to = nullptr;
-  Index stride = 0;
+  const void* residual = nullptr;
+  void* result = nullptr;
+  Index first = 0;  // the element of the residual and of the result at which it starts
+  ByteEpilogue epilogue;
 };
 
 struct ByteRoutines {
   Index lanes;
   Index panel_width;
   void (*multiply)(const BytePanelProduct& product);
+  void (*add_128)(const std::uint8_t* from, std::uint8_t* to, Index count);
 };
 
 /// One tile of a Winograd convolution whose windows are 3x3.
