@@ -68,7 +68,7 @@ def run_check(words: list[str]) -> bool:
 def run_benchmark(words: list[str]) -> bool:
     parser = _parser("python -m bench", __doc__)
     parser.add_argument("--cases", nargs="+", help="models, or cases such as bert:1x128, bert:1x128@tf32 or '*:1'")
-    parser.add_argument("--extra", action="store_true", help="add four other models and, on a GPU, FP32 and TF32 cases")
+    parser.add_argument("--extra", action="store_true", help="add four other models and other precisions")
     parser.add_argument("--only", choices=("propfan", "peers"))
     parser.add_argument("--precision", choices=suite.ERROR_BOUNDS, help="the default is fp16 on a GPU, else fp32")
     parser.add_argument("--exporter", choices=EXPORTERS, default="dynamo")
@@ -82,7 +82,7 @@ def run_benchmark(words: list[str]) -> bool:
     on_gpu = device.startswith("cuda")
     choices = options.cases or ["*"]
     if options.extra:
-        choices += [*suite.OTHER_MODELS, *(suite.OTHER_PRECISIONS if on_gpu else ())]
+        choices += [*suite.OTHER_MODELS, *(suite.OTHER_PRECISIONS if on_gpu else suite.OTHER_CPU_PRECISIONS)]
     precision = options.precision or ("fp16" if on_gpu else "fp32")
     try:
         cases = suite.select(suite.GPU_CASES if on_gpu else suite.CPU_CASES, choices, precision)
@@ -106,7 +106,7 @@ def run_benchmark(words: list[str]) -> bool:
     if on_gpu:
         setting |= {"builds": "side by side" if settings.parallel_builds else "one at a time"} | _versions("torch")
     else:
-        setting |= {"threads": settings.threads} | _versions("onnxruntime")
+        setting |= {"threads": settings.threads} | _versions("onnxruntime", "openvino")
 
     options.work.mkdir(parents=True, exist_ok=True)
     results: list[suite.Result] = []

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import propfan
-from bench.suite import PROPFAN, Case, Result, Settings, Timing
+from bench.suite import PROPFAN, QDQ, Case, Result, Settings, Timing
 from bench.workers import Worker
 
 
@@ -26,9 +26,9 @@ def build_job(case: Case, settings: Settings) -> Iterator[Any]:
     yield None
     start = time.perf_counter()
     engine = propfan.build(
-        settings.workspace.onnx(case.model, settings.exporter),
+        settings.onnx_path(case),
         device=settings.device,
-        precision=case.precision,
+        precision="model" if case.precision == QDQ else case.precision,
         dims=case.dims(),
         io=io_types,
         threads=settings.threads,
@@ -47,7 +47,7 @@ def record_build(builder: Worker, case: Case, settings: Settings, result: Result
         return False
     result.build_seconds = seconds[0]
     result.engine_bytes = settings.engine_path(case).stat().st_size
-    result.onnx_bytes = settings.workspace.onnx(case.model, settings.exporter).stat().st_size
+    result.onnx_bytes = settings.onnx_path(case).stat().st_size
     return True
 
 

@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from bench.suite import COMPILED, PROPFAN, Result, Timing
+from bench.suite import COMPILED, ONNX_RUNTIME, PROPFAN, Result, Timing
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -31,6 +31,11 @@ def speedup(result: Result) -> float | None:
     times = {timing.contender: timing.milliseconds for timing in result.timings if timing.milliseconds}
     ours = times.pop(PROPFAN, None)
     return min(times.values()) / ours if ours and times else None
+
+
+def _over_onnx_runtime(result: Result) -> float | None:
+    alone = [timing for timing in result.timings if timing.contender in (PROPFAN, ONNX_RUNTIME)]
+    return speedup(dataclasses.replace(result, timings=alone))
 
 
 def one_line(result: Result) -> str:
@@ -65,12 +70,18 @@ def as_json(setting: dict[str, Any], results: Sequence[Result]) -> dict[str, Any
 
 _FIGURES: dict[str, Callable[[Result], str]] = {
     "best peer / Propfan": lambda result: _number(speedup(result), ".2f"),
+    "ONNX Runtime / Propfan": lambda result: _number(_over_onnx_runtime(result), ".2f"),
+    "1 thread / 2": lambda result: _number(result.two_thread_speedup, ".2f"),
     "error": lambda result: _number(ours.error if (ours := _timing(result, PROPFAN)) else None, ".1e"),
     "build s": lambda result: _number(result.build_seconds, ".1f"),
     "peer compile s": lambda result: _number(result.peer_compile_seconds, ".0f"),
     "load s": lambda result: _number(result.load_seconds, ".2f"),
     "engine MB": lambda result: _number(result.engine_bytes, ".1f", 1e6),
     "ONNX MB": lambda result: _number(result.onnx_bytes, ".1f", 1e6),
+    "first result s": lambda result: _number(result.first_result_seconds, ".2f"),
+    "ONNX Runtime's s": lambda result: _number(result.peer_first_result_seconds, ".2f"),
+    "peak MB": lambda result: _number(result.peak_bytes, ".0f", 1e6),
+    "ONNX Runtime's MB": lambda result: _number(result.peer_peak_bytes, ".0f", 1e6),
     "GPU MB": lambda result: _number(result.gpu_bytes, ".0f", 1e6),
     "peer GPU MB": lambda result: _number(result.peer_gpu_bytes, ".0f", 1e6),
 }
@@ -94,8 +105,10 @@ def _section(name: str, results: Sequence[Result]) -> list[str]:
             f"Geometric mean {totals['geometric_mean']:.2f} over {totals['cases_compared']} of {len(results)} cases; "
             f"the worst is {totals['worst_case']} at {totals['worst']:.2f}."
         )
+    if ratios := [ratio for result in results if (ratio := _over_onnx_runtime(result))]:
+        lines.append(f"Against ONNX Runtime: {statistics.geometric_mean(ratios):.2f}, and at worst {min(ratios):.2f}.")
     for result in results:
-        lines += [f"- {result.case}, {item.contender}: {item.problem}" for item in result.timings if item.problem]
+        lines += [f"-  {result.case}, {item.contender}: {item.problem}" for item in result.timings if item.problem]
     return lines
 
 

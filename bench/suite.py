@@ -11,10 +11,14 @@ from bench.inputs import SIGNATURES, Arrays, Size, Text
 from bench.workspace import Workspace
 
 PROPFAN = "Propfan"
+ONNX_RUNTIME = "ONNX Runtime"
 COMPILED = "compiled + graph"
 
 # The largest relative L2 error against FP32 PyTorch that counts as right.
 ERROR_BOUNDS = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 8e-2}
+# On the CPU, in place of a precision: every contender runs the INT8 file that ONNX Runtime's static quantiser writes.
+QDQ = "qdq"
+ERROR_BOUNDS[QDQ] = 1e-1
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,7 @@ CPU_CASES = ("resnet50:1", "efficientnet:1", "convnext:1", "bert:1x128", "minilm
 
 # Models and sizes that nothing was tuned on, and the suite's main models at full precision.
 OTHER_MODELS = ("mobilenet:3", "resnext:3", "deit:3", "roberta:3x77")
+OTHER_CPU_PRECISIONS = (f"resnet50:1@{QDQ}",)
 OTHER_PRECISIONS = tuple(
     f"{case}@{precision}" for precision in ("fp32", "tf32") for case in ("resnet50:8", "bert:1x128", "bert:32x128")
 )
@@ -96,6 +101,9 @@ class Settings:
     @property
     def gpu_index(self) -> int:
         return int(self.device.partition(":")[2] or 0)
+
+    def onnx_path(self, case: Case) -> Path:
+        return self.workspace.onnx(case.model, f"{self.exporter}.{QDQ}" if case.precision == QDQ else self.exporter)
 
     def engine_path(self, case: Case) -> Path:
         return self.workspace.engine(case.model, f"{case.size}.{case.precision}")
@@ -134,3 +142,9 @@ class Result:
     # What a process that runs the case holds on the GPU, with its CUDA context; the peer's is "compiled + graph".
     gpu_bytes: int | None = None
     peer_gpu_bytes: int | None = None
+    # On the CPU, of a fresh process that loads the file and runs it once; the peer is ONNX Runtime.
+    first_result_seconds: float | None = None
+    peer_first_result_seconds: float | None = None
+    peak_bytes: int | None = None
+    peer_peak_bytes: int | None = None
+    two_thread_speedup: float | None = None
