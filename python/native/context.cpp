@@ -1,5 +1,5 @@
 // Binds Context. Every call that runs a model releases the GIL.
-#include "bindings.h"
+#include "calibration.h"
 
 namespace propfan::python {
 namespace {
@@ -59,8 +59,7 @@ nb::dict run(Context& context, const nb::dict& inputs) {
 }
 
 nb::dict run_values(Context& context, const nb::dict& inputs) {
-  std::map<std::string, Value> values;
-  for (const auto [name, value] : inputs) values.emplace(to_text(name), to_value(value));
+  const std::map<std::string, Value> values = to_values(inputs);
   return to_dict(without_gil([&] { return context.run_values(values); }));
 }
 
@@ -101,6 +100,12 @@ void set_scratch(Context& context, std::uintptr_t address, std::size_t bytes) {
 }
 
 }  // namespace
+
+std::map<std::string, Value> to_values(const nb::dict& inputs) {
+  std::map<std::string, Value> values;
+  for (const auto [name, value] : inputs) values.emplace(to_text(name), to_value(value));
+  return values;
+}
 
 void bind_context(nb::module_& module) {
   nb::class_<Context>(module, "Context")

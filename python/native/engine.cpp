@@ -4,6 +4,7 @@
 #include <span>
 #include <thread>
 
+#include "calibration.h"
 #include "callback.h"
 
 namespace propfan::python {
@@ -113,6 +114,10 @@ BuildOptions read_build_options(const nb::dict& given) {
   BuildOptions options;
   read_load_options(given, options);
   options.precision = parse_precision(to_text(given["precision"]));
+  for (const auto [pattern, precision] : nb::cast<nb::dict>(given["node_precisions"])) {
+    options.node_precisions[to_text(pattern)] = parse_precision(to_text(precision));
+  }
+  options.calibration = to_calibration(given["calibration"]);
   options.shapes = to_ranges(given["shapes"]);
   options.dims = to_dim_ranges(given["dims"]);
   options.values = to_ranges(given["values"]);
@@ -234,6 +239,8 @@ nb::list describe_devices() {
 
 }  // namespace
 
+BuildOptions to_build_options(const nb::dict& given) { return read_build_options(given); }
+
 nb::tuple describe(const Layer& layer) {
   return nb::make_tuple(to_python(layer.kind), to_python(layer.detail), to_python(layer.tactic),
                         describe(layer.sources), layer.on_host);
@@ -259,6 +266,7 @@ void bind_engine(nb::module_& module) {
   module.def("build", build);
   module.def("load", load);
   module.def("devices", describe_devices);
+  bind_calibration(module);
 }
 
 }  // namespace propfan::python

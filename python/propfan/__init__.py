@@ -11,7 +11,8 @@ except ImportError as error:
         f"cannot load Propfan's library: {error}. A build folder serves Python 3.12 and later; for 3.11, `pip install .`"
     ) from error
 
-from propfan._build import build, load
+from propfan._build import build, calibrate, load
+from propfan._calibration import TensorRange, read_calibration, write_calibration
 from propfan._capability import Capability, Piece, Problem, capability
 from propfan._context import Context
 from propfan._descriptions import DeviceInfo, EngineInfo, Layer, LayerTime, Port, devices
@@ -35,11 +36,15 @@ __all__ = [
     "Port",
     "Problem",
     "Tensor",
+    "TensorRange",
     "build",
+    "calibrate",
     "capability",
     "devices",
     "load",
     "load_plugin",
+    "read_calibration",
     "register_operator",
     "set_logger",
+    "write_calibration",
 ]

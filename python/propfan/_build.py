@@ -1,13 +1,15 @@
 """Makes engines from ONNX models and from engine files."""
 
+import itertools
 import os
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, Literal, Protocol, TypeAlias, get_args, runtime_checkable
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from propfan import _arguments, _native
+from propfan._calibration import Ranges, TensorRange, checked_ranges, measure
 from propfan._engine import Engine
 from propfan._types import TYPE_NUMBERS, Shape
 
@@ -32,6 +34,8 @@ def build(
     *,
     device: str | None = None,
     precision: str = "model",
+    node_precisions: Mapping[str, str] | None = None,
+    calibration: Ranges | Path | None = None,
     shapes: Mapping[str, Sequence[int] | Sequence[Sequence[int]]] | None = None,
     dims: Mapping[str, int | Sequence[int]] | None = None,
     max_batch_size: int = 0,
@@ -54,11 +58,14 @@ def build(
     `samples`.
 
     Args:
-        precision: "model" (the types in the file), "fp32", "tf32", "fp16" or "bf16".
+        precision: "model" (the types in the file), "fp32", "tf32", "fp16", "bf16", "int8" or "fp8".
+        node_precisions: by a pattern for the names of nodes, where `*` is any text, a wider precision for them.
+        calibration: the ranges of tensors by name, as `calibrate` gives them or as (low, high), or a file of them.
         shapes: by input name, one shape or (min, opt, max) shapes, in the model's axis order.
         dims: by the name of a dynamic dimension, one size or (min, opt, max).
         max_batch_size: tunes every dynamic first axis for this size, with a range from 1.
-        samples: the inputs of typical runs, from any iterable. Only their shapes are kept.
+        samples: the inputs of typical runs, from any iterable. Their shapes are tuned for. With "fp16", "int8"
+            or "fp8" and no `calibration`, they are also calibrated on.
         profiles: dicts with their own "shapes" and "dims". Each is tuned for on its own, and a run uses the nearest.
         values: for an input whose elements are sizes, their values or (min, opt, max) values.
         io: by the name of an input or output, another type, or a format such as "uint8,layout:nhwc,scale:1/255".
@@ -71,7 +78,9 @@ def build(
         "precision": _arguments.text("precision", precision),
         "shapes": _each("shapes", shapes, _shape_range),
         "dims": _each("dims", dims, _dim_range),
-        "samples": _samples(samples),
+        "node_precisions": _each("node_precisions", node_precisions, _arguments.text),
+        "calibration": checked_ranges({} if calibration is None else calibration),
+        "samples": [],
         "profiles": _profiles(profiles),
         "values": _each("values", values, _value_range),
         "io": _each("io", io, _format),
@@ -79,7 +88,53 @@ def build(
         "workspace_bytes": None if workspace_bytes is None else _arguments.count("workspace_bytes", workspace_bytes),
         "external_data_dir": _arguments.path("external_data_dir", external_data_dir),
     }
-    return Engine(_native.build(model_source(model), options))
+    source = model_source(model)
+    if precision in ("fp16", "int8", "fp8") and calibration is None:
+        options["calibration"] = _calibrate(source, samples, "minmax", options)
+    else:
+        options["samples"] = [_shapes(sample) for sample in _samples(samples)]
+    return Engine(_native.build(source, options))
+
+
+def calibrate(
+    model: Path | Buffer | ModelProto,
+    samples: Iterable[Mapping[str, Any]],
+    *,
+    method: str = "minmax",
+    device: str | None = None,
+    io: Mapping[str, str | DTypeLike] | None = None,
+    external_data_dir: Path = "",
+    threads: int = 0,
+    progress: Progress | None = None,
+) -> dict[str, TensorRange]:
+    """Runs a model in FP32 on one sample at a time, and returns the ranges of its tensors for `build`.
+
+    `method` is "minmax", "percentile" or "entropy". The other arguments are those of `build`.
+    """
+    unset: dict[str, Any] = dict.fromkeys(("shapes", "dims", "values", "node_precisions", "calibration"), {})
+    options = _load_options(device, threads, True, "", False, "never", progress) | unset
+    options |= {"precision": "fp32", "samples": [], "profiles": [], "max_batch_size": 0, "workspace_bytes": None}
+    options["io"] = _each("io", io, _format)
+    options["external_data_dir"] = _arguments.path("external_data_dir", external_data_dir)
+    ranges = _calibrate(model_source(model), samples, method, options)
+    if not options["samples"]:
+        raise _arguments.refuse("samples", "at least one dict of inputs", samples)
+    return ranges
+
+
+def _calibrate(
+    source: str | bytes, samples: Iterable[Mapping[str, Any]], method: str, options: dict[str, Any]
+) -> dict[str, TensorRange]:
+    """Adds the samples' shapes to `options` on the way, since an iterable may give them only once."""
+
+    def noted() -> Iterator[Mapping[str, Any]]:
+        for sample in _samples(samples):
+            options["samples"].append(_shapes(sample))
+            yield sample
+
+    rest = noted()
+    first = next(rest, None)
+    return {} if first is None else measure(source, itertools.chain([first], rest), method, options)
 
 
 def load(
@@ -174,15 +229,15 @@ def _value_range(name: str, value: Any) -> list[Shape]:
     return [tuple(-1 if item == -1 else _arguments.count(name, item) for item in items) for items in lists]
 
 
-def _samples(samples: Iterable[Mapping[str, Any]]) -> list[dict[str, Shape]]:
+def _samples(samples: Iterable[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
     if not isinstance(samples, Iterable) or isinstance(samples, Mapping | str):
         raise _arguments.refuse("samples", "an iterable of dicts of inputs", samples)
-    shapes = []
-    for sample in samples:
-        inputs = _arguments.by_name("a sample", sample)
-        # A sequence or an empty optional has no shape.
-        shapes.append({name: tuple(map(int, value.shape)) for name, value in inputs.items() if hasattr(value, "shape")})
-    return shapes
+    return (_arguments.by_name("a sample", sample) for sample in samples)
+
+
+def _shapes(sample: Mapping[str, Any]) -> dict[str, Shape]:
+    # A sequence or an empty optional has no shape.
+    return {name: tuple(map(int, value.shape)) for name, value in sample.items() if hasattr(value, "shape")}
 
 
 def _profiles(profiles: Sequence[Mapping[str, Any]]) -> list[dict[str, object]]:

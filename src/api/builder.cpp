@@ -20,7 +20,7 @@
 #include "onnx/custom.h"
 #include "onnx/external_data.h"
 #include "onnx/import.h"
-#include "passes/passes.h"
+#include "passes/precision.h"
 #include "propfan/engine.h"
 
 namespace propfan::api {
@@ -43,7 +43,8 @@ formats::Durable make_durable(Bytes model, const std::string& folder, const std:
                               .built_by = text("Propfan {}", version())};
   graph.reset();
   report(options, "simplifying");
-  durable.graph = passes::make_portable(*converted.graph, options.precision, converted.float_types);
+  durable.graph = passes::make_portable(
+      *converted.graph, {options.precision, options.node_precisions, options.calibration}, converted.float_types);
   return durable;
 }
 

@@ -38,6 +38,13 @@ class Parser {
         ->type_name("X");
     verifying.add_option("--atol", arguments_.absolute_tolerance, "Absolute tolerance; the default suits the values")
         ->type_name("X");
+    verifying.add_flag("--layers", arguments_.layers, "Also rank the layers by the error that they add");
+
+    CLI::App& calibrating = model_command("calibrate", "Measure the ranges of a model's tensors", calibrate);
+    text(calibrating, "-o,--output", "FILE", arguments_.destination, "A TensorRT cache, or a .json file")->required();
+
+    CLI::App& exporting = model_command("export", "Write a model as ONNX with its casts or Q/DQ nodes", export_onnx);
+    text(exporting, "-o,--output", "FILE", arguments_.destination, "The ONNX file to write")->required();
 
     CLI::App& timing = model_command("bench", "Measure latency and throughput", bench);
     add_inputs(timing);
@@ -131,14 +138,23 @@ class Parser {
     app.add_flag("--no-cache", model.no_cache, "Neither read nor write the cache of tactics and kernels");
     add_plugins(app);
     for (CLI::Option* option : {
-             text(app, "--precision", "NAME", model.precision, "model (the default), fp32, tf32, fp16 or bf16"),
+             text(app, "--precision", "NAME", model.precision,
+                  "model (the default), fp32, tf32, fp16, bf16, int8 or fp8"),
+             repeated(app, "--pin", "PATTERN=PRECISION", model.pins,
+                      "Keep the nodes of that name wider; * is any text"),
+             text(app, "--calibration-cache", "FILE", model.calibration_cache,
+                  "Ranges of tensors; written from --samples if it does not exist"),
+             text(app, "--calibration-method", "NAME", model.calibration_method,
+                  "For --samples: minmax (the default), percentile or entropy"),
+             text(app, "--max-error", "E", model.max_error,
+                  "Widen layers until the relative L2 error on --samples is at most E"),
              repeated(app, "--shape", "NAME=MIN:OPT:MAX", model.shapes,
                       "Shapes to tune an input for, or one shape; a comma starts the next profile"),
              repeated(app, "--dim", "NAME=MIN:OPT:MAX", model.dims, "Likewise for a named dimension"),
              repeated(app, "--values", "NAME=MIN:OPT:MAX", model.values,
                       "Values to tune for, of an input that holds sizes"),
              count(app, "--max-batch-size", model.max_batch_size, "Tune every dynamic first axis for this size"),
-             text(app, "--samples", "PATH", model.samples, "A folder of inputs whose shapes to tune for"),
+             text(app, "--samples", "PATH", model.samples, "A folder of inputs to tune and to calibrate for"),
              repeated(app, "--io", "NAME=FORMAT", model.io,
                       "Such as float16, or uint8,layout:nhwc,order:bgr,scale:1/255,mean:M,std:S,pitch:N"),
              text(app, "--workspace", "SIZE", model.workspace, "The most temporary memory for a tactic, such as 512M"),

@@ -23,6 +23,10 @@ struct ModelArguments {
   bool strict_shapes = false;
 
   std::string precision;
+  std::vector<std::string> pins;
+  std::string calibration_cache;
+  std::string calibration_method;
+  std::string max_error;
   std::vector<std::string> shapes;
   std::vector<std::string> dims;
   std::int64_t max_batch_size = 0;
@@ -59,6 +63,8 @@ Exit verify(const Arguments& arguments);
 Exit bench(const Arguments& arguments);
 Exit profile(const Arguments& arguments);
 Exit inspect(const Arguments& arguments);
+Exit calibrate(const Arguments& arguments);
+Exit export_onnx(const Arguments& arguments);
 Exit report_capability(const Arguments& arguments);
 Exit manage_cache(const Arguments& arguments);
 Exit list_devices(const Arguments& arguments);

@@ -11,7 +11,7 @@ Exit build(const Arguments& arguments) {
   Model model(arguments.model);
   const std::string& path = arguments.destination;
   // An engine may be tuned in place, since the new file holds all that the old one did.
-  check_destination(path, {model.is_onnx() ? arguments.model.path : ""});
+  check_destination(path, {model.is_onnx() ? arguments.model.path : "", arguments.model.calibration_cache});
   const Stopwatch stopwatch;
   const Engine& engine = model.engine();
   const double seconds = stopwatch.seconds();

@@ -116,7 +116,8 @@ std::vector<std::string> files_read(const Arguments& arguments) {
   return paths;
 }
 
-std::vector<Inputs> read_samples(const std::string& folder, const Signature& signature) {
+void read_samples(const std::string& folder, const Signature& signature,
+                  const std::function<void(const Inputs&, std::size_t, std::size_t)>& visit) {
   namespace fs = std::filesystem;
   std::vector<fs::path> paths;
   std::error_code problem;
@@ -127,16 +128,14 @@ std::vector<Inputs> read_samples(const std::string& folder, const Signature& sig
   if (problem) refuse("--samples: cannot read the folder '{}': {}", folder, problem.message());
   if (paths.empty()) refuse("--samples: '{}' holds no .npz files and no folders of input_N.pb", folder);
   std::ranges::sort(paths);
-  std::vector<Inputs> samples;
-  for (const fs::path& path : paths) {
-    const Sample sample = read_sample(path, signature);
+  for (std::size_t done = 0; done < paths.size(); ++done) {
+    const Sample sample = read_sample(paths[done], signature);
     try {
-      samples.push_back(fit_inputs(sample.inputs, signature.inputs));
+      visit(fit_inputs(sample.inputs, signature.inputs), done, paths.size());
     } catch (const Error& error) {
-      refuse("{}: {}", path.string(), error.what());
+      refuse("{}: {}", paths[done].string(), error.what());
     }
   }
-  return samples;
 }
 
 Inputs seeded_inputs(const Engine& engine) {

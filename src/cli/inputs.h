@@ -3,6 +3,7 @@
 
 #include <propfan/propfan.h>
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -23,8 +24,9 @@ std::optional<Sample> read_given(const Arguments& arguments, const Signature& si
 /// The model and the input files.
 std::vector<std::string> files_read(const Arguments& arguments);
 
-/// The inputs of every entry of a folder.
-std::vector<Inputs> read_samples(const std::string& folder, const Signature& signature);
+/// Reads the entries of a folder one at a time. `visit` also gets how many came before, and how many there are.
+void read_samples(const std::string& folder, const Signature& signature,
+                  const std::function<void(const Inputs&, std::size_t done, std::size_t total)>& visit);
 
 /// The same values on every call, at the shapes that the engine is tuned for.
 Inputs seeded_inputs(const Engine& engine);

@@ -1,6 +1,7 @@
 // The MODEL of a command: an ONNX file that is built on demand, or an engine file.
 #pragma once
 
+#include <propfan/calibration.h>
 #include <propfan/propfan.h>
 
 #include <optional>
@@ -18,8 +19,17 @@ class Model {
 
   [[nodiscard]] bool is_onnx() const { return onnx_; }
 
+  /// Throws for an engine file. `action` is a command or a flag.
+  void need_onnx(std::string_view action) const;
+
   /// Known without a build, so that bad data is refused at once and good data says what to tune for.
   const Signature& signature();
+
+  /// From the calibration cache, else measured on the samples.
+  const Calibration& calibration();
+
+  /// All that a build needs. The first call reads the samples, calibrates and meets --max-error, as far as asked for.
+  const BuildOptions& options();
 
   /// Builds or loads on the first call and prints the device. A build is tuned for the shapes of `given`, where no
   /// option says otherwise.
@@ -29,9 +39,14 @@ class Model {
   Engine oracle();
 
  private:
+  void meet_max_error();
+
   ModelArguments arguments_;
   BuildOptions options_;
   bool onnx_;
+  bool is_prepared_ = false;
+  CalibrationMethod method_ = CalibrationMethod::min_max;
+  double max_error_ = 0;  // 0 for none
   std::optional<Signature> signature_;
   std::optional<Engine> engine_;
 };

@@ -114,6 +114,7 @@ BuildOptions parse_options(const ModelArguments& arguments) {
   options.strict_shapes = arguments.strict_shapes;
   options.progress = progress_printer();
   if (!arguments.precision.empty()) options.precision = parse_precision(arguments.precision);
+  options.node_precisions = parse_named(arguments.pins, "--pin", "PATTERN=PRECISION", parse_precision);
   distribute(parse_named(arguments.shapes, "--shape", "NAME=MIN:OPT:MAX or NAME=SHAPE", parse_list<parse_shape_range>),
              options.shapes, &Profile::shapes, options.profiles);
   distribute(parse_named(arguments.dims, "--dim", "NAME=MIN:OPT:MAX or NAME=SIZE", parse_list<parse_dim_range>),

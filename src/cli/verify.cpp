@@ -1,4 +1,7 @@
 // `propfan verify`
+#include <fmt/ranges.h>
+#include <propfan/accuracy.h>
+
 #include <algorithm>
 #include <filesystem>
 
@@ -58,9 +61,20 @@ double default_tolerance(const Engine& engine) {
            0;
   };
   const Precision precision = engine.precision();
+  if (precision == Precision::int8 || precision == Precision::fp8) return 5e-1;
   if (precision == Precision::bf16 || at_boundary(DataType::bfloat16)) return 2e-1;
   if (precision == Precision::fp16 || precision == Precision::tf32 || at_boundary(DataType::float16)) return 2e-2;
   return 1e-4;
+}
+
+void print_layer_errors(const std::vector<LayerError>& layers) {
+  Table table = {{"added", "error", "tensor", "nodes"}};
+  for (const LayerError& layer : layers) {
+    table.push_back({fmt::format("{:.2e}", layer.added), fmt::format("{:.2e}", layer.error), layer.tensor,
+                     fmt::format("{}", fmt::join(layer.sources, " "))});
+  }
+  print_table(table);
+  fmt::print("\n");
 }
 
 }  // namespace
@@ -70,11 +84,16 @@ Exit verify(const Arguments& arguments) {
     if (given && !(*given >= 0)) refuse("--rtol and --atol: expected a number of at least 0, got {}", *given);
   }
   Model model(arguments.model);
+  if (arguments.layers) model.need_onnx("verify --layers");
   std::vector<Check> checks = read_checks(arguments, model.signature());
   std::vector<Inputs> examples(checks.size());
   std::ranges::transform(checks, examples.begin(), &Check::inputs);
   const Engine& engine = model.engine(examples);
   if (checks.empty()) checks.push_back({"seeded inputs", seeded_inputs(engine), {}});
+  if (arguments.layers) {
+    if (examples.empty()) examples.push_back(checks[0].inputs);
+    print_layer_errors(compare_layers(arguments.model.path, model.options(), examples));
+  }
 
   const Tolerance tolerance = {arguments.relative_tolerance.value_or(default_tolerance(engine)),
                                arguments.absolute_tolerance};

@@ -177,7 +177,8 @@ class Quantiser {
 
   Expr build_product(Rewriter& rewriter, const Node& node) const {
     const Product& product = products_.at(&node);
-    const std::optional<WeightCodes> weights = quantise_weights(node, type_, product.factors);
+    const std::optional<WeightCodes> weights =
+        quantise_weights(*tensor_of(node.input(1)), node.op == Op::MatMul, type_, product.factors);
     if (!weights) return {};
     Expr x = rewriter[node.input(0)];
     if (!product.factors.empty()) {

@@ -18,11 +18,12 @@ namespace {
 /// A float32 copy of a product's weights with one row for each output channel.
 class Channels {
  public:
-  explicit Channels(const Node& product)
-      : source_(*tensor_of(product.input(1))),
-        count_(element_count(channel_shape(product))),
+  explicit Channels(const Node& product) : Channels(*tensor_of(product.input(1)), product.op == Op::MatMul) {}
+  Channels(const Tensor& weights, bool channels_last)
+      : source_(weights),
+        count_(channels_last ? weights.shape().back() : weights.shape().front()),
         depth_(source_.size() / count_),
-        is_transposed_(product.op == Op::MatMul),
+        is_transposed_(channels_last),
         numbers_(source_.size()) {
     convert(source_.data(), source_.type(), numbers_.data(), DataType::float32, source_.size());
     if (is_transposed_) transpose(depth_, count_);
@@ -130,12 +131,13 @@ Expr WeightCodes::decoded(Graph& graph, const Node& product) const {
   return decode(constant(graph, codes), factors, product.type().element);
 }
 
-std::optional<WeightCodes> quantise_weights(const Node& product, DataType type, std::span<const double> row_factors) {
-  Channels weights(product);
+std::optional<WeightCodes> quantise_weights(const Tensor& tensor, bool channels_last, DataType type,
+                                            std::span<const double> factors) {
+  Channels weights(tensor, channels_last);
   std::vector<double> scales;
   for (std::int64_t channel = 0; channel < weights.count(); ++channel) {
     const std::span<float> row = weights[channel];
-    for (std::size_t k = 0; k < row_factors.size(); ++k) row[k] *= static_cast<float>(row_factors[k]);
+    for (std::size_t k = 0; k < factors.size(); ++k) row[k] *= static_cast<float>(factors[k]);
     scales.push_back(scale_for(largest_of(row), largest_code(type)));
   }
   if (!weights.is_finite()) return std::nullopt;

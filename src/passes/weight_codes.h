@@ -17,10 +17,10 @@ struct WeightCodes {
   [[nodiscard]] ir::Expr decoded(ir::Graph& graph, const ir::Node& product) const;
 };
 
-/// Symmetric, with the largest weight of each output channel at the largest code. Row k of a matrix is first multiplied
-/// by `row_factors[k]`, if there are any. Nothing if a weight is not finite.
-std::optional<WeightCodes> quantise_weights(const ir::Node& product, DataType type,
-                                            std::span<const double> row_factors);
+/// Symmetric, with the largest weight of each output channel at the largest code. Those channels are the first axis, or
+/// the last. Weight k of each is first multiplied by `factors[k]`, if there are any. Nothing if a weight is not finite.
+std::optional<WeightCodes> quantise_weights(const Tensor& tensor, bool channels_last, DataType type,
+                                            std::span<const double> factors);
 
 /// Codes and scales that give the weights to within the rounding of their own type, if there are any.
 std::optional<WeightCodes> exact_codes(const ir::Node& product, DataType type);

@@ -1,0 +1,68 @@
+"""The ranges of a model's tensors: measuring them, and keeping them in files."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from propfan import _arguments, _native
+from propfan._tensors import borrow_input
+
+
+class TensorRange(NamedTuple):
+    """The values that a tensor takes. `channels` has the greatest magnitude at each index of its last axis, if known."""
+
+    low: float
+    high: float
+    channels: tuple[float, ...] = ()
+
+
+TensorRange.__module__ = "propfan"
+Ranges: TypeAlias = Mapping[str, float | Sequence[Any]]
+
+
+def read_calibration(path: str | os.PathLike[str]) -> dict[str, TensorRange]:
+    """Reads a TensorRT calibration cache, or ONNX Runtime's calibration.cache or calibration.json."""
+    return _named(_native.read_calibration(_arguments.path("path", path)))
+
+
+def write_calibration(path: str | os.PathLike[str], calibration: Ranges) -> None:
+    """Writes JSON if `path` ends in ".json", else a TensorRT cache, which keeps only each greatest magnitude."""
+    _native.write_calibration(_arguments.path("path", path), checked_ranges(calibration))
+
+
+def checked_ranges(calibration: Ranges | str | os.PathLike[str]) -> dict[str, TensorRange]:
+    if isinstance(calibration, str | os.PathLike):
+        return read_calibration(calibration)
+    return {name: _range(name, value) for name, value in _arguments.by_name("calibration", calibration).items()}
+
+
+def measure(
+    source: str | bytes, samples: Iterable[Mapping[str, Any]], method: str, options: dict[str, Any]
+) -> dict[str, TensorRange]:
+    """Holds one sample at a time. `options` are those of a build."""
+    method_number = _native.calibration_method(_arguments.text("method", method))
+    calibrator = _native.calibrator(source, options)
+    for done, sample in enumerate(samples):
+        if options["progress"] is not None:
+            options["progress"]("calibrating", done, 0)
+        calibrator.add({name: _value(name, value) for name, value in sample.items()})
+    return _named(calibrator.ranges(method_number))
+
+
+def _named(ranges: dict[str, tuple[float, float, tuple[float, ...]]]) -> dict[str, TensorRange]:
+    return {name: TensorRange(*fields) for name, fields in ranges.items()}
+
+
+def _range(name: str, value: Any) -> TensorRange:
+    try:
+        low, high, *rest = value if isinstance(value, Iterable) and getattr(value, "ndim", 1) else (-value, value)
+        (channels,) = rest or [()]
+        return TensorRange(float(low), float(high), tuple(map(float, channels)))
+    except (TypeError, ValueError):
+        raise _arguments.refuse(f"calibration['{name}']", "a greatest magnitude or (low, high)", value) from None
+
+
+def _value(name: str, value: object) -> _native.Borrowed | list[_native.Borrowed] | None:
+    if isinstance(value, list) and all(hasattr(item, "shape") for item in value):
+        return [borrow_input(name, item, None) for item in value]
+    return None if value is None else borrow_input(name, value, None)

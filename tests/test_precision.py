@@ -1,0 +1,227 @@
+"""INT8, FP8, FP16 by measured ranges, pinned nodes, and the tools that find and export them."""
+
+import re
+
+import numpy as np
+import onnx
+import pytest
+
+import propfan
+from support import oracle, relative_error
+from support.paths import ROOT
+from support.precision import dense_layers, images, residual_network, rows, save_case
+
+# Rounding to 7 bits of magnitude, or to 3 bits of fraction, over a few layers.
+TOLERANCES = {"fp16": 3e-3, "int8": 3e-2, "fp8": 8e-2}
+
+
+def error_of(engine, model, inputs):
+    ((name, expected),) = oracle(model, inputs).items()
+    return relative_error(engine.run(inputs)[name], expected)
+
+
+def product_types(engine):
+    """The result type of each product of an engine on the reference device or on none, by its first node."""
+    products = [layer for layer in engine.layers if layer.kind in ("Conv", "MatMul")]
+    return {layer.sources[0]: re.search(r"-> (\w+)", layer.detail)[1] for layer in products}
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_a_residual_network_in_8_bits(device, precision):
+    model, (inputs,) = residual_network(), images(1, seed=2)
+    built = propfan.build(model, device="none", precision=precision, samples=iter(images(8)))
+    assert built.weight_bytes < 0.3 * propfan.build(model, device="none").weight_bytes
+    engine = propfan.load(built.to_bytes(), device=device)
+    assert engine.precision == precision
+    assert TOLERANCES["fp16"] < error_of(engine, model, inputs) < TOLERANCES[precision]
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+@pytest.mark.parametrize("exporter", ["dynamo", "torchscript"])
+def test_a_transformer_in_8_bits(device, precision, exporter):
+    model = onnx.load(ROOT / f"tests/data/tiny_bert.{exporter}.onnx")
+    inputs = dict(np.load(ROOT / "tests/data/tiny_bert.3x17.inputs.npz"))
+    engine = propfan.build(model, device=device, precision=precision, samples=[inputs])
+    assert error_of(engine, model, inputs) < TOLERANCES[precision]
+    assert device == "reference" or "Attention" in [layer.kind for layer in engine.layers]
+
+
+def with_outlier(model, samples):
+    """One input channel is a hundred times larger, and its weights as much smaller."""
+    weights = onnx.numpy_helper.to_array(model.graph.initializer[0]).copy()
+    weights[3] /= 100
+    model.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(weights, "w0"))
+    for sample in samples:
+        sample["x"][:, 3] *= 100
+    return model, samples
+
+
+def test_an_outlier_channel_is_smoothed_into_the_weights(device):
+    model, samples = with_outlier(dense_layers(1), rows(4))
+    ranges = propfan.calibrate(model, samples, device=device)
+    plain = {name: (low, high) for name, (low, high, _) in ranges.items()}
+    errors = [
+        error_of(propfan.build(model, device=device, precision="int8", calibration=calibration), model, samples[0])
+        for calibration in (ranges, plain)
+    ]
+    assert errors[0] < errors[1] / 5
+
+
+def test_explicit_ranges_saturate(device):
+    model = dense_layers(1)
+    engine = propfan.build(model, device=device, precision="int8", calibration={"x": 1.0})
+    (inputs,) = rows(1)
+    expected = oracle(model, {"x": inputs["x"].clip(-128 / 127, 1)})["y"]
+    assert relative_error(engine.run(inputs)["y"], expected) < 1e-2
+
+
+def test_a_tensor_without_a_scale_stays_in_floating_point(messages):
+    model = dense_layers(1, 1)
+    engine = propfan.build(model, device="reference", precision="int8", calibration={"x": (-4, 4), "gone": 1})
+    assert any("1 of 2 products" in message and "'h0'" in message for message in messages)
+    assert sum("int8" in layer.detail.split("->")[1] for layer in engine.layers) == 1
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+@pytest.mark.parametrize(("activations", "per_channel"), [("QUInt8", True), ("QInt8", False)])
+@pytest.mark.parametrize("precision", ["model", "int8"])
+def test_models_from_onnx_runtimes_quantiser(tmp_path, device, form, activations, per_channel, precision):
+    from onnxruntime import quantization
+
+    class Reader(quantization.CalibrationDataReader):
+        samples = iter(images(4))
+
+        def get_next(self):
+            return next(self.samples, None)
+
+    quantization.quantize_static(
+        residual_network(),
+        tmp_path / "quantised.onnx",
+        Reader(),
+        quant_format=quantization.QuantFormat[form],
+        activation_type=quantization.QuantType[activations],
+        per_channel=per_channel,
+        # Seven bits keep ONNX Runtime's own sums from saturating on a processor without VNNI.
+        reduce_range=form == "QOperator",
+    )
+    model = onnx.load(tmp_path / "quantised.onnx")
+    engine = propfan.build(model, device=device, precision=precision)
+    assert error_of(engine, model, images(1, seed=2)[0]) < 1.5e-2
+
+
+def test_samples_keep_wide_what_would_overflow(device, messages):
+    model, samples = dense_layers(1, 3e4, 1e-3, 1), rows(2)
+    engine = propfan.build(model, device=device, precision="fp16", samples=samples)
+    assert error_of(engine, model, samples[0]) < TOLERANCES["fp16"]
+    assert any(message.endswith("stay float32: 'h1'") for message in messages)
+
+
+def test_only_the_products_beside_an_overflow_are_wide():
+    model, samples = dense_layers(1, 3e4, 1e-3, 1), rows(2)
+    blind = propfan.build(model, device="reference", precision="fp16")
+    assert not np.isfinite(blind.run(samples[0])["y"]).all()
+    engine = propfan.build(model, device="none", precision="fp16", samples=samples)
+    assert list(product_types(engine).values()) == ["float16", "float32", "float32", "float16"]
+
+
+def test_the_longest_pattern_wins():
+    pins = {"dense*": "fp32", "*dense1": "fp16"}
+    engine = propfan.build(dense_layers(1, 1, 1), device="none", precision="fp16", node_precisions=pins)
+    assert product_types(engine) == {"dense0": "float32", "dense1": "float16", "dense2": "float32"}
+
+
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+def test_pinned_nodes_are_not_quantised(precision):
+    model, samples = residual_network(), images(1)
+    engine = propfan.build(model, device="cpu", precision="int8", samples=samples, node_precisions={"*": precision})
+    assert error_of(engine, model, samples[0]) < TOLERANCES.get(precision, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"precision": "fp16", "node_precisions": {"conv*": "fp32"}}, "dense0"),
+        ({"precision": "fp16", "node_precisions": {"*": "int8"}}, "expected fp32"),
+        ({"node_precisions": {"*": "fp16"}}, "the precision is model"),
+        ({"precision": "fp8"}, "needs scales"),
+        ({"precision": "int8", "calibration": {"x": (1, -1)}}, "ascending"),
+        ({"precision": "int8", "calibration": {"x": "wide"}}, "low, high"),
+    ],
+)
+def test_bad_options_are_explained(options, words):
+    with pytest.raises(propfan.Error, match=words):
+        propfan.build(dense_layers(1), device="none", **options)
+
+
+def save_with_one_bad_scale(folder):
+    model, samples = dense_layers(1, 1, 1, 1, 1), rows(2)
+    save_case(folder, model, samples)
+    ranges = {name: high - low for name, (low, high, _) in propfan.calibrate(model, samples, device="cpu").items()}
+    propfan.write_calibration(
+        folder / "ranges", {name: size * (8 if name == "h2" else 0.5) for name, size in ranges.items()}
+    )
+    return model, samples
+
+
+INT8 = ("model.onnx", "--precision", "int8", "--calibration-cache", "ranges")
+
+
+def test_verify_ranks_the_layer_where_error_enters(cli, tmp_path, device):
+    save_with_one_bad_scale(tmp_path)
+    report = cli("verify", *INT8, "--inputs", "samples/0.npz", "--layers", "--device", device, status=None).stdout
+    worst, second = (line.split() for line in report.splitlines()[1:3])
+    assert worst[2:] == ["h2", "dense2"]
+    # The layers after it amplify its error a little, which counts as theirs.
+    assert float(worst[0]) > 2 * float(second[0])
+
+
+def test_max_error_widens_only_what_it_must(cli, tmp_path):
+    model, samples = save_with_one_bad_scale(tmp_path)
+    result = cli("build", *INT8, "--samples", "samples", "--max-error", 0.04, "-o", "engine", "--device", "cpu")
+    assert re.findall(r"--pin '(.*?)'", result.stderr) == ["dense3=fp16"]
+    assert error_of(propfan.load(tmp_path / "engine", device="cpu"), model, samples[0]) < 0.04
+
+
+def test_max_error_goes_on_to_fp32(cli, tmp_path):
+    model, samples = save_with_one_bad_scale(tmp_path)
+    cli("build", *INT8, "--samples", "samples", "--max-error", 1e-5, "-o", "engine", "--device", "reference")
+    assert error_of(propfan.load(tmp_path / "engine", device="cpu"), model, samples[0]) < 1e-5
+    assert "--samples" in cli("build", *INT8, "--max-error", 0.1, "-o", "engine", status=2).stderr
+
+
+def tiny_bert():
+    return onnx.load(ROOT / "tests/data/tiny_bert.dynamo.onnx"), [
+        dict(np.load(ROOT / "tests/data/tiny_bert.3x17.inputs.npz"))
+    ]
+
+
+CASES = {
+    "convolutions": lambda: (residual_network(), images(2)),
+    "transformer": tiny_bert,
+    "outlier": lambda: with_outlier(dense_layers(1, 1), rows(2)),
+    "overflow": lambda: (dense_layers(1, 3e4, 1e-3, 1), rows(2)),
+}
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8", "fp8"])
+@pytest.mark.parametrize("case", CASES)
+def test_an_exported_model_gives_the_engines_results(cli, tmp_path, case, precision):
+    model, samples = CASES[case]()
+    save_case(tmp_path, model, samples)
+    result = cli("export", "model.onnx", "--precision", precision, "--samples", "samples", "-o", "exported.onnx")
+    assert "floating point" not in result.stderr
+    exported = onnx.load(tmp_path / "exported.onnx")
+    onnx.checker.check_model(exported, full_check=True)
+    assert ("Cast" if precision == "fp16" else "QuantizeLinear") in [node.op_type for node in exported.graph.node]
+    engine = propfan.build(model, device="reference", precision=precision, samples=samples)
+    assert error_of(engine, exported, samples[0]) < TOLERANCES[precision] / 2
+
+
+def test_export_refuses_what_onnx_cannot_say(cli, tmp_path):
+    model = dense_layers(1)
+    model.opset_import[0].version = 17
+    save_case(tmp_path, model, rows(1))
+    export = ("export", "model.onnx", "--samples", "samples", "-o", "exported.onnx")
+    assert "opset 19" in cli(*export, "--precision", "fp8", status=1).stderr
+    assert "expected fp16" in cli(*export, status=2).stderr
+    assert not (tmp_path / "exported.onnx").exists()
