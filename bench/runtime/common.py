@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pkgutil
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -84,6 +85,13 @@ class Setup:
 
         free, total = torch.cuda.mem_get_info(self.device)
         return int(total - free)
+
+
+def start_job(job: str, setup: Setup, *arguments: str) -> Any:
+    if setup.on_gpu:
+        # Some jobs need PyTorch, which brings its own CUDA libraries, and tuning is for one version of those.
+        import torch  # noqa: F401
+    return pkgutil.resolve_name(f"bench.runtime.{job}")(setup, *arguments)
 
 
 def resident_bytes() -> int:

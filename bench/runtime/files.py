@@ -33,7 +33,7 @@ def cached_build_job(setup: Setup, name: str) -> Iterator[Any]:
     _cached_build(setup, name).make_context()
     first = time.perf_counter()
     _cached_build(setup, name).make_context()
-    result = f"{first - start:.2f} s in a new process, {time.perf_counter() - first:.2f} s with the device open"
+    result = f"{first - start:.2f} s with opening the device, {time.perf_counter() - first:.2f} s once it is open"
     yield Row(f"{name}: a cached build", result, "under 1.5 s", first - start < 1.5)
 
 

@@ -58,7 +58,7 @@ def run(setup: Setup, topics: Sequence[str], timeout: float) -> bool:
     def prepare(job: Job) -> Worker:
         if job.model and setup.model(job.model) in exports:
             exports[setup.model(job.model)].result()
-        worker = Worker(f"bench.runtime.{job.function}", setup, *job.arguments)
+        worker = Worker("bench.runtime.common:start_job", job.function, setup, *job.arguments)
         worker.wait_until_ready(deadline)
         return worker
 
