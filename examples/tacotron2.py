@@ -106,16 +106,16 @@ class Synthesiser:
         tokens = torch.nn.utils.rnn.pad_sequence(ids, batch_first=True).to(device)
         # With inputs on a GPU, the outputs stay there, and go straight into the next run.
         encoded = self.encoder.run({"tokens": tokens, "lengths": torch.tensor(list(map(len, ids)), device=device)})
-        state: dict[str, Any] = first_state(*tokens.shape, device)
+        state: dict[str, Any] = first_state(len(texts), tokens.shape[1], device)
         stopped = torch.zeros(len(texts), 1, dtype=torch.bool, device=device)
-        frames = []
+        frames: list[torch.Tensor] = []
         while len(frames) < most_frames and not stopped.all():
             outputs = self.step.run(state | encoded)
             state = {name: outputs[f"next_{name}"] for name in STATE}
             frames.append(torch.from_dlpack(state["frame"]))
             stopped |= torch.from_dlpack(outputs["stop"]) > threshold
         spectrogram = self.postnet.run({"frames": torch.stack(frames, dim=2)})["spectrogram"]
-        return torch.from_dlpack(spectrogram).cpu().numpy()
+        return np.asarray(torch.from_dlpack(spectrogram).cpu())
 
 
 def main() -> None:

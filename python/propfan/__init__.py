@@ -8,7 +8,7 @@ try:
     from propfan import _native
 except ImportError as error:
     raise ImportError(
-        f"cannot load Propfan's library: {error}. A build folder serves Python 3.12 and later; for 3.11, `pip install .`"
+        f"cannot load Propfan's library: {error}. A build folder needs Python 3.12; on 3.11, use `pip install .`"
     ) from error
 
 from propfan._build import build, calibrate, load

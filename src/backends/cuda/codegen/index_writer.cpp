@@ -194,7 +194,7 @@ Dim quotient(const Dim& position, const Dim& size) {
 
 Dim is_below(const Dim& position, const Dim& bound) {
   const std::int64_t common = std::gcd(bound.known_divisor(), 16);
-  const Dim direct = less(position, bound);
+  Dim direct = less(position, bound);
   if (direct.is_constant()) return direct;
   // Only a divisor that takes the lane out of the position helps.
   for (std::int64_t divisor = common; divisor > 1; divisor /= 2) {
