@@ -83,21 +83,27 @@ def test_sizes_divide_towards_zero(device):
 
 
 def test_strided_sizes_as_dynamo_computes_them_stay_symbolic(device):
-    """Hierarchical transformers flatten each level by sizes that the exporter derives from the input's."""
-    levels = "".join(
-        f"""
-        pooled{i} = MaxPool <kernel_shape = [1], strides = [2]> (x{i})
-        quotient{i} = Div(last, stride{i})  length{i} = Add(quotient{i}, one)
-        split{i} = Concat <axis = 0> (open, two, length{i})  heads{i} = Reshape(pooled{i}, split{i})
-        joined{i} = Concat <axis = 0> (one, open, length{i})  tokens{i} = Reshape(heads{i}, joined{i})
-        x{i + 1} = Add(tokens{i}, pooled{i})"""
-        for i in range(5)
+    """Speech and segmentation transformers split heads by a length that the exporter derives from the input's."""
+    layers = "".join(
+        f"""heads{i} = Reshape(x{i}, split)  shape{i} = Shape <start = 1> (heads{i})
+        folded{i} = Concat <axis = 0> (open, shape{i})  again{i} = Reshape(heads{i}, folded{i})
+        joined{i} = Reshape(again{i}, join)  x{i + 1} = Add(joined{i}, x{i})
+        """
+        for i in range(2)
     )
-    constants = {"one": [1], "two": [2], "open": [-1]} | {f"stride{i}": [2 << i] for i in range(5)}
-    start = "n = Shape <start = 2> (x0)  last = Sub(n, one)"
-    model = parse_model(f"g (float[1, 4, n] x0) => (float[1, 4, m] x5) {{ {start} {levels} }}", constants)
-    engine = check(model, {"x0": random_array(1, 4, 77)}, device)
+    model = parse_model(
+        f"""g (float[1, 4, n] x) => (float[1, m, 4] x2) {{
+            n = Shape <start = 2> (x)  less = Sub(n, three)  quotient = Div(less, two)  length = Add(quotient, one)
+            pooled = MaxPool <kernel_shape = [3], strides = [2]> (x)  x0 = Transpose <perm = [0, 2, 1]> (pooled)
+            split = Concat <axis = 0> (one, length, open, two)  join = Concat <axis = 0> (one, length, open)
+            {layers}
+        }}""",
+        {"one": [1], "two": [2], "three": [3], "open": [-1]},
+    )
+    engine = check(model, {"x": random_array(1, 4, 77)}, device)
     assert not any(layer.on_host for layer in engine.layers)
+    # The file holds the size expressions as text.
+    assert len(engine.to_bytes()) < 50_000
 
 
 @pytest.mark.slow

@@ -21,9 +21,9 @@ bool can_be_known(const Type& type) {
 }
 
 Dim truncating_div(const Dim& a, const Dim& b) {
-  // Exporters write a strided size as (size - 1) / stride + 1. Only an empty tensor makes that dividend negative, and
-  // then the quotient is 0. This form shows that the size is positive, where a select would double in every layer.
-  if (b.is_constant() && b.constant() > 0 && a.lower() > -b.constant()) return max(floor_div(a, b), 0);
+  // Exporters write a strided size as (size - kernel) / stride + 1. With a select, Reshape would have to allow for it
+  // being -1, and the expressions would multiply in every layer.
+  if (b.is_constant() && b.constant() > 0) return max(floor_div(a, b), 0) + min(-floor_div(-a, b), 0);
   const Dim same_sign = equal(less(a, 0), less(b, 0));
   return select(same_sign, floor_div(a, b), -floor_div(-a, b));
 }
