@@ -139,7 +139,7 @@ void read_samples(const std::string& folder, const Signature& signature,
 }
 
 Inputs seeded_inputs(const Engine& engine) {
-  std::mt19937 random;  // NOLINT(cert-msc51-cpp): the same values each time
+  std::mt19937 random;  // NOLINT(bugprone-random-generator-seed): the same values each time
   Inputs inputs;
   for (const Port& port : engine.inputs()) {
     if (!port.optional) inputs[port.name] = seeded_tensor(port, random);

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <memory>
+#include <tuple>
 
 #include "core/error.h"
 
@@ -77,14 +78,14 @@ std::string serialize_zip(const std::vector<ZipEntry>& entries) {
     Source content = make_source(entry.content.data(), entry.content.size());
     const zip_int64_t added = zip_file_add(archive.get(), entry.name.c_str(), content.get(), ZIP_FL_ENC_GUESS);
     check(added >= 0);
-    static_cast<void>(content.release());
+    std::ignore = content.release();
     const auto index = static_cast<zip_uint64_t>(added);
     constexpr zip_uint16_t first_dos_date = 0x21;  // 1 January 1980
     check(zip_set_file_compression(archive.get(), index, ZIP_CM_STORE, 0) == 0);
     check(zip_file_set_dostime(archive.get(), index, 0, first_dos_date, 0) == 0);
   }
   check(zip_close(archive.get()) == 0);
-  static_cast<void>(archive.release());
+  std::ignore = archive.release();
   std::string bytes;
   if (zip_source_open(buffer.get()) != 0 || !read_all(buffer.get(), zip_source_read, bytes)) {
     fail(ErrorCode::io, "cannot make the archive: {}", zip_error_strerror(zip_source_error(buffer.get())));
