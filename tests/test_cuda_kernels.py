@@ -52,6 +52,7 @@ def with_epilogue(product, inputs, constants, activation):
         (33, 13, 7, "Tanh", True, "fp16"),
         (77, 300, 200, "Gelu", True, "fp32"),
         (77, 300, 200, "Relu", True, "tf32"),
+        (4099, 264, 777, "Gelu", True, "tf32"),
     ],
 )
 def test_matmul(rows, depth, columns, activation, residual, precision):
@@ -77,6 +78,8 @@ def test_matmul(rows, depth, columns, activation, residual, precision):
         ((2, 9, 10), 32, 48, (3, 3), {"group": 4}, "fp16"),
         ((1, 5, 6, 7), 8, 16, (3, 3, 3), {"pads": [1] * 6}, "fp16"),
         ((3, 13, 11), 20, 36, (3, 3), {"pads": [1, 1, 1, 1]}, "fp32"),
+        ((3, 13, 11), 20, 36, (3, 3), {"pads": [1, 1, 1, 1]}, "tf32"),
+        ((3, 37, 41), 3, 24, (7, 7), {"strides": [2, 2], "pads": [3, 3, 3, 3]}, "tf32"),
         ((3, 13, 11), 40, 40, (5, 5), {"group": 40, "strides": [2, 2], "pads": [2, 1, 2, 2]}, "fp16"),
         ((9, 45, 43), 96, 96, (7, 7), {"group": 96, "pads": [3, 3, 3, 3]}, "fp16"),
         ((2, 13, 11), 7, 7, (3, 3), {"group": 7, "dilations": [2, 1]}, "fp32"),
@@ -112,7 +115,9 @@ def test_attention(depth, key_heads, mask, causal, precision, tactic, monkeypatc
 
     inputs = {name: (np.float32, shape) for name, shape in shapes("batch", "length").items()}
     model = make_model([node("Attention", list(inputs), "y", is_causal=causal)], inputs, ["y"], opset=23)
-    engine = propfan.build(model, device="cuda", precision=precision, dims={"batch": 3, "length": 333})
+    engine = propfan.build(
+        model, device="cuda", precision=precision, dims={"batch": 3 if depth > 32 else 41, "length": 333}
+    )
     reference = propfan.build(model, device="reference")
     for arrays in (sample(2, 197), sample(1, 1), sample(3, 17), sample(1, 128)):
         assert relative_error(engine.run(arrays)["y"], reference.run(arrays)["y"]) < BOUNDS[precision]

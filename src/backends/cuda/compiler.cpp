@@ -47,7 +47,7 @@ std::string compile(const std::string& name, const std::string& source, int arch
   // Hopper's matrix instructions exist only in the target with the suffix.
   const std::string target = text("--gpu-architecture=sm_{}{}", architecture, architecture == 90 ? "a" : "");
   const std::array options = {target.c_str(), "--std=c++20", "--device-as-default-execution-space",
-                              "--diag-suppress=177,186,550"};
+                              "--diag-suppress=128,177,186,550"};
   const nvrtcResult result = nvrtc().nvrtcCompileProgram(program.get(), options.size(), options.data());
   std::size_t size = 0;
   check(nvrtc().nvrtcGetProgramLogSize(program.get(), &size));

@@ -22,7 +22,7 @@ bool accepts_view(const ir::Node& reader, std::size_t input, const Dims& strides
   if (reader.op != ir::Op::MatMul || input > 1) return false;
   const std::optional<MatrixLayout> layout = matrix_layout(reader, input, strides);
   if (!layout || layout->batch_stride.lower() < 0) return false;
-  const bool has_packed_weights = reader.inputs[1].is(ir::Op::Constant) && is_half(reader.type().element);
+  const bool has_packed_weights = reader.inputs[1].is(ir::Op::Constant) && size_of(reader.inputs[1].element()) <= 2;
   const auto steps_forward = [](const Dim& stride) { return stride != 0 && stride.lower() >= 0; };
   return (layout->column_stride == 1 && steps_forward(layout->row_stride)) ||
          (layout->row_stride == 1 && steps_forward(layout->column_stride) && !has_packed_weights);
@@ -37,10 +37,11 @@ bool has_float_sums(const ir::Node& node) { return is_float(node.type().element)
 
 }  // namespace
 
-ir::GraphPtr lower(const ir::Graph& graph) {
+ir::GraphPtr lower(const ir::Graph& graph, Precision precision) {
   ir::GraphPtr result = passes::decompose_composites(graph, is_fused_attention);
-  result = passes::decompose_composites(*block_narrow_convs(*result), is_fused_attention);
   result = passes::fuse_epilogues(*result, has_float_sums);
+  // Decomposing again folds the rearranged weights.
+  result = passes::decompose_composites(*block_narrow_convs(*result, precision), is_fused_attention);
   result = passes::make_views(*result, accepts_view);
   return passes::fuse_regions(*result, {.fusible = has_numbers_only});
 }

@@ -2,13 +2,14 @@
 #pragma once
 
 #include "ir/graph.h"
+#include "propfan/options.h"
 
 namespace propfan::cuda {
 
-ir::GraphPtr lower(const ir::Graph& graph);
+ir::GraphPtr lower(const ir::Graph& graph, Precision precision);
 
-/// Tensor cores want channels in multiples of eight, and images have three. A strided 16-bit Conv on so few becomes a
-/// plain one on blocks of pixels, each block's pixels side by side as channels.
-ir::GraphPtr block_narrow_convs(const ir::Graph& graph);
+/// Tensor cores want channels in multiples of 16 bytes, and images have three. A Conv on so few becomes one with no
+/// stride or padding on blocks of pixels, each block's pixels side by side as channels.
+ir::GraphPtr block_narrow_convs(const ir::Graph& graph, Precision precision);
 
 }  // namespace propfan::cuda

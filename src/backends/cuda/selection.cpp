@@ -27,7 +27,7 @@ class PackedLaunch final : public runtime::Launch {
   PackedLaunch(std::unique_ptr<Launch> launch, void* packed) : launch_(std::move(launch)), packed_(packed) {}
 
   void run(runtime::Queue& queue, const runtime::Arguments& arguments) const override {
-    std::array<void*, 4> inputs{};
+    std::array<void*, 5> inputs{};
     std::ranges::copy(arguments.inputs, inputs.begin());
     inputs[1] = packed_;
     launch_->run(queue, {inputs, arguments.outputs, arguments.workspace});
@@ -168,6 +168,7 @@ class Selection {
     std::string all =
         text("{} {} {} {} {} {}", session_.gpu.name, session_.gpu.multiprocessors, session_.compiler.tag(),
              options.precision == Precision::tf32, options.workspace_bytes, to_string(node.op));
+    all += to_string(node.type().element);
     for (const auto& [name, value] : node.attributes.items()) {
       all += text(" {}={}", name, ir::Attributes().set(name, value).hash());
     }

@@ -9,6 +9,9 @@
 
 namespace propfan::cuda {
 
+/// Whether it is a MatMul or Conv of 8-bit operands, with a scale for each column.
+inline bool is_scaled_product(const ir::Node& node) { return static_cast<bool>(node.input(4)); }
+
 /// An object that a tactic makes on first use and keeps in a Session or a Queue, such as a library's handle.
 class Shared {
  public:

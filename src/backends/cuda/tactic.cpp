@@ -1,6 +1,8 @@
 // What tactics have in common.
 #include "backends/cuda/tactic.h"
 
+#include "core/types.h"
+
 namespace propfan::cuda {
 namespace {
 
@@ -36,6 +38,11 @@ std::optional<Dim> common_stride(const Dims& shape, const Dims& strides, std::si
 
 std::unique_ptr<Tactic> make_tactic(std::string name, std::vector<const Function*> functions, Planner plan) {
   return std::make_unique<PlannedTactic>(std::move(name), std::move(functions), std::move(plan));
+}
+
+bool uses_tensor_cores(const ir::Node& node, Precision precision) {
+  const DataType type = node.inputs[0].element();
+  return is_half(type) || is_scaled_product(node) || (type == DataType::float32 && precision == Precision::tf32);
 }
 
 Dims strides_of(ir::Expr input) {

@@ -58,6 +58,9 @@ void offer_generated(const Site& site, Tactics& tactics);
 /// cannot.
 std::unique_ptr<Tactic> make_finisher(const Site& site);
 
+/// Whether a MatMul's or Conv's operands are of a type that tensor cores may multiply.
+bool uses_tensor_cores(const ir::Node& node, Precision precision);
+
 /// Whether the fused kernel takes this Attention node.
 bool is_fused_attention(const ir::Node& node);
 /// Of such a node.

@@ -70,21 +70,21 @@ class Trial {
     return queue_.time([&] { run_into(expected_.get()); });
   }
 
-  /// The largest difference from the expected result, relative to its largest magnitude.
-  double error() {
+  /// The largest difference from the expected result, and that result's largest magnitude.
+  std::array<float, 2> compare() {
     check(driver().cuMemsetD32Async(address_of(output_.get()), ~0U, output_bytes() / 4, queue_.library_stream()),
           "clear");
     check(driver().cuMemsetD32Async(address_of(largest_.get()), 0, 2, queue_.library_stream()), "clear");
     run_into(output_.get());
-    const KernelCall compare{&tuning_kernel(session_, "compare_results", node_.type().element),
-                             blocks(std::min<int64_t>(divide_up(count_, 256), 2048)),
-                             {Parameter::pointer(output_.get()), Parameter::pointer(expected_.get()), count_,
-                              Parameter::pointer(largest_.get())}};
-    compare.run(queue_);
+    const KernelCall comparison{&tuning_kernel(session_, "compare_results", node_.type().element),
+                                blocks(std::min<int64_t>(divide_up(count_, 256), 2048)),
+                                {Parameter::pointer(output_.get()), Parameter::pointer(expected_.get()), count_,
+                                 Parameter::pointer(largest_.get())}};
+    comparison.run(queue_);
     std::array<float, 2> largest{};
     queue_.copy(largest.data(), largest_.get(), sizeof(largest), runtime::Direction::to_host);
     queue_.synchronize();
-    return largest[0] == 0 ? 0 : largest[0] / largest[1];
+    return largest;
   }
 
   /// Microseconds for one run in a chain. `prepare` comes before each timed chain. One that is clearly slower than
@@ -132,11 +132,14 @@ class Trial {
   Memory random_operand(ir::Expr input) {
     const int64_t count = product(stored(input).shape()).evaluate(typical_);
     Memory memory = session_.allocate(bytes_of(input));
-    // Small weights keep sums near 1, where a wrong bias or activation shows.
-    const int64_t depth = node_.op == ir::Op::Conv ? count / input.dim(0).evaluate(typical_) : 0;
-    const bool is_weight = inputs_.size() == 1 && node_.op != ir::Op::Attention;
-    const double scale =
-        is_weight ? 3 / std::sqrt(std::max<int64_t>(depth > 0 ? depth : input.dim(-2).evaluate(typical_), 1)) : 1;
+    // Sums stay near 1, where a wrong bias or activation shows: either the weights or the scales see to that.
+    const Shape weights = evaluate(node_.inputs[1].shape(), typical_);
+    const int64_t depth = node_.op == ir::Op::Conv ? element_count(weights) / weights[0] : weights[weights.size() - 2];
+    const double byte_range = 16;
+    double scale = size_of(input.element()) == 1 ? byte_range : 1;
+    if (node_.op != ir::Op::Attention && inputs_.size() == (is_scaled_product(node_) ? 4 : 1)) {
+      scale = 3 / std::sqrt(depth) / (is_scaled_product(node_) ? byte_range * byte_range : 1);
+    }
     const KernelCall fill{&tuning_kernel(session_, "fill_randomly", input.element()),
                           threads_for(count),
                           {Parameter::pointer(memory.get()), count, std::ssize(inputs_), Parameter::real(scale)}};
@@ -201,9 +204,14 @@ class Trial {
   size_t copies_ = 1;
 };
 
-double tolerance(DataType type, Precision precision) {
-  if (type == DataType::bfloat16) return 2e-2;
-  return type == DataType::float16 || precision == Precision::tf32 ? 4e-3 : 1e-4;
+/// About two steps of the result's type at its largest magnitude.
+double tolerance(const ir::Node& node, Precision precision, double largest) {
+  const DataType type = node.type().element;
+  if (type == DataType::int8) return 1;
+  if (type == DataType::float8e4m3fn) return (largest / 8) + 0.002;
+  // Hopper sums FP8 products with fewer bits than float32 has.
+  if (type == DataType::bfloat16 || node.inputs[0].element() == DataType::float8e4m3fn) return 2e-2 * largest;
+  return (type == DataType::float16 || precision == Precision::tf32 ? 4e-3 : 1e-4) * largest;
 }
 
 }  // namespace
@@ -242,8 +250,10 @@ size_t Tuner::choose(const ir::Node& node, const Tactics& tactics, SymbolValues 
       const double time = trial.time(best, sweep);
       log_at(Severity::debug, "  {:8.2f} us  {}", time, name);
       if (time >= best && !checks_all) continue;
-      if (const double error = trial.error(); !(error <= tolerance(node.type().element, session.options.precision))) {
-        fail(ErrorCode::internal, "its result differs by {:.2g} from that of '{}'", error, tactics[plainest]->name());
+      const auto [difference, largest] = trial.compare();
+      if (!(difference <= tolerance(node, session.options.precision, largest))) {
+        fail(ErrorCode::internal, "its result differs from that of '{}' by {:.2g}, among values up to {:.2g}",
+             tactics[plainest]->name(), difference, largest);
       }
       if (time < best) winner = i;
       best = std::min(best, time);

@@ -23,7 +23,7 @@ void slide(const ir::Node& node, const Dims& tap, Lane& lane) {
 
 Names ValueWriter::declare_sums(const ir::Node& node, size_t count, const std::string& initial) {
   Names sums;
-  for (size_t i = 0; i < count; ++i) sums.push_back(code_.declare(wide_name(node.type().element), initial));
+  for (size_t i = 0; i < count; ++i) sums.push_back(code_.declare(wide_name(node.inputs[0].element()), initial));
   return sums;
 }
 
@@ -96,13 +96,26 @@ Names ValueWriter::conv(const ir::Node& node, const Lanes& lanes) {
 Names ValueWriter::finish_product(const ir::Node& node, const Lanes& lanes, Names sums) {
   Lanes columns = lanes;
   for (Lane& lane : columns) lane.position = {lane.position.back()};
-  for (const size_t input : {2U, 3U}) {
-    if (!node.input(input)) continue;
-    const Names added = values(node.inputs[input], input == 2 ? columns : lanes);
-    for (size_t i = 0; i < sums.size(); ++i) sums[i] += " + " + added[i];
-  }
+  const DataType type = node.type().element;
+  const bool scaled = is_scaled_product(node);
+  const auto factor = [&](const char* name, double value) {
+    return scaled ? " * " + code_.request("float", name, Parameter::real(value)) : "";
+  };
+  const auto apply_input = [&](size_t input, const char* symbol, const std::string& suffix) {
+    if (!node.input(input)) return;
+    const Names operands = values(node.inputs[input], input == 3 ? lanes : columns);
+    for (size_t i = 0; i < sums.size(); ++i) sums[i] += symbol + operands[i] + suffix;
+  };
+  apply_input(4, " * ", "");
+  apply_input(2, " + ", "");
+  apply_input(3, " + ", factor("residual_scale", scaled ? node.attributes.real("residual_scale") : 1));
   for (std::string& sum : sums) {
-    sum = code_.define(wide_name(node.type().element), text("{}({})", activation_function(node), sum));
+    sum = text("{}({}){}", activation_function(node), sum,
+               factor("output_factor", scaled ? 1 / node.attributes.real("output_scale") : 1));
+    if (scaled && type == DataType::int8) sum = text("int(rintf(fminf(fmaxf({}, -128.0F), 127.0F)))", sum);
+    if (scaled && type == DataType::float8e4m3fn)
+      sum = text("{0}::decode({0}::encode({1}, true))", type_name(type), sum);
+    sum = code_.define(wide_name(type), sum);
   }
   return sums;
 }

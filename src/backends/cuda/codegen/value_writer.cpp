@@ -103,7 +103,7 @@ std::string activation_function(const ir::Node& node) {
   const std::optional<Scalar> op = ir::activation_of(node);
   if (!op) return "";
   const bool has_quick_form = op == Scalar::gelu || op == Scalar::gelu_tanh || op == Scalar::silu;
-  return text("{}::{}", has_quick_form && is_half(node.type().element) ? "quick" : "scalar", to_string(*op));
+  return text("{}::{}", has_quick_form && bit_width(node.type().element) <= 16 ? "quick" : "scalar", to_string(*op));
 }
 
 ValueWriter::ValueWriter(Session& session, IndexWriter& code, const ir::Node& node)

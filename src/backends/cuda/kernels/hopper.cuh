@@ -45,6 +45,8 @@ INLINE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.clust
 
 INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
+INLINE void prefetch_line(const void* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from)); }
+
 INLINE void prefetch_bytes(const void* from, unsigned bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
@@ -93,15 +95,16 @@ INLINE void await_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
-/// Keeps the compiler from moving uses of accumulators across the waits. A loop over the range would not always be unrolled.
+/// Keeps the compiler from moving uses of accumulators across the waits. A loop over the range would not always be
+/// unrolled.
 template <int Count>
 INLINE void pin(float (&sums)[Count]) {
 #pragma unroll
   for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
-template <int Count>
-INLINE void pin(unsigned (&operands)[Count]) {
+template <class Word, int Count>
+INLINE void pin(Word (&operands)[Count]) {
 #pragma unroll
   for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(operands[i])::"memory");
 }

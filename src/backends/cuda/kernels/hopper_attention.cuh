@@ -1,10 +1,11 @@
 // Attention in 16 bits on Hopper. Each warpgroup has 64 queries and walks over the keys with a running softmax, which
 // it computes while the tensor cores apply the weights of the step before. So stage i of the ring holds the keys of
 // step i and the values of step i - 1; the last warp to leave a stage has it filled again. A cluster can share out the
-// keys.
+// keys. A `persistent` block, which has neither that nor a causal mask, takes several tiles of queries, and fetches the
+// next while it finishes one.
 //
-// The includer defines what attention.cuh needs, and multiply(), multiply_held(), and the constants groups, step_keys
-// and resident (blocks that must fit on one multiprocessor).
+// The includer defines what attention.cuh needs, and multiply(), multiply_held(), and the constants groups, step_keys,
+// persistent and resident (blocks that must fit on one multiprocessor).
 #include "hopper.cuh"
 
 using Stored = Type::Stored;
@@ -30,33 +31,48 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
     attention(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k,
               const __grid_constant__ TensorMap v, const MaskType::Stored* mask, Stored* out, int queries, int keys,
               int heads, int heads_per_group, float scale, int64 mask_batch, int64 mask_head, int64 mask_row,
-              int stages, int split, int barrier_offset) {
+              int stages, int split, int tiles, int ring_offset, int barrier_offset) {
   extern __shared__ __align__(1024) char shared[];
-  const unsigned query_tile = shared_address(shared);
-  const unsigned ring = query_tile + query_bytes;
-  const unsigned full = query_tile + barrier_offset;
+  const unsigned ring = shared_address(shared) + ring_offset;
+  const unsigned full = shared_address(shared) + barrier_offset;
   unsigned* const departures = reinterpret_cast<unsigned*>(shared + barrier_offset + 64);
   const int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);
   const int lane = threadIdx.x % 32;
 
+  if (persistent) split = 1;
   const int rank = blockIdx.x % split;
-  const int block = blockIdx.x / split;
+  const int first_tile = blockIdx.x / split;
+  const int tile_step = gridDim.x / split;
   const int row_blocks = (queries + block_rows - 1) / block_rows;
-  // Under a causal mask the last queries have the most to do, so they start first.
-  const int pairs = gridDim.x / split / row_blocks;
-  const int pair = causal ? block % pairs : block / row_blocks;
-  const int first_row = (causal ? row_blocks - 1 - block / pairs : block % row_blocks) * block_rows;
-  const int head = pair % heads;
-  const int key_head = head / heads_per_group;
-  const int batch = pair / heads;
-  const int warp_row = first_row + warp * 16;
-  const int own_row = warp_row + lane / 4;  // and the one eight below
-  const int all_steps =
-      (max(causal ? min(keys, first_row + block_rows + keys - queries) : keys, 0) + step_keys - 1) / step_keys;
+  struct Place {
+    int first_row;
+    int head;
+    int batch;
+  };
+  const auto place_of = [&](unsigned tile) {
+    // Under a causal mask the last queries have the most to do, so they start first.
+    const int pairs = tiles / row_blocks;
+    const unsigned pair = causal ? tile % pairs : tile / row_blocks;
+    const int row_block = causal ? row_blocks - 1 - tile / pairs : tile % row_blocks;
+    return Place{row_block * block_rows, static_cast<int>(pair % heads), static_cast<int>(pair / heads)};
+  };
+  const int seen = causal ? min(keys, place_of(first_tile).first_row + block_rows + keys - queries) : keys;
+  const int all_steps = (max(seen, 0) + step_keys - 1) / step_keys;
   const int first_step = rank * all_steps / split;
   const int steps = (rank + 1) * all_steps / split - first_step;
+  const int all_fills = (tiles - first_tile + tile_step - 1) / tile_step * (steps + 1);
 
+  // A fill is never more than one tile ahead, as the ring has no more stages than a tile uses. So two buffers of
+  // queries are enough.
+  Place place = place_of(first_tile);
+  Place next_place = place;
+  int buffer = 0;
   const auto fill = [&](int stage, int step) {
+    const bool is_next = persistent && step > steps;
+    if (is_next) step -= steps + 1;
+    const auto [first_row, head, batch] = is_next ? next_place : place;
+    const int key_head = heads_per_group == 1 ? head : head / heads_per_group;
+    const unsigned query_tile = shared_address(shared) + (buffer ^ is_next) * query_bytes;
     const unsigned barrier = full + 8 * stage;
     const unsigned to = ring + stage * stage_bytes;
     const int first_key = (first_step + step) * step_keys;
@@ -85,199 +101,218 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
   }
   __syncthreads();
   begin_kernel();
-  if (threadIdx.x == 0 && steps > 0) {
-    for (int step = 0; step < min(stages, steps + 1); ++step) fill(step, step);
-  }
+  if (threadIdx.x < min(stages, all_fills) && steps > 0) fill(threadIdx.x, threadIdx.x);
 
-  float result[value_panels][panel_columns / 2] = {};
-  float largest[2] = {-infinity(), -infinity()};
-  float total[2] = {};
-  float shrink[2] = {1, 1};
-  float scores[score_count];
-  unsigned weights[step_keys / 16][4];
-  // Without a mask the scale, which the host makes sure is positive, goes into the exponent's factor.
-  const float to_exponent = has_mask ? log2_e : scale * log2_e;
-  const MaskType::Stored* mask_rows[2];
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    mask_rows[half] = mask + batch * mask_batch + head * mask_head + min(own_row + half * 8, queries - 1) * mask_row;
-  }
-
-  const auto start_scores = [&](int stage) {
-    const uint64 a = matrix_at(query_tile + warp / 4 * 64 * 128);
-    const uint64 b = matrix_at(ring + stage * stage_bytes);
-#pragma unroll
-    for (int i = 0; i < (depth + 15) / 16; ++i) {
-      multiply(scores, a + i / 4 * (query_panel_bytes / 16) + i % 4 * 2, b + i / 4 * (panel_bytes / 16) + i % 4 * 2,
-               i > 0);
-    }
-    commit_products();
-  };
-  const auto start_values = [&](int stage) {
-    const uint64 b = matrix_at(ring + stage * stage_bytes + key_panels * panel_bytes);
-#pragma unroll
-    for (int i = 0; i < step_keys / 16 * value_panels; ++i) {
-      const int panel = i % value_panels;
-      multiply_held(result[panel], weights[i / value_panels], b + panel * (panel_bytes / 16) + i / value_panels * 128);
-    }
-    commit_products();
-  };
-  const auto pin_values = [&] {
-#pragma unroll
-    for (auto& panel : result) pin(panel);
-#pragma unroll
-    for (auto& part : weights) pin(part);
-  };
-  // Turns the scores into weights, in place. At an edge, some keys are past the end or in the future.
-  const auto softmax_of = [&](int first_key, auto at_edge) {
-    const int own_key = first_key + lane % 4 * 2;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int visible = (causal ? min(keys, own_row + half * 8 + 1 + keys - queries) : keys) - own_key;
-      const MaskType::Stored* const added = mask_rows[mask_by_query ? half : 0] + (mask_by_key ? own_key : 0);
-      float tops[2] = {largest[half], largest[half]};
-#pragma unroll
-      for (int i = 0; i < score_count / 2; ++i) {
-        float& score = scores[i / 2 * 4 + half * 2 + i % 2];
-        const int key = i / 2 * 8 + i % 2;
-        if (at_edge.value && key >= visible) {
-          score = -infinity();
-        } else if (has_mask) {
-          score = score * scale + MaskType::decode(added[mask_by_key ? key : 0]);
-        }
-        tops[i % 2] = fmaxf(tops[i % 2], score);
-      }
-      const float top = reduce_across<4>(fmaxf(tops[0], tops[1]), [](float a, float b) { return fmaxf(a, b); });
-      const float base = top == -infinity() ? 0 : top;
-      shrink[half] = power_of_two((largest[half] - base) * to_exponent);
-      largest[half] = top;
-      total[half] *= shrink[half];
-#pragma unroll
-      for (int i = 0; i < score_count / 2; ++i) {
-        float& score = scores[i / 2 * 4 + half * 2 + i % 2];
-        // A mask's huge numbers must cancel before they are multiplied.
-        score = power_of_two(has_mask ? (score - base) * log2_e : fmaf(score, to_exponent, -base * to_exponent));
-        total[half] += score;
-      }
-    }
-  };
-  const auto softmax = [&](int step) {
-    pin(scores);
-    const int first_key = (first_step + step) * step_keys;
-    if (warp_row >= queries) return;
-    if (first_key + step_keys > (causal ? min(keys, warp_row + 1 + keys - queries) : keys)) {
-      softmax_of(first_key, Flag<true>{});
-    } else {
-      softmax_of(first_key, Flag<false>{});
-    }
-  };
   int stage = 0;
   unsigned parity = 0;
-  // Rounds the weights, leaves the stage of `step` and waits for the next.
-  const auto move_on = [&](int step) {
-    if (step + stages <= steps && lane == 0 && (atomicAdd(departures + stage, 1) + 1) % (4 * groups) == 0) {
+  int fills_left = all_fills - stages;
+  const auto leave_stage = [&](int step) {
+    if (fills_left-- > 0 && lane == 0 && (atomicAdd(departures + stage, 1) + 1) % (4 * groups) == 0) {
       fill(stage, step + stages);
     }
-#pragma unroll
-    for (int i = 0; i < score_count / 2; ++i)
-      weights[i / 4][i % 4] = Type::encode_pair(scores[2 * i], scores[2 * i + 1]);
+    __syncwarp();
     if (++stage == stages) {
       stage = 0;
       parity ^= 1;
     }
-    barrier_wait(full + 8 * stage, parity);
-    pin_values();
-    begin_products();
   };
 
-  if (steps > 0) {
-    barrier_wait(full, 0);
-    begin_products();
-    start_scores(0);
-    await_products<0>();
-    softmax(0);
-#pragma unroll 1
-    for (int step = 1; step < steps; ++step) {
-      move_on(step - 1);
-      start_scores(stage);
-      start_values(stage);
-      await_products<1>();
-      softmax(step);
-      await_products<0>();
-      pin_values();
+  for (int tile = first_tile; tile < tiles; tile += tile_step, buffer ^= 1, place = next_place) {
+    if (persistent && tile + tile_step < tiles) next_place = place_of(tile + tile_step);
+    char* const own_queries = shared + buffer * query_bytes;
+    const int warp_row = place.first_row + warp * 16;
+    const int own_row = warp_row + lane / 4;  // and the one eight below
+    float result[value_panels][panel_columns / 2] = {};
+    float largest[2] = {-infinity(), -infinity()};
+    float total[2] = {};
+    float shrink[2] = {1, 1};
+    float scores[score_count];
+    unsigned weights[step_keys / 16][4];
+    // Without a mask the scale, which the host makes sure is positive, goes into the exponent's factor.
+    const float to_exponent = has_mask ? log2_e : scale * log2_e;
+    const MaskType::Stored* mask_rows[2];
 #pragma unroll
-      for (int i = 0; i < value_panels * panel_columns / 2; ++i) {
-        result[i / (panel_columns / 2)][i % (panel_columns / 2)] *= shrink[i % 4 / 2];
-      }
+    for (int half = 0; half < 2; ++half) {
+      mask_rows[half] =
+          mask + place.batch * mask_batch + place.head * mask_head + min(own_row + half * 8, queries - 1) * mask_row;
     }
-    move_on(steps - 1);
-    start_values(stage);
-    await_products<0>();
-    pin_values();
-  }
 
-  constexpr int quads = value_depth / 8;  // of results in each thread
-  const auto quad_of = [&](int quad, int i) -> float& { return result[quad / 8][quad % 8 * 4 + i]; };
-  const bool is_owner = warp % split == rank;
-  if (split > 1) {
-    // Each block leaves its state where the ring was, and each warp's rows are merged by one block, in rank order.
-    __syncthreads();
-    float4* const state = reinterpret_cast<float4*>(shared + query_bytes) + threadIdx.x;
-    state[0] = {largest[0], largest[1], total[0], total[1]};
+    if (mask_by_key && !mask_by_query && lane * 32 < keys) prefetch_line(mask_rows[0] + lane * 32);
+
+    const auto start_scores = [&](int stage) {
+      const uint64 a = matrix_at(shared_address(own_queries) + warp / 4 * 64 * 128);
+      const uint64 b = matrix_at(ring + stage * stage_bytes);
 #pragma unroll
-    for (int quad = 0; quad < quads; ++quad) {
-      state[(quad + 1) * 128 * groups] = {quad_of(quad, 0), quad_of(quad, 1), quad_of(quad, 2), quad_of(quad, 3)};
-    }
-    cluster_sync();
-    for (int other = 0; other < split && is_owner; ++other) {
-      if (other == rank) continue;
-      const unsigned from = in_block(shared_address(state), other);
-      float4 theirs[quads + 1];
+      for (int i = 0; i < (depth + 15) / 16; ++i) {
+        multiply(scores, a + i / 4 * (query_panel_bytes / 16) + i % 4 * 2, b + i / 4 * (panel_bytes / 16) + i % 4 * 2,
+                 i > 0);
+      }
+      commit_products();
+    };
+    const auto start_values = [&](int stage) {
+      const uint64 b = matrix_at(ring + stage * stage_bytes + key_panels * panel_bytes);
 #pragma unroll
-      for (int i = 0; i <= quads; ++i) theirs[i] = load_from_block(from + i * 128 * groups * 16);
+      for (int i = 0; i < step_keys / 16 * value_panels; ++i) {
+        const int panel = i % value_panels;
+        multiply_held(result[panel], weights[i / value_panels],
+                      b + panel * (panel_bytes / 16) + i / value_panels * 128);
+      }
+      commit_products();
+    };
+    const auto pin_values = [&] {
+#pragma unroll
+      for (auto& panel : result) pin(panel);
+#pragma unroll
+      for (auto& part : weights) pin(part);
+    };
+    // Turns the scores into weights, in place. At an edge, some keys are past the end or in the future.
+    const auto softmax_of = [&](int first_key, auto at_edge) {
+      const int own_key = first_key + lane % 4 * 2;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const float their_top = half == 0 ? theirs[0].x : theirs[0].y;
-        const float top = fmaxf(largest[half], their_top);
-        const float base = top == -infinity() ? 0 : top;
-        const float mine = power_of_two((largest[half] - base) * to_exponent);
-        const float others = power_of_two((their_top - base) * to_exponent);
-        largest[half] = top;
-        total[half] = total[half] * mine + (half == 0 ? theirs[0].z : theirs[0].w) * others;
+        const int visible = (causal ? min(keys, own_row + half * 8 + 1 + keys - queries) : keys) - own_key;
+        const MaskType::Stored* const added = mask_rows[mask_by_query ? half : 0] + (mask_by_key ? own_key : 0);
+        float tops[2] = {largest[half], largest[half]};
 #pragma unroll
-        for (int quad = 0; quad < quads; ++quad) {
-          const float4 four = theirs[quad + 1];
-          quad_of(quad, 2 * half) = quad_of(quad, 2 * half) * mine + (half == 0 ? four.x : four.z) * others;
-          quad_of(quad, 2 * half + 1) = quad_of(quad, 2 * half + 1) * mine + (half == 0 ? four.y : four.w) * others;
+        for (int i = 0; i < score_count / 2; ++i) {
+          float& score = scores[i / 2 * 4 + half * 2 + i % 2];
+          const int key = i / 2 * 8 + i % 2;
+          if (at_edge.value && key >= visible) {
+            score = -infinity();
+          } else if (has_mask) {
+            score = score * scale + MaskType::decode(added[mask_by_key ? key : 0]);
+          }
+          tops[i % 2] = fmaxf(tops[i % 2], score);
+        }
+        const float top = reduce_across<4>(fmaxf(tops[0], tops[1]), [](float a, float b) { return fmaxf(a, b); });
+        const float base = top == -infinity() ? 0 : top;
+        shrink[half] = power_of_two((largest[half] - base) * to_exponent);
+        largest[half] = top;
+        total[half] *= shrink[half];
+#pragma unroll
+        for (int i = 0; i < score_count / 2; ++i) {
+          float& score = scores[i / 2 * 4 + half * 2 + i % 2];
+          // A mask's huge numbers must cancel before they are multiplied.
+          score = power_of_two(has_mask ? (score - base) * log2_e : fmaf(score, to_exponent, -base * to_exponent));
+          total[half] += score;
+        }
+      }
+    };
+    const auto softmax = [&](int step) {
+      pin(scores);
+      const int first_key = (first_step + step) * step_keys;
+      if (warp_row >= queries) return;
+      if (first_key + step_keys > (causal ? min(keys, warp_row + 1 + keys - queries) : keys)) {
+        softmax_of(first_key, Flag<true>{});
+      } else {
+        softmax_of(first_key, Flag<false>{});
+      }
+    };
+    // Rounds the weights, and waits for the next stage.
+    const auto move_on = [&](int step) {
+      leave_stage(step);
+#pragma unroll
+      for (int i = 0; i < score_count / 2; ++i)
+        weights[i / 4][i % 4] = Type::encode_pair(scores[2 * i], scores[2 * i + 1]);
+      barrier_wait(full + 8 * stage, parity);
+      pin_values();
+      begin_products();
+    };
+
+    if (steps > 0) {
+      barrier_wait(full + 8 * stage, parity);
+      begin_products();
+      start_scores(stage);
+      await_products<0>();
+      softmax(0);
+#pragma unroll 1
+      for (int step = 1; step < steps; ++step) {
+        move_on(step - 1);
+        start_scores(stage);
+        start_values(stage);
+        await_products<1>();
+        softmax(step);
+        await_products<0>();
+        pin_values();
+#pragma unroll
+        for (int i = 0; i < value_panels * panel_columns / 2; ++i) {
+          result[i / (panel_columns / 2)][i % (panel_columns / 2)] *= shrink[i % 4 / 2];
+        }
+      }
+      move_on(steps - 1);
+      start_values(stage);
+      await_products<0>();
+      pin_values();
+      leave_stage(steps);
+    }
+
+    constexpr int quads = value_depth / 8;  // of results in each thread
+    const auto quad_of = [&](int quad, int i) -> float& { return result[quad / 8][quad % 8 * 4 + i]; };
+    const bool is_owner = warp % split == rank;
+    if (split > 1) {
+      // Each block leaves its state where the ring was, and each warp's rows are merged by one block, in rank order.
+      __syncthreads();
+      float4* const state = reinterpret_cast<float4*>(shared + ring_offset) + threadIdx.x;
+      state[0] = {largest[0], largest[1], total[0], total[1]};
+#pragma unroll
+      for (int quad = 0; quad < quads; ++quad) {
+        state[(quad + 1) * 128 * groups] = {quad_of(quad, 0), quad_of(quad, 1), quad_of(quad, 2), quad_of(quad, 3)};
+      }
+      cluster_sync();
+      for (int other = 0; other < split && is_owner; ++other) {
+        if (other == rank) continue;
+        const unsigned from = in_block(shared_address(state), other);
+        float4 theirs[quads + 1];
+#pragma unroll
+        for (int i = 0; i <= quads; ++i) theirs[i] = load_from_block(from + i * 128 * groups * 16);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const float their_top = half == 0 ? theirs[0].x : theirs[0].y;
+          const float top = fmaxf(largest[half], their_top);
+          const float base = top == -infinity() ? 0 : top;
+          const float mine = power_of_two((largest[half] - base) * to_exponent);
+          const float others = power_of_two((their_top - base) * to_exponent);
+          largest[half] = top;
+          total[half] = total[half] * mine + (half == 0 ? theirs[0].z : theirs[0].w) * others;
+#pragma unroll
+          for (int quad = 0; quad < quads; ++quad) {
+            const float4 four = theirs[quad + 1];
+            quad_of(quad, 2 * half) = quad_of(quad, 2 * half) * mine + (half == 0 ? four.x : four.z) * others;
+            quad_of(quad, 2 * half + 1) = quad_of(quad, 2 * half + 1) * mine + (half == 0 ? four.y : four.w) * others;
+          }
         }
       }
     }
-  }
 
-  if (is_owner && warp_row < queries) {
-    // Through the warp's own queries in shared memory, so that it stores 16 bytes at a time.
-    const auto staged = [&](int row, int quad) {
-      return shared + quad / 8 * query_panel_bytes + (warp * 16 + row) * 128 + (quad % 8 ^ row % 8) * 16;
-    };
+    if (is_owner && warp_row < queries) {
+      // Through the warp's own queries in shared memory, so that it stores 16 bytes at a time.
+      const auto staged = [&](int row, int quad) {
+        return own_queries + quad / 8 * query_panel_bytes + (warp * 16 + row) * 128 + (quad % 8 ^ row % 8) * 16;
+      };
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float sum = reduce_across<4>(total[half], [](float a, float b) { return a + b; });
-      const float factor = sum == 0 && zero_empty_rows ? 0 : __frcp_rn(sum);
+      for (int half = 0; half < 2; ++half) {
+        const float sum = reduce_across<4>(total[half], [](float a, float b) { return a + b; });
+        const float factor = sum == 0 && zero_empty_rows ? 0 : __frcp_rn(sum);
 #pragma unroll
-      for (int quad = 0; quad < quads; ++quad) {
-        reinterpret_cast<unsigned*>(staged(half * 8 + lane / 4, quad))[lane % 4] =
-            Type::encode_pair(quad_of(quad, 2 * half) * factor, quad_of(quad, 2 * half + 1) * factor);
+        for (int quad = 0; quad < quads; ++quad) {
+          reinterpret_cast<unsigned*>(staged(half * 8 + lane / 4, quad))[lane % 4] =
+              Type::encode_pair(quad_of(quad, 2 * half) * factor, quad_of(quad, 2 * half + 1) * factor);
+        }
       }
-    }
-    __syncwarp();
+      __syncwarp();
 #pragma unroll
-    for (int first = 0; first < 16 * quads; first += 32) {
-      const int row = (first + lane) / quads;
-      const int quad = (first + lane) % quads;
-      if (row >= 16 || warp_row + row >= queries) continue;
-      Stored* const to = out + ((static_cast<int64>(batch) * queries + warp_row + row) * heads + head) * value_depth;
-      reinterpret_cast<uint4*>(to)[quad] = *reinterpret_cast<const uint4*>(staged(row, quad));
+      for (int first = 0; first < 16 * quads; first += 32) {
+        const int row = (first + lane) / quads;
+        const int quad = (first + lane) % quads;
+        if (row >= 16 || warp_row + row >= queries) continue;
+        Stored* const to =
+            out + ((static_cast<int64>(place.batch) * queries + warp_row + row) * heads + place.head) * value_depth;
+        reinterpret_cast<uint4*>(to)[quad] = *reinterpret_cast<const uint4*>(staged(row, quad));
+      }
+      // The copy engine writes here next.
+      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     }
+    if (!persistent) break;
   }
   // Others may still be reading this block's state.
   if (split > 1) cluster_sync();

@@ -1,10 +1,13 @@
 // Matrix product and implicit-GEMM convolution with packed weights on Hopper: out = activate(a w + bias + residual).
 //
-// One thread feeds a ring of stages, each 64 of the depth, through the copy engine. It starts on the weights before the
-// kernel waits for its predecessor. Warpgroups multiply, and store straight from their accumulators: the weights'
-// columns are packed in the order that leaves each thread eight adjacent results.
+// One thread feeds a ring of stages, each 128 bytes of the depth, through the copy engine. It starts on the weights
+// before the kernel waits for its predecessor. Warpgroups multiply, and store straight from their accumulators: the
+// weights' columns are packed in the order that leaves each thread eight adjacent results.
 //
-// The includer defines Type, activate(), multiply(), and these constants:
+// The includer defines the result's Type, BiasType, ResidualType, Sum (the accumulators' type), activate(), multiply(),
+// and these constants:
+//   block_depth             elements in 128 bytes of the operands
+//   scaled                  the operands have 8 bits, and the product has a scale for each column
 //   groups, slabs, columns  warpgroups, and the 64-row slabs and the columns that each computes
 //   alternate               the groups take tiles in turn, so that one's stores overlap the other's products
 //   has_residual, early_residual (load it before the products), ragged (rows are not 16-byte aligned), can_split
@@ -12,7 +15,6 @@
 #include "hopper.cuh"
 
 using Stored = Type::Stored;
-using Eight = Elements<Type, 8>;
 
 constexpr int tile_rows = 64 * slabs * (alternate ? 1 : groups);
 constexpr int input_bytes = tile_rows * 128;
@@ -35,19 +37,44 @@ struct Cursor {
 };
 
 /// Of `count` elements that remain in the row; the rest are zero.
-INLINE Eight load_eight(const Stored* from, int count) {
-  if constexpr (!ragged) return Eight::load(from, count > 0);
-  Eight result{};
+template <class From>
+INLINE Elements<From, 8> load_eight(const typename From::Stored* from, int count) {
+  if constexpr (!ragged) return Elements<From, 8>::load(from, count > 0);
+  Vector<typename From::Stored, 8> stored;
 #pragma unroll
-  for (int i = 0; i < 8; ++i) result.raw.at[i / 2] |= (i < count ? from[i] : 0U) << (i % 2 * 16);
-  return result;
+  for (int i = 0; i < 8; ++i) stored.at[i] = i < count ? from[i] : 0;
+  return narrow::bits_as<Elements<From, 8>>(stored);
+}
+
+/// Stores eight results; 8-bit types saturate.
+template <class To>
+INLINE void store_rounded(typename To::Stored* to, const float (&values)[8]) {
+  if constexpr (sizeof(typename To::Stored) > 1) {
+    store_elements<To, 8>(to, values);
+  } else {
+    unsigned pairs[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if constexpr (scalar::is_real<typename To::Wide>) {
+        asm("{.reg .b16 pair; cvt.rn.satfinite.e4m3x2.f32 pair, %1, %2; cvt.u32.u16 %0, pair;}"
+            : "=r"(pairs[i])
+            : "f"(values[2 * i + 1]), "f"(values[2 * i]));
+      } else {
+        // Adding 1.5 * 2^23 rounds into the low bits, four times as fast as the conversion would.
+        const auto whole = [](float x) { return __float_as_uint(fminf(fmaxf(x, -128.0F), 127.0F) + 12582912.0F); };
+        pairs[i] = __byte_perm(whole(values[2 * i]), whole(values[2 * i + 1]), 0x40);
+      }
+    }
+    *reinterpret_cast<uint2*>(to) = {__byte_perm(pairs[0], pairs[1], 0x5410), __byte_perm(pairs[2], pairs[3], 0x5410)};
+  }
 }
 
 // A cluster is either `split` blocks that share the depth of one tile, or a `pair` that shares the weights of two.
 // `kernel_width` is 0 for a plain matrix.
 extern "C" __global__ void __launch_bounds__(128 * groups + 32, resident)
-    product(const __grid_constant__ TensorMap input, const char* weights, const Stored* bias, const Stored* residual,
-            Stored* out, int height, int width, int packed_width, int depth, int stages, int split, int pair,
+    product(const __grid_constant__ TensorMap input, const char* weights, const BiasType::Stored* bias,
+            const ResidualType::Stored* residual, const float* scale, Stored* out, float residual_scale,
+            float output_factor, int height, int width, int packed_width, int depth, int stages, int split, int pair,
             int tiles_down, int tiles_across, int depth_per_tap, int kernel_width, int out_width, int out_height,
             int stride_x, int stride_y, int pad_x, int pad_y, int dilation_x, int dilation_y) {
   extern __shared__ __align__(1024) char shared[];
@@ -130,9 +157,9 @@ extern "C" __global__ void __launch_bounds__(128 * groups + 32, resident)
         }
         const unsigned to = ring + cursor.stage * stage_bytes;
         if (kernel_width == 0) {
-          copy_tile(to, input, block * 64, at.y, full + 8 * cursor.stage);
+          copy_tile(to, input, block * block_depth, at.y, full + 8 * cursor.stage);
         } else {
-          copy_pixels(to, input, part * 64, x, y, image, tap_x * dilation_x, tap_y * dilation_y,
+          copy_pixels(to, input, part * block_depth, x, y, image, tap_x * dilation_x, tap_y * dilation_y,
                       full + 8 * cursor.stage);
           if (++part == depth_per_tap) {
             part = 0;
@@ -173,28 +200,33 @@ extern "C" __global__ void __launch_bounds__(128 * groups + 32, resident)
     };
     const auto is_mine = [&](int part) { return split == 1 || ((warp * 2 + part) & (split - 1)) == rank; };
 
-    float sums[slabs][columns / 2];
-    const auto sum = [&](int part, int run, int i) -> float& {
-      return sums[part / 2][run * 16 + i / 2 * 4 + part % 2 * 2 + i % 2];
+    Sum sums[slabs][columns / 2];
+    const auto place = [](int part, int run, int i) { return run * 16 + i / 2 * 4 + part % 2 * 2 + i % 2; };
+    const auto bias_of = [&](int run) {
+      const int column = first_column + run * 32;
+      return load_eight<BiasType>(bias + column, bias != nullptr && first_block == 0 ? width - column : 0);
     };
 #pragma unroll
     for (int run = 0; run < runs; ++run) {
-      const int column = first_column + run * 32;
-      const Eight start = load_eight(bias + column, bias != nullptr && first_block == 0 ? width - column : 0);
+      const auto start = scaled ? Elements<BiasType, 8>{} : bias_of(run);
 #pragma unroll
-      for (int i = 0; i < 16 * slabs; ++i) sum(i / 8, run, i % 8) = start[i % 8];
+      for (int i = 0; i < 16 * slabs; ++i) sums[i / 16][place(i / 8, run, i % 8)] = start[i % 8];
+    }
+    if (scaled && lane * 32 < columns && at.x + lane * 32 < width) {
+      prefetch_line(scale + at.x + lane * 32);
+      if (bias != nullptr) prefetch_line(bias + at.x + lane * 32);
     }
     if (!has_waited) await_predecessor();
     has_waited = true;
 
-    Eight added[2 * slabs][runs];
+    Elements<ResidualType, 8> added[2 * slabs][runs];
     const auto load_residual = [&](int part) {
       const int row = row_of(part);
-      const Stored* from = residual + static_cast<int64>(row) * width + first_column;
+      const ResidualType::Stored* from = residual + static_cast<int64>(row) * width + first_column;
 #pragma unroll
       for (int run = 0; run < runs; ++run) {
-        added[part][run] =
-            load_eight(from + run * 32, row < height && is_mine(part) ? width - first_column - run * 32 : 0);
+        added[part][run] = load_eight<ResidualType>(
+            from + run * 32, row < height && is_mine(part) ? width - first_column - run * 32 : 0);
       }
     };
     if constexpr (has_residual && early_residual) {
@@ -203,9 +235,10 @@ extern "C" __global__ void __launch_bounds__(128 * groups + 32, resident)
     } else if constexpr (has_residual) {
 #pragma unroll
       for (int part = 0; part < 2 * slabs; ++part) {
-        const int column = at.x + lane % 4 * 64;
-        if (lane % 4 * 64 < columns && row_of(part) < height && column < width) {
-          asm volatile("prefetch.global.L2 [%0];" ::"l"(residual + static_cast<int64>(row_of(part)) * width + column));
+        constexpr int line = 128 / sizeof(ResidualType::Stored);
+        const int column = at.x + lane % 4 * line;
+        if (lane % 4 * line < columns && row_of(part) < height && column < width) {
+          prefetch_line(residual + static_cast<int64>(row_of(part)) * width + column);
         }
       }
     }
@@ -238,6 +271,20 @@ extern "C" __global__ void __launch_bounds__(128 * groups + 32, resident)
 #pragma unroll
     for (auto& slab : sums) pin(slab);
     release(previous);
+
+    float totals[slabs][columns / 2];
+    const auto sum = [&](int part, int run, int i) -> float& { return totals[part / 2][place(part, run, i)]; };
+#pragma unroll
+    for (int run = 0; run < runs; ++run) {
+      const int column = first_column + run * 32;
+      const auto factors = load_eight<types::float32>(scale + column, scaled ? width - column : 0);
+      const auto offsets = scaled ? bias_of(run) : Elements<BiasType, 8>{};
+#pragma unroll
+      for (int i = 0; i < 16 * slabs; ++i) {
+        const float product = sums[i / 16][place(i / 8, run, i % 8)];
+        sum(i / 8, run, i % 8) = scaled ? product * factors[i % 8] + offsets[i % 8] : product;
+      }
+    }
 
     if (can_split && split > 1) {
       // Each run of eight rows has an owner, to which all blocks send their sums, and which adds them in rank order.
@@ -287,12 +334,14 @@ extern "C" __global__ void __launch_bounds__(128 * groups + 32, resident)
         float results[8];
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-          results[i] = activate(has_residual ? sum(part, run, i) + added[part][run][i] : sum(part, run, i));
+          float value = sum(part, run, i);
+          if constexpr (has_residual) value += added[part][run][i] * (scaled ? residual_scale : 1.0F);
+          results[i] = activate(value) * (scaled ? output_factor : 1.0F);
         }
         if constexpr (ragged) {
-          store_elements<Type, 8>(staged + lane / 4 * staged_width + run * 32 + lane % 4 * 8, results);
+          store_rounded<Type>(staged + lane / 4 * staged_width + run * 32 + lane % 4 * 8, results);
         } else if (row < height && first_column + run * 32 < width) {
-          store_elements<Type, 8>(to + run * 32, results);
+          store_rounded<Type>(to + run * 32, results);
         }
       }
       if constexpr (ragged) {

@@ -1,27 +1,33 @@
 // Kernels that put constant weights into the order in which a tactic reads them.
 
 #ifdef KERNEL_pack_for_hopper
-/// To [block of 64 of the depth][column][64], with each row of 128 bytes swizzled as the tensor cores expect. Each tap
-/// starts a new block. Within 32 columns, the order gives each thread of a quad eight adjacent ones.
-extern "C" __global__ void pack_for_hopper(const unsigned short* weights, unsigned short* packed, int64 count,
+/// To [block of the depth][column][128 bytes], each row swizzled as the tensor cores expect. Each tap starts a new
+/// block. Within 32 columns, the order gives each thread of a quad eight adjacent ones. Floats are rounded to TF32.
+extern "C" __global__ void pack_for_hopper(const Type::Stored* weights, Type::Stored* packed, int64 count,
                                            int64 packed_width, int64 width, int64 taps, int64 channels,
                                            int64 column_stride, int64 depth_stride) {
+  constexpr int each = 16 / sizeof(Type::Stored);
   begin_kernel();
   const int64 item = thread_index();
   if (item >= count) return;
   const int64 place = item / 8 % packed_width;
   const int64 block = item / 8 / packed_width;
   const int64 column = place / 32 * 32 + place % 8 / 2 * 8 + place % 32 / 8 * 2 + place % 2;
-  const int64 blocks_per_tap = (channels + 63) / 64;
+  const int64 blocks_per_tap = (channels + 8 * each - 1) / (8 * each);
   const int64 tap = block / blocks_per_tap;
-  const int64 first = block % blocks_per_tap * 64 + (item % 8 ^ place % 8) * 8;
-  Vector<unsigned short, 8> eight{};
-  for (int i = 0; i < 8; ++i) {
+  const int64 first = (block % blocks_per_tap * 8 + (item % 8 ^ place % 8)) * each;
+  Vector<Type::Stored, each> chunk{};
+  for (int i = 0; i < each; ++i) {
     if (column < width && tap < taps && first + i < channels) {
-      eight.at[i] = weights[column * column_stride + (tap * channels + first + i) * depth_stride];
+      chunk.at[i] = weights[column * column_stride + (tap * channels + first + i) * depth_stride];
+    }
+    if constexpr (each == 4) {
+      unsigned rounded;
+      asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(static_cast<float>(chunk.at[i])));
+      chunk.at[i] = __uint_as_float(rounded);
     }
   }
-  store_vector(packed + item * 8, eight);
+  store_vector(packed + item * each, chunk);
 }
 #endif
 

@@ -208,7 +208,9 @@ class CublasTactic final : public LibraryTactic {
 
 void offer_cublas(const Site& site, Tactics& tactics) {
   const ir::Node& node = site.node;
-  if (node.op != ir::Op::MatMul || !is_float(node.type().element) || bit_width(node.type().element) < 16) return;
+  if (node.op != ir::Op::MatMul || is_scaled_product(node) || !is_float(node.type().element) ||
+      bit_width(node.type().element) < 16)
+    return;
   const bool can_fuse = epilogue_of(node).has_value();
   for (int rank = 0; rank < 5; ++rank) {
     if (can_fuse) tactics.push_back(std::make_unique<CublasTactic>(site, true, rank));

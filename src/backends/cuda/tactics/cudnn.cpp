@@ -275,7 +275,7 @@ class CudnnTactic final : public LibraryTactic {
 
 void offer_cudnn(const Site& site, Tactics& tactics) {
   const ir::Node& node = site.node;
-  if (node.op != ir::Op::Conv || node.inputs[0].rank() > 5) return;
+  if (node.op != ir::Op::Conv || is_scaled_product(node) || node.inputs[0].rank() > 5) return;
   if (!is_half(node.type().element) && node.type().element != DataType::float32) return;
   const bool can_fuse = ir::activation_of(node).value_or(ir::Scalar::relu) == ir::Scalar::relu;
   // Each suggestion costs tens of milliseconds to load, so there are fewer where our own kernels compete.

@@ -91,7 +91,7 @@ void offer_depthwise(const Site& site, Tactics& tactics) {
   const ir::Node& node = site.node;
   const std::optional<Plane> plane = plane_of(node);
   const DataType type = node.type().element;
-  if (!plane || (!is_half(type) && type != DataType::float32)) return;
+  if (!plane || is_scaled_product(node) || (!is_half(type) && type != DataType::float32)) return;
   const int64_t channels = node.attributes.integer("groups");
   const auto reach = [](const PlaneAxis& axis) { return (axis.kernel * axis.dilation) + axis.stride; };
   if (node.inputs[1].dim(0) != channels || node.inputs[1].dim(-1) != 1 || reach(plane->x) * reach(plane->y) > 200)

@@ -5,14 +5,16 @@
 
 namespace propfan::cuda {
 
-/// The source of `multiply(sums, a, b, accumulate)`: a warpgroup's product of 64 x 16 and 16 x `columns`, both in
-/// shared memory with the depth along their rows.
+/// The source of `multiply(sums, a, b, accumulate)`: a warpgroup's product of 64 rows and `columns`, 32 bytes deep,
+/// both in shared memory with the depth along their rows.
 std::string multiply_source(DataType type, std::int64_t columns);
 /// The source of `multiply_held(sums, a, b)`: the same with `a` in registers, and the columns along the rows of `b`.
 std::string multiply_held_source(DataType type, std::int64_t columns);
 
-/// Describes a kernel's input of 16-bit elements to the copy engine, for swizzled boxes of `rows` by 64. Axes are
-/// innermost first, and `strides` has all but the first, in elements.
-MapEncoder tile_encoder(std::size_t input, const Shape& sizes, const Shape& strides, std::int64_t rows);
+/// The copy engine rounds float32 to TF32, and leaves the rest as they are.
+CUtensorMapDataType copied_type(DataType type);
+/// Describes a kernel's input to the copy engine, for swizzled boxes of `rows` by 128 bytes. Axes are innermost first,
+/// and `strides` has all but the first, in elements.
+MapEncoder tile_encoder(std::size_t input, DataType type, const Shape& sizes, const Shape& strides, std::int64_t rows);
 
 }  // namespace propfan::cuda

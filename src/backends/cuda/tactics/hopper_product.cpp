@@ -1,4 +1,4 @@
-// Tactics for kernels/hopper_product.cuh: MatMul and Conv in 16 bits with constant weights.
+// Tactics for kernels/hopper_product.cuh: MatMul and Conv with constant weights, on tensor cores.
 #include <algorithm>
 #include <array>
 #include <limits>
@@ -16,6 +16,7 @@ using std::int64_t;
 
 /// The node as a product of [height, taps x channels] and [taps x channels, width].
 struct Problem {
+  DataType type;  // of the operands
   Dim height;
   int64_t width = 0;
   int64_t channels = 0;
@@ -23,7 +24,9 @@ struct Problem {
   Dim row_stride;              // between rows of a matrix, or pixels of an image
   std::optional<Plane> plane;  // absent for a plain matrix
 
-  [[nodiscard]] int64_t depth() const { return taps * divide_up(channels, 64); }
+  [[nodiscard]] int64_t block_depth() const { return 128 / static_cast<int64_t>(size_of(type)); }
+  /// In blocks.
+  [[nodiscard]] int64_t depth() const { return taps * divide_up(channels, block_depth()); }
   [[nodiscard]] bool is_ragged() const { return width % 8 != 0; }
 };
 
@@ -46,7 +49,7 @@ std::optional<Problem> conv_problem(const ir::Node& node, Problem problem) {
   };
   if (is_pointwise(x) && is_pointwise(plane->y)) return problem;
   // With few channels, a row of the kernel is read as one wide pixel that overlaps its neighbours.
-  if (problem.channels < 64 && x.dilation == 1 && x.before == 0 && x.after == 0) {
+  if (problem.channels < problem.block_depth() && x.dilation == 1 && x.before == 0 && x.after == 0) {
     problem.channels *= x.kernel;
     x.input = x.input - (x.kernel - 1);
     x.kernel = 1;
@@ -59,10 +62,9 @@ std::optional<Problem> conv_problem(const ir::Node& node, Problem problem) {
 std::optional<Problem> problem_of(const ir::Node& node) {
   if (node.op != ir::Op::MatMul && node.op != ir::Op::Conv) return std::nullopt;
   const ir::Expr weights = node.inputs[1];
-  if (!is_half(node.type().element) || !weights.is(ir::Op::Constant) || product(weights.shape()) == 0)
-    return std::nullopt;
+  if (!weights.is(ir::Op::Constant) || product(weights.shape()) == 0) return std::nullopt;
   const Dims& shape = node.type().shape;
-  Problem problem{product(std::span(shape).first(shape.size() - 1)), shape.back().constant()};
+  Problem problem{weights.element(), product(std::span(shape).first(shape.size() - 1)), shape.back().constant()};
   if (node.op == ir::Op::Conv) return conv_problem(node, problem);
   const std::optional<MatrixLayout> layout = matrix_layout(node, 0, strides_of(node.inputs[0]));
   if (weights.rank() != 2 || !layout || layout->column_stride != 1 || layout->row_stride == 0) return std::nullopt;
@@ -119,7 +121,8 @@ class HopperProduct final : public Tactic {
         schedule_(schedule),
         function_(compile(tile)),
         large_function_(tile.is_small() ? compile(large_tile) : function_),
-        packer_(session_.compiler.from_file("pack.cuh", "pack_for_hopper")) {}
+        packer_(session_.compiler.from_file("pack.cuh", "pack_for_hopper",
+                                            text("using Type = {};", type_name(problem_.type)))) {}
 
   [[nodiscard]] std::vector<const Function*> functions() const override {
     return {&function_, &large_function_, &packer_};
@@ -159,16 +162,21 @@ class HopperProduct final : public Tactic {
 
   [[nodiscard]] const Function& compile(const Tile& tile) const {
     const DataType type = node_.type().element;
+    const auto type_of = [&](std::size_t input) { return node_.input(input) ? node_.inputs[input].element() : type; };
     const int64_t warps_per_scheduler = divide_up(tile.resident * ((4 * tile.groups) + 1), 4);
-    const int64_t spare_registers = (512 / warps_per_scheduler) - (tile.slabs * tile.columns / 2) - 44;
+    const int64_t sums = tile.slabs * tile.columns / 2;
+    const int64_t spare_bytes = 4 * ((512 / warps_per_scheduler) - sums - 44);
     return session_.compiler.from_file(
         "hopper_product.cuh", "product",
-        text("using Type = {};\nconstexpr int groups = {}, slabs = {}, columns = {}, resident = {};\n"
-             "constexpr bool alternate = {}, has_residual = {}, early_residual = {}, ragged = {}, can_split = {};\n"
-             "INLINE float activate(float x) {{ return {}(x); }}\n{}",
-             type_name(type), tile.groups, tile.slabs, tile.columns, tile.resident, tile.alternate,
-             static_cast<bool>(node_.input(3)), spare_registers >= tile.slabs * tile.columns / 4, problem_.is_ragged(),
-             tile.is_small(), activation_function(node_), multiply_source(type, tile.columns)));
+        text("using Type = {};\nusing BiasType = {};\nusing ResidualType = {};\nusing Sum = {};\n"
+             "constexpr int groups = {}, slabs = {}, columns = {}, resident = {}, block_depth = {};\n"
+             "constexpr bool alternate = {}, has_residual = {}, early_residual = {}, ragged = {}, can_split = {}, "
+             "scaled = {};\nINLINE float activate(float x) {{ return {}(x); }}\n{}",
+             type_name(type), type_name(type_of(2)), type_name(type_of(3)), wide_name(problem_.type), tile.groups,
+             tile.slabs, tile.columns, tile.resident, problem_.block_depth(), tile.alternate,
+             static_cast<bool>(node_.input(3)), spare_bytes >= sums * static_cast<int64_t>(size_of(type_of(3))),
+             problem_.is_ragged(), tile.is_small(), is_scaled_product(node_), activation_function(node_),
+             multiply_source(problem_.type, tile.columns)));
   }
 
   [[nodiscard]] KernelCall call(const Function& function, const Tile& tile, const Schedule& schedule,
@@ -180,7 +188,8 @@ class HopperProduct final : public Tactic {
     const int64_t slots = session_.gpu.multiprocessors * (tile.is_small() ? 8 : schedule.blocks_each) / pair;
     const int64_t clusters = schedule.split > 1 ? down * across : std::min(down * across, slots);
 
-    const int64_t scratch = problem_.is_ragged() ? tile.groups * 64 * (tile.columns + 8)
+    const int64_t scratch = problem_.is_ragged() ? tile.groups * 32 * (tile.columns + 8) *
+                                                       static_cast<int64_t>(size_of(node_.type().element))
                             : schedule.split > 1 ? 256 * tile.columns
                                                  : 0;
     const int64_t stage_bytes = (tile.rows() + tile.columns) * 128;
@@ -193,34 +202,21 @@ class HopperProduct final : public Tactic {
     geometry.cluster = static_cast<unsigned>(pair * schedule.split);
     geometry.shared_bytes = static_cast<unsigned>((stages * stage_bytes) + 512 + scratch);
     const Plane plane = problem_.plane.value_or(Plane{});
-    return {&function,
-            geometry,
-            {Parameter::input(1),
-             Parameter::input(2),
-             Parameter::input(3),
-             Parameter::output(),
-             height,
-             problem_.width,
-             packed_width(),
-             problem_.depth(),
-             stages,
-             schedule.split,
-             pair,
-             down,
-             across,
-             divide_up(problem_.channels, 64),
-             problem_.plane ? plane.x.kernel : 0,
-             plane.x.output.evaluate(symbols),
-             plane.y.output.evaluate(symbols),
-             plane.x.stride,
-             plane.y.stride,
-             plane.x.before.constant(),
-             plane.y.before.constant(),
-             plane.x.dilation,
-             plane.y.dilation},
-            {problem_.plane
-                 ? image_encoder(plane, tile, symbols)
-                 : tile_encoder(0, {problem_.channels, height}, {problem_.row_stride.evaluate(symbols)}, tile.rows())}};
+    const auto real = [&](const char* name) { return is_scaled_product(node_) ? node_.attributes.real(name) : 1; };
+    KernelCall result{&function, geometry, {}};
+    const auto add = [&](std::initializer_list<Parameter> more) {
+      result.parameters.insert(result.parameters.end(), more);
+    };
+    add({Parameter::input(1), Parameter::input(2), Parameter::input(3), Parameter::input(4), Parameter::output()});
+    add({Parameter::real(real("residual_scale")), Parameter::real(1 / real("output_scale"))});
+    add({height, problem_.width, packed_width(), problem_.depth(), stages, schedule.split, pair, down, across});
+    add({problem_.depth() / problem_.taps, problem_.plane ? plane.x.kernel : 0});
+    add({plane.x.output.evaluate(symbols), plane.y.output.evaluate(symbols), plane.x.stride, plane.y.stride});
+    add({plane.x.before.constant(), plane.y.before.constant(), plane.x.dilation, plane.y.dilation});
+    result.maps = {problem_.plane ? image_encoder(plane, tile, symbols)
+                                  : tile_encoder(0, problem_.type, {problem_.channels, height},
+                                                 {problem_.row_stride.evaluate(symbols)}, tile.rows())};
+    return result;
   }
 
   static cuuint64_t value_of(const Dim& dim, SymbolValues symbols) {
@@ -231,7 +227,7 @@ class HopperProduct final : public Tactic {
     const ir::Expr x = node_.inputs[0];
     const std::array sizes = {static_cast<cuuint64_t>(problem_.channels), value_of(plane.x.input, symbols),
                               value_of(plane.y.input, symbols), value_of(x.dim(0), symbols)};
-    const cuuint64_t pixel = 2 * value_of(problem_.row_stride, symbols);
+    const cuuint64_t pixel = size_of(problem_.type) * value_of(problem_.row_stride, symbols);
     const cuuint64_t line = pixel * value_of(x.dim(-2), symbols);
     const std::array strides = {pixel, line, line * sizes[2]};
     // The corners of the box in which windows start, relative to the image's.
@@ -244,9 +240,11 @@ class HopperProduct final : public Tactic {
     const std::array<cuuint32_t, 4> steps = {1, static_cast<cuuint32_t>(plane.x.stride),
                                              static_cast<cuuint32_t>(plane.y.stride), 1};
     const auto rows = static_cast<cuuint32_t>(tile.rows());
+    const auto depth = static_cast<cuuint32_t>(problem_.block_depth());
+    const CUtensorMapDataType type = copied_type(problem_.type);
     return [=](CUtensorMap& map, const runtime::Arguments& arguments) {
-      check(driver().cuTensorMapEncodeIm2col(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, arguments.inputs[0], sizes.data(),
-                                             strides.data(), lower.data(), upper.data(), 64, rows, steps.data(),
+      check(driver().cuTensorMapEncodeIm2col(&map, type, 4, arguments.inputs[0], sizes.data(), strides.data(),
+                                             lower.data(), upper.data(), depth, rows, steps.data(),
                                              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
             "describe an image");
@@ -293,7 +291,8 @@ std::vector<Schedule> schedules_for(const Problem& problem, const Tile& tile, in
 void offer_hopper_product(const Site& site, Tactics& tactics) {
   if (site.session.gpu.architecture != 90) return;
   const std::optional<Problem> problem = problem_of(site.node);
-  if (!problem || problem->row_stride.known_divisor() % 8 != 0) return;
+  if (!problem || !uses_tensor_cores(site.node, site.session.options.precision)) return;
+  if (problem->row_stride.known_divisor() % (problem->block_depth() / 8) != 0) return;
   const int64_t height = problem->height.evaluate(site.typical);
   for (const Tile& tile : all_tiles) {
     for (const Schedule& schedule : schedules_for(*problem, tile, height, site.session.gpu.multiprocessors)) {
