@@ -141,6 +141,17 @@ def test_reductions(shape, axes):
     compare(parse_model(graph, {"axes": axes}), samples, "fp32")
 
 
+@pytest.mark.parametrize("skipped", [0, 1])
+def test_large_tensors_in_either_direction(skipped):
+    """Each kernel starts where the one before ended, so one layer fewer turns all the later ones round."""
+    steps = ["Softmax<axis = 1>(#)", "Conv(#, mix)", "Conv<group = 72>(#, each)", "MaxPool<kernel_shape = [2, 2]>(#)"]
+    steps = [*steps, "GlobalAveragePool(#)"][skipped:]
+    lines = " ".join(f"t{i + 1} = {step.replace('#', f't{i}')}" for i, step in enumerate(steps))
+    graph = f"g (float[n, 72, 83, 79] t0) => (float[n, 72, 1, 1] t{len(steps)}) {{ {lines} }}"
+    model = parse_model(graph, {"mix": random_array(72, 72, 1, 1), "each": random_array(72, 1, 3, 3)})
+    compare(model, [{"t0": random_array(count, 72, 83, 79)} for count in (9, 2)])
+
+
 @pytest.mark.parametrize("length", [1, 129, 2049, 10001])
 def test_sorts_and_scans(length):
     model = parse_model(

@@ -44,6 +44,7 @@ Queue::~Queue() {
   scope_.reset();
   const ContextScope scope(session_.gpu.context);
   driver().cuEventSynchronize(finished_.get());
+  cudnn.reset();
   finished_.reset();
   own_stream_.reset();
   capture_stream_.reset();

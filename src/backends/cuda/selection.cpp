@@ -146,6 +146,7 @@ class Selection {
       }
       const auto chosen = tactics.begin() + static_cast<std::ptrdiff_t>(choice.chosen.value_or(0));
       std::rotate(tactics.begin(), chosen, chosen + 1);
+      choose_direction(*choice.node, *tactics[0]);
       const bool packs = tactics[0]->packed_bytes() != 0;
       tactics.erase(std::remove_if(tactics.begin() + 1, tactics.end(),
                                    [&](const auto& other) { return packs || other->packed_bytes() != 0; }),
@@ -216,6 +217,20 @@ class Selection {
     }
   }
 
+  /// The end of a large tensor that a kernel has just written is still in the L2 cache, so its reader starts there.
+  void choose_direction(const ir::Node& node, Tactic& tactic) {
+    const ir::Node* latest = nullptr;
+    for (ir::Expr input : node.inputs) {
+      while (input.is(ir::Op::View) || input.is(ir::Op::Reshape)) input = input->inputs[0];
+      if (!input || input.is(ir::Op::Constant) || input.is(ir::Op::Input)) continue;
+      const auto bytes =
+          product(input.shape()).evaluate(typical_) * static_cast<std::int64_t>(size_of(input.element()));
+      if (bytes > session_.gpu.cache_bytes / 8 && (latest == nullptr || input->id > latest->id)) latest = input.node;
+    }
+    if (latest != nullptr && !walk_backwards_.contains(latest) && tactic.walk_backwards())
+      walk_backwards_.insert(&node);
+  }
+
   std::shared_ptr<void> pack(Queue& queue, const ir::Node& node, const Tactic& tactic) {
     const Tensor& weights = node.inputs[1]->attributes.tensor("value");
     if (weights.bytes() > staging_bytes_) {
@@ -232,6 +247,7 @@ class Selection {
   Session& session_;
   SymbolValues typical_;
   std::vector<Choice> choices_;
+  std::set<const ir::Node*> walk_backwards_;
   std::shared_ptr<void> staging_;  // weights on their way to being packed
   size_t staging_bytes_ = 0;
 };

@@ -22,6 +22,8 @@ class Shared {
     return *static_cast<T*>(object_.get());
   }
 
+  void reset() { object_.reset(); }
+
  private:
   std::mutex mutex_;
   std::shared_ptr<void> object_;
@@ -33,6 +35,12 @@ class Session {
       : options(chosen),
         gpu(open_gpu(chosen.load.device.value_or(Device::cuda()).index)),
         compiler(gpu, *chosen.store) {}
+
+  ~Session() {
+    const ContextScope scope(gpu.context);
+    cublas.reset();
+    cudnn.reset();
+  }
 
   /// The number that a kernel writes to the error word to have this message thrown; never 0.
   int register_fault(std::string message) {

@@ -25,8 +25,27 @@ class Tactic {
   [[nodiscard]] virtual std::size_t packed_bytes() const { return 0; }
   virtual void pack(Queue& /*queue*/, const void* /*weights*/, void* /*packed*/) const {}
 
+  /// Asks it to go through its tensors from the end, and says whether it will.
+  virtual bool walk_backwards() { return false; }
+
  private:
   std::string name_;
+};
+
+/// For kernels that take the direction as a parameter.
+class ReversibleTactic : public Tactic {
+ public:
+  using Tactic::Tactic;
+  bool walk_backwards() final {
+    backwards_ = 1;
+    return true;
+  }
+
+ protected:
+  [[nodiscard]] Parameter backwards() const { return backwards_; }
+
+ private:
+  std::int64_t backwards_ = 0;
 };
 
 using Tactics = std::vector<std::unique_ptr<Tactic>>;

@@ -20,10 +20,10 @@ std::vector<const ir::Node*> members(const ir::Node& node) {
   return all;
 }
 
-class GeneratedTactic final : public Tactic {
+class GeneratedTactic final : public ReversibleTactic {
  public:
   GeneratedTactic(const Site& site, Generated generated)
-      : Tactic("generated " + generated.kernels[0].name),
+      : ReversibleTactic("generated " + generated.kernels[0].name),
         compiler_(site.session.compiler),
         generated_(std::move(generated)) {
     for (const ir::Node* member : members(site.node)) {
@@ -49,7 +49,7 @@ class GeneratedTactic final : public Tactic {
     for (const GeneratedKernel& kernel : generated_.kernels) {
       KernelCall call{wide ? &function(kernel, true) : narrow_[calls.size()],
                       blocks(kernel.blocks.evaluate(symbols), kernel.threads),
-                      {}};
+                      {backwards()}};
       call.geometry.grid[1] = kernel.slices;
       for (const Request& request : kernel.requests) {
         call.parameters.push_back(request.size ? request.size->evaluate(symbols) : request.parameter);
@@ -133,7 +133,8 @@ Generated generate_element_kernel(const Site& site, bool only_finish) {
   const Dim count = floor_div(product(shape), width);
   const unsigned threads = count.evaluate(site.typical) < 256L * site.session.gpu.multiprocessors ? 128 : 256;
 
-  const std::string thread = code.define("Index", text("Index(blockIdx.x) * {} + threadIdx.x", threads), true);
+  const std::string thread =
+      code.define("Index", text("Index(block_index(backwards)) * {} + threadIdx.x", threads), true);
   // The grid's first thread always goes on to the wait, which the next kernel relies on.
   code.line(text("if ({} >= {}) return;", thread, code.index(count)), true);
   const Dim first = code.variable(thread, count, true) * width;

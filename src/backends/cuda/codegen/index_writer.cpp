@@ -177,7 +177,7 @@ std::string IndexWriter::atom(const Dim& dim) {
 }
 
 std::string IndexWriter::source(std::string_view name, unsigned threads) const {
-  std::vector<std::string> declarations;
+  std::vector<std::string> declarations = {"int backwards"};
   for (const Request& request : requests_) declarations.push_back(request.declaration);
   return text(
       "extern \"C\" __global__ void __launch_bounds__({}) {}({}) {{\n  release_successor();\n{}"

@@ -51,7 +51,7 @@ class IndexWriter {
   void remember(const std::string& key, const std::string& name, bool early = false);
 
   [[nodiscard]] const std::vector<Request>& requests() const { return requests_; }
-  /// The kernel, for a source that defines Index before it.
+  /// The kernel, for a source that defines Index before it. The parameter `backwards` comes before those requested.
   [[nodiscard]] std::string source(std::string_view name, unsigned threads) const;
 
  private:

@@ -48,7 +48,8 @@ class ReduceWriter {
     IndexWriter code(site_.node.graph->symbol_count());
     ValueWriter writer(site_.session, code, site_.node);
     const unsigned down = threads / across_;
-    const std::string own = code.define("Index", text("Index(blockIdx.x) * {0} + threadIdx.x % {0}", across_), true);
+    const std::string own =
+        code.define("Index", text("Index(block_index(backwards)) * {0} + threadIdx.x % {0}", across_), true);
     const Dim first =
         code.variable(text("scalar::min<Index>({}, {})", own, code.index(vectors_ - 1)), vectors_, true) * width_;
     const Lanes lanes = consecutive_lanes(first, width_, reduction_.type().shape);

@@ -27,8 +27,8 @@ class RowWriter {
     const unsigned threads = std::max(group_, 128U);
     const Dim rows = product(row_shape_);
     const unsigned rows_per_block = threads / group_;
-    const std::string own_row =
-        code_.define("Index", text("Index(blockIdx.x) * {} + threadIdx.x / {}", rows_per_block, group_), true);
+    const std::string own_row = code_.define(
+        "Index", text("Index(block_index(backwards)) * {} + threadIdx.x / {}", rows_per_block, group_), true);
     // Threads past the last row repeat it, since all must take part in the shuffles.
     const Dim row = code_.variable(text("scalar::min<Index>({}, {})", own_row, code_.index(rows - 1)), rows, true);
     const Dim is_real = code_.variable(text("{} < {}", own_row, code_.index(rows)), 2, true);

@@ -31,6 +31,7 @@ INLINE void begin_kernel() {
   await_predecessor();
 }
 
+INLINE unsigned block_index(int backwards) { return backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x; }
 INLINE int64 thread_index() { return static_cast<int64>(blockIdx.x) * blockDim.x + threadIdx.x; }
 INLINE unsigned shared_address(const void* pointer) { return static_cast<unsigned>(__cvta_generic_to_shared(pointer)); }
 INLINE float infinity() { return __int_as_float(0x7f800000); }

@@ -13,11 +13,12 @@ constexpr int span_y = (patch_height - 1) * stride_y + (kernel_y - 1) * dilation
 extern "C" __global__ void __launch_bounds__(128)
     depthwise(const Stored* input, const Stored* __restrict__ weights, const Stored* bias, const Stored* residual,
               Stored* out, int64 patches, int patches_across, int patches_down, int width, int height, int out_width,
-              int out_height, int pad_x, int pad_y) {
+              int out_height, int pad_x, int pad_y, int backwards) {
   release_successor();
-  const int64 patch = thread_index() / (channels / lanes);
+  const int64 thread = static_cast<int64>(block_index(backwards)) * 128 + threadIdx.x;
+  const int64 patch = thread / (channels / lanes);
   if (patch >= patches) return;
-  const int channel = thread_index() % (channels / lanes) * lanes;
+  const int channel = thread % (channels / lanes) * lanes;
   const unsigned line = static_cast<unsigned>(patch) / patches_across;
   const int out_x = static_cast<unsigned>(patch) % patches_across * patch_width;
   const int out_y = line % patches_down * patch_height;

@@ -31,7 +31,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
     attention(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k,
               const __grid_constant__ TensorMap v, const MaskType::Stored* mask, Stored* out, int queries, int keys,
               int heads, int heads_per_group, float scale, int64 mask_batch, int64 mask_head, int64 mask_row,
-              int stages, int split, int tiles, int ring_offset, int barrier_offset) {
+              int stages, int split, int tiles, int ring_offset, int barrier_offset, int backwards) {
   extern __shared__ __align__(1024) char shared[];
   const unsigned ring = shared_address(shared) + ring_offset;
   const unsigned full = shared_address(shared) + barrier_offset;
@@ -50,6 +50,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
     int batch;
   };
   const auto place_of = [&](unsigned tile) {
+    if (backwards && !causal) tile = tiles - 1 - tile;
     // Under a causal mask the last queries have the most to do, so they start first.
     const int pairs = tiles / row_blocks;
     const unsigned pair = causal ? tile % pairs : tile / row_blocks;

@@ -76,7 +76,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups + 32, resident)
             const ResidualType::Stored* residual, const float* scale, Stored* out, float residual_scale,
             float output_factor, int height, int width, int packed_width, int depth, int stages, int split, int pair,
             int tiles_down, int tiles_across, int depth_per_tap, int kernel_width, int out_width, int out_height,
-            int stride_x, int stride_y, int pad_x, int pad_y, int dilation_x, int dilation_y) {
+            int stride_x, int stride_y, int pad_x, int pad_y, int dilation_x, int dilation_y, int backwards) {
   extern __shared__ __align__(1024) char shared[];
   const unsigned ring = shared_address(shared);
   const unsigned full = ring + stages * stage_bytes;
@@ -95,6 +95,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups + 32, resident)
   const int end_block = split > 1 ? (rank + 1) * depth / split : depth;
   // Tiles that run together share the larger operand, so that it is read from memory once.
   const auto corner = [&](int tile) {
+    if (backwards) tile = tiles - 1 - tile;
     const bool down_first = width > height;
     const int down = down_first ? tile % tiles_down : tile / tiles_across;
     const int across = down_first ? tile / tiles_down : tile % tiles_across;

@@ -20,10 +20,10 @@ struct Patch {
   int64_t height;
 };
 
-class Depthwise final : public Tactic {
+class Depthwise final : public ReversibleTactic {
  public:
   Depthwise(const Site& site, Plane plane, const Patch& patch)
-      : Tactic(text("depthwise {}x{}x{}", patch.height, patch.width, patch.lanes)),
+      : ReversibleTactic(text("depthwise {}x{}x{}", patch.height, patch.width, patch.lanes)),
         node_(site.node),
         plane_(std::move(plane)),
         patch_(patch),
@@ -57,7 +57,7 @@ class Depthwise final : public Tactic {
           threads_for(patches * (channels_ / patch_.lanes), 128),
           {Parameter::input(0), Parameter::input(1), Parameter::input(2), Parameter::input(3), Parameter::output(),
            patches, across, down, value(plane_.x.input), value(plane_.y.input), value(plane_.x.output),
-           value(plane_.y.output), value(plane_.x.before), value(plane_.y.before)}}});
+           value(plane_.y.output), value(plane_.x.before), value(plane_.y.before), backwards()}}});
   }
 
  private:

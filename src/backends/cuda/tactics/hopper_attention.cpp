@@ -11,11 +11,11 @@ namespace {
 
 using std::int64_t;
 
-class HopperAttention final : public Tactic {
+class HopperAttention final : public ReversibleTactic {
  public:
   HopperAttention(const Site& site, int64_t groups, int64_t step_keys, int64_t split, bool persistent)
-      : Tactic(text("hopper {} queries by {} keys{}{}", 64 * groups, step_keys, persistent ? " persistent" : "",
-                    split > 1 ? text(" split={}", split) : "")),
+      : ReversibleTactic(text("hopper {} queries by {} keys{}{}", 64 * groups, step_keys,
+                              persistent ? " persistent" : "", split > 1 ? text(" split={}", split) : "")),
         gpu_(site.session.gpu),
         node_(site.node),
         groups_(groups),
@@ -53,7 +53,7 @@ class HopperAttention final : public Tactic {
     for (std::size_t axis = 0; axis < 3; ++axis) {
       call.parameters.emplace_back(!mask || mask.shape()[axis] == 1 ? 0 : strides_of(mask)[axis].evaluate(symbols));
     }
-    call.parameters.insert(call.parameters.end(), {stages, split, count, query_bytes, barrier_offset});
+    call.parameters.insert(call.parameters.end(), {stages, split, count, query_bytes, barrier_offset, backwards()});
     for (std::size_t input = 0; input < 3; ++input) {
       const Shape shape = evaluate(node_.inputs[input].shape(), symbols);
       const Shape strides = evaluate(strides_of(node_.inputs[input]), symbols);

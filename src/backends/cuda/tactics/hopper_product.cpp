@@ -108,12 +108,13 @@ struct Schedule {
   bool pair = false;
 };
 
-class HopperProduct final : public Tactic {
+class HopperProduct final : public ReversibleTactic {
  public:
   HopperProduct(const Site& site, Problem problem, const Tile& tile, const Schedule& schedule)
-      : Tactic(text("hopper {}x{}{} blocks={}{}{}", tile.rows(), tile.columns, tile.alternate ? " alternating" : "",
-                    schedule.blocks_each, schedule.split > 1 ? text(" split={}", schedule.split) : "",
-                    schedule.pair ? " paired" : "")),
+      : ReversibleTactic(text("hopper {}x{}{} blocks={}{}{}", tile.rows(), tile.columns,
+                              tile.alternate ? " alternating" : "", schedule.blocks_each,
+                              schedule.split > 1 ? text(" split={}", schedule.split) : "",
+                              schedule.pair ? " paired" : "")),
         session_(site.session),
         node_(site.node),
         problem_(std::move(problem)),
@@ -212,7 +213,7 @@ class HopperProduct final : public Tactic {
     add({height, problem_.width, packed_width(), problem_.depth(), stages, schedule.split, pair, down, across});
     add({problem_.depth() / problem_.taps, problem_.plane ? plane.x.kernel : 0});
     add({plane.x.output.evaluate(symbols), plane.y.output.evaluate(symbols), plane.x.stride, plane.y.stride});
-    add({plane.x.before.constant(), plane.y.before.constant(), plane.x.dilation, plane.y.dilation});
+    add({plane.x.before.constant(), plane.y.before.constant(), plane.x.dilation, plane.y.dilation, backwards()});
     result.maps = {problem_.plane ? image_encoder(plane, tile, symbols)
                                   : tile_encoder(0, problem_.type, {problem_.channels, height},
                                                  {problem_.row_stride.evaluate(symbols)}, tile.rows())};

@@ -1,0 +1,88 @@
+"""Takes models through the whole CUDA compile path with no GPU, for each generation, and checks what fused."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import propfan
+from support import BUILD, ROOT, parse_model, random_array
+
+ARCHITECTURES = ["sm_80", "sm_90", "sm_120"]
+
+
+@functools.cache
+def problem():
+    if not (BUILD / "lib/libpropfan_cuda.so").exists():
+        return "built without the CUDA back end"
+    return next(info.problem for info in propfan.devices() if info.device == "cuda:0")
+
+
+@pytest.fixture
+def compile_for(monkeypatch):
+    """Gives the layers of a model, with each layer's first tactic compiled."""
+
+    def build(architecture, model, **options):
+        monkeypatch.setenv("PROPFAN_CUDA_DRY_RUN", architecture)
+        if problem():
+            pytest.skip(problem())
+        return propfan.build(model, device="cuda", tuning="never", **options)
+
+    return build
+
+
+def families(engine, kind):
+    return {layer.tactic.split()[0] for layer in engine.layers if layer.kind == kind}
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(("exporter", "precision"), [("dynamo", "fp16"), ("torchscript", "fp32")])
+def test_a_bert_layer_is_seven_kernels(compile_for, architecture, exporter, precision):
+    engine = compile_for(architecture, ROOT / f"tests/data/tiny_bert.{exporter}.onnx", precision=precision)
+    kinds = [layer.kind for layer in engine.layers]
+    assert kinds[-6:] == ["Attention", "MatMul", "Fused", "MatMul", "MatMul", "Fused"]
+    assert sorted(kinds[:-6]) == ["Fused", "Fused", "MatMul"]  # embeddings with their norm, the mask, and Q, K and V
+    on_hopper = architecture == "sm_90" and precision == "fp16"
+    assert families(engine, "MatMul") == {"hopper" if on_hopper else "cublaslt"}
+    assert families(engine, "Attention") == {"hopper" if on_hopper else "flash" if precision == "fp16" else "exact"}
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_a_resnet_is_its_convolutions(compile_for, architecture):
+    model = ROOT / "tests/data/tiny_resnet.dynamo.onnx"
+    engine = compile_for(architecture, model, precision="fp16", shapes={"image": (2, 3, 32, 32)})
+    assert families(engine, "Conv") == {"hopper" if architecture == "sm_90" else "cudnn"}
+    # Only the input's layout, the pooling and the output's type are not part of a product.
+    assert [layer.kind for layer in engine.layers].count("Fused") <= 4
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_other_kernel_compiles_and_stays_on_the_gpu(compile_for, architecture):
+    model = parse_model(
+        """g (float[n, 8, h, w] x, int64[n, 8, h, 2] at) => (float[n, 8, h, w] y, int64[n, 8, h, 1] most, float[n, 8, a, b] mean) {
+          filtered = Conv<group = 8, pads = [1, 1, 1, 1]>(x, weights)
+          top, places = TopK(filtered, two)
+          sums = CumSum(x, three)
+          y = ScatterElements<axis = 3, reduction = "add">(sums, at, top)
+          most = ArgMax<axis = 3>(y)
+          pooled = AveragePool<kernel_shape = [2, 2]>(y)
+          mean = GlobalAveragePool(pooled)
+        }""",
+        {"weights": random_array(8, 1, 3, 3), "two": np.array([2]), "three": np.int64(3)},
+    )
+    layers = compile_for(architecture, model).layers
+    assert {"Conv", "Sort", "PrefixScan", "Scatter", "ArgReduce", "Fused"} == {layer.kind for layer in layers}
+    assert not any(layer.on_host for layer in layers)
+
+
+def test_a_dry_run_cannot_run(compile_for):
+    engine = compile_for("sm_90", parse_model("g (float[2] x) => (float[2] y) { y = Relu(x) }"))
+    with pytest.raises(propfan.Error, match="dry run"):
+        engine.run({"x": random_array(2)})
+
+
+def test_a_gpu_that_is_too_old_is_named(compile_for):
+    model = parse_model("g (float[2] x) => (float[2] y) { y = Relu(x) }")
+    compile_for("sm_80", model)
+    with pytest.raises(propfan.Error, match=r"compute capability 7\.5, but Propfan needs 8\.0"):
+        compile_for("sm_75", model)
