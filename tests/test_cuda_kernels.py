@@ -141,6 +141,33 @@ def test_reductions(shape, axes):
     compare(parse_model(graph, {"axes": axes}), samples, "fp32")
 
 
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+@pytest.mark.parametrize("batch", [1, 37])
+def test_8_bit_products(precision, batch):
+    model = parse_model(
+        """g (float[n, 80, 21, 19] x) => (float[n, 80, 21, 45] y) {
+          a = Conv<pads = [1, 1, 1, 1]>(x, wide)
+          b = Relu(a)
+          c = Conv(b, narrow)
+          d = Add(c, x)
+          e = Relu(d)
+          f = Conv(e, square)
+          y = MatMul(f, last)
+        }""",
+        {
+            "wide": random_array(176, 80, 3, 3) / np.float32(27),
+            "narrow": random_array(80, 176, 1, 1) / np.float32(13),
+            "square": random_array(80, 80, 1, 1) / np.float32(9),
+            "last": random_array(19, 45),
+        },
+    )
+    inputs = {"x": random_array(2, 80, 21, 19)}
+    portable = propfan.build(model, device="none", precision=precision, samples=[inputs], dims={"n": batch}).to_bytes()
+    engine, reference = (propfan.load(portable, device=device) for device in ("cuda", "reference"))
+    # Values that lie between two codes round either way, and each such step is 1/127 or 1/8 of a value.
+    assert relative_error(engine.run(inputs)["y"], reference.run(inputs)["y"]) < {"int8": 1e-2, "fp8": 4e-2}[precision]
+
+
 @pytest.mark.parametrize("skipped", [0, 1])
 def test_large_tensors_in_either_direction(skipped):
     """Each kernel starts where the one before ended, so one layer fewer turns all the later ones round."""

@@ -1,8 +1,10 @@
 // Repeats a schedule as a CUDA graph. A graph bakes in addresses: when the caller's change, the nodes of our own
 // kernels are patched, and only a library call that touches them makes it capture again.
 #include <algorithm>
+#include <utility>
 
 #include "backends/cuda/queue.h"
+#include "backends/cuda/trace_range.h"
 
 namespace propfan::cuda {
 
@@ -19,8 +21,12 @@ class GraphReplay final : public runtime::Replay {
 
   void run(std::span<void* const> bases) override {
     if (schedule_.empty()) return;
-    if (!has_run_ || queue_.is_capturing() || !bring_up_to_date(bases)) {
-      has_run_ = true;
+    const TraceRange range("propfan");
+    // A capture costs many runs' launches. A decoder meets each of its shapes once for each text, and gains nothing.
+    const bool is_repeated = std::exchange(queue_.last_replay_, this) == this && runs_ > 0;
+    runs_ = std::min(runs_ + 1, runs_before_capture);
+    const bool wants_graph = is_repeated || runs_ == runs_before_capture || executable_.get() != nullptr;
+    if (!wants_graph || queue_.is_capturing() || !bring_up_to_date(bases)) {
       for (const runtime::Call& call : schedule_) run_call(call, bases);
       return;
     }
@@ -50,6 +56,7 @@ class GraphReplay final : public runtime::Replay {
       // NOLINTNEXTLINE(performance-no-int-to-ptr): base 0 is null, and its offsets are addresses
       return reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(bases[address.base]) + address.offset);
     };
+    const TraceRange range(call.node != nullptr ? to_string(call.node->op) : "call");
     addresses_.clear();
     for (const runtime::Address& address : call.inputs) addresses_.push_back(resolve(address));
     for (const runtime::Address& address : call.outputs) addresses_.push_back(resolve(address));
@@ -121,7 +128,8 @@ class GraphReplay final : public runtime::Replay {
   Queue& queue_;
   CUcontext context_;
   const runtime::Schedule& schedule_;
-  bool has_run_ = false;
+  static constexpr int runs_before_capture = 5;
+  int runs_ = 0;
   std::vector<void*> addresses_;
   std::vector<void*> bases_;    // that the graph holds
   std::vector<void*> refused_;  // the last that it could not be patched to

@@ -5,6 +5,7 @@
 
 #include "backends/cuda/tactic.h"
 #include "core/types.h"
+#include "passes/fuse_quantised.h"
 #include "passes/passes.h"
 
 namespace propfan::cuda {
@@ -33,13 +34,22 @@ bool has_numbers_only(const ir::Node& node) {
   return !is_string(node.result()) && std::ranges::none_of(node.inputs, is_string);
 }
 
-bool has_float_sums(const ir::Node& node) { return is_float(node.type().element); }
+bool takes_epilogue(const ir::Node& node) { return is_float(node.type().element) && !is_scaled_product(node); }
+
+/// Only the Hopper kernel multiplies 8-bit operands.
+bool suits_8_bits(const ir::Node& node) {
+  if (node.op == ir::Op::Window) return true;
+  if (node.op == ir::Op::Conv && (node.attributes.integer("groups") != 1 || node.inputs[0].rank() > 4)) return false;
+  return node.inputs[0].dim(-1).known_divisor() % 16 == 0;
+}
 
 }  // namespace
 
-ir::GraphPtr lower(const ir::Graph& graph, Precision precision) {
-  ir::GraphPtr result = passes::decompose_composites(graph, is_fused_attention);
-  result = passes::fuse_epilogues(*result, has_float_sums);
+ir::GraphPtr lower(const ir::Graph& graph, Precision precision, int architecture) {
+  ir::GraphPtr result =
+      passes::fuse_quantised(graph, [&](const ir::Node& node) { return architecture == 90 && suits_8_bits(node); });
+  result = passes::decompose_composites(*result, is_fused_attention);
+  result = passes::fuse_epilogues(*result, takes_epilogue);
   // Decomposing again folds the rearranged weights.
   result = passes::decompose_composites(*block_narrow_convs(*result, precision), is_fused_attention);
   result = passes::make_views(*result, accepts_view);

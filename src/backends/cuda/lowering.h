@@ -6,7 +6,7 @@
 
 namespace propfan::cuda {
 
-ir::GraphPtr lower(const ir::Graph& graph, Precision precision);
+ir::GraphPtr lower(const ir::Graph& graph, Precision precision, int architecture);
 
 /// Tensor cores want channels in multiples of 16 bytes, and images have three. A Conv on so few becomes one with no
 /// stride or padding on blocks of pixels, each block's pixels side by side as channels.

@@ -65,6 +65,7 @@ class Queue final : public runtime::Queue {
   std::shared_ptr<void> random_key_;
   CUstream stream_ = nullptr;
   bool has_unmarked_work_ = false;
+  const runtime::Replay* last_replay_ = nullptr;  // only ever compared
 
   // While a graph is captured or patched: the call in hand, and for patching the graph and the next of its nodes.
   CapturedCall* call_ = nullptr;
@@ -72,7 +73,7 @@ class Queue final : public runtime::Queue {
   std::size_t next_node_ = 0;
 };
 
-/// Launches plainly the first time, and through a CUDA graph from the second.
+/// Launches plainly at first, and through a CUDA graph once the schedule has run twice in a row, or often.
 std::unique_ptr<runtime::Replay> make_graph_replay(Queue& queue, const runtime::Schedule& schedule);
 
 }  // namespace propfan::cuda

@@ -121,7 +121,23 @@ using int4 = Tiny<signed char, 4>;
 using int2 = Tiny<signed char, 2>;
 using uint4 = Tiny<unsigned char, 4>;
 using uint2 = Tiny<unsigned char, 2>;
+#if __CUDA_ARCH__ >= 890
+struct float8e4m3fn : Byte<narrow::float8e4m3fn> {
+  static INLINE float decode(Stored stored) {
+    unsigned pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<unsigned short>(stored)));
+    return float16::decode(static_cast<unsigned short>(pair));
+  }
+  static INLINE Stored encode(float wide, bool saturate = false) {
+    unsigned short pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(wide));
+    // Above 464 the nearest number would be the code of NaN.
+    return static_cast<Stored>(saturate || fabsf(wide) <= 464 ? pair : pair | 0x7f);
+  }
+};
+#else
 using float8e4m3fn = Byte<narrow::float8e4m3fn>;
+#endif
 using float8e4m3fnuz = Byte<narrow::float8e4m3fnuz>;
 using float8e5m2 = Byte<narrow::float8e5m2>;
 using float8e5m2fnuz = Byte<narrow::float8e5m2fnuz>;
