@@ -82,6 +82,7 @@ using Wrapping = unsigned long long;
   PROPFAN_SHARED auto name(T a, T b) { \
     return formula;                    \
   }
+// NOLINTBEGIN(bugprone-macro-parentheses): `symbol` is an operator
 #define PROPFAN_WRAPPING(name, symbol)                                                 \
   template <class T>                                                                   \
   PROPFAN_SHARED T name(T a, T b) {                                                    \
@@ -91,6 +92,7 @@ using Wrapping = unsigned long long;
       return static_cast<T>(static_cast<Wrapping>(a) symbol static_cast<Wrapping>(b)); \
     }                                                                                  \
   }
+// NOLINTEND(bugprone-macro-parentheses)
 
 // clang-format off
 // NOLINTBEGIN(bugprone-macro-parentheses, misc-redundant-expression): x != x tests for NaN

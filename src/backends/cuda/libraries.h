@@ -8,8 +8,10 @@
 
 #define PROPFAN_STRING(name) #name
 // For lists of functions. NVIDIA's headers rename some to their current version, and the members follow suit.
+// NOLINTBEGIN(bugprone-macro-parentheses): `name` is being declared
 #define PROPFAN_LIBRARY_FUNCTION(name) \
   decltype(&::name) name = reinterpret_cast<decltype(&::name)>(library.symbol(PROPFAN_STRING(name)));
+// NOLINTEND(bugprone-macro-parentheses)
 
 namespace propfan::cuda {
 
