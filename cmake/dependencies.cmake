@@ -1,6 +1,8 @@
 # Finds the libraries listed in tools/conda-packages.txt.
 
 find_package(Python 3.12 REQUIRED COMPONENTS Interpreter Development.Module Development.SABIModule)
+# Left to the packages below, this would differ between the first run of CMake and later ones.
+set(THREADS_PREFER_PTHREAD_FLAG ON)
 find_package(Threads REQUIRED)
 find_package(fmt CONFIG REQUIRED)
 find_package(ONNX CONFIG REQUIRED)
