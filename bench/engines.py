@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import propfan
-from bench.suite import PROPFAN, QDQ, Case, Result, Settings, Timing
+from bench.suite import EIGHT_BITS, PROPFAN, QDQ, Case, Result, Settings, Timing
 from bench.workers import Worker
 
 
@@ -20,7 +20,7 @@ def build_job(case: Case, settings: Settings) -> Iterator[Any]:
         # The timing process holds PyTorch's CUDA libraries, and an engine's tuning is for one version of them.
         import torch  # noqa: F401
 
-        if half := {"fp16": "float16", "bf16": "bfloat16"}.get(case.precision):
+        if half := {"fp16": "float16", "bf16": "bfloat16"}.get(case.float_precision):
             floats = [name for name, values in case.inputs().items() if values.dtype == np.float32]
             io_types = dict.fromkeys([*floats, case.output], half)
     yield None
@@ -31,6 +31,7 @@ def build_job(case: Case, settings: Settings) -> Iterator[Any]:
         precision="model" if case.precision == QDQ else case.precision,
         dims=case.dims(),
         io=io_types,
+        samples=[case.inputs()] if case.precision in EIGHT_BITS else (),
         threads=settings.threads,
         cache=False,
     )

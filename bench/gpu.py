@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import dataclasses
 import os
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from bench.engines import record_build, record_timings
 from bench.report import one_line
-from bench.suite import PROPFAN, Case, Result, Settings
+from bench.suite import EIGHT_BITS, PROPFAN, Case, Result, Settings, Timing
 from bench.workers import Worker, core_count, progress
 
 
@@ -46,16 +47,24 @@ class MemoryGauge:
         return free.value - free_bytes if free.value > free_bytes else None
 
 
+def _in_fp16(case: Case, results: Mapping[Case, Result]) -> list[Timing]:
+    """Propfan's time for the same case in FP16, if this run has it."""
+    twins = (result for other, result in results.items() if (str(other), other.precision) == (str(case), "fp16"))
+    ours = (timing for result in twins for timing in result.timings if timing.contender == PROPFAN)
+    return [dataclasses.replace(timing, contender="Propfan in FP16") for timing in ours]
+
+
 def run(cases: Sequence[Case], settings: Settings, results: list[Result]) -> None:
     """Appends to `results` as it goes, so that an interrupted run keeps what it measured."""
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(max(1, core_count() // len(cases))))
     os.environ.setdefault("OMP_NUM_THREADS", "2")
 
-    def start(job: str, wanted: bool) -> dict[Case, Worker]:
-        return {case: Worker(job, case, settings) for case in cases if wanted}
+    def start(job: str, wanted: bool, among: Sequence[Case] = cases) -> dict[Case, Worker]:
+        return {case: Worker(job, case, settings) for case in among if wanted}
 
     deadline = time.monotonic() + settings.timeout
-    peers = start("bench.gpu_jobs:peers_job", settings.with_peers)
+    in_pytorch = [case for case in cases if case.precision not in EIGHT_BITS]
+    peers = start("bench.gpu_jobs:peers_job", settings.with_peers, in_pytorch)
     with ThreadPoolExecutor() as pool:
         exported = pool.submit(settings.complete_workspace, cases)
         builders = start("bench.engines:build_job", settings.with_propfan)
@@ -81,6 +90,8 @@ def run(cases: Sequence[Case], settings: Settings, results: list[Result]) -> Non
             figures = record_timings(peers[case], "PyTorch", settings, result)
             result.peer_compile_seconds = figures.get("compile_seconds")
             result.peer_gpu_bytes = memory.released_since(figures.get("free_bytes"))
+        if case.precision in EIGHT_BITS:
+            result.timings += _in_fp16(case, by_case)
         if built[case] if built else build(case):
             figures = record_timings(timers[case], PROPFAN, settings, result)
             result.load_seconds = figures.get("load_seconds")

@@ -29,7 +29,7 @@ def _enter_device(settings: Settings) -> None:
 
 def _inputs(case: Case) -> dict[str, torch.Tensor]:
     tensors = {name: torch.from_numpy(values).cuda() for name, values in case.inputs().items()}
-    return {name: x.to(TYPES[case.precision]) if x.is_floating_point() else x for name, x in tensors.items()}
+    return {name: x.to(TYPES[case.float_precision]) if x.is_floating_point() else x for name, x in tensors.items()}
 
 
 def _expected(case: Case, settings: Settings) -> torch.Tensor:
@@ -82,7 +82,7 @@ def peers_job(case: Case, settings: Settings) -> Iterator[Any]:
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = case.precision != "fp32"
     inductor.freezing = True
     model = models.create(case.model, settings.workspace.pretrained)
-    model.to("cuda", TYPES[case.precision], memory_format=torch.channels_last)
+    model.to("cuda", TYPES[case.float_precision], memory_format=torch.channels_last)
     inputs = [x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x for x in _inputs(case).values()]
     compiled = torch.compile(model, dynamic=False)
     compile_problem = ""
@@ -124,7 +124,7 @@ def propfan_job(case: Case, settings: Settings) -> Iterator[Any]:
     _enter_device(settings)
     inputs = _inputs(case)
     expected = _expected(case, settings)
-    output = torch.empty_like(expected, dtype=TYPES[case.precision])
+    output = torch.empty_like(expected, dtype=TYPES[case.float_precision])
     outputs = {case.output: output}
     stream = torch.cuda.current_stream().cuda_stream
 

@@ -19,6 +19,9 @@ ERROR_BOUNDS = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 8e-2}
 # On the CPU, in place of a precision: every contender runs the INT8 file that ONNX Runtime's static quantiser writes.
 QDQ = "qdq"
 ERROR_BOUNDS[QDQ] = 1e-1
+# Calibrated on the case's own input. PyTorch has no such mode, so the peer is Propfan's FP16 engine of the same case.
+EIGHT_BITS = {"int8": 1e-1, "fp8": 2e-1}
+ERROR_BOUNDS |= EIGHT_BITS
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,11 @@ class Case:
     def output(self) -> str:
         return SIGNATURES[self.model].output
 
+    @property
+    def float_precision(self) -> str:
+        """That of its inputs and outputs on a GPU."""
+        return "fp16" if self.precision in EIGHT_BITS else self.precision
+
     def inputs(self) -> Arrays:
         return SIGNATURES[self.model].make(self.size)
 
@@ -76,6 +84,7 @@ OTHER_CPU_PRECISIONS = (f"resnet50:1@{QDQ}",)
 OTHER_PRECISIONS = tuple(
     f"{case}@{precision}" for precision in ("fp32", "tf32") for case in ("resnet50:8", "bert:1x128", "bert:32x128")
 )
+OTHER_PRECISIONS += ("resnet50:1@int8", "resnet50:64@int8", "bert:1x128@fp8", "bert:32x128@fp8")
 
 
 def select(suite: Sequence[str], choices: Sequence[str], precision: str) -> list[Case]:
