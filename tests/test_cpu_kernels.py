@@ -372,3 +372,16 @@ def test_quantised_layer(dtype, op_type, weights, residual, activation, requanti
 @pytest.mark.parametrize("to", [onnx.TensorProto.UINT8, onnx.TensorProto.INT8])
 def test_casts_to_bytes_truncate_and_wrap(to):
     compare_node("Cast", {"x": np.concatenate([SPECIAL, random_array(50) * 300, np.float32([3e9, -3e9])])}, to=to)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("zero", [0, 77])
+def test_quantised_sum_is_exact(dtype, zero):
+    nodes = [
+        node("DequantizeLinear", "codes scale zero", "real"),
+        node("Add", "real x", "sum"),
+        node("QuantizeLinear", "sum scale zero", "y"),
+    ]
+    halves = np.round(random_array(2000) * 100) / 8
+    inputs = {"x": np.concatenate([SPECIAL, halves]), "codes": random_bytes(2000 + len(SPECIAL), dtype=dtype)}
+    compare(make_model(nodes, inputs, ["y"], {"scale": np.float32(0.25), "zero": np.array(zero, dtype)}), inputs)

@@ -1,10 +1,11 @@
 // Plain loops over the formulas of ir/scalar_math.h, for what has no vector code.
 #include "backends/cpu/maps.h"
 
+#include <cmath>
 #include <type_traits>
 
 #include "core/types.h"
-#include "ir/scalar_ops.h"
+#include "ir/build.h"
 
 namespace propfan::cpu {
 namespace {
@@ -59,7 +60,45 @@ MapFunction find_loop(Scalar op) {
   return op == Scalar::select ? select_loop<T> : nullptr;
 }
 
+bool is_byte(DataType type) { return type == DataType::int8 || type == DataType::uint8; }
+
+/// If `x` is `op` of a float32 and a uniform number, stores the number and moves on to the other operand.
+bool take(ir::Expr& x, Scalar op, float& number) {
+  const std::optional<double> value = x.is(op) ? ir::uniform_value(x->input(1)) : std::nullopt;
+  if (!value || x.element() != DataType::float32) return false;
+  number = static_cast<float>(*value);
+  x = x->input(0);
+  return true;
+}
+
+std::optional<Chain> find_decoding(const Routines& simd, ir::Expr x) {
+  std::array<float, 4> numbers = {0, 1};
+  const bool is_scaled = take(x, Scalar::mul, numbers[1]);
+  const bool is_shifted = take(x, Scalar::add, numbers[0]);
+  if ((!is_scaled && !is_shifted) || !x.is(Scalar::cast) || !is_byte(x->input(0).element())) return std::nullopt;
+  return Chain{x->input(0), x->input(0).element() == DataType::int8 ? simd.decode_int8 : simd.decode_uint8, numbers};
+}
+
+std::optional<Chain> find_encoding(const Routines& simd, ir::Expr x) {
+  std::array<float, 4> numbers = {1, 0, 0, 0};
+  if (!take(x, Scalar::min, numbers[3])) return std::nullopt;
+  if (x.is(Scalar::relu)) {
+    x = x->input(0);
+  } else if (!take(x, Scalar::max, numbers[2])) {
+    return std::nullopt;
+  }
+  take(x, Scalar::add, numbers[1]);
+  if (!x.is(Scalar::round) || !(std::abs(numbers[2]) <= 256 && std::abs(numbers[3]) <= 256)) return std::nullopt;
+  x = x->input(0);
+  take(x, Scalar::div, numbers[0]);
+  return Chain{x, simd.encode_byte, numbers};
+}
+
 }  // namespace
+
+std::optional<Chain> find_chain(const Routines& simd, ir::Expr x) {
+  return x.is(Scalar::cast) && is_byte(x.element()) ? find_encoding(simd, x->input(0)) : find_decoding(simd, x);
+}
 
 DataType working_type(DataType type) {
   if (type == DataType::float32 || type == DataType::boolean) return type;

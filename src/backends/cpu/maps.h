@@ -1,6 +1,8 @@
 // The loop for each element-wise operation and type.
 #pragma once
 
+#include <optional>
+
 #include "backends/cpu/simd/routines.h"
 #include "ir/graph.h"
 
@@ -14,5 +16,15 @@ MapFunction find_map(const Routines& simd, ir::Scalar op, DataType type);
 
 /// Whether a region can compute this Map.
 bool can_map(const Routines& simd, const ir::Node& node);
+
+/// Several Maps that one loop computes.
+struct Chain {
+  ir::Expr source;  // bytes or float32
+  MapFunction function;
+  std::array<float, 4> numbers;
+};
+
+/// If `x` ends a quantisation or a dequantisation with one scale.
+std::optional<Chain> find_chain(const Routines& simd, ir::Expr x);
 
 }  // namespace propfan::cpu

@@ -63,7 +63,7 @@ class RegionLaunch final : public runtime::Launch {
     if (step.kind == Step::Kind::load) {
       return copy_stretch(memory.at(source, 0), step.axes, source.advance, first, count, result);
     }
-    std::array<const void*, 3> operands{};
+    std::array<const void*, 3> operands = {nullptr, step.numbers.data(), nullptr};
     for (std::size_t i = 0; i < operands.size() && step.operands[i].type != DataType::undefined; ++i) {
       operands[i] = memory.at(step.operands[i], first);
     }

@@ -23,9 +23,10 @@ struct Step {
   Kind kind = Kind::load;
   std::array<Place, 3> operands = {};
   Place result = {};
-  MapFunction function = nullptr;  // of a map
-  Axes axes = {};                  // of a load
-  bool saturate = true;            // of a convert
+  MapFunction function = nullptr;     // of a map
+  Axes axes = {};                     // of a load
+  bool saturate = true;               // of a convert
+  std::array<float, 4> numbers = {};  // the second operand of a map that has only one
 };
 
 /// One sweep over `count` elements. Values in `scratch` hold the current block; all others hold every element.

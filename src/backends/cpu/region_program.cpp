@@ -197,6 +197,13 @@ class Translator {
 
   Place apply(OpenPass& open, const ir::Node& node) {
     const DataType type = node.type().element;
+    if (const std::optional<Chain> chain = find_chain(simd_, node.result())) {
+      const Place source = convert(open, compute(open, chain->source), chain->source.element());
+      return add(
+          open, open.pass.steps,
+          {.kind = Step::Kind::map, .operands = {source}, .function = chain->function, .numbers = chain->numbers},
+          type);
+    }
     if (node.scalar == Scalar::cast) {
       const bool saturate = !node.attributes.has("saturate") || node.attributes.flag("saturate");
       return convert(open, compute(open, node.input(0)), type, saturate);

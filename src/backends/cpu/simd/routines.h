@@ -156,6 +156,11 @@ struct Routines {
   ActivationFunction (*find_activation)(ir::Scalar op);
   MapFunction (*find_widening)(DataType from);
   MapFunction (*find_narrowing)(DataType to);
+  /// Whole chains of Maps, with the same roundings. The second operand is a few floats, the same for every element.
+  MapFunction decode_int8;  // (x + numbers[0]) * numbers[1]
+  MapFunction decode_uint8;
+  MapFunction
+      encode_byte;  // min(max(round(x / numbers[0]) + numbers[1], numbers[2]), numbers[3]); the limits are small
   void (*scale)(float* data, Index count, float factor);
   /// `scale` and `bias` may be null.
   void (*normalise)(const float* x, const float* scale, const float* bias, float* y, Index count, float epsilon,

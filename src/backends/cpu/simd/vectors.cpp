@@ -162,6 +162,13 @@ void narrow_to(const void* const* operands, void* result, Index size) {
   });
 }
 
+/// Of floats that an int32 holds. NaN gives 0.
+HWY_INLINE void store_low_bytes(Vector x, std::uint8_t* to, Index count) {
+  const auto low =
+      hn::TruncateTo(bytes, hn::BitCast(hn::RebindToUnsigned<Floats>(), hn::ConvertInRangeTo(integers, x)));
+  count == lanes ? hn::StoreU(low, bytes, to) : hn::StoreN(low, bytes, to, count);
+}
+
 /// As `convert` does: through int64, which saturates, and then wrapping. From 2^31 on, a float's low byte is 0.
 void narrow_to_byte(const void* const* operands, void* result, Index size) {
   const float* from = operand(operands, 0);
@@ -169,10 +176,33 @@ void narrow_to_byte(const void* const* operands, void* result, Index size) {
     const Vector x = load(from + at, count);
     const Vector small = hn::IfThenElse(hn::Lt(hn::Abs(x), splat(0x1p31F)), x,
                                         hn::IfThenElseZero(hn::Ge(x, splat(0x1p63F)), splat(255)));
-    const auto low =
-        hn::TruncateTo(bytes, hn::BitCast(hn::RebindToUnsigned<Floats>(), hn::ConvertInRangeTo(integers, small)));
-    auto* to = static_cast<std::uint8_t*>(result) + at;
-    count == lanes ? hn::StoreU(low, bytes, to) : hn::StoreN(low, bytes, to, count);
+    store_low_bytes(small, static_cast<std::uint8_t*>(result) + at, count);
+  });
+}
+
+template <class T>
+void decode(const void* const* operands, void* result, Index size) {
+  const T* x = operand<T>(operands, 0);
+  const Vector shift = splat(operand(operands, 1)[0]);
+  const Vector factor = splat(operand(operands, 1)[1]);
+  for_each_unrolled(size, [=](Index at, Index count) PROPFAN_INLINED {
+    const hn::Rebind<T, Floats> source;
+    const auto codes = count == lanes ? hn::LoadU(source, x + at) : hn::LoadN(source, x + at, count);
+    store(hn::Mul(hn::Add(hn::ConvertTo(floats, hn::PromoteTo(integers, codes)), shift), factor),
+          static_cast<float*>(result) + at, count);
+  });
+}
+
+void encode_byte(const void* const* operands, void* result, Index size) {
+  const float* x = operand(operands, 0);
+  const float* numbers = operand(operands, 1);
+  const float divisor = numbers[0];
+  const float shift = numbers[1];
+  const float low = numbers[2];
+  const float high = numbers[3];
+  for_each_unrolled(size, [=](Index at, Index count) PROPFAN_INLINED {
+    const Vector steps = hn::Add(hn::Round(hn::Div(load(x + at, count), splat(divisor))), splat(shift));
+    store_low_bytes(at_most(at_least(steps, low), high), static_cast<std::uint8_t*>(result) + at, count);
   });
 }
 
@@ -327,6 +357,9 @@ void add_vectors(Routines& routines) {
   routines.find_activation = find_activation;
   routines.find_widening = find_widening;
   routines.find_narrowing = find_narrowing;
+  routines.decode_int8 = decode<std::int8_t>;
+  routines.decode_uint8 = decode<std::uint8_t>;
+  routines.encode_byte = encode_byte;
   routines.scale = scale;
   routines.normalise = normalise;
   routines.softmax = softmax;
