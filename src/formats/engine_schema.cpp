@@ -195,6 +195,7 @@ class Decoder {
     for (const auto& [key, value] : json.at("attributes").get_ref<const Json::object_t&>()) {
       attributes.set(key, attribute(value));
     }
+    if (*op == ir::Op::Attention && attributes.has("type")) malformed("it has an Attention that changes the type");
     ir::Exprs inputs = read_list(list_at(json, "inputs"), [&](const Json& item) { return expr(item); });
     if (!ir::is_dynamic(*op)) return graph_->add(*op, std::move(inputs), std::move(attributes));
     auto graphs = read_list(list_at(json, "graphs"), [&](const Json& item) { return Decoder(item, weights_).read(); });

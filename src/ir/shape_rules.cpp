@@ -258,7 +258,9 @@ class Rules {
       }
       same_shape(mask, shape);
     }
-    return {q.element(), {q.dim(0), q.dim(1), q.dim(2), v.dim(3)}};
+    // A device's lowering may have it store codes.
+    const DataType type = attributes_.has("type") ? attributes_.type("type") : q.element();
+    return {type, {q.dim(0), q.dim(1), q.dim(2), v.dim(3)}};
   }
 
  private:

@@ -5,6 +5,7 @@
 
 #include "backends/cuda/tactic.h"
 #include "core/types.h"
+#include "passes/absorb_encodings.h"
 #include "passes/fuse_quantised.h"
 #include "passes/passes.h"
 
@@ -48,12 +49,14 @@ bool suits_8_bits(const ir::Node& node) {
 ir::GraphPtr lower(const ir::Graph& graph, Precision precision, int architecture) {
   ir::GraphPtr result =
       passes::fuse_quantised(graph, [&](const ir::Node& node) { return architecture == 90 && suits_8_bits(node); });
+  result = passes::encode_in_attention(
+      *result, [](const ir::Node& node) { return is_fused_attention(node) && suits_tensor_cores(node); });
   result = passes::decompose_composites(*result, is_fused_attention);
   result = passes::fuse_epilogues(*result, takes_epilogue);
   // Decomposing again folds the rearranged weights.
   result = passes::decompose_composites(*block_narrow_convs(*result, precision), is_fused_attention);
   result = passes::make_views(*result, accepts_view);
-  return passes::fuse_regions(*result, {.fusible = has_numbers_only});
+  return passes::encode_in_rows(*passes::fuse_regions(*result, {.fusible = has_numbers_only}));
 }
 
 }  // namespace propfan::cuda

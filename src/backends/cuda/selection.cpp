@@ -171,6 +171,7 @@ class Selection {
              options.precision == Precision::tf32, options.workspace_bytes, to_string(node.op));
     all += to_string(node.type().element);
     for (const auto& [name, value] : node.attributes.items()) {
+      if (name == "output_scale" || name == "residual_scale") continue;  // only arguments of the kernel
       all += text(" {}={}", name, ir::Attributes().set(name, value).hash());
     }
     for (const ir::Expr& input : node.inputs) {

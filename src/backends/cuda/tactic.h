@@ -84,6 +84,8 @@ bool uses_tensor_cores(const ir::Node& node, Precision precision);
 bool is_fused_attention(const ir::Node& node);
 /// Of such a node.
 bool suits_tensor_cores(const ir::Node& node);
+/// By which an Attention that stores codes multiplies its result; 1 for any other.
+double output_factor(const ir::Node& node);
 /// The definitions that all attention kernels take.
 std::string attention_definitions(const ir::Node& node, std::int64_t warps);
 

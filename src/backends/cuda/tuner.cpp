@@ -207,7 +207,7 @@ class Trial {
 /// About two steps of the result's type at its largest magnitude.
 double tolerance(const ir::Node& node, Precision precision, double largest) {
   const DataType type = node.type().element;
-  if (type == DataType::int8) return 1;
+  if (type == DataType::int8) return node.op == ir::Op::Attention ? 1 + (4e-3 * output_factor(node)) : 1;
   if (type == DataType::float8e4m3fn) return (largest / 8) + 0.002;
   // Hopper sums FP8 products with fewer bits than float32 has.
   if (type == DataType::bfloat16 || node.inputs[0].element() == DataType::float8e4m3fn) return 2e-2 * largest;

@@ -145,7 +145,7 @@ Generated generate_element_kernel(const Site& site, bool only_finish) {
     const Names sums = writer.load(writer.output(), node.type().element, offsets, Dims(lanes.size(), 1), false);
     writer.store(first, writer.finish_product(node, lanes, sums));
   } else {
-    writer.store(first, writer.values(writer.result(), lanes));
+    writer.store_results(first, lanes);
   }
   return {{finish_kernel(code, runs_long_loop ? "loops" : "elements", threads, ceil_div(count, threads))}};
 }

@@ -39,7 +39,7 @@ class RowWriter {
     const ir::Expr result = writer_.result();
     if (result.shape() == shape_) {
       each_vector([&](const Dim& column, const Lanes& lanes) {
-        writer_.store(row * columns_ + column, writer_.values(result, lanes), min(is_real, lanes[0].guard));
+        writer_.store_results(row * columns_ + column, lanes, min(is_real, lanes[0].guard));
       });
     } else {
       const Names value = writer_.values(result, {{split_position(row, result.shape())}});

@@ -6,7 +6,7 @@
 
 #include "core/dim_terms.h"
 #include "core/types.h"
-#include "ir/build.h"
+#include "passes/match.h"
 
 namespace propfan::cuda {
 namespace {
@@ -39,6 +39,14 @@ std::string converted(const std::string& x, DataType from, DataType to, bool sat
   const bool is_exact = compute_type(from) == DataType::float32 || bit_width(from) <= 16;
   const std::string single = is_exact ? text("float({})", x) : text("narrow::round_to_odd(double({}))", x);
   return narrowed(to, is_half(to) ? single : text("{}, {}", single, saturate));
+}
+
+/// The float32 value that `codes` rounds and saturates to int8 or float8e4m3fn, else null.
+Expr before_rounding(Expr codes) {
+  if (!codes.is(Scalar::cast) || codes->input(0).element() != DataType::float32) return {};
+  if (codes.element() == DataType::float8e4m3fn) return codes->attributes.flag("saturate") ? codes->input(0) : Expr{};
+  const Expr whole = passes::operand_beside(passes::operand_beside(codes->input(0), Scalar::min, 127), Scalar::max, -128);
+  return codes.element() == DataType::int8 && whole.is(Scalar::round) ? whole->input(0) : Expr{};
 }
 
 /// Where a Reshape, Transpose, Broadcast or Slice finds an element in its operand.
@@ -173,15 +181,29 @@ Names ValueWriter::load(const std::string& pointer, DataType type, const Dims& o
   return names;
 }
 
-std::string ValueWriter::output() {
-  return code_.request(text("{}::Stored*", type_name(result_.element())), "out", Parameter::output());
+std::string ValueWriter::output(size_t index) {
+  return code_.request(text("{}::Stored*", type_name(node_.types[index].element)), text("out{}", index),
+                       Parameter::output(index));
 }
 
 void ValueWriter::store(const Dim& offset, const Names& names, const Dim& guard) {
+  store_with("store_elements", 0, offset, names, guard);
+}
+
+void ValueWriter::store_results(const Dim& offset, const Lanes& lanes, const Dim& guard) {
+  for (size_t i = 0; i < node_.types.size(); ++i) {
+    const Expr result = i == 0 ? result_ : node_.graphs[0]->outputs()[i].value;
+    const Expr steps = lanes.size() > 1 ? before_rounding(result) : Expr{};
+    store_with(steps ? "store_rounded" : "store_elements", i, offset, values(steps ? steps : result, lanes), guard);
+  }
+}
+
+void ValueWriter::store_with(const char* function, size_t index, const Dim& offset, const Names& names,
+                             const Dim& guard) {
   const std::string condition = guard == 1 ? "" : text("if ({}) ", code_.index(guard));
   const std::string place = code_.index(offset);
-  code_.line(text("{}store_elements<{}, {}>({} + {}, {{{}}});", condition, type_name(result_.element()), names.size(),
-                  output(), place, join(names)));
+  code_.line(text("{}{}<{}, {}>({} + {}, {{{}}});", condition, function, type_name(node_.types[index].element),
+                  names.size(), output(index), place, join(names)));
 }
 
 Names ValueWriter::compute(const ir::Node& node, const Lanes& lanes) {

@@ -33,9 +33,12 @@ class ValueWriter {
   Names load(const std::string& pointer, DataType type, const Dims& offsets, const Dims& guards, bool is_constant);
   /// Stores consecutive elements of the result from `offset`, which is a multiple of their count.
   void store(const Dim& offset, const Names& names, const Dim& guard = 1);
-  std::string output();
+  /// Computes and stores each of the kernel's results at `lanes`, which are consecutive from such an offset.
+  void store_results(const Dim& offset, const Lanes& lanes, const Dim& guard = 1);
+  std::string output(std::size_t index = 0);
 
  private:
+  void store_with(const char* function, std::size_t index, const Dim& offset, const Names& names, const Dim& guard);
   Names compute(const ir::Node& node, const Lanes& lanes);
   Names load_input(std::size_t index, ir::Expr value, const Lanes& lanes);
   Names map(const ir::Node& node, const Lanes& lanes);

@@ -162,6 +162,44 @@ INLINE void store_elements(typename Type::Stored* to, const typename Type::Wide 
   }
 }
 
+/// The saturated int8 or float8e4m3fn codes of two numbers, in the low 16 bits.
+template <class To>
+INLINE unsigned code_pair(float low, float high) {
+  if constexpr (scalar::is_real<typename To::Wide>) {
+#if __CUDA_ARCH__ >= 890
+    unsigned pair;
+    asm("{.reg .b16 pair; cvt.rn.satfinite.e4m3x2.f32 pair, %1, %2; cvt.u32.u16 %0, pair;}"
+        : "=r"(pair)
+        : "f"(high), "f"(low));
+    return pair;
+#else
+    return To::encode(low, true) | To::encode(high, true) << 8;
+#endif
+  } else {
+    // Adding 1.5 * 2^23 rounds into the low bits, four times as fast as the conversion would.
+    const auto whole = [](float x) { return __float_as_uint(fminf(fmaxf(x, -128.0F), 127.0F) + 12582912.0F); };
+    return __byte_perm(whole(low), whole(high), 0x40);
+  }
+}
+
+/// As `store_elements`, for an even number of floats; 8-bit types round and saturate.
+template <class To, int Count>
+INLINE void store_rounded(typename To::Stored* to, const float (&values)[Count]) {
+  if constexpr (sizeof(typename To::Stored) > 1) {
+    store_elements<To, Count>(to, values);
+  } else if constexpr (Count == 2) {
+    *reinterpret_cast<unsigned short*>(to) = static_cast<unsigned short>(code_pair<To>(values[0], values[1]));
+  } else {
+    Vector<unsigned, Count / 4> words;
+#pragma unroll
+    for (int i = 0; i < Count; i += 4) {
+      words.at[i / 4] =
+          __byte_perm(code_pair<To>(values[i], values[i + 1]), code_pair<To>(values[i + 2], values[i + 3]), 0x5410);
+    }
+    store_vector(reinterpret_cast<unsigned*>(to), words);
+  }
+}
+
 /// Consecutive elements as they were loaded. Halves stay in pairs, which the compiler would otherwise give a register
 /// each.
 template <class Type, int Count>

@@ -27,7 +27,7 @@ extern "C" __global__ void __launch_bounds__(256)
     attention(const Stored* q, const Stored* k, const Stored* v, const MaskType::Stored* mask, Stored* out, int queries,
               int keys, int heads, int heads_per_group, float scale, int64 q_batch, int64 q_row, int64 q_head,
               int64 k_batch, int64 k_row, int64 k_head, int64 v_batch, int64 v_row, int64 v_head, int64 mask_batch,
-              int64 mask_head, int64 mask_row) {
+              int64 mask_head, int64 mask_row, float /*output_factor*/) {
   extern __shared__ __align__(16) float shared[];
   float* const query_tile = shared;
   float* const value_tile = query_tile + block_rows * key_pitch;

@@ -29,9 +29,9 @@ struct Flag {
 
 extern "C" __global__ void __launch_bounds__(128 * groups, resident)
     attention(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k,
-              const __grid_constant__ TensorMap v, const MaskType::Stored* mask, Stored* out, int queries, int keys,
+              const __grid_constant__ TensorMap v, const MaskType::Stored* mask, Result::Stored* out, int queries, int keys,
               int heads, int heads_per_group, float scale, int64 mask_batch, int64 mask_head, int64 mask_row,
-              int stages, int split, int tiles, int ring_offset, int barrier_offset, int backwards) {
+              int stages, int split, int tiles, int ring_offset, int barrier_offset, int backwards, float output_factor) {
   extern __shared__ __align__(1024) char shared[];
   const unsigned ring = shared_address(shared) + ring_offset;
   const unsigned full = shared_address(shared) + barrier_offset;
@@ -306,9 +306,17 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
         const int row = (first + lane) / quads;
         const int quad = (first + lane) % quads;
         if (row >= 16 || warp_row + row >= queries) continue;
-        Stored* const to =
+        Result::Stored* const to =
             out + ((static_cast<int64>(place.batch) * queries + warp_row + row) * heads + place.head) * value_depth;
-        reinterpret_cast<uint4*>(to)[quad] = *reinterpret_cast<const uint4*>(staged(row, quad));
+        if constexpr (sizeof(Result::Stored) == 1) {
+          const auto halves = Elements<Type, 8>::load(reinterpret_cast<const Stored*>(staged(row, quad)));
+          float steps[8];
+#pragma unroll
+          for (int i = 0; i < 8; ++i) steps[i] = halves[i] * output_factor;
+          store_rounded<Result>(to + quad * 8, steps);
+        } else {
+          reinterpret_cast<uint4*>(to)[quad] = *reinterpret_cast<const uint4*>(staged(row, quad));
+        }
       }
       // The copy engine writes here next.
       asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

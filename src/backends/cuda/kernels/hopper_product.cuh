@@ -46,29 +46,6 @@ INLINE Elements<From, 8> load_eight(const typename From::Stored* from, int count
   return narrow::bits_as<Elements<From, 8>>(stored);
 }
 
-/// Stores eight results; 8-bit types saturate.
-template <class To>
-INLINE void store_rounded(typename To::Stored* to, const float (&values)[8]) {
-  if constexpr (sizeof(typename To::Stored) > 1) {
-    store_elements<To, 8>(to, values);
-  } else {
-    unsigned pairs[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if constexpr (scalar::is_real<typename To::Wide>) {
-        asm("{.reg .b16 pair; cvt.rn.satfinite.e4m3x2.f32 pair, %1, %2; cvt.u32.u16 %0, pair;}"
-            : "=r"(pairs[i])
-            : "f"(values[2 * i + 1]), "f"(values[2 * i]));
-      } else {
-        // Adding 1.5 * 2^23 rounds into the low bits, four times as fast as the conversion would.
-        const auto whole = [](float x) { return __float_as_uint(fminf(fmaxf(x, -128.0F), 127.0F) + 12582912.0F); };
-        pairs[i] = __byte_perm(whole(values[2 * i]), whole(values[2 * i + 1]), 0x40);
-      }
-    }
-    *reinterpret_cast<uint2*>(to) = {__byte_perm(pairs[0], pairs[1], 0x5410), __byte_perm(pairs[2], pairs[3], 0x5410)};
-  }
-}
-
 // A cluster is either `split` blocks that share the depth of one tile, or a `pair` that shares the weights of two.
 // `kernel_width` is 0 for a plain matrix.
 extern "C" __global__ void __launch_bounds__(128 * groups + 32, resident)

@@ -57,22 +57,27 @@ std::unique_ptr<runtime::Launch> plan(const ir::Node& node, const Function& func
       call.parameters.emplace_back(!x || x.shape()[axis] == 1 ? 0 : strides_of(x)[axis].evaluate(symbols));
     }
   }
+  call.parameters.push_back(Parameter::real(output_factor(node)));
   return make_launch({std::move(call)});
 }
 
 }  // namespace
 
 std::string attention_definitions(const ir::Node& node, int64_t warps) {
-  const DataType type = node.type().element;
+  const DataType type = node.inputs[0].element();
   const ir::Expr mask = node.input(3);
   return text(
-      "using Type = {0};\nusing MaskType = {1};\n#define MULTIPLY "
+      "using Type = {0};\nusing MaskType = {1};\nusing Result = {11};\n#define MULTIPLY "
       "\"mma.sync.aligned.m16n8k16.row.col.f32.{2}.{2}.f32\"\n"
       "constexpr int depth = {3}, value_depth = {4}, warps = {5}, rows = {5};\n"
       "constexpr bool has_mask = {6}, mask_by_query = {7}, mask_by_key = {8}, causal = {9}, zero_empty_rows = {10};",
       type_name(type), type_name(mask ? mask.element() : type), type == DataType::float16 ? "f16" : "bf16",
       depth_of(node, 0), depth_of(node, 2), warps, static_cast<bool>(mask), mask && mask.dim(2) != 1,
-      mask && mask.dim(3) != 1, node.attributes.flag("causal"), node.attributes.flag("zero_empty_rows"));
+      mask && mask.dim(3) != 1, node.attributes.flag("causal"), node.attributes.flag("zero_empty_rows"), type_name(node.type().element));
+}
+
+double output_factor(const ir::Node& node) {
+  return node.attributes.has("output_scale") ? 1 / node.attributes.real("output_scale") : 1;
 }
 
 bool is_fused_attention(const ir::Node& node) {
@@ -80,12 +85,12 @@ bool is_fused_attention(const ir::Node& node) {
   const auto fits = [](const Dim& depth) {
     return depth.is_constant() && depth.constant() > 0 && depth.constant() <= 128;
   };
-  const DataType type = node.type().element;
+  const DataType type = node.inputs[0].element();
   return (is_half(type) || type == DataType::float32) && fits(node.inputs[0].dim(3)) && fits(node.inputs[2].dim(3));
 }
 
 bool suits_tensor_cores(const ir::Node& node) {
-  return is_half(node.type().element) && depth_of(node, 0) % 8 == 0 && depth_of(node, 2) % 8 == 0 &&
+  return is_half(node.inputs[0].element()) && depth_of(node, 0) % 8 == 0 && depth_of(node, 2) % 8 == 0 &&
          node.attributes.real("scale") > 0;
 }
 

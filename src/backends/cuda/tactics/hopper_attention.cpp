@@ -53,12 +53,12 @@ class HopperAttention final : public ReversibleTactic {
     for (std::size_t axis = 0; axis < 3; ++axis) {
       call.parameters.emplace_back(!mask || mask.shape()[axis] == 1 ? 0 : strides_of(mask)[axis].evaluate(symbols));
     }
-    call.parameters.insert(call.parameters.end(), {stages, split, count, query_bytes, barrier_offset, backwards()});
+    call.parameters.insert(call.parameters.end(), {stages, split, count, query_bytes, barrier_offset, backwards(), Parameter::real(output_factor(node_))});
     for (std::size_t input = 0; input < 3; ++input) {
       const Shape shape = evaluate(node_.inputs[input].shape(), symbols);
       const Shape strides = evaluate(strides_of(node_.inputs[input]), symbols);
       if (std::ranges::min(strides) == 0) return nullptr;
-      call.maps.push_back(tile_encoder(input, node_.type().element, {shape[3], shape[1], shape[2], shape[0]},
+      call.maps.push_back(tile_encoder(input, node_.inputs[0].element(), {shape[3], shape[1], shape[2], shape[0]},
                                        {strides[1], strides[2], strides[0]}, input == 0 ? 64 * groups_ : step_keys_));
     }
     return make_launch({std::move(call)});
@@ -84,7 +84,7 @@ class HopperAttention final : public ReversibleTactic {
   }
 
   [[nodiscard]] std::string definitions() const {
-    const DataType type = node_.type().element;
+    const DataType type = node_.inputs[0].element();
     return text("{}\nconstexpr int groups = {}, step_keys = {}, resident = {};\nconstexpr bool persistent = {};\n{}{}",
                 attention_definitions(node_, 4 * groups_), groups_, step_keys_, resident(), persistent_,
                 multiply_source(type, step_keys_), multiply_held_source(type, std::min<int64_t>(value_depth_, 64)));
