@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import propfan
-from support import make_model, node, oracle, parse_model, random_array, relative_error
+from support import ROOT, make_model, node, oracle, parse_model, random_array, relative_error
 
 pytestmark = pytest.mark.gpu
 
@@ -47,6 +47,7 @@ def with_epilogue(product, inputs, constants, activation):
         (130, 520, 1001, "Relu", True, "fp16"),
         (4099, 264, 776, "Gelu", True, "fp16"),
         (9001, 328, 1157, "Identity", False, "fp16"),
+        (30001, 104, 392, "Relu", True, "fp16"),
         (40001, 24, 24, "Sigmoid", False, "fp16"),
         (300, 1032, 96, "Relu", False, "bf16"),
         (33, 13, 7, "Tanh", True, "fp16"),
@@ -142,7 +143,7 @@ def test_reductions(shape, axes):
 
 
 @pytest.mark.parametrize("precision", ["int8", "fp8"])
-@pytest.mark.parametrize("batch", [1, 37])
+@pytest.mark.parametrize("batch", [1, 37, 201])
 def test_8_bit_products(precision, batch):
     model = parse_model(
         """g (float[n, 80, 21, 19] x) => (float[n, 80, 21, 45] y) {
@@ -166,6 +167,19 @@ def test_8_bit_products(precision, batch):
     engine, reference = (propfan.load(portable, device=device) for device in ("cuda", "reference"))
     # Values that lie between two codes round either way, and each such step is 1/127 or 1/8 of a value.
     assert relative_error(engine.run(inputs)["y"], reference.run(inputs)["y"]) < {"int8": 1e-2, "fp8": 4e-2}[precision]
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+@pytest.mark.parametrize("tactic", ["", "flash"])
+def test_norms_and_attention_store_codes(precision, tactic, monkeypatch):
+    monkeypatch.setenv("PROPFAN_CUDA_TACTIC", tactic)
+    with np.load(ROOT / "tests/data/tiny_bert.3x17.inputs.npz") as arrays:
+        inputs = dict(arrays)
+    model = ROOT / "tests/data/tiny_bert.dynamo.onnx"
+    portable = propfan.build(model, device="none", precision=precision, samples=[inputs]).to_bytes()
+    engine, reference = (propfan.load(portable, device=device) for device in ("cuda", "reference"))
+    (actual,), (expected,) = engine.run(inputs).values(), reference.run(inputs).values()
+    assert relative_error(actual, expected) < {"int8": 1e-2, "fp8": 4e-2}[precision]
 
 
 @pytest.mark.parametrize("skipped", [0, 1])

@@ -72,7 +72,9 @@ Exprs merge_regions(Rewriter& rewriter, const Node& rows, const Node& encoder) {
   const Expr codes = reshape(copy_body(*encoder.graphs[0], operands), result.shape());
   body->add_output("", result);
   body->add_output("", codes);
-  return rewriter.graph().add_typed(Op::Fused, inputs, rows.attributes, {result.type(), codes.type()}, {body}).results();
+  return rewriter.graph()
+      .add_typed(Op::Fused, inputs, rows.attributes, {result.type(), codes.type()}, {body})
+      .results();
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <array>
 #include <cmath>
 #include <unordered_map>
+#include <utility>
 
 #include "core/types.h"
 #include "passes/match.h"
@@ -215,14 +216,22 @@ class Fuser {
     }
     if (residual) residual = reshape(residual, node.type().shape);
 
+    // Where the activation lets a factor through, the kernel is spared the division by the result's scale.
+    std::vector<double> scale = chain.scale;
+    double output_scale = chain.output ? chain.output->scale : 1;
+    if (!chain.activation || chain.activation == Scalar::relu) {
+      for (double& factor : scale) factor /= output_scale;
+      for (double& term : bias) term /= output_scale;
+      residual_scale /= std::exchange(output_scale, 1);
+    }
     if (chain.activation) attributes.set_text("activation", to_string(*chain.activation));
     attributes.set_type("type", signed_code_type(chain.end.element()))
         .set_real("residual_scale", residual_scale)
-        .set_real("output_scale", chain.output ? chain.output->scale : 1);
+        .set_real("output_scale", output_scale);
     const auto vector = [&](const std::vector<double>& numbers) {
       return constant(graph, make_tensor(DataType::float32, {channels}, numbers));
     };
-    const Exprs inputs = {operand, rewriter[chain.weights], vector(bias), residual, vector(chain.scale)};
+    const Exprs inputs = {operand, rewriter[chain.weights], vector(bias), residual, vector(scale)};
     const std::vector<std::string> own_sources = graph.current_sources;
     for (Expr step = node.result(); step != chain.end; step = only_reader(rewriter.uses(), step)) {
       absorb_sources(graph, step);

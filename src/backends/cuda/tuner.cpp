@@ -139,6 +139,9 @@ class Trial {
     double scale = size_of(input.element()) == 1 ? byte_range : 1;
     if (node_.op != ir::Op::Attention && inputs_.size() == (is_scaled_product(node_) ? 4 : 1)) {
       scale = 3 / std::sqrt(depth) / (is_scaled_product(node_) ? byte_range * byte_range : 1);
+      // Unless they are stored as codes with no further factor.
+      const bool stores_int8 = is_scaled_product(node_) && node_.type().element == DataType::int8;
+      if (stores_int8 && node_.attributes.real("output_scale") == 1) scale *= byte_range;
     }
     const KernelCall fill{&tuning_kernel(session_, "fill_randomly", input.element()),
                           threads_for(count),
@@ -147,10 +150,9 @@ class Trial {
     return memory;
   }
 
-  /// Tactics of one kind pack alike, and are next to each other in the list.
   void place_weights(const Tactic& tactic) {
     const size_t packed = tactic.packed_bytes();
-    const std::string kind = packed == 0 ? "" : tactic.name().substr(0, tactic.name().find(' '));
+    const std::string kind = packed == 0 ? "" : tactic.packed_form();
     if (weights_ && kind == packed_for_) return;
     packed_for_ = kind;
     const size_t bytes = packed != 0 ? packed : bytes_of(node_.inputs[1]);

@@ -45,7 +45,8 @@ std::string converted(const std::string& x, DataType from, DataType to, bool sat
 Expr before_rounding(Expr codes) {
   if (!codes.is(Scalar::cast) || codes->input(0).element() != DataType::float32) return {};
   if (codes.element() == DataType::float8e4m3fn) return codes->attributes.flag("saturate") ? codes->input(0) : Expr{};
-  const Expr whole = passes::operand_beside(passes::operand_beside(codes->input(0), Scalar::min, 127), Scalar::max, -128);
+  const Expr whole =
+      passes::operand_beside(passes::operand_beside(codes->input(0), Scalar::min, 127), Scalar::max, -128);
   return codes.element() == DataType::int8 && whole.is(Scalar::round) ? whole->input(0) : Expr{};
 }
 
@@ -110,8 +111,10 @@ std::string combiner(std::string_view op, DataType type) {
 std::string activation_function(const ir::Node& node) {
   const std::optional<Scalar> op = ir::activation_of(node);
   if (!op) return "";
-  const bool has_quick_form = op == Scalar::gelu || op == Scalar::gelu_tanh || op == Scalar::silu;
-  return text("{}::{}", has_quick_form && bit_width(node.type().element) <= 16 ? "quick" : "scalar", to_string(*op));
+  const bool has_quick_form = op == Scalar::gelu || op == Scalar::gelu_tanh || op == Scalar::silu || op == Scalar::relu;
+  const bool is_narrow =
+      bit_width(node.type().element) <= 16 && (is_float(node.type().element) || is_scaled_product(node));
+  return text("{}::{}", has_quick_form && is_narrow ? "quick" : "scalar", to_string(*op));
 }
 
 ValueWriter::ValueWriter(Session& session, IndexWriter& code, const ir::Node& node)

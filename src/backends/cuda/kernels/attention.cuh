@@ -1,8 +1,8 @@
 // Attention in 16 bits for any length, on tensor cores from Ampere on. A warp keeps 16 queries in registers and walks
 // over the keys 64 at a time with a running softmax, so the scores are never stored.
 //
-// The includer defines Type, MaskType, Result (Type, or 8-bit codes), MULTIPLY (the instruction), and the constants depth and value_depth (multiples
-// of 8), warps, has_mask, mask_by_query, mask_by_key, causal and zero_empty_rows.
+// The includer defines Type, MaskType, Result (Type, or 8-bit codes), MULTIPLY (the instruction), and the constants
+// depth and value_depth (multiples of 8), warps, has_mask, mask_by_query, mask_by_key, causal and zero_empty_rows.
 
 using Stored = Type::Stored;
 
@@ -51,10 +51,10 @@ INLINE void fetch(Stored* to, const Stored* from, int64 stride, int count) {
 }
 
 extern "C" __global__ void __launch_bounds__(32 * warps)
-    attention(const Stored* q, const Stored* k, const Stored* v, const MaskType::Stored* mask, Result::Stored* out, int queries,
-              int keys, int heads, int heads_per_group, float scale, int64 q_batch, int64 q_row, int64 q_head,
-              int64 k_batch, int64 k_row, int64 k_head, int64 v_batch, int64 v_row, int64 v_head, int64 mask_batch,
-              int64 mask_head, int64 mask_row, float output_factor) {
+    attention(const Stored* q, const Stored* k, const Stored* v, const MaskType::Stored* mask, Result::Stored* out,
+              int queries, int keys, int heads, int heads_per_group, float scale, int64 q_batch, int64 q_row,
+              int64 q_head, int64 k_batch, int64 k_row, int64 k_head, int64 v_batch, int64 v_row, int64 v_head,
+              int64 mask_batch, int64 mask_head, int64 mask_row, float output_factor) {
   extern __shared__ __align__(16) Stored shared[];
   constexpr int block_rows = 16 * warps;
   Stored* const key_tiles = shared;

@@ -162,24 +162,25 @@ INLINE void store_elements(typename Type::Stored* to, const typename Type::Wide 
   }
 }
 
-/// The saturated int8 or float8e4m3fn codes of two numbers, in the low 16 bits.
+/// The saturated int8 or float8e4m3fn codes of two numbers, below the low 16 bits of `upper`.
 template <class To>
-INLINE unsigned code_pair(float low, float high) {
-  if constexpr (scalar::is_real<typename To::Wide>) {
-#if __CUDA_ARCH__ >= 890
-    unsigned pair;
-    asm("{.reg .b16 pair; cvt.rn.satfinite.e4m3x2.f32 pair, %1, %2; cvt.u32.u16 %0, pair;}"
-        : "=r"(pair)
-        : "f"(high), "f"(low));
-    return pair;
-#else
-    return To::encode(low, true) | To::encode(high, true) << 8;
-#endif
+INLINE unsigned prepend_codes(float low, float high, unsigned upper) {
+  unsigned codes;
+  if constexpr (!scalar::is_real<typename To::Wide>) {
+    // From Ada on, the assembler makes one instruction of these three and a ReLU before them.
+    asm("{.reg .s32 a, b; cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2; cvt.pack.sat.s8.s32.b32 %0, b, a, %3;}"
+        : "=r"(codes)
+        : "f"(low), "f"(high), "r"(upper));
   } else {
-    // Adding 1.5 * 2^23 rounds into the low bits, four times as fast as the conversion would.
-    const auto whole = [](float x) { return __float_as_uint(fminf(fmaxf(x, -128.0F), 127.0F) + 12582912.0F); };
-    return __byte_perm(whole(low), whole(high), 0x40);
+#if __CUDA_ARCH__ >= 890
+    asm("{.reg .b16 pair; cvt.rn.satfinite.e4m3x2.f32 pair, %2, %1; mov.b32 %0, {pair, %3};}"
+        : "=r"(codes)
+        : "f"(low), "f"(high), "h"(static_cast<unsigned short>(upper)));
+#else
+    codes = To::encode(low, true) | To::encode(high, true) << 8 | upper << 16;
+#endif
   }
+  return codes;
 }
 
 /// As `store_elements`, for an even number of floats; 8-bit types round and saturate.
@@ -188,32 +189,32 @@ INLINE void store_rounded(typename To::Stored* to, const float (&values)[Count])
   if constexpr (sizeof(typename To::Stored) > 1) {
     store_elements<To, Count>(to, values);
   } else if constexpr (Count == 2) {
-    *reinterpret_cast<unsigned short*>(to) = static_cast<unsigned short>(code_pair<To>(values[0], values[1]));
+    *reinterpret_cast<unsigned short*>(to) = static_cast<unsigned short>(prepend_codes<To>(values[0], values[1], 0));
   } else {
     Vector<unsigned, Count / 4> words;
 #pragma unroll
     for (int i = 0; i < Count; i += 4) {
-      words.at[i / 4] =
-          __byte_perm(code_pair<To>(values[i], values[i + 1]), code_pair<To>(values[i + 2], values[i + 3]), 0x5410);
+      words.at[i / 4] = prepend_codes<To>(values[i], values[i + 1], prepend_codes<To>(values[i + 2], values[i + 3], 0));
     }
     store_vector(reinterpret_cast<unsigned*>(to), words);
   }
 }
 
-/// Consecutive elements as they were loaded. Halves stay in pairs, which the compiler would otherwise give a register
-/// each.
+/// Consecutive elements as they were loaded. Halves and bytes stay in words: the compiler would otherwise give them
+/// a register each.
 template <class Type, int Count>
 struct Elements {
   static constexpr bool paired = Count % 2 == 0 && requires { Type::decode_pair(0U); };
-  template <bool Paired, class Stored>
+  static constexpr bool packed = paired || (Count % 4 == 0 && sizeof(typename Type::Stored) == 1);
+  template <bool Packed, class Stored>
   struct Choice {
     using Raw = Vector<Stored, Count>;
   };
   template <class Stored>
   struct Choice<true, Stored> {
-    using Raw = Vector<unsigned, Count / 2>;
+    using Raw = Vector<unsigned, Count * sizeof(Stored) / 4>;
   };
-  using Raw = typename Choice<paired, typename Type::Stored>::Raw;
+  using Raw = typename Choice<packed, typename Type::Stored>::Raw;
   Raw raw;
 
   static INLINE Elements load(const typename Type::Stored* from, bool wanted = true) {
@@ -226,6 +227,8 @@ struct Elements {
     if constexpr (paired) {
       const float2 pair = Type::decode_pair(raw.at[i / 2]);
       return i % 2 == 0 ? pair.x : pair.y;
+    } else if constexpr (packed) {
+      return Type::decode(static_cast<typename Type::Stored>(raw.at[i / 4] >> i % 4 * 8));
     } else {
       return Type::decode(raw.at[i]);
     }
@@ -242,6 +245,11 @@ namespace quick {
 
 INLINE float tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+/// Exact. In this form the assembler makes it part of the rounding that follows.
+INLINE float relu(float x) {
+  asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
   return x;
 }
 INLINE float silu(float x) { return fmaf(0.5F * x, tanh(0.5F * x), 0.5F * x); }

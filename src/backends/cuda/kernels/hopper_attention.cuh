@@ -29,9 +29,10 @@ struct Flag {
 
 extern "C" __global__ void __launch_bounds__(128 * groups, resident)
     attention(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k,
-              const __grid_constant__ TensorMap v, const MaskType::Stored* mask, Result::Stored* out, int queries, int keys,
-              int heads, int heads_per_group, float scale, int64 mask_batch, int64 mask_head, int64 mask_row,
-              int stages, int split, int tiles, int ring_offset, int barrier_offset, int backwards, float output_factor) {
+              const __grid_constant__ TensorMap v, const MaskType::Stored* mask, Result::Stored* out, int queries,
+              int keys, int heads, int heads_per_group, float scale, int64 mask_batch, int64 mask_head, int64 mask_row,
+              int stages, int split, int tiles, int ring_offset, int barrier_offset, int backwards,
+              float output_factor) {
   extern __shared__ __align__(1024) char shared[];
   const unsigned ring = shared_address(shared) + ring_offset;
   const unsigned full = shared_address(shared) + barrier_offset;

@@ -2,16 +2,20 @@
 //
 // One thread feeds a ring of stages, each 128 bytes of the depth, through the copy engine. It starts on the weights
 // before the kernel waits for its predecessor. Warpgroups multiply, and store straight from their accumulators: the
-// weights' columns are packed in the order that leaves each thread eight adjacent results.
+// weights' columns are packed in the order that leaves each thread adjacent results, 16 bytes of them if it can.
 //
 // The includer defines the result's Type, BiasType, ResidualType, Sum (the accumulators' type), activate(), multiply(),
 // and these constants:
 //   block_depth             elements in 128 bytes of the operands
-//   scaled                  the operands have 8 bits, and the product has a scale for each column
+//   steps                   how many of a block's four 32-byte steps hold data
+//   adjacent                8 or 16 columns in a row for each thread
+//   rescales                the result is multiplied after the activation
+//   scaled                  the operands have 8 bits, and the product has a scale and a bias for each column
 //   groups, slabs, columns  warpgroups, and the 64-row slabs and the columns that each computes
 //   alternate               the groups take tiles in turn, so that one's stores overlap the other's products
 //   has_residual, early_residual (load it before the products), ragged (rows are not 16-byte aligned), can_split
 //   resident                blocks that must fit on one multiprocessor
+//   lends                   the feeding thread has a whole warpgroup, which gives its registers to the others
 #include "hopper.cuh"
 
 using Stored = Type::Stored;
@@ -22,6 +26,9 @@ constexpr int weight_bytes = columns * 128;
 constexpr int stage_bytes = input_bytes + weight_bytes;
 constexpr int barrier_bytes = 512;
 constexpr int runs = columns / 32;  // of eight results, for each thread and row
+
+/// Where a run starts, from the thread's first column.
+INLINE constexpr int offset_of(int run) { return adjacent == 16 ? run / 2 * 64 + run % 2 * 8 : run * 32; }
 
 /// A place in the ring.
 struct Cursor {
@@ -47,13 +54,15 @@ INLINE Elements<From, 8> load_eight(const typename From::Stored* from, int count
 }
 
 // A cluster is either `split` blocks that share the depth of one tile, or a `pair` that shares the weights of two.
-// `kernel_width` is 0 for a plain matrix.
-extern "C" __global__ void __launch_bounds__(128 * groups + 32, resident)
+// `kernel_width` is 0 for a plain matrix. If a block `holds` its weights, it stays in one column of tiles and the depth
+// divides the number of stages, so a stage always needs the weights that it already has.
+extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), resident)
     product(const __grid_constant__ TensorMap input, const char* weights, const BiasType::Stored* bias,
             const ResidualType::Stored* residual, const float* scale, Stored* out, float residual_scale,
             float output_factor, int height, int width, int packed_width, int depth, int stages, int split, int pair,
             int tiles_down, int tiles_across, int depth_per_tap, int kernel_width, int out_width, int out_height,
-            int stride_x, int stride_y, int pad_x, int pad_y, int dilation_x, int dilation_y, int backwards) {
+            int stride_x, int stride_y, int pad_x, int pad_y, int dilation_x, int dilation_y, int backwards,
+            int holds) {
   extern __shared__ __align__(1024) char shared[];
   const unsigned ring = shared_address(shared);
   const unsigned full = ring + stages * stage_bytes;
@@ -86,8 +95,9 @@ extern "C" __global__ void __launch_bounds__(128 * groups + 32, resident)
   }
   cluster > 1 ? cluster_sync() : __syncthreads();
 
-  if (warp == 4 * groups) {
-    if (lane != 0) return;
+  if (warp >= 4 * groups) {
+    if constexpr (lends) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (warp != 4 * groups || lane != 0) return;
     const auto weights_at = [&](int block, int column) {
       return weights + (static_cast<int64>(block) * packed_width + column) * 128;
     };
@@ -112,6 +122,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups + 32, resident)
     }
 
     Cursor cursor;
+    bool has_weights = false;
     for (int tile = first_tile; tile < tiles; tile += tile_step) {
       const int2 at = corner(tile);
       const int line = at.y / out_width;
@@ -131,7 +142,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups + 32, resident)
           --started;
         } else {
           barrier_wait(empty + 8 * cursor.stage, cursor.parity ^ 1);
-          start_stage(cursor.stage, block, at.x);
+          has_weights ? barrier_expect(full + 8 * cursor.stage, input_bytes) : start_stage(cursor.stage, block, at.x);
         }
         const unsigned to = ring + cursor.stage * stage_bytes;
         if (kernel_width == 0) {
@@ -148,11 +159,13 @@ extern "C" __global__ void __launch_bounds__(128 * groups + 32, resident)
           }
         }
         cursor.advance(stages);
+        has_weights |= holds && cursor.stage == 0;
       }
     }
     return;
   }
 
+  if constexpr (lends) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
   const int group = warp / 4;
   const int group_row = alternate ? 0 : group * 64 * slabs;
   const auto release = [&](int stage) {
@@ -171,7 +184,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups + 32, resident)
       continue;
     }
     const int2 at = corner(tile);
-    const int first_column = at.x + lane % 4 * 8;
+    const int first_column = at.x + lane % 4 * adjacent;
     // A thread has two rows in each slab, eight apart.
     const auto row_of = [&](int part) {
       return at.y + group_row + part / 2 * 64 + warp % 4 * 16 + part % 2 * 8 + lane / 4;
@@ -180,19 +193,17 @@ extern "C" __global__ void __launch_bounds__(128 * groups + 32, resident)
 
     Sum sums[slabs][columns / 2];
     const auto place = [](int part, int run, int i) { return run * 16 + i / 2 * 4 + part % 2 * 2 + i % 2; };
-    const auto bias_of = [&](int run) {
-      const int column = first_column + run * 32;
-      return load_eight<BiasType>(bias + column, bias != nullptr && first_block == 0 ? width - column : 0);
-    };
 #pragma unroll
     for (int run = 0; run < runs; ++run) {
-      const auto start = scaled ? Elements<BiasType, 8>{} : bias_of(run);
+      const int column = first_column + offset_of(run);
+      const bool has_bias = !scaled && bias != nullptr && first_block == 0;
+      const auto start = load_eight<BiasType>(bias + column, has_bias ? width - column : 0);
 #pragma unroll
       for (int i = 0; i < 16 * slabs; ++i) sums[i / 16][place(i / 8, run, i % 8)] = start[i % 8];
     }
     if (scaled && lane * 32 < columns && at.x + lane * 32 < width) {
       prefetch_line(scale + at.x + lane * 32);
-      if (bias != nullptr) prefetch_line(bias + at.x + lane * 32);
+      prefetch_line(bias + at.x + lane * 32);
     }
     if (!has_waited) await_predecessor();
     has_waited = true;
@@ -203,8 +214,14 @@ extern "C" __global__ void __launch_bounds__(128 * groups + 32, resident)
       const ResidualType::Stored* from = residual + static_cast<int64>(row) * width + first_column;
 #pragma unroll
       for (int run = 0; run < runs; ++run) {
-        added[part][run] = load_eight<ResidualType>(
-            from + run * 32, row < height && is_mine(part) ? width - first_column - run * 32 : 0);
+        const int count = row < height && is_mine(part) ? width - first_column - offset_of(run) : 0;
+        if constexpr (adjacent == 8 || sizeof(ResidualType::Stored) > 1) {
+          added[part][run] = load_eight<ResidualType>(from + offset_of(run), count);
+        } else if (run % 2 == 0) {
+          const auto both = Elements<ResidualType, 16>::load(from + offset_of(run), count > 0);
+#pragma unroll
+          for (int i = 0; i < 4; ++i) added[part][run + i / 2].raw.at[i % 2] = both.raw.at[i];
+        }
       }
     };
     if constexpr (has_residual && early_residual) {
@@ -234,7 +251,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups + 32, resident)
       const uint64 b = matrix_at(ring + cursor.stage * stage_bytes + input_bytes);
       begin_products();
 #pragma unroll
-      for (int step = 0; step < 4; ++step) {
+      for (int step = 0; step < steps; ++step) {
 #pragma unroll
         for (int slab = 0; slab < slabs; ++slab) multiply(sums[slab], a + slab * 512 + step * 2, b + step * 2);
       }
@@ -254,9 +271,11 @@ extern "C" __global__ void __launch_bounds__(128 * groups + 32, resident)
     const auto sum = [&](int part, int run, int i) -> float& { return totals[part / 2][place(part, run, i)]; };
 #pragma unroll
     for (int run = 0; run < runs; ++run) {
-      const int column = first_column + run * 32;
-      const auto factors = load_eight<types::float32>(scale + column, scaled ? width - column : 0);
-      const auto offsets = scaled ? bias_of(run) : Elements<BiasType, 8>{};
+      // Columns past the end are never stored, so any factors will do for them.
+      const int column = ragged ? first_column + offset_of(run) : min(first_column + offset_of(run), width - 8);
+      const int count = !scaled ? 0 : ragged ? width - column : 8;
+      const auto factors = load_eight<types::float32>(scale + column, count);
+      const auto offsets = load_eight<BiasType>(bias + column, can_split && first_block != 0 ? 0 : count);
 #pragma unroll
       for (int i = 0; i < 16 * slabs; ++i) {
         const float product = sums[i / 16][place(i / 8, run, i % 8)];
@@ -308,18 +327,18 @@ extern "C" __global__ void __launch_bounds__(128 * groups + 32, resident)
       constexpr int staged_width = columns + 8;
       Stored* const staged = reinterpret_cast<Stored*>(scratch) + warp * 8 * staged_width;
 #pragma unroll
-      for (int run = 0; run < runs; ++run) {
-        float results[8];
+      for (int run = 0; run < runs; run += adjacent / 8) {
+        float results[adjacent];
 #pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          float value = sum(part, run, i);
-          if constexpr (has_residual) value += added[part][run][i] * (scaled ? residual_scale : 1.0F);
-          results[i] = activate(value) * (scaled ? output_factor : 1.0F);
+        for (int i = 0; i < adjacent; ++i) {
+          float value = sum(part, run + i / 8, i % 8);
+          if constexpr (has_residual) value += added[part][run + i / 8][i % 8] * (scaled ? residual_scale : 1.0F);
+          results[i] = activate(value) * (rescales ? output_factor : 1.0F);
         }
         if constexpr (ragged) {
           store_rounded<Type>(staged + lane / 4 * staged_width + run * 32 + lane % 4 * 8, results);
-        } else if (row < height && first_column + run * 32 < width) {
-          store_rounded<Type>(to + run * 32, results);
+        } else if (row < height && first_column + offset_of(run) < width) {
+          store_rounded<Type>(to + offset_of(run), results);
         }
       }
       if constexpr (ragged) {

@@ -2,17 +2,18 @@
 
 #ifdef KERNEL_pack_for_hopper
 /// To [block of the depth][column][128 bytes], each row swizzled as the tensor cores expect. Each tap starts a new
-/// block. Within 32 columns, the order gives each thread of a quad eight adjacent ones. Floats are rounded to TF32.
+/// block. The columns' order gives each thread of a quad `adjacent` ones in a row. Floats are rounded to TF32.
 extern "C" __global__ void pack_for_hopper(const Type::Stored* weights, Type::Stored* packed, int64 count,
                                            int64 packed_width, int64 width, int64 taps, int64 channels,
-                                           int64 column_stride, int64 depth_stride) {
+                                           int64 column_stride, int64 depth_stride, int adjacent) {
   constexpr int each = 16 / sizeof(Type::Stored);
   begin_kernel();
   const int64 item = thread_index();
   if (item >= count) return;
   const int64 place = item / 8 % packed_width;
   const int64 block = item / 8 / packed_width;
-  const int64 column = place / 32 * 32 + place % 8 / 2 * 8 + place % 32 / 8 * 2 + place % 2;
+  const int span = 4 * adjacent;
+  const int64 column = place / span * span + place % 8 / 2 * adjacent + place % span / 8 * 2 + place % 2;
   const int64 blocks_per_tap = (channels + 8 * each - 1) / (8 * each);
   const int64 tap = block / blocks_per_tap;
   const int64 first = (block % blocks_per_tap * 8 + (item % 8 ^ place % 8)) * each;

@@ -73,7 +73,8 @@ std::string attention_definitions(const ir::Node& node, int64_t warps) {
       "constexpr bool has_mask = {6}, mask_by_query = {7}, mask_by_key = {8}, causal = {9}, zero_empty_rows = {10};",
       type_name(type), type_name(mask ? mask.element() : type), type == DataType::float16 ? "f16" : "bf16",
       depth_of(node, 0), depth_of(node, 2), warps, static_cast<bool>(mask), mask && mask.dim(2) != 1,
-      mask && mask.dim(3) != 1, node.attributes.flag("causal"), node.attributes.flag("zero_empty_rows"), type_name(node.type().element));
+      mask && mask.dim(3) != 1, node.attributes.flag("causal"), node.attributes.flag("zero_empty_rows"),
+      type_name(node.type().element));
 }
 
 double output_factor(const ir::Node& node) {

@@ -53,7 +53,8 @@ class HopperAttention final : public ReversibleTactic {
     for (std::size_t axis = 0; axis < 3; ++axis) {
       call.parameters.emplace_back(!mask || mask.shape()[axis] == 1 ? 0 : strides_of(mask)[axis].evaluate(symbols));
     }
-    call.parameters.insert(call.parameters.end(), {stages, split, count, query_bytes, barrier_offset, backwards(), Parameter::real(output_factor(node_))});
+    call.parameters.insert(call.parameters.end(), {stages, split, count, query_bytes, barrier_offset, backwards(),
+                                                   Parameter::real(output_factor(node_))});
     for (std::size_t input = 0; input < 3; ++input) {
       const Shape shape = evaluate(node_.inputs[input].shape(), symbols);
       const Shape strides = evaluate(strides_of(node_.inputs[input]), symbols);

@@ -63,6 +63,7 @@ std::optional<Problem> problem_of(const ir::Node& node) {
   if (node.op != ir::Op::MatMul && node.op != ir::Op::Conv) return std::nullopt;
   const ir::Expr weights = node.inputs[1];
   if (!weights.is(ir::Op::Constant) || product(weights.shape()) == 0) return std::nullopt;
+  if (is_scaled_product(node) && !node.input(2)) return std::nullopt;
   const Dims& shape = node.type().shape;
   Problem problem{weights.element(), product(std::span(shape).first(shape.size() - 1)), shape.back().constant()};
   if (node.op == ir::Op::Conv) return conv_problem(node, problem);
@@ -82,6 +83,11 @@ struct Tile {
   int64_t resident;
 
   [[nodiscard]] int64_t rows() const { return 64 * slabs * (alternate ? 1 : groups); }
+  [[nodiscard]] int64_t stage_bytes() const { return (rows() + columns) * 128; }
+  [[nodiscard]] bool lends() const { return groups == 2 && resident == 1; }
+  [[nodiscard]] int64_t threads() const { return (128 * groups) + (lends() ? 128 : 32); }
+  /// Of a thread that multiplies.
+  [[nodiscard]] int64_t registers() const { return lends() ? 232 : 512 / divide_up(resident * threads() / 32, 4); }
   [[nodiscard]] bool is_small() const { return groups * slabs == 1; }
 };
 
@@ -106,20 +112,29 @@ struct Schedule {
   int64_t blocks_each = 1;  // shared memory is sized for as many on a multiprocessor
   int64_t split = 1;
   bool pair = false;
+  bool holds = false;  // gives up stages and blocks so that the weights are fetched only once
 };
+
+/// How many blocks of the depth fit in a block's shared memory.
+int64_t most_stages(const Gpu& gpu, const Tile& tile, int64_t blocks_each, int64_t scratch) {
+  // Each block costs 1 KiB beside what it asks for.
+  const int64_t room = ((gpu.shared_bytes + 1024) / blocks_each) - 1024 - 512 - scratch;
+  return std::clamp<int64_t>(room / tile.stage_bytes(), 2, 32);
+}
 
 class HopperProduct final : public ReversibleTactic {
  public:
   HopperProduct(const Site& site, Problem problem, const Tile& tile, const Schedule& schedule)
-      : ReversibleTactic(text("hopper {}x{}{} blocks={}{}{}", tile.rows(), tile.columns,
+      : ReversibleTactic(text("hopper {}x{}{} blocks={}{}{}{}", tile.rows(), tile.columns,
                               tile.alternate ? " alternating" : "", schedule.blocks_each,
                               schedule.split > 1 ? text(" split={}", schedule.split) : "",
-                              schedule.pair ? " paired" : "")),
+                              schedule.pair ? " paired" : "", schedule.holds ? " holding" : "")),
         session_(site.session),
         node_(site.node),
         problem_(std::move(problem)),
         tile_(tile),
         schedule_(schedule),
+        adjacent_(size_of(node_.type().element) == 1 && problem_.width % 16 == 0 && tile.columns % 64 == 0 ? 16 : 8),
         function_(compile(tile)),
         large_function_(tile.is_small() ? compile(large_tile) : function_),
         packer_(session_.compiler.from_file("pack.cuh", "pack_for_hopper",
@@ -134,6 +149,8 @@ class HopperProduct final : public ReversibleTactic {
     return static_cast<std::size_t>((problem_.depth() * packed_width()) + 256) * 128;
   }
 
+  [[nodiscard]] std::string packed_form() const override { return text("hopper {}", adjacent_); }
+
   void pack(Queue& queue, const void* weights, void* packed) const override {
     const auto count = static_cast<int64_t>(packed_bytes() / 16);
     const bool is_conv = node_.op == ir::Op::Conv;
@@ -141,7 +158,7 @@ class HopperProduct final : public ReversibleTactic {
         &packer_,
         threads_for(count),
         {Parameter::pointer(weights), Parameter::pointer(packed), count, packed_width(), problem_.width, problem_.taps,
-         problem_.channels, is_conv ? problem_.taps * problem_.channels : 1, is_conv ? 1 : problem_.width}};
+         problem_.channels, is_conv ? problem_.taps * problem_.channels : 1, is_conv ? 1 : problem_.width, adjacent_}};
     call.run(queue);
   }
 
@@ -159,25 +176,30 @@ class HopperProduct final : public ReversibleTactic {
   }
 
  private:
-  [[nodiscard]] int64_t packed_width() const { return round_up(problem_.width, 32); }
+  [[nodiscard]] int64_t packed_width() const { return round_up(problem_.width, 4 * adjacent_); }
+
+  [[nodiscard]] double real(const char* name) const {
+    return is_scaled_product(node_) ? node_.attributes.real(name) : 1;
+  }
 
   [[nodiscard]] const Function& compile(const Tile& tile) const {
     const DataType type = node_.type().element;
     const auto type_of = [&](std::size_t input) { return node_.input(input) ? node_.inputs[input].element() : type; };
-    const int64_t warps_per_scheduler = divide_up(tile.resident * ((4 * tile.groups) + 1), 4);
     const int64_t sums = tile.slabs * tile.columns / 2;
-    const int64_t spare_bytes = 4 * ((512 / warps_per_scheduler) - sums - 44);
+    const int64_t spare_bytes = 4 * (tile.registers() - sums - (tile.lends() ? 40 : 44));
+    const int64_t steps = std::min<int64_t>(divide_up(4 * problem_.channels, problem_.block_depth()), 4);
     return session_.compiler.from_file(
         "hopper_product.cuh", "product",
         text("using Type = {};\nusing BiasType = {};\nusing ResidualType = {};\nusing Sum = {};\n"
-             "constexpr int groups = {}, slabs = {}, columns = {}, resident = {}, block_depth = {};\n"
+             "constexpr int groups = {}, slabs = {}, columns = {}, resident = {}, block_depth = {}, steps = {}, "
+             "adjacent = {};\n"
              "constexpr bool alternate = {}, has_residual = {}, early_residual = {}, ragged = {}, can_split = {}, "
-             "scaled = {};\nINLINE float activate(float x) {{ return {}(x); }}\n{}",
+             "scaled = {}, rescales = {}, lends = {};\nINLINE float activate(float x) {{ return {}(x); }}\n{}",
              type_name(type), type_name(type_of(2)), type_name(type_of(3)), wide_name(problem_.type), tile.groups,
-             tile.slabs, tile.columns, tile.resident, problem_.block_depth(), tile.alternate,
+             tile.slabs, tile.columns, tile.resident, problem_.block_depth(), steps, adjacent_, tile.alternate,
              static_cast<bool>(node_.input(3)), spare_bytes >= sums * static_cast<int64_t>(size_of(type_of(3))),
-             problem_.is_ragged(), tile.is_small(), is_scaled_product(node_), activation_function(node_),
-             multiply_source(problem_.type, tile.columns)));
+             problem_.is_ragged(), tile.is_small(), is_scaled_product(node_), real("output_scale") != 1, tile.lends(),
+             activation_function(node_), multiply_source(problem_.type, tile.columns)));
   }
 
   [[nodiscard]] KernelCall call(const Function& function, const Tile& tile, const Schedule& schedule,
@@ -187,23 +209,22 @@ class HopperProduct final : public ReversibleTactic {
     const int64_t down = divide_up(height, tile.rows() * pair);
     const int64_t across = divide_up(problem_.width, tile.columns);
     const int64_t slots = session_.gpu.multiprocessors * (tile.is_small() ? 8 : schedule.blocks_each) / pair;
-    const int64_t clusters = schedule.split > 1 ? down * across : std::min(down * across, slots);
+    const bool holds = schedule.holds && height >= problem_.width && across <= slots;
+    const int64_t clusters =
+        schedule.split > 1 ? down * across : std::min(down * across, slots - (holds ? slots % across : 0));
 
     const int64_t scratch = problem_.is_ragged() ? tile.groups * 32 * (tile.columns + 8) *
                                                        static_cast<int64_t>(size_of(node_.type().element))
                             : schedule.split > 1 ? 256 * tile.columns
                                                  : 0;
-    const int64_t stage_bytes = (tile.rows() + tile.columns) * 128;
-    // Each block costs 1 KiB beside what it asks for.
-    const int64_t room = ((session_.gpu.shared_bytes + 1024) / schedule.blocks_each) - 1024 - 512 - scratch;
     const int64_t needed = divide_up(problem_.depth(), schedule.split) * divide_up(down * across, clusters);
-    const int64_t stages = std::min({std::max<int64_t>(room / stage_bytes, 2), needed, int64_t{32}});
+    int64_t stages = std::min(most_stages(session_.gpu, tile, schedule.blocks_each, scratch), needed);
+    if (holds) stages -= stages % problem_.depth();
 
-    Geometry geometry = blocks(clusters * pair * schedule.split, static_cast<unsigned>((128 * tile.groups) + 32));
+    Geometry geometry = blocks(clusters * pair * schedule.split, static_cast<unsigned>(tile.threads()));
     geometry.cluster = static_cast<unsigned>(pair * schedule.split);
-    geometry.shared_bytes = static_cast<unsigned>((stages * stage_bytes) + 512 + scratch);
+    geometry.shared_bytes = static_cast<unsigned>((stages * tile.stage_bytes()) + 512 + scratch);
     const Plane plane = problem_.plane.value_or(Plane{});
-    const auto real = [&](const char* name) { return is_scaled_product(node_) ? node_.attributes.real(name) : 1; };
     KernelCall result{&function, geometry, {}};
     const auto add = [&](std::initializer_list<Parameter> more) {
       result.parameters.insert(result.parameters.end(), more);
@@ -213,7 +234,8 @@ class HopperProduct final : public ReversibleTactic {
     add({height, problem_.width, packed_width(), problem_.depth(), stages, schedule.split, pair, down, across});
     add({problem_.depth() / problem_.taps, problem_.plane ? plane.x.kernel : 0});
     add({plane.x.output.evaluate(symbols), plane.y.output.evaluate(symbols), plane.x.stride, plane.y.stride});
-    add({plane.x.before.constant(), plane.y.before.constant(), plane.x.dilation, plane.y.dilation, backwards()});
+    add({plane.x.before.constant(), plane.y.before.constant(), plane.x.dilation, plane.y.dilation, backwards(),
+         holds ? 1 : 0});
     result.maps = {problem_.plane ? image_encoder(plane, tile, symbols)
                                   : tile_encoder(0, problem_.type, {problem_.channels, height},
                                                  {problem_.row_stride.evaluate(symbols)}, tile.rows())};
@@ -257,13 +279,15 @@ class HopperProduct final : public ReversibleTactic {
   Problem problem_;
   Tile tile_;
   Schedule schedule_;
+  int64_t adjacent_;
   const Function& function_;
   const Function& large_function_;
   const Function& packer_;
 };
 
 /// The ways worth timing to run that tile at the typical sizes.
-std::vector<Schedule> schedules_for(const Problem& problem, const Tile& tile, int64_t height, int64_t multiprocessors) {
+std::vector<Schedule> schedules_for(const Problem& problem, const Tile& tile, int64_t height, const Gpu& gpu) {
+  const int64_t multiprocessors = gpu.multiprocessors;
   const int64_t tiles = divide_up(height, tile.rows()) * divide_up(problem.width, tile.columns);
   const int64_t padded = round_up(problem.width, tile.columns);
   if (padded * 3 > round_up(problem.width, 32) * 4) return {};
@@ -274,6 +298,12 @@ std::vector<Schedule> schedules_for(const Problem& problem, const Tile& tile, in
     schedules.push_back({tile.resident});
     if (problem.depth() >= 4 && height >= 8 * tile.rows() && tile.columns >= 64)
       schedules.push_back({tile.resident, 1, true});
+    for (int64_t blocks_each = tile.resident; blocks_each > 0 && !problem.is_ragged(); --blocks_each) {
+      if (tiles < 2 * blocks_each * multiprocessors || problem.depth() > most_stages(gpu, tile, blocks_each, 0))
+        continue;
+      schedules.push_back({.blocks_each = blocks_each, .holds = true});
+      break;
+    }
     return schedules;
   }
   if (tiles > 8 * multiprocessors) return {};
@@ -296,7 +326,7 @@ void offer_hopper_product(const Site& site, Tactics& tactics) {
   if (problem->row_stride.known_divisor() % (problem->block_depth() / 8) != 0) return;
   const int64_t height = problem->height.evaluate(site.typical);
   for (const Tile& tile : all_tiles) {
-    for (const Schedule& schedule : schedules_for(*problem, tile, height, site.session.gpu.multiprocessors)) {
+    for (const Schedule& schedule : schedules_for(*problem, tile, height, site.session.gpu)) {
       tactics.push_back(std::make_unique<HopperProduct>(site, *problem, tile, schedule));
     }
   }
