@@ -9,6 +9,7 @@ set(PROPFAN_PYTHON311_ROOT "" CACHE PATH "A folder with Python 3.11, to build th
 
 include(cmake/settings.cmake)
 include(cmake/dependencies.cmake)
+include(cmake/precompile.cmake)
 include(cmake/bundle.cmake)
 
 # Everything that a user runs, without the tests.

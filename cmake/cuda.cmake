@@ -35,7 +35,7 @@ add_custom_command(
 
 propfan_glob(sources backends/cuda)
 add_library(propfan_cuda MODULE ${sources} ${embedded})
-propfan_optimize(propfan_cuda 1)
+propfan_optimize_with_precompiled(propfan_cuda 1)
 # Searched last, because a folder under /usr also holds the system's C library, which is not the compiler's.
 target_compile_options(propfan_cuda PRIVATE -idirafter${cuda_headers} -idirafter${cudnn_headers})
 target_link_libraries(propfan_cuda PRIVATE propfan propfan_internal nlohmann_json::nlohmann_json)

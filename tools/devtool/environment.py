@@ -104,4 +104,7 @@ def variables(prefix: Path) -> dict[str, str]:
     result["CCACHE_BASEDIR"] = str(ROOT)
     result["CCACHE_NOHASHDIR"] = "1"
     result["CCACHE_DEPEND"] = "1"
+    # Without these, ccache skips the files that use a precompiled header, or shares none of them.
+    result["CCACHE_SLOPPINESS"] = "pch_defines,time_macros"
+    result["CCACHE_PCH_EXTSUM"] = "1"
     return result
