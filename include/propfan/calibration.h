@@ -8,6 +8,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "propfan/options.h"
 #include "propfan/value.h"
@@ -45,9 +46,16 @@ class Calibrator {
 
 /// Reads a TensorRT calibration cache, or ONNX Runtime's calibration.cache or calibration.json, told apart by content.
 Calibration read_calibration(const std::string& path);
+Calibration read_calibration(std::span<const std::byte> bytes);
 
 /// Writes JSON, which keeps all of a `TensorRange`, if `path` ends in ".json"; else a TensorRT calibration cache, which
 /// keeps the largest magnitude alone. Replaces `path` whole or not at all.
 void write_calibration(const std::string& path, const Calibration& calibration);
+
+enum class CalibrationFormat : std::uint8_t { json, tensorrt };
+
+/// What `write_calibration` would write.
+std::vector<std::byte> calibration_to_bytes(const Calibration& calibration,
+                                            CalibrationFormat format = CalibrationFormat::json);
 
 }  // namespace propfan

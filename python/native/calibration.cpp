@@ -30,6 +30,17 @@ void add(Calibrator& calibrator, const nb::dict& inputs) {
   calibrator.add(values);
 }
 
+nb::dict read_table(nb::handle source) {
+  const std::string content = to_text(source);
+  return to_dict(nb::isinstance<nb::str>(source) ? read_calibration(content)
+                                                 : read_calibration(std::as_bytes(std::span(content))));
+}
+
+nb::bytes to_bytes(const nb::dict& ranges, int format) {
+  const auto bytes = calibration_to_bytes(to_calibration(ranges), static_cast<CalibrationFormat>(format));
+  return nb::bytes(bytes.data(), bytes.size());
+}
+
 }  // namespace
 
 Calibration to_calibration(nb::handle ranges) {
@@ -50,7 +61,8 @@ void bind_calibration(nb::module_& module) {
   module.def("calibrator", make_calibrator);
   module.def("calibration_method",
              [](nb::handle name) { return static_cast<int>(parse_calibration_method(to_text(name))); });
-  module.def("read_calibration", [](nb::handle path) { return to_dict(read_calibration(to_text(path))); });
+  module.def("read_calibration", read_table);
+  module.def("calibration_to_bytes", to_bytes);
   module.def("write_calibration",
              [](nb::handle path, const nb::dict& ranges) { write_calibration(to_text(path), to_calibration(ranges)); });
 }

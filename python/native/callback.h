@@ -32,4 +32,7 @@ class Callback {
   std::shared_ptr<PyObject> function_;
 };
 
+// `function(size, device)` gives a Borrowed. Null for None.
+std::shared_ptr<Allocator> to_allocator(nb::handle function);
+
 }  // namespace propfan::python

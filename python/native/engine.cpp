@@ -105,6 +105,7 @@ void read_load_options(const nb::dict& given, LoadOptions& options) {
   options.threads = nb::cast<int>(given["threads"]);
   options.cache = nb::cast<bool>(given["cache"]);
   if (!given["custom_cache"].is_none()) options.custom_cache = std::make_shared<MappingCache>(given["custom_cache"]);
+  options.allocator = to_allocator(given["allocator"]);
   options.cache_dir = to_text(given["cache_dir"]);
   options.strict_shapes = nb::cast<bool>(given["strict_shapes"]);
   options.tuning = static_cast<Tuning>(nb::cast<int>(given["tuning"]));

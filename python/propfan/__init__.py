@@ -12,7 +12,7 @@ except ImportError as error:
     ) from error
 
 from propfan._build import build, calibrate, load
-from propfan._calibration import TensorRange, read_calibration, write_calibration
+from propfan._calibration import TensorRange, calibration_to_bytes, read_calibration, write_calibration
 from propfan._capability import Capability, Piece, Problem, capability
 from propfan._context import Context
 from propfan._descriptions import DeviceInfo, EngineInfo, Layer, LayerTime, Port, devices
@@ -39,6 +39,7 @@ __all__ = [
     "TensorRange",
     "build",
     "calibrate",
+    "calibration_to_bytes",
     "capability",
     "devices",
     "load",

@@ -11,11 +11,13 @@ from numpy.typing import DTypeLike
 from propfan import _arguments, _native
 from propfan._calibration import Ranges, TensorRange, checked_ranges, measure
 from propfan._engine import Engine
+from propfan._tensors import borrow_output
 from propfan._types import TYPE_NUMBERS, Shape
 
 Path: TypeAlias = str | os.PathLike[str]
 Buffer: TypeAlias = bytes | bytearray | memoryview
 Cache: TypeAlias = bool | MutableMapping[str, bytes]
+Allocator: TypeAlias = Callable[[int, str], object]
 Progress: TypeAlias = Callable[[str, int, int], object]
 
 # In the order of the library's enumeration.
@@ -35,7 +37,7 @@ def build(
     device: str | None = None,
     precision: str = "model",
     node_precisions: Mapping[str, str] | None = None,
-    calibration: Ranges | Path | None = None,
+    calibration: Ranges | Path | bytes | None = None,
     shapes: Mapping[str, Sequence[int] | Sequence[Sequence[int]]] | None = None,
     dims: Mapping[str, int | Sequence[int]] | None = None,
     max_batch_size: int = 0,
@@ -50,6 +52,7 @@ def build(
     cache_dir: Path = "",
     strict_shapes: bool = False,
     tuning: Tuning = "if_needed",
+    allocator: Allocator | None = None,
     progress: Progress | None = None,
 ) -> Engine:
     """Compiles an ONNX model, given as a path, as bytes or as an `onnx.ModelProto`.
@@ -60,7 +63,8 @@ def build(
     Args:
         precision: "model" (the types in the file), "fp32", "tf32", "fp16", "bf16", "int8" or "fp8".
         node_precisions: by a pattern for the names of nodes, where `*` is any text, a wider precision for them.
-        calibration: the ranges of tensors by name, as `calibrate` gives them or as (low, high), or a file of them.
+        calibration: the ranges of tensors by name, as `calibrate` gives them or as (low, high), or a table's
+            path or bytes.
         shapes: by input name, one shape or (min, opt, max) shapes, in the model's axis order.
         dims: by the name of a dynamic dimension, one size or (min, opt, max).
         max_batch_size: tunes every dynamic first axis for this size, with a range from 1.
@@ -74,7 +78,7 @@ def build(
 
     The other arguments are those of `load`.
     """
-    options = _load_options(device, threads, cache, cache_dir, strict_shapes, tuning, progress) | {
+    options = _load_options(device, threads, cache, cache_dir, strict_shapes, tuning, progress, allocator) | {
         "precision": _arguments.text("precision", precision),
         "shapes": _each("shapes", shapes, _shape_range),
         "dims": _each("dims", dims, _dim_range),
@@ -146,6 +150,7 @@ def load(
     cache_dir: Path = "",
     strict_shapes: bool = False,
     tuning: Tuning = "if_needed",
+    allocator: Allocator | None = None,
     progress: Progress | None = None,
 ) -> Engine:
     """Loads an engine from a path or from bytes, for any device.
@@ -157,9 +162,11 @@ def load(
         cache_dir: where that is. The default is $PROPFAN_CACHE_DIR, else $XDG_CACHE_HOME/propfan.
         strict_shapes: refuse shapes outside the ranges that the engine was built for.
         tuning: what to do if the engine holds no tuning for the device.
+        allocator: called with (size, device) for device memory. It returns an array or a DLPack tensor of at least
+            that many bytes with no work pending on it, which is held until the engine is done with it.
         progress: called with (stage, done, total) during long work. An exception from it stops the work.
     """
-    options = _load_options(device, threads, cache, cache_dir, strict_shapes, tuning, progress)
+    options = _load_options(device, threads, cache, cache_dir, strict_shapes, tuning, progress, allocator)
     return Engine(_native.load(_source("engine", engine, "a path or bytes"), options))
 
 
@@ -171,11 +178,14 @@ def _load_options(
     strict: bool,
     tuning: str,
     progress: Progress | None,
+    allocator: Allocator | None = None,
 ) -> dict[str, Any]:
     if tuning not in get_args(Tuning):
         raise _arguments.refuse("tuning", f"one of {get_args(Tuning)}", tuning)
     if progress is not None and not callable(progress):
         raise _arguments.refuse("progress", "a function of (stage, done, total)", progress)
+    if allocator is not None and not callable(allocator):
+        raise _arguments.refuse("allocator", "a function of (size, device)", allocator)
     return {
         "device": None if device is None else str(device),  # a torch.device prints as its name
         "threads": _arguments.count("threads", threads, 31),
@@ -185,6 +195,7 @@ def _load_options(
         "strict_shapes": bool(strict),
         "tuning": get_args(Tuning).index(tuning),
         "progress": progress,
+        "allocator": allocator and (lambda size, where: borrow_output("memory", allocator(size, where), 0)),
     }
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from propfan import _arguments, _native
 from propfan._tensors import borrow_input
@@ -19,10 +19,13 @@ class TensorRange(NamedTuple):
 TensorRange.__module__ = "propfan"
 Ranges: TypeAlias = Mapping[str, float | Sequence[Any]]
 
+# In the order of the library's enumeration.
+Format = Literal["json", "tensorrt"]
 
-def read_calibration(path: str | os.PathLike[str]) -> dict[str, TensorRange]:
-    """Reads a TensorRT calibration cache, or ONNX Runtime's calibration.cache or calibration.json."""
-    return _named(_native.read_calibration(_arguments.path("path", path)))
+
+def read_calibration(path: str | os.PathLike[str] | bytes) -> dict[str, TensorRange]:
+    """Reads a TensorRT calibration cache, or ONNX Runtime's calibration.cache or calibration.json: a file, or bytes."""
+    return _named(_native.read_calibration(path if isinstance(path, bytes) else _arguments.path("path", path)))
 
 
 def write_calibration(path: str | os.PathLike[str], calibration: Ranges) -> None:
@@ -30,8 +33,15 @@ def write_calibration(path: str | os.PathLike[str], calibration: Ranges) -> None
     _native.write_calibration(_arguments.path("path", path), checked_ranges(calibration))
 
 
-def checked_ranges(calibration: Ranges | str | os.PathLike[str]) -> dict[str, TensorRange]:
-    if isinstance(calibration, str | os.PathLike):
+def calibration_to_bytes(calibration: Ranges, format: Format = "json") -> bytes:
+    """What `write_calibration` would write."""
+    if format not in get_args(Format):
+        raise _arguments.refuse("format", f"one of {get_args(Format)}", format)
+    return _native.calibration_to_bytes(checked_ranges(calibration), get_args(Format).index(format))
+
+
+def checked_ranges(calibration: Ranges | str | os.PathLike[str] | bytes) -> dict[str, TensorRange]:
+    if isinstance(calibration, str | os.PathLike | bytes):
         return read_calibration(calibration)
     return {name: _range(name, value) for name, value in _arguments.by_name("calibration", calibration).items()}
 

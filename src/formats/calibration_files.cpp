@@ -55,7 +55,7 @@ bool read_line(std::string_view line, bool is_tensorrt, Calibration& table) {
   return true;
 }
 
-Calibration read_lines(std::string_view content, const std::string& path) {
+Calibration read_lines(std::string_view content, const std::string& label) {
   Calibration table;
   const bool is_tensorrt = content.starts_with("TRT-");
   for (std::size_t number = 1; !content.empty(); ++number) {
@@ -63,7 +63,7 @@ Calibration read_lines(std::string_view content, const std::string& path) {
     const std::string_view line = trimmed(content.substr(0, end));
     content.remove_prefix(end);
     if (line.empty() || (is_tensorrt && number == 1) || read_line(line, is_tensorrt, table)) continue;
-    fail(ErrorCode::invalid_argument, "line {} of '{}' is not a calibration entry; expected {}", number, path,
+    fail(ErrorCode::invalid_argument, "line {} of {} is not a calibration entry; expected {}", number, label,
          is_tensorrt ? "'name: 3c010a14', with the bits of a scale that is not negative"
                      : "a header such as TRT-8600-EntropyCalibration2, or 'name range'");
   }
@@ -76,7 +76,7 @@ float read_number(const Json& json) {
   return (plain.is_array() ? plain.at(0) : plain).get<float>();
 }
 
-Calibration read_json(std::string_view content, const std::string& path) {
+Calibration read_json(std::string_view content, const std::string& label) {
   Calibration table;
   try {
     const Json json = Json::parse(content);
@@ -87,7 +87,7 @@ Calibration read_json(std::string_view content, const std::string& path) {
     }
   } catch (const Json::exception& error) {
     fail(ErrorCode::invalid_argument,
-         "'{}' is not a calibration table; expected each tensor's \"lowest\" and \"highest\" value, but: {}", path,
+         "{} is not a calibration table; expected each tensor's \"lowest\" and \"highest\" value, but: {}", label,
          error.what());
   }
   return table;
@@ -123,25 +123,34 @@ std::string as_tensorrt_cache(const Calibration& calibration) {
   return content;
 }
 
-}  // namespace
-
-Calibration read_calibration(const std::string& path) {
-  const SharedBytes file = map_file(path);
-  const std::string_view content(reinterpret_cast<const char*>(file.bytes.data()), file.bytes.size());
-  Calibration table = trimmed(content).starts_with('{') ? read_json(content, path) : read_lines(content, path);
-  if (table.empty()) fail(ErrorCode::invalid_argument, "'{}' holds no tensor's range; calibrate again", path);
+Calibration read_table(std::span<const std::byte> bytes, const std::string& label) {
+  const std::string_view content(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  Calibration table = trimmed(content).starts_with('{') ? read_json(content, label) : read_lines(content, label);
+  if (table.empty()) fail(ErrorCode::invalid_argument, "{} holds no tensor's range; calibrate again", label);
   return table;
 }
 
-void write_calibration(const std::string& path, const Calibration& calibration) {
+}  // namespace
+
+Calibration read_calibration(const std::string& path) { return read_table(map_file(path).bytes, text("'{}'", path)); }
+
+Calibration read_calibration(std::span<const std::byte> bytes) { return read_table(bytes, "the given table"); }
+
+std::vector<std::byte> calibration_to_bytes(const Calibration& calibration, CalibrationFormat format) {
   for (const auto& [name, range] : calibration) {
     const auto is_finite = [](float number) { return std::isfinite(number); };
     if (!is_finite(range.low) || !is_finite(range.high) || !std::ranges::all_of(range.channels, is_finite)) {
       fail(ErrorCode::invalid_argument, "the range of '{}' is not finite", name);
     }
   }
-  const std::string content = path.ends_with(".json") ? as_json(calibration) : as_tensorrt_cache(calibration);
-  write_file(path, std::as_bytes(std::span(content)), true);
+  const std::string content = format == CalibrationFormat::json ? as_json(calibration) : as_tensorrt_cache(calibration);
+  const auto bytes = std::as_bytes(std::span(content));
+  return {bytes.begin(), bytes.end()};
+}
+
+void write_calibration(const std::string& path, const Calibration& calibration) {
+  const CalibrationFormat format = path.ends_with(".json") ? CalibrationFormat::json : CalibrationFormat::tensorrt;
+  write_file(path, calibration_to_bytes(calibration, format), true);
 }
 
 }  // namespace propfan

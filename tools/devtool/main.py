@@ -13,7 +13,7 @@ Every command first installs what it needs, into a per-user cache folder.
 
 Variables:
   PROPFAN_CUDA=0|1            0: build no CUDA back end; 1: build it, and fetch CUDA if there is no toolkit
-  PROPFAN_PRESET=NAME         release (the default), debug or sanitize; the last two build in build-NAME
+  PROPFAN_PRESET=NAME         release (the default), debug, sanitize or threads; the others build in build-NAME
   PROPFAN_DEV_CACHE=FOLDER    where environments and compiled objects are kept (~/.cache/propfan-dev)
   CMAKE_BUILD_PARALLEL_LEVEL  the number of jobs
 """

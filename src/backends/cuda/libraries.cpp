@@ -26,6 +26,18 @@ std::vector<std::string> folders(const char* wheel_folder) {
   return result;
 }
 
+/// What is installed in place of a library whose name ends in its major version; empty if nothing is.
+std::string older_version(const std::string& soname) {
+  const std::size_t digits = soname.rfind('.') + 1;
+  const int needed = std::stoi(soname.substr(digits));
+  for (int major = needed - 1; major > 0; --major) {
+    const std::string older = soname.substr(0, digits) + std::to_string(major);
+    if (::dlopen(older.c_str(), RTLD_LAZY | RTLD_LOCAL) == nullptr) continue;
+    return text("{} is version {}, but Propfan needs version {}", older, major, needed);
+  }
+  return "";
+}
+
 }  // namespace
 
 Library::Library(const char* soname, const char* wheel_folder)
@@ -36,7 +48,8 @@ Library::Library(const char* soname, const char* wheel_folder)
     handle_ = ::dlopen(text("{}/{}", folder, soname).c_str(), RTLD_LAZY | RTLD_LOCAL);
     if (handle_ != nullptr) return;
   }
-  fail(ErrorCode::device, "{}; {}", reason,
+  const std::string older = older_version(soname);
+  fail(ErrorCode::device, "{}; {}", older.empty() ? reason : older,
        wheel_folder == nullptr ? "install NVIDIA's driver"
                                : "install CUDA 13 and cuDNN 9, or add their folder to LD_LIBRARY_PATH");
 }
