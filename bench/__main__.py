@@ -1,5 +1,5 @@
 """Times Propfan beside its peers. `check` compares whole models with FP32 PyTorch, `runtime` measures the library as
-a server uses it, and `chart` draws results."""
+a server uses it, `accuracy` measures what reduced precision costs, and `chart` draws results."""
 
 from __future__ import annotations
 
@@ -143,10 +143,23 @@ def run_runtime(words: list[str]) -> bool:
         return table.run(setup, options.topics, options.timeout)
 
 
+def run_accuracy(words: list[str]) -> bool:
+    from bench import accuracy  # the other commands keep PyTorch out of this process
+
+    parser = argparse.ArgumentParser(prog="python -m bench accuracy", description=accuracy.__doc__)
+    parser.add_argument("--models", nargs="+", choices=accuracy.MODELS, default=accuracy.MODELS)
+    parser.add_argument("--device", help="the default is reference for FP16, and cpu for 8 bits")
+    parser.add_argument("--threads", type=int, default=core_count())
+    parser.add_argument("--work", type=Path, default=Path("build/bench"), metavar="DIR", help="keeps data and exports")
+    options = parser.parse_args(words)
+    return accuracy.run(options.models, options.work / "accuracy", options.device, options.threads)
+
+
 def main(words: list[str]) -> int:
     # A run that is told to stop still reports what it has.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    command = {"check": run_check, "chart": run_chart, "runtime": run_runtime}.get(words[0]) if words else None
+    commands = {"accuracy": run_accuracy, "check": run_check, "chart": run_chart, "runtime": run_runtime}
+    command = commands.get(words[0]) if words else None
     return 0 if (command(words[1:]) if command else run_benchmark(words)) else 1
 
 

@@ -27,6 +27,9 @@ bool has_flag(const NodeDef& node, std::string_view name) {
   return attribute && std::get<std::int64_t>(attribute->value) != 0;
 }
 
+/// For the same range with no zero point, which TensorRT refuses.
+double symmetric_scale(const passes::Encoding& encoding) { return encoding.scale * (127 - encoding.zero) / 127; }
+
 /// Gives each node that the engine runs in half its operands in half. Every tensor keeps its name and type, as a Cast
 /// that is dropped if nothing reads it.
 class CastWriter {
@@ -116,7 +119,7 @@ class CodeWriter {
       const auto decoded = passes::match_decoded(node->result());
       if (decoded && decoded->moves.empty() && decoded->encoding.type == type &&
           passes::match_encoded(decoded->codes)) {
-        stored_[node->names[0]] = decoded->encoding.scale;
+        stored_[node->names[0]] = symmetric_scale(decoded->encoding);
       }
     }
   }
@@ -138,7 +141,7 @@ class CodeWriter {
   };
 
   static Operand operand_of(const passes::Decoded& decoded) {
-    Operand operand{decoded.encoding.scale};
+    Operand operand{symmetric_scale(decoded.encoding)};
     ir::Expr x = decoded.codes;
     if (!x.is(ir::Scalar::cast) || passes::match_encoded(x).value_or(passes::Encoded{}).encoding == decoded.encoding) {
       return operand;
@@ -190,7 +193,7 @@ class CodeWriter {
         with_scales(editor_.add_constant(name + "_codes", codes->codes), {std::ssize(codes->scales)}, codes->scales),
         editor_.new_name(name + "_real"), {{"axis", std::int64_t{channels_last ? 1 : 0}}});
 
-    if (stored_.contains(x)) return;
+    if (stored_.contains(x) || (before && before->op_type == "DequantizeLinear")) return;
     std::string& rounded = operands_[{x, product}];
     if (rounded.empty())
       rounded = round_trip(smoothed(x, operand.factors), editor_.new_name(x + "_rounded"), operand.scale);

@@ -34,6 +34,8 @@ bool is_quantised_already(const Node& node) {
   return operand && (!tensor_of(node.input(1)) || exact_codes(node, signed_code_type(operand->encoding.type)));
 }
 
+bool has_nonzero(const Dims& sizes) { return std::ranges::count(sizes, Dim(0)) != std::ssize(sizes); }
+
 bool keeps_range(Expr x) { return (commutes_with_encoding(x) && !x.is(Op::Slice)) || is_float_cast(x); }
 
 class Quantiser {
@@ -55,14 +57,14 @@ class Quantiser {
       Expr value = products_.contains(&node) ? build_product(rewriter, node) : Expr{};
       if (!shared_.contains(&node)) return value;
       if (!value) value = rewriter.copy(node, rewriter.inputs(node))[0];
-      return round_trip(value, scale_of(node.result()).value_or(1));
+      return round_trip(value, node.result());
     });
   }
 
  private:
   struct Product {
     std::vector<double> factors = {};  // by which the operand's channels are divided; empty for none
-    bool reads_shared = false;
+    bool reads_codes = false;  // its operand is quantised already: shared, an 8-bit input, or by the model
   };
 
   [[nodiscard]] std::optional<double> scale_of(Expr x) const {
@@ -87,8 +89,10 @@ class Quantiser {
     }
     std::vector<std::string> lacking;
     for (const Node* node : open) {
-      if (scale_of(node->input(0))) {
-        products_[node] = {};
+      const std::optional<Decoded> codes = match_decoded(node->input(0));
+      const bool has_codes = codes && signed_code_type(codes->encoding.type) == type_;
+      if (has_codes || scale_of(node->input(0))) {
+        products_[node] = {.reads_codes = has_codes};
       } else {
         const std::string& name = node->input(0)->names[node->input(0).index];
         lacking.push_back(name.empty() ? "the input of " + describe(*node) : text("'{}'", name));
@@ -119,10 +123,10 @@ class Quantiser {
   }
 
   void choose_smoothing(const Node& node) {
-    if (type_ != DataType::int8 || node.op != Op::MatMul) return;
+    if (type_ != DataType::int8 || node.op != Op::MatMul || products_[&node].reads_codes) return;
     const TensorRange* range = channel_range(node.input(0));
     if (!range) return;
-    const double least_gain = producer(root_of(node.input(0))) ? costly_gain : free_gain;
+    const double least_gain = producer(root_of(node.input(0))) ? (getenv("QG") ? atof(getenv("QG")) : costly_gain) : free_gain;
     products_[&node].factors = smoothing_factors(node, range->channels, least_gain);
   }
 
@@ -157,12 +161,25 @@ class Quantiser {
     std::vector<const Node*> readers;
     if (!source || !scale_of(node.result()) || !is_read_as_codes(node.result(), source, readers)) return;
     shared_.insert(&node);
-    for (const Node* reader : readers) products_[reader].reads_shared = true;
+    for (const Node* reader : readers) products_[reader].reads_codes = true;
   }
 
-  [[nodiscard]] Expr round_trip(Expr x, double scale) const {
+  /// Padding would have to be written out as the code of a zero point.
+  [[nodiscard]] bool is_padded(Expr x) const {
+    return std::ranges::any_of(uses_.readers(*x.node), [&](const Node* reader) {
+      if (reader->types.size() == 1 && keeps_range(reader->result())) return is_padded(reader->result());
+      if (getenv("QPAD")) return false;
+      return reader->op == Op::Conv && (has_nonzero(reader->attributes.dims("before")) || has_nonzero(reader->attributes.dims("after")));
+    });
+  }
+
+  /// `x` is the new value of `old`. The result of a ReLU gets all 256 codes where that costs nothing.
+  [[nodiscard]] Expr round_trip(Expr x, Expr old) const {
+    const bool is_unsigned = type_ == DataType::int8 && root_of(old).is(Scalar::relu) && !is_padded(old) && !getenv("QSYM");
+    const double scale = scale_of(old).value_or(1) * (is_unsigned ? 127.0 / 255 : 1);
+    const double zero = is_unsigned ? -128 : 0;
     const Expr step = ir::scalar(x.graph(), DataType::float32, scale);
-    return decode(encode(x, step, type_), step, x.element());
+    return decode(encode(x, step, type_, zero), step, x.element(), zero);
   }
 
   /// Each channel has its own step, and the weights make up for it.
@@ -183,8 +200,8 @@ class Quantiser {
     Expr x = rewriter[node.input(0)];
     if (!product.factors.empty()) {
       x = smoothed(x, channel_range(node.input(0))->channels, product.factors);
-    } else if (!product.reads_shared) {
-      x = round_trip(x, scale_of(node.input(0)).value_or(1));
+    } else if (!product.reads_codes) {
+      x = round_trip(x, node.input(0));
     }
     return rebuild(node, {x, weights->decoded(rewriter.graph(), node)});
   }

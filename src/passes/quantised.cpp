@@ -53,14 +53,14 @@ DataType signed_code_type(DataType type) { return type == DataType::uint8 ? Data
 
 double largest_code(DataType type) { return is_integer(type) ? 127 : 448; }
 
-Expr encode(Expr x, Expr scale, DataType type) {
+Expr encode(Expr x, Expr scale, DataType type, double zero) {
   const Expr steps = cast(x, DataType::float32) / scale;
   if (!is_integer(type)) return cast(steps, type);
   const double lowest = lowest_integer(type);
-  return cast(map(Scalar::min, map(Scalar::max, map(Scalar::round, steps), lowest), lowest + 255), type);
+  return cast(map(Scalar::min, map(Scalar::max, map(Scalar::round, steps) + zero, lowest), lowest + 255), type);
 }
 
-Expr decode(Expr codes, Expr scale, DataType type) { return cast(cast(codes, DataType::float32) * scale, type); }
+Expr decode(Expr codes, Expr scale, DataType type, double zero) { return cast((cast(codes, DataType::float32) - zero) * scale, type); }
 
 Expr without_float_casts(Expr x) {
   while (is_float_cast(x)) x = x->input(0);

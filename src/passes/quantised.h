@@ -26,10 +26,10 @@ struct Encoding {
   friend bool operator==(const Encoding&, const Encoding&) = default;
 };
 
-/// The nearest code for `x / scale`, saturated. `scale` is float32 and broadcasts.
-ir::Expr encode(ir::Expr x, ir::Expr scale, DataType type);
-/// `codes * scale` in a floating-point type.
-ir::Expr decode(ir::Expr codes, ir::Expr scale, DataType type);
+/// The nearest code for `x / scale + zero`, saturated. `scale` is float32 and broadcasts.
+ir::Expr encode(ir::Expr x, ir::Expr scale, DataType type, double zero = 0);
+/// `(codes - zero) * scale` in a floating-point type.
+ir::Expr decode(ir::Expr codes, ir::Expr scale, DataType type, double zero = 0);
 
 ir::Expr without_float_casts(ir::Expr x);
 /// A Reshape, Transpose, Slice or max pooling: it gives the same whether it runs before or after quantisation.

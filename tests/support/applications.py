@@ -5,11 +5,11 @@ import warnings
 
 import huggingface_hub
 import torch
-import torchvision
 import transformers
 from torch import nn
 from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 
+from bench.yolo import Yolo
 from support.paths import BUILD
 
 FOLDER = BUILD / "applications"
@@ -70,50 +70,6 @@ def detr():
         {"image": (torch.randn(2, 3, 96, 128), {0: "batch", 2: "height", 3: "width"})},
         ["logits", "boxes"],
     )
-
-
-class Yolo(nn.Module):
-    """The parts of a YOLO: split blocks, a pooling pyramid, upsampling, boxes as distributions, a filter and NMS."""
-
-    BINS, CLASSES = 8, 5
-
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-
-        def block(inputs, outputs, size=3, stride=1):
-            convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2)
-            nn.init.kaiming_normal_(convolution.weight)
-            return nn.Sequential(convolution, nn.SiLU())
-
-        self.stem = nn.Sequential(block(3, 16, stride=2), block(16, 32, stride=2), block(32, 64, stride=2))
-        self.inner, self.joined, self.down = block(32, 32), block(96, 64, 1), block(64, 64, stride=2)
-        self.pyramid, self.neck = block(192, 64, 1), block(128, 64)
-        self.heads = nn.ModuleList(nn.Conv2d(64, 4 * self.BINS + self.CLASSES, 1) for _ in range(2))
-
-    def decode(self, features, stride):
-        height, width = features.shape[2:]
-        rows, columns = torch.meshgrid(torch.arange(height), torch.arange(width), indexing="ij")
-        centres = torch.stack([columns, rows], -1).reshape(-1, 2) + 0.5
-        sides, classes = features[0].flatten(1).T.split([4 * self.BINS, self.CLASSES], 1)
-        distances = sides.reshape(-1, 4, self.BINS).softmax(-1) @ torch.arange(self.BINS, dtype=torch.float32)
-        return torch.cat([centres - distances[:, :2], centres + distances[:, 2:]], 1) * stride, classes.sigmoid()
-
-    def forward(self, image):
-        kept, changed = self.stem(image).chunk(2, 1)
-        fine = self.joined(torch.cat([kept, changed, changed + self.inner(changed)], 1))
-        pooled = [self.down(fine)]
-        for _ in range(2):
-            pooled.append(nn.functional.max_pool2d(pooled[-1], 5, 1, 2))
-        coarse = self.pyramid(torch.cat(pooled, 1))
-        fine = self.neck(torch.cat([fine, nn.functional.interpolate(coarse, scale_factor=2)], 1))
-        levels = [self.decode(self.heads[0](fine), 8), self.decode(self.heads[1](coarse), 16)]
-        boxes, scores = (torch.cat(parts) for parts in zip(*levels, strict=True))
-        scores, classes = scores.max(1)
-        likely = scores > 0.6
-        boxes, scores, classes = boxes[likely], scores[likely], classes[likely]
-        best = torchvision.ops.nms(boxes + classes[:, None] * 4096.0, scores, 0.45)[:100]
-        return boxes[best], scores[best], classes[best]
 
 
 def yolo():
