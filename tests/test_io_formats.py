@@ -6,6 +6,7 @@ import pytest
 
 import propfan
 from support import assert_close, oracle, parse_model, random_array
+from support.precision import in_layout
 
 CONV = parse_model(
     "g (float[batch, 3, height, 6] image) => (y) { c = Conv<pads = [1, 1, 1, 1]>(image, w) y = Relu(c) }",
@@ -49,6 +50,17 @@ def test_a_pitch_skips_the_end_of_each_row(device):
     assert_close(engine.run({"image": padded}), expected)
 
 
+def test_channels_come_in_blocks(cli, tmp_path, device):
+    onnx.save(CONV, tmp_path / "model.onnx")
+    given = random_array(2, 2, 5, 6, 2)
+    given[:, 1, :, :, 1] = np.nan
+    given.tofile(tmp_path / "image.raw")
+    io = ("--io", "image=layout:nchw2", "--io", "y=layout:nchw32", "--shape", "image=2x3x5x6", "--device", device)
+    cli("run", "model.onnx", *io, "--input", "image=image.raw", "--outputs", "y.npz")
+    expected = oracle(CONV, {"image": np.moveaxis(given, -1, 2).reshape(2, 4, 5, 6)[:, :3]})["y"]
+    assert_close(dict(np.load(tmp_path / "y.npz")), {"y": in_layout(expected, "nchw32")})
+
+
 @pytest.mark.parametrize("precision", ["model", "fp16"])
 def test_an_output_is_converted_by_the_inverse(device, precision):
     given = frames(4, 2, 2, 3)
@@ -81,6 +93,10 @@ def test_an_integer_input_can_be_narrower(device):
         (CONV, {"picture": "uint8"}, "inputs and outputs are 'image', 'y'"),
         (CONV, {"image": "uint8,colour:red"}, "one of layout:"),
         (CONV, {"image": "layout:hwc"}, "layout:nchw or layout:nhwc"),
+        (CONV, {"image": "layout:nchw0"}, "as in layout:nchw4"),
+        (CONV, {"image": "layout:nchw65"}, "2 to 64 channels"),
+        (CONV, {"image": "layout:nchw4,pitch:128"}, "exclude layout:nhwc and a pitch"),
+        (LOOKUP, {"y": "layout:nchw4"}, "3 axes or more"),
         (CONV, {"image": "scale:1/x"}, "expected a number, got 'x'"),
         (CONV, {"image": "scale:1/0"}, "must be finite"),
         (CONV, {"image": "scale:2,scale:3"}, "given twice"),

@@ -8,8 +8,7 @@ import pytest
 
 import propfan
 from support import oracle, relative_error
-from support.paths import ROOT
-from support.precision import dense_layers, images, residual_network, rows, save_case
+from support.precision import dense_layers, images, quantised_by_onnx_runtime, residual_network, rows, save_case, tiny_bert
 
 # Rounding to 7 bits of magnitude, or to 3 bits of fraction, over a few layers.
 TOLERANCES = {"fp16": 3e-3, "int8": 3e-2, "fp8": 8e-2}
@@ -39,8 +38,7 @@ def test_a_residual_network_in_8_bits(device, precision):
 @pytest.mark.parametrize("precision", ["int8", "fp8"])
 @pytest.mark.parametrize("exporter", ["dynamo", "torchscript"])
 def test_a_transformer_in_8_bits(device, precision, exporter):
-    model = onnx.load(ROOT / f"tests/data/tiny_bert.{exporter}.onnx")
-    inputs = dict(np.load(ROOT / "tests/data/tiny_bert.3x17.inputs.npz"))
+    model, (inputs,) = tiny_bert(exporter)
     engine = propfan.build(model, device=device, precision=precision, samples=[inputs])
     assert error_of(engine, model, inputs) < TOLERANCES[precision]
     assert device == "reference" or "Attention" in [layer.kind for layer in engine.layers]
@@ -86,25 +84,7 @@ def test_a_tensor_without_a_scale_stays_in_floating_point(messages):
 @pytest.mark.parametrize(("activations", "per_channel"), [("QUInt8", True), ("QInt8", False)])
 @pytest.mark.parametrize("precision", ["model", "int8"])
 def test_models_from_onnx_runtimes_quantiser(tmp_path, device, form, activations, per_channel, precision):
-    from onnxruntime import quantization
-
-    class Reader(quantization.CalibrationDataReader):
-        samples = iter(images(4))
-
-        def get_next(self):
-            return next(self.samples, None)
-
-    quantization.quantize_static(
-        residual_network(),
-        tmp_path / "quantised.onnx",
-        Reader(),
-        quant_format=quantization.QuantFormat[form],
-        activation_type=quantization.QuantType[activations],
-        per_channel=per_channel,
-        # Seven bits keep ONNX Runtime's own sums from saturating on a processor without VNNI.
-        reduce_range=form == "QOperator",
-    )
-    model = onnx.load(tmp_path / "quantised.onnx")
+    model = quantised_by_onnx_runtime(tmp_path / "quantised.onnx", form, activations, per_channel)
     engine = propfan.build(model, device=device, precision=precision)
     assert error_of(engine, model, images(1, seed=2)[0]) < 1.5e-2
 
@@ -187,12 +167,6 @@ def test_max_error_goes_on_to_fp32(cli, tmp_path):
     cli("build", *INT8, "--samples", "samples", "--max-error", 1e-5, "-o", "engine", "--device", "reference")
     assert error_of(propfan.load(tmp_path / "engine", device="cpu"), model, samples[0]) < 1e-5
     assert "--samples" in cli("build", *INT8, "--max-error", 0.1, "-o", "engine", status=2).stderr
-
-
-def tiny_bert():
-    return onnx.load(ROOT / "tests/data/tiny_bert.dynamo.onnx"), [
-        dict(np.load(ROOT / "tests/data/tiny_bert.3x17.inputs.npz"))
-    ]
 
 
 CASES = {

@@ -29,12 +29,25 @@ DataType callers_type(const IoFormat& format, const ir::Type& models) {
 /// Axis 1, unless the model has its few channels last itself.
 std::size_t channel_axis(const IoFormat& format, const Dims& shape) {
   const auto few = [](const Dim& size) { return size.is_constant() && size.constant() <= 4; };
-  return !format.channels_last && !few(shape[1]) && few(shape.back()) ? shape.size() - 1 : 1;
+  if (format.channels_last || format.channel_block != 0) return 1;
+  return !few(shape[1]) && few(shape.back()) ? shape.size() - 1 : 1;
 }
 
 template <class T>
 std::vector<T> in_callers_order(std::vector<T> axes, const IoFormat& format) {
   if (format.channels_last && axes.size() > 2) std::rotate(axes.begin() + 1, axes.begin() + 2, axes.end());
+  return axes;
+}
+
+std::int64_t block_count(const IoFormat& format, const Dims& models) {
+  return (models[1].constant() + format.channel_block - 1) / format.channel_block;
+}
+
+template <class T>
+std::vector<T> in_blocks(std::vector<T> axes, const IoFormat& format, const Dims& models) {
+  if (format.channel_block == 0) return axes;
+  axes[1] = block_count(format, models);
+  axes.emplace_back(format.channel_block);
   return axes;
 }
 
@@ -92,6 +105,17 @@ void check_channels(const IoFormat& format, const Dims& shape) {
   }
 }
 
+void check_blocks(const IoFormat& format, const Dims& shape) {
+  constexpr std::int64_t largest_block = 64;
+  if (format.channel_block == 0) return;
+  if (format.channel_block < 2 || format.channel_block > largest_block) {
+    fail(code, "a block has 2 to {} channels, not {}", largest_block, format.channel_block);
+  }
+  if (format.channels_last || format.row_pitch != 0) fail(code, "blocks of channels exclude layout:nhwc and a pitch");
+  if (shape.size() < 3) fail(code, "blocks of channels need 3 axes or more, but it has {}", shape.size());
+  if (!shape[1].is_constant()) fail(code, "its number of channels, on axis 1, is not fixed");
+}
+
 void check_pitch(const IoFormat& format, const ir::Type& models, bool is_input) {
   if (format.row_pitch == 0) return;
   if (!is_input) fail(code, "only an input can have a pitch");
@@ -117,6 +141,7 @@ void check_format(const ir::Graph& graph, const std::string& name, const IoForma
       try {
         if (!type.is_tensor()) fail(code, "it is {}, and not a tensor of known rank", to_string(type));
         check_types(format, type.element, ports == &graph.inputs());
+        check_blocks(format, type.shape);
         check_channels(format, type.shape);
         check_pitch(format, type, ports == &graph.inputs());
       } catch (const Error& error) {
@@ -136,12 +161,13 @@ Expr apply_affine(Expr x, const IoFormat& format, bool inverse) {
   for (std::size_t i = 0; i < count; ++i) {
     const double mean = format.mean.empty() ? 0 : format.mean[i % format.mean.size()];
     const double deviation = format.deviation.empty() ? 1 : format.deviation[i % format.deviation.size()];
-    factors.push_back(inverse ? deviation / format.scale : format.scale / deviation);
+    factors.push_back(format.scale / deviation);
     offsets.push_back(inverse ? mean / format.scale : -mean / deviation);
   }
   Shape shape(x.shape().size(), 1);
   if (count > 1) shape[channel_axis(format, x.shape())] = static_cast<std::int64_t>(count);
-  x = x * ir::constant(x.graph(), make_tensor(x.element(), shape, factors));
+  // With a division, rounding to 8 bits is spelled as quantisation is, and fuses like it.
+  x = ir::map(inverse ? Scalar::div : Scalar::mul, x, ir::constant(x.graph(), make_tensor(x.element(), shape, factors)));
   return format.mean.empty() ? x : x + ir::constant(x.graph(), make_tensor(x.element(), shape, offsets));
 }
 
@@ -151,9 +177,29 @@ Expr in_other_order(Expr x, const IoFormat& format) {
 
 DataType working_type(DataType models) { return is_wide_float(models) ? compute_type(models) : models; }
 
+// Both go by way of channels last, which is what a convolution beside them wants.
+
+Expr from_blocks(Expr x, const Dim& channels) {
+  x = ir::move_axis(x, 1, -2);
+  Dims shape(x.shape().begin(), x.shape().end() - 1);
+  shape.back() = x.dim(-2) * x.dim(-1);
+  return ir::move_axis(ir::slice_axis(ir::reshape(x, shape), -1, 0, channels), -1, 1);
+}
+
+Expr to_blocks(Expr x, const IoFormat& format) {
+  const std::int64_t count = block_count(format, x.shape());
+  x = ir::move_axis(x, 1, -1);
+  Dims shape = x.shape();
+  Dims after(shape.size());
+  after.back() = count * format.channel_block - shape.back();
+  shape.back() = count;
+  shape.emplace_back(format.channel_block);
+  return ir::move_axis(ir::reshape(ir::pad(x, Dims(after.size()), after), shape), -2, 1);
+}
+
 Expr convert_input(ir::Graph& graph, const ir::Port& port, const IoFormat& format, DataType type) {
   const ir::Type& models = port.value.type();
-  const Dims dense = in_callers_order(models.shape, format);
+  const Dims dense = in_blocks(in_callers_order(models.shape, format), format, models.shape);
   std::vector<std::string> names = port.dim_names;
   names.resize(dense.size());
   Expr x = graph.add_input(port.name, {type, with_pitch(dense, format, Dim(pitch_elements(format, models)))},
@@ -162,6 +208,7 @@ Expr convert_input(ir::Graph& graph, const ir::Port& port, const IoFormat& forma
     x = ir::reshape(ir::slice_axis(x, -1, 0, product(std::span(dense).last(row_axes(format)))), dense);
   }
   if (format.channels_last) x = ir::move_axis(x, -1, 1);
+  if (format.channel_block != 0) x = from_blocks(x, models.shape[1]);
   x = in_other_order(x, format);
   if (is_affine(format)) x = apply_affine(ir::cast(x, working_type(models.element)), format, false);
   return ir::cast(x, models.element);
@@ -176,6 +223,7 @@ Expr convert_output(Expr x, const IoFormat& format, DataType type) {
     x = ir::map(Scalar::min, ir::map(Scalar::max, ir::map(Scalar::round, x), lowest), lowest + span - 1);
   }
   x = in_other_order(ir::cast(x, type), format);
+  if (format.channel_block != 0) return to_blocks(x, format);
   return format.channels_last ? ir::move_axis(x, 1, -1) : x;
 }
 
@@ -205,12 +253,17 @@ Converted convert_io(ir::GraphPtr graph, const std::map<std::string, IoFormat>& 
 }
 
 Shape to_callers_shape(Shape shape, const IoFormat& format, const ir::Type& models) {
-  return with_pitch(in_callers_order(std::move(shape), format), format, pitch_elements(format, models));
+  shape = in_blocks(in_callers_order(std::move(shape), format), format, models.shape);
+  return with_pitch(std::move(shape), format, pitch_elements(format, models));
 }
 
 Shape to_models_shape(Shape shape, const IoFormat& format, const ir::Type& models) {
-  const Dims dense = in_callers_order(models.shape, format);
+  const Dims dense = in_blocks(in_callers_order(models.shape, format), format, models.shape);
   if (shape.size() != with_pitch(dense, format, Dim()).size()) return shape;
+  if (format.channel_block != 0 && dense[1] == shape[1] && dense.back() == shape.back()) {
+    shape.pop_back();
+    shape[1] = models.shape[1].constant();
+  }
   if (format.row_pitch != 0) {
     shape.pop_back();
     for (const Dim& size : std::span(dense).last(row_axes(format))) shape.push_back(size.constant());

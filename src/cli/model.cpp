@@ -54,6 +54,15 @@ void apply_format(const IoFormat& format, Port& port) {
   for (Shape* shape : {&port.range.min, &port.range.opt, &port.range.max}) arrange(*shape, row);
   if (port.shape) arrange(*port.shape, row);
   arrange(port.dim_names, "");
+  if (format.channel_block <= 0) return;
+  const auto split_channels = [&](Shape& shape) {
+    if (shape.size() < 3) return;
+    if (shape[1] > 0) shape[1] = (shape[1] - 1) / format.channel_block + 1;
+    shape.push_back(format.channel_block);
+  };
+  for (Shape* shape : {&port.range.min, &port.range.opt, &port.range.max}) split_channels(*shape);
+  if (port.shape) split_channels(*port.shape);
+  if (port.dim_names.size() >= 3) port.dim_names.emplace_back();
 }
 
 }  // namespace

@@ -48,6 +48,17 @@ bool parse_choice(std::string_view key, std::string_view value, std::string_view
   return value == yes;
 }
 
+void parse_layout(std::string_view layout, IoFormat& format) {
+  constexpr std::string_view planar = "nchw";
+  format.channels_last = layout == "nhwc";
+  if (format.channels_last || layout == planar) return;
+  const std::string_view block = layout.starts_with(planar) ? layout.substr(planar.size()) : "";
+  if (block.find_first_of("123456789") != 0) {
+    fail(code, "expected layout:nchw or layout:nhwc, or blocks of channels as in layout:nchw4, got layout:{}", layout);
+  }
+  format.channel_block = parse_plain<std::int64_t>(block);
+}
+
 }  // namespace
 
 IoFormat IoFormat::parse(std::string_view text) {
@@ -60,7 +71,7 @@ IoFormat IoFormat::parse(std::string_view text) {
     if (key == "type") {
       format.type = parse_data_type(value);
     } else if (key == "layout") {
-      format.channels_last = parse_choice(key, value, "nchw", "nhwc");
+      parse_layout(value, format);
     } else if (key == "order") {
       format.bgr = parse_choice(key, value, "rgb", "bgr");
     } else if (key == "scale") {
@@ -87,6 +98,7 @@ std::string to_string(const IoFormat& format) {
   };
   if (format.type != DataType::undefined) items += text(",{}", format.type);
   if (format.channels_last) items += ",layout:nhwc";
+  if (format.channel_block != 0) items += text(",layout:nchw{}", format.channel_block);
   if (format.bgr) items += ",order:bgr";
   if (format.scale != 1) add_numbers("scale", {format.scale});
   add_numbers("mean", format.mean);

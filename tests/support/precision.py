@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 
 from support.models import make_model, node
+from support.paths import ROOT
 
 
 def _weights(random, *shape, depth):
@@ -58,6 +59,46 @@ def dense_layers(*gains):
 def rows(count, seed=1):
     random = np.random.default_rng(seed)
     return [{"x": random.standard_normal((64, 32), np.float32)} for _ in range(count)]
+
+
+def in_layout(planes, layout):
+    """An NCHW array as "nchw", "nhwc", or with blocks of channels as in "nchw4"."""
+    if layout in ("nchw", "nhwc"):
+        return planes if layout == "nchw" else np.ascontiguousarray(np.moveaxis(planes, 1, -1))
+    block, (count, channels, height, width) = int(layout[4:]), planes.shape
+    blocks = np.zeros((count, -(-channels // block), height, width, block), planes.dtype)
+    for channel in range(channels):
+        blocks[:, channel // block, :, :, channel % block] = planes[:, channel]
+    return blocks
+
+
+def quantised_by_onnx_runtime(path, form, activations, per_channel):
+    """The residual network as "QDQ" or "QOperator", with zero points."""
+    from onnxruntime import quantization
+
+    class Reader(quantization.CalibrationDataReader):
+        samples = iter(images(4))
+
+        def get_next(self):
+            return next(self.samples, None)
+
+    quantization.quantize_static(
+        residual_network(),
+        path,
+        Reader(),
+        quant_format=quantization.QuantFormat[form],
+        activation_type=quantization.QuantType[activations],
+        per_channel=per_channel,
+        # Seven bits keep ONNX Runtime's own sums from saturating on a processor without VNNI.
+        reduce_range=form == "QOperator",
+    )
+    return onnx.load(path)
+
+
+def tiny_bert(exporter="dynamo"):
+    """The model and one sample."""
+    data = ROOT / "tests/data"
+    return onnx.load(data / f"tiny_bert.{exporter}.onnx"), [dict(np.load(data / "tiny_bert.3x17.inputs.npz"))]
 
 
 def save_case(folder, model, samples):

@@ -1,0 +1,68 @@
+"""Each fast device gives what the reference does for the same engine, in every reduced precision."""
+
+import numpy as np
+import pytest
+
+import propfan
+from support import oracle, parse_model, random_array, relative_error
+from support.precision import images, in_layout, quantised_by_onnx_runtime, residual_network, tiny_bert
+
+pytestmark = pytest.mark.parametrize("device", ["cpu", "cuda"])
+
+# A device may compute wider than the reference. In 8 bits, a value between two codes then rounds the other way.
+BOUNDS = {"tf32": 2e-3, "fp16": 2e-3, "bf16": 2e-2, "int8": 1e-2, "fp8": 4e-2}
+
+
+@pytest.fixture(autouse=True)
+def check_every_tactic(monkeypatch):
+    monkeypatch.setenv("PROPFAN_CUDA_CHECK", "1")
+
+
+def run_beside_the_reference(model, inputs, device, **options):
+    """The one output of the device, and that of the reference."""
+    portable = propfan.build(model, device="none", **options).to_bytes()
+    engine = propfan.load(portable, device=device)
+    assert not any(layer.on_host for layer in engine.layers if device == "cuda")
+    return *engine.run(inputs).values(), *propfan.load(portable, device="reference").run(inputs).values()
+
+
+@pytest.mark.parametrize("precision", BOUNDS)
+@pytest.mark.parametrize("kind", ["convolutions", "transformer"])
+def test_a_network(device, kind, precision):
+    model, samples = tiny_bert() if kind == "transformer" else (residual_network(), images(2))
+    results = run_beside_the_reference(model, samples[0], device, precision=precision, samples=samples)
+    assert relative_error(*results) < BOUNDS[precision]
+
+
+@pytest.mark.parametrize(("form", "activations"), [("QDQ", "QUInt8"), ("QDQ", "QInt8"), ("QOperator", "QUInt8")])
+@pytest.mark.parametrize("precision", ["model", "int8"])
+def test_a_model_with_zero_points(tmp_path, device, form, activations, precision):
+    model = quantised_by_onnx_runtime(tmp_path / "quantised.onnx", form, activations, per_channel=True)
+    actual, expected = run_beside_the_reference(model, images(1, seed=2)[0], device, precision=precision)
+    if (form, precision) == ("QOperator", "model"):
+        np.testing.assert_array_equal(actual, expected)
+    assert relative_error(actual, expected) < BOUNDS["int8"]
+
+
+@pytest.mark.parametrize("layout", ["nchw", "nhwc", "nchw4"])
+@pytest.mark.parametrize("channels", [3, 32])
+def test_int8_inputs_and_outputs(device, layout, channels):
+    model = parse_model(
+        f"""g (float[n, {channels}, 9, 7] x) => (float[n, 18, 9, 7] y) {{
+          a = Conv<pads = [1, 1, 1, 1]>(x, first)
+          b = Relu(a)
+          y = Conv(b, second)
+        }}""",
+        {
+            "first": random_array(32, channels, 3, 3) / np.float32(3 * channels**0.5),
+            "second": random_array(18, 32, 1, 1) / np.float32(4),
+        },
+    )
+    codes = np.random.default_rng(0).integers(-128, 128, (2, channels, 9, 7), np.int8)
+    inputs = {"x": in_layout(codes, layout)}
+    io = {"x": f"int8,layout:{layout},scale:1/64", "y": f"int8,layout:{layout},scale:1/32"}
+    actual, expected = run_beside_the_reference(model, inputs, device, precision="int8", io=io, samples=[inputs])
+    assert actual.dtype == np.int8
+    assert np.abs(actual.astype(int) - expected).max() <= 1
+    exact = oracle(model, {"x": codes / np.float32(64)})["y"]
+    assert relative_error(actual, in_layout((exact * 32).clip(-128, 127), layout)) < 3e-2
