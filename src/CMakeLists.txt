@@ -39,8 +39,16 @@ set_source_files_properties(core/version.cpp PROPERTIES COMPILE_DEFINITIONS PROP
 propfan_bundle(propfan .)
 add_dependencies(product propfan)
 
+# The page of `propfan profile --html`, with its style and script inside it, as a string.
+foreach(part IN ITEMS css js html)
+  file(READ cli/page/page.${part} page_${part})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS cli/page/page.${part})
+endforeach()
+string(CONFIGURE "${page_html}" page @ONLY)
+configure_file(cli/page/page.cpp.in page.cpp @ONLY)
+
 propfan_glob(sources cli)
-add_executable(propfan_cli ${sources})
+add_executable(propfan_cli ${sources} ${CMAKE_CURRENT_BINARY_DIR}/page.cpp)
 set_target_properties(propfan_cli PROPERTIES OUTPUT_NAME propfan)
 propfan_optimize_with_precompiled(propfan_cli 1)
 target_include_directories(propfan_cli PRIVATE ${PROJECT_SOURCE_DIR}/src)

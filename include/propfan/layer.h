@@ -1,10 +1,21 @@
 // The steps of a compiled model, and the time they take.
 #pragma once
 
+#include <cstddef>
 #include <string>
 #include <vector>
 
+#include "propfan/data_type.h"
+
 namespace propfan {
+
+/// A part of a context's scratch memory, in use from the layer that writes it to the last that reads it.
+struct ScratchBlock {
+  std::size_t offset = 0;
+  std::size_t bytes = 0;
+  std::size_t last_layer = 0;  // its position in the profile
+  bool is_workspace = false;   // the tactic's own, not a result
+};
 
 /// One step of the program that runs on the device.
 struct Layer {
@@ -13,6 +24,8 @@ struct Layer {
   std::string tactic;                // how it computes that at the `opt` shapes
   std::vector<std::string> sources;  // the ONNX nodes it stands for
   bool on_host = false;
+  DataType type = DataType::undefined;     // of the operands of a product or of attention, else of the first result
+  std::vector<ScratchBlock> scratch = {};  // what it writes in its first call; only `Context::profile` fills this
 };
 
 struct LayerTime {

@@ -19,10 +19,13 @@ struct Sample {
 /// otherwise at most one size may be dynamic. The other formats keep their own types and shapes.
 Value read_value(const std::string& path, const Port& port);
 
-/// Reads an .npz, or a folder of input_N.pb and output_N.pb. Unnamed arrays (arr_0, arr_1, … or a lone .npy or .pb) are
-/// the inputs in order, or the outputs if the signature has no inputs. An unknown name is an error; a missing one is
-/// not.
+/// Reads an .npz, a folder of input_N.pb and output_N.pb, or the first run in a file of Polygraphy's saved inputs.
+/// Unnamed arrays (arr_0, arr_1, … or a lone .npy or .pb) are the inputs in order, or the outputs if the signature has
+/// no inputs. An unknown name is an error; a missing one is not.
 Sample read_sample(const std::string& path, const Signature& signature);
+
+/// The same, with every run of a file that holds several. There is at least one.
+std::vector<Sample> read_runs(const std::string& path, const Signature& signature);
 
 /// Writes an .npz, or a .npy or .pb of a single output, or else a folder of output_N.pb. A failed write changes
 /// nothing.

@@ -55,6 +55,7 @@ class Parser {
     add_inputs(profiling);
     count(profiling, "--runs", arguments_.runs, "Timed runs; the default is 10");
     text(profiling, "--trace", "FILE", arguments_.destination, "Also write a trace for Perfetto");
+    text(profiling, "--html", "FILE", arguments_.html, "Also write a page with the times and the memory plan");
     add_json(profiling);
 
     CLI::App& inspecting = model_command("inspect", "Show inputs, outputs and layers", inspect);
@@ -62,6 +63,18 @@ class Parser {
     add_json(inspecting);
     inspecting.add_flag("--triton", arguments_.triton, "Print the inputs and outputs for Triton's config.pbtxt")
         ->excludes("--json", "--layers");
+
+    CLI::App* deploying = app_.add_subcommand("deploy", "Write what a server needs to serve a model");
+    deploying->require_subcommand(1);
+    CLI::App& serving = model_command("triton", "Add a model to a repository of Triton's", deploy_triton, deploying);
+    text(serving, "-o,--output", "REPO", arguments_.destination, "The model repository; it may exist")->required();
+    text(serving, "--name", "NAME", arguments_.name, "What clients call the model; its file's name by default");
+    count(serving, "--instances", arguments_.instances, "Batches that run at once, on each GPU or on the CPU");
+    serving.get_option("--max-batch-size")
+        ->group(serving.get_option("--name")->get_group())  // it applies to an engine too
+        ->description("The most rows in a batch of requests");
+
+    app_.add_subcommand("trtexec", "Build and time an engine with the flags and output of TensorRT's trtexec");
 
     CLI::App& caching = command("cache", "Show or shrink the cache of tactics and kernels", manage_cache);
     text(caching, "ACTION", "", arguments_.cache_action, "list, clear, or prune SIZE")->required();
@@ -86,14 +99,15 @@ class Parser {
       app_.exit(request);
       return Exit::success;
     } catch (const CLI::ParseError& error) {
-      const std::string name = app_.get_subcommands().empty() ? "" : app_.get_subcommands()[0]->get_name() + " ";
+      std::string name;
+      for (const CLI::App* level : chosen_commands()) name += level->get_name() + " ";
       throw Error(ErrorCode::invalid_argument, std::string(error.what()) + "; see `propfan " + name + "--help`");
     }
     if (app_.get_subcommands().empty()) {
       std::cerr << app_.help();
       return Exit::error;
     }
-    const CLI::App* chosen = app_.get_subcommands()[0];
+    const CLI::App* chosen = chosen_commands().back();
     for (const CLI::Option* option : chosen->get_options()) {
       if (option->count() > 0 && option->get_group() == build_group) {
         arguments_.model.build_flags.push_back(option->get_name());
@@ -105,6 +119,15 @@ class Parser {
 
  private:
   using Action = Exit (*)(const Arguments&);
+
+  /// From the outermost in.
+  [[nodiscard]] std::vector<const CLI::App*> chosen_commands() const {
+    std::vector<const CLI::App*> levels;
+    for (const CLI::App* app = &app_; !app->get_subcommands().empty();) {
+      levels.push_back(app = app->get_subcommands()[0]);
+    }
+    return levels;
+  }
 
   // An empty value usually comes from an unset shell variable, and must not pass for "not given".
   static CLI::Option* text(CLI::App& app, const char* name, const char* form, std::string& value, const char* help) {
@@ -123,14 +146,14 @@ class Parser {
     return app.add_option(name, value, help)->type_name("N")->check(positive);
   }
 
-  CLI::App& command(const char* name, const char* help, Action action) {
-    CLI::App* app = app_.add_subcommand(name, help);
+  CLI::App& command(const char* name, const char* help, Action action, CLI::App* parent = nullptr) {
+    CLI::App* app = (parent != nullptr ? *parent : app_).add_subcommand(name, help);
     actions_[app] = action;
     return *app;
   }
 
-  CLI::App& model_command(const char* name, const char* help, Action action) {
-    CLI::App& app = command(name, help, action);
+  CLI::App& model_command(const char* name, const char* help, Action action, CLI::App* parent = nullptr) {
+    CLI::App& app = command(name, help, action, parent);
     ModelArguments& model = arguments_.model;
     text(app, "MODEL", "", model.path, "An ONNX file or an engine file")->required();
     text(app, "--device", "DEVICE", model.device, "auto, cpu, cuda[:N], reference or none");
@@ -154,7 +177,7 @@ class Parser {
              repeated(app, "--values", "NAME=MIN:OPT:MAX", model.values,
                       "Values to tune for, of an input that holds sizes"),
              count(app, "--max-batch-size", model.max_batch_size, "Tune every dynamic first axis for this size"),
-             text(app, "--samples", "PATH", model.samples, "A folder of inputs to tune and to calibrate for"),
+             text(app, "--samples", "PATH", model.samples, "Inputs to tune and to calibrate for: a folder, or Polygraphy's JSON"),
              repeated(app, "--io", "NAME=FORMAT", model.io,
                       "Such as float16, or uint8,layout:nhwc,order:bgr,scale:1/255,mean:M,std:S,pitch:N"),
              text(app, "--workspace", "SIZE", model.workspace, "The most temporary memory for a tactic, such as 512M"),
@@ -165,7 +188,7 @@ class Parser {
   }
 
   void add_inputs(CLI::App& app) {
-    text(app, "--inputs", "PATH", arguments_.inputs, "An .npz, or a folder of input_N.pb; else inputs are made up");
+    text(app, "--inputs", "PATH", arguments_.inputs, "An .npz, a folder of input_N.pb or Polygraphy's JSON");
     repeated(app, "--input", "NAME=FILE", arguments_.named_inputs, "One input from .npy, .pb or raw bytes");
     app.add_flag("--strict-shapes", arguments_.model.strict_shapes, "Refuse shapes outside the engine's ranges");
   }
@@ -183,6 +206,9 @@ class Parser {
 
 }  // namespace
 
-Exit dispatch(int count, char** words) { return Parser().run_command(count, words); }
+Exit dispatch(int count, char** words) {
+  if (count > 1 && words[1] == std::string_view("trtexec")) return run_trtexec({words + 2, words + count});
+  return Parser().run_command(count, words);
+}
 
 }  // namespace propfan::cli

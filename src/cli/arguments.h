@@ -44,6 +44,8 @@ struct Arguments {
   std::vector<std::string> named_inputs;
   std::string outputs;
   std::string destination;
+  std::string html;
+  std::string name;
   std::vector<std::string> data;
   std::optional<double> relative_tolerance;
   std::optional<double> absolute_tolerance;
@@ -51,6 +53,7 @@ struct Arguments {
   std::string cache_action;
   std::string cache_size;
   int runs = 0;
+  int instances = 1;
   bool json = false;
   bool layers = false;
   bool triton = false;
@@ -65,9 +68,12 @@ Exit profile(const Arguments& arguments);
 Exit inspect(const Arguments& arguments);
 Exit calibrate(const Arguments& arguments);
 Exit export_onnx(const Arguments& arguments);
+Exit deploy_triton(const Arguments& arguments);
 Exit report_capability(const Arguments& arguments);
 Exit manage_cache(const Arguments& arguments);
 Exit list_devices(const Arguments& arguments);
+/// It has a grammar of its own.
+Exit run_trtexec(const std::vector<std::string>& words);
 
 /// Parses the command line and runs the command that it names.
 Exit dispatch(int count, char** words);

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <new>
 
 namespace propfan::cli {
 namespace {
@@ -16,7 +17,25 @@ std::string abridged(const std::vector<std::string>& names) {
   return fmt::format("{}, {} more, {}", names.front(), names.size() - 2, names.back());
 }
 
+Exit report(const char* message, Exit status = Exit::error) {
+  static_cast<void>(std::fprintf(stderr, "propfan: error: %s\n", message));
+  return status;
+}
+
 }  // namespace
+
+Exit reporting_errors(const std::function<Exit()>& work) {
+  try {
+    const Exit status = work();
+    return std::fflush(stdout) == 0 ? status : report("cannot write to standard output");
+  } catch (const Error& error) {
+    return report(error.what(), error.code() == ErrorCode::unsupported ? Exit::no : Exit::error);
+  } catch (const std::bad_alloc&) {
+    return report("out of memory");
+  } catch (const std::exception& error) {
+    return report(error.what());
+  }
+}
 
 void say(std::string_view label, std::string_view message) {
   static_cast<void>(std::fputs(fmt::format("propfan: {}: {}\n", label, message).c_str(), stderr));

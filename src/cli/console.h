@@ -5,8 +5,11 @@
 #include <propfan/propfan.h>
 
 #include <chrono>
+#include <functional>
 #include <string>
 #include <vector>
+
+#include "cli/arguments.h"
 
 namespace propfan::cli {
 
@@ -22,6 +25,9 @@ template <class... Args>
 void notice(fmt::format_string<Args...> pattern, Args&&... arguments) {
   say("notice", fmt::format(pattern, std::forward<Args>(arguments)...));
 }
+
+/// Turns every failure of `work` into one message and an exit status.
+Exit reporting_errors(const std::function<Exit()>& work);
 
 /// For LoadOptions::progress: silent on short work, then a line every few seconds.
 decltype(LoadOptions::progress) progress_printer();

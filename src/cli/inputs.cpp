@@ -71,6 +71,21 @@ Tensor seeded_tensor(const Port& port, std::mt19937& random) {
   return values.converted(port.type);
 }
 
+std::vector<std::string> sample_paths(const std::string& place) {
+  namespace fs = std::filesystem;
+  std::error_code problem;
+  if (fs::is_regular_file(place, problem)) return {place};
+  std::vector<std::string> paths;
+  for (const fs::path& path : fs::directory_iterator(place, problem)) {
+    const bool is_data = fs::is_directory(path) || path.extension() == ".npz" || path.extension() == ".npy";
+    if (is_data && !path.filename().string().starts_with('.')) paths.push_back(path);
+  }
+  if (problem) refuse("--samples: cannot read the folder '{}': {}", place, problem.message());
+  if (paths.empty()) refuse("--samples: '{}' holds no .npz files and no folders of input_N.pb", place);
+  std::ranges::sort(paths);
+  return paths;
+}
+
 }  // namespace
 
 Inputs fit_inputs(const Named<Value>& values, const std::vector<Port>& ports) {
@@ -92,7 +107,9 @@ Inputs fit_inputs(const Named<Value>& values, const std::vector<Port>& ports) {
 
 std::optional<Sample> read_given(const Arguments& arguments, const Signature& signature) {
   if (arguments.inputs.empty() && arguments.named_inputs.empty()) return std::nullopt;
-  Sample sample = arguments.inputs.empty() ? Sample() : read_sample(arguments.inputs, signature);
+  const std::vector<Sample> runs = arguments.inputs.empty() ? std::vector<Sample>(1) : read_runs(arguments.inputs, signature);
+  if (runs.size() > 1) notice("'{}' holds {} runs; using the first", arguments.inputs, runs.size());
+  Sample sample = runs.front();
   const auto from_inputs_flag = std::ssize(sample.inputs);
   for (const std::string& assignment : arguments.named_inputs) {
     const auto [name, path] = split_assignment(assignment, "--input NAME=FILE");
@@ -116,34 +133,33 @@ std::vector<std::string> files_read(const Arguments& arguments) {
   return paths;
 }
 
-void read_samples(const std::string& folder, const Signature& signature,
+void read_samples(const std::string& place, const Signature& signature,
                   const std::function<void(const Inputs&, std::size_t, std::size_t)>& visit) {
-  namespace fs = std::filesystem;
-  std::vector<fs::path> paths;
-  std::error_code problem;
-  for (const fs::path& path : fs::directory_iterator(folder, problem)) {
-    const bool is_data = fs::is_directory(path) || path.extension() == ".npz" || path.extension() == ".npy";
-    if (is_data && !path.filename().string().starts_with('.')) paths.push_back(path);
-  }
-  if (problem) refuse("--samples: cannot read the folder '{}': {}", folder, problem.message());
-  if (paths.empty()) refuse("--samples: '{}' holds no .npz files and no folders of input_N.pb", folder);
-  std::ranges::sort(paths);
-  for (std::size_t done = 0; done < paths.size(); ++done) {
-    const Sample sample = read_sample(paths[done], signature);
+  const std::vector<std::string> paths = sample_paths(place);
+  std::size_t done = 0;
+  std::size_t total = paths.size();
+  for (const std::string& path : paths) {
+    const std::vector<Sample> runs = read_runs(path, signature);
+    total += runs.size() - 1;
     try {
-      visit(fit_inputs(sample.inputs, signature.inputs), done, paths.size());
+      for (const Sample& run : runs) visit(fit_inputs(run.inputs, signature.inputs), done++, total);
     } catch (const Error& error) {
-      refuse("{}: {}", paths[done].string(), error.what());
+      refuse("{}: {}", path, error.what());
     }
   }
 }
 
-Inputs seeded_inputs(const Engine& engine) {
-  std::mt19937 random;  // NOLINT(bugprone-random-generator-seed): the same values each time
+Inputs seeded_inputs(const std::vector<Port>& ports, unsigned seed) {
+  std::mt19937 random(std::mt19937::default_seed + seed);  // NOLINT(bugprone-random-generator-seed): it must repeat
   Inputs inputs;
-  for (const Port& port : engine.inputs()) {
+  for (const Port& port : ports) {
     if (!port.optional) inputs[port.name] = seeded_tensor(port, random);
   }
+  return inputs;
+}
+
+Inputs seeded_inputs(const Engine& engine) {
+  Inputs inputs = seeded_inputs(engine.inputs());
   if (!inputs.empty()) notice("no inputs were given; using seeded random ones");
   return inputs;
 }

@@ -24,11 +24,14 @@ std::optional<Sample> read_given(const Arguments& arguments, const Signature& si
 /// The model and the input files.
 std::vector<std::string> files_read(const Arguments& arguments);
 
-/// Reads the entries of a folder one at a time. `visit` also gets how many came before, and how many there are.
-void read_samples(const std::string& folder, const Signature& signature,
+/// Reads the entries of a folder one at a time, or the runs in a file. `visit` also gets how many came before, and how
+/// many there are.
+void read_samples(const std::string& place, const Signature& signature,
                   const std::function<void(const Inputs&, std::size_t done, std::size_t total)>& visit);
 
-/// The same values on every call, at the shapes that the engine is tuned for.
+/// The same values on every call, at the ports' `opt` shapes.
+Inputs seeded_inputs(const std::vector<Port>& ports, unsigned seed = 0);
+/// Those of the engine's ports, with a notice.
 Inputs seeded_inputs(const Engine& engine);
 
 struct Session {

@@ -1,10 +1,12 @@
 // `propfan profile`
 #include <algorithm>
+#include <filesystem>
 
 #include "cli/console.h"
 #include "cli/destination.h"
 #include "cli/inputs.h"
 #include "cli/json.h"
+#include "cli/page/page.h"
 
 namespace propfan::cli {
 namespace {
@@ -33,13 +35,46 @@ double total_of(const std::vector<LayerTime>& times) {
   return total;
 }
 
-void print_as_json(const std::vector<LayerTime>& times, Device device) {
+Json profile_json(const std::vector<LayerTime>& times, Device device) {
   Json layers = Json::array();
   for (const LayerTime& time : times) {
     layers.push_back(layer_json(time.layer));
-    layers.back().update({{"ms", time.milliseconds}, {"calls", time.calls}});
+    layers.back().update({{"ms", time.milliseconds}, {"calls", time.calls}, {"scratch", Json::array()}});
+    for (const ScratchBlock& block : time.layer.scratch) {
+      layers.back()["scratch"].push_back({{"offset", block.offset},
+                                          {"bytes", block.bytes},
+                                          {"last_layer", block.last_layer},
+                                          {"is_workspace", block.is_workspace}});
+    }
   }
-  print_json({{"device", to_string(device)}, {"total_ms", total_of(times)}, {"layers", layers}});
+  return {{"device", to_string(device)}, {"total_ms", total_of(times)}, {"layers", layers}};
+}
+
+/// The page reads its data as JSON, in which no text from a model can close the element that holds it.
+std::string page_of(const Json& data) {
+  std::string json;
+  for (const char c : data.dump(-1, ' ', false, Json::error_handler_t::replace)) {
+    json += c == '<' ? "\\u003c" : std::string(1, c);
+  }
+  constexpr std::string_view mark = "{{data}}";
+  std::string page(page_template);
+  return page.replace(page.find(mark), mark.size(), json);
+}
+
+Json page_data(const std::string& path, const Session& session, const std::vector<LayerTime>& times, int runs) {
+  std::vector<double> whole = session.engine.make_context().time(bindings_of(session.inputs), runs, 3);
+  std::ranges::sort(whole);
+  Json data = profile_json(times, session.engine.device());
+  data.update({{"model", std::filesystem::path(path).filename().string()},
+               {"version", version()},
+               {"precision", to_string(session.engine.precision())},
+               {"weight_bytes", session.engine.weight_bytes()},
+               {"runs", runs},
+               {"run_ms", whole[whole.size() / 2]},
+               {"inputs", Json::array()}});
+  data["device"] = describe(session.engine.device());
+  for (const auto& [name, value] : session.inputs) data["inputs"].push_back(Json::array({name, describe(value)}));
+  return data;
 }
 
 void print_as_text(const std::vector<LayerTime>& times) {
@@ -71,13 +106,19 @@ void print_as_text(const std::vector<LayerTime>& times) {
 
 Exit profile(const Arguments& arguments) {
   const std::string& trace = arguments.destination;
-  if (!trace.empty()) check_destination(trace, files_read(arguments));
+  for (const std::string& path : {trace, arguments.html}) {
+    if (!path.empty()) check_destination(path, files_read(arguments));
+  }
+  if (!trace.empty() && trace == arguments.html) refuse("--trace and --html name the same file");
   const Session session = open_session(arguments);
-  const std::vector<LayerTime> times =
-      session.engine.make_context().profile(bindings_of(session.inputs), arguments.runs > 0 ? arguments.runs : 10);
+  const int runs = arguments.runs > 0 ? arguments.runs : 10;
+  const std::vector<LayerTime> times = session.engine.make_context().profile(bindings_of(session.inputs), runs);
+  if (!arguments.html.empty()) {
+    write_whole(arguments.html, page_of(page_data(arguments.model.path, session, times, runs)));
+  }
   if (!trace.empty()) write_whole(trace, json_text(trace_of(times)));
   if (arguments.json) {
-    print_as_json(times, session.engine.device());
+    print_json(profile_json(times, session.engine.device()));
   } else {
     print_as_text(times);
   }

@@ -3,6 +3,8 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
+
 #include "cli/console.h"
 
 namespace propfan::cli {
@@ -27,9 +29,10 @@ std::string quoted(const std::string& name) {
   return text + '"';
 }
 
-std::string blocks(const char* field, const std::vector<Port>& ports) {
+std::string blocks(const char* field, const std::vector<Port>& ports, bool batched) {
   std::string text;
   for (const Port& port : ports) {
+    if (&port != &*std::ranges::find(ports, port.name, &Port::name)) continue;  // a model may list an output twice
     const char* type = triton_type(port.type);
     if (port.kind != Value::Kind::tensor || !port.shape || type == nullptr) {
       throw Error(
@@ -38,7 +41,8 @@ std::string blocks(const char* field, const std::vector<Port>& ports) {
                       field, port.name));
     }
     // Triton has no scalars: it passes one element, and reshapes it.
-    const std::string dims = port.shape->empty() ? "[1]\n  reshape: { shape: [] }" : fmt::format("{}", *port.shape);
+    const Shape shape(port.shape->begin() + (batched ? 1 : 0), port.shape->end());
+    const std::string dims = shape.empty() ? "[1]\n  reshape: { shape: [] }" : fmt::format("{}", shape);
     text += fmt::format("{} {{\n  name: {}\n  data_type: TYPE_{}\n  dims: {}\n{}}}\n", field, quoted(port.name), type,
                         dims, port.optional && field == std::string_view("input") ? "  optional: true\n" : "");
   }
@@ -47,8 +51,10 @@ std::string blocks(const char* field, const std::vector<Port>& ports) {
 
 }  // namespace
 
-std::string triton_config(const Engine& engine) {
-  return "max_batch_size: 0\n" + blocks("input", engine.inputs()) + blocks("output", engine.outputs());
+std::string triton_config(const Engine& engine, std::int64_t max_batch_size) {
+  const bool batched = max_batch_size > 0;
+  return fmt::format("max_batch_size: {}\n{}{}", max_batch_size, blocks("input", engine.inputs(), batched),
+                     blocks("output", engine.outputs(), batched));
 }
 
 }  // namespace propfan::cli

@@ -42,9 +42,12 @@ std::vector<Check> read_checks(const Arguments& arguments, const Signature& sign
   if (given) checks.push_back({"given inputs", fit_inputs(given->inputs, signature.inputs), given->outputs});
   for (const std::string& data : arguments.data) {
     for (const std::string& path : data_sets(data)) {
-      const Sample sample = read_sample(path, signature);
+      const std::vector<Sample> runs = read_runs(path, signature);
       try {
-        checks.push_back({path, fit_inputs(sample.inputs, signature.inputs), sample.outputs});
+        for (std::size_t i = 0; i < runs.size(); ++i) {
+          checks.push_back({runs.size() == 1 ? path : fmt::format("{}, run {}", path, i),
+                            fit_inputs(runs[i].inputs, signature.inputs), runs[i].outputs});
+        }
       } catch (const Error& error) {
         refuse("{}: {}", path, error.what());
       }

@@ -12,6 +12,7 @@
 #include "core/hash.h"
 #include "core/log.h"
 #include "formats/engine_schema.h"
+#include "onnx/identify.h"
 #include "propfan/engine.h"
 
 namespace propfan::formats {
@@ -115,6 +116,8 @@ SharedBytes copy_weights(Bytes from, Checksum& checksum) {
 
 Header read_header(Bytes bytes, const std::string& label) {
   if (!is_engine_file(bytes)) {
+    const std::string plan = onnx::explain_tensorrt_plan(bytes);
+    if (!plan.empty()) fail(ErrorCode::invalid_engine, "{} {}", label, plan);
     fail(ErrorCode::invalid_engine, "{} is not a Propfan engine; if it is an ONNX model, build an engine from it",
          label);
   }

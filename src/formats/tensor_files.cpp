@@ -9,6 +9,7 @@
 #include "core/error.h"
 #include "core/files.h"
 #include "formats/npy.h"
+#include "formats/polygraphy.h"
 #include "formats/zip.h"
 #include "onnx/tensor_proto.h"
 
@@ -100,10 +101,10 @@ const std::vector<Port>& default_ports(const Signature& signature) {
   return signature.inputs.empty() ? signature.outputs : signature.inputs;
 }
 
-Sample parse_npz(std::span<const std::byte> bytes, const Signature& signature) {
+Sample parse_arrays(const std::vector<formats::ZipEntry>& entries, const Signature& signature) {
   Found inputs;
   Found outputs;
-  for (const formats::ZipEntry& entry : formats::parse_zip(bytes)) {
+  for (const formats::ZipEntry& entry : entries) {
     constexpr std::string_view suffix = ".npy";
     if (!entry.name.ends_with(suffix)) {
       fail(ErrorCode::invalid_input, "expected an .npz, got {}",
@@ -157,6 +158,16 @@ Value parse_value(const std::string& path, std::span<const std::byte> bytes, con
        port.name);
 }
 
+Sample parse_lone_value(const std::string& path, std::span<const std::byte> bytes, const Signature& signature) {
+  const std::vector<Port>& ports = default_ports(signature);
+  if (ports.size() != 1)
+    fail(ErrorCode::invalid_input, "expected a value for each of {}, got one with no name", list_names(ports));
+  Sample sample;
+  (signature.inputs.empty() ? sample.outputs : sample.inputs)
+      .emplace_back(ports[0].name, parse_value(path, bytes, ports[0]));
+  return sample;
+}
+
 std::string serialize_array(const std::string& name, const Value& value) {
   if (value.kind() != Value::Kind::tensor) {
     fail(ErrorCode::invalid_argument, "output '{}' is not a tensor, so NumPy cannot hold it; write to a folder instead",
@@ -192,27 +203,29 @@ Value read_value(const std::string& path, const Port& port) {
   return within(path, [&] { return parse_value(path, file.bytes, port); });
 }
 
-Sample read_sample(const std::string& path, const Signature& signature) {
+Sample read_sample(const std::string& path, const Signature& signature) { return read_runs(path, signature).front(); }
+
+std::vector<Sample> read_runs(const std::string& path, const Signature& signature) {
   if (std::error_code ignored; fs::is_directory(path, ignored)) {
     Sample sample = {read_folder(path, "input", signature.inputs), read_folder(path, "output", signature.outputs)};
     if (sample.inputs.empty() && sample.outputs.empty() && !signature.inputs.empty()) {
       fail(ErrorCode::invalid_input, "expected input_0.pb in the folder '{}'", path);
     }
-    return sample;
+    return {sample};
   }
   const SharedBytes file = map_file(path);
-  return within(path, [&] {
-    if (formats::is_zip(file.bytes)) return parse_npz(file.bytes, signature);
-    if (!formats::is_npy(file.bytes) && !path.ends_with(".pb")) {
-      fail(ErrorCode::invalid_input, "expected an .npz, as numpy.savez writes it, or a folder of input_N.pb");
+  return within(path, [&]() -> std::vector<Sample> {
+    if (formats::is_zip(file.bytes)) return {parse_arrays(formats::parse_zip(file.bytes), signature)};
+    if (formats::is_npy(file.bytes) || path.ends_with(".pb")) return {parse_lone_value(path, file.bytes, signature)};
+    if (!formats::looks_like_json(file.bytes)) {
+      fail(ErrorCode::invalid_input,
+           "expected an .npz, as numpy.savez writes it, a folder of input_N.pb, or Polygraphy's saved inputs");
     }
-    const std::vector<Port>& ports = default_ports(signature);
-    if (ports.size() != 1)
-      fail(ErrorCode::invalid_input, "expected a value for each of {}, got one with no name", list_names(ports));
-    Sample sample;
-    (signature.inputs.empty() ? sample.outputs : sample.inputs)
-        .emplace_back(ports[0].name, parse_value(path, file.bytes, ports[0]));
-    return sample;
+    std::vector<Sample> runs;
+    for (const auto& arrays : formats::parse_polygraphy_inputs(file.bytes)) {
+      runs.push_back(within(text("run {}", runs.size()), [&] { return parse_arrays(arrays, signature); }));
+    }
+    return runs;
   });
 }
 

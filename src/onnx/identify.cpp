@@ -5,6 +5,7 @@
 #include <array>
 #include <cctype>
 #include <cstdint>
+#include <cstring>
 #include <optional>
 #include <string_view>
 
@@ -37,8 +38,6 @@ constexpr std::array kFormats = {
     Format{4, "TFL3", "a TensorFlow Lite model", kConvert},
     Format{0, "GGUF", "a GGUF model", "export the original model to ONNX"},
     Format{4, "ORTM", "in ONNX Runtime's own format", kUseOriginal},
-    Format{0, "ftrt", "a TensorRT engine", kUseOriginal},
-    Format{0, "ptrt", "a TensorRT engine", kUseOriginal},
     Format{6, "\0\0{\""sv, "a safetensors file, which holds weights alone", kExportFromTorch},
     Format{0, "\x80\x02", "a Python pickle", kConvert},
     Format{0, "\x80\x03", "a Python pickle", kConvert},
@@ -80,7 +79,19 @@ std::uint64_t missing_bytes(std::string_view rest) {
 
 }  // namespace
 
+std::string explain_tensorrt_plan(std::span<const std::byte> bytes) {
+  std::string_view content(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  // Ultralytics puts JSON before the plan, and its length before that.
+  if (std::uint32_t length = 0; content.size() > sizeof length && content[sizeof length] == '{') {
+    std::memcpy(&length, content.data(), sizeof length);
+    content.remove_prefix(std::min(content.size(), sizeof length + length));
+  }
+  if (!content.starts_with("ftrt") && !content.starts_with("ptrt")) return "";
+  return "is a TensorRT plan, which only TensorRT can read; build an engine from the ONNX file that it was made from";
+}
+
 std::string explain_not_onnx(std::span<const std::byte> bytes) {
+  if (std::string plan = explain_tensorrt_plan(bytes); !plan.empty()) return plan;
   const std::string_view content(reinterpret_cast<const char*>(bytes.data()), bytes.size());
   if (content.empty()) return "is empty, not an ONNX model; download or export it again";
   std::string head(content.substr(0, 1024));

@@ -10,4 +10,7 @@ namespace propfan::onnx {
 /// For bytes that are no ONNX model, the rest of a sentence about them: "is a Git LFS pointer, …".
 std::string explain_not_onnx(std::span<const std::byte> bytes);
 
+/// The same for a TensorRT plan, and empty for anything else.
+std::string explain_tensorrt_plan(std::span<const std::byte> bytes);
+
 }  // namespace propfan::onnx

@@ -62,6 +62,11 @@ Layer describe_with(const ir::Node& node, std::string tactic, bool on_host) {
   for (const ir::Type& type : node.types) types.push_back(to_string(type));
   if (!types.empty()) layer.detail += " -> " + join(types);
   add_sources(node, layer.sources);
+  if (node.op == ir::Op::MatMul || node.op == ir::Op::Conv || node.op == ir::Op::Attention) {
+    layer.type = node.inputs[0].element();
+  } else if (!node.types.empty()) {
+    layer.type = node.type().element;
+  }
   return layer;
 }
 

@@ -62,7 +62,31 @@ void Profiler::time_on_device(const Segment& segment, const Plan& plan, std::spa
   for (const Call& call : plan.schedule) {
     while (task->node != call.node) ++task;
     Record& record = add(*call.node, time_call(lane_, call, bases));
-    if (record.calls == 1) record.layer = describe_layer(*task);
+    if (record.calls != 1) continue;
+    record.layer = describe_layer(*task);
+    note_scratch(call, plan);
+  }
+}
+
+void Profiler::note_scratch(const Call& call, const Plan& plan) {
+  const std::size_t place = places_.at(call.node);
+  for (std::size_t i = 0; i < call.inputs.size(); ++i) {
+    if (call.inputs[i].base != Segment::arena_base) continue;
+    const auto writer = places_.find(storage_of(call.node->inputs[i]).node);
+    if (writer == places_.end()) continue;  // its results are empty, so it did not run
+    for (ScratchBlock& block : records_[writer->second].layer.scratch) {
+      if (!block.is_workspace && call.inputs[i].offset - block.offset < block.bytes) block.last_layer = place;
+    }
+  }
+  std::vector<ScratchBlock>& blocks = records_[place].layer.scratch;
+  for (std::size_t i = 0; i < call.outputs.size(); ++i) {
+    if (call.outputs[i].base != Segment::arena_base) continue;
+    const ir::Expr result = call.node->result(static_cast<int>(i));
+    const std::size_t bytes = Slot::byte_count(result.element(), result_shape(result, plan.symbols));
+    if (bytes != 0) blocks.push_back({call.outputs[i].offset, bytes, place, false});
+  }
+  if (call.workspace.base == Segment::arena_base) {
+    blocks.push_back({call.workspace.offset, call.launch->workspace_bytes(), place, true});
   }
 }
 

@@ -32,6 +32,8 @@ class Profiler {
   };
 
   Record& add(const ir::Node& node, double milliseconds);
+  /// Notes the blocks that a layer's first call writes, and that those which it reads live until then.
+  void note_scratch(const Call& call, const Plan& plan);
 
   Lane& lane_;
   int runs_ = 0;

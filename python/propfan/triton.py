@@ -1,0 +1,83 @@
+"""The model that `propfan deploy triton` hands to the Python back end of Triton Inference Server.
+
+It can be imported only inside that server.
+"""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as server
+
+import propfan
+from propfan._types import Array
+
+__all__ = ["TritonPythonModel"]
+
+
+class TritonPythonModel:
+    """One instance of a model: Triton makes each in a process of its own, and gives it one batch at a time."""
+
+    def initialize(self, args: Mapping[str, str]) -> None:
+        config = json.loads(args["model_config"])
+        folder = Path(args["model_repository"], args["model_version"])
+        for plugin in sorted(folder.glob("plugin_*.so")):
+            propfan.load_plugin(plugin)
+        devices = {"CPU": "cpu", "GPU": f"cuda:{args['model_instance_device_id']}"}
+        device = devices.get(args["model_instance_kind"])
+        engine = propfan.load(folder / "model.engine", device=device, threads=_threads(config))
+        self._context = engine.make_context()
+        self._batched = config["max_batch_size"] > 0
+        server.Logger.log_info(f"Propfan runs {args['model_instance_name']} on {engine.device}")
+
+    def execute(self, requests: Sequence[Any]) -> list[Any]:
+        inputs = [{tensor.name(): tensor.as_numpy() for tensor in request.inputs()} for request in requests]
+        joined = self._run_joined(inputs) if self._batched and len(inputs) > 1 else None
+        return [self._run_alone(arrays) for arrays in inputs] if joined is None else list(map(_response, joined))
+
+    def finalize(self) -> None:
+        del self._context
+
+    def _run_alone(self, inputs: Mapping[str, Array]) -> Any:
+        try:
+            return _response(self._context.run(inputs))
+        except propfan.Error as error:
+            code = server.TritonError.INVALID_ARG if error.code == "invalid_input" else server.TritonError.INTERNAL
+            return server.InferenceResponse(error=server.TritonError(str(error), code))
+
+    def _run_joined(self, inputs: Sequence[Mapping[str, Array]]) -> list[dict[str, Array]] | None:
+        """Each request's outputs from one run. None if they must run alone, so that a bad one fails no other."""
+        row_shapes = [{name: array.shape[1:] for name, array in arrays.items()} for arrays in inputs]
+        if any(shapes != row_shapes[0] for shapes in row_shapes):
+            return None
+        try:
+            outputs = self._context.run({name: np.concatenate([each[name] for each in inputs]) for name in inputs[0]})
+        except propfan.Error:
+            return None
+        ends = np.cumsum([len(next(iter(arrays.values()))) for arrays in inputs]).tolist()
+        if any(array is None or len(array) != ends[-1] for array in outputs.values()):
+            return None
+        spans = map(slice, [0, *ends], ends)
+        return [{name: array[span] for name, array in outputs.items()} for span in spans]
+
+
+def _threads(config: Mapping[str, Any]) -> int:
+    """The parameter "threads", else an equal share of the processors for each instance on the CPU."""
+    if given := config.get("parameters", {}).get("threads"):
+        return int(given["string_value"])
+    instances = sum(group["count"] for group in config["instance_group"] if group["kind"] == "KIND_CPU")
+    return max(1, len(os.sched_getaffinity(0)) // instances) if instances > 1 else 0
+
+
+def _response(outputs: Mapping[str, Array | None]) -> Any:
+    tensors = [server.Tensor(name, _encoded(array)) for name, array in outputs.items() if array is not None]
+    return server.InferenceResponse(output_tensors=tensors)
+
+
+def _encoded(array: Array) -> Array:
+    if array.dtype != object:
+        return array
+    return np.array([text.encode(errors="surrogateescape") for text in array.flat], object).reshape(array.shape)

@@ -1,0 +1,214 @@
+// Turns what trtexec's flags mean to TensorRT into BuildOptions.
+#include "cli/trtexec/model.h"
+
+#include <propfan/calibration.h>
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "cli/console.h"
+#include "cli/numbers.h"
+
+namespace propfan::cli::trtexec {
+namespace {
+
+bool fits(std::string_view pattern, std::string_view name) {
+  const std::size_t star = pattern.find('*');
+  if (star == std::string_view::npos) return pattern == name;
+  return name.size() + 1 >= pattern.size() && name.starts_with(pattern.substr(0, star)) &&
+         name.ends_with(pattern.substr(star + 1));
+}
+
+/// By the inputs' own names. An exact name beats a pattern.
+template <class T>
+std::map<std::string, T> expand(const std::map<std::string, T>& given, const std::vector<Port>& ports) {
+  std::map<std::string, T> expanded;
+  for (const auto& [pattern, value] : given) {
+    bool found = false;
+    for (const Port& port : ports) {
+      if (!fits(pattern, port.name)) continue;
+      found = true;
+      if (pattern == port.name || !expanded.contains(port.name)) expanded[port.name] = value;
+    }
+    if (!found) refuse("the model has no input '{}'; its inputs are {}", pattern, list_names(ports));
+  }
+  return expanded;
+}
+
+/// For an input that holds sizes, trtexec's "shapes" are its values.
+bool gives_values(const Port& port, const Shape& given) {
+  if (!is_integer(port.type) || !port.shape || port.shape->size() > 1 || given == *port.shape) return false;
+  return std::ssize(given) == (port.shape->empty() ? 1 : port.shape->front());
+}
+
+/// A missing `opt` is `max`, else `min`; a missing end is `opt`.
+std::map<std::string, ShapeRange> ranges_of(const ProfileFlags& profile, const std::vector<Port>& ports) {
+  std::map<std::string, ShapeRange> ranges;
+  const Shapes min = expand(profile.min, ports);
+  const Shapes max = expand(profile.max, ports);
+  for (const Shapes& shapes : {min, max, expand(profile.opt, ports)}) {
+    for (const auto& [name, opt] : shapes) {
+      ranges[name] = {min.contains(name) ? min.at(name) : opt, opt, max.contains(name) ? max.at(name) : opt};
+    }
+  }
+  return ranges;
+}
+
+void set_shapes(const Flags& flags, const std::vector<Port>& ports, BuildOptions& options) {
+  auto profiles = flags.profiles;
+  if (profiles.empty()) profiles[0].opt = flags.shapes;
+  for (const auto& [index, given] : profiles) {
+    if (index != std::ssize(options.profiles)) refuse("--profile={} has no shapes", options.profiles.size());
+    Profile& profile = options.profiles.emplace_back();
+    for (const auto& [name, range] : ranges_of(given, ports)) {
+      const bool values = gives_values(*std::ranges::find(ports, name, &Port::name), range.opt);
+      (values ? options.values : profile.shapes).emplace(name, range);
+    }
+  }
+}
+
+void set_formats(const char* flag, const std::vector<IoFormat>& formats, const std::vector<Port>& ports,
+                 BuildOptions& options) {
+  if (formats.empty()) return;
+  if (formats.size() != 1 && formats.size() != ports.size()) {
+    refuse("{}: expected one format for all of {}, or one for each, got {}", flag, list_names(ports), formats.size());
+  }
+  for (std::size_t i = 0; i < ports.size(); ++i) {
+    const Port& port = ports[i];
+    IoFormat format = formats[formats.size() == 1 ? 0 : i];
+    // One format for all is meant for the tensors of its kind: token ids do not become halves.
+    if (formats.size() < ports.size() && is_floating(format.type) != is_floating(port.type)) continue;
+    if (format.type == port.type && !format.channels_last) continue;
+    if (format.type == DataType::int8 && is_floating(port.type)) {
+      const auto range = options.calibration.find(port.name);
+      if (range == options.calibration.end()) refuse("{}: int8 for '{}' needs its scale from --calib", flag, port.name);
+      format.scale = std::max(std::abs(range->second.low), std::abs(range->second.high)) / 127.0;
+    }
+    options.io[port.name] = format;
+  }
+}
+
+/// What the flags ask for; `model` if they ask for nothing narrower.
+Precision asked_precision(const Flags& flags) {
+  const Precision asked = flags.int8   ? Precision::int8
+                          : flags.fp8  ? Precision::fp8
+                          : flags.fp16 ? Precision::fp16
+                          : flags.bf16 ? Precision::bf16
+                                       : Precision::model;
+  if (!flags.strongly_typed || asked == Precision::model) return asked;
+  notice("--{} has no effect: --stronglyTyped keeps the types in the file", to_string(asked));
+  return Precision::model;
+}
+
+void set_verbosity(const Flags& flags) {
+  const Logger verbose = [](Severity severity, std::string_view message) {
+    say(severity >= Severity::warning ? "warning" : "log", message);
+  };
+  set_logger(flags.verbose ? verbose : nullptr, Severity::debug);
+}
+
+/// The model as it is in the file, with no device and no messages, for the choices that depend on what it holds.
+Engine survey(const Flags& flags, BuildOptions options) {
+  options.device = Device{Device::Kind::none};
+  options.precision = Precision::model;
+  options.cache = false;
+  options.calibration.clear();
+  set_logger([](Severity, std::string_view) {});
+  Engine engine = Engine::build(flags.onnx, options);
+  set_verbosity(flags);
+  return engine;
+}
+
+bool computes_in(const Engine& engine, const std::set<DataType>& types) {
+  return std::ranges::any_of(engine.layers(), [&](const Layer& layer) { return types.contains(layer.type); });
+}
+
+/// trtexec builds an 8-bit engine with no scales too, for timing.
+void calibrate_unless_quantised(const Flags& flags, BuildOptions& options) {
+  const Engine plain = survey(flags, options);
+  if (computes_in(plain, {DataType::int8, DataType::uint8, DataType::float8e4m3fn})) return;
+  say("warning", fmt::format("the model is not quantised and there is no --calib, so the scales come from one run on "
+                             "{} inputs: the engine is good for timing only",
+                             flags.input_files.empty() ? "random" : "the given"));
+  Calibrator calibrator(flags.onnx, options);
+  calibrator.add(make_inputs(flags, plain));
+  options.calibration = calibrator.ranges();
+}
+
+Engine build(const Flags& flags, BuildOptions options) {
+  if (file_kind(flags.onnx) == FileKind::engine) refuse("'{}' is an engine; give it as --loadEngine", flags.onnx);
+  const Signature signature = read_signature(flags.onnx);
+  options.precision = asked_precision(flags);
+  const bool is_8_bit = options.precision == Precision::int8 || options.precision == Precision::fp8;
+  if (!flags.calibration.empty() && !is_8_bit) notice("--calib has no effect without --int8 or --fp8");
+  if (!flags.calibration.empty() && is_8_bit) options.calibration = read_calibration(flags.calibration);
+  options.workspace_bytes = flags.workspace_bytes.value_or(options.workspace_bytes);
+  set_shapes(flags, signature.inputs, options);
+  set_formats("--inputIOFormats", flags.input_formats, signature.inputs, options);
+  set_formats("--outputIOFormats", flags.output_formats, signature.outputs, options);
+
+  if (is_8_bit && flags.calibration.empty()) calibrate_unless_quantised(flags, options);
+  if (options.precision != Precision::model) {
+    options.node_precisions = flags.layer_precisions;
+  } else {
+    if (!flags.layer_precisions.empty()) notice("--layerPrecisions has no effect: the file's types are kept");
+    // TF32 is trtexec's default, but here it would also widen a model that is in 16 bits.
+    BuildOptions unconverted = options;
+    unconverted.io.clear();
+    if (!flags.no_tf32 && !computes_in(survey(flags, unconverted), {DataType::float16, DataType::bfloat16})) {
+      options.precision = Precision::tf32;
+    }
+  }
+  return Engine::build(flags.onnx, options);
+}
+
+/// Shapes on the command line are in the model's axis order.
+Shape in_memory_order(Shape shape, const Port& port) {
+  if (port.format && port.format->channels_last && shape.size() > 2) {
+    std::rotate(shape.begin() + 1, shape.begin() + 2, shape.end());
+  }
+  return shape;
+}
+
+}  // namespace
+
+Engine make_engine(const Flags& flags) {
+  set_verbosity(flags);
+  BuildOptions options;
+  options.device = flags.device;
+  options.cache = !flags.no_cache;
+  options.progress = progress_printer();
+  return flags.load_engine.empty() ? build(flags, options) : Engine::load(flags.load_engine, options);
+}
+
+Inputs make_inputs(const Flags& flags, const Engine& engine) {
+  std::vector<Port> ports = engine.inputs(flags.use_profile);
+  Shapes shapes = expand(flags.shapes, ports);
+  if (const auto profile = flags.profiles.find(flags.use_profile); profile != flags.profiles.end()) {
+    for (const auto& [name, range] : ranges_of(profile->second, ports)) shapes.emplace(name, range.opt);
+  }
+  const auto files = expand(flags.input_files, ports);
+  Named<Value> values;
+  unsigned seed = 0;
+  for (Port& port : ports) {
+    const auto shape = shapes.find(port.name);
+    if (shape != shapes.end() && gives_values(port, shape->second)) {
+      port.values.opt = shape->second;
+    } else if (shape != shapes.end()) {
+      port.range.opt = in_memory_order(shape->second, port);
+    }
+    if (!files.contains(port.name)) {
+      for (const auto& item : seeded_inputs({port}, seed++)) values.emplace_back(item);
+      continue;
+    }
+    const Value& value = values.emplace_back(port.name, read_value(files.at(port.name), port)).second;
+    if (shape != shapes.end() && value.tensor().shape() != port.range.opt) {
+      refuse("--loadInputs: '{}' holds {}, but the shape of '{}' is {}; set it with --shapes", files.at(port.name),
+             describe(value), port.name, to_string(port.range.opt));
+    }
+  }
+  return fit_inputs(values, ports);
+}
+
+}  // namespace propfan::cli::trtexec

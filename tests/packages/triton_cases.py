@@ -1,0 +1,198 @@
+"""Repositories from `propfan deploy triton`, on a real Triton server on loopback."""
+
+import importlib.util
+import os
+import socket
+import subprocess
+import sys
+import sysconfig
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import tritonclient.grpc
+import tritonclient.http
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+
+from support import BUILD, ROOT, assert_close, make_model, node, oracle, parse_model, random_array
+from support.packages import run
+
+DATA = ROOT / "tests/data"
+BERT = DATA / "tiny_bert.dynamo.onnx"
+TABLE = random_array(10, 4, seed=1)
+MODELS = {
+    "lookup": parse_model(
+        """g (int64[n] ids) => (float[n, 4] rows, float16[n] first) {
+            rows = Gather(table, ids)  column = Gather<axis = 1>(rows, zero)  first = Cast<to = 10>(column)
+        }""",
+        {"table": TABLE, "zero": np.int64(0)},
+    ),
+    "text": parse_model("g (string[n, 2] words) => (string[n, 2] twice) { twice = StringConcat(words, words) }"),
+    "whole": parse_model(
+        """g (float[n] x, float limit) => (int64[1, m] places, float total) {
+            above = Greater(x, limit)  places = NonZero(above)  total = ReduceSum<keepdims = 0>(x)
+        }"""
+    ),
+}
+
+
+def free_ports(count):
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [each.getsockname()[1] for each in sockets]
+    for each in sockets:
+        each.close()
+    return ports
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("triton")
+    deploy = [BUILD / "bin/propfan", "deploy", "triton", "-o", folder / "repo"]
+    run(*deploy, BERT, "--name", "bert", "--instances", "2", "--max-batch-size", "16")
+    for name, model in MODELS.items():
+        onnx.save(model, folder / f"{name}.onnx")
+        run(*deploy, folder / f"{name}.onnx")
+
+    plugin = folder / "libquantile.so"
+    flags = ["-std=c++20", "-shared", "-fPIC", f"-I{ROOT}/include", f"-L{BUILD}/lib", "-lpropfan"]
+    run(os.environ["CXX"], ROOT / "examples/plugin/quantile.cpp", *flags, "-o", plugin)
+    quantile = node("Quantile", "x", "y", domain="example", q=0.5)
+    ports = {"x": (np.float32, ["n", 5])}, {"y": (np.float32, ["n"])}
+    onnx.save(make_model([quantile], *ports, opset={"": 21, "example": 1}), folder / "median.onnx")
+    run(*deploy, folder / "median.onnx", "--plugin", plugin)
+    plugin.unlink()
+
+    # This model waits for a full batch, so that a test decides which requests share one.
+    run(*deploy, folder / "lookup.onnx", "--name", "patient", "--max-batch-size", "6")
+    config = folder / "repo/patient/config.pbtxt"
+    config.write_text(config.read_text().replace("microseconds: 100 ", "microseconds: 60000000 "))
+    return folder / "repo"
+
+
+@pytest.fixture(scope="module")
+def server(repository):
+    """The address for each protocol, and the log."""
+    home = Path(importlib.util.find_spec("pytriton").origin).parent / "tritonserver"
+    version = sysconfig.get_python_version()
+    for model in repository.iterdir():
+        (model / "triton_python_backend_stub").symlink_to(home / f"python_backend_stubs/{version}/triton_python_backend_stub")
+    libraries = repository.with_name("libraries")
+    libraries.mkdir()
+    (libraries / f"libpython{version}.so.1.0").symlink_to(f"{sys.base_prefix}/lib/libpython{version}.so.1.0")
+    variables = os.environ | {"LD_LIBRARY_PATH": str(libraries), "PYTHONHOME": sys.base_prefix}
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+
+    ports = dict(zip(("http", "grpc"), free_ports(2), strict=True))
+    command = [home / "bin/tritonserver", f"--model-repository={repository}", f"--backend-directory={home}/backends"]
+    command += [f"--{name}-{key}" for name, port in ports.items() for key in (f"port={port}", "address=127.0.0.1")]
+    log = repository.with_name("server.log")
+    with log.open("w") as file:
+        process = subprocess.Popen([*command, "--allow-metrics=false"], env=variables, stdout=file, stderr=file)
+    try:
+        deadline = time.monotonic() + 300
+        while "Started HTTPService" not in log.read_text():
+            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+            time.sleep(0.2)
+        yield {name: f"127.0.0.1:{port}" for name, port in ports.items()} | {"log": log}
+        process.terminate()
+        assert process.wait(120) == 0, log.read_text()
+    finally:
+        process.kill()
+
+
+class Client:
+    """Connects for each call, so that threads can share it."""
+
+    def __init__(self, protocol, address):
+        self.api, self.address = getattr(tritonclient, protocol), address
+
+    def infer(self, model, inputs, *outputs):
+        tensors = [self.api.InferInput(name, list(x.shape), np_to_triton_dtype(x.dtype)) for name, x in inputs.items()]
+        for tensor, array in zip(tensors, inputs.values(), strict=True):
+            tensor.set_data_from_numpy(array)
+        with self.api.InferenceServerClient(self.address) as client:
+            result = client.infer(model, tensors, outputs=list(map(self.api.InferRequestedOutput, outputs)))
+        return {name: result.as_numpy(name) for name in outputs}
+
+
+@pytest.fixture(params=["http", "grpc"])
+def client(request, server):
+    return Client(request.param, server[request.param])
+
+
+def executions(server, model):
+    with tritonclient.http.InferenceServerClient(server["http"]) as client:
+        return client.get_inference_statistics(model)["model_stats"][0]["execution_count"]
+
+
+def test_bert_gives_pytorchs_result(client, server):
+    inputs, expected = (dict(np.load(DATA / f"tiny_bert.3x17.{role}.npz")) for role in ("inputs", "outputs"))
+    assert_close(client.infer("bert", inputs, *expected), expected)
+    assert server["log"].read_text().count("Propfan runs bert_") == 2
+
+
+def test_concurrent_clients_each_get_their_own_result(client):
+    def request(number):
+        ids = random_array(1 + number % 3, (9, 16)[number % 2], dtype=np.int64, seed=number)
+        return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+
+    requests = list(map(request, range(96)))
+    with ThreadPoolExecutor(16) as pool:
+        results = list(pool.map(lambda inputs: client.infer("bert", inputs, "last_hidden_state"), requests))
+    model = onnx.load(BERT)
+    for inputs, result in zip(requests, results, strict=True):
+        assert_close(result, oracle(model, inputs))
+
+
+@pytest.mark.parametrize("last", [9, 10], ids=["good", "bad"])
+def test_requests_share_a_batch_and_a_bad_one_fails_alone(client, server, last):
+    requests = [np.array(ids) for ids in ([3], [1, 4, 1], [5, last])]
+    before = executions(server, "patient")
+    with ThreadPoolExecutor(len(requests)) as pool:
+        futures = [pool.submit(client.infer, "patient", {"ids": ids[:, None]}, "rows", "first") for ids in requests]
+    for ids, future in zip(requests, futures, strict=True):
+        if ids.max() < len(TABLE):
+            assert_close(future.result(), {"rows": TABLE[ids], "first": TABLE[ids, :1].astype(np.float16)}, 0, 0)
+        else:
+            assert future.exception().status() in ("400", "StatusCode.INVALID_ARGUMENT")
+            assert "out of range" in future.exception().message()
+    # Triton counts a batch just after it has sent the responses.
+    deadline = time.monotonic() + 30
+    while executions(server, "patient") == before and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert executions(server, "patient") == before + 1
+
+
+@pytest.mark.parametrize(
+    ("model", "inputs", "message"),
+    [
+        ("lookup", {"ids": np.zeros((1, 1), np.float32)}, "INT64"),
+        ("lookup", {"ids": np.zeros((9, 1), np.int64)}, "batch-size must be <= 8"),
+        ("bert", {"input_ids": np.ones((1, 5), np.int64)}, "attention_mask"),
+        ("bert", {"input_ids": np.ones((1, 5), np.int64), "attention_mask": np.ones((1, 7), np.int64)}, "1x7"),
+    ],
+)
+def test_bad_requests_leave_the_server_working(client, server, model, inputs, message):
+    with pytest.raises(InferenceServerException, match=message):
+        client.infer(model, inputs)
+    assert_close(client.infer("lookup", {"ids": np.array([[2]])}, "rows")["rows"], TABLE[[2]])
+
+
+def test_strings(client):
+    words = np.array([["naïve".encode(), b""], [b"\xff\0", b"b"]], object)
+    assert client.infer("text", {"words": words}, "twice")["twice"].tolist() == (words + words).tolist()
+
+
+@pytest.mark.parametrize(("limit", "places"), [(1.5, [[0, 2]]), (9, [[]])])
+def test_a_model_that_does_not_batch(client, limit, places):
+    inputs = {"x": np.array([2, 1, 3], np.float32), "limit": np.array([limit], np.float32)}
+    result = client.infer("whole", inputs, "places", "total")
+    assert (result["places"].tolist(), result["total"].tolist()) == (places, [6])
+
+
+def test_a_plugin_travels_with_its_model(client):
+    x = random_array(3, 5)
+    assert_close(client.infer("median", {"x": x}, "y")["y"].ravel(), np.median(x, axis=1))

@@ -1,0 +1,283 @@
+"""`propfan trtexec`: TensorRT's flags, and the lines and files that scripts read."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import propfan
+from support import assert_close, make_model, node, node_model, parse_model, random_array, relative_error
+
+WEIGHTS = random_array(16, 8, seed=1)
+MODEL = make_model(
+    [node("MatMul", ["in:0", "w"], "product", name="dense"), node("Mul", "product in_gain", "y", name="scale")],
+    {"in:0": (np.float32, ["n", 16]), "in_gain": (np.float32, ["n", 1])},
+    ["y"],
+    {"w": WEIGHTS},
+)
+X, GAIN = random_array(3, 16, seed=2), random_array(3, 1, seed=3)
+Y = X @ WEIGHTS * GAIN
+LOAD = ["--shapes='in:0':3x16,in_gain:3x1", "--loadInputs='in:0':x:1.bin,in_gain:gain.bin"]
+NUMBER = r"([0-9.e+-]+)"
+
+
+@pytest.fixture
+def trtexec(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(MODEL, "model.onnx")
+    X.tofile("x:1.bin")
+    GAIN.tofile("gain.bin")
+
+    def run(*flags, model="--onnx=model.onnx", pace=("--warmUp=0", "--duration=0"), status=0):
+        result = cli("trtexec", model, *pace, *flags, status=status)
+        assert result.stdout.splitlines()[-1].startswith("&&&& FAILED" if status else "&&&& PASSED")
+        return result
+
+    return run
+
+
+@pytest.fixture
+def built(trtexec):
+    def build(*flags):
+        assert "Throughput" not in trtexec("--saveEngine=engine", "--skipInference", *flags).stdout
+        return propfan.load("engine", device="none")
+
+    return build
+
+
+def read(path):
+    return json.loads(Path(path).read_text())
+
+
+def exported_output():
+    (output,) = read("out.json")
+    assert output["name"] == "y"
+    return np.array(output["values"], np.float32).reshape([int(size) for size in output["dimensions"].split("x")])
+
+
+def test_the_summary_agrees_with_the_exported_times(trtexec, device):
+    flags = ["--iterations=40", "--infStreams=2", "--includeDataTransfers", "--exportTimes=times.json"]
+    output = trtexec(f"--device={device}", *flags).stdout
+    assert re.search(rf"(?m)^\[\d\d/\d\d/\d{{4}}-\d\d:\d\d:\d\d\] \[I\] Engine built in {NUMBER} sec\.$", output)
+    times = read("times.json")
+    assert len(times) == 80
+    parts = ("Enq", "H2d", "Compute", "D2h")
+    keys = [f"{end}{part}Ms" for part in parts for end in ("start", "end")] + ["h2dMs", "computeMs", "d2hMs", "latencyMs"]
+    for run in times:
+        assert list(run) == keys
+        assert run["computeMs"] == pytest.approx(run["endComputeMs"] - run["startComputeMs"], rel=1e-4, abs=1e-5)
+        assert run["latencyMs"] == pytest.approx(run["h2dMs"] + run["computeMs"] + run["d2hMs"], rel=1e-4)
+        assert (run["h2dMs"] > 0) == (run["d2hMs"] > 0) == (device == "cuda")
+    names = ["min", "max", "mean", "median", r"percentile\(90%\)", r"percentile\(95%\)", r"percentile\(99%\)"]
+    for label, key in [("Latency", "latencyMs"), ("GPU Compute Time", "computeMs")]:
+        line = re.search(rf"\[I\] {label}: " + ", ".join(f"{name} = {NUMBER} ms" for name in names), output)
+        values = np.sort([run[key] for run in times])
+        expected = [values[0], values[-1], values.mean(), np.median(values), values[71], values[75], values[79]]
+        assert list(map(float, line.groups())) == pytest.approx(expected, rel=1e-4)
+    seconds = (max(run["endD2hMs"] for run in times) - times[0]["startH2dMs"]) / 1000
+    assert float(re.search(f"Throughput: {NUMBER} qps", output)[1]) == pytest.approx(80 / seconds, rel=1e-3)
+
+
+def test_the_duration_and_the_warm_up_are_minimums(trtexec):
+    output = trtexec("--exportTimes=times.json", "--percentile=50", pace=["--warmUp=20", "--duration=0.02"]).stdout
+    times = read("times.json")
+    assert times[0]["startEnqMs"] >= 20
+    assert len(times) >= 10
+    assert len(times) == int(re.search(r"Timing trace has (\d+) queries", output)[1])
+    assert "percentile(50%)" in output and "percentile(90%)" not in output
+
+
+def test_a_saved_engine_runs_raw_inputs(trtexec, device):
+    trtexec("--saveEngine=engine", "--buildOnly", "--noTF32", f"--device={device}")
+    result = trtexec(*LOAD, "--exportOutput=out.json", "--dumpOutput", f"--device={device}", model="--loadEngine=engine")
+    assert_close(exported_output(), Y)
+    dumped = result.stdout.partition("[I] y: (3x8)\n")[2].splitlines()[0].split()[2:]
+    assert_close(np.array(dumped, np.float32), Y.ravel())
+
+
+def test_exported_outputs_lose_nothing(trtexec):
+    values = {"f": np.array([np.nan, -np.inf, 1 / 3], np.float32), "i": np.array([2**62 + 1]), 'a "b"': np.array([True])}
+    nodes = [node("Identity", [f"c{i}"], [name]) for i, name in enumerate(values)]
+    onnx.save(make_model(nodes, {}, list(values), {f"c{i}": v for i, v in enumerate(values.values())}), "model.onnx")
+    trtexec("--exportOutput=out.json")
+    for output, (name, expected) in zip(read("out.json"), values.items(), strict=True):
+        assert output["name"] == name
+        np.testing.assert_array_equal(np.array(output["values"], expected.dtype), expected)
+
+
+def test_the_profile_and_the_layers(trtexec):
+    exports = ["--exportProfile=profile.json", "--exportLayerInfo=layers.json", "--dumpProfile", "--dumpLayerInfo"]
+    output = trtexec("--iterations=5", *exports).stdout
+    count, *layers = read("profile.json")
+    assert count == {"count": 5}
+    assert [layer["name"] for layer in layers] == read("layers.json")["Layers"]
+    assert {name for layer in layers for name in layer["name"].split(" + ")} >= {"dense", "scale"}
+    assert sum(layer["percentage"] for layer in layers) == pytest.approx(100)
+    for layer in layers:
+        assert list(layer) == ["name", "timeMs", "averageMs", "medianMs", "percentage"]
+        assert layer["timeMs"] == pytest.approx(5 * layer["averageMs"])
+        assert output.count(f" {layer['name']}\n") == 2
+    trtexec("--exportLayerInfo=layers.json", "--profilingVerbosity=detailed")
+    assert "MatMul" in [layer["LayerType"] for layer in read("layers.json")["Layers"]]
+
+
+@pytest.mark.parametrize(
+    ("flags", "rows"),
+    [
+        (["--minShapes=in:0:1x16", "--optShapes=in:0:4x16", "--maxShapes=in:0:9x16"], [(1, 4, 9)]),
+        (["--minShapes=in:0:2x16", "--maxShapes=in:0:9x16"], [(2, 9, 9)]),
+        (["--minShapes=in:0:2x16"], [(2, 2, 2)]),
+        (["--optShapes=in*:5x16,in_gain:5x1", "--shapes=*:2x1,'in:0':2x16"], [(5, 5, 5)]),
+        (["--shapes=in:0:6x16"], [(6, 6, 6)]),
+        (["--profile=1", "--optShapes=*0:7x16", "--profile=0", "--optShapes=*0:2x16"], [(2, 2, 2), (7, 7, 7)]),
+    ],
+)
+def test_shapes(built, flags, rows):
+    assert [tuple(shape[0] for shape in profile["in:0"]) for profile in built(*flags).info.profiles] == rows
+
+
+def test_the_chosen_profile_is_run(trtexec):
+    profiles = ["--profile=0", "--optShapes=*0:2x16", "--profile=1", "--optShapes=*0:7x16"]
+    trtexec(*profiles, "--useProfile=1", "--exportOutput=out.json")
+    assert exported_output().shape == (7, 8)
+
+
+def test_the_shapes_of_an_input_that_holds_sizes_are_its_values(trtexec):
+    onnx.save(node_model("Reshape", {"x": (np.float32, [12]), "sizes": (np.int64, [2])}), "model.onnx")
+    trtexec("--shapes=sizes:3x4", "--exportOutput=out.json")
+    assert exported_output().shape == (3, 4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "precision"),
+    [
+        ([], "tf32"),
+        (["--noTF32"], "model"),
+        (["--fp16"], "fp16"),
+        (["--bf16"], "bf16"),
+        (["--fp16", "--int8"], "int8"),
+        (["--best"], "int8"),
+        (["--fp8"], "fp8"),
+        (["--stronglyTyped", "--fp16", "--noTF32"], "model"),
+    ],
+)
+def test_precisions(built, flags, precision):
+    assert built(*flags).precision == precision
+
+
+def test_a_model_in_half_is_not_widened_for_tf32(built):
+    inputs = {"x": (np.float16, [2, 16])}
+    onnx.save(node_model("MatMul", inputs, constants={"w": WEIGHTS.astype(np.float16)}), "model.onnx")
+    assert built().precision == "model"
+
+
+def test_int8_takes_scales_from_the_cache_or_the_model_and_else_warns(trtexec, cli):
+    ranges = propfan.calibrate(MODEL, [{"in:0": X, "in_gain": GAIN}])
+    propfan.write_calibration("ranges.cache", ranges)
+    cli("export", "model.onnx", "--precision", "int8", "--calibration-cache", "ranges.cache", "-o", "qdq.onnx")
+    for model, flags, warns in [("model", ["--calib=ranges.cache"], False), ("qdq", [], False), ("model", [], True)]:
+        result = trtexec("--int8", *flags, *LOAD, "--exportOutput=out.json", model=f"--onnx={model}.onnx")
+        assert ("timing only" in result.stderr) == warns
+        assert 1e-3 < relative_error(exported_output(), Y) < 5e-2
+
+
+def test_layer_precisions(trtexec):
+    def product_type(*flags):
+        trtexec("--fp16", "--device=reference", "--profilingVerbosity=detailed", "--exportLayerInfo=layers.json", *flags)
+        return next(layer["Precision"] for layer in read("layers.json")["Layers"] if layer["LayerType"] == "MatMul")
+
+    assert product_type() == "float16"
+    assert product_type("--layerPrecisions=*:fp16,dense:fp32", "--precisionConstraints=obey") == "float32"
+
+
+def test_io_formats(built, trtexec):
+    graph = "g (float[n, 3, 4, 5] x, int64[n] ids) => (float[n, 3, 4, 5] y) { y = Gather(x, ids) }"
+    onnx.save(parse_model(graph), "model.onnx")
+    engine = built("--inputIOFormats=fp16:chw", "--outputIOFormats=fp16:chw16+chw")
+    assert [port.dtype for port in (*engine.inputs, *engine.outputs)] == [np.float16, np.int64, np.float16]
+    formats = "--inputIOFormats=fp32:hwc,int32:chw"
+    assert [(port.dtype, port.shape) for port in built(formats).inputs] == [
+        (np.float32, ("n", 4, 5, 3)),
+        (np.int32, ("n",)),
+    ]
+    assert "Input x: float32 2x4x5x3" in trtexec(formats, "--shapes=x:2x3x4x5").stdout
+
+
+def test_an_int8_input_has_the_scale_of_the_cache(trtexec):
+    propfan.write_calibration("ranges.cache", {"in:0": 127 / 32, "y": 50})
+    codes = np.round(X * 32).astype(np.int8)
+    codes.tofile("x:1.bin")
+    trtexec("--int8", "--calib=ranges.cache", "--inputIOFormats=int8:chw,fp32:chw", *LOAD, "--exportOutput=out.json")
+    assert relative_error(exported_output(), Y) < 5e-2
+
+
+@pytest.mark.parametrize(
+    ("flag", "size"),
+    [("--memPoolSize=workspace:2G", 2 << 30), ("--memPoolSize=dlaSRAM:1,workspace:1.5", 3 << 19), ("--workspace=7", 7 << 20)],
+)
+def test_workspace(built, flag, size):
+    assert built(flag).info.workspace_bytes == size
+
+
+def test_each_flag_with_no_meaning_gets_one_line(trtexec):
+    flags = ["--explicitBatch", "--useCudaGraph", "--noCudaGraph", "--useSpinWait", "--builderOptimizationLevel=5"]
+    flags += ["--timingCacheFile=timing.cache", "--calib=unused.cache"]
+    lines = trtexec(*flags, *LOAD, "--noDataTransfers", "--streams=1").stderr.splitlines()
+    assert [re.match(r"propfan: notice: (\S+) has no effect", line)[1] for line in lines] == [
+        flag.partition("=")[0] for flag in flags
+    ]
+    assert "propfan: log: " in trtexec("--verbose").stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--fp17"], "unknown option --fp17"),
+        (["--fp16=0"], "takes no value"),
+        (["--iterations", "5"], "expected --iterations=N"),
+        (["--iterations=5", "--iterations=6"], "twice"),
+        (["--infStreams=0"], "from 1 to"),
+        (["--percentile=nan"], "from 0 to 100"),
+        (["--shapes=3x16"], "NAME:VALUE"),
+        (["--shapes=x:3x16"], "no input 'x'; its inputs are 'in:0', 'in_gain'"),
+        (["--shapes=in:0:3x17"], "always 16"),
+        (["--optShapes=in:0:3x16", "--optShapes=in:0:4x16"], "--profile=N"),
+        (["--profile=1", "--optShapes=in:0:3x16"], "--profile=0 has no shapes"),
+        (["--inputIOFormats=fp16:chw4"], "use chw, hwc"),
+        (["--inputIOFormats=int8:chw,fp32:chw"], "--calib"),
+        (["--outputIOFormats=fp16:chw,fp16:chw"], "one for each"),
+        (["--memPoolSize=heap:1M"], "no pool 'heap'"),
+        (["--int8", "--calib=missing.cache"], "missing.cache"),
+        (["--shapes=in:0:2x16", LOAD[1]], "holds float32 3x16"),
+        (["--saveEngine=model.onnx"], "would replace"),
+        (["--saveEngine=engine", "--exportTimes=nowhere/times.json"], "nowhere"),
+        (["--loadEngine=model.onnx"], "not a Propfan engine"),
+        (["--device=99"], "cuda:99"),
+    ],
+)
+def test_bad_flags_fail_and_write_nothing(trtexec, flags, message):
+    before = sorted(os.listdir())
+    assert message in trtexec(*flags, status=2).stderr.partition("propfan: error: ")[2]
+    assert sorted(os.listdir()) == before
+
+
+@pytest.mark.parametrize("wrapper", [b"", b'\x12\0\0\0{"task": "detect"}'], ids=["plain", "ultralytics"])
+def test_a_tensorrt_plan_is_recognised(trtexec, cli, wrapper):
+    Path("model.plan").write_bytes(wrapper + b"ftrt" + bytes(range(200)))
+    with pytest.raises(propfan.Error) as raised:
+        propfan.load("model.plan")
+    for message in [
+        str(raised.value),
+        cli("run", "model.plan", status=2).stderr,
+        trtexec(model="--loadEngine=model.plan", status=2).stderr,
+    ]:
+        assert re.search("'model.plan' is a TensorRT plan.* build an engine from the ONNX file", message)
+
+
+def test_help(cli):
+    assert "--optShapes=SHAPES" in cli("trtexec", "--help").stdout
+    assert "trtexec" in cli("--help").stdout
