@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -36,6 +37,24 @@ def test_an_engine_loads_from_a_file_or_from_bytes(tmp_path, device):
         loaded = propfan.load(source, device=device)
         assert loaded.device.startswith(device)
         assert_works(loaded, batch=5)
+
+
+def test_a_pickle_works_in_another_process(device):
+    engine, x = propfan.build(MODEL, device=device, cache={}, progress=lambda *_: None), random_array(5, 4)
+    program = "import pickle, sys; e, x = pickle.load(sys.stdin.buffer); pickle.dump(e.run(x), sys.stdout.buffer)"
+    answer = subprocess.check_output([sys.executable, "-c", program], input=pickle.dumps((engine, {"x": x})))
+    assert_close(pickle.loads(answer), engine.run({"x": x}), 0, 0)
+
+
+def test_a_pickle_keeps_the_options_that_were_given(monkeypatch):
+    chosen = propfan.build(MODEL, device="cpu", max_batch_size=2, strict_shapes=True)
+    pickles = [pickle.dumps(engine) for engine in (chosen, propfan.build(MODEL), chosen.clone("none"))]
+    monkeypatch.setenv("PROPFAN_DEVICE", "reference")
+    copies = list(map(pickle.loads, pickles))
+    assert [engine.device for engine in copies] == ["cpu", "reference", "none"]
+    assert_works(copies[0], batch=2)
+    with pytest.raises(propfan.Error, match="range"):
+        assert_works(copies[0], batch=3)
 
 
 def test_an_engine_describes_itself():
@@ -129,6 +148,49 @@ def test_an_exception_from_progress_stops_the_build(exception, device):
         propfan.build(MODEL, device=device, progress=stop)
     assert len(stages) == 1
     assert_works(propfan.build(MODEL, device=device))
+
+
+def test_ctrl_c_stops_a_build(device, tmp_path):
+    """The model comes through a pipe, so the signal is sure to arrive inside the library, which has let go of the GIL."""
+    program = f"""
+import os, signal, sys, threading, propfan
+def feed(model=sys.stdin.buffer.read()):
+    with open("pipe", "wb") as pipe:
+        signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+        pipe.write(model)
+os.mkfifo("pipe")
+threading.Thread(target=feed).start()
+stages = []
+try:
+    propfan.build("pipe", device="{device}", cache=False, progress=lambda *stage: stages.append(stage))
+except KeyboardInterrupt:
+    print("stopped after", stages)
+"""
+    command = [sys.executable, "-c", program]
+    output = subprocess.check_output(command, input=MODEL.SerializeToString(), cwd=tmp_path, timeout=120)
+    assert output == b"stopped after []\n"
+
+
+def test_other_threads_go_on_while_a_model_runs():
+    nodes = "a = MatMul(x, x)  b = MatMul(a, x)  y = ReduceSum<keepdims = 0>(b)"
+    engine = propfan.build(parse_model(f"g (float[256, 256] x) => (float y) {{ {nodes} }}"), device="reference")
+    inputs, events = {"x": random_array(256, 256)}, []
+    engine.run(inputs)
+    started = threading.Lock()
+    started.acquire()
+    other = threading.Thread(target=lambda: started.acquire() and events.append("other"))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # so that the GIL changes hands only when it is given up
+    try:
+        other.start()
+        started.release()
+        for _ in range(100):
+            if not events:
+                engine.run(inputs)
+        assert events == ["other"]
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()
 
 
 def test_threads_share_an_engine_or_a_context(device):

@@ -188,32 +188,3 @@ def test_enqueue_fills_a_buffer_whose_shape_is_a_capacity():
 def test_enqueue_refuses_a_buffer_that_it_cannot_fill(buffer):
     with pytest.raises(propfan.Error, match="'y'"):
         engine_of("Neg").make_context().enqueue({"x": random_array(2, 3)}, {"y": buffer})
-
-
-@pytest.mark.gpu
-def test_gpu_tensors_stay_on_the_gpu():
-    torch = pytest.importorskip("torch")
-    engine, x = engine_of("Neg", device="cuda"), torch.randn(4, 6, device="cuda")
-    y = engine.run({"x": x})["y"]
-    assert (y.shape, y.dtype, y.device) == ((4, 6), np.float32, "cuda:0")
-    assert torch.equal(torch.from_dlpack(y), -x)
-    assert_close(y.numpy(), -x.cpu().numpy())
-    assert torch.equal(torch.from_dlpack(engine.run({"x": y})["y"]), x)
-    assert torch.equal(torch.from_dlpack(engine.run({"x": Foreign(x)})["y"]), -x)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("same_stream", [True, False])
-def test_enqueue_runs_after_the_work_that_writes_its_inputs(same_stream):
-    torch = pytest.importorskip("torch")
-    context = engine_of("Neg", device="cuda").make_context()
-    producer = torch.cuda.Stream()
-    consumer = producer if same_stream else torch.cuda.Stream()
-    x, y = torch.zeros(4, 6, device="cuda"), torch.zeros(4, 6, device="cuda")
-    context.run({"x": x})
-    with torch.cuda.stream(producer):
-        torch.cuda._sleep(100_000_000)
-        x += 1
-        context.enqueue({"x": x}, {"y": y}, consumer)
-    assert context.wait() == {"y": (4, 6)}
-    assert y.eq(-1).all()

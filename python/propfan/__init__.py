@@ -4,6 +4,10 @@ engine = propfan.build("bert.onnx", precision="fp16", dims={"batch": (1, 8, 64)}
 outputs = engine.run({"input_ids": ids, "attention_mask": mask})
 """
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 try:
     from propfan import _native
 except ImportError as error:
@@ -20,6 +24,8 @@ from propfan._engine import Engine
 from propfan._error import Error
 from propfan._log import set_logger
 from propfan._operators import load_plugin, register_operator
+from propfan._paddle import from_paddle
+from propfan._session import InferenceSession
 from propfan._tensors import Tensor
 
 __version__ = _native.version()
@@ -30,6 +36,7 @@ __all__ = [
     "Engine",
     "EngineInfo",
     "Error",
+    "InferenceSession",
     "Layer",
     "LayerTime",
     "Piece",
@@ -42,6 +49,7 @@ __all__ = [
     "calibration_to_bytes",
     "capability",
     "devices",
+    "from_paddle",
     "load",
     "load_plugin",
     "read_calibration",
@@ -49,3 +57,11 @@ __all__ = [
     "set_logger",
     "write_calibration",
 ]
+
+if not TYPE_CHECKING:  # where it would make every misspelt name valid
+
+    def __getattr__(name: str) -> ModuleType:
+        """Imports the modules that need another package only when they are used."""
+        if name in ("backend", "ray"):
+            return importlib.import_module(f"propfan.{name}")
+        raise AttributeError(f"module 'propfan' has no attribute '{name}'")

@@ -1,5 +1,7 @@
 """Makes engines from ONNX models and from engine files."""
 
+import functools
+import inspect
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
@@ -8,20 +10,21 @@ from typing import Any, Literal, Protocol, TypeAlias, get_args, runtime_checkabl
 import numpy as np
 from numpy.typing import DTypeLike
 
-from propfan import _arguments, _native
+from propfan import _arguments, _native, _paddle
 from propfan._calibration import Ranges, TensorRange, checked_ranges, measure
 from propfan._engine import Engine
+from propfan._error import Error
 from propfan._tensors import borrow_output
-from propfan._types import TYPE_NUMBERS, Shape
+from propfan._types import TYPE_NUMBERS, Buffer, Path, Shape
 
-Path: TypeAlias = str | os.PathLike[str]
-Buffer: TypeAlias = bytes | bytearray | memoryview
 Cache: TypeAlias = bool | MutableMapping[str, bytes]
 Allocator: TypeAlias = Callable[[int, str], object]
 Progress: TypeAlias = Callable[[str, int, int], object]
 
 # In the order of the library's enumeration.
 Tuning = Literal["if_needed", "never", "fail"]
+
+_ENGINE_MAGIC = b"\x89PROPFAN"
 
 
 @runtime_checkable
@@ -55,7 +58,7 @@ def build(
     allocator: Allocator | None = None,
     progress: Progress | None = None,
 ) -> Engine:
-    """Compiles an ONNX model, given as a path, as bytes or as an `onnx.ModelProto`.
+    """Compiles an ONNX model, given as a path, as bytes or as an `onnx.ModelProto`, or the file of a Paddle model.
 
     Ranges say what to tune for, not what is allowed. `shapes` beats `dims`, which beats `max_batch_size`, which beats
     `samples`.
@@ -97,7 +100,7 @@ def build(
         options["calibration"] = _calibrate(source, samples, "minmax", options)
     else:
         options["samples"] = [_shapes(sample) for sample in _samples(samples)]
-    return Engine(_native.build(source, options))
+    return Engine(_native.build(source, options), _load_again(options))
 
 
 def calibrate(
@@ -167,7 +170,38 @@ def load(
         progress: called with (stage, done, total) during long work. An exception from it stops the work.
     """
     options = _load_options(device, threads, cache, cache_dir, strict_shapes, tuning, progress, allocator)
-    return Engine(_native.load(_source("engine", engine, "a path or bytes"), options))
+    return Engine(_native.load(_source("engine", engine, "a path or bytes"), options), _load_again(options))
+
+
+load.__module__ = "propfan"  # for pickles
+
+
+def _load_again(options: Mapping[str, Any]) -> Callable[..., Engine]:
+    """`load` with these options, less the objects that belong to this process."""
+    names = inspect.signature(load).parameters
+    plain = {name: value for name, value in options.items() if name in names and isinstance(value, str | int)}
+    plain["cache"] = options["cache"] and options["custom_cache"] is None
+    plain["tuning"] = get_args(Tuning)[options["tuning"]]
+    return functools.partial(load, **plain)
+
+
+def build_or_load(model: Path | Buffer | ModelProto, **options: Any) -> Engine:
+    """Tells an engine from a model by content."""
+    source = model_source(model)
+    if not is_engine(source):
+        return build(source, **options)
+    if unusable := sorted(set(options) - set(inspect.signature(load).parameters)):
+        raise Error("invalid_argument", f"the engine is already built, so {', '.join(unusable)} cannot apply")
+    return load(source, **options)
+
+
+def is_engine(source: str | bytes) -> bool:
+    if isinstance(source, bytes):
+        return source.startswith(_ENGINE_MAGIC)
+    if not (os.path.isfile(source) and os.access(source, os.R_OK)):
+        return False  # `build` says what is wrong
+    with open(source, "rb") as file:
+        return file.read(len(_ENGINE_MAGIC)) == _ENGINE_MAGIC
 
 
 def _load_options(
@@ -201,7 +235,9 @@ def _load_options(
 
 def model_source(model: object) -> str | bytes:
     source = model.SerializeToString() if isinstance(model, ModelProto) else model
-    return _source("model", source, "a path, bytes or an onnx.ModelProto")
+    source = _source("model", source, "a path, bytes or an onnx.ModelProto")
+    is_paddle = isinstance(source, str) and source.endswith(_paddle.SUFFIXES) and not is_engine(source)
+    return _paddle.from_paddle(source) if is_paddle else source
 
 
 def _source(name: str, source: object, expected: str) -> str | bytes:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 
 from propfan import _arguments, _native
-from propfan._build import Buffer, ModelProto, Path, model_source
+from propfan._build import ModelProto, model_source
+from propfan._types import Buffer, Path
 
 
 @dataclass(frozen=True)

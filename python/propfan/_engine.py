@@ -1,8 +1,8 @@
 """A compiled model."""
 
 import os
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 from propfan import _arguments, _native
@@ -16,8 +16,9 @@ class Engine:
 
     __module__ = "propfan"
 
-    def __init__(self, engine: _native.Engine) -> None:
+    def __init__(self, engine: _native.Engine, load: Callable[..., "Engine"]) -> None:
         self._engine = engine
+        self._load = load
         self._idle_contexts: list[Context] = []
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -37,7 +38,7 @@ class Engine:
 
     def clone(self, device: str) -> "Engine":
         """An engine on that device with the same options and ranges. On this one's own device, it shares the weights."""
-        return Engine(self._engine.clone(str(device)))
+        return Engine(self._engine.clone(str(device)), partial(self._load, device=str(device)))
 
     def output_shapes(self, inputs: Mapping[str, Sequence[int]]) -> dict[str, tuple[int | None, ...] | None]:
         """The outputs' shapes for inputs of these shapes.
@@ -93,6 +94,10 @@ class Engine:
     @property
     def weight_bytes(self) -> int:
         return self._engine.weight_bytes()
+
+    def __reduce__(self) -> tuple[Callable[..., "Engine"], tuple[bytes]]:
+        """A pickle holds the engine file and the options as they were given: with no `device`, the reader chooses."""
+        return self._load, (self.to_bytes(),)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(port.name for port in ports) for ports in (self.inputs, self.outputs))

@@ -1,10 +1,13 @@
 """NumPy's types beside the library's, which are numbered as in ONNX."""
 
+import os
 from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
 
+Path: TypeAlias = str | os.PathLike[str]
+Buffer: TypeAlias = bytes | bytearray | memoryview
 Shape: TypeAlias = tuple[int, ...]
 Array: TypeAlias = np.ndarray[Any, Any]
 

@@ -44,7 +44,8 @@ class Parser {
     text(calibrating, "-o,--output", "FILE", arguments_.destination, "A TensorRT cache, or a .json file")->required();
 
     CLI::App& exporting = model_command("export", "Write a model as ONNX with its casts or Q/DQ nodes", export_onnx);
-    text(exporting, "-o,--output", "FILE", arguments_.destination, "The ONNX file to write")->required();
+    text(exporting, "-o,--output", "FILE", arguments_.destination, "The file to write")->required();
+    exporting.add_flag("--tensorrt-plan", arguments_.tensorrt_plan, "Write a plan for TensorRT for RTX instead");
 
     CLI::App& timing = model_command("bench", "Measure latency and throughput", bench);
     add_inputs(timing);

@@ -58,6 +58,7 @@ struct Arguments {
   bool layers = false;
   bool triton = false;
   bool partition = false;
+  bool tensorrt_plan = false;
 };
 
 Exit build(const Arguments& arguments);

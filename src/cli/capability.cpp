@@ -7,6 +7,7 @@
 #include "cli/arguments.h"
 #include "cli/console.h"
 #include "cli/destination.h"
+#include "cli/extras.h"
 #include "cli/json.h"
 
 namespace propfan::cli {
@@ -95,7 +96,7 @@ Json to_json(const Capability& report) {
 Exit report_capability(const Arguments& arguments) {
   const std::string& path = arguments.model.path;
   if (file_kind(path) == FileKind::engine) refuse("'{}' is an engine; `capability` takes an ONNX model", path);
-  const Capability report = capability(path, {.partition = arguments.partition});
+  const Capability report = capability(convert_if_paddle(path), {.partition = arguments.partition});
   const bool supported = report.problems.empty();
   const std::string text = supported ? "Propfan supports the whole model.\n" : summary(report, arguments.partition);
   if (arguments.json) {

@@ -11,6 +11,7 @@
 
 #include "cli/console.h"
 #include "cli/destination.h"
+#include "cli/extras.h"
 #include "cli/options.h"
 
 namespace propfan::cli {
@@ -75,6 +76,7 @@ Model::Model(const ModelArguments& arguments)
   }
   if (!arguments.calibration_method.empty()) method_ = parse_calibration_method(arguments.calibration_method);
   if (!arguments.max_error.empty()) max_error_ = parse_max_error(arguments);
+  if (onnx_) arguments_.path = convert_if_paddle(arguments.path);
 }
 
 void Model::need_onnx(std::string_view action) const {

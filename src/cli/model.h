@@ -19,6 +19,9 @@ class Model {
 
   [[nodiscard]] bool is_onnx() const { return onnx_; }
 
+  /// The file to read: for a Paddle model, its conversion to ONNX.
+  [[nodiscard]] const std::string& path() const { return arguments_.path; }
+
   /// Throws for an engine file. `action` is a command or a flag.
   void need_onnx(std::string_view action) const;
 

@@ -3,6 +3,7 @@
 
 #include "cli/console.h"
 #include "cli/destination.h"
+#include "cli/extras.h"
 #include "cli/model.h"
 
 namespace propfan::cli {
@@ -24,7 +25,11 @@ Exit export_onnx(const Arguments& arguments) {
   Model model(arguments.model);
   model.need_onnx("export");
   check_destination(arguments.destination, {arguments.model.path, arguments.model.calibration_cache});
-  export_model(arguments.model.path, arguments.destination, model.options());
+  if (arguments.tensorrt_plan) {
+    write_tensorrt_plan(model, !arguments.model.workspace.empty(), arguments.destination);
+  } else {
+    export_model(model.path(), arguments.destination, model.options());
+  }
   fmt::print("Wrote {}\n", arguments.destination);
   return Exit::success;
 }

@@ -95,7 +95,7 @@ Exit verify(const Arguments& arguments) {
   if (checks.empty()) checks.push_back({"seeded inputs", seeded_inputs(engine), {}});
   if (arguments.layers) {
     if (examples.empty()) examples.push_back(checks[0].inputs);
-    print_layer_errors(compare_layers(arguments.model.path, model.options(), examples));
+    print_layer_errors(compare_layers(model.path(), model.options(), examples));
   }
 
   const Tolerance tolerance = {arguments.relative_tolerance.value_or(default_tolerance(engine)),

@@ -43,10 +43,13 @@ def run(*command, **options):
     return result.stdout
 
 
-def run_tests_with(name, *arguments):
-    """Runs pytest in `python_with(name)`, by default on tests/packages/NAME_cases.py. None may be skipped."""
+def run_tests_with(name, *arguments, start=()):
+    """Runs pytest in `python_with(name)`, by default on tests/packages/NAME_cases.py. None may be skipped.
+
+    `start` is a command that runs the rest of its line.
+    """
     python = python_with(name)
     arguments = arguments or [f"tests/packages/{name}_cases.py"]
     options = ["--all", "-q", "-p", "no:cacheprovider", "--device", "cpu"]
-    output = run(python, "-m", "pytest", *options, *arguments, cwd=ROOT, env=variables_of(python), timeout=1800)
+    output = run(*start, python, "-m", "pytest", *options, *arguments, cwd=ROOT, env=variables_of(python), timeout=1800)
     assert "skipped" not in output.splitlines()[-1], output

@@ -29,6 +29,16 @@ Provides-Extra: cuda
 Requires-Dist: nvidia-cuda-nvrtc>=13,<14; extra == "cuda"
 Requires-Dist: nvidia-cublas>=13,<14; extra == "cuda"
 Requires-Dist: nvidia-cudnn-cu13>=9,<10; extra == "cuda"
+Provides-Extra: paddle
+Requires-Dist: paddle2onnx>=2.1,<3; extra == "paddle"
+Requires-Dist: paddlepaddle>=3,<4; extra == "paddle"
+Requires-Dist: packaging; extra == "paddle"
+Provides-Extra: paddle-int8
+Requires-Dist: paddle2onnx==1.3.1; extra == "paddle-int8"
+Requires-Dist: paddlepaddle>=3,<4; extra == "paddle-int8"
+Provides-Extra: tensorrt
+Requires-Dist: tensorrt-rtx-cu13-bindings>=1.7,<2; extra == "tensorrt"
+Requires-Dist: tensorrt-rtx-cu13-libs>=1.7,<2; extra == "tensorrt"
 Description-Content-Type: text/markdown
 
 {readme}"""

@@ -1,0 +1,86 @@
+"""Turns Paddle's inference models into ONNX, with paddle2onnx."""
+
+import importlib.metadata
+import os
+import pathlib
+import re
+import subprocess
+import sys
+import tempfile
+
+from propfan import _arguments
+from propfan._error import Error
+from propfan._types import Buffer, Path
+
+SUFFIXES = (".pdmodel", ".json")
+
+# It runs in a process of its own, since it aborts on what it cannot convert. Given a file to save to, it would also
+# run an optimiser that installs packages.
+_CONVERT = """
+import pathlib, sys, paddle2onnx
+pathlib.Path("out.onnx").write_bytes(paddle2onnx.export(sys.argv[1], sys.argv[2], opset_version=17))
+"""
+
+
+def from_paddle(model: Path | Buffer, params: Path | Buffer | None = None) -> bytes:
+    """Converts a Paddle inference model to ONNX for `build`. A quantised one gets its scales as Q/DQ nodes.
+
+    Args:
+        model: a .pdmodel or .json file, or its content.
+        params: the .pdiparams file or its content, which is b"" for a model with no weights. The default is the file
+            beside the model's.
+    """
+    program = _read("model", model)
+    if params is None:
+        if isinstance(model, Buffer):
+            raise _arguments.refuse("params", "the .pdiparams file of a model that is given as bytes", params)
+        params = os.path.splitext(model)[0] + ".pdiparams"
+    weights = _read("params", params)
+    is_json = program.lstrip().startswith(b"{") and re.search(rb'"magic"\s*:\s*"pir"', program) is not None
+    if not is_json and not program.startswith(b"\n"):  # the tag of a ProgramDesc's first block
+        raise Error("invalid_model", "the model is neither Paddle's .json nor its .pdmodel")
+    _check_converter(is_json)
+
+    with tempfile.TemporaryDirectory(prefix="propfan-") as name:
+        folder = pathlib.Path(name)
+        files = ["model.json" if is_json else "model.pdmodel", "model.pdiparams" if weights else ""]
+        (folder / files[0]).write_bytes(program)
+        if weights:
+            (folder / files[1]).write_bytes(weights)
+        command = [sys.executable, "-P", "-W", "ignore", "-c", _CONVERT, *files]
+        variables = os.environ | {"TMPDIR": name, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        result = subprocess.run(
+            command, cwd=folder, env=variables, stdin=subprocess.DEVNULL, capture_output=True, check=False
+        )
+        if result.returncode != 0 or (folder / "out.onnx").stat().st_size == 0:
+            raise _failure((result.stdout + result.stderr).decode(errors="replace"))
+        return (folder / "out.onnx").read_bytes()
+
+
+def _read(name: str, source: object) -> bytes:
+    if isinstance(source, Buffer):
+        return bytes(source)
+    path = _arguments.path(name, source)
+    try:
+        return pathlib.Path(path).read_bytes()
+    except OSError as error:
+        raise Error("io", f"cannot read '{path}': {error.strerror}") from None
+
+
+def _check_converter(is_json: bool) -> None:
+    try:
+        version = importlib.metadata.version("paddle2onnx")
+    except importlib.metadata.PackageNotFoundError:
+        raise Error("invalid_argument", "a Paddle model needs paddle2onnx: pip install 'propfan[paddle]'") from None
+    if is_json and version.startswith(("0.", "1.")):
+        raise Error("unsupported", f"paddle2onnx {version} cannot read a .json model: pip install 'propfan[paddle]'")
+
+
+def _failure(log: str) -> Error:
+    if "Only support e4m3 or e5m2" in log:
+        advice = "save the model as .pdmodel and pip install 'propfan[paddle-int8]'"
+        return Error("unsupported", f"paddle2onnx 2 cannot convert an INT8 model: {advice}")
+    lines = re.sub(r"\x1b\[[\d;]*m", "", log).splitlines()
+    reasons = [line.strip() for line in lines if re.search(r"error|fail|support", line, re.IGNORECASE)]
+    code = "unsupported" if re.search("not support|unsupported op", log, re.IGNORECASE) else "invalid_model"
+    return Error(code, "paddle2onnx could not convert the model:\n" + "\n".join(reasons[:8] or lines[-8:]))

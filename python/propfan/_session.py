@@ -1,0 +1,133 @@
+"""An engine behind the interface of ONNX Runtime's InferenceSession."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from propfan import _arguments
+from propfan._build import ModelProto, build_or_load, is_engine, model_source
+from propfan._descriptions import Port, devices
+from propfan._error import Error
+from propfan._tensors import Tensor
+from propfan._types import Buffer, Path
+
+Provider: TypeAlias = str | tuple[str, Mapping[str, Any]]
+
+_CPU = "CPUExecutionProvider"
+_CUDA = "CUDAExecutionProvider"
+_TENSORRT = "TensorrtExecutionProvider"
+
+# Where ONNX's name for a type is not NumPy's.
+_TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string", "float8_e8m0fnu": "float8e8m0"}
+_TYPE_NAMES["float4_e2m1fn"] = "float4e2m1"
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """An input or output, as ONNX Runtime describes it."""
+
+    name: str
+    type: str
+    """Such as "tensor(float)" or "seq(tensor(int64))"."""
+    shape: list[int | str | None]
+
+
+class InferenceSession:
+    """Stands in for `onnxruntime.InferenceSession`. Any number of threads may use it at once.
+
+    Args:
+        path_or_bytes: what `build` or `load` takes.
+        sess_options: ONNX Runtime's, of which `intra_op_num_threads` counts.
+        providers: the first one that this machine can serve chooses the device. Of their options, `device_id` and
+            `trt_fp16_enable` count.
+        options: those of `build`, which beat all the above.
+    """
+
+    __module__ = "propfan"
+
+    def __init__(
+        self,
+        path_or_bytes: Path | Buffer | ModelProto,
+        sess_options: object = None,
+        providers: Sequence[Provider] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        **options: Any,
+    ) -> None:
+        source = model_source(path_or_bytes)
+        implied = _choose(_with_options(providers, provider_options)) if providers else {}
+        if is_engine(source):
+            implied.pop("precision", None)
+        implied["threads"] = getattr(sess_options, "intra_op_num_threads", 0)
+        self.engine = build_or_load(source, **(implied | options))
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
+    ) -> list[Any]:
+        """Returns the named outputs, or all for None, on the host. `run_options` is ignored."""
+        known = [port.name for port in self.engine.outputs]
+        if isinstance(output_names, str) or not isinstance(output_names, Sequence | None):
+            raise _arguments.refuse("output_names", "a list of names, or None", output_names)
+        for name in output_names or ():
+            if name not in known:
+                raise Error("invalid_argument", f"the model has no output {name!r}; it has {known}")
+        outputs = self.engine.run(input_feed)
+        return [_on_host(outputs[name]) for name in output_names or known]
+
+    def get_inputs(self) -> list[NodeArg]:
+        return [_describe(port) for port in self.engine.inputs]
+
+    def get_outputs(self) -> list[NodeArg]:
+        return [_describe(port) for port in self.engine.outputs]
+
+    def get_providers(self) -> list[str]:
+        """ONNX Runtime's names for the device in use."""
+        return [_CUDA, _CPU] if self.engine.device.startswith("cuda") else [_CPU]
+
+
+def _with_options(
+    providers: Sequence[Provider], options: Sequence[Mapping[str, Any]] | None
+) -> list[tuple[str, Mapping[str, Any]]]:
+    if isinstance(providers, str) or not isinstance(providers, Sequence):
+        raise _arguments.refuse("providers", "a list of names or of (name, options)", providers)
+    if options and len(options) != len(providers):
+        raise _arguments.refuse("provider_options", "one dict for each provider", options)
+    pairs = []
+    for index, provider in enumerate(providers):
+        match provider:
+            case str():
+                pairs.append((provider, _arguments.by_name("provider_options", options[index] if options else {})))
+            case (str(name), Mapping() as own):
+                pairs.append((name, own))
+            case _:
+                raise _arguments.refuse("providers", "a name or (name, options)", provider)
+    return pairs
+
+
+def _choose(providers: list[tuple[str, Mapping[str, Any]]]) -> dict[str, Any]:
+    """As in ONNX Runtime, a provider that cannot be served gives a warning, and the CPU is the last resort."""
+    for name, options in providers:
+        if name == _CPU:
+            break
+        problem = "it runs on NVIDIA GPUs and the CPU"
+        if name in (_CUDA, _TENSORRT):
+            device = f"cuda:{options.get('device_id', 0)}"
+            problem = next((info.problem for info in devices() if info.device == device), f"there is no {device}")
+            if not problem:
+                half = str(options.get("trt_fp16_enable")).lower() in ("1", "true")
+                return {"device": device} | ({"precision": "fp16"} if half else {})
+        warnings.warn(f"Propfan cannot serve {name}: {problem}", stacklevel=3)
+    return {"device": "cpu"}
+
+
+def _describe(port: Port) -> NodeArg:
+    element = "undefined" if port.dtype is None else _TYPE_NAMES.get(port.dtype.name, port.dtype.name.replace("_", ""))
+    text = f"seq(tensor({element}))" if port.kind == "sequence" else f"tensor({element})"
+    shape = [] if port.kind == "sequence" else list(port.shape or ())
+    return NodeArg(port.name, f"optional({text})" if port.optional else text, shape)
+
+
+def _on_host(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_on_host(item) for item in value]
+    return value.numpy() if isinstance(value, Tensor) else value

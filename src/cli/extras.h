@@ -1,0 +1,16 @@
+// Work that needs an optional Python package, and is left to Propfan's Python module.
+#pragma once
+
+#include <string>
+
+namespace propfan::cli {
+
+class Model;
+
+/// `path` itself, unless it names a Paddle model: then a file with that as ONNX, which lasts as long as the process.
+std::string convert_if_paddle(const std::string& path);
+
+/// With the precision and the profiles that an engine would have. Replaces `destination` whole or not at all.
+void write_tensorrt_plan(Model& model, bool limits_workspace, const std::string& destination);
+
+}  // namespace propfan::cli
