@@ -9,3 +9,9 @@ set_source_files_properties(cpp/operators_page_test.cpp PROPERTIES
   COMPILE_DEFINITIONS PROPFAN_DOCS="${PROJECT_SOURCE_DIR}/docs")
 set_source_files_properties(cpp/concurrency_test.cpp PROPERTIES
   COMPILE_DEFINITIONS PROPFAN_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
+
+# A program of its own, since it replaces the allocation functions.
+add_executable(propfan_failing_allocations faults/failing_allocations.cpp)
+propfan_optimize(propfan_failing_allocations 0)
+target_link_libraries(propfan_failing_allocations PRIVATE propfan)
+propfan_bundle(propfan_failing_allocations ../lib)

@@ -143,3 +143,14 @@ def test_an_engine_of_format_version_1_still_runs(device):
     draws = outputs.pop("random")
     assert draws.shape == (2, 3, 8) and len(np.unique(draws)) > 40 and draws.min() >= 0 and draws.max() < 1
     assert_close(outputs, dict(np.load(DATA / "format_1.outputs.npz")))
+
+
+def test_every_function_and_type_of_format_version_1_still_runs(device):
+    def scale(arrays, attributes):
+        return [arrays[0] * np.float32(attributes["by"]) + attributes["plus"]]
+
+    propfan.register_operator("stored", "Scale", shapes=lambda types, _: types, cpu=scale)
+    engine = propfan.load(DATA / "format_1_functions.engine", device=device)
+    assert [ranges["x"].max for ranges in engine.info.profiles] == [(1, 4), (8, 4)]
+    outputs = engine.run(dict(np.load(DATA / "format_1_functions.inputs.npz")))
+    assert_close(outputs, dict(np.load(DATA / "format_1_functions.outputs.npz")))

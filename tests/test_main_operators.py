@@ -203,3 +203,25 @@ def test_dropout_in_training_mode(device):
     assert 800 < results["m"].sum() < 1200
     assert_close(results["y"], results["m"] * np.float32(4))
     assert_close(engine.run({"x": x, "ratio": np.float32(0.75), "training": np.False_}), {"y": x, "m": x > 0})
+
+
+def test_a_computed_size_of_zero_is_reshapes_code(device):
+    model = parse_model("g (float[A, B] x, float[C, D] z) => (float[?, ?] y) { s = Shape(z)  y = Reshape(x, s) }")
+    for x, z in [((3, 4), (0, 4)), ((0, 4), (0, 0)), ((3, 4), (6, 2))]:
+        check(model, {"x": random_array(*x), "z": random_array(*z)}, device)
+
+
+def test_a_computed_size_of_zero_never_gives_another_shape_than_the_code(device):
+    model = parse_model(
+        """g (float[A, B, C] x) => (float[?, ?] y) {
+            s = Shape<end = 2>(x)
+            rows = ReduceProd(s)
+            columns = Shape<start = 2>(x)
+            shape = Concat<axis = 0>(rows, columns)
+            y = Reshape(x, shape)
+        }"""
+    )
+    engine = check(model, {"x": random_array(0, 3, 4)}, device)
+    assert engine.run({"x": random_array(2, 0, 4)})["y"].shape == (0, 4)  # as a code, the 0 would not fit
+    with pytest.raises(propfan.Error, match="allowzero"):
+        engine.run({"x": random_array(2, 0, 0)})  # as a code, it gives 2x0

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -91,6 +92,15 @@ class Context {
 
   /// Restarts the generator that random operators draw from.
   void seed(std::uint64_t seed);
+
+  // These two hold for the runs that follow. A run stops between two steps that the host takes, such as the iterations
+  // of a Loop; the context and its carried values are then as before it.
+
+  /// A run that goes on for longer throws ErrorCode::timed_out. No value lifts the limit.
+  void set_timeout(std::optional<double> seconds);
+  /// A run calls `should_stop` often, on its own thread, and throws ErrorCode::cancelled once that returns true. To
+  /// cancel from another thread, let it read an atomic flag or a std::stop_token. Null removes it.
+  void stop_when(std::function<bool()> should_stop);
 
   struct Impl;
 

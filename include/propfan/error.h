@@ -15,7 +15,9 @@ enum class ErrorCode {
   io,                // a file that cannot be read or written
   device,            // no such device, or a failure in its driver or libraries
   out_of_memory,
-  internal,  // a fault in Propfan
+  internal,   // a fault in Propfan
+  cancelled,  // see Context::stop_when
+  timed_out,  // see Context::set_timeout
 };
 
 /// The message names the node or input, what was expected, what came, and what to do.

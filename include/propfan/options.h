@@ -92,6 +92,8 @@ struct LoadOptions {
   std::string cache_dir;         // $PROPFAN_CACHE_DIR, else $XDG_CACHE_HOME/propfan
   bool strict_shapes = false;    // refuse shapes outside the ranges
   Tuning tuning = Tuning::if_needed;
+  /// False leaves an engine file's tactics and compiled GPU code unread, and makes them again.
+  bool stored_kernels = true;
   std::shared_ptr<Allocator> allocator;
   std::shared_ptr<Cache> custom_cache;  // used instead of the folder
   /// Called during long work, one call at a time; `total` is 0 when it is not known.

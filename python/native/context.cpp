@@ -1,5 +1,6 @@
 // Binds Context. Every call that runs a model releases the GIL.
 #include "calibration.h"
+#include "watch.h"
 
 namespace propfan::python {
 namespace {
@@ -53,33 +54,37 @@ nb::dict to_dict(const Named<T>& items) {
   return result;
 }
 
-nb::dict run(Context& context, const nb::dict& inputs) {
+nb::dict run(Context& context, const nb::dict& inputs, const nb::tuple& stop) {
   const Bindings bindings = to_bindings(inputs);
-  return to_dict(without_gil([&] { return context.run(bindings); }));
+  return to_dict(Watch(context, stop).over([&] { return context.run(bindings); }));
 }
 
-nb::dict run_values(Context& context, const nb::dict& inputs) {
+nb::dict run_values(Context& context, const nb::dict& inputs, const nb::tuple& stop) {
   const std::map<std::string, Value> values = to_values(inputs);
-  return to_dict(without_gil([&] { return context.run_values(values); }));
+  return to_dict(Watch(context, stop).over([&] { return context.run_values(values); }));
 }
 
-void enqueue(Context& context, const nb::dict& inputs, const nb::dict& outputs, std::uintptr_t stream) {
+void enqueue(Context& context, const nb::dict& inputs, const nb::dict& outputs, std::uintptr_t stream,
+             const nb::tuple& stop) {
   const Bindings input_views = to_bindings(inputs);
   const Bindings output_views = to_bindings(outputs);
-  without_gil([&] { context.enqueue(input_views, output_views, Stream{reinterpret_cast<void*>(stream)}); });
+  Watch(context, stop).over([&] {
+    context.enqueue(input_views, output_views, Stream{reinterpret_cast<void*>(stream)});
+  });
 }
 
 nb::list time(Context& context, const nb::dict& inputs, int runs, int warmups) {
   const Bindings bindings = to_bindings(inputs);
   nb::list result;
-  for (const double time : without_gil([&] { return context.time(bindings, runs, warmups); })) result.append(time);
+  for (const double time : Watch(context).over([&] { return context.time(bindings, runs, warmups); }))
+    result.append(time);
   return result;
 }
 
 nb::list profile(Context& context, const nb::dict& inputs, int runs) {
   const Bindings bindings = to_bindings(inputs);
   nb::list result;
-  for (const LayerTime& time : without_gil([&] { return context.profile(bindings, runs); })) {
+  for (const LayerTime& time : Watch(context).over([&] { return context.profile(bindings, runs); })) {
     result.append(nb::make_tuple(describe(time.layer), time.milliseconds, time.calls));
   }
   return result;

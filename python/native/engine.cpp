@@ -108,6 +108,7 @@ void read_load_options(const nb::dict& given, LoadOptions& options) {
   options.allocator = to_allocator(given["allocator"]);
   options.cache_dir = to_text(given["cache_dir"]);
   options.strict_shapes = nb::cast<bool>(given["strict_shapes"]);
+  options.stored_kernels = nb::cast<bool>(given["stored_kernels"]);
   options.tuning = static_cast<Tuning>(nb::cast<int>(given["tuning"]));
 }
 

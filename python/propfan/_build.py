@@ -153,6 +153,7 @@ def load(
     cache_dir: Path = "",
     strict_shapes: bool = False,
     tuning: Tuning = "if_needed",
+    stored_kernels: bool = True,
     allocator: Allocator | None = None,
     progress: Progress | None = None,
 ) -> Engine:
@@ -165,11 +166,13 @@ def load(
         cache_dir: where that is. The default is $PROPFAN_CACHE_DIR, else $XDG_CACHE_HOME/propfan.
         strict_shapes: refuse shapes outside the ranges that the engine was built for.
         tuning: what to do if the engine holds no tuning for the device.
+        stored_kernels: False leaves the file's tactics and compiled GPU code unread, and makes them again.
         allocator: called with (size, device) for device memory. It returns an array or a DLPack tensor of at least
             that many bytes with no work pending on it, which is held until the engine is done with it.
         progress: called with (stage, done, total) during long work. An exception from it stops the work.
     """
     options = _load_options(device, threads, cache, cache_dir, strict_shapes, tuning, progress, allocator)
+    options["stored_kernels"] = bool(stored_kernels)
     return Engine(_native.load(_source("engine", engine, "a path or bytes"), options), _load_again(options))
 
 
@@ -228,6 +231,7 @@ def _load_options(
         "cache_dir": _arguments.path("cache_dir", cache_dir),
         "strict_shapes": bool(strict),
         "tuning": get_args(Tuning).index(tuning),
+        "stored_kernels": True,
         "progress": progress,
         "allocator": allocator and (lambda size, where: borrow_output("memory", allocator(size, where), 0)),
     }

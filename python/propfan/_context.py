@@ -2,13 +2,20 @@
 
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
+from numbers import Real
+from typing import Any, Protocol
 
 from propfan import _arguments, _native
 from propfan._descriptions import Layer, LayerTime, Port
 from propfan._error import Error
 from propfan._tensors import borrow_input, borrow_output, to_result
 from propfan._types import Shape
+
+
+class Event(Protocol):
+    """Such as `threading.Event`."""
+
+    def is_set(self) -> bool: ...
 
 
 class Context:
@@ -25,29 +32,43 @@ class Context:
         self._tensors_only = all(port.kind == "tensor" and not port.optional for port in (*inputs, *outputs))
         self._in_use: object = None
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    def run(
+        self, inputs: Mapping[str, Any], *, timeout: float | None = None, cancel: Event | None = None
+    ) -> dict[str, Any]:
         """Runs the model and returns its outputs by name, in the model's order.
 
         An input is a NumPy array or any DLPack tensor; a sequence is a list of them, and an empty optional is None.
         The results are NumPy arrays if all inputs were on the host, else `Tensor`s on the engine's device.
+
+        The run stops with an `Error` after `timeout` seconds, or soon after `cancel`, a `threading.Event`, is set.
         """
+        stop = _stop(timeout, cancel)
         with self._lock:
             if self._tensors_only:
-                return {name: to_result(value) for name, value in self._context.run(self._borrow(inputs)).items()}
+                return {name: to_result(value) for name, value in self._context.run(self._borrow(inputs), stop).items()}
             values = {name: self._value(name, value) for name, value in _arguments.by_name("inputs", inputs).items()}
-            return {name: to_result(value) for name, value in self._context.run_values(values).items()}
+            return {name: to_result(value) for name, value in self._context.run_values(values, stop).items()}
 
-    def enqueue(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any], stream: object = None) -> None:
+    def enqueue(
+        self,
+        inputs: Mapping[str, Any],
+        outputs: Mapping[str, Any],
+        stream: object = None,
+        *,
+        timeout: float | None = None,
+        cancel: Event | None = None,
+    ) -> None:
         """Starts a run on the caller's buffers, which must stay alive and untouched until it is finished.
 
         Every output needs a dense buffer of its type, whose shape only states its capacity. `stream` is a CUDA
-        stream of PyTorch or CuPy, or a handle as an int; None is the legacy default stream.
+        stream of PyTorch or CuPy, or a handle as an int; None is the legacy default stream. `timeout` and `cancel`
+        are as for `run`, and hold until this call returns.
         """
         handle = _stream_handle(stream)
         sources = self._borrow(inputs, handle)
         targets = {n: borrow_output(n, buffer, handle) for n, buffer in _arguments.by_name("outputs", outputs).items()}
         with self._lock:
-            self._context.enqueue(sources, targets, handle)
+            self._context.enqueue(sources, targets, handle, _stop(timeout, cancel))
             self._in_use = (sources, targets)
 
     def wait(self) -> dict[str, Shape]:
@@ -125,6 +146,18 @@ class Context:
         if not isinstance(value, list | tuple):
             raise Error("invalid_input", f"input '{name}': expected a list of tensors, got {type(value).__name__}")
         return [borrow_input(name, item, self._dtypes[name]) for item in value]
+
+
+def _stop(timeout: object, cancel: Event | None) -> "_native.Stop":
+    if timeout is None and cancel is None:
+        return ()
+    if timeout is not None and not isinstance(timeout, Real):
+        raise _arguments.refuse("timeout", "a number of seconds", timeout)
+    if cancel is not None and not hasattr(cancel, "is_set"):
+        raise _arguments.refuse("cancel", "a threading.Event", cancel)
+    if cancel is not None and cancel.is_set():
+        raise Error("cancelled", "the run was cancelled")
+    return None if timeout is None else float(timeout), None if cancel is None else cancel.is_set
 
 
 def _stream_handle(stream: object) -> int:

@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from propfan import _arguments, _native
-from propfan._context import Context
+from propfan._context import Context, Event
 from propfan._descriptions import EngineInfo, Layer, Port, to_port
 from propfan._types import Shape
 
@@ -21,14 +21,16 @@ class Engine:
         self._load = load
         self._idle_contexts: list[Context] = []
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    def run(
+        self, inputs: Mapping[str, Any], *, timeout: float | None = None, cancel: Event | None = None
+    ) -> dict[str, Any]:
         """As `Context.run`, on a context that no other thread is using."""
         try:
             context = self._idle_contexts.pop()
         except IndexError:
             context = self.make_context()
         try:
-            return context.run(inputs)
+            return context.run(inputs, timeout=timeout, cancel=cancel)
         finally:
             self._idle_contexts.append(context)
 

@@ -5,7 +5,7 @@ class Error(Exception):
     """A failure. The message names the node or input, what was expected, what came, and what to do.
 
     `code` is "invalid_argument", "invalid_model", "unsupported", "invalid_input", "invalid_engine", "io", "device",
-    "out_of_memory" or "internal".
+    "out_of_memory", "internal", "cancelled" or "timed_out".
     """
 
     __module__ = "propfan"

@@ -1,6 +1,6 @@
 """The types of the extension module in python/native."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 Shape: TypeAlias = tuple[int, ...]
@@ -8,6 +8,7 @@ Range: TypeAlias = tuple[Shape, Shape, Shape]
 PortFields: TypeAlias = tuple[str, bool, bool, int, Shape | None, tuple[str, ...], Range, Range, str]
 RangeFields: TypeAlias = tuple[float, float, tuple[float, ...]]
 LayerFields: TypeAlias = tuple[str, str, str, tuple[str, ...], bool]
+Stop: TypeAlias = tuple[()] | tuple[float | None, Callable[[], object] | None]
 
 class Tensor:
     @property
@@ -26,11 +27,13 @@ class Borrowed:
     def read_only(self) -> bool: ...
 
 class Context:
-    def run(self, inputs: dict[str, Borrowed], /) -> dict[str, Tensor]: ...
+    def run(self, inputs: dict[str, Borrowed], stop: Stop, /) -> dict[str, Tensor]: ...
     def run_values(
-        self, inputs: dict[str, Borrowed | list[Borrowed] | None], /
+        self, inputs: dict[str, Borrowed | list[Borrowed] | None], stop: Stop, /
     ) -> dict[str, Tensor | list[Tensor] | None]: ...
-    def enqueue(self, inputs: dict[str, Borrowed], outputs: dict[str, Borrowed], stream: int, /) -> None: ...
+    def enqueue(
+        self, inputs: dict[str, Borrowed], outputs: dict[str, Borrowed], stream: int, stop: Stop, /
+    ) -> None: ...
     def wait(self) -> dict[str, Shape]: ...
     def time(self, inputs: dict[str, Borrowed], runs: int, warmups: int, /) -> list[float]: ...
     def profile(self, inputs: dict[str, Borrowed], runs: int, /) -> list[tuple[LayerFields, float, int]]: ...

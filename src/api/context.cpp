@@ -1,5 +1,6 @@
 // The public methods of Context.
 #include <algorithm>
+#include <cmath>
 
 #include "api/context_impl.h"
 #include "api/guard.h"
@@ -163,5 +164,14 @@ Context Context::clone(std::optional<Device> device) {
 }
 
 void Context::seed(std::uint64_t seed) { impl_->lane.seed(seed); }
+
+void Context::set_timeout(std::optional<double> seconds) {
+  if (seconds && std::isnan(*seconds)) fail(ErrorCode::invalid_argument, "a timeout must be a number, but it is NaN");
+  impl_->lane.stopper().timeout = seconds;
+}
+
+void Context::stop_when(std::function<bool()> should_stop) {
+  impl_->lane.stopper().should_stop = std::move(should_stop);
+}
 
 }  // namespace propfan

@@ -174,6 +174,7 @@ void Context::Impl::copy_state(Impl& from) {
 }
 
 Named<Value> Context::Impl::run(const Bindings& tensors, const Values* others) {
+  const runtime::Stopper::Scope watched(lane.stopper());
   const bool on_gpu = accept(tensors, others);
   Named<Value> results;
   results.reserve(outputs.size());
@@ -262,6 +263,7 @@ void Context::Impl::accept_buffers(const Bindings& buffers) {
 }
 
 void Context::Impl::enqueue(const Bindings& tensors, const Bindings& buffers, Stream stream) {
+  const runtime::Stopper::Scope watched(lane.stopper());
   enqueued = false;
   accept(tensors);
   accept_buffers(buffers);
@@ -291,12 +293,14 @@ void Context::Impl::enqueue(const Bindings& tensors, const Bindings& buffers, St
 }
 
 void Context::Impl::repeat(const Bindings& tensors, const std::function<void(const std::function<void()>&)>& measure) {
+  const runtime::Stopper::Scope watched(lane.stopper());
   with_inputs(api::stream_for(accept(tensors)), [&] {
     for (Slot& input : runner.inputs) {
       if (input.type != DataType::string) lane.on_device(input);
     }
     try {
       measure([&] {
+        lane.stopper().restart();
         runner.bind();
         runner.run();
         std::ranges::for_each(runner.outputs, &Slot::release);

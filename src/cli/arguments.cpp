@@ -160,6 +160,7 @@ class Parser {
     text(app, "--device", "DEVICE", model.device, "auto, cpu, cuda[:N], reference or none");
     count(app, "--threads", model.threads, "Threads on the CPU");
     app.add_flag("--no-cache", model.no_cache, "Neither read nor write the cache of tactics and kernels");
+    app.add_flag("--no-stored-kernels", model.no_stored_kernels, "Do not use the compiled code in an engine file");
     add_plugins(app);
     for (CLI::Option* option : {
              text(app, "--precision", "NAME", model.precision,
@@ -192,6 +193,9 @@ class Parser {
     text(app, "--inputs", "PATH", arguments_.inputs, "An .npz, a folder of input_N.pb or Polygraphy's JSON");
     repeated(app, "--input", "NAME=FILE", arguments_.named_inputs, "One input from .npy, .pb or raw bytes");
     app.add_flag("--strict-shapes", arguments_.model.strict_shapes, "Refuse shapes outside the engine's ranges");
+    app.add_option("--timeout", arguments_.timeout, "Stop a run that takes longer")
+        ->type_name("SECONDS")
+        ->check(CLI::PositiveNumber.description(""));
   }
 
   void add_plugins(CLI::App& app) {

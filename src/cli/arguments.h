@@ -20,6 +20,7 @@ struct ModelArguments {
   std::string device;
   int threads = 0;
   bool no_cache = false;
+  bool no_stored_kernels = false;
   bool strict_shapes = false;
 
   std::string precision;
@@ -49,6 +50,7 @@ struct Arguments {
   std::vector<std::string> data;
   std::optional<double> relative_tolerance;
   std::optional<double> absolute_tolerance;
+  std::optional<double> timeout;
   std::vector<std::string> plugins;
   std::string cache_action;
   std::string cache_size;

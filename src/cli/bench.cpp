@@ -29,7 +29,7 @@ double percentile(const std::vector<double>& sorted, double percent) {
 
 Exit bench(const Arguments& arguments) {
   const Session session = open_session(arguments);
-  Context context = session.engine.make_context();
+  Context context = make_context(session.engine, arguments);
   const Bindings inputs = bindings_of(session.inputs);
   const std::vector<double> times = measure(context, inputs, arguments.runs);
   const double mean = std::reduce(times.begin(), times.end()) / static_cast<double>(times.size());

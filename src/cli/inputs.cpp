@@ -172,6 +172,12 @@ Session open_session(const Arguments& arguments) {
   return {model.engine({inputs}), inputs};
 }
 
+Context make_context(const Engine& engine, const Arguments& arguments) {
+  Context context = engine.make_context();
+  context.set_timeout(arguments.timeout);
+  return context;
+}
+
 Bindings bindings_of(const Inputs& inputs) {
   Bindings bindings;
   for (const auto& [name, value] : inputs) {

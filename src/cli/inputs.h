@@ -42,6 +42,9 @@ struct Session {
 /// The command's engine, and the inputs that it names or else seeded ones.
 Session open_session(const Arguments& arguments);
 
+/// With the command's --timeout.
+Context make_context(const Engine& engine, const Arguments& arguments);
+
 /// Throws if an input is not a tensor.
 Bindings bindings_of(const Inputs& inputs);
 

@@ -111,6 +111,7 @@ BuildOptions parse_options(const ModelArguments& arguments) {
   if (!arguments.device.empty()) options.device = Device::parse(arguments.device);
   options.threads = arguments.threads;
   options.cache = !arguments.no_cache;
+  options.stored_kernels = !arguments.no_stored_kernels;
   options.strict_shapes = arguments.strict_shapes;
   options.progress = progress_printer();
   if (!arguments.precision.empty()) options.precision = parse_precision(arguments.precision);

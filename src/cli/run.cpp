@@ -23,7 +23,7 @@ std::string first_elements(const Value& value) {
 Exit run(const Arguments& arguments) {
   if (!arguments.outputs.empty()) check_destination(arguments.outputs, files_read(arguments));
   const Session session = open_session(arguments);
-  const Named<Value> outputs = session.engine.make_context().run_values(session.inputs);
+  const Named<Value> outputs = make_context(session.engine, arguments).run_values(session.inputs);
   if (!arguments.outputs.empty()) {
     write_uninterrupted([&] { write_outputs(arguments.outputs, outputs, session.engine.outputs()); });
   }

@@ -100,14 +100,14 @@ Exit verify(const Arguments& arguments) {
 
   const Tolerance tolerance = {arguments.relative_tolerance.value_or(default_tolerance(engine)),
                                arguments.absolute_tolerance};
-  Context context = engine.make_context();
+  Context context = make_context(engine, arguments);
   std::optional<Context> oracle;
   Table table;
   std::size_t mismatches = 0;
   for (Check& check : checks) {
     const Named<Value> outputs = context.run_values(check.inputs);
     if (check.expected.empty()) {
-      if (!oracle) oracle = model.oracle().make_context();
+      if (!oracle) oracle = make_context(model.oracle(), arguments);
       check.expected = oracle->run_values(check.inputs);
     } else if (check.expected.size() < outputs.size()) {
       notice("{}: only {} of the {} outputs are stored", check.label, check.expected.size(), outputs.size());

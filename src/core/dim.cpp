@@ -8,6 +8,7 @@
 #include "core/dim_terms.h"
 #include "core/error.h"
 #include "core/hash.h"
+#include "core/limits.h"
 
 namespace propfan {
 namespace {
@@ -109,6 +110,27 @@ int compare_lists(const Dims& a, const Dims& b) {
 
 bool is_before(const Dim& a, const Dim& b) { return DimAccess::compare(a, b) < 0; }
 
+void check_parts(std::size_t parts) {
+  if (parts <= limits::dim_parts) return;
+  fail(ErrorCode::unsupported, "the formula for a size has over {} parts; give the inputs static shapes",
+       limits::dim_parts);
+}
+
+void measure(Dim::Terms& terms) {
+  const auto add = [&](const Dims& dims, int levels) {
+    for (const Dim& dim : dims) {
+      terms.parts += DimAccess::parts(dim);
+      terms.depth = std::max(terms.depth, DimAccess::depth(dim) + levels);
+    }
+  };
+  add(terms.operands, 1);
+  for (const Term& term : terms.sum) add(term.factors, 0);
+  check_parts(terms.parts);
+  if (terms.depth <= limits::dim_depth) return;
+  fail(ErrorCode::unsupported, "the formula for a size nests over {} deep; give the inputs static shapes",
+       limits::dim_depth);
+}
+
 }  // namespace
 
 int DimAccess::compare(const Dim& a, const Dim& b) {
@@ -130,6 +152,7 @@ int DimAccess::compare(const Dim& a, const Dim& b) {
 Dim DimAccess::make(Dim::Terms terms) {
   const Interval bounds = bounds_of(terms);
   if (bounds.lower == bounds.upper && !is_unbounded(bounds.lower)) return bounds.lower;
+  measure(terms);
   terms.lower = bounds.lower;
   terms.upper = bounds.upper;
   terms.hash = hash_combine(static_cast<std::uint64_t>(terms.kind) << 40U, static_cast<std::uint32_t>(terms.symbol));
@@ -301,9 +324,14 @@ Dim operator+(const Dim& a, const Dim& b) {
 Dim operator*(const Dim& a, const Dim& b) {
   if (a.is_constant() && b.is_constant()) return wrapping_multiply(a.constant(), b.constant());
   if (a == 1 || b == 1) return a == 1 ? b : a;
-  std::vector<Term> terms;
+  const std::vector<Term> left = DimAccess::terms_of(a);
   const std::vector<Term> right = DimAccess::terms_of(b);
-  for (const Term& x : DimAccess::terms_of(a)) {
+  // Before the work of multiplying out.
+  if (left.size() > 1 && right.size() > 1) {
+    check_parts(left.size() * DimAccess::parts(b) + right.size() * DimAccess::parts(a));
+  }
+  std::vector<Term> terms;
+  for (const Term& x : left) {
     for (const Term& y : right) {
       Term& term = terms.emplace_back(wrapping_multiply(x.coefficient, y.coefficient));
       std::ranges::merge(x.factors, y.factors, std::back_inserter(term.factors), is_before);

@@ -20,11 +20,16 @@ struct Dim::Terms {
   std::int64_t lower = 0;  // the ends of int64 stand for "no bound"
   std::int64_t upper = 0;
   std::uint64_t hash = 0;
+  std::size_t parts = 1;  // as core/limits.h counts them
+  int depth = 0;
 };
 
 struct DimAccess {
   static const Dim::Terms& inside(const Dim& dim) { return *dim.terms_; }
-  /// Completes the hash and the bounds.
+  /// What it costs to evaluate, transform or write: shared parts count each time.
+  static std::size_t parts(const Dim& dim) { return dim.terms_ ? dim.terms_->parts : 1; }
+  static int depth(const Dim& dim) { return dim.terms_ ? dim.terms_->depth : 0; }
+  /// Completes the hash and the bounds. Throws ErrorCode::unsupported beyond the limits on an expression.
   static Dim make(Dim::Terms terms);
   /// A symbol from 0 to `upper`, for index arithmetic. The written form does not keep the bound.
   static Dim bounded_symbol(int number, std::int64_t upper);

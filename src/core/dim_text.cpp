@@ -4,6 +4,7 @@
 
 #include "core/dim_terms.h"
 #include "core/error.h"
+#include "core/limits.h"
 
 namespace propfan {
 namespace {
@@ -72,7 +73,7 @@ class Parser {
 
   /// A minus sign is the start of the next term's coefficient.
   Dim sum(int depth) {
-    expect(depth < 256);
+    expect(depth <= limits::dim_depth);
     Dim total;
     for (bool more = true; more; more = accept("+") || rest_.starts_with('-')) {
       Dim term = factor(depth);

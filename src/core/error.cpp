@@ -23,6 +23,10 @@ const char* to_string(ErrorCode code) {
       return "device";
     case ErrorCode::out_of_memory:
       return "out_of_memory";
+    case ErrorCode::cancelled:
+      return "cancelled";
+    case ErrorCode::timed_out:
+      return "timed_out";
     case ErrorCode::internal:
       break;
   }

@@ -35,6 +35,20 @@ SharedBytes read_to_end(int descriptor, const std::string& path) {
   }
 }
 
+/// The name through which a file that has none can be given one.
+std::string link_to(int descriptor) { return text("/proc/self/fd/{}", descriptor); }
+
+/// A file without a name, which vanishes if the process dies; -1 where the system has no such thing.
+int open_unnamed(const std::filesystem::path& folder) {
+  if (::access("/proc/self/fd", X_OK) != 0) return -1;
+  return ::open(folder.empty() ? "." : folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666);
+}
+
+/// These stand for an open file, which may be a regular one.
+bool names_a_descriptor(std::string_view path) {
+  return path == "/dev/stdout" || path == "/dev/stderr" || path.starts_with("/dev/fd/");
+}
+
 }  // namespace
 
 SharedBytes map_file(const std::string& path) {
@@ -56,8 +70,8 @@ AtomicFile::AtomicFile(std::string path) : path_(std::move(path)) {
   struct stat status = {};
   const bool exists = ::stat(path_.c_str(), &status) == 0;
   if (exists && S_ISDIR(status.st_mode)) fail_io("write", path_, EISDIR);
-  if (exists && !S_ISREG(status.st_mode)) {
-    descriptor_ = ::open(path_.c_str(), O_WRONLY | O_CLOEXEC);
+  if (exists && (!S_ISREG(status.st_mode) || names_a_descriptor(path_))) {
+    descriptor_ = ::open(path_.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC);
     if (descriptor_ < 0) fail_io("write", path_);
     return;
   }
@@ -65,7 +79,8 @@ AtomicFile::AtomicFile(std::string path) : path_(std::move(path)) {
   const auto now = std::chrono::steady_clock::now().time_since_epoch().count();
   const std::filesystem::path folder = std::filesystem::path(path_).parent_path();
   temporary_ = folder / text(".propfan-{}-{:x}-{}.tmp", ::getpid(), now, count++);
-  descriptor_ = ::open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  descriptor_ = open_unnamed(folder);
+  if (descriptor_ < 0) descriptor_ = ::open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
   if (descriptor_ < 0) fail_io("write", path_);
   if (exists) ::fchmod(descriptor_, status.st_mode & 0777U);
 }
@@ -85,6 +100,11 @@ void AtomicFile::write(std::span<const std::byte> bytes) {
 
 void AtomicFile::commit(bool durable) {
   if (durable && !temporary_.empty() && ::fsync(descriptor_) != 0) fail_io("write", path_);
+  // A link cannot replace a file, so an unnamed one gets the temporary name first.
+  if (!temporary_.empty() && ::access(temporary_.c_str(), F_OK) != 0 &&
+      ::linkat(AT_FDCWD, link_to(descriptor_).c_str(), AT_FDCWD, temporary_.c_str(), AT_SYMLINK_FOLLOW) != 0) {
+    fail_io("write", path_);
+  }
   const int descriptor = descriptor_;
   descriptor_ = -1;
   if (::close(descriptor) != 0) fail_io("write", path_);

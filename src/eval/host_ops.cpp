@@ -38,12 +38,29 @@ const HostFunction& function_of(const ir::Node& node) {
   const std::string& name = node.attributes.text("name");
   const HostFunction* found = std::ranges::find(functions, name, &HostFunction::name);
   if (found == std::end(functions)) {
-    fail(ErrorCode::invalid_engine, "the engine needs the host function '{}'; run it with a newer Propfan", name);
+    fail(ErrorCode::invalid_engine, "there is no host function '{}'", name);
   }
   return *found;
 }
 
 }  // namespace
+
+const Value& host::Arguments::value(std::size_t index) const {
+  if (index >= values.size()) fail(ErrorCode::invalid_input, "it lacks operand {}", index);
+  return values[index];
+}
+
+const Tensor& host::Arguments::tensor(std::size_t index, std::size_t least_rank) const {
+  const Tensor& found = value(index).tensor();
+  if (found.shape().size() >= least_rank) return found;
+  fail(ErrorCode::invalid_input, "operand {} needs a rank of at least {}, but has the shape {}", index, least_rank,
+       to_string(found.shape()));
+}
+
+std::span<std::string> host::strings_of(const Tensor& tensor) {
+  if (tensor.type() != DataType::string) fail(ErrorCode::invalid_input, "expected strings, but got {}", tensor.type());
+  return {tensor.data<std::string>(), static_cast<std::size_t>(tensor.size())};
+}
 
 std::vector<Value> run_host(const ir::Node& node, std::span<const Value> inputs) {
   try {
@@ -52,6 +69,8 @@ std::vector<Value> run_host(const ir::Node& node, std::span<const Value> inputs)
     rethrow_within(error, describe(node));
   }
 }
+
+void check_host_function(const ir::Node& node) { function_of(node); }
 
 bool moves_tensors_only(const ir::Node& node, std::size_t index) { return index < function_of(node).moved_inputs; }
 

@@ -11,6 +11,9 @@ namespace propfan::eval {
 /// Runs a Host node. A null input is an empty Value. Tensors are on the host, unless `moves_tensors_only(node)`.
 std::vector<Value> run_host(const ir::Node& node, std::span<const Value> inputs);
 
+/// Throws ErrorCode::invalid_engine if the node names no function that this version has.
+void check_host_function(const ir::Node& node);
+
 /// Whether the function never reads the elements of input `index`, so that its tensors may stay on a GPU.
 bool moves_tensors_only(const ir::Node& node, std::size_t index);
 

@@ -4,9 +4,11 @@
 #include <charconv>
 #include <cmath>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "core/error.h"
 #include "core/files.h"
+#include "onnx/identify.h"
 #include "propfan/calibration.h"
 
 namespace propfan {
@@ -41,7 +43,7 @@ float range_for(float scale) {
 
 /// "name: 3c010a14" in a TensorRT cache, else "name 0.5". Names may hold the separator.
 bool read_line(std::string_view line, bool is_tensorrt, Calibration& table) {
-  const std::size_t split = line.rfind(is_tensorrt ? ':' : ' ');
+  const std::size_t split = line.find_last_of(is_tensorrt ? ":" : " \t");
   if (split == std::string_view::npos || split == 0) return false;
   const std::string_view digits = trimmed(line.substr(split + 1));
   std::uint32_t bits = 0;
@@ -57,12 +59,13 @@ bool read_line(std::string_view line, bool is_tensorrt, Calibration& table) {
 
 Calibration read_lines(std::string_view content, const std::string& label) {
   Calibration table;
-  const bool is_tensorrt = content.starts_with("TRT-");
+  const bool is_tensorrt = trimmed(content).starts_with("TRT-");
+  bool header_is_next = is_tensorrt;
   for (std::size_t number = 1; !content.empty(); ++number) {
-    const std::size_t end = std::min(content.find('\n'), content.size() - 1) + 1;
+    const std::size_t end = std::min(content.find_first_of("\r\n"), content.size());
     const std::string_view line = trimmed(content.substr(0, end));
-    content.remove_prefix(end);
-    if (line.empty() || (is_tensorrt && number == 1) || read_line(line, is_tensorrt, table)) continue;
+    content.remove_prefix(std::min(end + (content.substr(end).starts_with("\r\n") ? 2 : 1), content.size()));
+    if (line.empty() || std::exchange(header_is_next, false) || read_line(line, is_tensorrt, table)) continue;
     fail(ErrorCode::invalid_argument, "line {} of {} is not a calibration entry; expected {}", number, label,
          is_tensorrt ? "'name: 3c010a14', with the bits of a scale that is not negative"
                      : "a header such as TRT-8600-EntropyCalibration2, or 'name range'");
@@ -80,7 +83,8 @@ Calibration read_json(std::string_view content, const std::string& label) {
   Calibration table;
   try {
     const Json json = Json::parse(content);
-    for (const auto& [name, item] : (json.value("CLS", Json()).is_string() ? json.at("data") : json).items()) {
+    for (const auto& [name, item] :
+         (json.contains("CLS") && json.at("CLS").is_string() ? json.at("data") : json).items()) {
       table[name] = item.is_array() ? TensorRange{read_number(item.at(0)), read_number(item.at(1))}
                                     : TensorRange{read_number(item.at("lowest")), read_number(item.at("highest")),
                                                   item.value("channels", std::vector<float>{})};
@@ -114,7 +118,7 @@ std::string as_json(const Calibration& calibration) {
 std::string as_tensorrt_cache(const Calibration& calibration) {
   std::string content = "TRT-8600-EntropyCalibration2\n";
   for (const auto& [name, range] : calibration) {
-    if (name.empty() || name != trimmed(name) || name.find('\n') != std::string::npos) {
+    if (name.empty() || name != trimmed(name) || name.find_first_of("\r\n") != std::string::npos) {
       fail(ErrorCode::invalid_argument, "a TensorRT cache cannot hold the name '{}'; write a .json file instead", name);
     }
     const float largest = std::max(std::abs(range.low), std::abs(range.high));
@@ -124,7 +128,14 @@ std::string as_tensorrt_cache(const Calibration& calibration) {
 }
 
 Calibration read_table(std::span<const std::byte> bytes, const std::string& label) {
-  const std::string_view content(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  if (const auto failure = onnx::explain_failed_download(bytes)) {
+    fail(ErrorCode::invalid_argument, "{} {}", label, *failure);
+  }
+  std::string_view content(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  if (content.starts_with("\xff\xfe") || content.starts_with("\xfe\xff")) {
+    fail(ErrorCode::invalid_argument, "{} is in UTF-16; save it as UTF-8", label);
+  }
+  if (constexpr std::string_view mark = "\xef\xbb\xbf"; content.starts_with(mark)) content.remove_prefix(mark.size());
   Calibration table = trimmed(content).starts_with('{') ? read_json(content, label) : read_lines(content, label);
   if (table.empty()) fail(ErrorCode::invalid_argument, "{} holds no tensor's range; calibrate again", label);
   return table;

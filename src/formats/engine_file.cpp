@@ -118,6 +118,9 @@ Header read_header(Bytes bytes, const std::string& label) {
   if (!is_engine_file(bytes)) {
     const std::string plan = onnx::explain_tensorrt_plan(bytes);
     if (!plan.empty()) fail(ErrorCode::invalid_engine, "{} {}", label, plan);
+    if (const auto failure = onnx::explain_failed_download(bytes)) {
+      fail(ErrorCode::invalid_engine, "{} {}", label, *failure);
+    }
     fail(ErrorCode::invalid_engine, "{} is not a Propfan engine; if it is an ONNX model, build an engine from it",
          label);
   }
@@ -129,6 +132,7 @@ Header read_header(Bytes bytes, const std::string& label) {
          "{} has format version {}, but Propfan {} reads versions up to {}; upgrade Propfan, or build the engine again",
          label, header.version, version(), format_version);
   }
+  if (header.version == 0) damaged(label, "it has no format version");
   if (header.checksum != header.own_checksum()) damaged(label, "its header does not match its checksum");
   for (const Section& section : {header.description, header.weights, header.disposable}) {
     if (section.offset > bytes.size() || section.size > bytes.size() - section.offset) {
@@ -156,8 +160,8 @@ bool is_engine_file(Bytes bytes) {
 
 void write_engine_file(const EngineFile& engine, const std::function<void(Bytes)>& write) {
   std::vector<Weight> weights;
-  const std::vector<std::uint8_t> description_bytes = encode(engine.durable, weights);
-  const std::vector<std::uint8_t> disposable_bytes = encode(engine.disposable);
+  const std::string description_bytes = encode(engine.durable, weights);
+  const std::string disposable_bytes = encode(engine.disposable);
   const Bytes description = std::as_bytes(std::span(description_bytes));
   const Bytes disposable = std::as_bytes(std::span(disposable_bytes));
 
@@ -180,7 +184,7 @@ void write_engine_file(const EngineFile& engine, const std::function<void(Bytes)
   write(disposable);
 }
 
-EngineFile read_engine_file(Bytes bytes, const std::string& label) {
+EngineFile read_engine_file(Bytes bytes, const std::string& label, bool with_disposable) {
   const Header header = read_header(bytes, label);
   const auto content = [&](const Section& section) { return bytes.subspan(section.offset, section.size); };
   if (checksum_of(content(header.description)) != header.description.checksum) {
@@ -198,6 +202,7 @@ EngineFile read_engine_file(Bytes bytes, const std::string& label) {
     fail(ErrorCode::invalid_engine, "Propfan {} cannot read {}: {}; if a later version wrote it, upgrade Propfan",
          version(), label, error.what());
   }
+  if (!with_disposable) return engine;
   try {
     if (checksum_of(content(header.disposable)) != header.disposable.checksum) {
       fail(ErrorCode::invalid_engine, "it does not match its checksum");

@@ -4,128 +4,135 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <nlohmann/json.hpp>
+#include <unordered_map>
 
 #include "core/hash.h"
+#include "core/limits.h"
 #include "core/types.h"
-#include "propfan/engine.h"
+#include "formats/cbor.h"
+#include "formats/stored_graph.h"
 
 namespace propfan::formats {
 namespace {
 
-using Json = nlohmann::json;
+using cbor::Encoded;
+using cbor::Item;
 
 /// A tensor up to this size is in the description, where it needs no padding.
 constexpr std::size_t inline_bytes = 64;
+/// Each graph adds the four levels graph, nodes, node and graphs.
+constexpr std::size_t deepest_item = 4 * limits::nesting + 16;
 constexpr std::array<std::string_view, 4> kind_names = {"tensor", "unranked", "sequence", "unknown"};
 
 [[noreturn]] void malformed(std::string_view what) { fail(ErrorCode::invalid_engine, "{}", what); }
 
-Json binary(const void* data, std::size_t size) {
-  const auto* first = static_cast<const std::uint8_t*>(data);
-  return Json::binary(std::vector<std::uint8_t>(first, first + size));
-}
-
-/// CBOR's text must be UTF-8, which a model's names need not be.
-Json text_or_bytes(const std::string& text) {
-  const bool ascii = std::ranges::all_of(text, [](char c) { return static_cast<unsigned char>(c) < 0x80; });
-  return ascii ? Json(text) : binary(text.data(), text.size());
-}
-
-std::string read_text(const Json& json) {
-  return json.is_binary() ? std::string(json.get_binary().begin(), json.get_binary().end()) : json.get<std::string>();
-}
-
-template <class Items, class Function>
-Json write_list(const Items& items, Function function) {
-  Json list = Json::array();
-  for (const auto& item : items) list.push_back(function(item));
-  return list;
-}
-
 template <class Function>
-auto read_list(const Json& json, Function function) {
-  std::vector<decltype(function(json))> items;
-  for (const Json& item : json.get_ref<const Json::array_t&>()) items.push_back(function(item));
-  return items;
+auto read_list(std::span<const Item> items, Function function) {
+  std::vector<decltype(function(items[0]))> results;
+  results.reserve(items.size());
+  for (const Item& item : items) results.push_back(function(item));
+  return results;
 }
 
-/// A list that is left out when it is empty.
-const Json& list_at(const Json& json, const char* key) {
-  static const Json empty = Json::array();
-  return json.contains(key) ? json.at(key) : empty;
+/// A list that may be left out when it is empty.
+std::span<const Item> list_at(const Item& map, std::string_view key) {
+  const Item* const list = map.find(key);
+  return list != nullptr ? list->items() : std::span<const Item>();
 }
 
-Json write_dim(const Dim& dim) { return dim.is_constant() ? Json(dim.constant()) : Json(to_string(dim)); }
+std::string read_text(const Item& item) { return std::string(item.name()); }
+std::vector<std::string> read_texts(std::span<const Item> items) { return read_list(items, read_text); }
+Shape read_integers(const Item& list) { return read_list(list.items(), std::mem_fn(&Item::integer)); }
 
-Json write_type(const ir::Type& type) {
-  return {{"kind", kind_names.at(static_cast<std::size_t>(type.kind))},
-          {"element", static_cast<int>(type.element)},
-          {"shape", write_list(type.shape, write_dim)},
-          {"optional", type.optional}};
+Encoded write_texts(std::span<const std::string> texts) { return cbor::array(texts, cbor::name); }
+Encoded write_integers(const Shape& numbers) { return cbor::array(numbers, cbor::integer); }
+Encoded write_element(DataType type) { return cbor::integer(static_cast<int>(type)); }
+Encoded write_dim(const Dim& dim) {
+  return dim.is_constant() ? cbor::integer(dim.constant()) : cbor::name(to_string(dim));
 }
 
-Json write_expr(ir::Expr value) { return value ? Json::array({value->id, value.index}) : Json(); }
+Encoded write_type(const ir::Type& type) {
+  return cbor::map({{"kind", cbor::name(kind_names.at(static_cast<std::size_t>(type.kind)))},
+                    {"element", write_element(type.element)},
+                    {"shape", cbor::array(type.shape, write_dim)},
+                    {"optional", cbor::boolean(type.optional)}});
+}
+
+Encoded write_expr(ir::Expr value) { return value ? write_integers({value->id, value.index}) : cbor::null(); }
+
+Encoded write_port(const ir::Port& port) {
+  return cbor::map(
+      {{"name", cbor::name(port.name)}, {"value", write_expr(port.value)}, {"dim_names", write_texts(port.dim_names)}});
+}
+
+Encoded write_requirement(const ir::Requirement& requirement) {
+  return cbor::map({{"condition", write_dim(requirement.condition)},
+                    {"message", cbor::name(requirement.message)},
+                    {"arguments", cbor::array(requirement.arguments, write_dim)},
+                    {"source", cbor::name(requirement.source)}});
+}
+
+Encoded write_range(const ShapeRange& range) {
+  return cbor::map(
+      {{"min", write_integers(range.min)}, {"opt", write_integers(range.opt)}, {"max", write_integers(range.max)}});
+}
+
+ShapeRange read_range(const Item& item) {
+  return {read_integers(item.at("min")), read_integers(item.at("opt")), read_integers(item.at("max"))};
+}
 
 class Encoder {
  public:
   explicit Encoder(std::vector<Weight>& weights) : weights_(weights) {}
 
-  Json graph(const ir::Graph& graph) {
-    const auto port = [](const ir::Port& item) -> Json {
-      return {{"name", text_or_bytes(item.name)},
-              {"value", write_expr(item.value)},
-              {"dim_names", write_list(item.dim_names, text_or_bytes)}};
-    };
-    const auto requirement = [](const ir::Requirement& item) -> Json {
-      return {{"condition", write_dim(item.condition)},
-              {"message", text_or_bytes(item.message)},
-              {"arguments", write_list(item.arguments, write_dim)},
-              {"source", text_or_bytes(item.source)}};
-    };
-    return {{"symbols", graph.symbol_count()},
-            {"nodes", write_list(graph.nodes(), [&](const ir::Node* item) { return node(*item); })},
-            {"inputs", write_list(graph.inputs(), port)},
-            {"outputs", write_list(graph.outputs(), port)},
-            {"requirements", write_list(graph.requirements(), requirement)}};
+  Encoded graph(const ir::Graph& graph) {
+    return cbor::map({{"symbols", cbor::integer(graph.symbol_count())},
+                      {"nodes", cbor::array(graph.nodes(), [&](const ir::Node* item) { return node(*item); })},
+                      {"inputs", cbor::array(graph.inputs(), write_port)},
+                      {"outputs", cbor::array(graph.outputs(), write_port)},
+                      {"requirements", cbor::array(graph.requirements(), write_requirement)}});
   }
 
  private:
-  Json node(const ir::Node& node) {
+  Encoded node(const ir::Node& node) {
     PROPFAN_ASSERT(node.op != ir::Op::View && node.op != ir::Op::Fused);
-    Json json = {{"op", to_string(node.op)}, {"attributes", Json::object()}};
-    for (const auto& [name, value] : node.attributes.items()) json["attributes"][name] = attribute(value);
-    if (!node.inputs.empty()) json["inputs"] = write_list(node.inputs, write_expr);
-    if (node.op == ir::Op::Input || ir::is_dynamic(node.op)) json["types"] = write_list(node.types, write_type);
+    cbor::Fields attributes;
+    for (const auto& [name, value] : node.attributes.items())
+      attributes.emplace_back(name, cbor::map({attribute(value)}));
+    cbor::Fields fields = {{"op", cbor::name(to_string(node.op))}, {"attributes", cbor::map(attributes)}};
+    if (!node.inputs.empty()) fields.emplace_back("inputs", cbor::array(node.inputs, write_expr));
+    if (node.op == ir::Op::Input || ir::is_dynamic(node.op)) {
+      fields.emplace_back("types", cbor::array(node.types, write_type));
+    }
     if (!node.graphs.empty()) {
-      json["graphs"] = write_list(node.graphs, [&](const ir::GraphPtr& inner) { return graph(*inner); });
+      fields.emplace_back("graphs", cbor::array(node.graphs, [&](const ir::GraphPtr& inner) { return graph(*inner); }));
     }
-    if (!node.sources.empty()) json["sources"] = write_list(node.sources, text_or_bytes);
+    if (!node.sources.empty()) fields.emplace_back("sources", write_texts(node.sources));
     if (std::ranges::any_of(node.names, [](const std::string& name) { return !name.empty(); })) {
-      json["names"] = write_list(node.names, text_or_bytes);
+      fields.emplace_back("names", write_texts(node.names));
     }
-    return json;
+    return cbor::map(fields);
   }
 
-  Json attribute(const ir::Attribute& value) {
-    if (const auto* number = std::get_if<std::int64_t>(&value)) return {{"int", *number}};
-    if (const auto* number = std::get_if<double>(&value)) return {{"real", *number}};
-    if (const auto* text = std::get_if<std::string>(&value)) return {{"text", text_or_bytes(*text)}};
-    if (const auto* numbers = std::get_if<ir::Ints>(&value)) return {{"ints", *numbers}};
-    if (const auto* dims = std::get_if<Dims>(&value)) return {{"dims", write_list(*dims, write_dim)}};
-    return {{"tensor", tensor(std::get<Tensor>(value))}};
+  cbor::Fields::value_type attribute(const ir::Attribute& value) {
+    if (const auto* number = std::get_if<std::int64_t>(&value)) return {"int", cbor::integer(*number)};
+    if (const auto* number = std::get_if<double>(&value)) return {"real", cbor::real(*number)};
+    if (const auto* text = std::get_if<std::string>(&value)) return {"text", cbor::name(*text)};
+    if (const auto* numbers = std::get_if<ir::Ints>(&value)) return {"ints", write_integers(*numbers)};
+    if (const auto* dims = std::get_if<Dims>(&value)) return {"dims", cbor::array(*dims, write_dim)};
+    return {"tensor", tensor(std::get<Tensor>(value))};
   }
 
-  Json tensor(const Tensor& tensor) {
-    Json json = {{"element", static_cast<int>(tensor.type())}, {"shape", tensor.shape()}};
+  Encoded tensor(const Tensor& tensor) {
+    cbor::Fields fields = {{"element", write_element(tensor.type())}, {"shape", write_integers(tensor.shape())}};
     if (tensor.type() == DataType::string) {
-      json["strings"] = write_list(std::span(tensor.data<std::string>(), tensor.size()), text_or_bytes);
+      fields.emplace_back("strings", write_texts(std::span(tensor.data<std::string>(), tensor.size())));
     } else if (tensor.bytes() <= inline_bytes) {
-      json["data"] = binary(tensor.data(), tensor.bytes());
+      fields.emplace_back("data", cbor::bytes({tensor.data<char>(), tensor.bytes()}));
     } else {
-      json["offset"] = store(tensor);
+      fields.emplace_back("offset", cbor::count(store(tensor)));
     }
-    return json;
+    return cbor::map(fields);
   }
 
   /// Equal content is stored once: the branches of an If often hold the same weights.
@@ -148,8 +155,8 @@ class Encoder {
   std::map<std::uint64_t, std::vector<std::size_t>> by_content_;
 };
 
-DataType read_element(const Json& json) {
-  const auto number = json.get<std::int64_t>();
+DataType read_element(const Item& item) {
+  const std::int64_t number = item.integer();
   if (number != 0 && !is_data_type(number)) malformed(text("it has the unknown element type {}", number));
   return static_cast<DataType>(number);
 }
@@ -157,200 +164,205 @@ DataType read_element(const Json& json) {
 /// Reads one graph. Types are inferred again as the nodes are added, which also checks that their operands fit.
 class Decoder {
  public:
-  Decoder(const Json& json, const SharedBytes& weights) : json_(json), weights_(weights) {}
+  Decoder(const Item& stored, const SharedBytes& weights, std::size_t& symbols_left)
+      : stored_(stored), weights_(weights), symbols_left_(symbols_left) {}
 
   ir::GraphPtr read() {
-    graph_->reserve_symbols(json_.at("symbols").get<int>());
+    const std::size_t symbols = stored_.at("symbols").count();
+    if (symbols > symbols_left_) malformed(text("its sizes have over {} symbols", limits::symbols));
+    symbols_left_ -= symbols;
+    graph_->reserve_symbols(static_cast<int>(symbols));
+    kinds_.resize(symbols, Dim::Kind::constant);
     // Before the nodes, whose shape rules state some of them again without their sources.
-    for (const Json& item : json_.at("requirements")) {
+    for (const Item& item : stored_.at("requirements").items()) {
       graph_->require({dim(item.at("condition")), read_text(item.at("message")), dims(item.at("arguments")),
                        read_text(item.at("source"))});
     }
-    for (const Json& item : json_.at("nodes")) {
+    for (const Item& item : stored_.at("nodes").items()) {
       ir::Node& added = node(item);
-      added.sources = read_list(list_at(item, "sources"), read_text);
-      added.names = read_list(list_at(item, "names"), read_text);
+      added.sources = read_texts(list_at(item, "sources"));
+      added.names = read_texts(list_at(item, "names"));
       added.names.resize(added.types.size());
       nodes_.push_back(&added);
     }
-    for (const Json& item : json_.at("outputs")) {
-      graph_->add_output(read_text(item.at("name")), expr(item.at("value")),
-                         read_list(item.at("dim_names"), read_text));
+    for (const Item& item : stored_.at("outputs").items()) {
+      const ir::Expr value = expr(item.at("value"));
+      if (!value) malformed("an output has no value");
+      graph_->add_output(read_text(item.at("name")), value, read_texts(item.at("dim_names").items()));
     }
+    if (stored_.at("inputs").items().size() != graph_->inputs().size()) malformed("an input has no node");
+    check_stored_graph(*graph_);
     return graph_;
   }
 
  private:
-  ir::Node& node(const Json& json) {
-    const auto name = json.at("op").get<std::string>();
+  ir::Node& node(const Item& stored) {
+    const std::string_view name = stored.at("op").name();
     const std::optional<ir::Op> op = ir::find_op(name);
     if (!op || *op == ir::Op::View || *op == ir::Op::Fused) malformed(text("it has the unknown operation '{}'", name));
-    std::vector<ir::Type> types = read_list(list_at(json, "types"), [&](const Json& item) { return type(item); });
+    std::vector<ir::Type> types = read_list(list_at(stored, "types"), [&](const Item& item) { return type(item); });
     if (*op == ir::Op::Input) {
-      const Json& port = json_.at("inputs").at(graph_->inputs().size());
-      return *graph_->add_input(read_text(port.at("name")), types.at(0), read_list(port.at("dim_names"), read_text))
-                  .node;
+      if (types.size() != 1) malformed("an input must have one type");
+      const Item& port = stored_.at("inputs").at(graph_->inputs().size());
+      return *graph_->add_input(read_text(port.at("name")), types[0], read_texts(port.at("dim_names").items())).node;
     }
     ir::Attributes attributes;
-    for (const auto& [key, value] : json.at("attributes").get_ref<const Json::object_t&>()) {
-      attributes.set(key, attribute(value));
+    for (auto fields = stored.at("attributes").fields(); !fields.empty(); fields = fields.subspan(2)) {
+      attributes.set(fields[0].name(), attribute(fields[1]));
     }
     if (*op == ir::Op::Attention && attributes.has("type")) malformed("it has an Attention that changes the type");
-    ir::Exprs inputs = read_list(list_at(json, "inputs"), [&](const Json& item) { return expr(item); });
+    ir::Exprs inputs = read_list(list_at(stored, "inputs"), [&](const Item& item) { return expr(item); });
     if (!ir::is_dynamic(*op)) return graph_->add(*op, std::move(inputs), std::move(attributes));
-    auto graphs = read_list(list_at(json, "graphs"), [&](const Json& item) { return Decoder(item, weights_).read(); });
+    auto graphs = read_list(list_at(stored, "graphs"),
+                            [&](const Item& item) { return Decoder(item, weights_, symbols_left_).read(); });
     return graph_->add_typed(*op, std::move(inputs), std::move(attributes), std::move(types), std::move(graphs));
   }
 
-  [[nodiscard]] ir::Expr expr(const Json& json) const {
-    if (json.is_null()) return {};
-    const auto id = json.at(0).get<std::size_t>();
-    const auto index = json.at(1).get<std::size_t>();
+  [[nodiscard]] ir::Expr expr(const Item& item) const {
+    if (item.is_null()) return {};
+    const std::size_t id = item.at(0).count();
+    const std::size_t index = item.at(1).count();
     if (id >= nodes_.size() || index >= nodes_[id]->types.size()) malformed("a node reads a value that does not exist");
     return nodes_[id]->result(static_cast<int>(index));
   }
 
-  [[nodiscard]] Dim dim(const Json& json) const {
-    if (!json.is_string()) return json.get<std::int64_t>();
-    Dim result = Dim::parse(json.get<std::string>());
-    std::vector<int> symbols;
-    result.collect_symbols(symbols);
-    for (const int symbol : symbols) {
-      if (symbol < 0 || symbol >= graph_->symbol_count()) malformed("a size uses a symbol that does not exist");
-    }
-    return result;
+  Dim dim(const Item& item) {
+    if (!item.is_name()) return item.integer();
+    if (const auto known = sizes_.find(item.name()); known != sizes_.end()) return known->second;
+    const Dim result = Dim::parse(item.name());
+    static_cast<void>(result.transform([&](const Dim& atom) {
+      if (atom.is_symbol()) note_symbol(atom);
+      return atom;
+    }));
+    return sizes_[item.name()] = result;
   }
 
-  [[nodiscard]] Dims dims(const Json& json) const {
-    return read_list(json, [&](const Json& item) { return dim(item); });
+  void note_symbol(const Dim& symbol) {
+    if (symbol.symbol_number() >= graph_->symbol_count()) malformed("a size uses a symbol that does not exist");
+    Dim::Kind& kind = kinds_[symbol.symbol_number()];
+    if (kind != Dim::Kind::constant && kind != symbol.kind()) malformed("a symbol is both with and without a sign");
+    kind = symbol.kind();
   }
 
-  [[nodiscard]] ir::Type type(const Json& json) const {
-    const auto* const kind = std::ranges::find(kind_names, json.at("kind").get<std::string>());
+  Dims dims(const Item& list) {
+    return read_list(list.items(), [&](const Item& item) { return dim(item); });
+  }
+
+  ir::Type type(const Item& item) {
+    const auto* const kind = std::ranges::find(kind_names, item.at("kind").name());
     if (kind == kind_names.end()) malformed("it has an unknown kind of value");
-    return {read_element(json.at("element")), dims(json.at("shape")),
-            static_cast<ir::Type::Kind>(kind - kind_names.begin()), json.at("optional").get<bool>()};
+    return {read_element(item.at("element")), dims(item.at("shape")),
+            static_cast<ir::Type::Kind>(kind - kind_names.begin()), item.at("optional").boolean()};
   }
 
-  [[nodiscard]] ir::Attribute attribute(const Json& json) const {
-    if (json.contains("int")) return json.at("int").get<std::int64_t>();
-    if (json.contains("real")) return json.at("real").get<double>();
-    if (json.contains("text")) return read_text(json.at("text"));
-    if (json.contains("ints")) return json.at("ints").get<ir::Ints>();
-    if (json.contains("dims")) return dims(json.at("dims"));
-    return tensor(json.at("tensor"));
+  ir::Attribute attribute(const Item& item) {
+    if (const Item* value = item.find("int")) return value->integer();
+    if (const Item* value = item.find("real")) return value->real();
+    if (const Item* value = item.find("text")) return read_text(*value);
+    if (const Item* value = item.find("ints")) return read_integers(*value);
+    if (const Item* value = item.find("dims")) return dims(*value);
+    return tensor(item.at("tensor"));
   }
 
-  [[nodiscard]] Tensor tensor(const Json& json) const {
-    const DataType element = read_element(json.at("element"));
-    const auto shape = json.at("shape").get<Shape>();
+  [[nodiscard]] Tensor tensor(const Item& item) const {
+    const DataType element = read_element(item.at("element"));
+    const Shape shape = read_integers(item.at("shape"));
     const auto count = static_cast<std::size_t>(element_count(shape));
     if (element == DataType::undefined) malformed("a constant has no element type");
     if (element == DataType::string) {
-      std::vector<std::string> strings = read_list(json.at("strings"), read_text);
+      std::vector<std::string> strings = read_texts(item.at("strings").items());
       if (strings.size() != count) malformed("a constant's shape and content differ in size");
       Tensor result(element, shape);
       std::ranges::move(strings, result.data<std::string>());
       return result;
     }
-    if (json.contains("data")) {
-      const Json::binary_t& data = json.at("data").get_binary();
+    if (const Item* inlined = item.find("data")) {
+      const std::string_view data = inlined->name();
       if (count > data.size() || count * size_of(element) != data.size()) {
         malformed("a constant's shape and content differ in size");
       }
       Tensor result(element, shape);
-      std::ranges::copy(data, result.data<std::uint8_t>());
+      std::ranges::copy(data, result.data<char>());
       return result;
     }
-    const auto offset = json.at("offset").get<std::size_t>();
+    const std::size_t offset = item.at("offset").count();
     const std::size_t size = weights_.bytes.size();
-    if (offset % weight_alignment != 0 || offset > size || count > (size - offset) / size_of(element)) {
+    if (offset % weight_alignment != 0 || offset >= size || count > (size - offset) / size_of(element)) {
       malformed("a constant lies outside the weights");
     }
     return {element, shape,
             std::shared_ptr<void>(weights_.owner, const_cast<std::byte*>(weights_.bytes.data() + offset))};
   }
 
-  const Json& json_;
+  const Item& stored_;
   const SharedBytes& weights_;
+  std::size_t& symbols_left_;
   ir::GraphPtr graph_ = std::make_shared<ir::Graph>();
+  std::unordered_map<std::string_view, Dim> sizes_;
+  std::vector<Dim::Kind> kinds_;  // by symbol; `constant` until it is used
   std::vector<ir::Node*> nodes_;  // by their number in the file
 };
 
-template <class Function>
-auto decode(std::span<const std::byte> bytes, Function function) {
-  try {
-    const auto* first = reinterpret_cast<const std::uint8_t*>(bytes.data());
-    return function(Json::from_cbor(first, first + bytes.size()));
-  } catch (const Json::exception& error) {
-    malformed(error.what());
-  } catch (const std::logic_error& error) {
-    malformed(error.what());
-  }
+bool fits(const ShapeRange& range, const ir::Port& port) {
+  return range.min.size() == port.value.shape().size() &&
+         std::ranges::none_of(range.min, [](std::int64_t size) { return size < 0; }) &&
+         std::ranges::equal(range.min, range.opt, std::less_equal()) &&
+         std::ranges::equal(range.opt, range.max, std::less_equal());
 }
 
 }  // namespace
 
-std::vector<std::uint8_t> encode(const Durable& durable, std::vector<Weight>& weights) {
-  const auto range = [](const ShapeRange& item) -> Json {
-    return {{"min", item.min}, {"opt", item.opt}, {"max", item.max}};
+std::string encode(const Durable& durable, std::vector<Weight>& weights) {
+  const auto profile = [](const std::vector<ShapeRange>& ranges) { return cbor::array(ranges, write_range); };
+  const auto values = [](const auto& item) { return cbor::array({cbor::name(item.first), write_range(item.second)}); };
+  const auto io = [](const auto& item) {
+    return cbor::array({cbor::name(item.first), cbor::name(to_string(item.second))});
   };
-  const auto profile = [&](const std::vector<ShapeRange>& ranges) { return write_list(ranges, range); };
-  const auto values = [&](const auto& item) { return Json::array({text_or_bytes(item.first), range(item.second)}); };
-  const auto io = [](const auto& item) { return Json::array({text_or_bytes(item.first), to_string(item.second)}); };
-  return Json::to_cbor({{"written_by", text_or_bytes(durable.built_by)},
-                        {"precision", to_string(durable.precision)},
-                        {"workspace_bytes", durable.workspace_bytes},
-                        {"ranges", profile(durable.profiles.at(0))},
-                        {"more_ranges", write_list(std::span(durable.profiles).subspan(1), profile)},
-                        {"values", write_list(durable.values, values)},
-                        {"io", write_list(durable.io, io)},
-                        {"graph", Encoder(weights).graph(*durable.graph)}});
+  return cbor::map({{"written_by", cbor::name(durable.built_by)},
+                    {"precision", cbor::name(to_string(durable.precision))},
+                    {"workspace_bytes", cbor::count(durable.workspace_bytes)},
+                    {"ranges", profile(durable.profiles.at(0))},
+                    {"more_ranges", cbor::array(std::span(durable.profiles).subspan(1), profile)},
+                    {"values", cbor::array(durable.values, values)},
+                    {"io", cbor::array(durable.io, io)},
+                    {"graph", Encoder(weights).graph(*durable.graph)}})
+      .bytes;
 }
 
-std::vector<std::uint8_t> encode(const Disposable& disposable) {
-  Json entries = Json::array();
+std::string encode(const Disposable& disposable) {
+  std::vector<Encoded> entries;
   for (const auto& [device, items] : disposable) {
     for (const auto& [key, value] : items) {
-      entries.push_back(Json::array({text_or_bytes(device), text_or_bytes(key), binary(value.data(), value.size())}));
+      entries.push_back(cbor::array({cbor::name(device), cbor::name(key), cbor::bytes(value)}));
     }
   }
-  return Json::to_cbor(entries);
+  return cbor::array(entries).bytes;
 }
 
 Durable decode_durable(std::span<const std::byte> description, const SharedBytes& weights) {
-  return decode(description, [&](const Json& json) {
-    const auto range = [](const Json& item) {
-      return ShapeRange{item.at("min").get<Shape>(), item.at("opt").get<Shape>(), item.at("max").get<Shape>()};
-    };
-    Durable durable = {Decoder(json.at("graph"), weights).read(),
-                       parse_precision(json.at("precision").get<std::string>()),
-                       json.at("workspace_bytes").get<std::size_t>()};
-    durable.built_by = read_text(json.at("written_by"));
-    durable.profiles.push_back(read_list(json.at("ranges"), range));
-    for (const Json& item : list_at(json, "more_ranges")) durable.profiles.push_back(read_list(item, range));
-    for (const Json& item : list_at(json, "values")) durable.values[read_text(item.at(0))] = range(item.at(1));
-    for (const Json& item : list_at(json, "io"))
-      durable.io[read_text(item.at(0))] = IoFormat::parse(read_text(item.at(1)));
-    const std::vector<ir::Port>& inputs = durable.graph->inputs();
-    const auto fits = [](const ShapeRange& item, const ir::Port& port) {
-      const std::size_t rank = port.value.shape().size();
-      return item.min.size() == rank && item.opt.size() == rank && item.max.size() == rank &&
-             std::ranges::none_of(item.min, [](std::int64_t size) { return size < 0; });
-    };
-    for (const std::vector<ShapeRange>& ranges : durable.profiles) {
-      if (!std::ranges::equal(ranges, inputs, fits)) malformed("its ranges do not fit its inputs");
-    }
-    return durable;
-  });
+  const Item stored = Item::parse(description, deepest_item);
+  std::size_t symbols_left = limits::symbols;
+  Durable durable = {Decoder(stored.at("graph"), weights, symbols_left).read(),
+                     parse_precision(stored.at("precision").name()), stored.at("workspace_bytes").count()};
+  durable.built_by = read_text(stored.at("written_by"));
+  durable.profiles.push_back(read_list(stored.at("ranges").items(), read_range));
+  for (const Item& item : list_at(stored, "more_ranges"))
+    durable.profiles.push_back(read_list(item.items(), read_range));
+  for (const Item& item : list_at(stored, "values")) durable.values[read_text(item.at(0))] = read_range(item.at(1));
+  for (const Item& item : list_at(stored, "io")) durable.io[read_text(item.at(0))] = IoFormat::parse(item.at(1).name());
+  for (const std::vector<ShapeRange>& ranges : durable.profiles) {
+    if (!std::ranges::equal(ranges, durable.graph->inputs(), fits)) malformed("its ranges do not fit its inputs");
+  }
+  return durable;
 }
 
 Disposable decode_disposable(std::span<const std::byte> bytes) {
-  return decode(bytes, [](const Json& json) {
-    Disposable disposable;
-    for (const Json& entry : json) disposable[read_text(entry.at(0))][read_text(entry.at(1))] = read_text(entry.at(2));
-    return disposable;
-  });
+  const Item entries = Item::parse(bytes, 2);
+  Disposable disposable;
+  for (const Item& entry : entries.items()) {
+    disposable[read_text(entry.at(0))][read_text(entry.at(1))] = entry.at(2).name();
+  }
+  return disposable;
 }
 
 }  // namespace propfan::formats

@@ -14,8 +14,8 @@ struct Weight {
 };
 
 /// Appends to `weights`, by rising offset, the tensors that belong in the weights section.
-std::vector<std::uint8_t> encode(const Durable& durable, std::vector<Weight>& weights);
-std::vector<std::uint8_t> encode(const Disposable& disposable);
+std::string encode(const Durable& durable, std::vector<Weight>& weights);
+std::string encode(const Disposable& disposable);
 
 /// Large constants point into `weights`. These throw an Error if the content does not follow the schema.
 Durable decode_durable(std::span<const std::byte> description, const SharedBytes& weights);

@@ -11,6 +11,7 @@
 #include "formats/npy.h"
 #include "formats/polygraphy.h"
 #include "formats/zip.h"
+#include "onnx/identify.h"
 #include "onnx/tensor_proto.h"
 
 namespace propfan {
@@ -30,6 +31,14 @@ auto within(const std::string& context, Work work) {
   } catch (const Error& error) {
     rethrow_within(error, context);
   }
+}
+
+SharedBytes open_data(const std::string& path) {
+  SharedBytes file = map_file(path);
+  if (const auto failure = onnx::explain_failed_download(file.bytes)) {
+    fail(ErrorCode::invalid_input, "'{}' {}", path, *failure);
+  }
+  return file;
 }
 
 std::string list_names(const std::vector<Port>& ports) {
@@ -137,7 +146,7 @@ Named<Value> read_folder(const std::string& folder, const std::string& role, con
   for (const fs::path& path : fs::directory_iterator(folder, problem)) {
     const std::optional<std::size_t> number = number_in(path.filename().string(), role + "_", ".pb");
     if (!number || ports.empty()) continue;
-    const SharedBytes file = map_file(path);
+    const SharedBytes file = open_data(path);
     within(path, [&] {
       if (*number >= ports.size())
         fail(ErrorCode::invalid_input, "one file too many; the model's {}s are {}", role, list_names(ports));
@@ -199,7 +208,7 @@ void write_folder(const std::string& folder, const Named<Value>& values, const s
 }  // namespace
 
 Value read_value(const std::string& path, const Port& port) {
-  const SharedBytes file = map_file(path);
+  const SharedBytes file = open_data(path);
   return within(path, [&] { return parse_value(path, file.bytes, port); });
 }
 
@@ -213,7 +222,7 @@ std::vector<Sample> read_runs(const std::string& path, const Signature& signatur
     }
     return {sample};
   }
-  const SharedBytes file = map_file(path);
+  const SharedBytes file = open_data(path);
   return within(path, [&]() -> std::vector<Sample> {
     if (formats::is_zip(file.bytes)) return {parse_arrays(formats::parse_zip(file.bytes), signature)};
     if (formats::is_npy(file.bytes) || path.ends_with(".pb")) return {parse_lone_value(path, file.bytes, signature)};

@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "core/hash.h"
+#include "onnx/identify.h"
 
 namespace propfan::onnx {
 namespace {
@@ -71,10 +72,10 @@ Tensor read_external_data(const std::string& folder, const std::string& location
   std::ifstream file(locate(folder, location), std::ios::binary | std::ios::ate);
   if (!file) fail(ErrorCode::io, "cannot open the external data file '{}'", location);
   const auto size = static_cast<std::uint64_t>(file.tellg());
-  std::string start(23, ' ');
-  if (size < 1024 && file.seekg(0).read(start.data(), std::ssize(start)) && start == "version https://git-lfs") {
-    fail(ErrorCode::invalid_model, "the external data file '{}' is a Git LFS pointer; fetch it with `git lfs pull`",
-         location);
+  std::string start(std::min<std::uint64_t>(size, 1024), '\0');
+  file.seekg(0).read(start.data(), std::ssize(start));
+  if (const auto failure = explain_failed_download(std::as_bytes(std::span(start)))) {
+    fail(ErrorCode::invalid_model, "the external data file '{}' {}", location, *failure);
   }
   if (offset > size || length > size - offset) {
     fail(ErrorCode::invalid_model,

@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include "core/error.h"
+#include "core/limits.h"
 
 namespace propfan::onnx {
 namespace {
@@ -28,7 +29,6 @@ constexpr const char* kUseOriginal = "use the ONNX file that it was made from";
 constexpr const char* kConvert = "convert it to ONNX first";
 
 constexpr std::array kFormats = {
-    Format{0, "version https://git-lfs", "a Git LFS pointer", "fetch the real file with `git lfs pull`"},
     Format{0, "\x80\x02\x8a\x0a", "a PyTorch checkpoint", kExportFromTorch},
     Format{0, "PK\x03\x04", "a zip archive", "unpack it, or check the order of the arguments"},
     Format{0, "\x1f\x8b", "a gzip archive", "unpack it"},
@@ -47,6 +47,10 @@ constexpr std::array kFormats = {
 
 std::string other_format(const char* what, const char* advice) {
   return text("is {}, not an ONNX model; {}", what, advice);
+}
+
+bool is_text(std::string_view bytes) {
+  return std::ranges::all_of(bytes, [](unsigned char c) { return c >= ' ' || std::isspace(c) != 0; });
 }
 
 std::optional<std::uint64_t> take_varint(std::string_view& rest) {
@@ -90,11 +94,24 @@ std::string explain_tensorrt_plan(std::span<const std::byte> bytes) {
   return "is a TensorRT plan, which only TensorRT can read; build an engine from the ONNX file that it was made from";
 }
 
+std::optional<std::string> explain_failed_download(std::span<const std::byte> bytes) {
+  std::string head(reinterpret_cast<const char*>(bytes.data()), std::min<std::size_t>(bytes.size(), 1024));
+  if (head.starts_with("version https://git-lfs")) {
+    return "is a Git LFS pointer; fetch the real file with `git lfs pull`";
+  }
+  for (char& c : head) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  if (is_text(head) && (head.find("<html") != std::string::npos || head.find("<!doctype html") != std::string::npos)) {
+    return "is an HTML page; the download probably failed, so fetch it again from the raw file's address";
+  }
+  return std::nullopt;
+}
+
 std::string explain_not_onnx(std::span<const std::byte> bytes) {
   if (std::string plan = explain_tensorrt_plan(bytes); !plan.empty()) return plan;
   const std::string_view content(reinterpret_cast<const char*>(bytes.data()), bytes.size());
   if (content.empty()) return "is empty, not an ONNX model; download or export it again";
-  std::string head(content.substr(0, 1024));
+  if (const auto failure = explain_failed_download(bytes)) return *failure;
+  const std::string_view head = content.substr(0, 1024);
   if (head.starts_with("PK") && head.find("data.pkl") != std::string::npos) {
     return other_format("a PyTorch checkpoint", kExportFromTorch);
   }
@@ -103,14 +120,7 @@ std::string explain_not_onnx(std::span<const std::byte> bytes) {
       return other_format(format.what, format.advice);
     }
   }
-  if (std::ranges::all_of(head, [](unsigned char c) { return c >= ' ' || std::isspace(c) != 0; })) {
-    for (char& c : head) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-    if (head.find("<html") != std::string::npos || head.find("<!doctype html") != std::string::npos) {
-      return other_format("an HTML page",
-                          "the download probably failed, so fetch it again from the raw file's address");
-    }
-    return other_format("a text file", "Propfan reads ONNX's binary format");
-  }
+  if (is_text(head)) return other_format("a text file", "Propfan reads ONNX's binary format");
   const bool starts_like_a_model = content.front() == '\x08';  // the tag of ir_version
   if (const std::uint64_t missing = starts_like_a_model ? missing_bytes(content) : 0; missing > 0) {
     return text("is an ONNX model that is cut off: it has {} bytes and needs at least {} more; download it again",
@@ -119,7 +129,8 @@ std::string explain_not_onnx(std::span<const std::byte> bytes) {
   if (starts_like_a_model && content.size() > 0x7fffffff) {
     return "is larger than the 2 GB that an ONNX file can hold; save the model with external data";
   }
-  return "is not an ONNX model, or is damaged";
+  if (!starts_like_a_model) return "is not an ONNX model, or is damaged";
+  return text("is not an ONNX model, or is damaged, or its subgraphs nest over {} deep", limits::nesting);
 }
 
 }  // namespace propfan::onnx

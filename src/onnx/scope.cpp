@@ -3,16 +3,13 @@
 
 #include <algorithm>
 
+#include "core/limits.h"
 #include "onnx/custom.h"
 #include "onnx/deferred.h"
 #include "onnx/schemas.h"
 
 namespace propfan::onnx {
 namespace {
-
-constexpr std::size_t kMostNesting = 64;
-constexpr std::size_t kMostExpandedNodes = 1'000'000;
-constexpr int kMostAxes = 32;
 
 /// Keeps a node on the import's stack, and as the source of what is added to the graph.
 class Frame {
@@ -40,7 +37,7 @@ class Frame {
 };
 
 [[noreturn]] void refuse_expansion() {
-  unsupported("functions and subgraphs expand to over {} nodes", kMostExpandedNodes);
+  unsupported("functions and subgraphs expand to over {} nodes", limits::expanded_nodes);
 }
 
 [[noreturn]] void refuse_operator(const NodeDef& node, int opset) {
@@ -57,7 +54,7 @@ class Frame {
 
 }  // namespace
 
-Import::Import(const ModelDef& source) : model(source), nodes_left(source.graph.nodes.size() + kMostExpandedNodes) {
+Import::Import(const ModelDef& source) : model(source), nodes_left(source.graph.nodes.size() + limits::expanded_nodes) {
   for (const FunctionDef& function : source.functions) {
     functions_[{function.domain, function.name, function.overload}] = &function;
   }
@@ -70,14 +67,14 @@ const FunctionDef* Import::find_function(const NodeDef& node) const {
 
 std::size_t Import::expanded_size(const FunctionDef& function, std::size_t depth) {
   // A call of itself, or one too deep, counts as nothing here and is refused when it is lowered.
-  if (depth > kMostNesting) return 0;
+  if (depth > limits::nesting) return 0;
   const auto [entry, is_new] = sizes_.try_emplace(&function, 0);
   if (!is_new) return entry->second;
   std::size_t size = function.body.nodes.size();
   for (const NodeDef& node : function.body.nodes) {
     if (const FunctionDef* called = find_function(node)) size += expanded_size(*called, depth + 1);
   }
-  return entry->second = std::min(size, kMostExpandedNodes + 1);
+  return entry->second = std::min(size, limits::expanded_nodes + 1);
 }
 
 std::int64_t Import::next_stream() {
@@ -101,7 +98,12 @@ std::string Scope::source_of(const NodeDef& node) const {
   return standing_for_.empty() ? prefix_ + node.label() : standing_for_;
 }
 
-void Scope::bind(const std::string& name, Expr value) { values_[name] = value; }
+void Scope::bind(const std::string& name, Expr value) {
+  if (value && value.rank() > limits::axes) {
+    unsupported("'{}' has {} axes; the limit is {}", name, value.rank(), limits::axes);
+  }
+  values_[name] = value;
+}
 
 Expr Scope::find(const std::string& name) const {
   if (name.empty()) return {};
@@ -240,15 +242,13 @@ void Scope::bind_results(const NodeDef& node, const Exprs& results) {
     const std::string& name = node.outputs[i];
     if (name.empty()) continue;
     if (i >= results.size() || !results[i]) invalid("it has no value for output {} ('{}')", i, name);
-    const int rank = results[i].rank();
-    if (rank > kMostAxes) unsupported("'{}' has {} axes; the limit is {}", name, rank, kMostAxes);
     bind(name, results[i]);
     name_value(results[i], name);
   }
 }
 
 Exprs Scope::dispatch(const NodeDef& node) {
-  if (import_.stack.size() > kMostNesting) unsupported("functions and subgraphs nest over {} deep", kMostNesting);
+  if (import_.stack.size() > limits::nesting) unsupported("functions and subgraphs nest over {} deep", limits::nesting);
   const Exprs inputs = find(node.inputs);
   if (const FunctionDef* function = import_.find_function(node)) return call_function(*function, node, inputs, false);
 
@@ -293,7 +293,7 @@ Exprs Scope::call_function(const FunctionDef& function, const NodeDef& node, con
   if (inputs.size() > function.body.inputs.size()) {
     invalid("the function takes {} inputs, but the node has {}", function.body.inputs.size(), inputs.size());
   }
-  if (!standard && import_.expanded_size(function) > kMostExpandedNodes) refuse_expansion();
+  if (!standard && import_.expanded_size(function) > limits::expanded_nodes) refuse_expansion();
   Opsets opsets = function.opsets;
   opsets.insert(opsets_.begin(), opsets_.end());
   Scope inner(import_, graph_, std::move(opsets), group_levels_);

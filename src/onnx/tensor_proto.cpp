@@ -1,6 +1,7 @@
 // Tensors, sequences and optionals to and from their protobuf messages.
 #include "onnx/tensor_proto.h"
 
+#include <google/protobuf/io/coded_stream.h>
 #include <onnx/onnx-data.pb.h>
 
 #include <algorithm>
@@ -8,7 +9,9 @@
 #include <charconv>
 #include <climits>
 #include <cstring>
+#include <utility>
 
+#include "core/limits.h"
 #include "core/types.h"
 #include "onnx/external_data.h"
 #include "onnx/protobuf.h"
@@ -153,7 +156,12 @@ NamedValue parse_any(std::span<const std::byte> bytes, Value::Kind kind, bool op
 }  // namespace
 
 bool parse_message(std::span<const std::byte> bytes, google::protobuf::MessageLite& message) {
-  return bytes.size() <= INT_MAX && message.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()));
+  if (bytes.size() > INT_MAX) return false;
+  google::protobuf::io::CodedInputStream stream(reinterpret_cast<const std::uint8_t*>(bytes.data()),
+                                                static_cast<int>(bytes.size()));
+  // A subgraph is three messages deep: a node, its attribute and the graph.
+  stream.SetRecursionLimit(3 * limits::nesting + 16);
+  return message.ParseFromCodedStream(&stream) && stream.ConsumedEntireMessage();
 }
 
 std::string serialize_message(const google::protobuf::MessageLite& message) {
@@ -203,6 +211,10 @@ Tensor read_sparse_tensor(pb::SparseTensorProto& proto, const std::string& exter
   if (!is_integer(indices.type()) || indices.size() != values.size() * std::ssize(bounds)) {
     fail(ErrorCode::invalid_model, "it has {} values, but {} indices of shape {}", values.size(), indices.type(),
          to_string(indices.shape()));
+  }
+  if (std::cmp_greater(element_count(shape), limits::sparse_bytes / size_of(values.type()))) {
+    fail(ErrorCode::unsupported, "made dense, its shape {} takes over {} bytes", to_string(shape),
+         limits::sparse_bytes);
   }
   const bool strings = values.type() == DataType::string;
   Tensor dense = strings ? Tensor(values.type(), shape) : zeros(values.type(), shape);

@@ -21,6 +21,7 @@ class PlainReplay final : public Replay {
       return reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(bases[address.base]) + address.offset);
     };
     for (const Call& call : schedule_) {
+      queue_.stopper.check();
       const std::span inputs(pointers_.data(), call.inputs.size());
       const std::span outputs(pointers_.data() + inputs.size(), call.outputs.size());
       std::ranges::transform(call.inputs, inputs.begin(), resolve);

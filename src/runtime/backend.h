@@ -12,6 +12,7 @@
 
 #include "ir/graph.h"
 #include "propfan/options.h"
+#include "runtime/stopper.h"
 
 namespace propfan::runtime {
 
@@ -100,6 +101,9 @@ class Queue {
 
   /// Milliseconds that the work which `enqueue` starts takes on the device; waits for it.
   virtual double time(const std::function<void()>& enqueue);
+
+  /// Checked before each phase of a program, and by the default Replay before each call.
+  Stopper stopper;
 
  private:
   std::uint64_t random_key_ = 0;

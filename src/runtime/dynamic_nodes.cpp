@@ -160,7 +160,7 @@ void DynamicNode::run_host() {
     values.push_back(lane_.to_value(inputs[i], eval::moves_tensors_only(node_, i)));
   }
   const std::vector<Value> results = eval::run_host(node_, values);
-  PROPFAN_ASSERT(results.size() >= outputs.size());
+  if (results.size() < outputs.size()) fail(ErrorCode::invalid_engine, "it states more results than it has");
   for (std::size_t i = 0; i < outputs.size(); ++i) outputs[i].assign(results[i]);
 }
 
@@ -261,8 +261,9 @@ void DynamicNode::run_loop(std::span<std::int64_t> symbols) {
     if (iteration != 0) {
       outputs[i] = stacks[i - carried].finish();
     } else {
-      outputs[i].reset(type.element == DataType::undefined ? DataType::float32 : type.element,
-                       type.kind == ir::Type::Kind::tensor ? evaluate(type.shape, symbols) : Shape{0});
+      Shape shape = type.shape.empty() ? Shape{0} : evaluate(type.shape, symbols);
+      shape[0] = 0;
+      outputs[i].reset(type.element == DataType::undefined ? DataType::float32 : type.element, shape);
     }
   }
 }

@@ -35,6 +35,8 @@ class Lane {
   /// What a Tensor in the device's memory has as its device.
   [[nodiscard]] Device memory_device() const { return memory_device_; }
 
+  [[nodiscard]] Stopper& stopper() const { return queue_->stopper; }
+
   // Inside a Scope.
 
   /// The queue, for starting work.

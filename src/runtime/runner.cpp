@@ -99,6 +99,7 @@ class Runner::Frame {
   void run_phase(std::size_t index, std::span<const Destination> destinations) {
     const Phase& phase = program_.phases()[index];
     PhaseState& state = phases_[index];
+    lane_.stopper().check();
     if (index != 0) check(phase.requirements, symbols_);
     const std::vector<Step>& steps = program_.steps(phase, symbols_);
     state.replays.resize(steps.size());

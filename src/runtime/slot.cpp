@@ -37,7 +37,11 @@ std::string first_difference(const Slot& value, const ir::Type& type) {
   if (value.kind != Value::Kind::tensor || type.kind != Kind::tensor) return "";
   if (value.type != type.element) return text(": convert it to {}", type.element);
   if (value.shape.size() != type.shape.size()) {
-    return text(": expected rank {}, got rank {}", type.shape.size(), value.shape.size());
+    const auto may_be = [](const Dim& dim, std::int64_t size) { return !dim.is_constant() || dim == size; };
+    const bool lacks_batch = !type.shape.empty() && (!type.shape[0].is_constant() || type.shape[0] == 1) &&
+                             std::ranges::equal(std::span(type.shape).subspan(1), value.shape, may_be);
+    return text(": expected rank {}, got rank {}{}", type.shape.size(), value.shape.size(),
+                lacks_batch ? "; the batch axis seems to be missing" : "");
   }
   for (std::size_t axis = 0; axis < type.shape.size(); ++axis) {
     if (type.shape[axis].is_constant() && type.shape[axis].constant() != value.shape[axis]) {

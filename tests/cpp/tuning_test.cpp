@@ -65,6 +65,16 @@ TEST_F(Tunings, DamagedTuningIsMadeAgain) {
   EXPECT_NE(log[0].find("damaged"), std::string::npos);
 }
 
+TEST_F(Tunings, StoredKernelsCanBeLeftUnread) {
+  std::vector<std::byte> bytes = load_chain().to_bytes();
+  options.stored_kernels = false;
+  EXPECT_EQ(compilations_in([&] { Engine::load(bytes, options); }), 3);
+  options.device = Device{Device::Kind::none};
+  bytes.back() ^= std::byte{1};
+  EXPECT_TRUE(Engine::load(bytes, options).info().tuned_for.empty());
+  EXPECT_TRUE(log.empty());
+}
+
 TEST_F(Tunings, TheCacheServesLaterBuildsAndADamagedEntryIsAMiss) {
   options.cache = true;
   EXPECT_EQ(compilations_in([&] { load_chain(); }), 3);

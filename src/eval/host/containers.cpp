@@ -12,7 +12,7 @@ namespace {
 
 /// The position that input `index` names, by default the last. Insertion has one place more than there are items.
 std::int64_t read_position(const Arguments& arguments, std::size_t index, std::int64_t extra_places) {
-  const std::int64_t count = std::ssize(arguments.values[0].sequence());
+  const std::int64_t count = std::ssize(arguments.value(0).sequence());
   std::int64_t position = count + extra_places - 1;
   if (arguments.has(index)) {
     const Tensor& stated = arguments.tensor(index);
@@ -58,28 +58,28 @@ Results sequence(const Arguments& arguments) {
 }
 
 Results sequence_at(const Arguments& arguments) {
-  return {arguments.values[0].sequence()[read_position(arguments, 1, 0)]};
+  return {arguments.value(0).sequence()[read_position(arguments, 1, 0)]};
 }
 
 Results sequence_insert(const Arguments& arguments) {
-  std::vector<Tensor> items = arguments.values[0].sequence();
+  std::vector<Tensor> items = arguments.value(0).sequence();
   if (!items.empty()) check_same_type(items.front(), arguments.tensor(1));
   items.insert(items.begin() + read_position(arguments, 2, 1), arguments.tensor(1));
   return {std::move(items)};
 }
 
 Results sequence_erase(const Arguments& arguments) {
-  std::vector<Tensor> items = arguments.values[0].sequence();
+  std::vector<Tensor> items = arguments.value(0).sequence();
   items.erase(items.begin() + read_position(arguments, 1, 0));
   return {std::move(items)};
 }
 
 Results sequence_length(const Arguments& arguments) {
-  return {make_integers(DataType::int64, {}, {std::ssize(arguments.values[0].sequence())})};
+  return {make_integers(DataType::int64, {}, {std::ssize(arguments.value(0).sequence())})};
 }
 
 Results sequence_concat(const Arguments& arguments) {
-  const std::vector<Tensor>& items = arguments.values[0].sequence();
+  const std::vector<Tensor>& items = arguments.value(0).sequence();
   if (items.empty()) fail(ErrorCode::invalid_input, "cannot join an empty sequence");
   const bool new_axis = arguments.attributes().flag("new_axis");
   const int rank = static_cast<int>(items[0].shape().size()) + (new_axis ? 1 : 0);
@@ -113,7 +113,7 @@ Results sequence_concat(const Arguments& arguments) {
 
 Results sequence_split(const Arguments& arguments) {
   const Tensor& x = arguments.tensor(0);
-  const std::int64_t axis = arguments.attributes().integer("axis");
+  const int axis = ir::normalise_axis(arguments.attributes().integer("axis"), static_cast<int>(x.shape().size()));
   const Shape strides = strides_of(x.shape());
   std::vector<Tensor> items;
   const void* from = x.data();
@@ -129,7 +129,7 @@ Results sequence_split(const Arguments& arguments) {
   return {std::move(items)};
 }
 
-Results optional(const Arguments& arguments) { return {arguments.has(0) ? arguments.values[0] : Value()}; }
+Results optional(const Arguments& arguments) { return {arguments.has(0) ? arguments.value(0) : Value()}; }
 
 Results optional_has_element(const Arguments& arguments) {
   return {make_integers(DataType::boolean, {}, {arguments.has(0) ? 1 : 0})};
@@ -137,7 +137,7 @@ Results optional_has_element(const Arguments& arguments) {
 
 Results optional_get_element(const Arguments& arguments) {
   if (!arguments.has(0)) fail(ErrorCode::invalid_input, "expected an optional with a value, but it is empty");
-  return {arguments.values[0]};
+  return {arguments.value(0)};
 }
 
 }  // namespace propfan::eval::host

@@ -16,7 +16,9 @@ struct Arguments {
   [[nodiscard]] bool has(std::size_t index) const {
     return index < values.size() && values[index].kind() != Value::Kind::none;
   }
-  [[nodiscard]] const Tensor& tensor(std::size_t index) const { return values[index].tensor(); }
+  /// These throw if there is none. An engine file can give a function any operands.
+  [[nodiscard]] const Value& value(std::size_t index) const;
+  [[nodiscard]] const Tensor& tensor(std::size_t index, std::size_t least_rank = 0) const;
   [[nodiscard]] const ir::Attributes& attributes() const { return node.attributes; }
 };
 
@@ -47,6 +49,9 @@ Results string_match(const Arguments& arguments);  // (x) {pattern} -> boolean
 // numbers.cpp
 Results determinant(const Arguments& arguments);  // (x […, N, N]) -> […]
 Results unique(const Arguments& arguments);       // (rows [N, C]) {sorted} -> first rows, group of each row, counts
+
+/// Throws ErrorCode::invalid_input for a tensor of numbers.
+std::span<std::string> strings_of(const Tensor& tensor);
 
 /// The code points of UTF-8 text. Throws ErrorCode::invalid_input if it is malformed.
 std::wstring decode_utf8(const std::string& bytes);

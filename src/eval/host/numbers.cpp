@@ -55,8 +55,10 @@ std::vector<Shape> group_rows(const T* values, std::int64_t count, std::int64_t 
 }  // namespace
 
 Results determinant(const Arguments& arguments) {
-  const Tensor& x = arguments.tensor(0);
+  const Tensor& x = arguments.tensor(0, 2);
   const std::int64_t size = x.shape().back();
+  if (x.shape().end()[-2] != size)
+    fail(ErrorCode::invalid_input, "the matrices of {} are not square", to_string(x.shape()));
   const Shape shape(x.shape().begin(), x.shape().end() - 2);
   std::vector<double> matrices = to_doubles(x);
   std::vector<double> results(element_count(shape));
@@ -67,7 +69,8 @@ Results determinant(const Arguments& arguments) {
 }
 
 Results unique(const Arguments& arguments) {
-  const Tensor& x = arguments.tensor(0);
+  const Tensor& x = arguments.tensor(0, 2);
+  if (x.shape().size() != 2) fail(ErrorCode::invalid_input, "expected rows, but got {}", to_string(x.shape()));
   const std::int64_t count = x.shape()[0], width = x.shape()[1];
   std::vector<Shape> groups;
   if (x.type() == DataType::string) {

@@ -1,6 +1,7 @@
 // Regular expressions: the part of RE2's syntax that ECMAScript reads in the same way.
 #include <regex>
 
+#include "core/limits.h"
 #include "eval/host/functions.h"
 #include "eval/host_ops.h"
 
@@ -8,6 +9,10 @@ namespace propfan::eval {
 namespace {
 
 std::wregex compile(const std::string& pattern) {
+  // The library's compiler takes stack for each character.
+  if (pattern.size() > limits::pattern_bytes) {
+    fail(ErrorCode::unsupported, "the pattern has {} bytes; the limit is {}", pattern.size(), limits::pattern_bytes);
+  }
   // The default matcher backtracks, which takes exponential time and a stack frame for each character.
   auto flags = std::regex::ECMAScript | std::regex::nosubs | std::regex_constants::__polynomial;
   std::wstring points = host::decode_utf8(pattern);
@@ -36,9 +41,8 @@ host::Results host::string_match(const Arguments& arguments) {
   const std::wregex pattern = compile(arguments.attributes().text("pattern"));
   const Tensor& x = arguments.tensor(0);
   const Tensor matches(DataType::boolean, x.shape());
-  for (std::int64_t index = 0; index < x.size(); ++index) {
-    matches.data<bool>()[index] = std::regex_match(decode_utf8(x.data<std::string>()[index]), pattern);
-  }
+  bool* match = matches.data<bool>();
+  for (const std::string& string : strings_of(x)) *match++ = std::regex_match(decode_utf8(string), pattern);
   return {matches};
 }
 

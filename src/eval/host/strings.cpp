@@ -13,10 +13,6 @@
 namespace propfan::eval::host {
 namespace {
 
-std::span<std::string> strings_of(const Tensor& tensor) {
-  return {tensor.data<std::string>(), static_cast<std::size_t>(tensor.size())};
-}
-
 void append_utf8(std::string& bytes, std::uint32_t point) {
   const int extra = point < 0x80 ? 0 : point < 0x800 ? 1 : point < 0x10000 ? 2 : 3;
   const std::uint32_t marker = extra == 0 ? 0 : 0xff80U >> extra;
@@ -76,6 +72,7 @@ std::wstring decode_utf8(const std::string& bytes) {
 
 Results string_concat(const Arguments& arguments) {
   const Tensor result(DataType::string, arguments.tensor(0).shape());
+  if (arguments.tensor(1).shape() != result.shape()) fail(ErrorCode::invalid_input, "the operands differ in shape");
   std::ranges::transform(strings_of(arguments.tensor(0)), strings_of(arguments.tensor(1)), result.data<std::string>(),
                          std::plus<>());
   return {result};
@@ -109,7 +106,8 @@ Results string_normalize(const Arguments& arguments) {
   for (const std::string& word : strings_of(arguments.tensor(0))) {
     if (!stop_words.contains(key(word))) kept.push_back(action == "NONE" ? word : change_case(word, action == "UPPER"));
   }
-  Shape shape = arguments.tensor(0).shape();
+  Shape shape = arguments.tensor(0, 1).shape();
+  if (element_count(shape) != shape.back()) fail(ErrorCode::invalid_input, "expected one row of strings");
   shape.back() = std::max<std::int64_t>(std::ssize(kept), 1);
   const Tensor result(DataType::string, shape);
   std::ranges::move(kept, result.data<std::string>());
@@ -121,13 +119,19 @@ Results count_grams(const Arguments& arguments) {
   const ir::Ints& lengths = attributes.ints("lengths");
   const ir::Ints& columns = attributes.ints("columns");
   std::map<std::vector<std::string_view>, std::int64_t> column_of;
-  const std::string* next = arguments.tensor(1).data<std::string>();
-  for (std::size_t gram = 0; gram < lengths.size(); next += lengths[gram++]) {
-    column_of[{next, next + lengths[gram]}] = columns[gram];
+  const auto expect = [](bool condition) {
+    if (!condition) fail(ErrorCode::invalid_input, "the n-grams' lengths and columns do not fit their pool");
+  };
+  expect(!columns.empty() && columns.size() == lengths.size());
+  std::span<std::string> pool = strings_of(arguments.tensor(1));
+  for (std::size_t gram = 0; gram < lengths.size(); pool = pool.subspan(lengths[gram++])) {
+    expect(lengths[gram] >= 0 && lengths[gram] <= std::ssize(pool));
+    expect(columns[gram] >= 0 && columns[gram] < std::numeric_limits<std::int64_t>::max());
+    column_of[{pool.begin(), pool.begin() + lengths[gram]}] = columns[gram];
   }
 
   const std::span<std::string> tokens = strings_of(arguments.tensor(0));
-  Shape shape = arguments.tensor(0).shape();
+  Shape shape = arguments.tensor(0, 1).shape();
   const std::int64_t size = std::exchange(shape.back(), std::ranges::max(columns) + 1);
   const Tensor counts = zeros(DataType::float32, shape);
   const std::int64_t shortest = attributes.integer("shortest");

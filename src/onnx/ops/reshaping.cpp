@@ -17,23 +17,56 @@ bool may_be_a_code(const Dim& size) {
   return found;
 }
 
+bool shares_a_symbol(const Dim& size, const Dims& shape) {
+  std::vector<int> own;
+  std::vector<int> others;
+  size.collect_symbols(own);
+  for (const Dim& other : shape) other.collect_symbols(others);
+  return std::ranges::find_first_of(own, others) != own.end();
+}
+
+/// A size that is computed from the tensor's own is taken literally, which keeps the formulas of later sizes short. If
+/// it is 0, ONNX would copy the tensor's size instead. Where that too can give an empty tensor, of another shape, the
+/// run is refused.
+void require_one_meaning(Call& call, Expr x, const Dims& shape, const std::vector<int>& axes, const Dim& open_count) {
+  if (axes.empty()) return;
+  Dim copying_fails = equal(open_count, 0);
+  for (int axis = 0; axis < std::ssize(shape); ++axis) {
+    const bool is_literal = std::ranges::count(axes, axis) != 0;
+    copying_fails = copying_fails * less(0, is_literal ? shape[axis] + x.dim(axis) : shape[axis]);
+  }
+  for (const int axis : axes) {
+    call.require(max(less(0, shape[axis]) + equal(x.dim(axis), 0), copying_fails),
+                 "the size computed for axis {} is 0, which could mean 0 or the tensor's own {}; export the model "
+                 "with allowzero=1",
+                 {axis, x.dim(axis)});
+  }
+}
+
 Expr reshape_to(Call& call) {
   const Expr x = call.input(0);
   Dims shape = call.has("shape") ? to_dims(call.ints("shape")) : call.dims(1);
   const bool zero_copies = !call.flag("allowzero");
   Dims is_open(shape.size());
+  std::vector<int> literal_axes;
   Dim open_count = 0;
   Dim given = 1;
   for (int axis = 0; axis < std::ssize(shape); ++axis) {
     Dim& size = shape[axis];
-    if (may_be_a_code(size)) {
-      is_open[axis] = equal(size, -1);
-      if (zero_copies && axis < x.rank()) size = select(equal(size, 0), x.dim(axis), size);
+    const bool is_code = may_be_a_code(size);
+    if (is_code) is_open[axis] = equal(size, -1);
+    if (zero_copies && axis < x.rank()) {
+      if (is_code || !shares_a_symbol(size, x.shape())) {
+        size = select(equal(size, 0), x.dim(axis), size);
+      } else if (size != x.dim(axis) && size.lower() <= 0) {
+        literal_axes.push_back(axis);
+      }
     }
     open_count = open_count + is_open[axis];
     given = given * select(is_open[axis], 1, size);
   }
   call.require(less_equal(open_count, 1), "only one size may be -1, but {} are", {open_count});
+  require_one_meaning(call, x, shape, literal_axes, open_count);
   const Dim total = product(x.shape());
   const Dim rest = floor_div(total, given);
   if (open_count == 1) {

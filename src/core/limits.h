@@ -1,0 +1,24 @@
+// How large the parts of a model or an engine may be. docs/reliability.md states these numbers.
+#pragma once
+
+#include <cstddef>
+
+namespace propfan::limits {
+
+constexpr int axes = 32;
+/// Of subgraphs and calls of functions, together.
+constexpr std::size_t nesting = 64;
+/// That functions and subgraphs may add to a model's own.
+constexpr std::size_t expanded_nodes = 1'000'000;
+/// In all graphs of an engine file together.
+constexpr std::size_t symbols = 4'000'000;
+/// The symbols and operations of one size's expression, written out in full.
+constexpr std::size_t dim_parts = 1'000'000;
+/// How deep functions such as min and div nest in one.
+constexpr int dim_depth = 200;
+/// Of a sparse tensor, once it is dense.
+constexpr std::size_t sparse_bytes = std::size_t{1} << 31U;
+/// Of a regular expression.
+constexpr std::size_t pattern_bytes = 4096;
+
+}  // namespace propfan::limits

@@ -1,0 +1,26 @@
+# The fuzzer: the library's sources, but for the CPU and CUDA back ends, under clang's sanitizers. run.py drives it.
+cmake_minimum_required(VERSION 3.28)
+project(propfan_fuzz LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(root ${PROJECT_SOURCE_DIR}/../..)
+cmake_path(NORMAL_PATH root)
+include(${root}/cmake/dependencies.cmake)
+
+set(folders core ir eval onnx passes runtime backends/reference formats api)
+list(TRANSFORM folders REPLACE "(.+)" "${root}/src/\\1/*.cpp")
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folders})
+add_executable(fuzzer targets.cpp mutators.cpp ${sources})
+
+# Conversions of floats that do not fit an integer are as undefined in ONNX as in C++.
+set(sanitizers -fsanitize=fuzzer,address,undefined -fno-sanitize=float-cast-overflow,vptr -fno-sanitize-recover=all)
+# Unoptimised, it compiles in a third of the time.
+target_compile_options(fuzzer PRIVATE ${sanitizers} -O0 -gline-tables-only -w -fpch-instantiate-templates)
+target_compile_definitions(fuzzer PRIVATE NDEBUG _GLIBCXX_ASSERTIONS PROPFAN_VERSION="0")
+target_precompile_headers(fuzzer PRIVATE <algorithm> <cmath> <functional> <map> <memory> <optional> <span> <string>
+                          <unordered_map> <variant> <vector>)
+target_include_directories(fuzzer PRIVATE ${root}/include ${root}/src)
+target_link_options(fuzzer PRIVATE ${sanitizers})
+target_link_libraries(fuzzer PRIVATE fmt::fmt external::xxhash external::zip ONNX::onnx protobuf::libprotobuf
+                      nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})

@@ -1,0 +1,75 @@
+"""The inputs that each fuzz target starts from."""
+
+import contextlib
+import io
+import re
+import struct
+
+import numpy as np
+import onnx
+
+import propfan
+from support import ROOT
+from support.onnx_cases import DATA, case_names, data_sets
+
+LARGEST = 6000
+
+
+def models():
+    """A few of ONNX's tests of each operator. Small integer inputs become constants, which the fuzzer can change."""
+    counts = {}
+    for name in case_names():
+        path = DATA / name / "model.onnx"
+        model = onnx.load(path)
+        kind = tuple(node.op_type for node in model.graph.node)
+        counts[kind] = counts.get(kind, 0) + 1
+        if counts[kind] % 6 != 1 or re.search("expanded|real", name) or path.stat().st_size > LARGEST:
+            continue
+        yield model.SerializeToString()
+        inputs, _ = next(data_sets(path.parent))
+        small = {k: v for k, v in inputs.items() if getattr(v, "dtype", None) == np.int64 and v.size <= 8}
+        model.graph.initializer.extend(onnx.numpy_helper.from_array(v, k) for k, v in small.items())
+        for port in model.graph.input[:1]:
+            for dim in port.type.tensor_type.shape.dim[:1]:
+                dim.dim_param = "n"
+        yield model.SerializeToString()
+
+
+def engines():
+    yield (ROOT / "tests/data/format_1.engine").read_bytes()
+    for model in models():
+        with contextlib.suppress(propfan.Error):
+            content = propfan.build(model, device="none", cache=False).to_bytes()
+            offset, size = struct.unpack_from("<QQ", content, 16)
+            if size <= LARGEST:
+                yield content[offset : offset + size]
+
+
+def tensors():
+    x = np.arange(6).reshape(2, 3)
+    for array in (x.astype("<f4"), x.astype(">i2").T, x.astype("U3"), x.astype("S2"), x > 1, np.float64(1)):
+        for save in (np.save, np.savez, np.savez_compressed):
+            file = io.BytesIO()
+            save(file, array)
+            yield file.getvalue()
+    for array in (x.astype("f4"), x.astype("u1"), x.astype(str).astype(object)):
+        yield onnx.numpy_helper.from_array(array, "x").SerializeToString()
+        yield onnx.numpy_helper.from_list([array, array]).SerializeToString()
+        yield onnx.numpy_helper.from_optional(array).SerializeToString()
+    yield onnx.helper.make_tensor("x", onnx.TensorProto.INT4, [3], [1, 2, 3]).SerializeToString()
+
+
+def tables():
+    yield b"TRT-8600-EntropyCalibration2\nx: 3c010a14\r\na:b: 3D010A14\n"
+    yield b"x 0.5\ny -1e3\n"
+    yield b'{"x": {"lowest": -1, "highest": 2, "channels": [1, 2]}, "y": [[0], {"data": [1]}]}'
+    yield b'{"CLS": "TensorsData", "data": {"x": {"lowest": {"data": [0]}, "highest": {"data": [1]}}}}'
+
+
+def shapes():
+    yield from (b"8x3 X 224", b"scalar", b"cuda:1", b"2*s0*min(512,s1)+3-1*div(s0+1,2)")
+    yield b"select(less(v0,0),max(s1,1),broadcast(s1,s2))*equal(s0,1)"
+    yield b"uint8,layout:nhwc,order:bgr,scale:1/255,mean:0.5,std:0.2:0.3:0.2,pitch:768"
+
+
+SEEDS = {"onnx": models, "engine": engines, "tensor": tensors, "calibration": tables, "shape": shapes}
