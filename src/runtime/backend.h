@@ -142,6 +142,12 @@ class Backend {
   virtual std::vector<std::unique_ptr<Kernel>> compile(std::span<const ir::Node* const> nodes,
                                                        SymbolValues typical) = 0;
 
+  /// Says that the constants of a lowered graph lie in the engine's own memory, and that only its program reads them.
+  /// `compile` may then give up the pages of those that it has packed.
+  virtual void lend_weights(const ir::Graph& /*graph*/) {}
+  /// Brings back their content, for good. Due before anything else reads a constant.
+  virtual void restore_weights() {}
+
   /// Through the caller's allocator if there is one. Throws ErrorCode::out_of_memory. The memory may outlive the back
   /// end, and must not be released while work on it is pending.
   virtual std::shared_ptr<void> allocate(std::size_t bytes) = 0;
