@@ -70,7 +70,7 @@ class Data:
             for start in (0, 48):
                 size, kind = random.uniform(22, 46, 2), int(random.integers(len(OUTLINES)))
                 corner = random.uniform([start, 0], [start + 48, 96] - size)
-                colour = tuple(random.permutation([255, 0, random.integers(256)]).tolist())
+                colour = tuple(random.permutation([255, 0, int(random.integers(256))]).tolist())
                 ImageDraw.Draw(crop).polygon((corner + OUTLINES[kind] * size).ravel().tolist(), colour)
                 objects.append([*corner, *(corner + size), kind])
             yield _normalised(crop), np.array(objects, np.float32)

@@ -61,9 +61,8 @@ class Setup:
 
     def build(self, name: str, **options: Any) -> propfan.Engine:
         """With no cache, unless the options say otherwise."""
-        return propfan.build(
-            self.onnx(name), **{"device": self.device, "precision": self.precision, "cache": False} | options
-        )
+        defaults: dict[str, Any] = {"device": self.device, "precision": self.precision, "cache": False}
+        return propfan.build(self.onnx(name), **defaults | options)
 
     def place(self, arrays: Arrays) -> dict[str, Any]:
         if not self.on_gpu:

@@ -182,7 +182,9 @@ load.__module__ = "propfan"  # for pickles
 def _load_again(options: Mapping[str, Any]) -> Callable[..., Engine]:
     """`load` with these options, less the objects that belong to this process."""
     names = inspect.signature(load).parameters
-    plain = {name: value for name, value in options.items() if name in names and isinstance(value, str | int)}
+    plain: dict[str, Any] = {
+        name: value for name, value in options.items() if name in names and isinstance(value, str | int)
+    }
     plain["cache"] = options["cache"] and options["custom_cache"] is None
     plain["tuning"] = get_args(Tuning)[options["tuning"]]
     return functools.partial(load, **plain)

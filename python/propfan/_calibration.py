@@ -65,7 +65,8 @@ def _named(ranges: dict[str, tuple[float, float, tuple[float, ...]]]) -> dict[st
 
 def _range(name: str, value: Any) -> TensorRange:
     try:
-        low, high, *rest = value if isinstance(value, Iterable) and getattr(value, "ndim", 1) else (-value, value)
+        is_number = not isinstance(value, Iterable) or getattr(value, "ndim", None) == 0
+        low, high, *rest = (-value, value) if is_number else value
         (channels,) = rest or [()]
         return TensorRange(float(low), float(high), tuple(map(float, channels)))
     except (TypeError, ValueError):

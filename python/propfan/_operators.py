@@ -7,9 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from propfan import _arguments, _native
-from propfan._build import Path
 from propfan._tensors import Tensor, to_array
-from propfan._types import DTYPES, STRING, TYPE_NUMBERS, WIDENED, Array, Shape
+from propfan._types import DTYPES, STRING, TYPE_NUMBERS, WIDENED, Array, Path, Shape
 
 Attributes: TypeAlias = dict[str, Any]
 ShapeRule: TypeAlias = Callable[[list[Any], Attributes], Sequence[tuple[Any, Sequence[int | None]]]]
