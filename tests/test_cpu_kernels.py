@@ -360,7 +360,8 @@ def test_quantised_layer(dtype, op_type, weights, residual, activation, requanti
     inputs = {"x": random_bytes(2, 10, 15, 11, dtype=dtype), "r": random_bytes(*shape, dtype=dtype)}
     model = make_model(nodes, inputs, ["y"], constants)
     engine = propfan.build(model, device="cpu", threads=3)
-    assert ("int8" if "VNNI" in propfan.devices()[0].details else "direct") in [each.tactic for each in engine.layers]
+    has_bytes = any(name in propfan.devices()[0].details for name in ("VNNI", "avx2"))
+    assert ("int8" if has_bytes else "direct") in [each.tactic for each in engine.layers]
     actual, expected = engine.run(inputs)["y"], propfan.build(model, device="reference").run(inputs)["y"]
     if requantise:  # sums that differ in their last bit may round to neighbouring steps
         steps = np.abs(actual.astype(int) - expected)

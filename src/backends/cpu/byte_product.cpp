@@ -1,5 +1,5 @@
-// The 8-bit MatMul and Conv, with exact sums. VNNI multiplies unsigned by signed bytes, so the left operand is copied
-// with 128 added, and with its padding; the kernel takes 128 times each column's sum off again.
+// The 8-bit MatMul and Conv, with exact sums. The left operand is copied with its padding, in the kernel's own type.
+// If that adds an offset, the kernel takes the offset times each column's sum off again.
 #include <cstring>
 
 #include "backends/cpu/conv.h"
@@ -14,7 +14,7 @@ constexpr Index word_bytes = 4;
 /// Each panel has the offsets of its columns, and then its weights.
 struct ByteWeights {
   Index columns;
-  Index depth;  // with the channels of each tap rounded up to whole words
+  Index depth;  // in bytes, with the channels of each tap rounded up to whole words
   Packed panels;
 
   [[nodiscard]] Index start_of(Index column) const { return column * (word_bytes + depth); }
@@ -27,25 +27,28 @@ ByteWeights pack_weights(const Resources& resources, const ir::Node& node) {
   const Index columns = tensor.shape()[is_conv ? 0 : 1];
   const Index channels = is_conv ? tensor.shape().back() : tensor.shape()[0];
   const Index taps = tensor.size() / columns / channels;
-  const Index tap_depth = round_up(channels, word_bytes);
+  const Index tap_depth = round_up(channels * simd.operand_bytes, word_bytes);
   const Index padded = round_up(columns, simd.lanes);
   ByteWeights weights{columns, taps * tap_depth, nullptr};
 
   const auto pack_panel = [&](Index first, std::int8_t* panel) {
     const Index width = std::min(simd.panel_width, padded - first);
     std::fill_n(panel, weights.start_of(width), 0);
+    const Index size = simd.operand_bytes;
     const Index stride = is_conv ? 1 : columns;
     for (Index column = first; column < std::min(first + width, columns); ++column) {
       const std::int8_t* from = tensor.data<std::int8_t>() + (is_conv ? column * taps * channels : column);
       std::int8_t* to = panel + (width + column - first) * word_bytes;
       std::int32_t sum = 0;
       for (Index tap = 0; tap < taps; ++tap) {
-        for (Index k = tap * tap_depth; k < tap * tap_depth + channels; ++k, from += stride) {
-          to[(k & -word_bytes) * width + (k & (word_bytes - 1))] = *from;
+        for (Index channel = 0, k = tap * tap_depth; channel < channels; ++channel, k += size, from += stride) {
+          std::int8_t* place = to + (k & -word_bytes) * width + (k & (word_bytes - 1));
+          place[size - 1] = *from < 0 ? -1 : 0;  // the upper half, if there is one
+          place[0] = *from;
           sum += *from;
         }
       }
-      sum *= -128;
+      sum *= -simd.left_offset;
       std::memcpy(panel + (column - first) * word_bytes, &sum, sizeof(sum));
     }
   };
@@ -71,7 +74,8 @@ class ByteLaunch final : public runtime::Launch {
         tiling_(resources.threads_for(static_cast<double>(count_of(windows.rows) + 4) *
                                       static_cast<double>((weights_.depth + 64) * weights_.columns) / 400),
                 1, windows.rows, panels_),
-        left_bytes_(element_count(padding_.padded_shape())),
+        left_count_(element_count(padding_.padded_shape())),
+        left_bytes_(round_up(left_count_ * resources.simd.bytes.operand_bytes, 64)),
         epilogue_{.activation = find_activation(resources.simd, node),
                   .residual_type = node.input(3) ? node.input(3).element() : DataType::undefined,
                   .residual_scale = static_cast<float>(node.attributes.real("residual_scale")),
@@ -79,16 +83,16 @@ class ByteLaunch final : public runtime::Launch {
                   .result_factor = static_cast<float>(1 / node.attributes.real("output_scale")),
                   .stride = weights_.columns} {}
 
-  [[nodiscard]] std::size_t workspace_bytes() const override { return left_bytes_; }
+  [[nodiscard]] std::size_t workspace_bytes() const override { return left_bytes_ + (padding_.is_copy() ? 0 : left_count_); }
 
   void run(runtime::Queue& /*queue*/, const Arguments& arguments) const override {
     const ByteRoutines& simd = resources_.simd.bytes;
     auto* left = static_cast<std::uint8_t*>(arguments.workspace);
     const std::uint8_t zero = 0;
-    if (!padding_.is_copy()) padding_.run(resources_, arguments.inputs[0], &zero, left);
-    const auto* source = padding_.is_copy() ? static_cast<const std::uint8_t*>(arguments.inputs[0]) : left;
-    Split(resources_, left_bytes_, 0.02).run([&](Index begin, Index end, int /*slot*/) {
-      simd.add_128(source + begin, left + begin, end - begin);
+    void* source = padding_.is_copy() ? arguments.inputs[0] : left + left_bytes_;
+    if (!padding_.is_copy()) padding_.run(resources_, arguments.inputs[0], &zero, source);
+    Split(resources_, left_count_, 0.02).run([&](Index begin, Index end, int /*slot*/) {
+      simd.prepare_left(static_cast<const std::int8_t*>(source) + begin, left + begin * simd.operand_bytes, end - begin);
     });
 
     const auto* packed = reinterpret_cast<const std::int8_t*>(weights_.panels.get());
@@ -118,6 +122,7 @@ class ByteLaunch final : public runtime::Launch {
   std::vector<Run> runs_;
   Index panels_;
   Tiling tiling_;
+  Index left_count_;
   Index left_bytes_;
   ByteEpilogue epilogue_;
 };
@@ -125,17 +130,18 @@ class ByteLaunch final : public runtime::Launch {
 LaunchPtr plan_byte_product(const Resources& resources, const ir::Node& node, const ByteWeights& weights,
                             SymbolValues symbols) {
   const Shape input = shape_of(node.input(0), symbols);
-  const Index channels = round_up(input.back(), word_bytes);
+  const Index size = resources.simd.bytes.operand_bytes;
+  const Index row_bytes = round_up(input.back() * size, word_bytes);
   Shape before(input.size());
   Shape after(input.size());
-  after.back() = channels - input.back();
-  Windows windows{{{count_of(input, 0, input.size() - 1), channels}}, {{0, channels}}};
+  after.back() = row_bytes / size - input.back();
+  Windows windows{{{count_of(input, 0, input.size() - 1), row_bytes}}, {{0, row_bytes}}};
   if (node.op == ir::Op::Conv) {
     Geometry geometry(node, symbols);
     std::ranges::copy(geometry.before, before.begin() + 1);
     std::ranges::copy(geometry.after, after.begin() + 1);
-    geometry.input_channels = channels;
-    windows = geometry.windows(channels);
+    geometry.input_channels = row_bytes;
+    windows = geometry.windows(row_bytes);
   }
   return std::make_unique<ByteLaunch>(resources, node, weights, Padding(input, before, after, 1), std::move(windows));
 }

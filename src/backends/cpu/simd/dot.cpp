@@ -1,4 +1,5 @@
-// The matrix kernel for bytes. Four neighbours in depth make a 32-bit word, so it has the shape of the one for floats.
+// The matrix kernel for bytes. Neighbours in depth make a 32-bit word, so it has the shape of the one for floats.
+// VNNI takes four to a word, unsigned on the left. AVX2's product of bytes saturates, so there they are widened first.
 #include <algorithm>
 #include <cstring>
 #include <utility>
@@ -12,7 +13,7 @@
 
 #include "backends/cpu/simd/math-inl.h"
 
-#if HWY_TARGET == HWY_AVX3_DL
+#if HWY_TARGET == HWY_AVX3_DL || HWY_TARGET == HWY_AVX2
 HWY_BEFORE_NAMESPACE();
 namespace propfan::cpu::HWY_NAMESPACE {
 namespace {
@@ -21,14 +22,34 @@ constexpr hn::RebindToSigned<Floats> words;
 constexpr hn::Rebind<std::int8_t, Floats> code_bytes;
 using Words = hn::Vec<decltype(words)>;
 
+#if HWY_TARGET == HWY_AVX3_DL
+using Left = std::uint8_t;
+constexpr std::int32_t left_offset = 128;
 constexpr Index tile_vectors = 4;
+
+HWY_INLINE Words add_products(Words sum, Words left, Words right) {
+  return hn::SumOfMulQuadAccumulate(words, hn::BitCast(hn::Repartition<Left, Floats>(), left),
+                                    hn::BitCast(hn::Repartition<std::int8_t, Floats>(), right), sum);
+}
+#else
+using Left = std::int16_t;
+constexpr std::int32_t left_offset = 0;
+constexpr Index tile_vectors = 2;
+
+HWY_INLINE Words add_products(Words sum, Words left, Words right) {
+  const hn::Repartition<Left, Floats> halves;
+  sum = hn::Add(sum, hn::WidenMulPairwiseAdd(words, hn::BitCast(halves, left), hn::BitCast(halves, right)));
+  // GCC would do all of a tile's products before the sums, and run out of registers.
+  asm volatile("" : "+x"(sum.raw));
+  return sum;
+}
+#endif
 constexpr Index panel_width = tile_vectors * lanes;
 
 /// Always sums a full tile; the caller repeats a row where it has too few.
 template <Index Vectors>
 void sum_tile(const std::uint8_t* const* rows, const BytePanelProduct& product, std::uintptr_t& upcoming,
               std::uintptr_t upcoming_step, std::int32_t* to) {
-  const hn::Repartition<std::uint8_t, Floats> left_bytes;
   const hn::Repartition<std::int8_t, Floats> right_bytes;
   Words sums[tile_rows][Vectors];
   PROPFAN_UNROLLED for (Index row = 0; row < tile_rows; ++row) {
@@ -41,17 +62,19 @@ void sum_tile(const std::uint8_t* const* rows, const BytePanelProduct& product, 
     PROPFAN_UNROLLED for (Index row = 0; row < tile_rows; ++row) left[row] = rows[row] + run.offset + run.length;
     Index k = -run.length;
     do {
-      hn::Vec<decltype(right_bytes)> right[Vectors];
-      PROPFAN_UNROLLED for (Index v = 0; v < Vectors; ++v) right[v] = hn::LoadU(right_bytes, panel + 4 * v * lanes);
+      Words right[Vectors];
+      PROPFAN_UNROLLED for (Index v = 0; v < Vectors; ++v) {
+        right[v] = hn::BitCast(words, hn::LoadU(right_bytes, panel + 4 * v * lanes));
+      }
       panel += 4 * Vectors * lanes;
       __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
       ahead += upcoming_step;
       PROPFAN_UNROLLED for (Index row = 0; row < tile_rows; ++row) {
         std::int32_t word = 0;
         std::memcpy(&word, left[row] + k, sizeof(word));
-        const auto factor = hn::BitCast(left_bytes, hn::Set(words, word));
+        const Words factor = hn::Set(words, word);
         PROPFAN_UNROLLED for (Index v = 0; v < Vectors; ++v) {
-          sums[row][v] = hn::SumOfMulQuadAccumulate(words, factor, right[v], sums[row][v]);
+          sums[row][v] = add_products(sums[row][v], factor, right[v]);
         }
       }
     } while ((k += 4) != 0);
@@ -69,13 +92,17 @@ constexpr auto list_tiles(std::index_sequence<I...> /*indices*/) {
 }
 constexpr auto tile_functions = list_tiles(std::make_index_sequence<tile_vectors>());
 
+template <class Tag>
+HWY_INLINE hn::Vec<Tag> load_some(Tag tag, const void* from, Index at, Index count) {
+  const auto* first = static_cast<const hn::TFromD<Tag>*>(from) + at;
+  return count == lanes ? hn::LoadU(tag, first) : hn::LoadN(tag, first, count);
+}
+
 HWY_INLINE Vector load_residual(const void* residual, DataType type, Index at, Index count) {
   if (type == DataType::float16) {
-    const auto* halves = static_cast<const hwy::float16_t*>(residual);
-    return hn::PromoteTo(floats, hn::LoadN(hn::Rebind<hwy::float16_t, Floats>(), halves + at, count));
+    return hn::PromoteTo(floats, load_some(hn::Rebind<hwy::float16_t, Floats>(), residual, at, count));
   }
-  const auto codes = hn::LoadN(code_bytes, static_cast<const std::int8_t*>(residual) + at, count);
-  return hn::ConvertTo(floats, hn::PromoteTo(words, codes));
+  return hn::ConvertTo(floats, hn::PromoteTo(words, load_some(code_bytes, residual, at, count)));
 }
 
 HWY_INLINE void store_result(Vector x, void* result, const ByteEpilogue& epilogue, Index at, Index count) {
@@ -127,13 +154,21 @@ void finish_tile(const BytePanelProduct& product, const std::int32_t* sums, Inde
   }
 }
 
-void add_128(const std::uint8_t* from, std::uint8_t* to, Index count) {
-  const hn::Repartition<std::uint8_t, Floats> bytes;
+void prepare_left(const std::int8_t* from, std::uint8_t* to, Index count) {
+  const hn::Repartition<Left, Floats> operands;
+  const hn::Rebind<std::int8_t, decltype(operands)> codes;
+  constexpr Index step = hn::MaxLanes(operands);
+  auto* left = reinterpret_cast<Left*>(to);
   Index at = 0;
-  for (; at + 4 * lanes <= count; at += 4 * lanes) {
-    hn::StoreU(hn::Add(hn::LoadU(bytes, from + at), hn::Set(bytes, 128)), bytes, to + at);
+  for (; at + step <= count; at += step) {
+#if HWY_TARGET == HWY_AVX3_DL
+    const auto x = hn::Add(hn::BitCast(operands, hn::LoadU(codes, from + at)), hn::Set(operands, left_offset));
+#else
+    const auto x = hn::PromoteTo(operands, hn::LoadU(codes, from + at));
+#endif
+    hn::StoreU(x, operands, left + at);
   }
-  hn::StoreN(hn::Add(hn::LoadN(bytes, from + at, count - at), hn::Set(bytes, 128)), bytes, to + at, count - at);
+  for (; at < count; ++at) left[at] = static_cast<Left>(from[at] + left_offset);
 }
 
 void multiply_bytes(const BytePanelProduct& product) {
@@ -155,7 +190,9 @@ void multiply_bytes(const BytePanelProduct& product) {
 
 }  // namespace
 
-void add_dot(Routines& routines) { routines.bytes = {lanes, panel_width, multiply_bytes, add_128}; }
+void add_dot(Routines& routines) {
+  routines.bytes = {lanes, panel_width, sizeof(Left), left_offset, multiply_bytes, prepare_left};
+}
 
 }  // namespace propfan::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -164,6 +201,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 void propfan::cpu::add_dot_routines(InstructionSet set, Routines& routines) {
   const AddRoutines vnni = (hwy::SupportedTargets() & HWY_AVX3_DL) != 0 ? HWY_CHOOSE_AVX3_DL(add_dot) : AddRoutines{};
+  const AddRoutines avx2 = HWY_CHOOSE_AVX2(add_dot);
   if (set == InstructionSet::avx512 && vnni != nullptr) vnni(routines);
+  if (set == InstructionSet::avx2 && avx2 != nullptr) avx2(routines);
 }
 #endif

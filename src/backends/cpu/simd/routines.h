@@ -79,7 +79,7 @@ struct ByteEpilogue {
   Index stride = 0;  // between the rows of the residual and of the result
 };
 
-/// A PanelProduct of unsigned by signed bytes. Its runs count bytes, in multiples of 4.
+/// A PanelProduct of small integers, ByteRoutines::operand_bytes each. Its runs count bytes, in multiples of 4.
 struct BytePanelProduct {
   std::span<const std::uint8_t* const> rows;
   std::span<const Run> runs;
@@ -98,8 +98,10 @@ struct BytePanelProduct {
 struct ByteRoutines {
   Index lanes;
   Index panel_width;
+  Index operand_bytes;
+  std::int32_t left_offset;  // what `prepare_left` adds
   void (*multiply)(const BytePanelProduct& product);
-  void (*add_128)(const std::uint8_t* from, std::uint8_t* to, Index count);
+  void (*prepare_left)(const std::int8_t* from, std::uint8_t* to, Index count);
 };
 
 /// One tile of a Winograd convolution whose windows are 3x3.
@@ -144,7 +146,7 @@ struct Routines {
   /// to[column * to_stride + row] = from[row * from_stride + column]. It moves any 32-bit numbers unchanged.
   void (*transpose)(const float* from, Index from_stride, float* to, Index to_stride, Index rows, Index columns);
 
-  // dot.cpp. All null without VNNI, since floats are faster then.
+  // dot.cpp. All null where floats are as fast.
   ByteRoutines bytes;
 
   // convolve.cpp

@@ -1,9 +1,9 @@
 // Limits Highway to AVX-512, AVX2 and the baseline. Include it before any of Highway's headers.
 #pragma once
 
-// The kernel for bytes is for VNNI alone, and no other gains from it.
+// Only the kernel for bytes gains from VNNI. With AVX-512 and no VNNI, floats are as fast as it would be.
 #ifdef PROPFAN_WANTS_VNNI
-#define PROPFAN_UNWANTED (HWY_AVX3 | HWY_AVX2)
+#define PROPFAN_UNWANTED HWY_AVX3
 #else
 #define PROPFAN_UNWANTED HWY_AVX3_DL
 #endif
