@@ -26,12 +26,13 @@ std::shared_ptr<Engine::Impl> build_engine(Bytes bytes, const std::string& folde
 
 std::shared_ptr<Engine::Impl> load_engine(SharedBytes content, const std::string& label, const LoadOptions& options) {
   report(options, "reading the engine");
-  formats::EngineFile file = formats::read_engine_file(content.bytes, label, options.stored_kernels);
+  formats::EngineFile file = formats::read_engine_file(content.bytes, label, options.stored_kernels, content.owner != nullptr);
   content = {};
-  return std::make_shared<Engine::Impl>(std::move(file), options);
+  return std::make_shared<Engine::Impl>(std::move(file), options, true);
 }
 
 formats::EngineFile to_file(const Engine::Impl& engine) {
+  if (engine.target) engine.target->backend().restore_weights();
   return {{engine.graph, engine.options.precision, engine.options.workspace_bytes, engine.ranges.profiles(),
            engine.ranges.values(), engine.io, engine.built_by},
           engine.store.to_save(api::device_name(engine.device()))};
@@ -86,7 +87,7 @@ std::vector<std::int64_t> symbols_for(const ir::Graph& graph, const std::map<std
 
 }  // namespace
 
-Engine::Impl::Impl(formats::EngineFile file, const LoadOptions& load)
+Engine::Impl::Impl(formats::EngineFile file, const LoadOptions& load, bool owns_weights)
     : graph(file.durable.graph),
       io(file.durable.io),
       built_by(file.durable.built_by),
@@ -111,7 +112,7 @@ Engine::Impl::Impl(formats::EngineFile file, const LoadOptions& load)
   const api::DataSizes data(graph, ranges.values());
   std::vector<runtime::TunedSizes> profiles;
   for (const auto& profile : file.durable.profiles) profiles.push_back(api::tuned_sizes(*graph, profile, data));
-  routine = std::make_shared<runtime::Routine>(graph, std::move(profiles), *target);
+  routine = std::make_shared<runtime::Routine>(graph, std::move(profiles), *target, owns_weights);
 }
 
 const std::shared_ptr<const runtime::Routine>& Engine::Impl::runnable() const {

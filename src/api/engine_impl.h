@@ -10,7 +10,8 @@
 namespace propfan {
 
 struct Engine::Impl {
-  Impl(formats::EngineFile file, const LoadOptions& load);
+  /// It `owns_weights` if nothing outside it refers to the memory of the file's constants.
+  Impl(formats::EngineFile file, const LoadOptions& load, bool owns_weights = false);
 
   [[nodiscard]] Device device() const { return options.load.device.value_or(Device{}); }
   /// Throws if the engine has no device.

@@ -11,6 +11,7 @@
 
 #include "core/hash.h"
 #include "core/log.h"
+#include "core/pages.h"
 #include "formats/engine_schema.h"
 #include "onnx/identify.h"
 #include "propfan/engine.h"
@@ -93,7 +94,7 @@ void write_weights(const std::vector<Weight>& weights, const std::function<void(
 
 /// The weights in the process's own memory. A mapping of the file would change, or raise SIGBUS, when someone copies
 /// another file over it.
-SharedBytes copy_weights(Bytes from, Checksum& checksum) {
+SharedBytes copy_weights(Bytes from, bool consume, Checksum& checksum) {
   if (from.empty()) return {};
   const std::size_t size = from.size();
   void* memory = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -105,6 +106,8 @@ SharedBytes copy_weights(Bytes from, Checksum& checksum) {
     const std::size_t count = std::min(block_bytes, size - done);
     std::memcpy(to + done, from.data() + done, count);
     checksum.add({to + done, count});
+    // Pages come and go in groups, so each range reaches well back into the one before.
+    if (consume && done % (16 * block_bytes) == 0) drop_pages(from.first(done).last(std::min(done, 32 * block_bytes)));
   }
   return {owner, {to, size}};
 }
@@ -184,14 +187,14 @@ void write_engine_file(const EngineFile& engine, const std::function<void(Bytes)
   write(disposable);
 }
 
-EngineFile read_engine_file(Bytes bytes, const std::string& label, bool with_disposable) {
+EngineFile read_engine_file(Bytes bytes, const std::string& label, bool with_disposable, bool consume) {
   const Header header = read_header(bytes, label);
   const auto content = [&](const Section& section) { return bytes.subspan(section.offset, section.size); };
   if (checksum_of(content(header.description)) != header.description.checksum) {
     damaged(label, "its graph does not match its checksum");
   }
   Checksum checksum;
-  const SharedBytes weights = copy_weights(content(header.weights), checksum);
+  const SharedBytes weights = copy_weights(content(header.weights), consume, checksum);
   if (checksum.value() != header.weights.checksum) damaged(label, "its weights do not match their checksum");
 
   EngineFile engine;

@@ -36,8 +36,10 @@ bool is_engine_file(std::span<const std::byte> bytes);
 void write_engine_file(const EngineFile& engine, const std::function<void(std::span<const std::byte>)>& write);
 
 /// The result keeps no pointer into `bytes`. `label` names them in messages. Damage throws ErrorCode::invalid_engine,
-/// except in the disposable part, which is dropped with a warning.
-EngineFile read_engine_file(std::span<const std::byte> bytes, const std::string& label, bool with_disposable = true);
+/// except in the disposable part, which is dropped with a warning. With `consume`, `bytes` lose their pages as the
+/// weights are copied.
+EngineFile read_engine_file(std::span<const std::byte> bytes, const std::string& label, bool with_disposable = true,
+                            bool consume = false);
 
 /// The bytes that the constants of a graph and its subgraphs take.
 std::size_t weight_bytes(const ir::Graph& graph);

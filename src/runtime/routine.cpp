@@ -42,13 +42,14 @@ void check(const Requirements& requirements, SymbolValues symbols) {
   }
 }
 
-Routine::Routine(ir::GraphPtr portable, std::vector<TunedSizes> profiles, Target& target)
+Routine::Routine(ir::GraphPtr portable, std::vector<TunedSizes> profiles, Target& target, bool owns_weights)
     : portable_(std::move(portable)), target_(target), requirements_(input_requirements(*portable_)) {
+  target.backend().restore_weights();
   for (TunedSizes& sizes : profiles) {
     if (sizes.typical && first_unmet(requirements_, *sizes.typical) != nullptr) sizes.typical.reset();
     passes::Specialised specialised = {portable_, {}};
     if (sizes.typical && !is_reference(target)) specialised = passes::specialise(*portable_, *sizes.typical);
-    std::unique_ptr<Program> program = compile(*specialised.graph, sizes);
+    std::unique_ptr<Program> program = compile(*specialised.graph, sizes, owns_weights && profiles.size() == 1);
     variants_.push_back({std::move(sizes), std::move(specialised.guards), std::move(program)});
   }
   // If an end of a range needs the general program, as a decoder's empty cache can, no run should wait for it.
@@ -59,10 +60,11 @@ Routine::Routine(ir::GraphPtr portable, std::vector<TunedSizes> profiles, Target
   }
 }
 
-std::unique_ptr<Program> Routine::compile(const ir::Graph& graph, const TunedSizes& sizes) const {
-  const Backend& backend = target_.backend();
+std::unique_ptr<Program> Routine::compile(const ir::Graph& graph, const TunedSizes& sizes, bool lend) const {
+  Backend& backend = target_.backend();
   ir::GraphPtr lowered = is_reference(target_) ? backend.lower(graph) : backend.lower(*passes::optimise(graph));
   if (dump_enabled()) dump("program.txt", ir::to_string(*lowered));
+  if (lend) backend.lend_weights(*lowered);
   return std::make_unique<Program>(std::move(lowered), sizes.typical, sizes.stated, target_);
 }
 
@@ -82,6 +84,7 @@ const Program& Routine::program_for(SymbolValues symbols) const {
   if (!general_) {
     log_at(Severity::info, "compiling the general program, since {} does not hold for some inputs",
            to_string(*first_failed(variants_.front().guards, symbols)));
+    target_.backend().restore_weights();
     general_ = compile(*portable_, variants_.front().sizes);
   }
   return *general_;

@@ -47,6 +47,9 @@ class CpuBackend final : public runtime::Backend {
     return kernels;
   }
 
+  void lend_weights(const ir::Graph& graph) override { weights_.lend(graph); }
+  void restore_weights() override { weights_.restore(); }
+
   std::shared_ptr<void> allocate(std::size_t bytes) override { return allocate_memory(bytes, options_.load.allocator); }
   std::shared_ptr<void> upload(const Tensor& tensor) override {
     return {std::make_shared<Tensor>(tensor), tensor.data()};
@@ -87,7 +90,7 @@ DeviceInfo device_info() {
   const Routines& simd = choose_routines();
   return {Device::cpu(),
           processor_name(),
-          text("{}{}, {} threads, {}", simd.name, simd.bytes.multiply != nullptr ? " with VNNI" : "", usable_cpus(),
+          text("{}{}, {} threads, {}", simd.name, simd.bytes.operand_bytes == 1 ? " with VNNI" : "", usable_cpus(),
                onednn_version()),
           memory_bytes(),
           {}};

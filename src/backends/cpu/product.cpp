@@ -2,6 +2,8 @@
 // result does not depend on the number of threads.
 #include "backends/cpu/product.h"
 
+#include <cstring>
+
 namespace propfan::cpu {
 namespace {
 
@@ -28,7 +30,7 @@ Packed pack_right(const Resources& resources, const float* data, const RightOper
   const Index panels = divide_up(columns, simd.panel_width);
   const std::string form =
       text("panels {} {} {} {} {}", batches, depth, right.depth.stride, columns, right.columns.stride);
-  return resources.weights.get(data, form, batches * batch_floats, [&](float* packed) {
+  const auto pack = [&](float* packed) {
     const Split split(resources, batches * panels, static_cast<double>(depth * simd.panel_width));
     split.run([&](Index begin, Index end, int /*slot*/) {
       for (Index item = begin; item < end; ++item) {
@@ -39,7 +41,21 @@ Packed pack_right(const Resources& resources, const float* data, const RightOper
                         packed + batch * batch_floats + column * depth);
       }
     });
-  });
+  };
+  const auto unpack = [=, &simd](const float* packed, float* source) {
+    for (Index item = 0; item < batches * panels; ++item) {
+      const Index first = item % panels * simd.panel_width;
+      const Index count = std::min(simd.panel_width, columns - first);
+      const float* from = packed + item / panels * batch_floats + first * depth;
+      float* to = source + offset_of(right.batch, item / panels) + first * right.columns.stride;
+      for (Index k = 0; k < depth; ++k, from += round_up(count, simd.lanes), to += right.depth.stride) {
+        for (Index column = 0; column < count; ++column) {
+          std::memcpy(to + column * right.columns.stride, from + column, sizeof(float));
+        }
+      }
+    }
+  };
+  return resources.weights.get(data, form, batches * batch_floats, pack, unpack);
 }
 
 Product::Product(const Resources& resources, ProductLayout layout, const float* packed)

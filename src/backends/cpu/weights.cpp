@@ -1,11 +1,39 @@
-// Packs each constant once.
+// Packs each constant once, and keeps only the packed copy where that is enough.
 #include "backends/cpu/weights.h"
 
+#include <algorithm>
 #include <utility>
+#include <vector>
 
 #include "backends/cpu/memory.h"
+#include "core/pages.h"
 
 namespace propfan::cpu {
+namespace {
+
+struct Use {
+  const Tensor* tensor;
+  bool as_weights;
+
+  [[nodiscard]] std::uintptr_t begin() const { return reinterpret_cast<std::uintptr_t>(tensor->data()); }
+};
+
+/// Every read of a constant, by address.
+std::vector<Use> find_uses(const ir::Graph& graph) {
+  std::vector<Use> uses;
+  const auto add = [&](ir::Expr x, bool as_weights) {
+    if (x && x.is(ir::Op::Constant)) uses.push_back({&x->attributes.tensor("value"), as_weights});
+  };
+  for (const ir::Node* node : graph.nodes()) {
+    const bool is_product = node->op == ir::Op::MatMul || node->op == ir::Op::Conv;
+    for (std::size_t i = 0; i < node->inputs.size(); ++i) add(node->inputs[i], is_product && i == 1);
+  }
+  for (const ir::Port& port : graph.outputs()) add(port.value, false);
+  std::ranges::sort(uses, {}, &Use::begin);
+  return uses;
+}
+
+}  // namespace
 
 /// Weights of middling size lie side by side in slabs, so that they too get huge pages. Untouched pages cost nothing.
 std::shared_ptr<float> WeightCache::allocate(Index count) {
@@ -24,15 +52,52 @@ std::shared_ptr<float> WeightCache::allocate(Index count) {
 }
 
 Packed WeightCache::get(const void* source, const std::string& form, Index count,
-                        const std::function<void(float*)>& pack) {
+                        const std::function<void(float*)>& pack, Unpack unpack) {
   const std::lock_guard lock(mutex_);
   std::weak_ptr<const float>& entry = entries_[{source, form}];
   if (Packed packed = entry.lock()) return packed;
   const auto memory = allocate(count);
+  auto loan = loans_.extract(source);
+  if (loan) loan.mapped().repay();
   pack(memory.get());
+  if (loan && unpack) {
+    Loan& lent = loans_.insert(std::move(loan)).position->second;
+    lent.packed = memory;
+    lent.unpack = std::move(unpack);
+    drop_pages({lent.tensor.data<std::byte>(), lent.tensor.bytes()});
+  }
   entry = memory;
   if (entries_.size() % 256 == 0) std::erase_if(entries_, [](const auto& item) { return item.second.expired(); });
   return memory;
+}
+
+void WeightCache::lend(const ir::Graph& graph) {
+  constexpr std::size_t least_bytes = std::size_t{64} << 10;
+  // A subgraph, or a region's, may hold the same bytes.
+  const auto holds_large = [](const ir::GraphPtr& inner) {
+    return std::ranges::any_of(find_uses(*inner), [](const Use& use) { return use.tensor->bytes() >= least_bytes; });
+  };
+  for (const ir::Node* node : graph.nodes()) {
+    if (node->op == ir::Op::Fused ? std::ranges::any_of(node->graphs, holds_large) : !node->graphs.empty()) return;
+  }
+  const std::vector<Use> uses = find_uses(graph);
+  const std::lock_guard lock(mutex_);
+  std::uintptr_t end = 0;
+  for (std::size_t i = 0; i < uses.size(); ++i) {
+    const Use& use = uses[i];
+    const bool starts_alone = use.begin() >= end;
+    end = std::max(end, use.begin() + use.tensor->bytes());
+    const bool ends_alone = i + 1 == uses.size() || uses[i + 1].begin() >= end;
+    if (use.as_weights && starts_alone && ends_alone && use.tensor->bytes() >= least_bytes) {
+      loans_.emplace(use.tensor->data(), Loan{*use.tensor});
+    }
+  }
+}
+
+void WeightCache::restore() {
+  const std::lock_guard lock(mutex_);
+  for (const auto& item : loans_) item.second.repay();
+  loans_.clear();
 }
 
 }  // namespace propfan::cpu

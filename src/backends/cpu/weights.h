@@ -8,11 +8,13 @@
 #include <string>
 
 #include "backends/cpu/simd/routines.h"
+#include "ir/graph.h"
 #include "propfan/allocator.h"
 
 namespace propfan::cpu {
 
 using Packed = std::shared_ptr<const float>;
+using Unpack = std::function<void(const float* packed, float* source)>;
 
 /// Lets all nodes that read one constant in one way share a packed copy. Thread-safe.
 class WeightCache {
@@ -20,9 +22,25 @@ class WeightCache {
   explicit WeightCache(std::shared_ptr<Allocator> allocator) : allocator_(std::move(allocator)) {}
 
   /// `count` floats that `pack` has written. `source` outlives them, and with `form` it decides their content.
-  Packed get(const void* source, const std::string& form, Index count, const std::function<void(float*)>& pack);
+  /// With `unpack`, which undoes `pack`, a source that was lent gives up its pages.
+  Packed get(const void* source, const std::string& form, Index count, const std::function<void(float*)>& pack,
+             Unpack unpack = {});
+
+  /// As Backend::lend_weights and Backend::restore_weights.
+  void lend(const ir::Graph& graph);
+  void restore();
 
  private:
+  struct Loan {
+    Tensor tensor;
+    Packed packed = {};  // null while the tensor has its content
+    Unpack unpack = {};
+
+    void repay() const {
+      if (packed) unpack(packed.get(), tensor.data<float>());
+    }
+  };
+
   std::shared_ptr<float> allocate(Index count);
 
   std::shared_ptr<Allocator> allocator_;
@@ -30,6 +48,7 @@ class WeightCache {
   Index slab_used_ = 0;
   std::mutex mutex_;
   std::map<std::pair<const void*, std::string>, std::weak_ptr<const float>> entries_;
+  std::map<const void*, Loan> loans_;
 };
 
 }  // namespace propfan::cpu

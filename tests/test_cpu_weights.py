@@ -1,0 +1,82 @@
+"""A loaded engine keeps some weights in packed form only. Whatever needs them later must find them whole."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import propfan
+from support import assert_close, make_model, node, random_array
+
+
+def layers(*extra_nodes, outputs=("y",)):
+    """With sizes that fill neither panels nor vectors."""
+    constants = {"filters": random_array(70, 67, 2, 2), "matrix": random_array(70, 301)}
+    constants |= {"batched": random_array(3, 301, 37), "start": np.array([0]), "end": np.array([4])}
+    nodes = [
+        node("Slice", "x start end", "few"),
+        node("Conv", "few filters", "pixels"),
+        node("Transpose", "pixels", "rows", perm=[0, 2, 3, 1]),
+        node("MatMul", "rows matrix", "wide"),
+        node("Relu", "wide", "active"),
+        node("MatMul", "active batched", "y"),
+        *extra_nodes,
+    ]
+    return make_model(nodes, {"x": (np.float32, ["n", 67, 4, 5])}, list(outputs), constants)
+
+
+def build_and_load(model):
+    built = propfan.build(model, device="cpu", dims={"n": (6, 8, 10)})
+    return built, propfan.load(built.to_bytes(), device="cpu")
+
+
+def assert_same(engine, other, batch=8):
+    inputs = {"x": random_array(batch, 67, 4, 5)}
+    expected = other.run(inputs)
+    for name, actual in engine.run(inputs).items():
+        assert_close(actual, expected[name], rtol=1e-3, atol=1e-4 * np.abs(expected[name]).max())
+
+
+def test_it_saves_the_same_file():
+    built, loaded = build_and_load(layers())
+    assert_same(loaded, built)
+    assert loaded.to_bytes() == built.to_bytes()
+    assert_same(loaded, built)
+
+
+def test_its_clone_has_the_weights():
+    built, loaded = build_and_load(layers())
+    assert_same(loaded.clone("reference"), built)
+
+
+def test_a_second_program_has_the_weights():
+    """With fewer than four rows, the slice no longer has the size that the first program assumes."""
+    built, loaded = build_and_load(layers())
+    assert_same(loaded, built, batch=2)
+
+
+@pytest.mark.parametrize("source", ["matrix", "filters"])
+def test_weights_that_another_node_reads_stay(source):
+    reader = [node("Shape", "x", "size", end=1), node("Gather", f"{source} size", "z")]
+    built, loaded = build_and_load(layers(*reader, outputs=("y", "z")))
+    assert_same(loaded, built)
+
+
+def test_loading_never_holds_the_weights_twice(tmp_path):
+    count, width = 24, 1024
+    constants = {f"w{i}": random_array(width, width) + i for i in range(count)}
+    nodes = []
+    for i in range(count):
+        nodes += [node("MatMul", f"x{i} w{i}", f"p{i}"), node("Tanh", f"p{i}", f"x{i + 1}")]
+    model = make_model(nodes, {"x0": (np.float32, ["n", width])}, [f"x{count}"], constants)
+    propfan.build(model, device="none", cache=False).save(tmp_path / "engine")
+    script = """
+import re, sys, propfan
+def peak(): return int(re.findall(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[0]) * 1024
+before = peak()
+engine = propfan.load(sys.argv[1], device="cpu")
+print(peak() - before)
+"""
+    grown = int(subprocess.check_output([sys.executable, "-c", script, tmp_path / "engine"]))
+    assert grown < 1.4 * count * width * width * 4
