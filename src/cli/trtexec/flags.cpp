@@ -280,7 +280,7 @@ Flags parse_flags(const std::vector<std::string>& words) {
   if (!flags.load_engine.empty()) {
     for (Text name : build_flags) notice("{} has no effect: the engine of --loadEngine is built already", name);
   }
-  return std::move(flags);
+  return flags;
 }
 
 std::string usage() {

@@ -60,14 +60,14 @@ std::string times_json(const Trace& trace) {
   return fmt::format("[\n  {}\n]\n", fmt::join(lines, "\n, "));
 }
 
-std::string quoted(const std::string& text) { return Json(text).dump(-1, ' ', false, Json::error_handler_t::replace); }
+std::string json_string(const std::string& text) { return Json(text).dump(-1, ' ', false, Json::error_handler_t::replace); }
 
 /// With all their digits. JSON has no numbers that are not finite; these are the names that Python reads.
 std::string values_text(const Tensor& tensor, std::string_view separator) {
   const bool floating = is_floating(tensor.type());
   const Tensor wide = floating || tensor.type() == DataType::boolean ? tensor.converted(DataType::float64) : tensor;
   const auto element = [&](std::int64_t i) -> std::string {
-    if (wide.type() == DataType::string) return quoted(wide.data<std::string>()[i]);
+    if (wide.type() == DataType::string) return json_string(wide.data<std::string>()[i]);
     if (wide.type() != DataType::float64) return element_text(wide, i);
     const double value = wide.data<double>()[i];
     if (!std::isfinite(value)) return std::isnan(value) ? "NaN" : value > 0 ? "Infinity" : "-Infinity";
@@ -161,7 +161,7 @@ void report_outputs(const Flags& flags, const Engine& engine, const Bindings& in
   if (flags.export_output.empty()) return;
   std::vector<std::string> entries;
   for (const auto& [name, tensor] : outputs) {
-    entries.push_back(fmt::format(R"({{ "name" : {}, "dimensions" : "{}", "values" : [ {} ] }})", quoted(name),
+    entries.push_back(fmt::format(R"({{ "name" : {}, "dimensions" : "{}", "values" : [ {} ] }})", json_string(name),
                                   fmt::join(tensor.shape(), "x"), values_text(tensor, ", ")));
   }
   write_whole(flags.export_output, fmt::format("[\n  {}\n]\n", fmt::join(entries, "\n, ")));
