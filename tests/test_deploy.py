@@ -29,7 +29,9 @@ def deploy(cli, tmp_path, monkeypatch):
 
 
 def test_the_repository(deploy):
-    graph = "g (float[n, 4] x) => (float[n] y) { y = ReduceSum<keepdims = 0>(x, axes) axes = Constant<value_ints = [1]>() }"
+    graph = (
+        "g (float[n, 4] x) => (float[n] y) { y = ReduceSum<keepdims = 0>(x, axes) axes = Constant<value_ints = [1]>() }"
+    )
     config, _ = deploy(graph, "--dim", "n=1:4:32", "--instances", "3", "--device", "cpu", "--threads", "2")
     assert config == (
         'backend: "python" max_batch_size: 32 input { name: "x" data_type: TYPE_FP32 dims: [4] } '

@@ -8,7 +8,15 @@ import pytest
 
 import propfan
 from support import oracle, relative_error
-from support.precision import dense_layers, images, quantised_by_onnx_runtime, residual_network, rows, save_case, tiny_bert
+from support.precision import (
+    dense_layers,
+    images,
+    quantised_by_onnx_runtime,
+    residual_network,
+    rows,
+    save_case,
+    tiny_bert,
+)
 
 # Rounding to 7 bits of magnitude, or to 3 bits of fraction, over a few layers.
 TOLERANCES = {"fp16": 3e-3, "int8": 3e-2, "fp8": 8e-2}

@@ -66,7 +66,12 @@ def test_the_summary_agrees_with_the_exported_times(trtexec, device):
     times = read("times.json")
     assert len(times) == 80
     parts = ("Enq", "H2d", "Compute", "D2h")
-    keys = [f"{end}{part}Ms" for part in parts for end in ("start", "end")] + ["h2dMs", "computeMs", "d2hMs", "latencyMs"]
+    keys = [f"{end}{part}Ms" for part in parts for end in ("start", "end")] + [
+        "h2dMs",
+        "computeMs",
+        "d2hMs",
+        "latencyMs",
+    ]
     for run in times:
         assert list(run) == keys
         assert run["computeMs"] == pytest.approx(run["endComputeMs"] - run["startComputeMs"], rel=1e-4, abs=1e-5)
@@ -93,14 +98,20 @@ def test_the_duration_and_the_warm_up_are_minimums(trtexec):
 
 def test_a_saved_engine_runs_raw_inputs(trtexec, device):
     trtexec("--saveEngine=engine", "--buildOnly", "--noTF32", f"--device={device}")
-    result = trtexec(*LOAD, "--exportOutput=out.json", "--dumpOutput", f"--device={device}", model="--loadEngine=engine")
+    result = trtexec(
+        *LOAD, "--exportOutput=out.json", "--dumpOutput", f"--device={device}", model="--loadEngine=engine"
+    )
     assert_close(exported_output(), Y)
     dumped = result.stdout.partition("[I] y: (3x8)\n")[2].splitlines()[0].split()[2:]
     assert_close(np.array(dumped, np.float32), Y.ravel())
 
 
 def test_exported_outputs_lose_nothing(trtexec):
-    values = {"f": np.array([np.nan, -np.inf, 1 / 3], np.float32), "i": np.array([2**62 + 1]), 'a "b"': np.array([True])}
+    values = {
+        "f": np.array([np.nan, -np.inf, 1 / 3], np.float32),
+        "i": np.array([2**62 + 1]),
+        'a "b"': np.array([True]),
+    }
     nodes = [node("Identity", [f"c{i}"], [name]) for i, name in enumerate(values)]
     onnx.save(make_model(nodes, {}, list(values), {f"c{i}": v for i, v in enumerate(values.values())}), "model.onnx")
     trtexec("--exportOutput=out.json")
@@ -187,7 +198,9 @@ def test_int8_takes_scales_from_the_cache_or_the_model_and_else_warns(trtexec, c
 
 def test_layer_precisions(trtexec):
     def product_type(*flags):
-        trtexec("--fp16", "--device=reference", "--profilingVerbosity=detailed", "--exportLayerInfo=layers.json", *flags)
+        trtexec(
+            "--fp16", "--device=reference", "--profilingVerbosity=detailed", "--exportLayerInfo=layers.json", *flags
+        )
         return next(layer["Precision"] for layer in read("layers.json")["Layers"] if layer["LayerType"] == "MatMul")
 
     assert product_type() == "float16"
@@ -217,7 +230,11 @@ def test_an_int8_input_has_the_scale_of_the_cache(trtexec):
 
 @pytest.mark.parametrize(
     ("flag", "size"),
-    [("--memPoolSize=workspace:2G", 2 << 30), ("--memPoolSize=dlaSRAM:1,workspace:1.5", 3 << 19), ("--workspace=7", 7 << 20)],
+    [
+        ("--memPoolSize=workspace:2G", 2 << 30),
+        ("--memPoolSize=dlaSRAM:1,workspace:1.5", 3 << 19),
+        ("--workspace=7", 7 << 20),
+    ],
 )
 def test_workspace(built, flag, size):
     assert built(flag).info.workspace_bytes == size

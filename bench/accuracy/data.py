@@ -20,7 +20,15 @@ Role = Literal["calibration", "judged"]
 PACKAGES = ("scikit-image==0.26.0", "scikit-learn==1.7.2", "pyannote.audio==3.4.0")
 PHOTOGRAPHS = {
     "calibration": ("astronaut.png", "china.jpg", "coffee.png", "grass.png", "ihc.png"),
-    "judged": ("chelsea.png", "flower.jpg", "motorcycle_left.png", "rocket.jpg", "camera.png", "coins.png", "brick.png"),
+    "judged": (
+        "chelsea.png",
+        "flower.jpg",
+        "motorcycle_left.png",
+        "rocket.jpg",
+        "camera.png",
+        "coins.png",
+        "brick.png",
+    ),
 }
 SPEECH_RATE = 16000
 # The corners of each class of the detector's objects, in its box.

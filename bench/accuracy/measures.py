@@ -110,7 +110,9 @@ def detector(subject: Subject) -> Iterator[Row]:
     results, expected = subject.run("int8"), subject.expected
     exported = yield from _export(subject, "int8", len(results))
     changes = _score_changes(expected, results)
-    yield _at_least("int8", f"kept of FP32's {len(changes)} detections over {LEAST_SCORE}", kept(expected, results), 0.97)
+    yield _at_least(
+        "int8", f"kept of FP32's {len(changes)} detections over {LEAST_SCORE}", kept(expected, results), 0.97
+    )
     yield _at_least("int8", "own detections that FP32 has", kept(results, expected), 0.97)
     yield _at_most("int8", "mean change of their scores", np.nanmean(changes), 1e-2)
     yield _at_least("int8", "own detections that the export has", kept(results, exported), 0.97)

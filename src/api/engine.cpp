@@ -26,7 +26,8 @@ std::shared_ptr<Engine::Impl> build_engine(Bytes bytes, const std::string& folde
 
 std::shared_ptr<Engine::Impl> load_engine(SharedBytes content, const std::string& label, const LoadOptions& options) {
   report(options, "reading the engine");
-  formats::EngineFile file = formats::read_engine_file(content.bytes, label, options.stored_kernels, content.owner != nullptr);
+  formats::EngineFile file =
+      formats::read_engine_file(content.bytes, label, options.stored_kernels, content.owner != nullptr);
   content = {};
   return std::make_shared<Engine::Impl>(std::move(file), options, true);
 }

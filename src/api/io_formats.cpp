@@ -167,7 +167,8 @@ Expr apply_affine(Expr x, const IoFormat& format, bool inverse) {
   Shape shape(x.shape().size(), 1);
   if (count > 1) shape[channel_axis(format, x.shape())] = static_cast<std::int64_t>(count);
   // With a division, rounding to 8 bits is spelled as quantisation is, and fuses like it.
-  x = ir::map(inverse ? Scalar::div : Scalar::mul, x, ir::constant(x.graph(), make_tensor(x.element(), shape, factors)));
+  x = ir::map(inverse ? Scalar::div : Scalar::mul, x,
+              ir::constant(x.graph(), make_tensor(x.element(), shape, factors)));
   return format.mean.empty() ? x : x + ir::constant(x.graph(), make_tensor(x.element(), shape, offsets));
 }
 

@@ -54,7 +54,8 @@ std::string config_of(const Arguments& arguments, const Engine& engine, std::int
   config += fmt::format("instance_group {{ count: {} kind: {} }}\n", arguments.instances, place);
   if (batch_size > 0) config += "dynamic_batching { max_queue_delay_microseconds: 100 }\n";
   if (arguments.model.threads > 0) {
-    config += fmt::format("parameters {{ key: \"threads\" value {{ string_value: \"{}\" }} }}\n", arguments.model.threads);
+    config +=
+        fmt::format("parameters {{ key: \"threads\" value {{ string_value: \"{}\" }} }}\n", arguments.model.threads);
   }
   return config;
 }
@@ -79,7 +80,8 @@ void write_model(const fs::path& folder, const Engine& engine, const std::string
     write_whole(draft / "config.pbtxt", config);
     write_whole(draft / "1/model.py", backend_source);
     engine.save(draft / "1/model.engine");
-    for (std::size_t i = 0; i < plugins.size(); ++i) fs::copy_file(plugins[i], draft / fmt::format("1/plugin_{}.so", i));
+    for (std::size_t i = 0; i < plugins.size(); ++i)
+      fs::copy_file(plugins[i], draft / fmt::format("1/plugin_{}.so", i));
     fs::rename(draft, folder);
   } catch (...) {
     std::error_code ignored;
@@ -108,7 +110,8 @@ Exit deploy_triton(const Arguments& arguments) {
   const Engine& engine = model.engine();
   check_ports(engine);
   const std::int64_t batch_size = choose_batch_size(engine, arguments.model.max_batch_size);
-  write_uninterrupted([&] { write_model(folder, engine, config_of(arguments, engine, batch_size), arguments.plugins); });
+  write_uninterrupted(
+      [&] { write_model(folder, engine, config_of(arguments, engine, batch_size), arguments.plugins); });
   fmt::print("Wrote {}, {}. Serve it with:\n  tritonserver --model-repository {}\n", folder.string(),
              batch_size > 0 ? fmt::format("with batches of up to {}", batch_size) : "without batching", repository);
   return Exit::success;

@@ -107,7 +107,8 @@ Inputs fit_inputs(const Named<Value>& values, const std::vector<Port>& ports) {
 
 std::optional<Sample> read_given(const Arguments& arguments, const Signature& signature) {
   if (arguments.inputs.empty() && arguments.named_inputs.empty()) return std::nullopt;
-  const std::vector<Sample> runs = arguments.inputs.empty() ? std::vector<Sample>(1) : read_runs(arguments.inputs, signature);
+  const std::vector<Sample> runs =
+      arguments.inputs.empty() ? std::vector<Sample>(1) : read_runs(arguments.inputs, signature);
   if (runs.size() > 1) notice("'{}' holds {} runs; using the first", arguments.inputs, runs.size());
   Sample sample = runs.front();
   const auto from_inputs_flag = std::ssize(sample.inputs);

@@ -18,12 +18,8 @@ inline std::string json_text(const Json& json) {
 inline void print_json(const Json& json) { fmt::print("{}", json_text(json)); }
 
 inline Json layer_json(const Layer& layer) {
-  return {{"kind", layer.kind},
-          {"detail", layer.detail},
-          {"type", to_string(layer.type)},
-          {"tactic", layer.tactic},
-          {"sources", layer.sources},
-          {"on_host", layer.on_host}};
+  return {{"kind", layer.kind},     {"detail", layer.detail},   {"type", to_string(layer.type)},
+          {"tactic", layer.tactic}, {"sources", layer.sources}, {"on_host", layer.on_host}};
 }
 
 }  // namespace propfan::cli

@@ -112,7 +112,8 @@ Exit profile(const Arguments& arguments) {
   if (!trace.empty() && trace == arguments.html) refuse("--trace and --html name the same file");
   const Session session = open_session(arguments);
   const int runs = arguments.runs > 0 ? arguments.runs : 10;
-  const std::vector<LayerTime> times = make_context(session.engine, arguments).profile(bindings_of(session.inputs), runs);
+  const std::vector<LayerTime> times =
+      make_context(session.engine, arguments).profile(bindings_of(session.inputs), runs);
   if (!arguments.html.empty()) {
     write_whole(arguments.html, page_of(page_data(arguments.model.path, session, times, runs)));
   }

@@ -64,7 +64,7 @@ class Quantiser {
  private:
   struct Product {
     std::vector<double> factors = {};  // by which the operand's channels are divided; empty for none
-    bool reads_codes = false;  // its operand is quantised already: shared, an 8-bit input, or by the model
+    bool reads_codes = false;          // its operand is quantised already: shared, an 8-bit input, or by the model
   };
 
   [[nodiscard]] std::optional<double> scale_of(Expr x) const {
@@ -126,7 +126,8 @@ class Quantiser {
     if (type_ != DataType::int8 || node.op != Op::MatMul || products_[&node].reads_codes) return;
     const TensorRange* range = channel_range(node.input(0));
     if (!range) return;
-    const double least_gain = producer(root_of(node.input(0))) ? (getenv("QG") ? atof(getenv("QG")) : costly_gain) : free_gain;
+    const double least_gain =
+        producer(root_of(node.input(0))) ? (getenv("QG") ? atof(getenv("QG")) : costly_gain) : free_gain;
     products_[&node].factors = smoothing_factors(node, range->channels, least_gain);
   }
 
@@ -169,13 +170,15 @@ class Quantiser {
     return std::ranges::any_of(uses_.readers(*x.node), [&](const Node* reader) {
       if (reader->types.size() == 1 && keeps_range(reader->result())) return is_padded(reader->result());
       if (getenv("QPAD")) return false;
-      return reader->op == Op::Conv && (has_nonzero(reader->attributes.dims("before")) || has_nonzero(reader->attributes.dims("after")));
+      return reader->op == Op::Conv &&
+             (has_nonzero(reader->attributes.dims("before")) || has_nonzero(reader->attributes.dims("after")));
     });
   }
 
   /// `x` is the new value of `old`. The result of a ReLU gets all 256 codes where that costs nothing.
   [[nodiscard]] Expr round_trip(Expr x, Expr old) const {
-    const bool is_unsigned = type_ == DataType::int8 && root_of(old).is(Scalar::relu) && !is_padded(old) && !getenv("QSYM");
+    const bool is_unsigned =
+        type_ == DataType::int8 && root_of(old).is(Scalar::relu) && !is_padded(old) && !getenv("QSYM");
     const double scale = scale_of(old).value_or(1) * (is_unsigned ? 127.0 / 255 : 1);
     const double zero = is_unsigned ? -128 : 0;
     const Expr step = ir::scalar(x.graph(), DataType::float32, scale);

@@ -60,7 +60,9 @@ Expr encode(Expr x, Expr scale, DataType type, double zero) {
   return cast(map(Scalar::min, map(Scalar::max, map(Scalar::round, steps) + zero, lowest), lowest + 255), type);
 }
 
-Expr decode(Expr codes, Expr scale, DataType type, double zero) { return cast((cast(codes, DataType::float32) - zero) * scale, type); }
+Expr decode(Expr codes, Expr scale, DataType type, double zero) {
+  return cast((cast(codes, DataType::float32) - zero) * scale, type);
+}
 
 Expr without_float_casts(Expr x) {
   while (is_float_cast(x)) x = x->input(0);

@@ -34,7 +34,8 @@ class Routine {
     std::unique_ptr<Program> program;
   };
 
-  [[nodiscard]] std::unique_ptr<Program> compile(const ir::Graph& graph, const TunedSizes& sizes, bool lend = false) const;
+  [[nodiscard]] std::unique_ptr<Program> compile(const ir::Graph& graph, const TunedSizes& sizes,
+                                                 bool lend = false) const;
 
   ir::GraphPtr portable_;
   Target& target_;

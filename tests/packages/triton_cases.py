@@ -78,7 +78,9 @@ def server(repository):
     home = Path(importlib.util.find_spec("pytriton").origin).parent / "tritonserver"
     version = sysconfig.get_python_version()
     for model in repository.iterdir():
-        (model / "triton_python_backend_stub").symlink_to(home / f"python_backend_stubs/{version}/triton_python_backend_stub")
+        (model / "triton_python_backend_stub").symlink_to(
+            home / f"python_backend_stubs/{version}/triton_python_backend_stub"
+        )
     libraries = repository.with_name("libraries")
     libraries.mkdir()
     (libraries / f"libpython{version}.so.1.0").symlink_to(f"{sys.base_prefix}/lib/libpython{version}.so.1.0")

@@ -83,7 +83,9 @@ class ByteLaunch final : public runtime::Launch {
                   .result_factor = static_cast<float>(1 / node.attributes.real("output_scale")),
                   .stride = weights_.columns} {}
 
-  [[nodiscard]] std::size_t workspace_bytes() const override { return left_bytes_ + (padding_.is_copy() ? 0 : left_count_); }
+  [[nodiscard]] std::size_t workspace_bytes() const override {
+    return left_bytes_ + (padding_.is_copy() ? 0 : left_count_);
+  }
 
   void run(runtime::Queue& /*queue*/, const Arguments& arguments) const override {
     const ByteRoutines& simd = resources_.simd.bytes;
@@ -92,7 +94,8 @@ class ByteLaunch final : public runtime::Launch {
     void* source = padding_.is_copy() ? arguments.inputs[0] : left + left_bytes_;
     if (!padding_.is_copy()) padding_.run(resources_, arguments.inputs[0], &zero, source);
     Split(resources_, left_count_, 0.02).run([&](Index begin, Index end, int /*slot*/) {
-      simd.prepare_left(static_cast<const std::int8_t*>(source) + begin, left + begin * simd.operand_bytes, end - begin);
+      simd.prepare_left(static_cast<const std::int8_t*>(source) + begin, left + begin * simd.operand_bytes,
+                        end - begin);
     });
 
     const auto* packed = reinterpret_cast<const std::int8_t*>(weights_.panels.get());

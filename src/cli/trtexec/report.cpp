@@ -60,7 +60,9 @@ std::string times_json(const Trace& trace) {
   return fmt::format("[\n  {}\n]\n", fmt::join(lines, "\n, "));
 }
 
-std::string json_string(const std::string& text) { return Json(text).dump(-1, ' ', false, Json::error_handler_t::replace); }
+std::string json_string(const std::string& text) {
+  return Json(text).dump(-1, ' ', false, Json::error_handler_t::replace);
+}
 
 /// With all their digits. JSON has no numbers that are not finite; these are the names that Python reads.
 std::string values_text(const Tensor& tensor, std::string_view separator) {
