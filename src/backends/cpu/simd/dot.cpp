@@ -201,8 +201,7 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 void propfan::cpu::add_dot_routines(InstructionSet set, Routines& routines) {
   const AddRoutines vnni = (hwy::SupportedTargets() & HWY_AVX3_DL) != 0 ? HWY_CHOOSE_AVX3_DL(add_dot) : AddRoutines{};
-  const AddRoutines avx2 = HWY_CHOOSE_AVX2(add_dot);
-  if (set == InstructionSet::avx512 && vnni != nullptr) vnni(routines);
-  if (set == InstructionSet::avx2 && avx2 != nullptr) avx2(routines);
+  const std::array<AddRoutines, 3> by_set = {nullptr, HWY_CHOOSE_AVX2(add_dot), vnni};
+  if (const AddRoutines add = by_set.at(static_cast<std::size_t>(set))) add(routines);
 }
 #endif
