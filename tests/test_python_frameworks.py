@@ -13,6 +13,16 @@ from support.packages import run_tests_with
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # else JAX takes most of the GPU
 
 
+class NumPy:
+    to_numpy = staticmethod(np.asarray)
+
+    def tensor(self, array, device):
+        return array
+
+    def empty(self, size, device):
+        return np.empty(size, np.uint8)
+
+
 class Torch:
     def __init__(self):
         self.module = pytest.importorskip("torch")
@@ -20,6 +30,9 @@ class Torch:
 
     def tensor(self, array, device):
         return self.module.tensor(array, device=device)
+
+    def empty(self, size, device):
+        return self.module.empty(size, dtype=self.module.uint8, device=device)
 
     def address(self, tensor):
         return tensor.data_ptr()
@@ -48,6 +61,9 @@ class CuPy:
 
     def tensor(self, array, device):
         return self.module.asarray(array)
+
+    def empty(self, size, device):
+        return self.module.empty(size, np.uint8)
 
     def address(self, tensor):
         return tensor.data.ptr
@@ -79,8 +95,8 @@ class Jax:
         return tensor + identity[0, 0]
 
 
-def engine_on(device):
-    return propfan.build(node_model("Neg", {"x": (np.float32, ["rows", 6])}), device=device)
+def engine_on(device, **options):
+    return propfan.build(node_model("Neg", {"x": (np.float32, ["rows", 6])}), device=device, **options)
 
 
 @pytest.mark.parametrize("kind", [Torch, Jax], ids=["torch", "jax"])
@@ -91,12 +107,24 @@ def test_host_tensors_are_shared(kind):
     assert library.address(library.share(y)) == y.ctypes.data
 
 
-def test_enqueue_writes_into_a_torch_tensor_on_the_host():
-    library, x = Torch(), random_array(4, 6)
-    y, context = library.tensor(x, "cpu"), engine_on("cpu").make_context()
-    context.enqueue({"x": library.tensor(x, "cpu")}, {"y": y})
-    assert context.wait() == {"y": (4, 6)}
-    assert_close(y.numpy(), -x)
+@pytest.mark.parametrize(
+    ("kind", "device"), [(Torch, "cpu"), (Jax, "cpu"), (Torch, "cuda"), (CuPy, "cuda"), (Jax, "cuda")]
+)
+def test_enqueue_needs_no_memory_for_a_copy(kind, device):
+    library, x, sizes = kind(), random_array(1 << 20, 6), [0]
+    writable = library if kind is not Jax else CuPy() if device == "cuda" else NumPy()
+
+    def allocate(size, _):
+        sizes.append(size)
+        return writable.empty(size, device)
+
+    context = engine_on(device, dims={"rows": 4}, allocator=allocate).make_context()
+    given, y = library.tensor(x, device), writable.tensor(np.zeros_like(x), device)
+    for _ in range(3):  # a shape that recurs is captured in a graph
+        context.enqueue({"x": given}, {"y": y})
+        assert context.wait() == {"y": x.shape}
+    assert_close(writable.to_numpy(y), -x)
+    assert max(sizes) < x.nbytes
 
 
 @pytest.mark.slow
