@@ -1,16 +1,18 @@
 """Each fast device gives what the reference does for the same engine, in every reduced precision."""
 
 import numpy as np
+import onnx
 import pytest
 
 import propfan
-from support import oracle, parse_model, random_array, relative_error
+from support import ROOT, oracle, parse_model, random_array, relative_error
 from support.precision import images, in_layout, quantised_by_onnx_runtime, residual_network, tiny_bert
 
 pytestmark = pytest.mark.parametrize("device", ["cpu", "cuda"])
 
 # A device may compute wider than the reference. In 8 bits, a value between two codes then rounds the other way.
 BOUNDS = {"tf32": 2e-3, "fp16": 2e-3, "bf16": 2e-2, "int8": 1e-2, "fp8": 4e-2}
+NETWORKS = {"convolutions": lambda: (residual_network(), images(2)), "transformer": tiny_bert}
 
 
 @pytest.fixture(autouse=True)
@@ -27,11 +29,20 @@ def run_beside_the_reference(model, inputs, device, **options):
 
 
 @pytest.mark.parametrize("precision", BOUNDS)
-@pytest.mark.parametrize("kind", ["convolutions", "transformer"])
+@pytest.mark.parametrize("kind", NETWORKS)
 def test_a_network(device, kind, precision):
-    model, samples = tiny_bert() if kind == "transformer" else (residual_network(), images(2))
+    model, samples = NETWORKS[kind]()
     results = run_beside_the_reference(model, samples[0], device, precision=precision, samples=samples)
     assert relative_error(*results) < BOUNDS[precision]
+
+
+@pytest.mark.parametrize("precision", BOUNDS)
+def test_a_deep_network_is_as_near_to_fp32_as_on_the_reference(device, precision):
+    """Over 20 layers, each value that rounds the other way makes many later ones do so."""
+    model, inputs = ROOT / "tests/data/tiny_resnet.dynamo.onnx", {"image": random_array(24, 3, 32, 32)}
+    actual, expected = run_beside_the_reference(model, inputs, device, precision=precision, samples=[inputs])
+    (exact,) = oracle(onnx.load(model), inputs).values()
+    assert relative_error(actual, exact) < max(1.25 * relative_error(expected, exact), BOUNDS["tf32"])
 
 
 @pytest.mark.parametrize(("form", "activations"), [("QDQ", "QUInt8"), ("QDQ", "QInt8"), ("QOperator", "QUInt8")])
