@@ -64,6 +64,14 @@ def test_every_option_of_the_build_is_a_miss(build):
         assert [build(product(), **options)[0] for options in variants] == [expected] * len(variants)
 
 
+def test_only_a_model_that_uses_a_custom_operator_is_never_cached(build):
+    model = parse_model("g (float[n, 64] x) => (y) { y = cached.Scale(x) }", opset={"": 21, "cached": 1})
+    assert [build(product()), build(product())] == [(False, 64), (True, 64)]
+    propfan.register_operator("cached", "Scale", shapes=lambda types, _: types, cpu=lambda arrays, _: [arrays[0] * 3])
+    assert [build(model), build(model)] == [(False, 3), (False, 3)]
+    assert [build(product()), build(product())] == [(False, 64), (True, 64)]
+
+
 def test_a_hit_repeats_the_notices(build, messages):
     for _ in range(2):
         build(product())

@@ -100,7 +100,8 @@ std::string key_of(Bytes model, const BuildOptions& options) {
   key += describe(options.node_precisions) + describe(options.calibration);
   for (const Profile& profile : options.profiles) key += "profile" + describe(profile.shapes) + describe(profile.dims);
   for (const auto& sample : options.samples) key += "sample" + describe(sample);
-  return key;
+  // An operator that is registered later can take the place of a built-in one.
+  return key + "customs" + onnx::registered_customs();
 }
 
 struct Manifest {
@@ -161,17 +162,17 @@ formats::Durable build_durable(Bytes model, const std::string& folder, const std
   if (formats::is_engine_file(model)) {
     fail(ErrorCode::invalid_model, "{} is an engine and not an ONNX model; load it instead", label);
   }
-  // No key can stand for what a custom operator's functions return.
-  if (!options.cache || dump_enabled() || onnx::has_custom_operators()) {
-    return make_durable(model, folder, label, options);
-  }
+  if (!options.cache || dump_enabled()) return make_durable(model, folder, label, options);
   formats::CheckedCache cache(options);
   const std::string key = key_of(model, options);
   if (std::optional<formats::Durable> known = find(cache, key, folder)) return *std::move(known);
 
   LogRecorder log;
   onnx::ExternalReadRecorder data;
+  const std::size_t customs_before = onnx::lowered_customs();
   formats::Durable durable = make_durable(model, folder, label, options);
+  // No key can stand for what a custom operator's functions return.
+  if (onnx::lowered_customs() != customs_before) return durable;
   const Manifest manifest = {data.reads, log.messages};
   cache.put_engine(with_data(key, manifest.reads), durable);
   cache.put(key, manifest.write());

@@ -17,6 +17,8 @@ namespace {
 constexpr std::string_view kPlain = "attribute:";
 constexpr std::string_view kList = "list:";
 
+thread_local std::size_t lowered_count = 0;
+
 struct Customs {
   std::mutex mutex;
   std::map<std::pair<std::string, std::string>, std::shared_ptr<const CustomOperator>> by_name;
@@ -105,12 +107,18 @@ std::shared_ptr<const CustomOperator> find_custom(const std::string& domain, con
   return found == customs().by_name.end() ? nullptr : found->second;
 }
 
-bool has_custom_operators() {
+std::string registered_customs() {
   const std::scoped_lock lock(customs().mutex);
-  return !customs().by_name.empty();
+  std::string names;
+  for (const auto& [key, custom] : customs().by_name)
+    names += text("{} {} {}{}", key.first.size(), key.second.size(), key.first, key.second);
+  return names;
 }
 
+std::size_t lowered_customs() { return lowered_count; }
+
 Exprs lower_custom(Call& call, const CustomOperator& custom) {
+  ++lowered_count;
   std::vector<TensorType> inputs;
   for (std::size_t i = 0; i < call.input_count(); ++i) {
     const TypeDef type = call.has_input(i) ? declare_type(call.input(i).type()) : TypeDef{};

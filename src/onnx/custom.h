@@ -10,9 +10,12 @@ namespace propfan::onnx {
 
 /// Null if none is registered.
 std::shared_ptr<const CustomOperator> find_custom(const std::string& domain, const std::string& name);
-bool has_custom_operators();
+/// A text that differs whenever the set of registered names does.
+std::string registered_customs();
 
 Exprs lower_custom(Call& call, const CustomOperator& custom);
+/// How many nodes this thread has passed to `lower_custom`.
+std::size_t lowered_customs();
 
 /// A Custom node joined with its implementation. What that throws comes out as an Error.
 class BoundOperator {
