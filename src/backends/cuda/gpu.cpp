@@ -40,7 +40,8 @@ int gpu_count() {
 
 Gpu describe_gpu(int index) {
   const int count = gpu_count();
-  if (count == 0) fail(ErrorCode::device, "this machine has no NVIDIA GPU, or no driver for one");
+  if (count == 0)
+    fail(ErrorCode::device, "there is no cuda:{}: this machine has no NVIDIA GPU, or no driver for one", index);
   if (index < 0 || index >= count)
     fail(ErrorCode::device, "there is no cuda:{}; the last is cuda:{}", index, count - 1);
   if (is_dry_run()) return dry_run_gpu();
