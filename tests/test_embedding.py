@@ -54,11 +54,12 @@ def refuse(size):
 )
 def test_a_fault_in_the_allocator_fails_only_that_run(fault, words):
     faults = []
-    engine = propfan.build(MODEL, device="cpu", allocator=lambda n, _: faults.pop()(n) if faults else np.empty(n, "B"))
+    engine = propfan.build(MODEL, device="cpu", allocator=lambda n, _: faults[0](n) if faults else np.empty(n, "B"))
     inputs = {"x": random_array(5, 32)}
     faults.append(fault)
     with pytest.raises(propfan.Error, match=words):
         engine.run(inputs)
+    faults.clear()
     assert_close(engine.run(inputs), propfan.build(MODEL, device="reference").run(inputs), rtol=1e-4, atol=1e-6)
 
 

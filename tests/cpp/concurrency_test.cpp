@@ -23,10 +23,10 @@ Tensor pattern(DataType type, const Shape& shape, int period) {
 }
 
 Inputs sentences(int index) {
-  // The last mask is broadcast over the batch, which takes the general program.
+  // The last mask has a row to spare, which takes the general program.
   const Shape shape = {1 + index % 3, 1 + 5 * index};
-  const Shape mask = {index == shape_count - 1 ? 1 : shape[0], shape[1]};
-  return {{"input_ids", pattern(DataType::int64, shape, 50)}, {"attention_mask", pattern(DataType::int64, mask, 1)}};
+  const Shape mask = {shape[0] + (index == shape_count - 1 ? 1 : 0), shape[1]};
+  return {{"input_ids", pattern(DataType::int64, shape, 49)}, {"attention_mask", pattern(DataType::int64, mask, 1)}};
 }
 
 Inputs images(int index) { return {{"image", pattern(DataType::float32, {1 + index, 3, 32, 32}, 7)}}; }

@@ -144,7 +144,8 @@ TEST_F(Contexts, MistakesAreNamedAndStartNoWork) {
   EXPECT_EQ(refusal({}, {}), "input 'x' is missing; the model's inputs are: 'x'");
   const std::string must = "input 'x' must be float32 of shape [batch, 2], but it is ";
   EXPECT_EQ(input_refusal(good.converted(DataType::int32)), must + "int32 of shape 1x2: convert it to float32");
-  EXPECT_EQ(input_refusal(z), must + "float32 of shape 2: expected rank 2, got rank 1");
+  EXPECT_EQ(input_refusal(z),
+            must + "float32 of shape 2: expected rank 2, got rank 1; the batch axis seems to be missing");
   EXPECT_EQ(input_refusal(good.reshaped({2, 1})), must + "float32 of shape 2x1: expected size 2 on axis 1, got 1");
   EXPECT_EQ(input_refusal({nullptr, good.type(), {1, 2}}), "input 'x' has the shape 1x2 but a null address");
   EXPECT_EQ(input_refusal({good.data(), good.type(), {-1, 2}}), "input 'x' has the impossible shape -1x2");
