@@ -131,7 +131,8 @@ def test_the_profile_and_the_layers(trtexec):
     for layer in layers:
         assert list(layer) == ["name", "timeMs", "averageMs", "medianMs", "percentage"]
         assert layer["timeMs"] == pytest.approx(5 * layer["averageMs"])
-        assert output.count(f" {layer['name']}\n") == 2
+        assert f"[I] {layer['name']}\n" in output
+        assert f"{layer['percentage']:.1f}   {layer['name']}\n" in output
     trtexec("--exportLayerInfo=layers.json", "--profilingVerbosity=detailed")
     assert "MatMul" in [layer["LayerType"] for layer in read("layers.json")["Layers"]]
 
@@ -149,6 +150,12 @@ def test_the_profile_and_the_layers(trtexec):
 )
 def test_shapes(built, flags, rows):
     assert [tuple(shape[0] for shape in profile["in:0"]) for profile in built(*flags).info.profiles] == rows
+
+
+def test_the_shapes_to_run_complete_a_profile(built):
+    onnx.save(node_model("Concat", {"a": (np.float32, ["n"]), "b": (np.float32, ["m"])}, axis=0), "model.onnx")
+    (profile,) = built("--minShapes=a:1", "--maxShapes=a:9", "--shapes=a:2,b:5").info.profiles
+    assert {name: [size for (size,) in sizes] for name, sizes in profile.items()} == {"a": [1, 9, 9], "b": [5, 5, 5]}
 
 
 def test_the_chosen_profile_is_run(trtexec):
@@ -220,6 +227,24 @@ def test_io_formats(built, trtexec):
     assert "Input x: float32 2x4x5x3" in trtexec(formats, "--shapes=x:2x3x4x5").stdout
 
 
+def test_blocks_of_int8_channels_with_no_cache(trtexec):
+    graph = "g (float[n, 6, 2, 3] x, int64[n] ids) => (float[n, 6, 2, 3] y) { c = Conv(x, w)  y = Gather(c, ids) }"
+    onnx.save(parse_model(graph, {"w": random_array(6, 6, 1, 1)}), "model.onnx")
+    formats = ["--inputIOFormats=int8:chw4", "--outputIOFormats=fp16:chw16"]
+    result = trtexec("--int8", *formats, "--shapes=x:5x6x2x3", "--exportOutput=out.json")
+    assert "Input x: int8 5x2x2x3x4" in result.stdout and "Input ids: int64 5" in result.stdout
+    assert "timing only" in result.stderr
+    assert exported_output().shape == (5, 1, 2, 3, 16)
+
+
+def test_a_model_that_takes_bytes_is_not_taken_for_quantised(trtexec):
+    graph = (
+        "g (uint8[1, 16] x) => (float[2, 8] y) { t = Concat<axis = 0>(x, x)  f = Cast<to = 1>(t)  y = MatMul(f, w) }"
+    )
+    onnx.save(parse_model(graph, {"w": WEIGHTS}), "model.onnx")
+    assert "timing only" in trtexec("--int8").stderr
+
+
 def test_an_int8_input_has_the_scale_of_the_cache(trtexec):
     propfan.write_calibration("ranges.cache", {"in:0": 127 / 32, "y": 50})
     codes = np.round(X * 32).astype(np.int8)
@@ -264,8 +289,8 @@ def test_each_flag_with_no_meaning_gets_one_line(trtexec):
         (["--shapes=in:0:3x17"], "always 16"),
         (["--optShapes=in:0:3x16", "--optShapes=in:0:4x16"], "--profile=N"),
         (["--profile=1", "--optShapes=in:0:3x16"], "--profile=0 has no shapes"),
-        (["--inputIOFormats=fp16:chw4"], "use chw, hwc"),
-        (["--inputIOFormats=int8:chw,fp32:chw"], "--calib"),
+        (["--inputIOFormats=fp16:hwc8"], "use one of chw, hwc"),
+        (["--inputIOFormats=int8:chw"], "--calib"),
         (["--outputIOFormats=fp16:chw,fp16:chw"], "one for each"),
         (["--memPoolSize=heap:1M"], "no pool 'heap'"),
         (["--int8", "--calib=missing.cache"], "missing.cache"),
@@ -273,7 +298,7 @@ def test_each_flag_with_no_meaning_gets_one_line(trtexec):
         (["--saveEngine=model.onnx"], "would replace"),
         (["--saveEngine=engine", "--exportTimes=nowhere/times.json"], "nowhere"),
         (["--loadEngine=model.onnx"], "not a Propfan engine"),
-        (["--device=99"], "cuda:99"),
+        (["--device=tpu"], "is not a device"),
     ],
 )
 def test_bad_flags_fail_and_write_nothing(trtexec, flags, message):
@@ -293,6 +318,10 @@ def test_a_tensorrt_plan_is_recognised(trtexec, cli, wrapper):
         trtexec(model="--loadEngine=model.plan", status=2).stderr,
     ]:
         assert re.search("'model.plan' is a TensorRT plan.* build an engine from the ONNX file", message)
+
+
+def test_a_gpu_that_is_not_there_is_an_error(trtexec):
+    assert re.search("no NVIDIA GPU|no cuda:99|CUDA", trtexec("--device=99", status=2).stderr)
 
 
 def test_help(cli):

@@ -40,7 +40,8 @@ double parse_max_error(const ModelArguments& arguments) {
   return number;
 }
 
-/// Makes a port of the model what it will be in the engine. The build refuses a format that does not fit.
+}  // namespace
+
 void apply_format(const IoFormat& format, Port& port) {
   if (format.type != DataType::undefined) port.type = format.type;
   const auto arrange = [&](auto& axes, auto row) {
@@ -65,8 +66,6 @@ void apply_format(const IoFormat& format, Port& port) {
   if (port.shape) split_channels(*port.shape);
   if (port.dim_names.size() >= 3) port.dim_names.emplace_back();
 }
-
-}  // namespace
 
 Model::Model(const ModelArguments& arguments)
     : arguments_(arguments), options_(parse_options(arguments)), onnx_(file_kind(arguments.path) == FileKind::onnx) {

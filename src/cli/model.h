@@ -13,6 +13,9 @@
 
 namespace propfan::cli {
 
+/// Makes a port of the model what it will be in the engine. The build refuses a format that does not fit.
+void apply_format(const IoFormat& format, Port& port);
+
 class Model {
  public:
   explicit Model(const ModelArguments& arguments);

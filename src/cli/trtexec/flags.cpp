@@ -1,11 +1,14 @@
 // One table of trtexec's flags, and the syntax of their values.
 #include "cli/trtexec/flags.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cctype>
 #include <charconv>
 #include <cmath>
 #include <cstdlib>
+#include <ranges>
 #include <set>
 
 #include "cli/console.h"
@@ -92,7 +95,24 @@ void set_layer_precisions(State& flags, Text list) {
   }
 }
 
-/// TYPE:LAYOUT[+LAYOUT…], of which the first layout that exists here is taken.
+/// LAYOUT[+LAYOUT…] leaves the choice to the builder, which takes the plainest.
+IoFormat layout_of(Text choices) {
+  static const std::vector<std::pair<std::string, IoFormat>> layouts = {
+      {"chw", {}},
+      {"hwc", {.channels_last = true}},
+      {"dhwc", {.channels_last = true}},
+      {"chw2", {.channel_block = 2}},
+      {"chw4", {.channel_block = 4}},
+      {"chw16", {.channel_block = 16}},
+      {"chw32", {.channel_block = 32}},
+      {"cdhw32", {.channel_block = 32}},
+  };
+  for (const auto& [name, format] : layouts) {
+    if (std::ranges::count(split(choices, '+'), name) > 0) return format;
+  }
+  refuse("there is no layout {} here; use one of {}", choices, fmt::join(std::views::keys(layouts), ", "));
+}
+
 std::vector<IoFormat> formats(Text list) {
   static const std::map<std::string, std::string> spellings = {
       {"fp32", "float32"}, {"fp16", "float16"}, {"bf16", "bfloat16"}};
@@ -100,12 +120,8 @@ std::vector<IoFormat> formats(Text list) {
   for (Text item : split(list, ',')) {
     const std::vector<std::string> parts = split(item, ':');
     if (parts.size() != 2) refuse("expected TYPE:LAYOUT, such as fp16:chw, got '{}'", item);
-    const std::vector<std::string> layouts = split(parts[1], '+');
-    const auto layout =
-        std::ranges::find_if(layouts, [](Text name) { return name == "chw" || name == "hwc" || name == "dhwc"; });
-    if (layout == layouts.end()) refuse("there is no layout {} here; use chw, hwc or dhwc", parts[1]);
-    result.push_back({.type = parse_data_type(spellings.contains(parts[0]) ? spellings.at(parts[0]) : parts[0]),
-                      .channels_last = *layout != "chw"});
+    IoFormat& format = result.emplace_back(layout_of(parts[1]));
+    format.type = parse_data_type(spellings.contains(parts[0]) ? spellings.at(parts[0]) : parts[0]);
   }
   return result;
 }
@@ -225,7 +241,8 @@ constexpr Ignored ignored_table[] = {
     {"--explicitBatch --explicitPrecision --directIO --nvtxMode --avgRuns --separateProfileRun --timeDeserialize "
      "--exposeDMA --useManagedMemory --threads --sleepTime --idleTime --useSpinWait --noSpinWait --maxAuxStreams "
      "--allocationStrategy --persistentCacheRatio --preview --tempdir --tempfileControls --monitorMemory "
-     "--asyncFileReader --pluginInstanceNorm --pi --setPluginsToSerialize --ignoreParsedPluginLibs",
+     "--asyncFileReader --pluginInstanceNorm --pi --nativeInstanceNorm --ni --setPluginsToSerialize "
+     "--ignoreParsedPluginLibs --dumpOptimizationProfile",
      "Propfan has no such setting"},
     {"--useCudaGraph --noCudaGraph", "shapes that recur always run as CUDA graphs"},
     {"--timingCacheFile --errorOnTimingCacheMiss --noCompilationCache",
@@ -233,12 +250,14 @@ constexpr Ignored ignored_table[] = {
     {"--builderOptimizationLevel --tacticSources --maxTactics --minTiming --avgTiming --heuristic --sparsity "
      "--tilingOptimizationLevel --l2LimitForTiling",
      "the builder always times all its tactics"},
-    {"--versionCompatible --vc --hardwareCompatibilityLevel --excludeLeanRuntime --useRuntime",
+    {"--versionCompatible --vc --hardwareCompatibilityLevel --excludeLeanRuntime --useRuntime --leanDLLPath",
      "an engine loads on any device and in any later version"},
     {"--precisionConstraints --strictTypes --layerOutputTypes",
      "--layerPrecisions alone pins layers, and always holds"},
+    {"--int4", "4-bit weights run as the model has them"},
     {"--minShapesCalib --optShapesCalib --maxShapesCalib --calibProfile", "calibration takes any shapes"},
-    {"--refit --dumpRefit --timeRefit --stripWeights --stripAllWeights --allowWeightStreaming --weightStreamingBudget",
+    {"--refit --dumpRefit --timeRefit --stripWeights --stripAllWeights --weightless --allowWeightStreaming "
+     "--weightStreamingBudget",
      "an engine holds its weights; build it again to change them"},
     {"--useDLACore --allowGPUFallback --layerDeviceTypes", "Propfan does not use a DLA"},
 };

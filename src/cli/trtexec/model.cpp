@@ -5,9 +5,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include <set>
 
 #include "cli/console.h"
+#include "cli/model.h"
 #include "cli/numbers.h"
 
 namespace propfan::cli::trtexec {
@@ -55,17 +55,19 @@ std::map<std::string, ShapeRange> ranges_of(const ProfileFlags& profile, const s
   return ranges;
 }
 
+/// The shapes to run also stand for the inputs that a profile leaves out.
 void set_shapes(const Flags& flags, const std::vector<Port>& ports, BuildOptions& options) {
-  auto profiles = flags.profiles;
-  if (profiles.empty()) profiles[0].opt = flags.shapes;
-  for (const auto& [index, given] : profiles) {
-    if (index != std::ssize(options.profiles)) refuse("--profile={} has no shapes", options.profiles.size());
-    Profile& profile = options.profiles.emplace_back();
+  const auto add = [&](const ProfileFlags& given, std::map<std::string, ShapeRange>& shapes) {
     for (const auto& [name, range] : ranges_of(given, ports)) {
       const bool values = gives_values(*std::ranges::find(ports, name, &Port::name), range.opt);
-      (values ? options.values : profile.shapes).emplace(name, range);
+      (values ? options.values : shapes).emplace(name, range);
     }
+  };
+  for (const auto& [index, given] : flags.profiles) {
+    if (index != std::ssize(options.profiles)) refuse("--profile={} has no shapes", options.profiles.size());
+    add(given, options.profiles.emplace_back().shapes);
   }
+  add({{}, flags.shapes, {}}, options.shapes);
 }
 
 void set_formats(const char* flag, const std::vector<IoFormat>& formats, const std::vector<Port>& ports,
@@ -78,11 +80,14 @@ void set_formats(const char* flag, const std::vector<IoFormat>& formats, const s
     const Port& port = ports[i];
     IoFormat format = formats[formats.size() == 1 ? 0 : i];
     // One format for all is meant for the tensors of its kind: token ids do not become halves.
-    if (formats.size() < ports.size() && is_floating(format.type) != is_floating(port.type)) continue;
-    if (format.type == port.type && !format.channels_last) continue;
+    const bool for_floats = is_floating(format.type) || format.type == DataType::int8 || format.type == DataType::uint8;
+    if (formats.size() < ports.size() && for_floats != is_floating(port.type)) continue;
+    if (format.type == port.type && !format.channels_last && format.channel_block == 0) continue;
     if (format.type == DataType::int8 && is_floating(port.type)) {
       const auto range = options.calibration.find(port.name);
-      if (range == options.calibration.end()) refuse("{}: int8 for '{}' needs its scale from --calib", flag, port.name);
+      if (range == options.calibration.end()) {
+        refuse("{}: int8 for '{}' needs its scale from --int8 and --calib", flag, port.name);
+      }
       format.scale = std::max(std::abs(range->second.low), std::abs(range->second.high)) / 127.0;
     }
     options.io[port.name] = format;
@@ -120,14 +125,20 @@ Engine survey(const Flags& flags, BuildOptions options) {
   return engine;
 }
 
-bool computes_in(const Engine& engine, const std::set<DataType>& types) {
-  return std::ranges::any_of(engine.layers(), [&](const Layer& layer) { return types.contains(layer.type); });
+bool has_16_bit_floats(const Engine& engine) {
+  return std::ranges::any_of(engine.layers(), [](const Layer& layer) {
+    return layer.type == DataType::float16 || layer.type == DataType::bfloat16;
+  });
 }
 
 /// trtexec builds an 8-bit engine with no scales too, for timing.
-void calibrate_unless_quantised(const Flags& flags, BuildOptions& options) {
+void calibrate_unless_quantised(Flags flags, BuildOptions& options) {
+  if (!flags.input_formats.empty()) flags.input_files.clear();  // they are not what the model itself takes
   const Engine plain = survey(flags, options);
-  if (computes_in(plain, {DataType::int8, DataType::uint8, DataType::float8e4m3fn})) return;
+  const auto quantises = [](const Layer& layer) {
+    return layer.detail.starts_with("cast ") && size_of(layer.type) == 1 && layer.type != DataType::boolean;
+  };
+  if (std::ranges::any_of(plain.layers(), quantises)) return;
   say("warning", fmt::format("the model is not quantised and there is no --calib, so the scales come from one run on "
                              "{} inputs: the engine is good for timing only",
                              flags.input_files.empty() ? "random" : "the given"));
@@ -145,8 +156,6 @@ Engine build(const Flags& flags, BuildOptions options) {
   if (!flags.calibration.empty() && is_8_bit) options.calibration = read_calibration(flags.calibration);
   options.workspace_bytes = flags.workspace_bytes.value_or(options.workspace_bytes);
   set_shapes(flags, signature.inputs, options);
-  set_formats("--inputIOFormats", flags.input_formats, signature.inputs, options);
-  set_formats("--outputIOFormats", flags.output_formats, signature.outputs, options);
 
   if (is_8_bit && flags.calibration.empty()) calibrate_unless_quantised(flags, options);
   if (options.precision != Precision::model) {
@@ -154,21 +163,18 @@ Engine build(const Flags& flags, BuildOptions options) {
   } else {
     if (!flags.layer_precisions.empty()) notice("--layerPrecisions has no effect: the file's types are kept");
     // TF32 is trtexec's default, but here it would also widen a model that is in 16 bits.
-    BuildOptions unconverted = options;
-    unconverted.io.clear();
-    if (!flags.no_tf32 && !computes_in(survey(flags, unconverted), {DataType::float16, DataType::bfloat16})) {
-      options.precision = Precision::tf32;
-    }
+    if (!flags.no_tf32 && !has_16_bit_floats(survey(flags, options))) options.precision = Precision::tf32;
   }
+  set_formats("--inputIOFormats", flags.input_formats, signature.inputs, options);
+  set_formats("--outputIOFormats", flags.output_formats, signature.outputs, options);
   return Engine::build(flags.onnx, options);
 }
 
 /// Shapes on the command line are in the model's axis order.
-Shape in_memory_order(Shape shape, const Port& port) {
-  if (port.format && port.format->channels_last && shape.size() > 2) {
-    std::rotate(shape.begin() + 1, shape.begin() + 2, shape.end());
-  }
-  return shape;
+Shape in_memory_order(const Shape& shape, Port port) {
+  port.range.opt = shape;
+  if (const std::optional<IoFormat> format = port.format) apply_format(*format, port);
+  return port.range.opt;
 }
 
 }  // namespace

@@ -171,7 +171,8 @@ void report_outputs(const Flags& flags, const Engine& engine, const Bindings& in
 
 void report_profile(const Flags& flags, const Engine& engine, const Bindings& inputs) {
   if (!flags.dump_profile && flags.export_profile.empty()) return;
-  const int count = flags.pace.iterations;
+  constexpr int most_runs = 100;  // on a GPU, each times every layer many times
+  const int count = std::min(flags.pace.iterations, most_runs);
   Context context = engine.make_context();
   std::vector<std::string> order;
   std::map<std::string, std::vector<double>> times;
