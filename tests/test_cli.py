@@ -137,7 +137,7 @@ def test_inspect_for_triton(cli):
     onnx.save(model, "scaled.onnx")
     assert " ".join(cli("inspect", "scaled.onnx", "--triton").stdout.split()) == (
         'max_batch_size: 0 input { name: "x" data_type: TYPE_INT64 dims: [-1, 2] } '
-        r'input { name: "a \042b\042" data_type: TYPE_INT64 dims: [1] reshape: { shape: [] } } '
+        r'input { name: "a \042b\042" data_type: TYPE_INT64 dims: [1] } '
         'output { name: "y" data_type: TYPE_INT64 dims: [-1, 2] }'
     )
 

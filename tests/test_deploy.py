@@ -10,6 +10,7 @@ import pytest
 import propfan
 from support import ROOT, assert_close, parse_model, random_array
 from support.packages import run_tests_with
+from support.ray_sandbox import sandbox
 
 ROWS = "g (float[n, 4] x) => (float[n, 4] y) { y = Relu(x) }"
 
@@ -67,6 +68,13 @@ def test_requests_that_would_affect_each_other_are_not_batched(deploy, graph, re
     assert re.search(f"will not be batched: .*{reason}", messages)
 
 
+@pytest.mark.parametrize("device", ["cpu", "none"])
+def test_batches_that_are_asked_for_get_a_warning_if_rows_mix(deploy, device):
+    graph = "g (float[n, 4] x) => (float[n, 4] y) { y = Softmax<axis = 0>(x) }"
+    config, messages = deploy(graph, "--max-batch-size", "4", "--device", device)
+    assert "max_batch_size: 4 " in config and "warning: a row's results depend on the other rows" in messages
+
+
 def test_rows_are_found_independent_on_every_device(cli, tmp_path, device):
     for name in ("tiny_bert", "tiny_resnet"):
         model = ROOT / f"tests/data/{name}.dynamo.onnx"
@@ -97,4 +105,4 @@ def test_refusals_write_nothing(deploy, graph, options, status, message):
 
 @pytest.mark.slow
 def test_on_the_real_server():
-    run_tests_with("triton")
+    run_tests_with("triton", start=sandbox())

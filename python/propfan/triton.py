@@ -30,16 +30,21 @@ class TritonPythonModel:
         device = devices.get(args["model_instance_kind"])
         engine = propfan.load(folder / "model.engine", device=device, threads=_threads(config))
         self._context = engine.make_context()
+        self._scalars = {port.name for port in engine.inputs if port.shape == ()}
         self._batched = config["max_batch_size"] > 0
         server.Logger.log_info(f"Propfan runs {args['model_instance_name']} on {engine.device}")
 
     def execute(self, requests: Sequence[Any]) -> list[Any]:
-        inputs = [{tensor.name(): tensor.as_numpy() for tensor in request.inputs()} for request in requests]
+        inputs = [{tensor.name(): self._array(tensor) for tensor in request.inputs()} for request in requests]
         joined = self._run_joined(inputs) if self._batched and len(inputs) > 1 else None
         return [self._run_alone(arrays) for arrays in inputs] if joined is None else list(map(_response, joined))
 
     def finalize(self) -> None:
         del self._context
+
+    def _array(self, tensor: Any) -> Array:
+        array: Array = tensor.as_numpy()
+        return array.reshape(()) if tensor.name() in self._scalars else array
 
     def _run_alone(self, inputs: Mapping[str, Array]) -> Any:
         try:
@@ -78,6 +83,8 @@ def _response(outputs: Mapping[str, Array | None]) -> Any:
 
 
 def _encoded(array: Array) -> Array:
+    """Triton has no scalars, and its strings are bytes."""
+    array = np.atleast_1d(array)
     if array.dtype != object:
         return array
     return np.array([text.encode(errors="surrogateescape") for text in array.flat], object).reshape(array.shape)

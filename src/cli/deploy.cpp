@@ -35,12 +35,16 @@ std::int64_t choose_batch_size(const Engine& engine, std::int64_t asked) {
   for (std::size_t profile = 0; profile < engine.info().profiles; ++profile) {
     greatest = std::max(greatest, engine.inputs(profile).front().range.max.at(0));
   }
-  if (asked > 0) return asked;
-  if (mixes_rows(engine)) {
-    notice("requests will not be batched: a row's results depend on the other rows; --max-batch-size overrides this");
-    return 0;
+  if (mixes_rows(engine.device().kind == Device::Kind::none ? engine.clone(Device::cpu()) : engine)) {
+    if (asked == 0) {
+      notice("requests will not be batched: a row's results depend on the other rows; --max-batch-size overrides this");
+      return 0;
+    }
+    say("warning",
+        "a row's results depend on the other rows, so requests that share a batch will affect each other; "
+        "leave out --max-batch-size to run each alone");
   }
-  return greatest > 1 ? greatest : default_batch_size;
+  return asked > 0 ? asked : greatest > 1 ? greatest : default_batch_size;
 }
 
 std::string config_of(const Arguments& arguments, const Engine& engine, std::int64_t batch_size) {

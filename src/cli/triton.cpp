@@ -40,9 +40,11 @@ std::string blocks(const char* field, const std::vector<Port>& ports, bool batch
           fmt::format("Triton cannot describe {} '{}': it needs a tensor of known rank and of a type that it has",
                       field, port.name));
     }
-    // Triton has no scalars: it passes one element, and reshapes it.
+    // Triton has no scalars. It passes one element, and can take that axis away only if a batch axis is left.
     const Shape shape(port.shape->begin() + (batched ? 1 : 0), port.shape->end());
-    const std::string dims = shape.empty() ? "[1]\n  reshape: { shape: [] }" : fmt::format("{}", shape);
+    const std::string dims = !shape.empty() ? fmt::format("{}", shape)
+                             : batched      ? "[1]\n  reshape: { shape: [] }"
+                                            : "[1]";
     text += fmt::format("{} {{\n  name: {}\n  data_type: TYPE_{}\n  dims: {}\n{}}}\n", field, quoted(port.name), type,
                         dims, port.optional && field == std::string_view("input") ? "  optional: true\n" : "");
   }

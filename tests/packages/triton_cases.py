@@ -7,6 +7,7 @@ import subprocess
 import sys
 import sysconfig
 import time
+import venv
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,8 +19,9 @@ import tritonclient.http
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from support import BUILD, ROOT, assert_close, make_model, node, oracle, parse_model, random_array
-from support.packages import run
+from support.packages import run, variables_of
 
+VERSION = sysconfig.get_python_version()
 DATA = ROOT / "tests/data"
 BERT = DATA / "tiny_bert.dynamo.onnx"
 TABLE = random_array(10, 4, seed=1)
@@ -72,27 +74,33 @@ def repository(tmp_path_factory):
     return folder / "repo"
 
 
+def server_variables(folder):
+    """Triton's Python ignores PYTHONPATH: it is the first on the PATH, which gets this process's packages."""
+    venv.create(folder, symlinks=True)
+    (folder / f"lib/python{VERSION}/site-packages/tests.pth").write_text("\n".join(filter(None, sys.path)))
+    library = f"lib/libpython{VERSION}.so.1.0"
+    (folder / library).symlink_to(Path(sys.base_prefix, library))
+    return variables_of(folder / "bin/python") | {"LD_LIBRARY_PATH": str(folder / "lib")}
+
+
 @pytest.fixture(scope="module")
 def server(repository):
     """The address for each protocol, and the log."""
     home = Path(importlib.util.find_spec("pytriton").origin).parent / "tritonserver"
-    version = sysconfig.get_python_version()
-    for model in repository.iterdir():
-        (model / "triton_python_backend_stub").symlink_to(
-            home / f"python_backend_stubs/{version}/triton_python_backend_stub"
-        )
-    libraries = repository.with_name("libraries")
-    libraries.mkdir()
-    (libraries / f"libpython{version}.so.1.0").symlink_to(f"{sys.base_prefix}/lib/libpython{version}.so.1.0")
-    variables = os.environ | {"LD_LIBRARY_PATH": str(libraries), "PYTHONHOME": sys.base_prefix}
-    variables["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+    # The wheel has a stub for each Python, and leaves it to its user to put one beside the back end.
+    backend = repository.with_name("backends") / "python"
+    backend.mkdir(parents=True)
+    for file in (*home.glob("backends/python/*"), *home.glob(f"python_backend_stubs/{VERSION}/*")):
+        (backend / file.name).symlink_to(file)
+    variables = server_variables(repository.with_name("python"))
 
     ports = dict(zip(("http", "grpc"), free_ports(2), strict=True))
-    command = [home / "bin/tritonserver", f"--model-repository={repository}", f"--backend-directory={home}/backends"]
+    command = [home / "bin/tritonserver", f"--model-repository={repository}", f"--backend-directory={backend.parent}"]
     command += [f"--{name}-{key}" for name, port in ports.items() for key in (f"port={port}", "address=127.0.0.1")]
+    command += [f"--allow-{service}=false" for service in ("metrics", "sagemaker", "vertex-ai")]
     log = repository.with_name("server.log")
     with log.open("w") as file:
-        process = subprocess.Popen([*command, "--allow-metrics=false"], env=variables, stdout=file, stderr=file)
+        process = subprocess.Popen(command, env=variables, stdout=file, stderr=file)
     try:
         deadline = time.monotonic() + 300
         while "Started HTTPService" not in log.read_text():
