@@ -10,7 +10,8 @@ import onnx
 import pytest
 
 from support import ROOT, make_model, node, random_array
-from support.packages import run_tests_with
+from support.packages import environment, run_tests_with
+from support.ray_sandbox import sandbox
 
 
 @pytest.mark.parametrize(("name", "size"), [("tiny_bert", "3x17"), ("tiny_resnet", "3")])
@@ -55,5 +56,8 @@ def test_the_page_stands_alone_and_keeps_model_text_inside_its_data(cli, tmp_pat
 
 
 @pytest.mark.slow
-def test_in_a_browser():
-    run_tests_with("browser")
+def test_in_a_browser(monkeypatch):
+    monkeypatch.setenv(
+        "FIREFOX_PREFIX", str(environment.ensure_conda_packages("browser", "tests/packages/browser-conda.txt"))
+    )
+    run_tests_with("browser", start=sandbox())

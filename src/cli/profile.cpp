@@ -61,11 +61,11 @@ std::string page_of(const Json& data) {
   return page.replace(page.find(mark), mark.size(), json);
 }
 
-Json page_data(const std::string& path, const Session& session, const std::vector<LayerTime>& times, int runs) {
-  std::vector<double> whole = session.engine.make_context().time(bindings_of(session.inputs), runs, 3);
+Json page_data(const Arguments& arguments, const Session& session, const std::vector<LayerTime>& times, int runs) {
+  std::vector<double> whole = make_context(session.engine, arguments).time(bindings_of(session.inputs), runs, 3);
   std::ranges::sort(whole);
   Json data = profile_json(times, session.engine.device());
-  data.update({{"model", std::filesystem::path(path).filename().string()},
+  data.update({{"model", std::filesystem::path(arguments.model.path).filename().string()},
                {"version", version()},
                {"precision", to_string(session.engine.precision())},
                {"weight_bytes", session.engine.weight_bytes()},
@@ -115,7 +115,7 @@ Exit profile(const Arguments& arguments) {
   const std::vector<LayerTime> times =
       make_context(session.engine, arguments).profile(bindings_of(session.inputs), runs);
   if (!arguments.html.empty()) {
-    write_whole(arguments.html, page_of(page_data(arguments.model.path, session, times, runs)));
+    write_whole(arguments.html, page_of(page_data(arguments, session, times, runs)));
   }
   if (!trace.empty()) write_whole(trace, json_text(trace_of(times)));
   if (arguments.json) {

@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -10,12 +11,11 @@ from selenium import webdriver
 from selenium.webdriver.common.by import By
 
 from support import ROOT, make_model, node
-from support.packages import environment
 
 
 @pytest.fixture(scope="module")
 def browser(tmp_path_factory):
-    prefix = environment.ensure_conda_packages("browser", "tests/packages/browser-conda.txt")
+    prefix = Path(os.environ["FIREFOX_PREFIX"])
     options = webdriver.FirefoxOptions()
     options.binary_location = str(prefix / "bin/FirefoxApp/firefox")
     options.add_argument("--headless")
