@@ -23,6 +23,9 @@ def build_job(case: Case, settings: Settings) -> Iterator[Any]:
         if half := {"fp16": "float16", "bf16": "bfloat16"}.get(case.float_precision):
             floats = [name for name, values in case.inputs().items() if values.dtype == np.float32]
             io_types = dict.fromkeys([*floats, case.output], half)
+    samples = []
+    if case.precision in EIGHT_BITS:
+        samples = [{name: x.astype(io_types.get(name, x.dtype)) for name, x in case.inputs().items()}]
     yield None
     start = time.perf_counter()
     engine = propfan.build(
@@ -31,7 +34,7 @@ def build_job(case: Case, settings: Settings) -> Iterator[Any]:
         precision="model" if case.precision == QDQ else case.precision,
         dims=case.dims(),
         io=io_types,
-        samples=[case.inputs()] if case.precision in EIGHT_BITS else (),
+        samples=samples,
         threads=settings.threads,
         cache=False,
     )

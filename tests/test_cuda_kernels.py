@@ -165,8 +165,10 @@ def test_8_bit_products(precision, batch):
     inputs = {"x": random_array(2, 80, 21, 19)}
     portable = propfan.build(model, device="none", precision=precision, samples=[inputs], dims={"n": batch}).to_bytes()
     engine, reference = (propfan.load(portable, device=device) for device in ("cuda", "reference"))
-    # Values that lie between two codes round either way, and each such step is 1/127 or 1/8 of a value.
-    assert relative_error(engine.run(inputs)["y"], reference.run(inputs)["y"]) < {"int8": 1e-2, "fp8": 4e-2}[precision]
+    # The reference rounds each product to float16 first, and one code that differs changes many in the next layer. So
+    # the two are equally far from the model, not near each other; test_precision_devices.py compares bits.
+    exact = oracle(model, inputs)["y"]
+    assert relative_error(engine.run(inputs)["y"], exact) < 1.03 * relative_error(reference.run(inputs)["y"], exact)
 
 
 @pytest.mark.parametrize("precision", ["int8", "fp8"])

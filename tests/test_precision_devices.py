@@ -55,6 +55,43 @@ def test_a_model_with_zero_points(tmp_path, device, form, activations, precision
     assert relative_error(actual, expected) < BOUNDS["int8"]
 
 
+@pytest.mark.parametrize("batch", [1, 37, 201])
+def test_int8_layers_are_exact(device, batch):
+    """With scales that are powers of two no step rounds but the last, so every code must be the reference's."""
+    rng = np.random.default_rng(0)
+    shapes = {"wide": (176, 80, 3, 3), "narrow": (80, 176, 1, 1), "square": (72, 80, 1, 1)}
+    constants = {name: rng.integers(-127, 128, shape, np.int8) for name, shape in shapes.items()}
+    constants |= {f"{name}_scale": np.float32(2) ** rng.integers(-12, -9, shape[0]) for name, shape in shapes.items()}
+    constants = {name: array if array.dtype == np.int8 else np.float32(array) for name, array in constants.items()}
+    constants |= {"step": np.float32(1 / 8), "zero": np.int8(0), "bias": np.float32(rng.integers(-9, 9, 176) / 4)}
+    weights = " ".join(f"{name}_real = DequantizeLinear<axis = 0>({name}, {name}_scale)" for name in shapes)
+    model = parse_model(
+        f"""g (int8[n, 80, 21, 19] x) => (int8[n, 72, 21, 19] y) {{
+          {weights}
+          a = DequantizeLinear(x, step, zero)
+          b = Conv<pads = [1, 1, 1, 1]>(a, wide_real, bias)
+          c = Relu(b)
+          d = QuantizeLinear(c, step, zero)
+          e = DequantizeLinear(d, step, zero)
+          f = Conv(e, narrow_real)
+          g = Add(f, a)
+          h = QuantizeLinear(g, step, zero)
+          i = DequantizeLinear(h, step, zero)
+          j = Conv(i, square_real)
+          y = QuantizeLinear(j, step, zero)
+        }}""",
+        constants,
+    )
+    inputs = {"x": rng.integers(-128, 128, (batch, 80, 21, 19), np.int8)}
+    engine = propfan.build(model, device=device, dims={"n": batch})
+    actual = engine.run(inputs)["y"][-2:]
+    expected = propfan.build(model, device="reference").run({"x": inputs["x"][-2:]})["y"]
+    assert len(np.unique(expected)) > 200
+    if not any("winograd" in layer.tactic for layer in engine.layers):
+        np.testing.assert_array_equal(actual, expected)
+    assert relative_error(actual, expected) < BOUNDS["int8"]
+
+
 @pytest.mark.parametrize("layout", ["nchw", "nhwc", "nchw4"])
 @pytest.mark.parametrize("channels", [3, 32])
 def test_int8_inputs_and_outputs(device, layout, channels):

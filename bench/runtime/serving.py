@@ -149,7 +149,8 @@ def enqueue_job(setup: Setup) -> Iterator[Any]:
         return statistics.median(times) * 1e6
 
     before = setup.memory_in_use()
-    library, whole = microseconds(context._context.enqueue, *views, 0), microseconds(context.enqueue, inputs, outputs)
+    library = microseconds(context._context.enqueue, *views, 0, ())
+    whole = microseconds(context.enqueue, inputs, outputs)
     grown = setup.memory_in_use() - before
     result = f"{library:.1f} µs; {whole:.1f} µs with Python's DLPack exchange"
     # On the CPU the call does the work.
