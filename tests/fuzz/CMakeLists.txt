@@ -11,15 +11,15 @@ include(${root}/cmake/dependencies.cmake)
 set(folders core ir eval onnx passes runtime backends/reference formats api)
 list(TRANSFORM folders REPLACE "(.+)" "${root}/src/\\1/*.cpp")
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folders})
-add_executable(fuzzer targets.cpp mutators.cpp ${sources})
+add_executable(fuzzer findings.cpp mutators.cpp targets.cpp ${sources})
 
 # Conversions of floats that do not fit an integer are as undefined in ONNX as in C++.
-set(sanitizers -fsanitize=fuzzer,address,undefined -fno-sanitize=float-cast-overflow,vptr -fno-sanitize-recover=all)
+set(sanitizers -fsanitize=fuzzer,address,undefined -fno-sanitize=float-cast-overflow,vptr)
 # Unoptimised, it compiles in a third of the time.
 target_compile_options(fuzzer PRIVATE ${sanitizers} -O0 -gline-tables-only -w -fpch-instantiate-templates)
 target_compile_definitions(fuzzer PRIVATE NDEBUG _GLIBCXX_ASSERTIONS PROPFAN_VERSION="0")
-target_precompile_headers(fuzzer PRIVATE <algorithm> <cmath> <functional> <map> <memory> <optional> <span> <string>
-                          <unordered_map> <variant> <vector>)
+target_precompile_headers(fuzzer PRIVATE <algorithm> <charconv> <chrono> <cmath> <filesystem> <functional> <map> <memory>
+                          <mutex> <numeric> <optional> <set> <span> <string> <unordered_map> <variant> <vector>)
 target_include_directories(fuzzer PRIVATE ${root}/include ${root}/src)
 target_link_options(fuzzer PRIVATE ${sanitizers})
 target_link_libraries(fuzzer PRIVATE fmt::fmt external::xxhash external::zip ONNX::onnx protobuf::libprotobuf

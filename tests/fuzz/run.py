@@ -1,12 +1,14 @@
 """Builds the fuzzer and runs its targets: `./dev exec python tests/fuzz/run.py [TARGET...] [--minutes 15]`.
 
 What it learns stays in build-fuzz/TARGET, so a later run goes on from there. Inputs that fail are put in
-build-fuzz/findings, and `--replay` runs those again.
+build-fuzz/findings, and `--replay` runs those again. All times are CPU time, so a busy machine does the same work.
 """
 
 import argparse
 import hashlib
 import os
+import re
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -20,7 +22,8 @@ FOLDER = ROOT / "build-fuzz"
 FINDINGS = FOLDER / "findings"
 # An input that asks for much memory must get an error, as it would under a cap.
 ASAN = "allocator_may_return_null=1:max_allocation_size_mb=8:quarantine_size_mb=32:malloc_context_size=8"
-LIMITS = ["-timeout=30", "-rss_limit_mb=3000", "-malloc_limit_mb=1000000000"]
+MOST_CRASHES = 8
+LIMITS = ["-timeout=0", "-rss_limit_mb=3000", "-malloc_limit_mb=1000000000"]
 
 
 def build():
@@ -46,28 +49,61 @@ def corpus(target):
     return folder
 
 
+def start(target, clang, arguments, **options):
+    variables = {"PROPFAN_FUZZ": target, "PROPFAN_FINDINGS": f"{FINDINGS}/{target}-"}
+    variables |= {"ASAN_OPTIONS": ASAN, "UBSAN_OPTIONS": "print_stacktrace=1", "PATH": f"{os.environ['PATH']}:{clang}"}
+    command = [FOLDER / "fuzzer", *LIMITS, f"-artifact_prefix={FINDINGS}/{target}-", *arguments]
+    return subprocess.Popen(command, env=os.environ | variables, **options)
+
+
+def fuzz(target, clang, seconds):
+    """Starts again after a crash."""
+    arguments, log, spent = [corpus(target), "-print_final_stats=1"], FOLDER / f"{target}.log", 0
+    with log.open("wb") as output:
+        for _ in range(MOST_CRASHES):
+            process = start(target, clang, arguments, stderr=output)
+            resource.prlimit(process.pid, resource.RLIMIT_CPU, (max(round(seconds - spent), 1), resource.RLIM_INFINITY))
+            _, status, usage = os.wait4(process.pid, 0)
+            spent += usage.ru_utime + usage.ru_stime
+            if status == 0 or spent >= seconds:
+                break
+    inputs = sum(map(int, re.findall(rb"number_of_executed_units: (\d+)", log.read_bytes())))
+    print(f"{target}: {inputs} inputs in {spent:.0f} s, {len(findings(target))} findings; see {log}", flush=True)
+
+
+def findings(target):
+    return sorted(path for path in FINDINGS.glob(f"{target}-*") if "slow-unit" not in path.name)
+
+
+def replay(target, clang):
+    """Removes the findings that no longer fail."""
+    for path in findings(target):
+        process = start(target, clang, [path], stderr=subprocess.PIPE)
+        output = process.communicate()[1].decode(errors="replace")
+        if process.returncode != 0 or "finding: " in output:
+            print(f"{path}\n{output}", flush=True)
+        else:
+            path.unlink()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("targets", nargs="*", metavar="TARGET", help=f"any of {', '.join(SEEDS)}; the default is all")
     parser.add_argument("--minutes", type=float, default=15, help="for each target")
-    parser.add_argument("--replay", action="store_true", help="only run the findings")
+    parser.add_argument("--replay", action="store_true", help="only run the findings, and remove those that pass")
     arguments = parser.parse_args()
     if unknown := set(arguments.targets) - set(SEEDS):
         parser.error(f"there is no target {unknown.pop()}")
 
     clang = build()
     FINDINGS.mkdir(exist_ok=True)
-    failed = []
-    for target in arguments.targets or SEEDS:
+    targets = arguments.targets or list(SEEDS)
+    for target in targets:
         if arguments.replay:
-            runs = [[path] for path in sorted(FINDINGS.glob(f"{target}-*"))]
+            replay(target, clang)
         else:
-            seconds = f"-max_total_time={round(arguments.minutes * 60)}"
-            runs = [[corpus(target), seconds, f"-artifact_prefix={FINDINGS}/{target}-", "-print_final_stats=1"]]
-        variables = {"PROPFAN_FUZZ": target, "ASAN_OPTIONS": ASAN, "UBSAN_OPTIONS": "print_stacktrace=1"}
-        variables["PATH"] = f"{os.environ['PATH']}:{clang}"
-        if any(subprocess.call([FOLDER / "fuzzer", *LIMITS, *run], env=os.environ | variables) for run in runs):
-            failed.append(target)
+            fuzz(target, clang, arguments.minutes * 60)
+    failed = [target for target in targets if findings(target)]
     sys.exit(f"findings in {FINDINGS}: {', '.join(failed)}" if failed else 0)
 
 

@@ -4,13 +4,13 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <fstream>
 
 #include "backends/cpu/backend.h"
 #include "core/types.h"
+#include "findings.h"
 #include "formats/engine_schema.h"
 #include "mutators.h"
 #include "onnx/tensor_proto.h"
@@ -34,11 +34,6 @@ namespace fuzz {
 namespace {
 
 using Bytes = std::span<const std::byte>;
-
-[[noreturn]] void report(const std::string& finding) {
-  std::fprintf(stderr, "finding: %s\n", finding.c_str());
-  std::abort();
-}
 
 template <class Work>
 void attempt(const Work& work) {
@@ -153,7 +148,7 @@ constexpr Target targets[] = {{"onnx", onnx_model, mutate_model},
 
 const Target& target() {
   static const Target* const chosen = std::ranges::find(targets, environment("PROPFAN_FUZZ"), &Target::name);
-  if (chosen == std::end(targets)) report("$PROPFAN_FUZZ names no target");
+  if (chosen == std::end(targets)) fail(ErrorCode::invalid_argument, "$PROPFAN_FUZZ names no target");
   return *chosen;
 }
 
@@ -172,7 +167,10 @@ extern "C" std::size_t LLVMFuzzerCustomMutator(std::uint8_t* data, std::size_t s
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   set_logger([](Severity, std::string_view) {});
-  attempt([&] { target().test(std::as_bytes(std::span(data, size))); });
+  const auto test = target().test;
+  const Bytes input = std::as_bytes(std::span(data, size));
+  watch(input);
+  attempt([&] { test(input); });
   return 0;
 }
 
