@@ -60,6 +60,21 @@ def huge_constant(nodes):
     return parse_model(f"g (float[N] x) => (float[N] y) {{ {nodes} y = Add(x, s) }}", {"shape": [2**20] * 2, "z": 0.0})
 
 
+def doubling(count):
+    steps = "".join(f"c{i + 1} = Concat<axis = 0>(c{i}, c{i})  " for i in range(count))
+    text = f"g (float[N] x) => (float[N] y) {{ {steps} y = Add(x, c{count}) }}"
+    return parse_model(text, {"c0": np.float32([1, 2])})
+
+
+def many_constants(count):
+    """Each takes a megabyte once it is computed."""
+    nodes = [node("Range", "zero end one", "r")]
+    for i in range(count):
+        nodes += [node("Add", f"r k{i}", f"c{i}"), node("Mul", f"x{i} c{i}", f"x{i + 1}")]
+    numbers = {"zero": 0, "end": 2**18, "one": 1} | {f"k{i}": i + 1 for i in range(count)}
+    return make_model(nodes, {"x0": VECTOR}, {f"x{count}": VECTOR}, {k: np.float32(v) for k, v in numbers.items()})
+
+
 # The model, and words of the refusal or None.
 REQUESTS = {
     "60 nested subgraphs": (lambda: nested_ifs(60), None),
@@ -75,6 +90,15 @@ REQUESTS = {
         lambda: huge_constant("c = ConstantOfShape(shape)  e = Cos(c)  s = ReduceSum<keepdims = 0>(e)"),
         None,
     ),
+    "a size from a constant terabyte": (
+        lambda: huge_constant(
+            "c = ConstantOfShape(shape)  e = Cos(c)  m = ReduceMax<keepdims = 0>(e)  s = Range(z, m, m)"
+        ),
+        None,
+    ),
+    "a constant that doubles 40 times": (lambda: doubling(40), None),
+    "a constant that doubles 60 times": (lambda: doubling(60), "2^48"),
+    "2,000 computed constants": (lambda: many_constants(2000), None),
     "a long pattern": (
         lambda: node_model("RegexFullMatch", {"x": (object, [1])}, pattern="(" * 100_000 + ")" * 100_000),
         "the limit is 4096",
@@ -119,3 +143,32 @@ def test_a_long_chain_of_slices_and_pads_is_right(device):
     model = parse_model(f"g (float[N] x0) => (float[M] x60) {{ {steps} }}", constants)
     for size in (3, 70):
         check(model, {"x0": random_array(size)}, device)
+
+
+def test_a_window_costs_its_pixels_and_not_its_padding():
+    reach = 2**30
+    model = node_model("MaxPool", {"x": (np.float32, [1, 1, 2, 2])}, kernel_shape=[2 * reach] * 2, pads=[reach] * 4)
+    y = propfan.build(model, device="reference").run({"x": np.float32([[[[1, 7], [3, 2]]]])})["y"]
+    assert y.tolist() == [[[[7] * 3] * 3]]
+
+
+# By name: the nodes, and values of `sizes` whose sum or product is right if it wraps at 2**64.
+WRAPPING = {
+    "Pad": ("p = Pad(x, sizes)  y = Relu(p)", [2**63 - 1, 2**63 - 1]),
+    "Reshape": ("r = Reshape(x, sizes)  y = ReduceSum<keepdims = 0>(r, zero)", [2**62 + 1, 4]),
+    "Expand": ("s = ReduceSum(x)  e = Expand(s, sizes)  y = Reshape(e, flat)", [2**32, 2**32]),
+    "Split": ("a, b, y = Split(x, sizes)", [2**63 - 1, 2**63 - 1, 6]),
+    "Tile": ("t = Tile(x, sizes)  y = Relu(t)", [2**62 + 1]),
+}
+
+
+@pytest.mark.parametrize("constant", [False, True])
+@pytest.mark.parametrize("name", WRAPPING)
+def test_sizes_that_wrap_are_refused(name, constant, device):
+    nodes, sizes = WRAPPING[name]
+    constants, inputs = {"zero": [0], "flat": [-1]}, {"x": random_array(4)}
+    (constants if constant else inputs)["sizes"] = np.array(sizes)
+    ports = "float[4] x" if constant else f"float[4] x, int64[{len(sizes)}] sizes"
+    with pytest.raises(propfan.Error) as caught:
+        propfan.build(parse_model(f"g ({ports}) => (float[?] y) {{ {nodes} }}", constants), device=device).run(inputs)
+    assert caught.value.code in ("invalid_input", "invalid_model", "unsupported")

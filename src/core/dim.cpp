@@ -209,7 +209,7 @@ Dim DimAccess::bounded_symbol(int number, int64_t upper) {
 
 Dim Dim::symbol(int number, bool may_be_negative) {
   // No tensor is this long, so "up to the end", written as a huge number, simplifies.
-  if (!may_be_negative) return DimAccess::bounded_symbol(number, int64_t{1} << 48);
+  if (!may_be_negative) return DimAccess::bounded_symbol(number, limits::axis_size);
   Terms terms;
   terms.kind = Kind::value;
   terms.symbol = number;
@@ -246,15 +246,23 @@ int64_t Dim::known_divisor() const {
 }
 
 int64_t Dim::evaluate_terms(SymbolValues values) const {
-  const Terms& terms = *terms_;
-  const auto operand = [&](std::size_t index) { return terms.operands[index].evaluate(values); };
+  bool wrapped = false;
+  return DimAccess::evaluate(*this, values, wrapped);
+}
+
+int64_t DimAccess::evaluate(const Dim& dim, SymbolValues values, bool& wrapped) {
+  if (dim.is_constant()) return dim.constant_;
+  const Dim::Terms& terms = *dim.terms_;
+  const auto operand = [&](std::size_t index) { return evaluate(terms.operands[index], values, wrapped); };
   switch (terms.kind) {
     case Kind::polynomial: {
       int64_t total = 0;
       for (const Term& term : terms.sum) {
         int64_t part = term.coefficient;
-        for (const Dim& factor : term.factors) part = wrapping_multiply(part, factor.evaluate_terms(values));
-        total = wrapping_add(total, part);
+        for (const Dim& factor : term.factors) {
+          if (__builtin_mul_overflow(part, evaluate(factor, values, wrapped), &part)) wrapped = true;
+        }
+        if (__builtin_add_overflow(total, part, &total)) wrapped = true;
       }
       return total;
     }
@@ -266,7 +274,7 @@ int64_t Dim::evaluate_terms(SymbolValues values) const {
       return std::max(operand(0), operand(1));
     case Kind::broadcast:
       for (const Dim& size : terms.operands) {
-        if (const int64_t value = size.evaluate(values); value != 1) return value;
+        if (const int64_t value = evaluate(size, values, wrapped); value != 1) return value;
       }
       return 1;
     case Kind::equal:

@@ -39,6 +39,8 @@ struct DimAccess {
   static Dim from_terms(std::vector<Term> terms);
   /// Builds an atom of that kind through the function that simplifies it.
   static Dim apply(Dim::Kind kind, const Dims& operands);
+  /// Sets `wrapped` if a sum or a product on the way does not fit 64 bits.
+  static std::int64_t evaluate(const Dim& dim, SymbolValues values, bool& wrapped);
   /// A total order that does not depend on addresses.
   static int compare(const Dim& a, const Dim& b);
 };

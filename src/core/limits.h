@@ -2,10 +2,21 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 namespace propfan::limits {
 
 constexpr int axes = 32;
+/// Of one axis. Arithmetic on sizes is simplified on this assumption.
+constexpr std::int64_t axis_size = std::int64_t{1} << 48U;
+/// Of one tensor, with an empty axis counted as 1, so that no stride or count of bytes overflows.
+constexpr std::int64_t elements = std::int64_t{1} << 56U;
+/// Of a pooling window's sizes, and of strides and dilations.
+constexpr std::int64_t window = std::int64_t{1} << 31U;
+/// A build computes from constants up to this many elements, and `growth` times those that it starts from. It leaves
+/// the rest to the runs.
+constexpr double folded_elements = 1 << 24;
+constexpr double folded_growth = 8;
 /// Of subgraphs and calls of functions, together.
 constexpr std::size_t nesting = 64;
 /// That functions and subgraphs may add to a model's own.

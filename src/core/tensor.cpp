@@ -66,10 +66,11 @@ std::int64_t element_count(const Shape& shape) {
   for (const std::int64_t size : shape) {
     if (size < 0) fail(ErrorCode::invalid_argument, "the shape {} has a negative size", to_string(shape));
     empty = empty || size == 0;
-    overflow = __builtin_mul_overflow(count, size, &count) || overflow;
+    overflow = __builtin_mul_overflow(count, std::max<std::int64_t>(size, 1), &count) || overflow;
   }
-  if (overflow && !empty) fail(ErrorCode::invalid_argument, "the shape {} has too many elements", to_string(shape));
-  return count;
+  // Also if it is empty, since its strides would overflow.
+  if (overflow) fail(ErrorCode::invalid_argument, "the shape {} has too many elements", to_string(shape));
+  return empty ? 0 : count;
 }
 
 bool TensorView::is_contiguous() const {

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <map>
 
+#include "core/limits.h"
 #include "eval/call.h"
 #include "eval/copy.h"
 
@@ -93,6 +94,14 @@ std::optional<Tensor> constant_value(ir::Expr x) {
       if (input) pending.push_back(input.node);
     }
   }
+  double given = 0;
+  double largest = 0;
+  for (const auto& [id, entry] : needed) {
+    const auto count = static_cast<double>(product(entry.node->type().shape).constant());
+    given += entry.node->op == Op::Constant ? count : 0;
+    largest = std::max(largest, count);
+  }
+  if (largest > limits::folded_elements + limits::folded_growth * given) return std::nullopt;
   for (auto& [id, entry] : needed) {
     std::vector<Tensor> inputs;
     for (const ir::Expr input : entry.node->inputs) {

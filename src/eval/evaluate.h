@@ -19,7 +19,7 @@ void evaluate(const ir::Node& node, SymbolValues symbols, std::span<const void* 
 /// The same, allocating the results.
 std::vector<Tensor> evaluate(const ir::Node& node, SymbolValues symbols, std::span<const Tensor> inputs);
 
-/// The content of `x` if it follows from constants alone.
+/// The content of `x` if it follows from constants alone, within the limit on what a build computes.
 std::optional<Tensor> constant_value(ir::Expr x);
 
 }  // namespace propfan::eval

@@ -20,19 +20,29 @@ void slide(const Call& call, const Shape& windows, const Shape& kernel, const Sh
   const Shape before = call.numbers("before");
   const Shape positions(windows.begin(), windows.end() - 1);
   const std::int64_t window_count = element_count(positions);
-  const std::int64_t tap_count = element_count(kernel);
+  const std::size_t axes = kernel.size();
   Shape position(positions.size(), 0);
-  Shape offset(kernel.size(), 0);
+  // On each axis: the first tap that falls on a pixel, that pixel, and how many do. A window can be mostly padding.
+  Shape first_tap(axes), first_pixel(axes), count(axes);
+  Shape offset(axes, 0);
   for (std::int64_t window = 0; window < window_count; ++window, advance(position, positions)) {
-    for (std::int64_t tap = 0; tap < tap_count; ++tap, advance(offset, kernel)) {
+    for (std::size_t axis = 0; axis < axes; ++axis) {
+      const std::int64_t start = scalar::sub(scalar::mul(position[axis + 1], strides[axis]), before[axis]);
+      const auto taps_before = [&](std::int64_t place) {
+        return place <= start ? 0 : std::min((place - start - 1) / dilations[axis] + 1, kernel[axis]);
+      };
+      first_tap[axis] = taps_before(0);
+      first_pixel[axis] = start + first_tap[axis] * dilations[axis];
+      count[axis] = taps_before(image[axis + 1]) - first_tap[axis];
+    }
+    for (bool more = std::ranges::count(count, 0) == 0; more; more = advance(offset, count)) {
+      std::int64_t tap = 0;  // may wrap in a pool, which has no use for it
       std::int64_t pixel = position[0];
-      bool inside = true;
-      for (std::size_t axis = 0; axis < kernel.size(); ++axis) {
-        const std::int64_t place = position[axis + 1] * strides[axis] + offset[axis] * dilations[axis] - before[axis];
-        inside = inside && place >= 0 && place < image[axis + 1];
-        pixel = pixel * image[axis + 1] + place;
+      for (std::size_t axis = 0; axis < axes; ++axis) {
+        tap = scalar::add(scalar::mul(tap, kernel[axis]), first_tap[axis] + offset[axis]);
+        pixel = pixel * image[axis + 1] + first_pixel[axis] + offset[axis] * dilations[axis];
       }
-      if (inside) visit(window, tap, pixel);
+      visit(window, tap, pixel);
     }
     finish(window);
   }

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "core/hash.h"
+#include "core/limits.h"
 #include "ir/scalar_ops.h"
 #include "ir/shape_rules.h"
 
@@ -21,6 +22,16 @@ std::uint64_t hash_of(Op op, const Exprs& inputs, const Attributes& attributes) 
 
 void collect_symbols(const Dims& dims, std::vector<int>& symbols) {
   for (const Dim& dim : dims) dim.collect_symbols(symbols);
+}
+
+void check_size(const Dims& shape) {
+  std::int64_t room = limits::elements;
+  for (const Dim& size : shape) {
+    room /= std::max<std::int64_t>(size.lower(), 1);
+    if (room > 0 && size.lower() <= limits::axis_size) continue;
+    fail(ErrorCode::unsupported, "the shape {} is too large; the limits are 2^48 on an axis and 2^56 in all",
+         to_string(shape));
+  }
 }
 
 }  // namespace
@@ -61,6 +72,7 @@ Graph::~Graph() = default;
 
 Node& Graph::append(Op op, Exprs inputs, Attributes attributes, std::vector<Type> types) {
   for (const Expr& input : inputs) PROPFAN_ASSERT(!input || input->graph == this);
+  for (const Type& type : types) check_size(type.shape);
   Node& node = *storage_->nodes.emplace_back(std::make_unique<Node>());
   node.graph = this;
   node.id = static_cast<int>(nodes_.size());

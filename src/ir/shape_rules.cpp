@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "core/limits.h"
 #include "core/types.h"
 #include "ir/scalar_ops.h"
 
@@ -10,6 +11,8 @@ namespace propfan::ir {
 namespace {
 
 using std::size_t;
+
+constexpr std::int64_t safe_step = 1 << 14;
 
 template <class... Args>
 void check(bool condition, fmt::format_string<Args...> pattern, Args&&... arguments) {
@@ -85,7 +88,7 @@ class Rules {
       const Dim fits = max(equal(x.shape()[i], shape[i]), equal(x.shape()[i], 1));
       if (fits != 1) require_shapes(fits, "cannot broadcast", x.shape(), "to", shape);
     }
-    return {x.element(), shape};
+    return {x.element(), moderate(shape)};
   }
 
   Type slice() {
@@ -94,6 +97,12 @@ class Rules {
     const Dims shape = sizes(dims("shape", rank));
     for (size_t i = 0; i < rank; ++i) {
       const Dim& first = dims("starts", rank)[i];
+      // A step that goes around 2^64 could end inside the axis.
+      if (const std::int64_t step = ints("steps", rank)[i]; step > safe_step || step < -safe_step) {
+        check(step >= -limits::axis_size && step <= limits::axis_size, "a slice cannot have the step {}", step);
+        graph_.require(less_equal(shape[i], ceil_div(x.shape()[i], std::abs(step))),
+                       "{} steps do not fit an axis of size {}", {shape[i], x.shape()[i]});
+      }
       const Dim last = first + (shape[i] - 1) * ints("steps", rank)[i];
       for (const Dim& end : {first, last}) {
         for (const Dim& inside : {less_equal(0, end), less(end, x.shape()[i])}) {
@@ -112,6 +121,7 @@ class Rules {
     const Dims before = sizes(dims("before", type.shape.size()));
     const Dims after = sizes(dims("after", type.shape.size()));
     for (size_t i = 0; i < before.size(); ++i) type.shape[i] = type.shape[i] + before[i] + after[i];
+    moderate(type.shape);
     return type;
   }
 
@@ -309,7 +319,24 @@ class Rules {
   }
 
   Dims sizes(Dims shape) {
-    for (const Dim& size : shape) graph_.require(less_equal(0, size), "a size would be {}", {size});
+    for (const Dim& size : shape) {
+      check(size.lower() <= limits::axis_size, "a size would be {}; the limit is 2^48", to_string(size));
+      graph_.require(less_equal(0, size), "a size would be {}", {size});
+    }
+    return shape;
+  }
+
+  /// For a result that may never be in memory, and whose sizes an input's values can make as large as they like.
+  const Dims& moderate(const Dims& shape) {
+    std::vector<int> symbols;
+    for (const Dim& size : shape) size.collect_symbols(symbols);
+    const auto is_read = [&](int symbol) {
+      return graph_.definer(symbol) != nullptr && graph_.definer(symbol)->op == Op::ReadDims;
+    };
+    if (std::ranges::none_of(symbols, is_read)) return shape;
+    Dim count = 1;
+    for (const Dim& size : shape) count = count * max(size, 1);
+    graph_.require(less_equal(count, limits::elements), "a tensor would have over 2^56 elements");
     return shape;
   }
 
@@ -335,10 +362,15 @@ class Rules {
       const std::int64_t dilation = ints("dilations", count)[i];
       check(stride > 0 && dilation > 0 && kernel[i].upper() > 0,
             "kernel sizes, strides and dilations must be positive");
+      check(std::max({stride, dilation, kernel[i].lower()}) <= limits::window,
+            "kernel sizes, strides and dilations must be at most 2^31");
       const Dim reach = (kernel[i] - 1) * dilation + 1;
       const Dims padding = {dims("before", count)[i], dims("after", count)[i]};
       const Dim& size = x.shape()[i + 1];
       if (op_ == Op::ConvTranspose) {
+        for (const Dim& crop : padding) {
+          check(crop.upper() >= -limits::axis_size && crop.lower() <= limits::axis_size, "a crop is beyond 2^48");
+        }
         shape.push_back(sizes({(size - 1) * stride + reach - padding[0] - padding[1]})[0]);
         continue;
       }

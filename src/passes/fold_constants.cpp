@@ -1,7 +1,9 @@
 // Computes at build time what follows from constants alone.
 #include <algorithm>
 
+#include "core/limits.h"
 #include "eval/evaluate.h"
+#include "ir/simplify.h"
 #include "passes/match.h"
 #include "passes/precision.h"
 #include "passes/quantised.h"
@@ -51,6 +53,10 @@ class Folder {
   GraphPtr run() {
     do {
       plan();
+      if (!frugal_ && grows_too_much()) {
+        frugal_ = true;
+        plan();
+      }
     } while (!evaluate_all());
     return rewrite(graph_, {.rule = [&](Rewriter& rewriter, const Node& node) {
                      const State& state = states_[node.id];
@@ -80,6 +86,28 @@ class Folder {
     return states_[node.id].pending > 0 || (states_[node.id].kept && is_folded(node));
   }
 
+  /// Each step may be modest, and yet a chain of them double, or thousands of them start from one constant.
+  [[nodiscard]] bool grows_too_much() const {
+    double given = 0;
+    double kept = 0;
+    double largest = 0;
+    for (const Node* node : graph_.nodes()) {
+      const State& state = states_[node->id];
+      if (node->op == Op::Constant) given += state.elements;
+      if (!is_folded(*node) || !is_computed(*node)) continue;
+      kept += state.kept ? state.elements : 0;
+      largest = std::max(largest, state.elements);
+    }
+    return std::max(kept, largest) > limits::folded_elements + limits::folded_growth * given;
+  }
+
+  /// Whether computing a node takes no more room than that frees.
+  [[nodiscard]] bool replaces_an_operand(const Node& node) const {
+    return std::ranges::any_of(node.inputs, [&](Expr input) {
+      return input && uses_.has_one_reader(input) && states_[input->id].elements >= states_[node.id].elements;
+    });
+  }
+
   void plan() {
     for (const Node* node : graph_.nodes()) {
       State& state = states_[node->id];
@@ -96,7 +124,9 @@ class Folder {
       }
       const bool is_formula = node->op == Op::Broadcast || node->op == Op::Iota;
       state.elements = is_formula ? sources : count_elements(node->type());
-      state.known = is_formula || node->op == Op::Constant || largest <= std::max(free_elements, 2 * sources);
+      const bool is_modest = largest <= std::max(free_elements, 2 * sources) &&
+                             (!frugal_ || largest <= most_known_values || replaces_an_operand(*node));
+      state.known = is_formula || node->op == Op::Constant || is_modest;
     }
     const std::vector<bool> live = graph_.live_nodes();
     for (auto place = graph_.nodes().rbegin(); place != graph_.nodes().rend(); ++place) {
@@ -142,6 +172,7 @@ class Folder {
 
   const Graph& graph_;
   bool keep_quantised_;
+  bool frugal_ = false;
   Uses uses_;
   std::vector<State> states_;
   std::vector<bool> failed_;

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "core/limits.h"
 #include "core/types.h"
 #include "eval/host_ops.h"
 #include "onnx/custom.h"
@@ -146,8 +147,9 @@ void DynamicNode::read_dims(std::span<std::int64_t> symbols) {
     std::int64_t number = 0;
     convert(data, inputs[0].type, &number, DataType::int64, 1);
     data += size_of(inputs[0].type);
-    if (number < 0 && symbol.kind() == Dim::Kind::size) {
-      fail(ErrorCode::invalid_input, "expected a size, which is not negative, but got {}", number);
+    if ((number < 0 || number > limits::axis_size) && symbol.kind() == Dim::Kind::size) {
+      fail(ErrorCode::invalid_input, "expected a size, which is {}, but got {}",
+           number < 0 ? "not negative" : "at most 2^48", number);
     }
     symbols[symbol.symbol_number()] = number;
   }

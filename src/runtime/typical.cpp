@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/dim_terms.h"
+
 namespace propfan::runtime {
 namespace {
 
@@ -62,7 +64,9 @@ Requirements input_requirements(const ir::Graph& graph) {
 
 const ir::Requirement* first_unmet(const Requirements& requirements, SymbolValues symbols) {
   for (const ir::Requirement* requirement : requirements) {
-    if (requirement->condition.evaluate(symbols) == 0) return requirement;
+    // Sizes whose product is right only around 2^64 would lead a kernel out of its tensor.
+    bool wrapped = false;
+    if (DimAccess::evaluate(requirement->condition, symbols, wrapped) == 0 || wrapped) return requirement;
   }
   return nullptr;
 }
