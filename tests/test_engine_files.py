@@ -151,6 +151,6 @@ def test_every_function_and_type_of_format_version_1_still_runs(device):
 
     propfan.register_operator("stored", "Scale", shapes=lambda types, _: types, cpu=scale)
     engine = propfan.load(DATA / "format_1_functions.engine", device=device)
-    assert [ranges["x"].max for ranges in engine.info.profiles] == [(1, 4), (8, 4)]
+    assert [ranges["x"][2] for ranges in engine.info.profiles] == [(1, 4), (8, 4)]
     outputs = engine.run(dict(np.load(DATA / "format_1_functions.inputs.npz")))
     assert_close(outputs, dict(np.load(DATA / "format_1_functions.outputs.npz")))

@@ -74,6 +74,7 @@ def main():
     inputs = {"x": generator.uniform(-1, 1, (3, 4)).astype(np.float32), "i": generator.integers(0, 4, (3, 4))}
     inputs |= {"square": np.float32([[1, 2], [3, 5]]), "sizes": np.array([6, 2]), "place": np.array(1)}
     inputs |= {"words": np.array(["a b", "c", "d"], object), "pixels": np.uint8([0, 51, 255])}
+    inputs |= {"two_by_two": np.array([2, 2])}
     ports = inputs | {"x": (np.float32, ["N", 4]), "i": (np.int64, ["N", 4]), "pixels": (np.float32, [3])}
     constants = {"six": np.float32(6), "zero": np.float32(0), "three": 3, "one": np.uint64(1)}
     nodes = [node(op, operands, results, **dict(*given)) for results, op, operands, *given in STEPS]
@@ -82,12 +83,14 @@ def main():
     outputs = oracle(model, inputs | {"pixels": np.zeros(3, np.float32)})
 
     for number in TYPES:
-        table = np.float32([-2, 1, 0.5, 4] if number != 24 else [2, 1, 0.5, 4])
         dtype = onnx.helper.tensor_dtype_to_np_dtype(number)
-        table = np.abs(table) if dtype.name.startswith("uint") else table
+        table = np.float32([-2, 1, 0.5, 4] if "float" in dtype.name else [-2, 1, 0, -1])
+        table = np.abs(table) if dtype.name.startswith(("uint", "float8_e8m0")) else table
         constants[f"table_{number}"] = table = table.astype(dtype)
-        nodes += [node("Gather", f"table_{number} i", f"t{number}"), node("Cast", f"t{number}", dtype.name, to=1)]
-        outputs[dtype.name] = table[inputs["i"]].astype(np.float32)
+        # A shape from the run keeps the table from being folded into float32.
+        nodes += [node("Reshape", f"table_{number} two_by_two", f"t{number}")]
+        nodes += [node("Cast", f"t{number}", dtype.name, to=1)]
+        outputs[dtype.name] = table.reshape(2, 2).astype(np.float32)
     nodes += [node("BitCast", "x", "BitCast", to=onnx.TensorProto.INT32)]
     nodes += [node("Scale", "pixels", "Custom", domain="stored", by=[1.0, 2.0, 3.0], plus=4)]
     outputs |= {"BitCast": inputs["x"].view(np.int32), "Custom": np.float32([4, 4.4, 7])}
