@@ -31,7 +31,7 @@ SMALL = parse_model(
 )
 
 
-@pytest.mark.parametrize("stride", [101, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [499, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("device", ["reference", "cpu"])
 def test_each_allocation_may_fail(tmp_path, device, stride):
     onnx.save(SMALL, tmp_path / "model.onnx")

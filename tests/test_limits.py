@@ -57,7 +57,9 @@ def product_of_sums(rank):
 
 
 def huge_constant(nodes):
-    return parse_model(f"g (float[N] x) => (float[N] y) {{ {nodes} y = Add(x, s) }}", {"shape": [2**20] * 2, "z": 0.0})
+    return parse_model(
+        f"g (float[N] x) => (float[N] y) {{ {nodes} y = Add(x, s) }}", {"shape": [2**20] * 2, "z": np.float32(0)}
+    )
 
 
 def doubling(count):
@@ -125,11 +127,12 @@ def test_a_large_request_is_settled_under_caps(tmp_path, name):
         assert (words or "") in result.stderr
 
 
-def test_long_arithmetic_on_sizes_is_right(device):
-    model = size_arithmetic("@ = Mul(@a, three)  @b = Mod(@, prime)", 40)
-    engine = propfan.build(model, device=device)
-    for size in (1, 7):
-        assert engine.run({"x": random_array(size)})["y"].shape == (size * 3**40 % 1009,)
+@pytest.mark.parametrize(("factor", "count"), [("three", 40), ("@a", 4)])
+def test_long_arithmetic_on_sizes_is_right(device, factor, count):
+    engine = propfan.build(size_arithmetic(f"@ = Mul(@a, {factor})  @b = Mod(@, prime)", count), device=device)
+    for size in (1, 7, 100_003):
+        expected = size * 3**count if factor == "three" else size**2**count
+        assert engine.run({"x": random_array(size)})["y"].shape == (expected % 1009,)
 
 
 def test_a_long_chain_of_slices_and_pads_is_right(device):

@@ -23,7 +23,7 @@ void slide(const Call& call, const Shape& windows, const Shape& kernel, const Sh
   const std::size_t axes = kernel.size();
   Shape position(positions.size(), 0);
   // On each axis: the first tap that falls on a pixel, that pixel, and how many do. A window can be mostly padding.
-  Shape first_tap(axes), first_pixel(axes), count(axes);
+  Shape first_tap = kernel, first_pixel = kernel, count = kernel;
   Shape offset(axes, 0);
   for (std::int64_t window = 0; window < window_count; ++window, advance(position, positions)) {
     for (std::size_t axis = 0; axis < axes; ++axis) {

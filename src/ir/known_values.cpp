@@ -1,6 +1,7 @@
 // Arithmetic on small integer tensors whose elements are Dims. It makes the shape computations of exporters vanish.
 #include <algorithm>
 
+#include "core/dim_terms.h"
 #include "core/types.h"
 #include "ir/build.h"
 #include "ir/simplify.h"
@@ -31,8 +32,18 @@ Dim truncating_div(const Dim& a, const Dim& b) {
 /// A Dim cannot cancel a divisor that may be 0, since division by 0 gives 0.
 Dim unless_zero(const Dim& divisor, const Dim& result) { return select(divisor, result, 0); }
 
+/// Remainders cancel in a formula: ((3 n mod m) * 3) mod m is 9 n mod m. So its terms could overflow where the
+/// model's own numbers stay small.
+bool has_small_terms(const Dim& dividend) {
+  constexpr int64_t most = 1 << 24;
+  return std::ranges::all_of(DimAccess::terms_of(dividend), [](const Term& term) {
+    return term.factors.empty() || (term.factors.size() <= 2 && term.coefficient <= most && term.coefficient >= -most);
+  });
+}
+
 std::optional<Dim> apply(Scalar op, DataType type, const Dims& x) {
   const bool boolean = type == DataType::boolean;
+  if ((op == Scalar::mod || op == Scalar::fmod) && !has_small_terms(x[0])) return std::nullopt;
   // clang-format off
   switch (op) {
     case Scalar::neg: return -x[0];
