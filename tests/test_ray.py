@@ -22,6 +22,10 @@ def test_a_batch_keeps_its_other_columns(tmp_path):
         assert_close(result, {"id": K, "y": -x.astype(np.float32), "m": -K.astype(np.int32)})
 
 
+def test_a_column_of_whole_numbers_feeds_a_float_input():
+    assert_close(propfan.ray.Predictor(MODEL)({"x": K[:, None], "k": K})["y"], -K[:, None].astype(np.float32))
+
+
 def test_rows_of_different_shapes_keep_their_order():
     x = np.array([random_array(2), random_array(5), random_array(2)], object)
     result = propfan.ray.Predictor(MODEL)({"x": x, "k": K})

@@ -91,11 +91,11 @@ def _dense_if_possible(column: Array) -> Array:
 
 
 def _typed(port: Port, column: Array) -> Array:
-    """Ray reads numbers as 64 bits wide. Floats are rounded to the model's type; integers must fit it."""
+    """Ray reads numbers as 64 bits wide. They are rounded to a float type, but must fit an integer type."""
     if port.dtype is None or column.dtype == port.dtype or column.dtype.kind not in "iuf":
         return column
     if "float" in port.dtype.name:
-        return column.astype(port.dtype) if column.dtype.kind == "f" else column
+        return column.astype(port.dtype)
     if column.dtype.kind == "f" or port.dtype.kind not in "iu":
         return column  # the engine refuses it by name
     converted = column.astype(port.dtype)

@@ -1,7 +1,7 @@
 """Runs a command so that Ray stays on this machine and leaves no process behind.
 
-With its usage statistics off, Ray still asks cloud metadata services where it runs, and reports that the statistics
-are off. The settings here stop both, and the command gets a network that has nothing but loopback.
+The variables here and ray_site/sitecustomize.py switch off its statistics, its dashboard and its probes for clouds and
+accelerators. The command gets a network that has nothing but loopback, and fails if it tried to reach anything else.
 """
 
 import fcntl
@@ -18,9 +18,9 @@ SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 
 VARIABLES = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "file:nowhere",  # which its HTTP client refuses
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # use loopback, and look for no route to a public address
     "RAY_ADDRESS": "",
+    "AWS_EC2_METADATA_DISABLED": "true",  # for Arrow
 }
 
 
@@ -33,13 +33,25 @@ def sandbox():
     return [*UNSHARE, sys.executable, "-P", __file__]
 
 
+def attempts_to_leave():
+    """How often this network was asked for an address to which it has no route."""
+    names, values = (line.split() for line in Path("/proc/net/snmp").read_text().splitlines()[:2])
+    counters = dict(zip(names, values, strict=True))
+    if (version_6 := Path("/proc/net/snmp6")).exists():
+        counters |= dict(map(str.split, version_6.read_text().splitlines()))
+    return int(counters["OutNoRoutes"]) + int(counters.get("Ip6OutNoRoutes", 0))
+
+
 def main(command):
     socket.sethostname("localhost")
     with socket.socket() as handle:
         fcntl.ioctl(handle, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+    modules = os.pathsep.join(filter(None, [str(Path(__file__).with_name("ray_site")), os.environ.get("PYTHONPATH")]))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
-        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")  # so it need not ask
-        return subprocess.call(command, env=os.environ | VARIABLES | {"HOME": home, "RAY_TMPDIR": home})
+        variables = os.environ | VARIABLES | {"HOME": home, "RAY_TMPDIR": home, "PYTHONPATH": modules}
+        status = subprocess.call(command, env=variables)
+    attempts = attempts_to_leave()
+    return f"the command tried {attempts} times to reach another machine" if attempts else status
 
 
 if __name__ == "__main__":
