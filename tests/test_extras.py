@@ -34,6 +34,10 @@ def test_tensorrt():
         ([PIR], "invalid_argument", "params"),
         ([PIR, "missing.pdiparams"], "io", "missing.pdiparams"),
         ([b'{"other": 1}', b""], "invalid_model", "neither"),
+        ([PIR[:-1], b""], "invalid_model", "model is cut off"),
+        ([b"\n\x7f", b""], "invalid_model", "model is cut off"),
+        ([PIR, b"<html>Not found</html>"], "invalid_model", "pdiparams file is cut off or damaged"),
+        ([PIR[:-1] + b',"ops":[{"#":"p","A":[0,1,0,"w"]}]}', b""], "invalid_model", "1 weights"),
         ([3], "invalid_argument", "model"),
     ],
 )

@@ -10,6 +10,7 @@ import tempfile
 
 from propfan import _arguments
 from propfan._error import Error
+from propfan._paddle_weights import check_weights
 from propfan._types import Buffer, Path
 
 SUFFIXES = (".pdmodel", ".json")
@@ -39,6 +40,7 @@ def from_paddle(model: Path | Buffer, params: Path | Buffer | None = None) -> by
     is_json = program.lstrip().startswith(b"{") and re.search(rb'"magic"\s*:\s*"pir"', program) is not None
     if not is_json and not program.startswith(b"\n"):  # the tag of a ProgramDesc's first block
         raise Error("invalid_model", "the model is neither Paddle's .json nor its .pdmodel")
+    check_weights(program, is_json, weights)
     _check_converter(is_json)
 
     with tempfile.TemporaryDirectory(prefix="propfan-") as name:

@@ -60,11 +60,14 @@ def test_other_commands_take_it_too(new, cli):
     cli("verify", new, "--precision", "fp16", "--layers")
 
 
-@pytest.mark.parametrize("cut", [0, 0.5])
-def test_missing_weights_are_an_error(new, cut):
-    weights = new.with_suffix(".pdiparams").read_bytes()
-    with pytest.raises(propfan.Error, match="could not convert"):
-        propfan.from_paddle(new, weights[: int(len(weights) * cut)])
+def test_weights_that_are_cut_off_anywhere_are_an_error(new, old):
+    for model in (new, old):
+        program, weights = model.read_bytes(), model.with_suffix(".pdiparams").read_bytes()
+        for size in [*range(400), len(weights) // 2, len(weights) - 1]:  # some fall between two tensors
+            with pytest.raises(propfan.Error, match=r"pdiparams file (is cut off|holds)"):
+                propfan.from_paddle(program, weights[:size])
+        with pytest.raises(propfan.Error, match="model is cut off"):
+            propfan.from_paddle(program[:1000], weights)
 
 
 def test_a_quantised_model_says_which_converter_it_needs(old, cli):
