@@ -279,6 +279,7 @@ OTHER_FILES = {
     "PyTorch checkpoint": checkpoint(),
     "Python pickle": pickle.dumps({"weights": [1.0]}),
     "TensorRT plan": b"ftrt" + bytes(100),
+    "a TensorRT plan": b"vtrt" + bytes(100),
     "safetensors": (16).to_bytes(8, "little") + b'{"w": {}}       ',
     "cut off": (ROOT / "tests/data/tiny_bert.dynamo.onnx").read_bytes()[:50_000],
     "not an ONNX model": bytes(range(255, 0, -1)),

@@ -4,6 +4,7 @@ The result goes to stdout. So does the message of a failure, whose exit status i
 otherwise, since Python has its own uses for 1 and 2.
 """
 
+import os
 import sys
 
 from propfan._build import load
@@ -18,13 +19,15 @@ def _tensorrt(onnx_path: str, engine_path: str, workspace_bytes: str = "") -> by
 
 
 def main(job: str, *arguments: str) -> int:
-    try:
-        sys.stdout.buffer.write(from_paddle(*arguments) if job == "paddle" else _tensorrt(*arguments))
-    except Error as error:
-        sys.stdout.buffer.write(str(error).encode(errors="surrogateescape"))
-        return 3 if error.code == "unsupported" else 4
-    except KeyboardInterrupt:
-        return 130
+    with os.fdopen(os.dup(1), "wb") as answer:
+        os.dup2(2, 1)  # what a library prints is no part of the result
+        try:
+            answer.write(from_paddle(*arguments) if job == "paddle" else _tensorrt(*arguments))
+        except Error as error:
+            answer.write(str(error).encode(errors="surrogateescape"))
+            return 3 if error.code == "unsupported" else 4
+        except KeyboardInterrupt:
+            return 130
     return 0
 
 

@@ -89,6 +89,12 @@ class CastWriter {
                             "ReduceMean", "Gather",        "Where"});
   }
 
+  /// Whether it is `Where(IsNaN(x), y, x)`, which gives the same before a Cast as after it.
+  [[nodiscard]] bool replaces_nans(const NodeDef& node) const {
+    const NodeDef* test = is_one_of(node, {"Where"}) ? editor_.producer(node.inputs[0]) : nullptr;
+    return test && is_one_of(*test, {"IsNaN"}) && test->inputs[0] == node.inputs[2];
+  }
+
   std::string cast(const std::string& from, const std::string& to, DataType type) {
     return editor_.add("Cast", {from}, to, {{"to", static_cast<std::int64_t>(type)}});
   }
@@ -97,6 +103,12 @@ class CastWriter {
     if (made_in_half_.contains(tensor)) return made_in_half_[tensor];
     std::string& name = converted_[tensor];
     if (!name.empty()) return name;
+    if (const NodeDef* guard = editor_.producer(tensor); guard && replaces_nans(*guard)) {
+      // PyTorch's attention has this after Softmax, and TensorRT fails to fuse it if a Cast follows.
+      const std::string x = half_of(guard->inputs[2]);
+      const std::string is_nan = editor_.add("IsNaN", {x}, editor_.new_name(x + "_is_nan"));
+      return name = editor_.add("Where", {is_nan, half_of(guard->inputs[1]), x}, editor_.new_name(tensor + "_fp16"));
+    }
     const std::optional<Tensor> value = editor_.constant(tensor);
     return name = value ? editor_.add_constant(tensor + "_fp16", value->converted(DataType::float16))
                         : cast(tensor, editor_.new_name(tensor + "_fp16"), DataType::float16);

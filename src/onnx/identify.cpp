@@ -90,7 +90,8 @@ std::string explain_tensorrt_plan(std::span<const std::byte> bytes) {
     std::memcpy(&length, content.data(), sizeof length);
     content.remove_prefix(std::min(content.size(), sizeof length + length));
   }
-  if (!content.starts_with("ftrt") && !content.starts_with("ptrt")) return "";
+  // The last is that of TensorRT for RTX.
+  if (!content.starts_with("ftrt") && !content.starts_with("ptrt") && !content.starts_with("vtrt")) return "";
   return "is a TensorRT plan, which only TensorRT can read; build an engine from the ONNX file that it was made from";
 }
 

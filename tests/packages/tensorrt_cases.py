@@ -15,16 +15,34 @@ DATA = ROOT / "tests/data"
 RESHAPE = parse_model("g (float[N] x, int64[2] size) => (float[A, B] y) { z = Reshape(x, size)  y = Relu(z) }")
 
 
-@pytest.mark.parametrize("precision", ["model", "fp16", "int8", "fp8"])
+@pytest.mark.parametrize(
+    ("exporter", "precision"),  # the older exporter's opset has no FP8
+    [*(("dynamo", name) for name in ("model", "fp16", "int8", "fp8")), ("torchscript", "fp16"), ("torchscript", "int8")],
+)
 @pytest.mark.parametrize(("name", "size"), [("tiny_bert", "3x17"), ("tiny_resnet", "3")])
-def test_tensorrt_builds_each_precision(name, size, precision, cli, tmp_path):
+def test_tensorrt_builds_each_precision(name, size, exporter, precision, cli, tmp_path):
     (tmp_path / "samples").mkdir()
     (tmp_path / "tmp").mkdir()
     shutil.copy(DATA / f"{name}.{size}.inputs.npz", tmp_path / "samples")
     options = ["--precision", precision, "--samples", "samples", "--dim", "batch=1:2:4,5:8:16"]
-    cli("export", DATA / f"{name}.dynamo.onnx", "--tensorrt-plan", "-o", "plan", *options, env={"TMPDIR": "tmp"})
-    assert (tmp_path / "plan").read_bytes().startswith(b"ftrt")
+    cli("export", DATA / f"{name}.{exporter}.onnx", "--tensorrt-plan", "-o", "plan", *options, env={"TMPDIR": "tmp"})
+    assert "is a TensorRT plan" in cli("run", "plan", status=2).stderr
     assert list((tmp_path / "tmp").iterdir()) == []
+
+
+@pytest.mark.parametrize("mask", ["Identity(scores)", "Add(scores, mask)"], ids=["plain", "masked"])
+def test_fp16_attention_that_replaces_nans(mask, cli, tmp_path):
+    model = parse_model(
+        f"""g (float[N, 2, 8, 16] q, float[N, 2, 16, 8] k, float[N, 2, 8, 16] v, float[N, 1, 1, 8] mask)
+              => (float[N, 2, 8, 16] y) {{
+            scores = MatMul(q, k)  masked = {mask}  weights = Softmax(masked)
+            empty = IsNaN(weights)  safe = Where(empty, zero, weights)  y = MatMul(safe, v)
+        }}""",
+        {"zero": np.float32(0)},
+    )
+    onnx.save(model, tmp_path / "model.onnx")
+    cli("export", "model.onnx", "--tensorrt-plan", "--precision", "fp16", "-o", "plan")
+    assert (tmp_path / "plan").read_bytes().startswith(b"vtrt")
 
 
 def test_the_plan_gets_the_engines_profiles():
