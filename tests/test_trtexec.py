@@ -158,6 +158,11 @@ def test_the_shapes_to_run_complete_a_profile(built):
     assert {name: [size for (size,) in sizes] for name, sizes in profile.items()} == {"a": [1, 9, 9], "b": [5, 5, 5]}
 
 
+def test_an_input_with_no_shape_follows_the_others(built, trtexec):
+    built("--optShapes=in:0:4x16")
+    assert "Input in_gain: float32 6x1" in trtexec("--shapes=in:0:6x16", model="--loadEngine=engine").stdout
+
+
 def test_the_chosen_profile_is_run(trtexec):
     profiles = ["--profile=0", "--optShapes=*0:2x16", "--profile=1", "--optShapes=*0:7x16"]
     trtexec(*profiles, "--useProfile=1", "--exportOutput=out.json")
@@ -295,6 +300,7 @@ def test_each_flag_with_no_meaning_gets_one_line(trtexec):
         (["--memPoolSize=heap:1M"], "no pool 'heap'"),
         (["--int8", "--calib=missing.cache"], "missing.cache"),
         (["--shapes=in:0:2x16", LOAD[1]], "holds float32 3x16"),
+        (["--saveEngine=a", "--exportTimes=./a"], "two flags would write"),
         (["--saveEngine=model.onnx"], "would replace"),
         (["--saveEngine=engine", "--exportTimes=nowhere/times.json"], "nowhere"),
         (["--loadEngine=model.onnx"], "not a Propfan engine"),
@@ -315,6 +321,7 @@ def test_a_tensorrt_plan_is_recognised(trtexec, cli, wrapper):
     for message in [
         str(raised.value),
         cli("run", "model.plan", status=2).stderr,
+        trtexec(model="--onnx=model.plan", status=2).stderr,
         trtexec(model="--loadEngine=model.plan", status=2).stderr,
     ]:
         assert re.search("'model.plan' is a TensorRT plan.* build an engine from the ONNX file", message)

@@ -116,7 +116,7 @@ Exit deploy_triton(const Arguments& arguments) {
   const std::int64_t batch_size = choose_batch_size(engine, arguments.model.max_batch_size);
   write_uninterrupted(
       [&] { write_model(folder, engine, config_of(arguments, engine, batch_size), arguments.plugins); });
-  fmt::print("Wrote {}, {}. Serve it with:\n  tritonserver --model-repository {}\n", folder.string(),
+  fmt::print("Wrote {}, {}. Serve it with:\n  tritonserver --model-repository '{}'\n", folder.string(),
              batch_size > 0 ? fmt::format("with batches of up to {}", batch_size) : "without batching", repository);
   return Exit::success;
 }

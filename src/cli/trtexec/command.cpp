@@ -2,6 +2,8 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <filesystem>
+#include <set>
 
 #include "cli/console.h"
 #include "cli/destination.h"
@@ -17,9 +19,13 @@ using trtexec::inform;
 void check_destinations(const Flags& flags) {
   std::vector<std::string> sources = {flags.onnx, flags.load_engine, flags.calibration};
   for (const auto& [name, file] : flags.input_files) sources.push_back(file);
+  std::set<std::filesystem::path> written;
   for (const std::string& path :
        {flags.save_engine, flags.export_times, flags.export_output, flags.export_profile, flags.export_layers}) {
-    if (!path.empty()) check_destination(path, sources);
+    if (path.empty()) continue;
+    check_destination(path, sources);
+    const bool is_new = written.insert(std::filesystem::absolute(path).lexically_normal()).second;
+    if (!is_new && !std::filesystem::is_other(path)) refuse("two flags would write '{}'; give each its own file", path);
   }
 }
 

@@ -177,6 +177,22 @@ Shape in_memory_order(const Shape& shape, Port port) {
   return port.range.opt;
 }
 
+/// An input with no shape of its own follows the others on the axes that have the same names.
+void follow_named_axes(const Shapes& shapes, std::vector<Port>& ports) {
+  std::map<std::string, std::int64_t> sizes;
+  for (const bool given : {true, false}) {
+    for (Port& port : ports) {
+      if (shapes.contains(port.name) != given || !port.shape || port.shape->size() != port.range.opt.size()) continue;
+      for (std::size_t axis = 0; axis < std::min(port.dim_names.size(), port.shape->size()); ++axis) {
+        const std::string& name = port.dim_names[axis];
+        if (name.empty() || (*port.shape)[axis] >= 0) continue;
+        if (given) sizes.emplace(name, port.range.opt[axis]);
+        if (!given && sizes.contains(name)) port.range.opt[axis] = sizes.at(name);
+      }
+    }
+  }
+}
+
 }  // namespace
 
 Engine make_engine(const Flags& flags) {
@@ -194,9 +210,6 @@ Inputs make_inputs(const Flags& flags, const Engine& engine) {
   if (const auto profile = flags.profiles.find(flags.use_profile); profile != flags.profiles.end()) {
     for (const auto& [name, range] : ranges_of(profile->second, ports)) shapes.emplace(name, range.opt);
   }
-  const auto files = expand(flags.input_files, ports);
-  Named<Value> values;
-  unsigned seed = 0;
   for (Port& port : ports) {
     const auto shape = shapes.find(port.name);
     if (shape != shapes.end() && gives_values(port, shape->second)) {
@@ -204,12 +217,18 @@ Inputs make_inputs(const Flags& flags, const Engine& engine) {
     } else if (shape != shapes.end()) {
       port.range.opt = in_memory_order(shape->second, port);
     }
+  }
+  follow_named_axes(shapes, ports);
+  const auto files = expand(flags.input_files, ports);
+  Named<Value> values;
+  unsigned seed = 0;
+  for (const Port& port : ports) {
     if (!files.contains(port.name)) {
       for (const auto& item : seeded_inputs({port}, seed++)) values.emplace_back(item);
       continue;
     }
     const Value& value = values.emplace_back(port.name, read_value(files.at(port.name), port)).second;
-    if (shape != shapes.end() && value.tensor().shape() != port.range.opt) {
+    if (shapes.contains(port.name) && value.tensor().shape() != port.range.opt) {
       refuse("--loadInputs: '{}' holds {}, but the shape of '{}' is {}; set it with --shapes", files.at(port.name),
              describe(value), port.name, to_string(port.range.opt));
     }
