@@ -10,7 +10,7 @@ import pytest
 import propfan
 from support import ROOT, assert_close, parse_model, random_array
 from support.packages import run_tests_with
-from support.ray_sandbox import sandbox
+from support.sandbox import sandbox
 
 ROWS = "g (float[n, 4] x) => (float[n, 4] y) { y = Relu(x) }"
 

@@ -12,7 +12,7 @@ import pytest
 import propfan
 from support import BUILD, ROOT, manual, parse_model, random_array
 from support.packages import python_with, run, variables_of
-from support.ray_sandbox import sandbox
+from support.sandbox import sandbox
 
 PAGES = [str(path.relative_to(ROOT)) for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))]
 SAMPLES = [sample for page in PAGES for sample in manual.read_samples(page)]

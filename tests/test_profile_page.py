@@ -10,8 +10,8 @@ import onnx
 import pytest
 
 from support import ROOT, make_model, node, random_array
-from support.packages import environment, run_tests_with
-from support.ray_sandbox import sandbox
+from support.packages import environment, python_with, run, run_tests_with
+from support.sandbox import sandbox
 
 
 @pytest.mark.parametrize(("name", "size"), [("tiny_bert", "3x17"), ("tiny_resnet", "3")])
@@ -55,9 +55,18 @@ def test_the_page_stands_alone_and_keeps_model_text_inside_its_data(cli, tmp_pat
     assert "would replace" in cli("profile", "m.onnx", "--html", "m.onnx", status=2).stderr
 
 
+EXPORT = """
+import sys, pathlib
+from bench import export, models
+for name in ("bert", "resnet50"):
+    export.export(models.create(name, False), name, "torchscript", pathlib.Path(sys.argv[1], name + ".onnx"))
+"""
+
+
 @pytest.mark.slow
-def test_in_a_browser(monkeypatch):
-    monkeypatch.setenv(
-        "FIREFOX_PREFIX", str(environment.ensure_conda_packages("browser", "tests/packages/browser-conda.txt"))
-    )
+def test_in_a_browser(monkeypatch, tmp_path):
+    run(python_with("torch"), "-c", EXPORT, tmp_path, cwd=ROOT)
+    firefox = environment.ensure_conda_packages("browser", "tests/packages/browser-conda.txt")
+    monkeypatch.setenv("FIREFOX_PREFIX", str(firefox))
+    monkeypatch.setenv("MODEL_FOLDER", str(tmp_path))
     run_tests_with("browser", start=sandbox())

@@ -6,7 +6,7 @@ import pytest
 import propfan
 from support import assert_close, parse_model, random_array
 from support.packages import run_tests_with
-from support.ray_sandbox import sandbox
+from support.sandbox import sandbox
 
 MODEL = parse_model("""g (float[N, T] x, int32[N] k) => (float[N, T] y, int32[N] m) {
     y = Neg(x)  m = Neg(k)

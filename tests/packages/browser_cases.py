@@ -10,7 +10,7 @@ import pytest
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 
-from support import ROOT, make_model, node
+from support import make_model, node
 
 
 @pytest.fixture(scope="module")
@@ -53,9 +53,9 @@ def rows(browser):
     return each(browser, ".layer:not([hidden])", "[...e.cells].map(cell => cell.textContent)")
 
 
-@pytest.mark.parametrize(("model", "kind"), [("tiny_bert", "Attention"), ("tiny_resnet", "Conv")])
+@pytest.mark.parametrize(("model", "kind"), [("bert", "Attention"), ("resnet50", "Conv")])
 def test_the_page_shows_the_profile(browser, show, model, kind):
-    layers = show(ROOT / f"tests/data/{model}.dynamo.onnx")
+    layers = show(Path(os.environ["MODEL_FOLDER"], f"{model}.onnx"), "--runs", "3")
     expected = [[str(index), layer["kind"], layer["type"], layer["tactic"]] for index, layer in enumerate(layers)]
     assert [[row[0], row[1], row[3], row[4]] for row in rows(browser)] == expected
 

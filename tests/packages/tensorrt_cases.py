@@ -17,7 +17,11 @@ RESHAPE = parse_model("g (float[N] x, int64[2] size) => (float[A, B] y) { z = Re
 
 @pytest.mark.parametrize(
     ("exporter", "precision"),  # the older exporter's opset has no FP8
-    [*(("dynamo", name) for name in ("model", "fp16", "int8", "fp8")), ("torchscript", "fp16"), ("torchscript", "int8")],
+    [
+        *(("dynamo", name) for name in ("model", "fp16", "int8", "fp8")),
+        ("torchscript", "fp16"),
+        ("torchscript", "int8"),
+    ],
 )
 @pytest.mark.parametrize(("name", "size"), [("tiny_bert", "3x17"), ("tiny_resnet", "3")])
 def test_tensorrt_builds_each_precision(name, size, exporter, precision, cli, tmp_path):

@@ -44,7 +44,8 @@ const blockText = (block) =>
 // The node that says most about a layer: one whose name shows it to be of the layer's kind, else the last.
 function title(layer) {
   const operators = { MatMul: /matmul|gemm|linear/i, Conv: /conv[^/]*$/i, Norm: /norm/i, Attention: /softmax|attention$/i };
-  return layer.sources.find((name) => operators[layer.kind]?.test(name)) ?? layer.sources.at(-1) ?? "added by the builder";
+  const fits = (name) => operators[layer.kind]?.test(name) ?? name.toLowerCase().includes(layer.kind.toLowerCase());
+  return layer.sources.find(fits) ?? layer.sources.at(-1) ?? "added by the builder";
 }
 
 function drawSummary() {
@@ -118,6 +119,7 @@ function drawTime() {
   drawAxis("timeline-axis", "left", profile.total_ms, 1, (ms) => `${ms} ms`);
   for (const layer of [...layers].sort((a, b) => b.ms - a.ms).slice(0, 8)) {
     const label = swatch(make("span", "code", title(layer)), make("span", "detail", ` ${layer.detail}`));
+    label.title = `${title(layer)}\n${layer.detail}`;
     byId("slowest").append(tinted(layer, barRow(label, layer.ms, slowest, () => reveal(layer))));
   }
   for (const button of byId("groupings").children) button.onclick = () => groupBy(button.value);

@@ -1,4 +1,4 @@
-"""Switches off the parts of Ray that have no setting. Every Python in ray_sandbox.py runs this as it starts."""
+"""Switches off the parts of Ray that have no setting. Every Python in sandbox.py runs this as it starts."""
 
 import importlib.machinery
 import sys

@@ -1,6 +1,6 @@
-"""Runs a command so that Ray stays on this machine and leaves no process behind.
+"""Runs a command so that its servers and browsers stay on this machine and leave no process behind.
 
-The variables here and ray_site/sitecustomize.py switch off its statistics, its dashboard and its probes for clouds and
+The variables here and ray_site/sitecustomize.py switch off Ray's statistics, its dashboard and its probes for clouds and
 accelerators. The command gets a network that has nothing but loopback, and fails if it tried to reach anything else.
 """
 
