@@ -1,6 +1,7 @@
 // Conversion of runs of elements: a block is loaded into its compute type, and stored from there.
 #ifdef __x86_64__
 #include <cpuid.h>
+#include <immintrin.h>
 #endif
 
 #include <algorithm>
@@ -20,6 +21,7 @@ using std::int64_t;
 template <class From, class To, class Function>
 void each(const void* from, void* to, int64_t count, Function function) {
   for (int64_t i = 0; i < count; ++i) {
+    // NOLINTNEXTLINE(bugprone-signed-char-misuse): an int8 is a number, and keeps its sign
     static_cast<To*>(to)[i] = static_cast<To>(function(static_cast<const From*>(from)[i]));
   }
 }
@@ -45,9 +47,6 @@ bool with_narrow_float(DataType type, Visit visit) {
 #ifdef __x86_64__
 // Weights pass through these at every build. They return how many elements they did. The compilers' own builtins
 // spare this file <immintrin.h>.
-using Floats = float __attribute__((vector_size(32)));
-using Halves = short __attribute__((vector_size(16)));
-
 bool has_f16c() {
   static const bool present = [] {
     std::array<unsigned, 4> words{};
@@ -60,9 +59,7 @@ bool has_f16c() {
 __attribute__((target("avx,f16c"))) int64_t narrow_quickly(const float* from, std::uint16_t* to, int64_t count) {
   int64_t done = 0;
   for (; done + 8 <= count; done += 8) {
-    Floats floats;
-    std::memcpy(&floats, from + done, sizeof(floats));
-    const Halves halves = __builtin_ia32_vcvtps2ph256(floats, 0);
+    const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(from + done), _MM_FROUND_TO_NEAREST_INT);
     std::memcpy(to + done, &halves, sizeof(halves));
   }
   return done;
@@ -71,10 +68,9 @@ __attribute__((target("avx,f16c"))) int64_t narrow_quickly(const float* from, st
 __attribute__((target("avx,f16c"))) int64_t widen_quickly(const std::uint16_t* from, float* to, int64_t count) {
   int64_t done = 0;
   for (; done + 8 <= count; done += 8) {
-    Halves halves;
+    __m128i halves;
     std::memcpy(&halves, from + done, sizeof(halves));
-    const Floats floats = __builtin_ia32_vcvtph2ps256(halves);
-    std::memcpy(to + done, &floats, sizeof(floats));
+    _mm256_storeu_ps(to + done, _mm256_cvtph_ps(halves));
   }
   return done;
 }

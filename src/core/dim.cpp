@@ -304,7 +304,7 @@ Dim Dim::transform(const std::function<Dim(const Dim&)>& replace) const {
   Dims operands;
   for (const Dim& operand : terms_->operands) operands.push_back(operand.transform(replace));
   if (operands == terms_->operands) return replace(*this);
-  const Dim rebuilt = DimAccess::apply(kind(), operands);
+  Dim rebuilt = DimAccess::apply(kind(), operands);
   // Simplification may leave an operand, which is done, or a sum around a new atom of this kind.
   if (std::ranges::find(operands, rebuilt) != operands.end()) return rebuilt;
   return rebuilt.kind() == kind() ? replace(rebuilt) : rebuilt;

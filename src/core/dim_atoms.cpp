@@ -70,7 +70,7 @@ Dim divide_by_positive(const Dim& a, int64_t divisor) {
     }
   }
   const int64_t carried = floor_quotient(offset, divisor);
-  const Dim outside = DimAccess::from_terms(std::move(whole)) + carried;
+  Dim outside = DimAccess::from_terms(std::move(whole)) + carried;
   if (rest.empty()) return outside;
   offset = (offset - carried * divisor) / common;
   divisor /= common;

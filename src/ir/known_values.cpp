@@ -192,7 +192,10 @@ Expr fold_known_values(const Proposal& node) {
     // Long expressions cost more to carry than to compute on the device.
     if (!value || (!value->is_constant() && to_string(*value).size() > 2000)) return {};
     values.push_back(*value);
-    for (size_t axis = shape.size(); axis-- > 0 && ++position[axis] == shape[axis];) position[axis] = 0;
+    for (size_t axis = shape.size(); axis-- > 0;) {
+      if (++position[axis] < shape[axis]) break;
+      position[axis] = 0;
+    }
   }
   return dims_tensor(node.graph, values, node.type.element, shape);
 }
