@@ -9,7 +9,8 @@ import numpy as np
 import onnx
 import pytest
 
-from support import BUILD, assert_close, make_model, node, oracle, parse_model, random_array
+import propfan
+from support import BUILD, ROOT, assert_close, make_model, node, oracle, parse_model, random_array
 
 WEIGHTS = random_array(4, 3, seed=1)
 MODEL = parse_model(
@@ -101,7 +102,7 @@ def test_names_may_hold_any_character(cli):
 
 def test_half_inputs_and_outputs(cli):
     np.savez("half.npz", x=X.astype(np.float16))
-    options = ["--precision", "fp16", "--io", "x=float16", "--io", "y=float16"]
+    options = ["--precision", "fp16", "--io", "x=float16", "--io", "y=fp16"]
     assert "converted" not in cli("run", "model.onnx", *options, "--inputs", "half.npz", "--outputs", "y.npy").stderr
     assert_close(np.load("y.npy"), Y.astype(np.float16), atol=1e-2)
 
@@ -130,6 +131,15 @@ def test_inspect(cli):
     assert (x["name"], x["type"], x["shape"], x["dim_names"]) == ("x", "float32", [-1, -1, 4], ["batch", "length", ""])
     assert (y["name"], y["shape"]) == ("y", [-1, -1, 3])
     assert "MatMul" in [layer["kind"] for layer in report["layers"]]
+
+
+def test_inspect_gives_the_scratch_size_of_an_engine(cli, device):
+    cli("build", ROOT / "tests/data/tiny_resnet.dynamo.onnx", "-o", "engine", "--device", device, "--max-batch-size", 3)
+    report = json.loads(cli("inspect", "engine", "--json", env={"PROPFAN_DEVICE": device}).stdout)
+    assert report["scratch_bytes"] == propfan.load("engine", device=device).scratch_bytes({"image": (3, 3, 32, 32)}) > 0
+    without_a_device = json.loads(cli("inspect", "engine", "--json", env={"PROPFAN_DEVICE": "cuda:99"}).stdout)
+    assert "scratch_bytes" not in without_a_device
+    assert without_a_device["inputs"] == report["inputs"]
 
 
 def test_inspect_for_triton(cli):

@@ -115,17 +115,34 @@ void print_as_text(const Engine& engine, bool with_layers) {
   print_table(layers);
 }
 
+/// An engine file on the default device, where its scratch size is known. Nothing if it cannot run there as it is.
+std::optional<Engine> load_without_tuning(Model& model) {
+  if (model.is_onnx()) return std::nullopt;
+  LoadOptions options = model.options();
+  options.device.reset();
+  options.tuning = Tuning::fail;
+  try {
+    Engine engine = Engine::load(model.path(), options);
+    say("device", describe(engine.device()));
+    return engine;
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
 }  // namespace
 
 Exit inspect(const Arguments& arguments) {
   ModelArguments source = arguments.model;
-  // Only the layers depend on a device, and tuning for one takes time.
-  if (!arguments.layers && source.device.empty()) source.device = "none";
+  // Only the layers and the scratch size depend on a device, and tuning for one takes time.
+  const bool needs_no_device = !arguments.layers && source.device.empty();
+  if (needs_no_device) source.device = "none";
   Model model(source);
   if (arguments.triton) {
     fmt::print("{}", triton_config(model.engine()));
   } else {
-    (arguments.json ? print_as_json : print_as_text)(model.engine(), arguments.layers);
+    const std::optional<Engine> ready = needs_no_device ? load_without_tuning(model) : std::nullopt;
+    (arguments.json ? print_as_json : print_as_text)(ready ? *ready : model.engine(), arguments.layers);
   }
   return Exit::success;
 }
