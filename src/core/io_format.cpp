@@ -12,6 +12,14 @@ namespace {
 
 constexpr ErrorCode code = ErrorCode::invalid_argument;
 
+/// Also takes the names that precisions have.
+DataType parse_type(std::string_view name) {
+  if (name == "fp32") return DataType::float32;
+  if (name == "fp16") return DataType::float16;
+  if (name == "bf16") return DataType::bfloat16;
+  return parse_data_type(name);
+}
+
 std::vector<std::string_view> split(std::string_view whole, char separator) {
   std::vector<std::string_view> parts;
   for (std::size_t start = 0; start <= whole.size();) {
@@ -69,7 +77,7 @@ IoFormat IoFormat::parse(std::string_view text) {
     const std::string_view key = colon == std::string_view::npos ? "type" : item.substr(0, colon);
     const std::string_view value = colon == std::string_view::npos ? item : item.substr(colon + 1);
     if (key == "type") {
-      format.type = parse_data_type(value);
+      format.type = parse_type(value);
     } else if (key == "layout") {
       parse_layout(value, format);
     } else if (key == "order") {

@@ -114,14 +114,12 @@ IoFormat layout_of(Text choices) {
 }
 
 std::vector<IoFormat> formats(Text list) {
-  static const std::map<std::string, std::string> spellings = {
-      {"fp32", "float32"}, {"fp16", "float16"}, {"bf16", "bfloat16"}};
   std::vector<IoFormat> result;
   for (Text item : split(list, ',')) {
     const std::vector<std::string> parts = split(item, ':');
     if (parts.size() != 2) refuse("expected TYPE:LAYOUT, such as fp16:chw, got '{}'", item);
     IoFormat& format = result.emplace_back(layout_of(parts[1]));
-    format.type = parse_data_type(spellings.contains(parts[0]) ? spellings.at(parts[0]) : parts[0]);
+    format.type = IoFormat::parse(parts[0]).type;
   }
   return result;
 }
