@@ -9,13 +9,17 @@ from pathlib import Path
 from devtool import environment
 from devtool.common import job_count, locked, run
 
-CUDA_PACKAGES = ("cuda", "tools/cuda-packages.txt")
 PYTHON311_PACKAGES = ("python311", "tools/python311-packages.txt")
 
 
 def has_gpu() -> bool:
     """Whether NVIDIA's driver has a device; under WSL that is /dev/dxg and a library of its own."""
     return any(Path("/dev").glob("nvidia[0-9]*")) or Path("/usr/lib/wsl/lib/libcuda.so.1").exists()
+
+
+def cuda_packages() -> tuple[str, str]:
+    """Without a GPU nothing here would load NVIDIA's libraries, which take gigabytes."""
+    return ("cuda", "tools/cuda-packages.txt") if has_gpu() else ("cuda-headers", "tools/cuda-header-packages.txt")
 
 
 def installed(name: str, file_name: str) -> str:
@@ -30,7 +34,7 @@ def run_cmake(prefix: Path, *, cuda: bool) -> None:
     options = [
         f"-DCMAKE_PREFIX_PATH={prefix}",
         f"-DPROPFAN_CUDA={'ON' if cuda else 'OFF'}",
-        f"-DPROPFAN_CUDA_ROOT={installed(*CUDA_PACKAGES)}",
+        f"-DPROPFAN_CUDA_ROOT={installed(*cuda_packages())}",
         f"-DPROPFAN_PYTHON311_ROOT={installed(*PYTHON311_PACKAGES)}",
         f"-DCMAKE_COMPILE_WARNING_AS_ERROR={'ON' if os.environ.get('CI') else 'OFF'}",
     ]
@@ -52,7 +56,7 @@ def configure(prefix: Path, *, cuda: bool = True) -> None:
     run_cmake(prefix, cuda=cuda)
     found = "PROPFAN_CUDA_FOUND:INTERNAL=ON" in (environment.build_folder() / "CMakeCache.txt").read_text()
     if cuda and not found and (choice or has_gpu()):
-        environment.ensure_conda_packages(*CUDA_PACKAGES)
+        environment.ensure_conda_packages(*cuda_packages())
         run_cmake(prefix, cuda=True)
 
 

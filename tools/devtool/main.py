@@ -48,8 +48,6 @@ def demo(prefix: Path, arguments: Sequence[str]) -> None:
 def make_packages(prefix: Path, arguments: Sequence[str]) -> None:
     if len(arguments) > 1 or any(argument.startswith("-") for argument in arguments):
         raise DevError("package takes one folder at most, and no options")
-    # Packages go to other machines, so they get the CUDA back end whether or not this one has a GPU.
-    os.environ.setdefault("PROPFAN_CUDA", "1")
     for path in package.package(prefix, Path(arguments[0]).resolve() if arguments else ROOT / "dist"):
         print(path)
 

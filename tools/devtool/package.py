@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import hashlib
 import json
+import os
 import re
 import shutil
 import tarfile
@@ -17,6 +18,14 @@ from devtool.common import ROOT, run
 
 WHEEL_TAG = "cp311-abi3-manylinux_2_28_x86_64"
 
+EXTRAS = {
+    "cuda": ["nvidia-cuda-nvrtc>=13,<14", "nvidia-cublas>=13,<14", "nvidia-cudnn-cu13>=9,<10"],
+    # paddle2onnx imports `packaging` without asking for it.
+    "paddle": ["paddle2onnx>=2.1,<3", "paddlepaddle>=3,<4", "packaging"],
+    "paddle-int8": ["paddle2onnx==1.3.1", "paddlepaddle>=3,<4"],
+    "tensorrt": ["tensorrt-rtx-cu13-bindings>=1.7,<2", "tensorrt-rtx-cu13-libs>=1.7,<2"],
+}
+
 METADATA = """\
 Metadata-Version: 2.4
 Name: propfan
@@ -25,21 +34,7 @@ Summary: An ONNX inference engine for NVIDIA GPUs and CPUs
 Requires-Python: >=3.11
 Requires-Dist: numpy>=1.26
 Requires-Dist: ml_dtypes>=0.5
-Provides-Extra: cuda
-Requires-Dist: nvidia-cuda-nvrtc>=13,<14; extra == "cuda"
-Requires-Dist: nvidia-cublas>=13,<14; extra == "cuda"
-Requires-Dist: nvidia-cudnn-cu13>=9,<10; extra == "cuda"
-Provides-Extra: paddle
-Requires-Dist: paddle2onnx>=2.1,<3; extra == "paddle"
-Requires-Dist: paddlepaddle>=3,<4; extra == "paddle"
-Requires-Dist: packaging; extra == "paddle"
-Provides-Extra: paddle-int8
-Requires-Dist: paddle2onnx==1.3.1; extra == "paddle-int8"
-Requires-Dist: paddlepaddle>=3,<4; extra == "paddle-int8"
-Provides-Extra: tensorrt
-Requires-Dist: tensorrt-rtx-cu13-bindings>=1.7,<2; extra == "tensorrt"
-Requires-Dist: tensorrt-rtx-cu13-libs>=1.7,<2; extra == "tensorrt"
-Description-Content-Type: text/markdown
+{extras}Description-Content-Type: text/markdown
 
 {readme}"""
 
@@ -49,6 +44,14 @@ COMPILED_IN = ("cli11", "nlohmann_json", "dlpack", "nanobind")
 
 def version() -> str:
     return str(re.findall(r"project\(propfan VERSION (\S+)", (ROOT / "CMakeLists.txt").read_text())[0])
+
+
+def metadata() -> str:
+    extras = ""
+    for name, requirements in EXTRAS.items():
+        extras += f"Provides-Extra: {name}\n"
+        extras += "".join(f'Requires-Dist: {requirement}; extra == "{name}"\n' for requirement in requirements)
+    return METADATA.format(version=version(), extras=extras, readme=(ROOT / "README.md").read_text())
 
 
 def copy_licences(prefix: Path, tree: Path) -> None:
@@ -71,6 +74,8 @@ def set_rpath(prefix: Path, binary: Path, *folders: str) -> None:
 
 def install(prefix: Path, tree: Path) -> None:
     """Builds, and fills `tree` with bin/, lib/, include/ and share/."""
+    # Packages and images go to other machines, so they get the CUDA back end whether or not this one has a GPU.
+    os.environ.setdefault("PROPFAN_CUDA", "1")
     environment.ensure_conda_packages(*build.PYTHON311_PACKAGES)
     build.build(prefix, ["product", "propfan_python311"])
     run([prefix / "bin/cmake", "--install", environment.build_folder(), "--prefix", tree], quiet=True)
@@ -96,7 +101,7 @@ def write_wheel(prefix: Path, tree: Path, folder: Path) -> Path:
 
     information = f"propfan-{version()}.dist-info"
     texts = {
-        "METADATA": METADATA.format(version=version(), readme=(ROOT / "README.md").read_text()),
+        "METADATA": metadata(),
         "WHEEL": f"Wheel-Version: 1.0\nGenerator: propfan\nRoot-Is-Purelib: false\nTag: {WHEEL_TAG}\n",
         "entry_points.txt": "[console_scripts]\npropfan = propfan.__main__:main\n",
     }

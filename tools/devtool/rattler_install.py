@@ -1,6 +1,6 @@
 """Installs conda-forge packages with py-rattler, on machines that have no conda tool.
 
-Runs as a script, with py-rattler on its module path: rattler_install.py PREFIX PACKAGE...
+Runs as a script, with py-rattler on its module path: rattler_install.py PREFIX [--no-deps] PACKAGE...
 """
 
 import asyncio
@@ -11,7 +11,11 @@ import rattler
 
 
 async def main(prefix: str, packages: list[str]) -> None:
-    records = await rattler.solve(["conda-forge"], packages, virtual_packages=rattler.VirtualPackage.detect())
+    specs = [package for package in packages if package != "--no-deps"]
+    records = await rattler.solve(["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect())
+    if specs != packages:
+        names = {spec.split()[0] for spec in specs}
+        records = [record for record in records if record.name.normalized in names]
     await rattler.install(records, target_prefix=prefix, show_progress=False)
 
 
