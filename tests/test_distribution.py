@@ -2,15 +2,19 @@
 
 import itertools
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from devtool import build, environment, package
 from support import BUILD, ROOT
+from support.packages import run
 
 MODEL = ROOT / "tests/data/tiny_resnet.dynamo.onnx"
 BARE = {"PATH": "/usr/bin:/bin"}
@@ -29,12 +33,6 @@ NEIGHBOURS = {
     "onnxruntime": f"import onnxruntime; onnxruntime.InferenceSession('{MODEL}', providers=['CPUExecutionProvider'])",
     "torch": "import torch; assert torch.nn.Conv2d(8, 8, 3)(torch.ones(2, 8, 32, 32)).isfinite().all()",
 }
-
-
-def run(*command, **options):
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
 
 
 def system_tool(name):
@@ -110,28 +108,80 @@ def packages(tmp_path_factory):
     return folder
 
 
-def check_installation(python, requirement, folder):
+def install(python, folder, *requirements, **variables):
+    """Into a new virtual environment, in which the module and the command must then work outside the checkout."""
     run(python, "-m", "venv", folder, env=BARE)
-    run(folder / "bin/pip", "install", requirement, env=os.environ | {"PYTHONPATH": ""})
+    run(folder / "bin/pip", "install", "--no-compile", *requirements, env=os.environ | {"PYTHONPATH": ""} | variables)
     run(folder / "bin/python", "-c", RUN_MODEL, env=BARE, cwd=folder)
-    assert "cpu" in run(folder / "bin/propfan", "devices", env=BARE)
+    data = [ROOT / f"tests/data/tiny_resnet.3.{side}.npz" for side in ("inputs", "outputs")]
+    np.savez(folder / "case.npz", **np.load(data[0]), **np.load(data[1]))
+    run(folder / "bin/propfan", "verify", MODEL, "case.npz", "--device", "cpu", "--no-cache", env=BARE, cwd=folder)
+    return folder / "bin/python"
+
+
+TYPED_PROGRAM = """
+import propfan, propfan.ray
+engine = propfan.build("model.onnx", dims={"batch": (1, 8, 64)})
+names: list[str] = [port.name for port in propfan.ray.Predictor(engine).engine.inputs]
+engine.save(3)
+"""
 
 
 @pytest.mark.slow
 def test_the_wheel(packages, tmp_path):
-    check_installation(sys.executable, *packages.glob("*.whl"), tmp_path)
+    python = install(sys.executable, tmp_path, *packages.glob("*.whl"))
+    mypy = [sys.executable, "-m", "mypy", "--strict", "--python-executable", python, "-c", TYPED_PROGRAM]
+    report = subprocess.run(mypy, capture_output=True, text=True, env=BARE, cwd=tmp_path).stdout
+    assert re.findall(r":(\d+): error", report) == ["5"], report
 
 
 @pytest.mark.slow
 def test_the_wheel_on_python_3_11(packages, tmp_path):
-    cache = (BUILD / "CMakeCache.txt").read_text()
-    root = cache.split("PROPFAN_PYTHON311_ROOT:PATH=")[1].splitlines()[0]
-    check_installation(f"{root}/bin/python", *packages.glob("*.whl"), tmp_path)
+    """It has a native module of its own, so it gets the module's tests."""
+    root = environment.conda_folder(*build.PYTHON311_PACKAGES)
+    python = install(root / "bin/python", tmp_path, *packages.glob("*.whl"), "pytest", "onnx", "onnxruntime")
+    tests = [f"tests/test_python_{name}.py" for name in ("engine", "session", "tensors")]
+    run(python, "-m", "pytest", "-p", "no:cacheprovider", "--device", "cpu", *tests, env=BARE, cwd=ROOT)
+
+
+COMPILE_FOR_A_GPU = f"""
+import propfan
+propfan.build("{MODEL}", device="cuda", tuning="never", cache=False)
+print(open("/proc/self/maps").read())
+"""
 
 
 @pytest.mark.slow
-def test_pip_installs_from_git(tmp_path):
-    check_installation(sys.executable, f"git+{ROOT.as_uri()}", tmp_path)
+def test_the_cuda_extra_needs_no_library_path(packages, tmp_path):
+    (wheel,) = packages.glob("*.whl")
+    python = install(sys.executable, tmp_path, f"{wheel}[cuda]")
+    (nvidia,) = tmp_path.glob("lib/*/site-packages/nvidia")
+    memory = run(python, "-c", COMPILE_FOR_A_GPU, env=BARE | {"PROPFAN_CUDA_DRY_RUN": "sm_80"})
+    assert {Path(path).parent for path in re.findall(r"/\S*libnvrtc\S*", memory)} == {nvidia / "cu13/lib"}
+
+    # Only a GPU makes the module open the others, so ask the loader where it would find them for it.
+    module = nvidia.with_name("propfan") / "lib/libpropfan_cuda.so"
+    opened = set(re.findall(r"lib(?:cublas|cudnn)\w*\.so\.\d+", module.read_text("latin-1")))
+    assert len(opened) == 2
+    for name in opened:
+        run(shutil.which("patchelf"), "--add-needed", name, module)
+        found = re.findall(rf"{name} => (\S+)", run(system_tool("ldd"), module, env=BARE))
+        assert Path(*found).resolve().is_relative_to(nvidia)
+    shutil.rmtree(nvidia)  # over a gigabyte, which pytest would keep
+
+
+@pytest.mark.slow
+def test_pip_installs_from_git(packages, tmp_path):
+    """pip builds in a clone of its own, with the objects that making `packages` left in the compiler's cache."""
+    log = tmp_path / "ccache.log"
+    install(sys.executable, tmp_path, f"git+{ROOT.as_uri()}", CCACHE_STATSLOG=str(log))
+    results = log.read_text().split()
+    assert results.count("direct_cache_hit") > results.count("cache_miss")
+
+
+@pytest.mark.parametrize("extra", ["paddle", "paddle-int8", "tensorrt"])
+def test_the_extras_are_the_packages_that_are_tested(extra):
+    assert package.EXTRAS[extra] == environment.read_packages(f"tests/packages/{extra.replace('-', '_')}.txt")
 
 
 @pytest.mark.slow

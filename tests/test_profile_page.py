@@ -9,8 +9,9 @@ import numpy as np
 import onnx
 import pytest
 
+from devtool import environment
 from support import ROOT, make_model, node, random_array
-from support.packages import environment, python_with, run, run_tests_with
+from support.packages import python_with, run, run_tests_with
 from support.sandbox import sandbox
 
 

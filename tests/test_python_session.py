@@ -119,6 +119,7 @@ def test_onnx_own_runner_drives_the_backend():
     with warnings.catch_warnings(action="ignore"):
         runner = BackendTest(propfan.backend, __name__)
     runner.include("^test_(add|conv|if|loop|lstm|optional|sequence|string|Conv2d|top_k).*_cpu$")
+    runner.exclude("loop16_seq_none")  # the runner cannot compare a sequence that holds a scalar
     # The other classes download their models.
     classes = [case for name, case in runner.test_cases.items() if "Real" not in name]
     result = unittest.TestResult()

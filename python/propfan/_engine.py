@@ -71,10 +71,12 @@ class Engine:
 
     @property
     def precision(self) -> str:
+        """What it was built with, such as "model" or "fp16"."""
         return self._engine.precision()
 
     @property
     def info(self) -> EngineInfo:
+        """How it was made, and the ranges of all its profiles."""
         built_by, tuned_for, count, workspace_bytes = self._engine.info()
         profiles = (map(to_port, self._engine.inputs(profile)) for profile in range(count))
         ranges = tuple({port.name: port.range for port in ports if port.range} for ports in profiles)
@@ -82,10 +84,12 @@ class Engine:
 
     @property
     def inputs(self) -> tuple[Port, ...]:
+        """In the model's order, with the ranges of the first profile."""
         return tuple(map(to_port, self._engine.inputs(0)))
 
     @cached_property
     def outputs(self) -> tuple[Port, ...]:
+        """In the model's order."""
         return tuple(map(to_port, self._engine.outputs()))
 
     @property
@@ -95,6 +99,7 @@ class Engine:
 
     @property
     def weight_bytes(self) -> int:
+        """The size of its weights."""
         return self._engine.weight_bytes()
 
     def __reduce__(self) -> tuple[Callable[..., "Engine"], tuple[bytes]]:

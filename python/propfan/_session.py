@@ -75,9 +75,11 @@ class InferenceSession:
         return [_on_host(outputs[name]) for name in output_names or known]
 
     def get_inputs(self) -> list[NodeArg]:
+        """The `name`, `type` and `shape` of each, in the model's order."""
         return [_describe(port) for port in self.engine.inputs]
 
     def get_outputs(self) -> list[NodeArg]:
+        """As `get_inputs`."""
         return [_describe(port) for port in self.engine.outputs]
 
     def get_providers(self) -> list[str]:

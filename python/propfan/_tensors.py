@@ -22,14 +22,17 @@ class Tensor:
 
     @property
     def shape(self) -> Shape:
+        """Its elements are dense, with the last axis innermost."""
         return self._tensor.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """A type of NumPy or `ml_dtypes`."""
         return DTYPES[self._tensor.type]
 
     @property
     def device(self) -> str:
+        """Such as "cuda:0"."""
         return f"cuda:{self._tensor.gpu}"
 
     def numpy(self) -> Array:

@@ -5,12 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from support.paths import ROOT
-
-sys.path.append(str(ROOT / "tools"))
-
 from devtool import environment
 from devtool.common import locked
+from support.paths import ROOT
 
 
 def python_with(name):
