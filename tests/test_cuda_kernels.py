@@ -52,6 +52,7 @@ def with_epilogue(product, inputs, constants, activation):
         (300, 1032, 96, "Relu", False, "bf16"),
         (33, 13, 7, "Tanh", True, "fp16"),
         (77, 300, 200, "Gelu", True, "fp32"),
+        (131, 301, 67, "Relu", True, "fp32"),
         (77, 300, 200, "Relu", True, "tf32"),
         (4099, 264, 777, "Gelu", True, "tf32"),
     ],
@@ -79,6 +80,7 @@ def test_matmul(rows, depth, columns, activation, residual, precision):
         ((2, 9, 10), 32, 48, (3, 3), {"group": 4}, "fp16"),
         ((1, 5, 6, 7), 8, 16, (3, 3, 3), {"pads": [1] * 6}, "fp16"),
         ((3, 13, 11), 20, 36, (3, 3), {"pads": [1, 1, 1, 1]}, "fp32"),
+        ((3, 37, 41), 3, 70, (7, 5), {"strides": [2, 3], "dilations": [1, 2], "pads": [3, 1, 2, 4]}, "fp32"),
         ((3, 13, 11), 20, 36, (3, 3), {"pads": [1, 1, 1, 1]}, "tf32"),
         ((3, 37, 41), 3, 24, (7, 7), {"strides": [2, 2], "pads": [3, 3, 3, 3]}, "tf32"),
         ((3, 13, 11), 40, 40, (5, 5), {"group": 40, "strides": [2, 2], "pads": [2, 1, 2, 2]}, "fp16"),
@@ -97,7 +99,15 @@ def test_conv(size, channels, filters, kernel, attributes, precision):
 
 @pytest.mark.parametrize(
     ("depth", "key_heads", "mask", "causal"),
-    [(64, 4, "", 0), (64, 4, "", 1), (32, 2, "keys", 0), (40, 1, "all", 0), (128, 4, "keys", 1), (20, 4, "", 0)],
+    [
+        (64, 4, "", 0),
+        (64, 4, "", 1),
+        (32, 2, "keys", 0),
+        (40, 1, "all", 0),
+        (128, 4, "keys", 1),
+        (20, 4, "", 0),
+        (7, 2, "", 1),
+    ],
 )
 @pytest.mark.parametrize(("precision", "tactic"), [("fp32", ""), ("fp16", ""), ("bf16", "flash")])
 def test_attention(depth, key_heads, mask, causal, precision, tactic, monkeypatch):

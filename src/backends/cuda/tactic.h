@@ -67,6 +67,7 @@ std::unique_ptr<Tactic> make_tactic(std::string name, std::vector<const Function
 void offer_hopper_product(const Site& site, Tactics& tactics);
 void offer_depthwise(const Site& site, Tactics& tactics);
 void offer_cublas(const Site& site, Tactics& tactics);
+void offer_exact_product(const Site& site, Tactics& tactics);
 void offer_cudnn(const Site& site, Tactics& tactics);
 void offer_hopper_attention(const Site& site, Tactics& tactics);
 void offer_attention(const Site& site, Tactics& tactics);

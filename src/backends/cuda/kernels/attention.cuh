@@ -44,9 +44,7 @@ INLINE void fetch(Stored* to, const Stored* from, int64 stride, int count) {
     const int column = (first + threadIdx.x) % chunks * 8;
     if (Rows * chunks % (32 * warps) != 0 && row >= Rows) break;
     const bool is_real = row < count && column < Width;
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to + row * Pitch + column)),
-                 "l"(is_real ? from + row * stride + column : from), "r"(is_real ? 16 : 0)
-                 : "memory");
+    copy_later<16>(to + row * Pitch + column, is_real ? from + row * stride + column : from, is_real);
   }
 }
 
@@ -86,7 +84,7 @@ extern "C" __global__ void __launch_bounds__(32 * warps)
       fetch<keys_per_step, value_depth, value_pitch>(value_tiles + buffer * value_pitch, v + first_key * v_row, v_row,
                                                      keys - first_key);
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    commit_copies();
   };
   begin_kernel();
   if (end_key > 0) fetch<block_rows, depth, key_pitch>(query_tile, q, q_row, queries - first_row);
@@ -111,7 +109,7 @@ extern "C" __global__ void __launch_bounds__(32 * warps)
             MaskType::decode(mask[row * mask_row + (mask_by_key ? min(key_of(i % 8, i / 8), keys - 1) : 0)]);
       }
     }
-    asm volatile("cp.async.wait_group 1;" ::: "memory");
+    await_copies<1>();
     __syncthreads();
     if (first_key == 0) {
 #pragma unroll

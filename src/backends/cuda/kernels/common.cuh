@@ -51,6 +51,27 @@ INLINE void store_vector(T* to, const Vector<T, Count>& vector) {
   *reinterpret_cast<Vector<T, Count>*>(to) = vector;
 }
 
+/// Starts a copy of 4 or 16 bytes to shared memory. What is not `real` becomes zeros, but still needs a valid address.
+template <int Bytes>
+INLINE void copy_later(void* to, const void* from, bool real) {
+  if constexpr (Bytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(real ? 16 : 0)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(real ? 4 : 0)
+                 : "memory");
+  }
+}
+
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits for this thread's copies, except the last Pending groups.
+template <int Pending>
+INLINE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
 // Each type, under its DataType's name, says how it is Stored, the Wide type it is computed in, and how to convert.
 namespace types {
 

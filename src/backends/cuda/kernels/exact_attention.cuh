@@ -1,5 +1,5 @@
 // Attention in FP32 arithmetic for any length and any head size up to 128, with a running softmax. Sixteen threads
-// share `rows` queries: each has four of a step's 64 keys for the scores, and every sixteenth column of the result.
+// share `rows` queries: each has four of a step's 64 keys for the scores, and a sixteenth of the result's columns.
 //
 // The includer defines what attention.cuh needs, with `rows` in the place of `warps`.
 
@@ -11,15 +11,26 @@ constexpr int key_pitch =
     padded_depth / 8 * 8 + 4;  // an odd number of 16-byte words, which spreads rows over the banks
 constexpr int weight_pitch = 68;
 constexpr int columns = (value_depth + 15) / 16;
+constexpr int span = columns % 4 == 0 ? 4 : columns % 2 == 0 ? 2 : 1;  // of a thread's columns, so many are adjacent
 
 /// Widens Rows rows of Width elements; those from `count` on, and the rest of each up to Padded, become zeros.
 template <int Rows, int Width, int Padded, int Pitch>
 INLINE void fetch(float* to, const Stored* from, int64 stride, int count) {
+  constexpr int each = Width % 4 == 0 ? 4 : 1;
 #pragma unroll 8
-  for (int i = threadIdx.x; i < Rows * Padded; i += 256) {
-    const int row = i / Padded;
-    const int column = i % Padded;
-    to[row * Pitch + column] = row < count && column < Width ? Type::decode(from[row * stride + column]) : 0;
+  for (int first = 0; first < Rows * Padded; first += 256 * each) {
+    const int place = first + threadIdx.x * each;
+    if (Rows * Padded % (256 * each) != 0 && place >= Rows * Padded) break;
+    const int row = place / Padded;
+    const int column = place % Padded;
+    const bool is_real = row < count && column < Width;
+    if constexpr (sizeof(Stored) == 4) {
+      copy_later<4 * each>(to + row * Pitch + column, is_real ? from + row * stride + column : from, is_real);
+    } else {
+      const auto elements = Elements<Type, each>::load(from + row * stride + column, is_real);
+#pragma unroll
+      for (int i = 0; i < each; ++i) to[row * Pitch + column + i] = elements[i];
+    }
   }
 }
 
@@ -46,8 +57,8 @@ extern "C" __global__ void __launch_bounds__(256)
   const int end_key = causal ? min(keys, first_row + block_rows + keys - queries) : keys;
 
   begin_kernel();
-  fetch<block_rows, depth, padded_depth, key_pitch>(query_tile, q + batch * q_batch + head * q_head + first_row * q_row,
-                                                    q_row, queries - first_row);
+  q += batch * q_batch + head * q_head + first_row * q_row;
+  if (end_key > 0) fetch<block_rows, depth, padded_depth, key_pitch>(query_tile, q, q_row, queries - first_row);
   float result[rows][columns] = {};
   float total[rows] = {};
   float largest[rows];
@@ -58,6 +69,8 @@ extern "C" __global__ void __launch_bounds__(256)
     __syncthreads();
     fetch<64, depth, padded_depth, key_pitch>(key_tile, k + first_key * k_row, k_row, keys - first_key);
     fetch<64, value_depth, 16 * columns, 16 * columns>(value_tile, v + first_key * v_row, v_row, keys - first_key);
+    commit_copies();
+    await_copies<0>();
     __syncthreads();
     float scores[rows][4] = {};
 #pragma unroll 4
@@ -105,8 +118,11 @@ extern "C" __global__ void __launch_bounds__(256)
       for (int i = 0; i < rows; ++i) {
         const auto weights = load_vector<4>(weight_tile + (own + i) * weight_pitch + key);
 #pragma unroll
-        for (int j = 0; j < 4 * columns; ++j) {
-          result[i][j / 4] += weights.at[j % 4] * value_tile[(key + j % 4) * 16 * columns + j / 4 * 16 + member];
+        for (int j = 0; j < 4 * columns / span; ++j) {
+          const auto values =
+              load_vector<span>(value_tile + (key + j % 4) * 16 * columns + (j / 4 * 16 + member) * span);
+#pragma unroll
+          for (int c = 0; c < span; ++c) result[i][j / 4 * span + c] += weights.at[j % 4] * values.at[c];
         }
       }
     }
@@ -119,9 +135,9 @@ extern "C" __global__ void __launch_bounds__(256)
     const int row = first_row + own + i;
 #pragma unroll
     for (int j = 0; j < columns; ++j) {
-      if (row >= queries || j * 16 + member >= value_depth) continue;
-      out[((batch * queries + row) * heads + head) * value_depth + j * 16 + member] =
-          Type::encode(result[i][j] * factor);
+      const int column = (j / span * 16 + member) * span + j % span;
+      if (row >= queries || column >= value_depth) continue;
+      out[((batch * queries + row) * heads + head) * value_depth + column] = Type::encode(result[i][j] * factor);
     }
   }
 }

@@ -32,6 +32,20 @@ extern "C" __global__ void pack_for_hopper(const Type::Stored* weights, Type::St
 }
 #endif
 
+#ifdef KERNEL_pack_for_exact
+/// To [64 columns][depth, in whole sixteens][64].
+extern "C" __global__ void pack_for_exact(const float* weights, float* packed, int64 count, int64 width, int64 depth,
+                                          int64 column_stride, int64 depth_stride) {
+  begin_kernel();
+  const int64 item = thread_index();
+  if (item >= count) return;
+  const int64 padded_depth = (depth + 15) / 16 * 16;
+  const int64 k = item / 64 % padded_depth;
+  const int64 column = item / 64 / padded_depth * 64 + item % 64;
+  packed[item] = k < depth && column < width ? weights[column * column_stride + k * depth_stride] : 0;
+}
+#endif
+
 #ifdef KERNEL_pack_for_depthwise
 /// From [channel][tap] to [tap][channel].
 extern "C" __global__ void pack_for_depthwise(const Type::Stored* weights, Type::Stored* packed, int64 channels,

@@ -1,0 +1,176 @@
+// Tactics for kernels/exact_product.cuh: MatMul and Conv with constant weights, in FP32 arithmetic.
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "backends/cuda/codegen/value_writer.h"
+#include "backends/cuda/tactic.h"
+#include "backends/cuda/tactics/plane.h"
+
+namespace propfan::cuda {
+namespace {
+
+using std::int64_t;
+
+constexpr int64_t tile_columns = 64;
+constexpr int64_t step_depth = 16;
+constexpr int64_t tall_tile = 128;
+
+/// The node as a convolution.
+struct Problem {
+  Plane plane;
+  Dim height;
+  int64_t width = 0;
+  int64_t channels = 0;
+  Dim pixel_stride = 0;
+
+  [[nodiscard]] int64_t depth() const { return plane.x.kernel * plane.y.kernel * channels; }
+  [[nodiscard]] int64_t steps() const { return divide_up(depth(), step_depth); }
+  [[nodiscard]] int64_t tiles(int64_t tile_rows, SymbolValues symbols) const {
+    return divide_up(height.evaluate(symbols), tile_rows) * divide_up(width, tile_columns);
+  }
+};
+
+std::optional<Problem> problem_of(const ir::Node& node) {
+  if (node.op != ir::Op::MatMul && node.op != ir::Op::Conv) return std::nullopt;
+  const ir::Expr weights = node.inputs[1];
+  if (!weights.is(ir::Op::Constant) || weights.element() != DataType::float32) return std::nullopt;
+  const Dims& shape = node.type().shape;
+  const Dim height = product(std::span(shape).first(shape.size() - 1));
+  if (node.op == ir::Op::Conv) {
+    const std::optional<Plane> plane = plane_of(node);
+    if (!plane || node.attributes.integer("groups") != 1) return std::nullopt;
+    return Problem{*plane, height, weights.dim(0).constant(), weights.dim(-1).constant(), weights.dim(-1)};
+  }
+  const std::optional<MatrixLayout> layout = matrix_layout(node, 0, strides_of(node.inputs[0]));
+  if (weights.rank() != 2 || !layout || layout->column_stride != 1) return std::nullopt;
+  return Problem{
+      {{}, {height, height}}, height, weights.dim(1).constant(), weights.dim(0).constant(), layout->row_stride};
+}
+
+class ExactProduct final : public Tactic {
+ public:
+  ExactProduct(const Site& site, Problem problem, int64_t tile_rows, int64_t slices)
+      : Tactic(text("exact {}x{}{}", tile_rows, tile_columns, slices > 1 ? text(" split={}", slices) : "")),
+        session_(site.session),
+        node_(site.node),
+        problem_(std::move(problem)),
+        tile_rows_(tile_rows),
+        slices_(slices),
+        function_(compile("product", tile_rows)),
+        tall_function_(compile("product", tall_tile)),
+        joiner_(compile("join_slices", tall_tile)),
+        packer_(session_.compiler.from_file("pack.cuh", "pack_for_exact", "")) {}
+
+  [[nodiscard]] std::vector<const Function*> functions() const override {
+    return {&function_, &tall_function_, &joiner_, &packer_};
+  }
+
+  [[nodiscard]] std::size_t packed_bytes() const override {
+    return static_cast<std::size_t>(problem_.steps() * step_depth * round_up(problem_.width, tile_columns)) * 4;
+  }
+
+  void pack(Queue& queue, const void* weights, void* packed) const override {
+    const auto count = static_cast<int64_t>(packed_bytes() / 4);
+    const bool is_conv = node_.op == ir::Op::Conv;
+    const KernelCall call{&packer_,
+                          threads_for(count),
+                          {Parameter::pointer(weights), Parameter::pointer(packed), count, problem_.width,
+                           problem_.depth(), is_conv ? problem_.depth() : 1, is_conv ? 1 : problem_.width}};
+    call.run(queue);
+  }
+
+  [[nodiscard]] std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const override {
+    const auto value = [&](const Dim& dim) { return dim.evaluate(symbols); };
+    const auto& [y, x] = problem_.plane;
+    const int64_t height = value(problem_.height);
+    const auto extent = [&](const PlaneAxis& axis) { return value(axis.input + axis.before + axis.after); };
+    if (std::max({height, extent(x), extent(y)}) > std::numeric_limits<int>::max() / 2) return nullptr;
+    const int64_t multiprocessors = session_.gpu.multiprocessors;
+    const bool is_large = problem_.tiles(tall_tile, symbols) > 12 * multiprocessors;
+    const int64_t tiles = problem_.tiles(is_large ? tall_tile : tile_rows_, symbols);
+    const int64_t slice_bytes = height * problem_.width * 4;
+    const auto fitting = static_cast<int64_t>(session_.options.workspace_bytes / static_cast<std::size_t>(slice_bytes));
+    const int64_t slices = std::max<int64_t>(std::min({slices_, 12 * multiprocessors / tiles, fitting}), 1);
+
+    const bool joins = slices > 1;
+    KernelCall product{is_large ? &tall_function_ : &function_,
+                       blocks(tiles, 128),
+                       {Parameter::input(0),
+                        Parameter::input(1),
+                        joins ? 0 : Parameter::input(2),
+                        joins ? 0 : Parameter::input(3),
+                        joins ? Parameter::workspace() : Parameter::output(),
+                        height,
+                        problem_.width,
+                        problem_.steps(),
+                        problem_.channels,
+                        value(problem_.pixel_stride),
+                        value(x.input),
+                        value(y.input),
+                        value(x.output),
+                        value(y.output),
+                        x.kernel,
+                        y.kernel,
+                        x.stride,
+                        y.stride,
+                        value(x.before),
+                        value(y.before),
+                        x.dilation,
+                        y.dilation}};
+    product.geometry.grid[1] = static_cast<unsigned>(slices);
+    if (!joins) return make_launch({product});
+    const KernelCall join{&joiner_,
+                          threads_for(height * divide_up(problem_.width, 4)),
+                          {Parameter::workspace(), Parameter::input(2), Parameter::input(3), Parameter::output(),
+                           height, problem_.width, slices}};
+    return make_launch({product, join}, slices * slice_bytes);
+  }
+
+ private:
+  [[nodiscard]] const Function& compile(const char* name, int64_t tile_rows) const {
+    const bool in_fours = problem_.channels % 4 == 0 && problem_.pixel_stride.known_divisor() % 4 == 0;
+    return session_.compiler.from_file(
+        "exact_product.cuh", name,
+        text("constexpr int rows_each = {}, piece = {};\nconstexpr bool ragged = {};\n"
+             "INLINE float activate(float x) {{ return {}(x); }}",
+             tile_rows / 16, in_fours ? 4 : 1, problem_.width % 4 != 0, activation_function(node_)));
+  }
+
+  Session& session_;
+  const ir::Node& node_;
+  Problem problem_;
+  int64_t tile_rows_;
+  int64_t slices_;
+  const Function& function_;
+  const Function& tall_function_;
+  const Function& joiner_;
+  const Function& packer_;
+};
+
+}  // namespace
+
+void offer_exact_product(const Site& site, Tactics& tactics) {
+  // Below so many multiply-adds, a run takes as long as its launch whatever does it.
+  constexpr double least_work = 1 << 20;
+  const std::optional<Problem> problem = problem_of(site.node);
+  if (!problem || uses_tensor_cores(site.node, site.session.options.precision)) return;
+  const auto height = static_cast<double>(problem->height.evaluate(site.typical));
+  if (height * static_cast<double>(problem->width * problem->depth()) < least_work) return;
+  const int64_t multiprocessors = site.session.gpu.multiprocessors;
+  for (const int64_t tile_rows : {64, 128, 32}) {
+    const int64_t tiles = problem->tiles(tile_rows, site.typical);
+    if (tile_rows != tall_tile && problem->tiles(tall_tile, site.typical) > 12 * multiprocessors) continue;
+    // As many slices as put so many blocks on every multiprocessor.
+    int64_t previous = 0;
+    for (const int64_t blocks_each : {4, 3, 2, 1}) {
+      const int64_t slices =
+          std::max<int64_t>(std::min(blocks_each * multiprocessors / tiles, problem->steps() / 4), 1);
+      if (slices != std::exchange(previous, slices)) {
+        tactics.push_back(std::make_unique<ExactProduct>(site, *problem, tile_rows, slices));
+      }
+    }
+  }
+}
+
+}  // namespace propfan::cuda
