@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numeric>
 #include <unordered_map>
 #include <utility>
 
@@ -48,6 +49,15 @@ Expr to_signed(Expr codes) {
 }
 
 Expr from_signed(Expr codes, DataType type) { return type == DataType::uint8 ? shifted(codes, 128, type) : codes; }
+
+/// Whether the Maps that lead from `source` to `codes`, each by its first operand, compute in float32.
+bool is_all_float32(Expr codes, Expr source) {
+  for (Expr x = codes->input(0); x.element() == DataType::float32; x = x->input(0)) {
+    if (x == source) return true;
+    if (!x.is(Op::Map)) break;
+  }
+  return false;
+}
 
 /// Takes in `next`, which reads `value`, if it scales or shifts each channel by a constant.
 bool take_constant(Chain& chain, Expr value, Expr next) {
@@ -133,7 +143,13 @@ Chain follow(Chain chain, const Uses& uses, const std::vector<bool>& claimed, bo
 std::vector<double> channel_sums(const Node& product, const Tensor& weights, std::int64_t channels) {
   std::vector<double> sums(channels);
   const std::int64_t run = product.op == Op::MatMul ? 1 : weights.size() / channels;
-  for (std::int64_t i = 0; i < weights.size(); ++i) sums[i / run % channels] += weights.data<std::int8_t>()[i];
+  const std::int8_t* const end = weights.data<std::int8_t>() + weights.size();
+  for (const std::int8_t* code = weights.data<std::int8_t>(); code != end;) {
+    for (double& sum : sums) {
+      sum += static_cast<double>(std::accumulate(code, code + run, std::int64_t{0}));
+      code += run;
+    }
+  }
   return sums;
 }
 
@@ -168,8 +184,16 @@ class Fuser {
     // Quantising what was just dequantised gives the codes back.
     const std::optional<Encoded> encoded = node.op == Op::Map ? match_encoded(node.result()) : std::nullopt;
     const std::optional<Decoded> decoded = encoded ? match_decoded(encoded->source) : std::nullopt;
-    if (!decoded || decoded->encoding != encoded->encoding) return {};
-    return from_signed(signed_codes(rewriter, *decoded), encoded->encoding.type);
+    if (decoded && decoded->encoding == encoded->encoding) {
+      return from_signed(signed_codes(rewriter, *decoded), encoded->encoding.type);
+    }
+    // Products read signed codes, so those are what is stored.
+    if (!encoded || encoded->encoding.type != DataType::uint8 || !is_all_float32(node.result(), encoded->source))
+      return {};
+    const Expr source = rewriter[encoded->source];
+    const Encoding& encoding = encoded->encoding;
+    return from_signed(encode(source, scalar_like(source, encoding.scale), DataType::int8, encoding.signed_zero()),
+                       encoding.type);
   }
 
  private:

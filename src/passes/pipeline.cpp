@@ -51,6 +51,7 @@ GraphPtr portable_form(const Graph& graph, const PrecisionPlan& plan, const std:
       {"merge_products",        merge_products},  // here, so that loading an engine copies no weights
       {"integer_products",      [&](const Graph& old) { return dequantise_integer_products(old, plan); }},
       {"quantise",              [&](const Graph& old) { return quantise(old, plan); }},
+      {"arrange_codes",         arrange_codes},
   });
   // clang-format on
 }

@@ -6,6 +6,7 @@
 #include "passes/match.h"
 #include "passes/precision.h"
 #include "passes/quantised.h"
+#include "passes/rewrites.h"
 #include "passes/weight_codes.h"
 
 namespace propfan::passes {
@@ -44,7 +45,38 @@ Expr real_sums(const Rewriter& rewriter, const PrecisionPlan& plan, Expr x) {
   return rebuild(*x.node, {operand, cast(codes, DataType::float32)});
 }
 
+/// For weights that are dequantised from int8 and then moved: the same, with the codes and scales moved instead.
+Expr moved_before_decoding(const Rewriter& rewriter, Expr weights) {
+  const Expr move = weights.is(Op::Transpose) || weights.is(Op::Reshape) ? weights : Expr{};
+  const Expr real = move ? move->input(0) : weights;
+  if (!real.is(Scalar::mul) || real.element() != DataType::float32 || real.rank() != weights.rank()) return {};
+  Expr scale = unbroadcast(real->input(1));
+  Expr wide = real->input(0);
+  if (const Tensor* zeros = wide.is(Scalar::sub) ? tensor_of(unbroadcast(wide->input(1))) : nullptr) {
+    if (std::ranges::count(to_doubles(*zeros), 0) == zeros->size()) wide = wide->input(0);
+  }
+  if (!wide.is(Scalar::cast) || !tensor_of(wide->input(0)) || wide->input(0).element() != DataType::int8) return {};
+  if (!tensor_of(scale) || scale.rank() != real.rank()) return {};
+  // A Reshape leaves the scales in place only if they run along a first axis that it keeps.
+  if (move.is(Op::Reshape) && (move.dim(0) != real.dim(0) || product(scale.shape()) != scale.dim(0))) return {};
+  const auto moved = [&](Expr x) { return move ? rebuild(*move.node, {rewriter[x]}) : rewriter[x]; };
+  absorb_sources(rewriter.graph(), real);
+  scale = move.is(Op::Transpose) ? moved(scale) : rewriter[scale];
+  return cast(moved(wide->input(0)), DataType::float32) * scale;
+}
+
 }  // namespace
+
+GraphPtr arrange_codes(const Graph& graph) {
+  bool found = false;
+  GraphPtr arranged = rewrite_values(graph, [&](Rewriter& rewriter, const Node& node) -> Expr {
+    if (!is_plain_product(node) || !match_decoded(node.input(0)) || match_quantised_product(node)) return {};
+    const Expr weights = moved_before_decoding(rewriter, node.input(1));
+    found = found || weights;
+    return weights ? rebuild(node, {rewriter[node.input(0)], weights}) : Expr{};
+  });
+  return found ? fold_for_storage(*arranged) : arranged;
+}
 
 GraphPtr dequantise_integer_products(const Graph& graph, const PrecisionPlan& plan) {
   if (plan.precision != Precision::int8) return rewrite(graph, {});
