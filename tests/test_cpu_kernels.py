@@ -328,6 +328,27 @@ def random_bytes(*shape, dtype):
     return (random_array(*shape) * 1000).astype(np.int64).astype(dtype)
 
 
+@pytest.mark.parametrize(("channels", "filters", "pads"), [(16, 21, [1, 0, 2, 1]), (2048, 16, [0, 0, 0, 0])])
+def test_sums_of_the_largest_bytes_are_exact(channels, filters, pads):
+    weights = random_bytes(filters, channels, 3, 3, dtype=np.int8)
+    weights[0], weights[1] = -128, 127
+    nodes = [
+        node("DequantizeLinear", "x one", "real"),
+        node("DequantizeLinear", "w one", "weights"),
+        node("Conv", "real weights", "y", pads=pads),
+    ]
+    x = random_bytes(2, channels, 12, 11, dtype=np.int8)
+    x[0, :, :6], x[0, :, 6:] = -128, 127
+    model = make_model(nodes, {"x": x}, ["y"], {"w": weights, "one": np.float32(1)})
+    engine = propfan.build(model, device="cpu", threads=3)
+    if not any(layer.tactic.startswith("int8") for layer in engine.layers):
+        pytest.skip("this instruction set multiplies bytes as floats")
+    padded = np.pad(np.float64(x), [(0, 0), (0, 0), pads[::2], pads[1::2]])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))
+    expected = np.einsum("nchwij,fcij->nfhw", windows, np.float64(weights), optimize=True)
+    np.testing.assert_array_equal(engine.run({"x": x})["y"], np.float32(expected))
+
+
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])
 @pytest.mark.parametrize(
     ("op_type", "weights"), [("Conv", (37, 10, 3, 3)), ("Conv", (80, 10, 1, 1)), ("MatMul", (11, 70))]

@@ -87,7 +87,7 @@ def test_int8_layers_are_exact(device, batch):
     actual = engine.run(inputs)["y"][-2:]
     expected = propfan.build(model, device="reference").run({"x": inputs["x"][-2:]})["y"]
     assert len(np.unique(expected)) > 200
-    if not any("winograd" in layer.tactic for layer in engine.layers):
+    if not any(layer.tactic.startswith("winograd") for layer in engine.layers):
         np.testing.assert_array_equal(actual, expected)
     assert relative_error(actual, expected) < BOUNDS["int8"]
 

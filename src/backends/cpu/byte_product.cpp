@@ -1,66 +1,31 @@
 // The 8-bit MatMul and Conv, with exact sums. The left operand is copied with its padding, in the kernel's own type.
 // If that adds an offset, the kernel takes the offset times each column's sum off again.
+#include "backends/cpu/byte_product.h"
+
 #include <cstring>
+#include <numeric>
 
 #include "backends/cpu/conv.h"
-#include "backends/cpu/tiling.h"
-#include "backends/cpu/weights.h"
 
 namespace propfan::cpu {
 namespace {
 
-constexpr Index word_bytes = 4;
+constexpr Index word_bytes = ByteWeights::word_bytes;
 
-/// Each panel has the offsets of its columns, and then its weights.
-struct ByteWeights {
-  Index columns;
-  Index depth;  // in bytes, with the channels of each tap rounded up to whole words
-  Packed panels;
-
-  [[nodiscard]] Index start_of(Index column) const { return column * (word_bytes + depth); }
-};
+Index channels_of(const ir::Node& node) { return node.input(1).dim(node.op == ir::Op::Conv ? -1 : 0).constant(); }
 
 ByteWeights pack_weights(const Resources& resources, const ir::Node& node) {
-  const ByteRoutines& simd = resources.simd.bytes;
   const Tensor& tensor = node.input(1)->attributes.tensor("value");
   const bool is_conv = node.op == ir::Op::Conv;
-  const Index columns = tensor.shape()[is_conv ? 0 : 1];
-  const Index channels = is_conv ? tensor.shape().back() : tensor.shape()[0];
+  const Index columns = node.result().dim(-1).constant();
+  const Index channels = channels_of(node);
   const Index taps = tensor.size() / columns / channels;
-  const Index tap_depth = round_up(channels * simd.operand_bytes, word_bytes);
-  const Index padded = round_up(columns, simd.lanes);
-  ByteWeights weights{columns, taps * tap_depth, nullptr};
-
-  const auto pack_panel = [&](Index first, std::int8_t* panel) {
-    const Index width = std::min(simd.panel_width, padded - first);
-    std::fill_n(panel, weights.start_of(width), 0);
-    const Index size = simd.operand_bytes;
-    const Index stride = is_conv ? 1 : columns;
-    for (Index column = first; column < std::min(first + width, columns); ++column) {
-      const std::int8_t* from = tensor.data<std::int8_t>() + (is_conv ? column * taps * channels : column);
-      std::int8_t* to = panel + (width + column - first) * word_bytes;
-      std::int32_t sum = 0;
-      for (Index tap = 0; tap < taps; ++tap) {
-        for (Index channel = 0, k = tap * tap_depth; channel < channels; ++channel, k += size, from += stride) {
-          std::int8_t* place = to + (k & -word_bytes) * width + (k & (word_bytes - 1));
-          place[size - 1] = *from < 0 ? -1 : 0;  // the upper half, if there is one
-          place[0] = *from;
-          sum += *from;
-        }
-      }
-      sum *= -simd.left_offset;
-      std::memcpy(panel + (column - first) * word_bytes, &sum, sizeof(sum));
+  return pack_bytes(resources, node, "direct", taps, [&](Index column, std::int16_t* to, Index tap_stride) {
+    const std::int8_t* from = tensor.data<std::int8_t>() + (is_conv ? column * taps * channels : column);
+    for (Index tap = 0; tap < taps; ++tap, to += tap_stride) {
+      for (Index channel = 0; channel < channels; ++channel, from += is_conv ? 1 : columns) to[channel] = *from;
     }
-  };
-  const auto pack = [&](float* words) {
-    parallel_for(resources.threads, divide_up(columns, simd.panel_width), [&](Index panel, int /*slot*/) {
-      const Index first = panel * simd.panel_width;
-      pack_panel(first, reinterpret_cast<std::int8_t*>(words) + weights.start_of(first));
-    });
-  };
-  weights.panels = resources.weights.get(tensor.data(), text("bytes {} {}", is_conv, to_string(tensor.shape())),
-                                         weights.start_of(padded) / float_bytes, pack);
-  return weights;
+  });
 }
 
 class ByteLaunch final : public runtime::Launch {
@@ -70,18 +35,12 @@ class ByteLaunch final : public runtime::Launch {
         weights_(std::move(weights)),
         padding_(std::move(padding)),
         runs_(std::move(windows.runs)),
-        panels_(divide_up(weights_.columns, resources.simd.bytes.panel_width)),
         tiling_(resources.threads_for(static_cast<double>(count_of(windows.rows) + 4) *
                                       static_cast<double>((weights_.depth + 64) * weights_.columns) / 400),
-                1, windows.rows, panels_),
+                1, windows.rows, divide_up(weights_.columns, resources.simd.bytes.panel_width)),
         left_count_(element_count(padding_.padded_shape())),
         left_bytes_(round_up(left_count_ * resources.simd.bytes.operand_bytes, 64)),
-        epilogue_{.activation = find_activation(resources.simd, node),
-                  .residual_type = node.input(3) ? node.input(3).element() : DataType::undefined,
-                  .residual_scale = static_cast<float>(node.attributes.real("residual_scale")),
-                  .result_type = node.type().element,
-                  .result_factor = static_cast<float>(1 / node.attributes.real("output_scale")),
-                  .stride = weights_.columns} {}
+        epilogue_(epilogue_of(resources.simd, node)) {}
 
   [[nodiscard]] std::size_t workspace_bytes() const override {
     return left_bytes_ + (padding_.is_copy() ? 0 : left_count_);
@@ -98,23 +57,13 @@ class ByteLaunch final : public runtime::Launch {
                         end - begin);
     });
 
-    const auto* packed = reinterpret_cast<const std::int8_t*>(weights_.panels.get());
     tiling_.run([&](const Tiling::Task& task, int /*slot*/) {
-      const Index column = task.panel * simd.panel_width;
       std::array<const std::uint8_t*, Tiling::most_rows> rows;
-      simd.multiply({
-          .rows = tiling_.find_rows<std::uint8_t>(task, left, rows),
-          .runs = runs_,
-          .panel = packed + weights_.start_of(column),
-          .upcoming = packed + weights_.start_of((task.panel + 1) % panels_ * simd.panel_width),
-          .columns = std::min(simd.panel_width, weights_.columns - column),
-          .scales = floats(arguments, 4) + column,
-          .biases = floats(arguments, 2) + column,
-          .residual = arguments.inputs[3],
-          .result = arguments.outputs[0],
-          .first = task.first_row * weights_.columns + column,
-          .epilogue = epilogue_,
-      });
+      BytePanelProduct product = panel_product(simd, weights_, epilogue_, arguments, task.panel);
+      product.rows = tiling_.find_rows<std::uint8_t>(task, left, rows);
+      product.runs = runs_;
+      product.first += task.first_row * weights_.columns;
+      simd.multiply(product);
     });
   }
 
@@ -123,7 +72,6 @@ class ByteLaunch final : public runtime::Launch {
   ByteWeights weights_;
   Padding padding_;
   std::vector<Run> runs_;
-  Index panels_;
   Tiling tiling_;
   Index left_count_;
   Index left_bytes_;
@@ -151,6 +99,67 @@ LaunchPtr plan_byte_product(const Resources& resources, const ir::Node& node, co
 
 }  // namespace
 
+ByteWeights pack_bytes(const Resources& resources, const ir::Node& node, std::string_view form, Index taps,
+                       const ColumnReader& read) {
+  const ByteRoutines& simd = resources.simd.bytes;
+  const Tensor& tensor = node.input(1)->attributes.tensor("value");
+  const Index columns = node.result().dim(-1).constant();
+  const Index tap_stride = round_up(channels_of(node), word_bytes / simd.operand_bytes);
+  const Index padded = round_up(columns, simd.lanes);
+  ByteWeights weights{columns, taps * tap_stride * simd.operand_bytes, nullptr};
+
+  const auto pack_panel = [&](Index first, float* panel) {
+    const Index width = std::min(simd.panel_width, padded - first);
+    std::vector<std::int16_t> numbers(taps * tap_stride);
+    std::vector<std::int8_t> bytes;
+    for (Index column = 0; column < width; ++column) {
+      first + column < columns ? read(first + column, numbers.data(), tap_stride) : numbers.assign(numbers.size(), 0);
+      const std::int32_t offset = -simd.left_offset * std::accumulate(numbers.begin(), numbers.end(), 0);
+      std::memcpy(panel + column, &offset, word_bytes);
+      if (simd.operand_bytes == 1) bytes.assign(numbers.begin(), numbers.end());
+      const std::byte* from =
+          bytes.empty() ? std::as_bytes(std::span(numbers)).data() : std::as_bytes(std::span(bytes)).data();
+      for (Index word = 0, words = weights.depth / word_bytes; word < words; ++word) {
+        std::memcpy(panel + (word + 1) * width + column, from + word * word_bytes, word_bytes);
+      }
+    }
+  };
+  const auto pack = [&](float* words) {
+    parallel_for(resources.threads, divide_up(columns, simd.panel_width), [&](Index panel, int /*slot*/) {
+      const Index first = panel * simd.panel_width;
+      pack_panel(first, words + weights.start_of(first) / word_bytes);
+    });
+  };
+  const std::string name = text("bytes {} {} {}", form, to_string(node.op), to_string(tensor.shape()));
+  weights.panels = resources.weights.get(tensor.data(), name, weights.start_of(padded) / word_bytes, pack);
+  return weights;
+}
+
+ByteEpilogue epilogue_of(const Routines& simd, const ir::Node& node) {
+  return {.activation = find_activation(simd, node),
+          .residual_type = node.input(3) ? node.input(3).element() : DataType::undefined,
+          .residual_scale = static_cast<float>(node.attributes.real("residual_scale")),
+          .result_type = node.type().element,
+          .result_factor = static_cast<float>(1 / node.attributes.real("output_scale")),
+          .stride = node.result().dim(-1).constant()};
+}
+
+BytePanelProduct panel_product(const ByteRoutines& simd, const ByteWeights& weights, const ByteEpilogue& epilogue,
+                               const Arguments& arguments, Index panel) {
+  const auto* packed = reinterpret_cast<const std::int8_t*>(weights.panels.get());
+  const Index column = panel * simd.panel_width;
+  const Index next = column + simd.panel_width;
+  return {.panel = packed + weights.start_of(column),
+          .upcoming = packed + weights.start_of(next < weights.columns ? next : 0),
+          .columns = std::min(simd.panel_width, weights.columns - column),
+          .scales = floats(arguments, 4) + column,
+          .biases = floats(arguments, 2) + column,
+          .residual = arguments.inputs[3],
+          .result = arguments.outputs[0],
+          .first = column,
+          .epilogue = epilogue};
+}
+
 bool has_byte_kernel(const Routines& simd, const ir::Node& node) {
   if (simd.bytes.multiply == nullptr || node.inputs.size() != 5 || node.input(0).element() != DataType::int8)
     return false;
@@ -161,7 +170,8 @@ bool has_byte_kernel(const Routines& simd, const ir::Node& node) {
   return count > 0 && count / node.result().dim(-1).constant() <= 65536;
 }
 
-KernelPtr make_byte_product(const Resources& resources, const ir::Node& node) {
+KernelPtr make_byte_product(const Resources& resources, const ir::Node& node, SymbolValues typical) {
+  if (suits_byte_winograd(resources.simd.bytes, node, typical)) return make_byte_winograd(resources, node);
   const auto plan = [&resources, &node, weights = pack_weights(resources, node)](SymbolValues symbols) {
     return plan_byte_product(resources, node, weights, symbols);
   };

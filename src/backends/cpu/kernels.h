@@ -118,7 +118,7 @@ KernelPtr make_window(const Resources& resources, const ir::Node& node);
 
 /// Whether it is an 8-bit MatMul or Conv that this processor computes on bytes. Its result is int8 or float32.
 bool has_byte_kernel(const Routines& simd, const ir::Node& node);
-KernelPtr make_byte_product(const Resources& resources, const ir::Node& node);
+KernelPtr make_byte_product(const Resources& resources, const ir::Node& node, SymbolValues typical);
 
 // These take any element type.
 KernelPtr make_region(const Resources& resources, const ir::Node& node);

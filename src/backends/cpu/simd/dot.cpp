@@ -171,11 +171,14 @@ void prepare_left(const std::int8_t* from, std::uint8_t* to, Index count) {
   for (; at < count; ++at) left[at] = static_cast<Left>(from[at] + left_offset);
 }
 
-void multiply_bytes(const BytePanelProduct& product) {
-  const ByteEpilogue& epilogue = product.epilogue;
+auto choose_finish(const ByteEpilogue& epilogue) {
   const bool is_plain = epilogue.residual_type == DataType::undefined && epilogue.result_type == DataType::int8 &&
                         epilogue.activation.clamp == Activation::Clamp::none && epilogue.activation.function == nullptr;
-  const auto finish = is_plain ? finish_tile<true> : finish_tile<false>;
+  return is_plain ? finish_tile<true> : finish_tile<false>;
+}
+
+void multiply_bytes(const BytePanelProduct& product) {
+  const auto finish = choose_finish(product.epilogue);
   const auto row_count = static_cast<Index>(product.rows.size());
   auto upcoming = reinterpret_cast<std::uintptr_t>(product.upcoming);
   const Index upcoming_step = std::min<Index>(divide_up(4 * panel_width, divide_up(row_count, tile_rows)), 64);
@@ -188,10 +191,96 @@ void multiply_bytes(const BytePanelProduct& product) {
   }
 }
 
+#if HWY_TARGET == HWY_AVX2
+void transform_tile(const std::int8_t* corner, Index channels, Index line_stride, std::uint8_t* to) {
+  const hn::Repartition<Left, Floats> halves;
+  using Halves = hn::Vec<decltype(halves)>;
+  const auto transform = [](Halves a, Halves b, Halves c, Halves d) PROPFAN_INLINED {
+    return std::array{hn::Sub(a, c), hn::Add(b, c), hn::Sub(c, b), hn::Sub(b, d)};
+  };
+  for (Index at = 0; at < channels; at += 2 * lanes) {
+    std::array<Halves, 4> lines[4];
+    PROPFAN_UNROLLED for (Index y = 0; y < 4; ++y) {
+      const auto pixel = [&](Index x) PROPFAN_INLINED {
+        const hn::Rebind<std::int8_t, decltype(halves)> codes;
+        return hn::PromoteTo(halves, hn::LoadU(codes, corner + y * line_stride + x * channels + at));
+      };
+      lines[y] = transform(pixel(0), pixel(1), pixel(2), pixel(3));
+    }
+    PROPFAN_UNROLLED for (Index x = 0; x < 4; ++x) {
+      const auto down = transform(lines[0][x], lines[1][x], lines[2][x], lines[3][x]);
+      PROPFAN_UNROLLED for (Index y = 0; y < 4; ++y) {
+        hn::StoreU(down[y], halves, reinterpret_cast<Left*>(to) + (y * 4 + x) * channels + at);
+      }
+    }
+  }
+}
+
+/// From one tile's 16 places, which are a tile of sums apart, to its four pixels.
+HWY_INLINE void restore_tile(const std::int32_t* from, Index columns, std::int32_t* to) {
+  const auto transform = [](Words a, Words b, Words c, Words d) PROPFAN_INLINED {
+    return std::array{hn::Add(hn::Add(a, b), c), hn::Sub(hn::Sub(b, c), d)};
+  };
+  for (Index at = 0; at < columns; at += lanes) {
+    std::array<Words, 2> lines[4];
+    PROPFAN_UNROLLED for (Index y = 0; y < 4; ++y) {
+      const auto place = [&](Index x) PROPFAN_INLINED {
+        return hn::Load(words, from + (y * 4 + x) * tile_rows * panel_width + at);
+      };
+      lines[y] = transform(place(0), place(1), place(2), place(3));
+    }
+    PROPFAN_UNROLLED for (Index x = 0; x < 2; ++x) {
+      const auto down = transform(lines[0][x], lines[1][x], lines[2][x], lines[3][x]);
+      PROPFAN_UNROLLED for (Index y = 0; y < 2; ++y) {
+        hn::Store(hn::ShiftRight<2>(down[y]), words, to + (y * 2 + x) * panel_width + at);
+      }
+    }
+  }
+}
+
+void multiply_tiles(const BytePanelProduct& product, Index first_tile, Index height, Index width) {
+  const auto finish = choose_finish(product.epilogue);
+  const auto count = static_cast<Index>(product.rows.size());
+  const Index vectors = divide_up(product.columns, lanes);
+  const Index down = divide_up(height, 2);
+  const Index across = divide_up(width, 2);
+  auto upcoming = reinterpret_cast<std::uintptr_t>(product.upcoming);
+  const Index upcoming_step = divide_up(4 * panel_width, divide_up(count, tile_rows));
+  HWY_ALIGN std::int32_t sums[16][tile_rows * panel_width];
+  HWY_ALIGN std::int32_t pixels[4 * panel_width];
+  Run run = product.runs[0];
+  BytePanelProduct of_place = product;
+  of_place.runs = std::span(&run, 1);
+  for (Index first = 0; first < count; first += tile_rows) {
+    const std::uint8_t* rows[tile_rows];
+    for (Index row = 0; row < tile_rows; ++row) rows[row] = product.rows[std::min(first + row, count - 1)];
+    for (Index place = 0; place < 16; ++place) {
+      run.offset = place * run.length;
+      of_place.panel = product.panel + run.offset * vectors * lanes;
+      tile_functions[vectors - 1](rows, of_place, upcoming, upcoming_step, sums[place]);
+    }
+    for (Index row = 0; row < std::min(tile_rows, count - first); ++row) {
+      restore_tile(sums[0] + row * panel_width, product.columns, pixels);
+      const Index tile = first_tile + first + row;
+      const Index x = tile % across * 2;
+      const Index y = tile / across % down * 2;
+      for (Index line = 0; line < std::min<Index>(2, height - y); ++line) {
+        finish(product, pixels + line * 2 * panel_width, (tile / across / down * height + y + line) * width + x,
+               std::min<Index>(2, width - x));
+      }
+    }
+  }
+}
+#else
+constexpr std::nullptr_t transform_tile = nullptr;
+constexpr std::nullptr_t multiply_tiles = nullptr;
+#endif
+
 }  // namespace
 
 void add_dot(Routines& routines) {
-  routines.bytes = {lanes, panel_width, sizeof(Left), left_offset, multiply_bytes, prepare_left};
+  routines.bytes = {lanes,          panel_width,  sizeof(Left),   left_offset,
+                    multiply_bytes, prepare_left, transform_tile, multiply_tiles};
 }
 
 }  // namespace propfan::cpu::HWY_NAMESPACE

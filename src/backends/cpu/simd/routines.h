@@ -81,8 +81,8 @@ struct ByteEpilogue {
 
 /// A PanelProduct of small integers, ByteRoutines::operand_bytes each. Its runs count bytes, in multiples of 4.
 struct BytePanelProduct {
-  std::span<const std::uint8_t* const> rows;
-  std::span<const Run> runs;
+  std::span<const std::uint8_t* const> rows = {};
+  std::span<const Run> runs = {};
   /// Rows of 4 bytes for each column, padded to whole vectors: first the int32 at which each sum starts, then weights.
   const std::int8_t* panel = nullptr;
   const std::int8_t* upcoming = nullptr;
@@ -102,6 +102,12 @@ struct ByteRoutines {
   std::int32_t left_offset;  // what `prepare_left` adds
   void (*multiply)(const BytePanelProduct& product);
   void (*prepare_left)(const std::int8_t* from, std::uint8_t* to, Index count);
+  // For Winograd's 2x2 tiles, where the operands have 16 bits; else null.
+  /// From 4x4 pixels to the 16 places of a tile. `channels` is a multiple of 2 * lanes.
+  void (*transform_tile)(const std::int8_t* corner, Index channels, Index line_stride, std::uint8_t* to);
+  /// The rows are tiles of images of that size, from `first_tile` on. The one run is a place, and each follows the
+  /// last.
+  void (*multiply_tiles)(const BytePanelProduct& product, Index first_tile, Index height, Index width);
 };
 
 /// One tile of a Winograd convolution whose windows are 3x3.

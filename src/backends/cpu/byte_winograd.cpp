@@ -1,0 +1,97 @@
+// The 8-bit 3x3 Conv by Winograd's method for 2x2 tiles. With the weights' transform doubled along each axis, every
+// number is an integer that fits, so the sums are the direct way's, from 2.25 times fewer products.
+#include "backends/cpu/byte_product.h"
+#include "backends/cpu/conv.h"
+
+namespace propfan::cpu {
+namespace {
+
+constexpr Index places = 16;
+
+std::array<int, 4> transform(int a, int b, int c) { return {2 * a, a + b + c, a - b + c, 2 * c}; }
+
+ByteWeights transform_weights(const Resources& resources, const ir::Node& node) {
+  const Tensor& tensor = node.input(1)->attributes.tensor("value");
+  const Index channels = tensor.shape().back();
+  return pack_bytes(resources, node, "winograd", places, [&](Index column, std::int16_t* to, Index tap_stride) {
+    const std::int8_t* from = tensor.data<std::int8_t>() + column * 9 * channels;
+    for (Index channel = 0; channel < channels; ++channel) {
+      const auto line = [&](Index y) {
+        const std::int8_t* taps = from + y * 3 * channels + channel;
+        return transform(taps[0], taps[channels], taps[2 * channels]);
+      };
+      const std::array lines = {line(0), line(1), line(2)};
+      for (Index x = 0; x < 4; ++x) {
+        const std::array<int, 4> down = transform(lines[0][x], lines[1][x], lines[2][x]);
+        for (Index y = 0; y < 4; ++y) to[(y * 4 + x) * tap_stride + channel] = static_cast<std::int16_t>(down[y]);
+      }
+    }
+  });
+}
+
+/// With the padding that makes its result whole tiles.
+Geometry in_whole_tiles(Geometry geometry) {
+  for (std::size_t axis = 0; axis < 2; ++axis) geometry.after[axis] += geometry.output[axis] % 2;
+  return geometry;
+}
+
+LaunchPtr plan(const Resources& resources, const ir::Node& node, const ByteWeights& weights, SymbolValues symbols) {
+  const ByteRoutines& simd = resources.simd.bytes;
+  const Geometry geometry = in_whole_tiles(Geometry(node, symbols));
+  const Padding padding = geometry.padding(1);
+  const Shape padded = padding.padded_shape();
+  const Index channels = geometry.input_channels;
+  const Index height = geometry.output[0];
+  const Index width = geometry.output[1];
+  const Index down = divide_up(height, 2);
+  const Index across = divide_up(width, 2);
+  const Index tiles = geometry.batch * down * across;
+  // The extra line keeps neighbouring tiles out of one cache set.
+  const Index tile_bytes = weights.depth + 64;
+  const Tiling tiling(resources.threads_for(static_cast<double>(tiles * weights.depth * weights.columns) / 200), 1,
+                      {{tiles, tile_bytes}}, divide_up(weights.columns, simd.panel_width));
+  const ByteEpilogue epilogue = epilogue_of(resources.simd, node);
+
+  const auto run = [=, &resources, &simd](const Arguments& arguments) {
+    auto* left = static_cast<std::uint8_t*>(arguments.workspace);
+    const std::uint8_t zero = 0;
+    void* source = padding.is_copy() ? arguments.inputs[0] : left + tiles * tile_bytes;
+    if (!padding.is_copy()) padding.run(resources, arguments.inputs[0], &zero, source);
+    Split(resources, tiles, static_cast<double>(channels)).run([&](Index begin, Index end, int /*slot*/) {
+      for (Index tile = begin; tile < end; ++tile) {
+        const Index line = tile / across / down * padded[1] + tile / across % down * 2;
+        const auto* corner =
+            static_cast<const std::int8_t*>(source) + (line * padded[2] + tile % across * 2) * channels;
+        simd.transform_tile(corner, channels, padded[2] * channels, left + tile * tile_bytes);
+      }
+    });
+    tiling.run([&](const Tiling::Task& task, int /*slot*/) {
+      std::array<const std::uint8_t*, Tiling::most_rows> rows;
+      const Run run_of_place{0, weights.depth / places};
+      BytePanelProduct product = panel_product(simd, weights, epilogue, arguments, task.panel);
+      product.rows = tiling.find_rows<std::uint8_t>(task, left, rows);
+      product.runs = std::span(&run_of_place, 1);
+      simd.multiply_tiles(product, task.first_row, height, width);
+    });
+  };
+  return make_launch(run, tiles * tile_bytes + (padding.is_copy() ? 0 : element_count(padded)));
+}
+
+}  // namespace
+
+bool suits_byte_winograd(const ByteRoutines& simd, const ir::Node& node, SymbolValues typical) {
+  if (simd.multiply_tiles == nullptr || node.op != ir::Op::Conv || !suits_winograd(node)) return false;
+  const Geometry geometry(node, typical);
+  // Four times a longer sum could overflow, and a few tiles do not pay for reading the larger weights.
+  return geometry.input_channels % (2 * simd.lanes) == 0 && geometry.input_channels <= 2048 &&
+         geometry.batch * (geometry.output[0] / 2) * (geometry.output[1] / 2) >= 4 * tile_rows;
+}
+
+KernelPtr make_byte_winograd(const Resources& resources, const ir::Node& node) {
+  const auto planner = [&resources, &node, weights = transform_weights(resources, node)](SymbolValues symbols) {
+    return plan(resources, node, weights, symbols);
+  };
+  return make_kernel("int8 winograd", planner, true);
+}
+
+}  // namespace propfan::cpu
