@@ -73,6 +73,7 @@ def run_benchmark(words: list[str]) -> bool:
     parser.add_argument("--precision", choices=suite.ERROR_BOUNDS, help="the default is fp16 on a GPU, else fp32")
     parser.add_argument("--exporter", choices=EXPORTERS, default="dynamo")
     parser.add_argument("--threads", type=int, default=core_count(), help="for every contender on the CPU")
+    parser.add_argument("--rounds", type=int, default=10, help="the turns that each contender gets on the CPU")
     parser.add_argument(
         "--parallel-builds", action="store_true", help="on a GPU: quicker, but disturbs tuning and build times"
     )
@@ -93,6 +94,7 @@ def run_benchmark(words: list[str]) -> bool:
         device=device,
         exporter=options.exporter,
         threads=options.threads,
+        rounds=max(1, options.rounds),
         timeout=options.timeout,
         with_propfan=options.only != "peers",
         with_peers=options.only != "propfan",

@@ -20,7 +20,6 @@ from bench.report import one_line
 from bench.suite import ONNX_RUNTIME, PROPFAN, QDQ, Case, Result, Settings, Timing
 from bench.workers import Worker, describe, progress, run_job
 
-ROUNDS = 10
 ROUND_SECONDS = 0.25
 # Long enough for the other contender's threads to stop spinning.
 PAUSE_SECONDS = 0.1
@@ -106,11 +105,11 @@ def timing_job(case: Case, settings: Settings, with_propfan: bool) -> Iterator[A
     if with_propfan:
         contenders[PROPFAN] = _propfan(case, settings)
     expected = settings.workspace.load_expected(case.model, case.size)
-    for name, milliseconds in _medians(contenders, ROUNDS).items():
+    for name, milliseconds in _medians(contenders, settings.rounds).items():
         yield Timing.judged(name, milliseconds, relative_error(contenders[name](), expected), case.precision)
     if with_propfan and settings.threads > 1:
         contenders = {str(count): _propfan(case, dataclasses.replace(settings, threads=count)) for count in (1, 2)}
-        medians = _medians(contenders, ROUNDS // 3)
+        medians = _medians(contenders, max(1, settings.rounds // 2))
         yield {"two_thread_speedup": medians["1"] / medians["2"]}
 
 

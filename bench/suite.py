@@ -102,6 +102,7 @@ class Settings:
     device: str
     exporter: str
     threads: int
+    rounds: int
     timeout: float
     with_propfan: bool
     with_peers: bool
