@@ -47,6 +47,14 @@ def test_what_is_no_paddle_model_is_refused(arguments, code, mentions):
     assert caught.value.code == code
 
 
+def test_a_crash_of_the_converter_is_no_missing_package(cli, tmp_path):
+    (tmp_path / "model.json").write_bytes(PIR)
+    (tmp_path / "python").write_text("#!/bin/sh\nkill -KILL $$\n")
+    (tmp_path / "python").chmod(0o755)
+    result = cli("build", "model.json", "-o", "out", status=2, env={"PROPFAN_PYTHON": "./python"})
+    assert "ended by signal 9" in result.stderr
+
+
 @pytest.mark.skipif(any(map(importlib.util.find_spec, ["paddle2onnx", "tensorrt_rtx_bindings"])), reason="installed")
 @pytest.mark.parametrize("python", [sys.executable, "missing"], ids=["package", "python"])
 def test_a_missing_package_is_named(python, cli, tmp_path):

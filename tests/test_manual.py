@@ -34,10 +34,19 @@ OTHER_MODELS = {
 }
 
 
+def bert_with_all_tokens():
+    model = onnx.load(ROOT / "tests/data/tiny_bert.dynamo.onnx")
+    (table,) = (tensor for tensor in model.graph.initializer if "word_embeddings" in tensor.name)
+    rows = np.resize(onnx.numpy_helper.to_array(table), (30522, table.dims[1]))
+    table.CopyFrom(onnx.numpy_helper.from_array(rows, table.name))
+    del model.graph.value_info[:]
+    return model
+
+
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual")
-    shutil.copy(ROOT / "tests/data/tiny_bert.dynamo.onnx", folder / "bert.onnx")
+    onnx.save(bert_with_all_tokens(), folder / "bert.onnx")
     shutil.copy(ROOT / "tests/data/tiny_bert.3x17.inputs.npz", folder / "in.npz")
     weights = {name: random_array(*shape, seed=1) / 4 for name, shape in CLASSIFIER_WEIGHTS.items()}
     onnx.save(parse_model(CLASSIFIER, weights), folder / "model.onnx")

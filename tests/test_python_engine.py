@@ -1,5 +1,7 @@
 """Building, loading and describing engines from Python, and sharing them between threads."""
 
+import functools
+import inspect
 import pickle
 import subprocess
 import sys
@@ -217,6 +219,18 @@ def test_time_gives_a_figure_for_each_run(device):
     times = propfan.build(MODEL, device=device).make_context().time({"x": random_array(2, 4)}, 3)
     assert len(times) == 3
     assert min(times) > 0
+
+
+def test_the_public_functions_classes_and_methods_are_documented():
+    public = {name: getattr(propfan, name) for name in propfan.__all__} | {"Predictor": propfan.ray.Predictor}
+    for owner in filter(inspect.isclass, list(public.values())):
+        for name, member in vars(owner).items():
+            if name[0] != "_" and (
+                inspect.isfunction(member) or isinstance(member, property | functools.cached_property)
+            ):
+                public[f"{owner.__name__}.{name}"] = member
+    assert "Engine.outputs" in public
+    assert [name for name, member in public.items() if not member.__doc__] == []
 
 
 def test_the_cpu_is_always_a_device():

@@ -5,6 +5,7 @@ otherwise, since Python has its own uses for 1 and 2.
 """
 
 import os
+import signal
 import sys
 
 from propfan._build import load
@@ -14,6 +15,7 @@ from propfan._tensorrt import build_plan
 
 
 def _tensorrt(onnx_path: str, engine_path: str, workspace_bytes: str = "") -> bytes:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler would wait until TensorRT is done
     engine = load(engine_path, device="none")
     return build_plan(onnx_path, engine, int(workspace_bytes) if workspace_bytes else None)
 

@@ -35,7 +35,7 @@ std::string read_whole(const std::string& path) {
   return {std::istreambuf_iterator<char>(file), {}};
 }
 
-/// Returns the exit status, or -1 if the program did not start or did not end by itself.
+/// Returns the exit status, or -1 if the program did not start.
 int run_program(std::vector<std::string> words, int output) {
   std::vector<char*> pointers;
   pointers.reserve(words.size() + 1);
@@ -52,7 +52,10 @@ int run_program(std::vector<std::string> words, int output) {
   while (::waitpid(child, &status, 0) < 0) {
     if (errno != EINTR) return -1;
   }
-  return WIFEXITED(status) ? WEXITSTATUS(status) : -1;
+  if (!WIFEXITED(status)) {
+    throw Error(ErrorCode::internal, fmt::format("'{}' was ended by signal {}", words[0], WTERMSIG(status)));
+  }
+  return WEXITSTATUS(status);
 }
 
 /// Returns the path of the result. That is a file in memory, so that no signal can leave it behind.
