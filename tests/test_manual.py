@@ -55,6 +55,7 @@ def files(tmp_path_factory):
     (folder / "samples").mkdir()
     for seed, name in enumerate(["inputs", "samples/0", "samples/1"]):
         np.savez(folder / name, image=random_array(1, 3, 224, 224, seed=seed))
+    (folder / "calibration.json").write_text('{"image": [-3.0, 3.0]}')  # as ONNX Runtime writes it
     for name in ("bert", "model"):
         propfan.build(folder / f"{name}.onnx", device="none").save(folder / f"{name}.engine")
     for target in (ROOT / "examples", ROOT / "include"):

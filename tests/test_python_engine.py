@@ -153,7 +153,7 @@ def test_an_exception_from_progress_stops_the_build(exception, device):
 
 
 def test_ctrl_c_stops_a_build(device, tmp_path):
-    """The model comes through a pipe, so the signal is sure to arrive inside the library, which has let go of the GIL."""
+    """The model comes through a pipe, so the signal arrives inside the library, which has let go of the GIL."""
     program = f"""
 import os, signal, sys, threading, propfan
 def feed(model=sys.stdin.buffer.read()):

@@ -13,9 +13,9 @@ class Watch {
  public:
   // `stop` is empty, or has the timeout and a function that says whether to cancel, each of which may be None.
   explicit Watch(Context& context, const nb::tuple& stop = {}) : context_(context) {
-    const bool is_limited = stop.size() != 0 && !stop[0].is_none();
+    const bool is_limited = !stop.empty() && !stop[0].is_none();
     context.set_timeout(is_limited ? std::optional(nb::cast<double>(stop[0])) : std::nullopt);
-    if (stop.size() != 0 && !stop[1].is_none()) is_cancelled_ = stop[1];
+    if (!stop.empty() && !stop[1].is_none()) is_cancelled_ = stop[1];
     context.stop_when([this] { return should_stop(); });
   }
   Watch(const Watch&) = delete;

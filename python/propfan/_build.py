@@ -118,7 +118,7 @@ def calibrate(
 
     `method` is "minmax", "percentile" or "entropy". The other arguments are those of `build`.
     """
-    unset: dict[str, Any] = dict.fromkeys(("shapes", "dims", "values", "node_precisions", "calibration"), {})
+    unset: dict[str, Any] = {name: {} for name in ("shapes", "dims", "values", "node_precisions", "calibration")}
     options = _load_options(device, threads, True, "", False, "never", progress) | unset
     options |= {"precision": "fp32", "samples": [], "profiles": [], "max_batch_size": 0, "workspace_bytes": None}
     options["io"] = _each("io", io, _format)

@@ -9,7 +9,7 @@ from propfan._tensors import borrow_input
 
 
 class TensorRange(NamedTuple):
-    """The values that a tensor takes. `channels` has the greatest magnitude at each index of its last axis, if known."""
+    """The values of a tensor. `channels` has the greatest magnitude at each index of its last axis, if known."""
 
     low: float
     high: float

@@ -39,7 +39,7 @@ class Engine:
         return Context(self._engine.make_context(), self.inputs, self.outputs)
 
     def clone(self, device: str) -> "Engine":
-        """An engine on that device with the same options and ranges. On this one's own device, it shares the weights."""
+        """An engine on that device with the same options and ranges. On the same device, it shares the weights."""
         return Engine(self._engine.clone(str(device)), partial(self._load, device=str(device)))
 
     def output_shapes(self, inputs: Mapping[str, Sequence[int]]) -> dict[str, tuple[int | None, ...] | None]:

@@ -22,6 +22,7 @@ import numpy as np
 import propfan
 ids, mask = (np.load("in.npz")[name] for name in ("input_ids", "attention_mask"))
 image = np.load("inputs.npz")["image"]
+pictures, samples = [image], [{"image": image}]
 """
 
 CPP_SAMPLE = """

@@ -1,7 +1,7 @@
 """Runs a command so that its servers and browsers stay on this machine and leave no process behind.
 
-The variables here and ray_site/sitecustomize.py switch off Ray's statistics, its dashboard and its probes for clouds and
-accelerators. The command gets a network that has nothing but loopback, and fails if it tried to reach anything else.
+The variables here and ray_site/sitecustomize.py switch off Ray's statistics, its dashboard and its probes for clouds
+and accelerators. The command gets a network with nothing but loopback, and fails if it tried to reach anything else.
 """
 
 import fcntl
