@@ -29,6 +29,14 @@ bool is_dropped_wrapper(const Node& node, const Exprs& replacement, const std::v
   return shares_source(node.inputs[0].node) || std::ranges::any_of(uses.readers(node), shares_source);
 }
 
+/// Equal Broadcasts are one node, with the source of a reader. Its other readers must not inherit that.
+void drop_sources_of_readers(const Node& node, const Uses& uses, std::vector<std::string>& sources) {
+  if (node.op != Op::Broadcast) return;
+  for (const Node* reader : uses.readers(node)) {
+    for (const std::string& source : reader->sources) std::erase(sources, source);
+  }
+}
+
 /// The same elements in another order share the name, so that it outlives a Transpose that cancels.
 void give_name(Expr value, const std::string& name) {
   for (;; value = value->input(0)) {
@@ -109,7 +117,9 @@ void Rewriter::carry_provenance(const Graph& old) {
         add_missing(value.node->sources, sources);
       }
     }
-    if (!placed) waiting[id] = std::move(sources);
+    if (placed) continue;
+    drop_sources_of_readers(*node, uses_, sources);
+    waiting[id] = std::move(sources);
   }
 }
 
