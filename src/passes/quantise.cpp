@@ -25,7 +25,7 @@ namespace {
 constexpr std::int64_t fewest_channels = 8;
 /// By how much smoothing must lower the variance of the error where it costs nothing, and where it costs a kernel.
 constexpr double free_gain = 1.2;
-constexpr double costly_gain = 4;
+constexpr double costly_gain = 2;
 
 bool is_narrow(const Node& node) { return node.op == Op::Conv && node.input(1).dim(-1).constant() < fewest_channels; }
 
@@ -37,6 +37,12 @@ bool is_quantised_already(const Node& node) {
 bool has_nonzero(const Dims& sizes) { return std::ranges::count(sizes, Dim(0)) != std::ssize(sizes); }
 
 bool keeps_range(Expr x) { return (commutes_with_encoding(x) && !x.is(Op::Slice)) || is_float_cast(x); }
+
+/// The result of a ReLU, perhaps pooled.
+bool is_rectified(Expr x) {
+  while (keeps_range(x) || (x.is(Op::Reduce) && x->attributes.text("op") == "mean")) x = x->input(0);
+  return x.is(Scalar::relu);
+}
 
 class Quantiser {
  public:
@@ -63,8 +69,8 @@ class Quantiser {
 
  private:
   struct Product {
-    std::vector<double> factors = {};  // by which the operand's channels are divided; empty for none
-    bool reads_codes = false;          // its operand is quantised already: shared, an 8-bit input, or by the model
+    std::optional<Smoothing> smoothing = {};
+    bool reads_codes = false;  // its operand is quantised already: shared, an 8-bit input, or by the model
   };
 
   [[nodiscard]] std::optional<double> scale_of(Expr x) const {
@@ -125,10 +131,11 @@ class Quantiser {
   void choose_smoothing(const Node& node) {
     if (type_ != DataType::int8 || node.op != Op::MatMul || products_[&node].reads_codes) return;
     const TensorRange* range = channel_range(node.input(0));
-    if (!range) return;
-    const double least_gain =
-        producer(root_of(node.input(0))) ? (getenv("QG") ? atof(getenv("QG")) : costly_gain) : free_gain;
-    products_[&node].factors = smoothing_factors(node, range->channels, least_gain);
+    // Each pooled feature stands for something in the whole input, which the samples may well lack.
+    if (!range || root_of(node.input(0)).is(Op::Reduce)) return;
+    double least_gain = producer(root_of(node.input(0))) ? costly_gain : free_gain;
+    if (is_rectified(node.input(0))) least_gain *= 4;  // it would lose half of its codes
+    products_[&node].smoothing = find_smoothing(node, range->channels, least_gain);
   }
 
   [[nodiscard]] const TensorRange* channel_range(Expr x) const {
@@ -148,7 +155,7 @@ class Quantiser {
       if (keeps_range(reader->result())) return is_read_as_codes(reader->result(), source, products);
       if (const auto found = products_.find(reader); found != products_.end()) {
         products.push_back(reader);
-        return found->second.factors.empty();
+        return !found->second.smoothing;
       }
       const Expr other = reader->result().is(Scalar::add) ? other_operand(*reader, x) : Expr{};
       const Node* sum = other ? producer(other, 1, false) : nullptr;
@@ -169,7 +176,6 @@ class Quantiser {
   [[nodiscard]] bool is_padded(Expr x) const {
     return std::ranges::any_of(uses_.readers(*x.node), [&](const Node* reader) {
       if (reader->types.size() == 1 && keeps_range(reader->result())) return is_padded(reader->result());
-      if (getenv("QPAD")) return false;
       return reader->op == Op::Conv &&
              (has_nonzero(reader->attributes.dims("before")) || has_nonzero(reader->attributes.dims("after")));
     });
@@ -177,8 +183,7 @@ class Quantiser {
 
   /// `x` is the new value of `old`. The result of a ReLU gets all 256 codes where that costs nothing.
   [[nodiscard]] Expr round_trip(Expr x, Expr old) const {
-    const bool is_unsigned =
-        type_ == DataType::int8 && root_of(old).is(Scalar::relu) && !is_padded(old) && !getenv("QSYM");
+    const bool is_unsigned = type_ == DataType::int8 && is_rectified(old) && !is_padded(old);
     const double scale = scale_of(old).value_or(1) * (is_unsigned ? 127.0 / 255 : 1);
     const double zero = is_unsigned ? -128 : 0;
     const Expr step = ir::scalar(x.graph(), DataType::float32, scale);
@@ -186,10 +191,9 @@ class Quantiser {
   }
 
   /// Each channel has its own step, and the weights make up for it.
-  [[nodiscard]] Expr smoothed(Expr x, std::span<const float> channels, std::vector<double> factors) const {
-    double scale = 0;
-    for (std::size_t k = 0; k < factors.size(); ++k) scale = std::max(scale, channels[k] / factors[k]);
-    scale /= largest_code(type_);
+  [[nodiscard]] Expr smoothed(Expr x, const Smoothing& smoothing) const {
+    const double scale = smoothing.range / largest_code(type_);
+    std::vector<double> factors = smoothing.factors;
     for (double& factor : factors) factor *= scale;
     const Expr steps = constant(x.graph(), make_tensor(DataType::float32, {std::ssize(factors)}, factors));
     return decode(encode(x, steps, type_), ir::scalar(x.graph(), DataType::float32, scale), x.element());
@@ -197,12 +201,13 @@ class Quantiser {
 
   Expr build_product(Rewriter& rewriter, const Node& node) const {
     const Product& product = products_.at(&node);
+    const auto factors = product.smoothing ? product.smoothing->factors : std::vector<double>{};
     const std::optional<WeightCodes> weights =
-        quantise_weights(*tensor_of(node.input(1)), node.op == Op::MatMul, type_, product.factors);
+        quantise_weights(*tensor_of(node.input(1)), node.op == Op::MatMul, type_, factors);
     if (!weights) return {};
     Expr x = rewriter[node.input(0)];
-    if (!product.factors.empty()) {
-      x = smoothed(x, channel_range(node.input(0))->channels, product.factors);
+    if (product.smoothing) {
+      x = smoothed(x, *product.smoothing);
     } else if (!product.reads_codes) {
       x = round_trip(x, node.input(0));
     }

@@ -101,13 +101,24 @@ float nearest_code(float steps, DataType type) {
   return steps;
 }
 
+/// A channel that was quiet in the samples need not stay so: all but the largest tenth count as equally large.
+std::vector<float> with_headroom(std::span<const float> measured) {
+  std::vector<float> channels(measured.begin(), measured.end());
+  const auto usual = channels.begin() + (std::ssize(channels) - 1) * 9 / 10;
+  std::ranges::nth_element(channels, usual);
+  const float least = std::max(*usual, largest_of(measured) / 256);
+  std::ranges::transform(measured, channels.begin(), [&](float channel) { return std::max(channel, least); });
+  return channels;
+}
+
 /// Up to a constant factor, with each operand's typical size taken to be a quarter of its largest.
-double rounding_variance(Channels& weights, std::span<const float> channels, std::span<const double> factors) {
+double rounding_variance(Channels& weights, std::span<const float> measured, std::span<const float> channels,
+                         std::span<const double> factors) {
   double operand_step = 0;
   double operand_energy = 0;
   for (std::size_t k = 0; k < channels.size(); ++k) {
     operand_step = std::max(operand_step, channels[k] / factors[k]);
-    operand_energy += std::pow(channels[k] / factors[k] / 4, 2);
+    operand_energy += std::pow(measured[k] / factors[k] / 4, 2);
   }
   double variance = 0;
   for (std::int64_t channel = 0; channel < weights.count(); ++channel) {
@@ -169,37 +180,35 @@ std::optional<WeightCodes> exact_codes(const Node& product, DataType type) {
   return std::move(weights).round(type, std::move(scales));
 }
 
-std::vector<double> smoothing_factors(const Node& product, std::span<const float> channels, double least_gain) {
-  const double largest = largest_of(channels);
-  if (largest == 0) return {};
+std::optional<Smoothing> find_smoothing(const Node& product, std::span<const float> measured, double least_gain) {
+  if (largest_of(measured) == 0) return std::nullopt;
+  const std::vector<float> channels = with_headroom(measured);
   Channels weights(product);
   std::vector<double> rows(channels.size(), std::numeric_limits<float>::min());
   for (std::int64_t channel = 0; channel < weights.count(); ++channel) {
     for (std::size_t k = 0; k < rows.size(); ++k) rows[k] = std::max<double>(rows[k], std::abs(weights[channel][k]));
   }
-  // A channel that was quiet in the samples need not stay so.
-  std::vector<float> sorted(channels.begin(), channels.end());
-  const auto middle = sorted.begin() + std::ssize(sorted) / 2;
-  std::ranges::nth_element(sorted, middle);
-  const double least_operand = std::max<double>(*middle, largest / 256);
   const double least_row = std::ranges::max(rows) / 256;
 
   std::vector<double> factors(channels.size(), 1);
-  std::vector<double> best;
-  double to_beat = rounding_variance(weights, channels, factors) / least_gain;
+  Smoothing best;
+  double to_beat = rounding_variance(weights, measured, channels, factors) / least_gain;
   for (const double share : {0.5, 0.75}) {
     for (std::size_t k = 0; k < factors.size(); ++k) {
-      factors[k] = std::pow(std::max<double>(channels[k], least_operand), share) /
-                   std::pow(std::max(rows[k], least_row), 1 - share);
+      factors[k] = std::pow(channels[k], share) / std::pow(std::max(rows[k], least_row), 1 - share);
     }
-    if (const double variance = rounding_variance(weights, channels, factors); variance < to_beat) {
+    if (const double variance = rounding_variance(weights, measured, channels, factors); variance < to_beat) {
       to_beat = variance;
-      best = factors;
+      best.factors = factors;
     }
   }
+  if (best.factors.empty()) return std::nullopt;
   // With the largest at 1, no weight grows.
-  const double top = best.empty() ? 1 : std::ranges::max(best);
-  for (double& factor : best) factor /= top;
+  const double top = std::ranges::max(best.factors);
+  for (std::size_t k = 0; k < channels.size(); ++k) {
+    best.factors[k] /= top;
+    best.range = std::max(best.range, channels[k] / best.factors[k]);
+  }
   return best;
 }
 
