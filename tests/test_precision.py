@@ -7,7 +7,8 @@ import onnx
 import pytest
 
 import propfan
-from support import oracle, relative_error
+from support import oracle, parse_model, random_array, relative_error
+from support.models import make_model, node
 from support.precision import (
     dense_layers,
     images,
@@ -73,6 +74,34 @@ def test_an_outlier_channel_is_smoothed_into_the_weights(device):
     assert errors[0] < errors[1] / 5
 
 
+def test_smoothing_leaves_room_for_channels_that_were_quiet(device):
+    model, samples = with_outlier(dense_layers(1), rows(4))
+    for sample in samples[1:]:
+        sample["x"][:, 8:] /= 20
+    engine = propfan.build(model, device=device, precision="int8", samples=samples[1:])
+    assert error_of(engine, model, samples[0]) < TOLERANCES["int8"]
+
+
+def test_pooled_features_are_not_smoothed(device):
+    model = parse_model(
+        "g (float[N, 4, 32] x) => (float[N, 32] y) { m = ReduceMean<keepdims = 0>(x, axes) y = MatMul(m, w) }",
+        {"axes": np.array([1]), "w": random_array(32, 32)},
+    )
+    x = random_array(64, 4, 32)
+    seen = x * np.where(np.arange(32) < 2, 1, 0.01).astype(np.float32)
+    engine = propfan.build(model, device=device, precision="int8", samples=[{"x": seen}])
+    assert error_of(engine, model, {"x": x}) < TOLERANCES["int8"]
+
+
+def test_a_relu_before_an_unpadded_product_gets_all_256_codes(device):
+    model = parse_model(
+        "g (float[N, 8] x) => (float[N, 8] y) { r = Relu(x) y = MatMul(r, w) }", {"w": np.eye(8, dtype=np.float32)}
+    )
+    x = np.arange(-64, 256, dtype=np.float32).reshape(-1, 8)
+    engine = propfan.build(model, device=device, precision="int8", calibration={"r": (0, 255)})
+    np.testing.assert_allclose(engine.run({"x": x})["y"], x.clip(0), atol=0.3)
+
+
 def test_explicit_ranges_saturate(device):
     model = dense_layers(1)
     engine = propfan.build(model, device=device, precision="int8", calibration={"x": 1.0})
@@ -116,6 +145,22 @@ def test_the_longest_pattern_wins():
     pins = {"dense*": "fp32", "*dense1": "fp16"}
     engine = propfan.build(dense_layers(1, 1, 1), device="none", precision="fp16", node_precisions=pins)
     assert product_types(engine) == {"dense0": "float32", "dense1": "float16", "dense2": "float32"}
+
+
+def test_a_pin_does_not_reach_layers_that_only_share_constants():
+    nodes, constants = [], {"half": np.float32(0.5), "one": np.float32(1), "root": np.float32(2**0.5)}
+    for block, x, y in (("a", "x", "h"), ("b", "h", "y")):
+        constants[f"{block}.w"] = random_array(8, 8)
+        steps = ["MatMul {x} {b}.w", "Div {b}0 root", "Erf {b}1", "Add {b}2 one", "Mul {b}0 {b}3", "Mul {b}4 half"]
+        for index, step in enumerate(steps):
+            op_type, inputs = step.format(x=x, b=block).split(maxsplit=1)
+            nodes.append(node(op_type, inputs, y if index == 5 else f"{block}{index}", name=f"{block}/{index}"))
+    model = make_model(nodes, {"x": (np.float32, ["N", 8])}, {"y": (np.float32, ["N", 8])}, constants)
+    engine = propfan.build(model, device="none", precision="fp16", node_precisions={"a/*": "fp32"})
+    first, second = (layer for layer in engine.layers if "gelu" in layer.detail)
+    assert "-> float32" in first.detail
+    assert "-> float16" in second.detail
+    assert sorted(second.sources) == [f"b/{index}" for index in range(1, 6)]
 
 
 @pytest.mark.parametrize("precision", ["fp16", "fp32"])
@@ -197,6 +242,38 @@ def test_an_exported_model_gives_the_engines_results(cli, tmp_path, case, precis
     assert ("Cast" if precision == "fp16" else "QuantizeLinear") in [node.op_type for node in exported.graph.node]
     engine = propfan.build(model, device="reference", precision=precision, samples=samples)
     assert error_of(engine, exported, samples[0]) < TOLERANCES[precision] / 2
+
+
+def bottlenecks(norms):
+    """Two residual blocks of 1x1 convolutions. A ReLU's result is read by a convolution and by a sum."""
+    steps, constants = [], {}
+    for index, source in enumerate(["x", "r0", "r1", "r2", "r3", "r4"]):
+        constants[f"w{index}"] = np.random.default_rng(index).standard_normal((16, 16, 1, 1), np.float32) / 4
+        constants[f"b{index}"] = np.linspace(-0.5, 0.5, 16, dtype=np.float32)
+        steps.append(f"c{index} = Conv({source}, w{index}{f', b{index}' if index % 2 else ''})")
+        steps.append(f"n{index} = BatchNormalization(c{index}, gain, b{index}, b0, gain)" if norms else "")
+        made = f"{'n' if norms else 'c'}{index}"
+        if index in (2, 4):
+            steps.append(f"s{index} = Add({made}, r{index - 2})")
+            made = f"s{index}"
+        steps.append(f"{'y' if index == 5 else f'r{index}'} = Relu({made})")
+    constants["gain"] = np.linspace(0.5, 2, 16, dtype=np.float32)
+    return parse_model(f"g (float[N, 16, 12, 12] x) => (float[N, 16, 12, 12] y) {{ {' '.join(steps)} }}", constants)
+
+
+@pytest.mark.parametrize("norms", [False, True])
+def test_an_export_keeps_all_codes_of_a_relu_without_zero_points(cli, tmp_path, norms):
+    model, samples = bottlenecks(norms), images(2)
+    save_case(tmp_path, model, samples)
+    cli("export", "model.onnx", "--precision", "int8", "--samples", "samples", "-o", "exported.onnx")
+    exported = onnx.load(tmp_path / "exported.onnx")
+    onnx.checker.check_model(exported, full_check=True)
+    constants = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in exported.graph.initializer}
+    assert not any(constants[step.input[2]].any() for step in exported.graph.node if "Linear" in step.op_type)
+    assert [step.op_type for step in exported.graph.node].count("Relu") == 1
+    engine = propfan.build(model, device="cpu", precision="int8", samples=samples)
+    # The engine rounds its weights after it has folded the norms into them, so that a few codes differ.
+    assert error_of(engine, exported, samples[0]) < error_of(engine, model, samples[0]) * (1 if norms else 0.3)
 
 
 def test_export_refuses_what_onnx_cannot_say(cli, tmp_path):

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "api/export_offsets.h"
 #include "api/guard.h"
 #include "api/taps.h"
 #include "core/log.h"
@@ -29,6 +30,16 @@ bool has_flag(const NodeDef& node, std::string_view name) {
 
 /// For the same range with no zero point, which TensorRT refuses.
 double symmetric_scale(const passes::Encoding& encoding) { return encoding.scale * (127 - encoding.zero) / 127; }
+
+/// What an unpadded convolution gives in each channel when its whole operand is `level`.
+std::vector<double> response_to(double level, const passes::WeightCodes& weights) {
+  std::vector<double> sums(weights.scales.size());
+  const std::int64_t depth = weights.codes.size() / std::ssize(sums);
+  for (std::int64_t i = 0; i < weights.codes.size(); ++i) {
+    sums[i / depth] += weights.codes.data<std::int8_t>()[i] * weights.scales[i / depth] * level;
+  }
+  return sums;
+}
 
 /// Gives each node that the engine runs in half its operands in half. Every tensor keeps its name and type, as a Cast
 /// that is dropped if nothing reads it.
@@ -123,27 +134,49 @@ class CastWriter {
 class CodeWriter {
  public:
   CodeWriter(Editor& editor, const ir::Graph& portable, DataType type) : editor_(editor), type_(type) {
+    std::map<std::string, double> offsets;
+    std::set<std::string> products;
+    std::set<std::string> stored;
     for (const ir::Node* node : portable.nodes()) {
       if (const auto product = passes::match_quantised_product(*node)) {
         for (const std::string& source : node->sources) products_[source] = {operand_of(product->operand), node};
+        products.insert(node->sources.begin(), node->sources.end());
       }
       if (node->op != ir::Op::Map || node->names[0].empty()) continue;
       const auto decoded = passes::match_decoded(node->result());
       if (decoded && decoded->moves.empty() && decoded->encoding.type == type &&
           passes::match_encoded(decoded->codes)) {
-        stored_[node->names[0]] = symmetric_scale(decoded->encoding);
+        const passes::Encoding& encoding = stored_[node->names[0]] = decoded->encoding;
+        stored.insert(node->names[0]);
+        if (encoding.zero == -128) offsets[node->names[0]] = -encoding.zero * encoding.scale;
       }
     }
+    offsets_ = api::place_offsets(editor, offsets, products, stored);
   }
 
   void write(NodeDef node) {
-    if (is_one_of(node, {"Conv", "MatMul", "Gemm"}) && products_.contains(node.label())) quantise_operands(node);
     const std::string output = node.outputs.empty() ? "" : node.outputs[0];
+    if (offsets_.tensors.contains(output)) {
+      round_trip(node.inputs[0], output, stored_[output].scale);
+      return;
+    }
+    const NodeDef original = node;
+    std::vector<double> terms;  // for its bias
+    if (is_one_of(node, {"Conv", "MatMul", "Gemm"}) && products_.contains(node.label()))
+      terms = quantise_operands(node);
+    if (offsets_.biases.contains(output)) {
+      terms.resize(std::max<std::size_t>(terms.size(), 1));
+      for (double& term : terms) term += offsets_.biases[output];
+    }
+    if (!terms.empty()) {
+      node.inputs.resize(std::max<std::size_t>(node.inputs.size(), 3));
+      node.inputs[2] = api::changed_bias(editor_, original, terms);
+    }
     const bool is_stored = stored_.contains(output) && editor_.element_type(output) == DataType::float32 &&
                            node.op_type != "DequantizeLinear";
     const std::string real = is_stored ? node.outputs[0] = editor_.new_name(output + "_real") : "";
     editor_.add(std::move(node));
-    if (is_stored) round_trip(real, output, stored_[output]);
+    if (is_stored) round_trip(real, output, symmetric_scale(stored_[output]));
   }
 
  private:
@@ -178,12 +211,13 @@ class CodeWriter {
     return editor_.add("DequantizeLinear", inputs, to);
   }
 
-  void quantise_operands(NodeDef& node) {
+  /// Returns what the bias must gain by channel, if the operand has an offset.
+  std::vector<double> quantise_operands(NodeDef& node) {
     const auto& [operand, product] = products_.at(node.label());
     std::string& x = node.inputs[0];
     const NodeDef* before = editor_.producer(x);
     const NodeDef* weights_from = editor_.producer(node.inputs[1]);
-    if (weights_from && weights_from->op_type == "DequantizeLinear") return;
+    if (weights_from && weights_from->op_type == "DequantizeLinear") return {};
     const std::optional<Tensor> weights = editor_.constant(node.inputs[1]);
     const bool is_conv = node.op_type == "Conv";
     const bool channels_last = !is_conv && !has_flag(node, "transB");
@@ -197,7 +231,7 @@ class CodeWriter {
                             : std::nullopt;
     if (!codes) {
       log_at(Severity::notice, "node '{}' is exported in floating point, though the engine quantises it", node.label());
-      return;
+      return {};
     }
     const std::string name = node.inputs[1];
     node.inputs[1] = editor_.add(
@@ -205,11 +239,13 @@ class CodeWriter {
         with_scales(editor_.add_constant(name + "_codes", codes->codes), {std::ssize(codes->scales)}, codes->scales),
         editor_.new_name(name + "_real"), {{"axis", std::int64_t{channels_last ? 1 : 0}}});
 
-    if (stored_.contains(x) || (before && before->op_type == "DequantizeLinear")) return;
+    if (offsets_.tensors.contains(x)) return response_to(offsets_.tensors[x], *codes);
+    if (stored_.contains(x) || (before && before->op_type == "DequantizeLinear")) return {};
     std::string& rounded = operands_[{x, product}];
     if (rounded.empty())
       rounded = round_trip(smoothed(x, operand.factors), editor_.new_name(x + "_rounded"), operand.scale);
     x = rounded;
+    return {};
   }
 
   std::string smoothed(const std::string& x, std::vector<double> factors) {
@@ -223,7 +259,8 @@ class CodeWriter {
   Editor& editor_;
   DataType type_;
   std::map<std::string, std::pair<Operand, const ir::Node*>> products_;  // by node
-  std::map<std::string, double> stored_;                                 // the scales of tensors
+  std::map<std::string, passes::Encoding> stored_;                       // by tensor
+  api::Offsets offsets_;
   std::map<std::pair<std::string, const ir::Node*>, std::string> operands_;
 };
 
