@@ -60,6 +60,7 @@ def _quantised(subject: Subject, precision: str) -> Generator[Row, None, Results
     exported = yield from _export(subject, precision)
     own = _error(results[:EXPORT_RUNS], subject.expected)
     yield Row(precision, "error", f"{_error(results, subject.expected):.1e}")
+    yield Row(precision, "error of the export", f"{_error(exported, subject.expected):.1e}")
     yield _at_most(precision, "export against the engine", _error(exported, results), own)
     return results
 
@@ -69,23 +70,16 @@ def classifier(subject: Subject) -> Iterator[Row]:
         return float(np.mean(_joined(results).argmax(-1) == _joined(subject.expected).argmax(-1)))
 
     results = yield from _quantised(subject, "int8")
-    peers = {by_channel: agreement(subject.by_onnx_runtimes_quantiser(by_channel)) for by_channel in (False, True)}
-    for by_channel, peer in peers.items():
-        yield Row("int8", f"same top-1, ONNX Runtime's quantiser with per_channel={by_channel}", f"{peer:.1%}")
-    yield _at_least("int8", "same top-1", agreement(results), max(peers.values()) - 0.01)
+    peer = agreement(subject.by_onnx_runtimes_quantiser())
+    yield Row("int8", "same top-1, ONNX Runtime's quantiser", f"{peer:.1%}")
+    yield _at_least("int8", f"same top-1 of {len(results)} crops", agreement(results), peer - 0.01)
 
 
 def embedder(subject: Subject) -> Iterator[Row]:
-    mask = np.concatenate([inputs["attention_mask"] for inputs in subject.judged])
-
-    def embeddings(results: Results) -> np.ndarray:
-        sums = (_joined(results) * mask[..., None]).sum(1)
-        return np.asarray(sums / np.linalg.norm(sums, axis=1, keepdims=True))
-
     for precision in ("int8", "fp8"):
         results = yield from _quantised(subject, precision)
-        cosine = (embeddings(results) * embeddings(subject.expected)).sum(1).mean()
-        yield _at_least(precision, f"mean cosine of {len(mask)} sentences", cosine, 0.99, ".4f")
+        cosines = (_joined(results) * _joined(subject.expected)).sum(1)
+        yield _at_least(precision, f"mean cosine of {len(cosines)} sentences", cosines.mean(), 0.99, ".4f")
 
 
 def _overlaps(box: np.ndarray, boxes: np.ndarray) -> np.ndarray:

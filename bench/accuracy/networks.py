@@ -56,6 +56,17 @@ class ByName(nn.Module):
         return self.model(**dict(zip(self.names, inputs, strict=True)))[0]
 
 
+class SentenceEmbedder(nn.Module):
+    """MiniLM as sentence-transformers runs it: the mean over the real tokens, at length 1."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.encoder = models.create("minilm", pretrained=True)
+
+    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> Any:
+        return nn.functional.normalize((self.encoder(input_ids, attention_mask) * attention_mask[..., None]).sum(1))
+
+
 def _pictures(calibration: int, judged: int, data: Data, role: Role) -> Iterable[Arrays]:
     return ({"image": crop} for crop in data.crops(role, judged if role == "judged" else calibration))
 
@@ -86,8 +97,9 @@ def _speech(data: Data, role: Role) -> Iterable[Arrays]:
     processor = transformers.AutoProcessor.from_pretrained(source)
     features = processor(data.speech(role), sampling_rate=SPEECH_RATE, return_tensors="pt").input_features
     model = transformers.WhisperForConditionalGeneration.from_pretrained(source)
-    tokens = model.generate(features, language="en", max_new_tokens=16, return_dict_in_generate=True).sequences
-    yield {"input_features": features.numpy(), "decoder_input_ids": tokens[:, :16].numpy()}
+    lengths = {"min_new_tokens": 12, "max_new_tokens": 12}
+    tokens = model.generate(features, language="en", return_dict_in_generate=True, **lengths).sequences
+    yield {"input_features": features.numpy(), "decoder_input_ids": tokens[:, :12].numpy()}
 
 
 def _scenes(data: Data, role: Role) -> Iterable[Arrays]:
@@ -145,6 +157,6 @@ NETWORKS = {
         _text_pairs,
     ),
     "resnet50": Network(_from_suite("resnet50"), functools.partial(_pictures, 40, 500)),
-    "minilm": Network(_from_suite("minilm"), functools.partial(_tokens, models.PRETRAINED["minilm"], 4, 16)),
+    "minilm": Network(lambda _: SentenceEmbedder(), functools.partial(_tokens, models.PRETRAINED["minilm"], 4, 16)),
     "yolo": Network(_trained_detector, _scenes, ("boxes", "scores", "classes")),
 }

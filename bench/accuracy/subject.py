@@ -78,6 +78,8 @@ class Subject:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = self.threads
         options.log_severity_level = 3
+        # Without VNNI, its 8-bit sums would saturate.
+        options.add_session_config_entry("session.x64quantprecision", "1")
         if as_written:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
@@ -88,8 +90,8 @@ class Subject:
         """FP32 in ONNX Runtime."""
         return self._kept("fp32", lambda: self.model)
 
-    def by_onnx_runtimes_quantiser(self, per_channel: bool) -> Results:
-        """Its defaults are Q/DQ nodes, min-max ranges, and int8 with zero points for activations."""
+    def by_onnx_runtimes_quantiser(self) -> Results:
+        """With a scale for each channel of the weights, and its defaults: min-max ranges and zero points."""
         path, samples = self._file("peer.onnx"), iter(self.samples)
 
         class Reader(quantization.CalibrationDataReader):
@@ -97,10 +99,10 @@ class Subject:
                 return next(samples, None)
 
         def quantise() -> Path:
-            quantization.quantize_static(self.model, path, Reader(), per_channel=per_channel)
+            quantization.quantize_static(self.model, path, Reader(), per_channel=True)
             return path
 
-        return self._kept("peer_by_channel" if per_channel else "peer", quantise)
+        return self._kept("peer", quantise)
 
     def _kept(self, label: str, make_model: Callable[[], Path]) -> Results:
         path, partial = self._file(f"{label}.pickle"), self._file("partial")
