@@ -26,8 +26,9 @@ const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number 
 const digits = (number) => (number >= 99.95 || number === 0 ? number.toFixed(0) : number.toPrecision(3));
 const duration = (ms) => (ms < 1 ? `${digits(ms * 1000)} µs` : ms < 1000 ? `${digits(ms)} ms` : `${digits(ms / 1000)} s`);
 
-function size(bytes) {
-  const power = Math.min(3, Math.floor(Math.log2(Math.max(bytes, 1)) / 10));
+const unitPower = (bytes) => Math.min(3, Math.floor(Math.log2(Math.max(bytes, 1)) / 10));
+
+function size(bytes, power = unitPower(bytes)) {
   return `${parseFloat(digits(bytes / 1024 ** power))} ${["bytes", "KiB", "MiB", "GiB"][power]}`;
 }
 
@@ -43,7 +44,7 @@ const blockText = (block) =>
 
 // The node that says most about a layer: one whose name shows it to be of the layer's kind, else the last.
 function title(layer) {
-  const operators = { MatMul: /matmul|gemm|linear/i, Conv: /conv[^/]*$/i, Norm: /norm/i, Attention: /softmax|attention$/i };
+  const operators = { MatMul: /matmul|gemm|linear/i, Conv: /conv[^/]*$/i, Window: /pool/i, Attention: /softmax|attention$/i };
   const fits = (name) => operators[layer.kind]?.test(name) ?? name.toLowerCase().includes(layer.kind.toLowerCase());
   return layer.sources.find(fits) ?? layer.sources.at(-1) ?? "added by the builder";
 }
@@ -173,7 +174,8 @@ function drawMemory() {
     "Each block is a tensor at its address in scratch memory, from the layer that writes it to the last that reads it" +
     (blocks.some((block) => block.is_workspace) ? "; hatched ones are a tactic's workspace. " : ". ") +
     `At most ${size(peak)} are in use at once, in layer ${live.indexOf(peak)}.`;
-  drawAxis("memory-sizes", "bottom", scratchBytes, 1024 ** Math.floor(Math.log2(Math.max(1, scratchBytes / 2)) / 10), size);
+  const power = unitPower(scratchBytes);
+  drawAxis("memory-sizes", "bottom", scratchBytes, 1024 ** power, (bytes) => size(bytes, power));
   drawAxis("memory-axis", "left", layers.length, 1, (index) => (index === 0 ? "layer 0" : Number.isInteger(index) ? index : ""));
 }
 
