@@ -328,25 +328,34 @@ def random_bytes(*shape, dtype):
     return (random_array(*shape) * 1000).astype(np.int64).astype(dtype)
 
 
-@pytest.mark.parametrize(("channels", "filters", "pads"), [(16, 21, [1, 0, 2, 1]), (2048, 16, [0, 0, 0, 0])])
-def test_sums_of_the_largest_bytes_are_exact(channels, filters, pads):
+@pytest.mark.parametrize(("zero", "largest"), [(0, 128), (-128, 128), (-128, 90)])
+@pytest.mark.parametrize(
+    ("channels", "filters", "pads"), [(16, 21, [1, 0, 2, 1]), (2048, 16, [0] * 4), (10, 37, [4] * 4), (56, 9, [0] * 4)]
+)
+def test_sums_of_the_largest_bytes_are_exact(channels, filters, pads, zero, largest):
     weights = random_bytes(filters, channels, 3, 3, dtype=np.int8)
     weights[0], weights[1] = -128, 127
+    weights = weights.clip(-largest, largest - 1)
+    weights[:, 0, 0, 0] = 1  # so that no other scale fits them
     nodes = [
-        node("DequantizeLinear", "x one", "real"),
-        node("DequantizeLinear", "w one", "weights"),
+        node("DequantizeLinear", "x half zero", "real"),
+        node("DequantizeLinear", "w two", "weights"),
         node("Conv", "real weights", "y", pads=pads),
     ]
     x = random_bytes(2, channels, 12, 11, dtype=np.int8)
     x[0, :, :6], x[0, :, 6:] = -128, 127
-    model = make_model(nodes, {"x": x}, ["y"], {"w": weights, "one": np.float32(1)})
+    model = make_model(
+        nodes, {"x": x}, ["y"], {"w": weights, "half": np.float32(0.5), "two": np.float32(2), "zero": np.int8(zero)}
+    )
     engine = propfan.build(model, device="cpu", threads=3)
     if not any(layer.tactic.startswith("int8") for layer in engine.layers):
         pytest.skip("this instruction set multiplies bytes as floats")
-    padded = np.pad(np.float64(x), [(0, 0), (0, 0), pads[::2], pads[1::2]])
+    padded = np.pad(np.float64(x) - zero, [(0, 0), (0, 0), pads[::2], pads[1::2]])
     windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))
     expected = np.einsum("nchwij,fcij->nfhw", windows, np.float64(weights), optimize=True)
-    np.testing.assert_array_equal(engine.run({"x": x})["y"], np.float32(expected))
+    # Taking the zero point off is one more rounding, which shows above 2^24.
+    rounds = zero != 0 and channels > 56
+    np.testing.assert_allclose(engine.run({"x": x})["y"], np.float32(expected), rtol=0, atol=64 if rounds else 0)
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])

@@ -229,6 +229,8 @@ class Fuser {
     if (const double zero = chain.operand.encoding.signed_zero(); zero != 0) {
       const std::vector<double> sums = channel_sums(node, *tensor_of(chain.weights), channels);
       for (std::int64_t i = 0; i < channels; ++i) bias[i] -= zero * sums[i] * chain.scale[i];
+      // A hint for speed: most codes of such an operand are low.
+      if (zero == -128) attributes.set_int("starts_at_zero", 1);
       if (node.op == Op::Conv) operand = pad_with_zero_point(operand, zero, attributes);
     }
     Expr residual = rewriter[chain.residual];

@@ -13,6 +13,7 @@ struct ByteWeights {
   Index columns;
   Index depth;  // in bytes, with the channels of each tap rounded up to whole words
   Packed panels;
+  std::int8_t most_code = 127;  // of the left operand, if the kernel is to stay exact
 
   [[nodiscard]] Index start_of(Index column) const { return column * (word_bytes + depth); }
 };
@@ -21,8 +22,8 @@ struct ByteWeights {
 using ColumnReader = std::function<void(Index column, std::int16_t* to, Index tap_stride)>;
 
 /// `form` tells apart the ways to pack one node's weights.
-ByteWeights pack_bytes(const Resources& resources, const ir::Node& node, std::string_view form, Index taps,
-                       const ColumnReader& read);
+ByteWeights pack_bytes(const Resources& resources, const ByteRoutines& simd, const ir::Node& node,
+                       std::string_view form, Index taps, const ColumnReader& read);
 
 ByteEpilogue epilogue_of(const Routines& simd, const ir::Node& node);
 

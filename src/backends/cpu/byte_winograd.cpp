@@ -13,20 +13,22 @@ std::array<int, 4> transform(int a, int b, int c) { return {2 * a, a + b + c, a 
 ByteWeights transform_weights(const Resources& resources, const ir::Node& node) {
   const Tensor& tensor = node.input(1)->attributes.tensor("value");
   const Index channels = tensor.shape().back();
-  return pack_bytes(resources, node, "winograd", places, [&](Index column, std::int16_t* to, Index tap_stride) {
-    const std::int8_t* from = tensor.data<std::int8_t>() + column * 9 * channels;
-    for (Index channel = 0; channel < channels; ++channel) {
-      const auto line = [&](Index y) {
-        const std::int8_t* taps = from + y * 3 * channels + channel;
-        return transform(taps[0], taps[channels], taps[2 * channels]);
-      };
-      const std::array lines = {line(0), line(1), line(2)};
-      for (Index x = 0; x < 4; ++x) {
-        const std::array<int, 4> down = transform(lines[0][x], lines[1][x], lines[2][x]);
-        for (Index y = 0; y < 4; ++y) to[(y * 4 + x) * tap_stride + channel] = static_cast<std::int16_t>(down[y]);
-      }
-    }
-  });
+  return pack_bytes(resources, resources.simd.bytes, node, "winograd", places,
+                    [&](Index column, std::int16_t* to, Index tap_stride) {
+                      const std::int8_t* from = tensor.data<std::int8_t>() + column * 9 * channels;
+                      for (Index channel = 0; channel < channels; ++channel) {
+                        const auto line = [&](Index y) {
+                          const std::int8_t* taps = from + y * 3 * channels + channel;
+                          return transform(taps[0], taps[channels], taps[2 * channels]);
+                        };
+                        const std::array lines = {line(0), line(1), line(2)};
+                        for (Index x = 0; x < 4; ++x) {
+                          const std::array<int, 4> down = transform(lines[0][x], lines[1][x], lines[2][x]);
+                          for (Index y = 0; y < 4; ++y)
+                            to[(y * 4 + x) * tap_stride + channel] = static_cast<std::int16_t>(down[y]);
+                        }
+                      }
+                    });
 }
 
 /// With the padding that makes its result whole tiles.

@@ -33,7 +33,9 @@ class Tiling {
     std::size_t count = 0;
     const Index stride = row_axes_.back().stride;
     for_each_stretch(row_axes_, task.first_row, task.row_count, [&](Index offset, Index length) {
-      for (Index row = 0; row < length; ++row) rows[count++] = left + offset + row * stride;
+      const T** const to = rows.data() + std::exchange(count, count + length);
+      const T* const first = left + offset;
+      for (Index row = 0, step = stride; row < length; ++row) to[row] = first + row * step;
     });
     return std::span(rows).first(count);
   }

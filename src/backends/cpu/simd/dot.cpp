@@ -1,6 +1,8 @@
 // The matrix kernel for bytes. Neighbours in depth make a 32-bit word, so it has the shape of the one for floats.
-// VNNI takes four to a word, unsigned on the left. AVX2's product of bytes saturates, so there they are widened first.
+// VNNI takes four to a word, unsigned on the left. AVX2's product of bytes can saturate if the left ones exceed 128, so
+// there they are either widened first, or cut off at a safe value, with the few excesses multiplied afterwards.
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <utility>
 
@@ -22,75 +24,83 @@ constexpr hn::RebindToSigned<Floats> words;
 constexpr hn::Rebind<std::int8_t, Floats> code_bytes;
 using Words = hn::Vec<decltype(words)>;
 
-#if HWY_TARGET == HWY_AVX3_DL
-using Left = std::uint8_t;
-constexpr std::int32_t left_offset = 128;
-constexpr Index tile_vectors = 4;
+constexpr Index tile_vectors = HWY_TARGET == HWY_AVX3_DL ? 4 : 2;
+constexpr Index panel_width = tile_vectors * lanes;
 
-HWY_INLINE Words add_products(Words sum, Words left, Words right) {
-  return hn::SumOfMulQuadAccumulate(words, hn::BitCast(hn::Repartition<Left, Floats>(), left),
-                                    hn::BitCast(hn::Repartition<std::int8_t, Floats>(), right), sum);
-}
-#else
-using Left = std::int16_t;
-constexpr std::int32_t left_offset = 0;
-constexpr Index tile_vectors = 2;
+template <class Left>
+constexpr std::int32_t left_offset = sizeof(Left) == 1 ? 128 : 0;
 
+template <class Left>
 HWY_INLINE Words add_products(Words sum, Words left, Words right) {
-  const hn::Repartition<Left, Floats> halves;
-  sum = hn::Add(sum, hn::WidenMulPairwiseAdd(words, hn::BitCast(halves, left), hn::BitCast(halves, right)));
+  const auto factors = hn::BitCast(hn::Repartition<Left, Floats>(), left);
+  const auto weights = hn::BitCast(hn::Repartition<std::make_signed_t<Left>, Floats>(), right);
+#if HWY_TARGET == HWY_AVX2
+  const hn::Repartition<std::int16_t, Floats> halves;
+  if constexpr (sizeof(Left) == 1) {
+    const auto pairs = hn::SatWidenMulPairwiseAdd(halves, factors, weights);
+    sum = hn::Add(sum, hn::WidenMulPairwiseAdd(words, pairs, hn::Set(halves, 1)));
+  } else {
+    sum = hn::Add(sum, hn::WidenMulPairwiseAdd(words, factors, weights));
+  }
   // GCC would do all of a tile's products before the sums, and run out of registers.
   asm volatile("" : "+x"(sum.raw));
   return sum;
-}
+#else
+  return hn::SumOfMulQuadAccumulate(words, factors, weights, sum);
 #endif
-constexpr Index panel_width = tile_vectors * lanes;
+}
 
-/// Always sums a full tile; the caller repeats a row where it has too few.
-template <Index Vectors>
+HWY_INLINE Words load_words(const std::int8_t* from) {
+  return hn::BitCast(words, hn::LoadU(hn::Repartition<std::int8_t, Floats>(), from));
+}
+
+template <class Left, Index Rows, Index Vectors>
 void sum_tile(const std::uint8_t* const* rows, const BytePanelProduct& product, std::uintptr_t& upcoming,
               std::uintptr_t upcoming_step, std::int32_t* to) {
-  const hn::Repartition<std::int8_t, Floats> right_bytes;
-  Words sums[tile_rows][Vectors];
-  PROPFAN_UNROLLED for (Index row = 0; row < tile_rows; ++row) {
+  Words sums[Rows][Vectors];
+  PROPFAN_UNROLLED for (Index row = 0; row < Rows; ++row) {
     PROPFAN_UNROLLED for (Index v = 0; v < Vectors; ++v) sums[row][v] = hn::Zero(words);
   }
   const std::int8_t* panel = product.panel + 4 * Vectors * lanes;
   std::uintptr_t ahead = upcoming;
   for (const Run& run : product.runs) {
-    const std::uint8_t* left[tile_rows];
-    PROPFAN_UNROLLED for (Index row = 0; row < tile_rows; ++row) left[row] = rows[row] + run.offset + run.length;
+    const std::uint8_t* left[Rows];
+    PROPFAN_UNROLLED for (Index row = 0; row < Rows; ++row) left[row] = rows[row] + run.offset + run.length;
     Index k = -run.length;
     do {
       Words right[Vectors];
-      PROPFAN_UNROLLED for (Index v = 0; v < Vectors; ++v) {
-        right[v] = hn::BitCast(words, hn::LoadU(right_bytes, panel + 4 * v * lanes));
-      }
+      PROPFAN_UNROLLED for (Index v = 0; v < Vectors; ++v) right[v] = load_words(panel + 4 * v * lanes);
       panel += 4 * Vectors * lanes;
       __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
       ahead += upcoming_step;
-      PROPFAN_UNROLLED for (Index row = 0; row < tile_rows; ++row) {
+      PROPFAN_UNROLLED for (Index row = 0; row < Rows; ++row) {
         std::int32_t word = 0;
         std::memcpy(&word, left[row] + k, sizeof(word));
         const Words factor = hn::Set(words, word);
         PROPFAN_UNROLLED for (Index v = 0; v < Vectors; ++v) {
-          sums[row][v] = add_products(sums[row][v], factor, right[v]);
+          sums[row][v] = add_products<Left>(sums[row][v], factor, right[v]);
         }
       }
     } while ((k += 4) != 0);
   }
   upcoming = ahead;
-  PROPFAN_UNROLLED for (Index row = 0; row < tile_rows; ++row) {
+  PROPFAN_UNROLLED for (Index row = 0; row < Rows; ++row) {
     PROPFAN_UNROLLED for (Index v = 0; v < Vectors; ++v)
         hn::Store(sums[row][v], words, to + row * panel_width + v * lanes);
   }
 }
 
-template <std::size_t... I>
+template <class Left, std::size_t... I>
 constexpr auto list_tiles(std::index_sequence<I...> /*indices*/) {
-  return std::array{&sum_tile<I + 1>...};
+  return std::array{&sum_tile<Left, (I % 3 + 1) * 2, I / 3 + 1>...};
 }
-constexpr auto tile_functions = list_tiles(std::make_index_sequence<tile_vectors>());
+
+/// For an even number of rows; the caller repeats one where it has too few.
+template <class Left>
+auto tile_function(Index rows, Index columns) {
+  static constexpr auto functions = list_tiles<Left>(std::make_index_sequence<3 * tile_vectors>());
+  return functions[(divide_up(columns, lanes) - 1) * 3 + (std::min(rows, tile_rows) - 1) / 2];
+}
 
 template <class Tag>
 HWY_INLINE hn::Vec<Tag> load_some(Tag tag, const void* from, Index at, Index count) {
@@ -154,21 +164,22 @@ void finish_tile(const BytePanelProduct& product, const std::int32_t* sums, Inde
   }
 }
 
-void prepare_left(const std::int8_t* from, std::uint8_t* to, Index count) {
+template <class Left>
+void prepare_left(const std::int8_t* from, std::uint8_t* to, Index count, std::int8_t most) {
   const hn::Repartition<Left, Floats> operands;
   const hn::Rebind<std::int8_t, decltype(operands)> codes;
   constexpr Index step = hn::MaxLanes(operands);
   auto* left = reinterpret_cast<Left*>(to);
   Index at = 0;
   for (; at + step <= count; at += step) {
-#if HWY_TARGET == HWY_AVX3_DL
-    const auto x = hn::Add(hn::BitCast(operands, hn::LoadU(codes, from + at)), hn::Set(operands, left_offset));
-#else
-    const auto x = hn::PromoteTo(operands, hn::LoadU(codes, from + at));
-#endif
-    hn::StoreU(x, operands, left + at);
+    const auto x = hn::Min(hn::LoadU(codes, from + at), hn::Set(codes, most));
+    if constexpr (sizeof(Left) == 1) {
+      hn::StoreU(hn::Add(hn::BitCast(operands, x), hn::Set(operands, left_offset<Left>)), operands, left + at);
+    } else {
+      hn::StoreU(hn::PromoteTo(operands, x), operands, left + at);
+    }
   }
-  for (; at < count; ++at) left[at] = static_cast<Left>(from[at] + left_offset);
+  for (; at < count; ++at) left[at] = static_cast<Left>(std::min(from[at], most) + left_offset<Left>);
 }
 
 auto choose_finish(const ByteEpilogue& epilogue) {
@@ -177,7 +188,10 @@ auto choose_finish(const ByteEpilogue& epilogue) {
   return is_plain ? finish_tile<true> : finish_tile<false>;
 }
 
+template <class Left>
 void multiply_bytes(const BytePanelProduct& product) {
+  const Index width = round_up(product.columns, lanes);
+  auto excess = product.excesses.begin();
   const auto finish = choose_finish(product.epilogue);
   const auto row_count = static_cast<Index>(product.rows.size());
   auto upcoming = reinterpret_cast<std::uintptr_t>(product.upcoming);
@@ -186,14 +200,49 @@ void multiply_bytes(const BytePanelProduct& product) {
   for (Index first = 0; first < row_count; first += tile_rows) {
     const std::uint8_t* rows[tile_rows];
     for (Index row = 0; row < tile_rows; ++row) rows[row] = product.rows[std::min(first + row, row_count - 1)];
-    tile_functions[divide_up(product.columns, lanes) - 1](rows, product, upcoming, upcoming_step, sums);
+    tile_function<Left>(row_count - first, width)(rows, product, upcoming, upcoming_step, sums);
+    for (; excess != product.excesses.end() && excess->row < first + tile_rows; ++excess) {
+      const Words factors = hn::Set(words, excess->word);
+      const std::int8_t* weights = product.panel + 4 * width * (1 + excess->step);
+      std::int32_t* to = sums + (excess->row - first) * panel_width;
+      for (Index at = 0; at < width; at += lanes) {
+        hn::Store(add_products<Left>(hn::Load(words, to + at), factors, load_words(weights + 4 * at)), words, to + at);
+      }
+    }
     finish(product, sums, first, std::min(tile_rows, row_count - first));
   }
 }
 
 #if HWY_TARGET == HWY_AVX2
+Index find_excesses(std::span<const std::uint8_t* const> rows, std::span<const Run> runs, std::int8_t most,
+                    Excess* to) {
+  const hn::Repartition<std::int8_t, Floats> codes;
+  const auto limit = hn::Set(codes, most);
+  Index count = 0;
+  for (std::size_t row = 0; row < rows.size(); ++row) {
+    Index first_step = 0;
+    for (const Run& run : runs) {
+      const auto* from = reinterpret_cast<const std::int32_t*>(rows[row] + run.offset);
+      for_each_vector(run.length / 4, [&](Index at, Index taken) PROPFAN_INLINED {
+        const auto above = hn::Sub(hn::Max(hn::BitCast(codes, load_some(words, from, at, taken)), limit), limit);
+        std::uint64_t found = hn::BitsFromMask(words, hn::Ne(hn::BitCast(words, above), hn::Zero(words)));
+        if (found == 0) return;
+        HWY_ALIGN std::int32_t values[lanes];
+        hn::Store(hn::BitCast(words, above), words, values);
+        for (; found != 0; found &= found - 1) {
+          const int lane = std::countr_zero(found);
+          to[count++] = {values[lane], static_cast<std::uint16_t>(first_step + at + lane),
+                         static_cast<std::uint16_t>(row)};
+        }
+      });
+      first_step += run.length / 4;
+    }
+  }
+  return count;
+}
+
 void transform_tile(const std::int8_t* corner, Index channels, Index line_stride, std::uint8_t* to) {
-  const hn::Repartition<Left, Floats> halves;
+  const hn::Repartition<std::int16_t, Floats> halves;
   using Halves = hn::Vec<decltype(halves)>;
   const auto transform = [](Halves a, Halves b, Halves c, Halves d) PROPFAN_INLINED {
     return std::array{hn::Sub(a, c), hn::Add(b, c), hn::Sub(c, b), hn::Sub(b, d)};
@@ -210,7 +259,7 @@ void transform_tile(const std::int8_t* corner, Index channels, Index line_stride
     PROPFAN_UNROLLED for (Index x = 0; x < 4; ++x) {
       const auto down = transform(lines[0][x], lines[1][x], lines[2][x], lines[3][x]);
       PROPFAN_UNROLLED for (Index y = 0; y < 4; ++y) {
-        hn::StoreU(down[y], halves, reinterpret_cast<Left*>(to) + (y * 4 + x) * channels + at);
+        hn::StoreU(down[y], halves, reinterpret_cast<std::int16_t*>(to) + (y * 4 + x) * channels + at);
       }
     }
   }
@@ -257,7 +306,7 @@ void multiply_tiles(const BytePanelProduct& product, Index first_tile, Index hei
     for (Index place = 0; place < 16; ++place) {
       run.offset = place * run.length;
       of_place.panel = product.panel + run.offset * vectors * lanes;
-      tile_functions[vectors - 1](rows, of_place, upcoming, upcoming_step, sums[place]);
+      tile_function<std::int16_t>(count - first, product.columns)(rows, of_place, upcoming, upcoming_step, sums[place]);
     }
     for (Index row = 0; row < std::min(tile_rows, count - first); ++row) {
       restore_tile(sums[0] + row * panel_width, product.columns, pixels);
@@ -271,16 +320,20 @@ void multiply_tiles(const BytePanelProduct& product, Index first_tile, Index hei
     }
   }
 }
-#else
-constexpr std::nullptr_t transform_tile = nullptr;
-constexpr std::nullptr_t multiply_tiles = nullptr;
 #endif
 
 }  // namespace
 
 void add_dot(Routines& routines) {
-  routines.bytes = {lanes,          panel_width,  sizeof(Left),   left_offset,
-                    multiply_bytes, prepare_left, transform_tile, multiply_tiles};
+  const ByteRoutines in_bytes = {lanes, panel_width, 1, 128, multiply_bytes<std::uint8_t>, prepare_left<std::uint8_t>};
+#if HWY_TARGET == HWY_AVX2
+  routines.bytes = {lanes,          panel_width,   2, 0, multiply_bytes<std::int16_t>, prepare_left<std::int16_t>,
+                    transform_tile, multiply_tiles};
+  routines.low_bytes = in_bytes;
+  routines.low_bytes.find_excesses = find_excesses;
+#else
+  routines.bytes = routines.low_bytes = in_bytes;
+#endif
 }
 
 }  // namespace propfan::cpu::HWY_NAMESPACE

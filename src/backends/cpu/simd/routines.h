@@ -79,10 +79,18 @@ struct ByteEpilogue {
   Index stride = 0;  // between the rows of the residual and of the result
 };
 
+/// What ByteRoutines::prepare_left has cut off from four neighbours in a row.
+struct Excess {
+  std::int32_t word;
+  std::uint16_t step;  // in the depth, by words
+  std::uint16_t row;
+};
+
 /// A PanelProduct of small integers, ByteRoutines::operand_bytes each. Its runs count bytes, in multiples of 4.
 struct BytePanelProduct {
   std::span<const std::uint8_t* const> rows = {};
   std::span<const Run> runs = {};
+  std::span<const Excess> excesses = {};  // by row
   /// Rows of 4 bytes for each column, padded to whole vectors: first the int32 at which each sum starts, then weights.
   const std::int8_t* panel = nullptr;
   const std::int8_t* upcoming = nullptr;
@@ -101,13 +109,17 @@ struct ByteRoutines {
   Index operand_bytes;
   std::int32_t left_offset;  // what `prepare_left` adds
   void (*multiply)(const BytePanelProduct& product);
-  void (*prepare_left)(const std::int8_t* from, std::uint8_t* to, Index count);
+  /// Codes above `most` are cut off there.
+  void (*prepare_left)(const std::int8_t* from, std::uint8_t* to, Index count, std::int8_t most);
   // For Winograd's 2x2 tiles, where the operands have 16 bits; else null.
   /// From 4x4 pixels to the 16 places of a tile. `channels` is a multiple of 2 * lanes.
-  void (*transform_tile)(const std::int8_t* corner, Index channels, Index line_stride, std::uint8_t* to);
+  void (*transform_tile)(const std::int8_t* corner, Index channels, Index line_stride, std::uint8_t* to) = nullptr;
   /// The rows are tiles of images of that size, from `first_tile` on. The one run is a place, and each follows the
   /// last.
-  void (*multiply_tiles)(const BytePanelProduct& product, Index first_tile, Index height, Index width);
+  void (*multiply_tiles)(const BytePanelProduct& product, Index first_tile, Index height, Index width) = nullptr;
+  /// Null unless `multiply` saturates where two products add up to 2^15. Lists what exceeds `most` in rows of codes.
+  Index (*find_excesses)(std::span<const std::uint8_t* const> rows, std::span<const Run> runs, std::int8_t most,
+                         Excess* to) = nullptr;
 };
 
 /// One tile of a Winograd convolution whose windows are 3x3.
@@ -154,6 +166,7 @@ struct Routines {
 
   // dot.cpp. All null where floats are as fast.
   ByteRoutines bytes;
+  ByteRoutines low_bytes;  // right for any left operand, and fast for one with few positive codes
 
   // convolve.cpp
   std::array<WinogradRoutines, 2> winograd;  // for tiles of 2x2 and 4x4 results; they need at least `lanes` channels
