@@ -7,7 +7,7 @@ target_link_libraries(propfan_tests PRIVATE propfan propfan_internal GTest::gmoc
 propfan_bundle(propfan_tests ../lib)
 set_source_files_properties(cpp/operators_page_test.cpp PROPERTIES
   COMPILE_DEFINITIONS PROPFAN_DOCS="${PROJECT_SOURCE_DIR}/docs")
-set_source_files_properties(cpp/concurrency_test.cpp PROPERTIES
+set_source_files_properties(cpp/concurrency_test.cpp cpp/context_test.cpp PROPERTIES
   COMPILE_DEFINITIONS PROPFAN_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 
 # A program of its own, since it replaces the allocation functions.

@@ -61,6 +61,26 @@ TEST_F(Contexts, ASteadyEnqueueOnlyLaunches) {
   EXPECT_EQ(gpu.counts.copies + gpu.counts.synchronisations + gpu.counts.allocations, 0);
 }
 
+TEST_F(Contexts, ASteadyEnqueueOnTheCpuAllocatesNothing) {
+  BuildOptions build;
+  build.device = Device::cpu();
+  build.cache = false;
+  build.tuning = Tuning::never;
+  for (const std::string name : {"tiny_bert", "tiny_resnet"}) {
+    const Engine engine = Engine::build(PROPFAN_TEST_DATA "/" + name + ".dynamo.onnx", build);
+    std::vector<Tensor> tensors;
+    Bindings inputs;
+    for (const Port& port : engine.inputs()) inputs[port.name] = tensors.emplace_back(zeros(port.type, port.range.opt));
+    Context context = engine.make_context();
+    const Named<Tensor> results = context.run(inputs);
+    const Bindings outputs(results.begin(), results.end());
+    context.enqueue(inputs, outputs);
+    const std::size_t before = heap_allocations;
+    context.enqueue(inputs, outputs);
+    EXPECT_EQ(heap_allocations - before, 0U) << name;
+  }
+}
+
 TEST_F(Contexts, StridedAndMisalignedTensorsOnBothSides) {
   const Engine on_mock = load_chain();
   options.device = Device{Device::Kind::reference};

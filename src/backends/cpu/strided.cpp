@@ -34,36 +34,28 @@ void copy_typed(const std::byte* from, const Axes& axes, Index first, Index coun
 /// Swaps the last axis with the one that is contiguous in the source, a block at a time.
 void transpose_all(const Resources& resources, const float* from, const Axes& axes, float* to) {
   const auto contiguous = std::ranges::find(axes, 1, &Axis::stride) - axes.begin();
-  Axes source_planes;
-  Axes target_planes;
-  Index to_stride = 0;
-  Index extent = count_of(axes);
-  for (Index axis = 0; axis + 1 < std::ssize(axes); ++axis) {
-    extent /= axes[axis].size;
-    if (axis == contiguous) {
-      to_stride = extent;
-    } else {
-      source_planes.push_back(axes[axis]);
-      target_planes.push_back({axes[axis].size, extent});
-    }
-  }
+  Index to_stride = 1;
+  for (Index axis = contiguous + 1; axis < std::ssize(axes); ++axis) to_stride *= axes[axis].size;
   const Index rows = axes.back().size;
   const Index from_stride = axes.back().stride;
   const Index columns = axes[contiguous].size;
+  const Index inner = to_stride / rows;
   const Index block_rows = std::min(rows, 4096 / std::min<Index>(columns, 64));
   const Index block_columns = std::min(columns, 4096 / block_rows);
   const Index row_blocks = divide_up(rows, block_rows);
   const Index blocks = row_blocks * divide_up(columns, block_columns);
-  const Split split(resources, count_of(source_planes) * blocks,
+  const Split split(resources, count_of(axes) / (rows * columns) * blocks,
                     0.25 * static_cast<double>(block_rows * block_columns));
   split.run([&](Index begin, Index end, int /*slot*/) {
     for (Index item = begin; item < end; ++item) {
+      // Where the plane starts in the result. The axes after the contiguous one give `inner` planes.
       const Index plane = item / blocks;
+      const Index start = plane / inner * to_stride * columns + plane % inner * rows;
       const Index row = item % blocks % row_blocks * block_rows;
       const Index column = item % blocks / row_blocks * block_columns;
-      resources.simd.transpose(from + offset_of(source_planes, plane) + row * from_stride + column, from_stride,
-                               to + offset_of(target_planes, plane) + column * to_stride + row, to_stride,
-                               std::min(block_rows, rows - row), std::min(block_columns, columns - column));
+      resources.simd.transpose(from + offset_of(axes, start) + row * from_stride + column, from_stride,
+                               to + start + column * to_stride + row, to_stride, std::min(block_rows, rows - row),
+                               std::min(block_columns, columns - column));
     }
   });
 }
