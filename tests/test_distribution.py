@@ -17,7 +17,7 @@ from support import BUILD, ROOT
 from support.packages import run
 
 MODEL = ROOT / "tests/data/tiny_resnet.dynamo.onnx"
-BARE = {"PATH": "/usr/bin:/bin"}
+BARE = {"PATH": "/usr/bin:/bin", "ORT_DISABLE_TELEMETRY": "1"}
 
 RUN_MODEL = f"""
 import numpy, propfan

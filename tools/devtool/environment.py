@@ -97,6 +97,7 @@ def variables(prefix: Path) -> dict[str, str]:
     prepend("PATH", build_folder() / "bin", prefix / "bin")
     prepend("PYTHONPATH", build_folder() / "python")
     result["PYTHONNOUSERSITE"] = "1"
+    result["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime would report each test and benchmark to its makers
     result["CMAKE_PREFIX_PATH"] = str(prefix)
     result["CXX"] = str(prefix / "bin" / f"{TARGET}-g++")
     # With paths made relative to the checkout, all checkouts share their compiled objects.
