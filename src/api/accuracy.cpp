@@ -196,13 +196,14 @@ class Search {
     const formats::Durable exact = model_.build(api::in_fp32(options));
     api::TappedEngine oracle(exact, float_outputs(*exact.graph), options);
     for (const auto& sample : samples) expected_.push_back(oracle.run(sample));
+    // The CPU computes these in float32, which would hide what the engine loses on a GPU.
+    if (is_16_bit() && oracle.device().kind == Device::Kind::cpu) options_.device = Device{Device::Kind::reference};
   }
 
   Pins run() {
     if (is_enough({}, Precision::fp32)) return options_.node_precisions;
     const bool is_8_bit = options_.precision == Precision::int8 || options_.precision == Precision::fp8;
-    const bool is_16_bit = options_.precision == Precision::fp16 || options_.precision == Precision::bf16;
-    if ((is_8_bit && widen(Precision::fp16)) || ((is_8_bit || is_16_bit) && widen(Precision::fp32))) {
+    if ((is_8_bit && widen(Precision::fp16)) || ((is_8_bit || is_16_bit()) && widen(Precision::fp32))) {
       return options_.node_precisions;
     }
     fail(ErrorCode::invalid_argument, "the error is {:.3g} with every layer widened, but at most {:g} is asked for",
@@ -212,6 +213,10 @@ class Search {
  private:
   /// Beyond this many, trying to do without each one takes too many builds.
   static constexpr std::size_t most_retries = 12;
+
+  [[nodiscard]] bool is_16_bit() const {
+    return options_.precision == Precision::fp16 || options_.precision == Precision::bf16;
+  }
 
   [[nodiscard]] Pins pinned(std::span<const Names> groups, Precision wider) const {
     Pins pins = options_.node_precisions;

@@ -9,7 +9,7 @@
 namespace propfan::api {
 namespace {
 
-Context load_with_taps(const formats::Durable& durable, const ir::Exprs& taps, LoadOptions options) {
+Engine load_with_taps(const formats::Durable& durable, const ir::Exprs& taps, LoadOptions options) {
   ir::Graph& graph = *durable.graph;
   std::string prefix = "tap ";
   const auto clashes = [&](const ir::Port& port) { return port.name.starts_with(prefix); };
@@ -21,7 +21,7 @@ Context load_with_taps(const formats::Durable& durable, const ir::Exprs& taps, L
   // It runs too few times to repay tuning, and it must run even if the engine is only to be stored.
   options.tuning = Tuning::never;
   if (options.device && options.device->kind == Device::Kind::none) options.device = Device::cpu();
-  return Engine::load(bytes, options).make_context();
+  return Engine::load(bytes, options);
 }
 
 }  // namespace
@@ -48,7 +48,9 @@ BuildOptions in_fp32(BuildOptions options) {
 }
 
 TappedEngine::TappedEngine(const formats::Durable& durable, const ir::Exprs& taps, LoadOptions options)
-    : first_tap_(durable.graph->outputs().size()), context_(load_with_taps(durable, taps, std::move(options))) {}
+    : first_tap_(durable.graph->outputs().size()),
+      engine_(load_with_taps(durable, taps, std::move(options))),
+      context_(engine_.make_context()) {}
 
 std::vector<Tensor> TappedEngine::run(const std::map<std::string, Value>& inputs) {
   const Named<Value> outputs = context_.run_values(inputs);

@@ -28,11 +28,14 @@ class TappedEngine {
   /// `taps` are floating-point tensors of the durable's graph, which is changed.
   TappedEngine(const formats::Durable& durable, const ir::Exprs& taps, LoadOptions options);
 
+  [[nodiscard]] Device device() const { return engine_.device(); }
+
   /// The taps' values, on the host and in their own types.
   std::vector<Tensor> run(const std::map<std::string, Value>& inputs);
 
  private:
   std::size_t first_tap_;
+  Engine engine_;
   Context context_;
 };
 

@@ -92,6 +92,11 @@ Exit verify(const Arguments& arguments) {
   std::vector<Inputs> examples(checks.size());
   std::ranges::transform(checks, examples.begin(), &Check::inputs);
   const Engine& engine = model.engine(examples);
+  if (engine.device().kind == Device::Kind::cpu &&
+      (engine.precision() == Precision::fp16 || engine.precision() == Precision::bf16)) {
+    notice("the CPU computes {} in float32; --device reference shows what a GPU would lose",
+           to_string(engine.precision()));
+  }
   if (checks.empty()) checks.push_back({"seeded inputs", seeded_inputs(engine), {}});
   if (arguments.layers) {
     if (examples.empty()) examples.push_back(checks[0].inputs);
