@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import propfan
@@ -222,6 +223,18 @@ def test_max_error_goes_on_to_fp32(cli, tmp_path):
     assert "--samples" in cli("build", *INT8, "--max-error", 0.1, "-o", "engine", status=2).stderr
 
 
+def test_the_cpus_wide_arithmetic_hides_no_error_of_16_bits(cli, tmp_path):
+    model, samples = dense_layers(1, 1, 1, 1), rows(2)
+    for index in range(4):  # weights that bfloat16 holds exactly, so that only the arithmetic rounds
+        weights = onnx.numpy_helper.to_array(model.graph.initializer[index])
+        model.graph.initializer[index].CopyFrom(onnx.numpy_helper.from_array((weights * 32).round() / 32, f"w{index}"))
+    save_case(tmp_path, model, samples)
+    options = ("model.onnx", "--precision", "bf16", "--device", "cpu")
+    cli("build", *options, "--samples", "samples", "--max-error", 3e-3, "-o", "engine")
+    assert error_of(propfan.load(tmp_path / "engine", device="reference"), model, samples[0]) < 3e-3
+    assert "--device reference" in cli("verify", *options).stderr
+
+
 CASES = {
     "convolutions": lambda: (residual_network(), images(2)),
     "transformer": tiny_bert,
@@ -242,6 +255,10 @@ def test_an_exported_model_gives_the_engines_results(cli, tmp_path, case, precis
     assert ("Cast" if precision == "fp16" else "QuantizeLinear") in [node.op_type for node in exported.graph.node]
     engine = propfan.build(model, device="reference", precision=precision, samples=samples)
     assert error_of(engine, exported, samples[0]) < TOLERANCES[precision] / 2
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")  # else its sums saturate without VNNI
+    (optimised,) = onnxruntime.InferenceSession(tmp_path / "exported.onnx", options).run(None, samples[0])
+    assert relative_error(optimised, *engine.run(samples[0]).values()) < TOLERANCES[precision]
 
 
 def bottlenecks(norms):
@@ -274,6 +291,25 @@ def test_an_export_keeps_all_codes_of_a_relu_without_zero_points(cli, tmp_path, 
     engine = propfan.build(model, device="cpu", precision="int8", samples=samples)
     # The engine rounds its weights after it has folded the norms into them, so that a few codes differ.
     assert error_of(engine, exported, samples[0]) < error_of(engine, model, samples[0]) * (1 if norms else 0.3)
+
+
+@pytest.mark.parametrize(
+    ("steps", "shape"),
+    [
+        ("p = MaxPool<kernel_shape = [2, 2]>(r) y = Conv(p, w)", (16, 16, 1, 1)),
+        ("p = GlobalAveragePool(r) f = Flatten(p) y = Gemm<transB = 1, alpha = 0.5>(f, w)", (5, 16)),
+        ("y = MatMul(r, w)", (12, 7)),
+    ],
+)
+def test_an_export_keeps_all_codes_of_a_relu_that_no_bias_precedes(cli, tmp_path, steps, shape):
+    axes = "a, b" if "Gemm" in steps else "a, b, c, d"
+    graph = f"g (float[N, 16, 12, 12] x) => (float[{axes}] y) {{ r = Relu(x) {steps} }}"
+    model, samples = parse_model(graph, {"w": random_array(*shape)}), images(1)
+    save_case(tmp_path, model, samples)
+    cli("export", "model.onnx", "--precision", "int8", "--samples", "samples", "-o", "exported.onnx")
+    engine = propfan.build(model, device="cpu", precision="int8", samples=samples)
+    exported = onnx.load(tmp_path / "exported.onnx")
+    assert error_of(engine, exported, samples[0]) < 0.3 * error_of(engine, model, samples[0])
 
 
 def test_export_refuses_what_onnx_cannot_say(cli, tmp_path):

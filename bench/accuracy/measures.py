@@ -44,14 +44,14 @@ def half(subject: Subject) -> Iterator[Row]:
     yield Row("fp16", "error, no samples", f"{_error(subject.run('fp16', calibrated=False), subject.expected):.1e}")
     results = subject.run("fp16")
     yield _at_most("fp16", "error, with samples", _error(results, subject.expected), bound)
-    exported = subject.in_onnx_runtime(subject.export("fp16"), subject.judged, as_written=True)
+    exported = subject.in_onnx_runtime(subject.export("fp16"), subject.judged)
     yield _at_most("fp16", "export against the engine", _error(exported, results), bound)
 
 
 def _export(subject: Subject, precision: str, runs: int = EXPORT_RUNS) -> Generator[Row, None, Results]:
     path = subject.export(precision)
     yield _at_least(precision, "multiply-adds in 8 bits", share_in_8_bits(path), 0.9)
-    return subject.in_onnx_runtime(path, subject.judged[:runs], as_written=True)
+    return subject.in_onnx_runtime(path, subject.judged[:runs])
 
 
 def _quantised(subject: Subject, precision: str) -> Generator[Row, None, Results]:

@@ -74,14 +74,12 @@ class Subject:
         onnx.checker.check_model(path, full_check=True)
         return path
 
-    def in_onnx_runtime(self, path: Path, inputs: Iterable[Arrays], as_written: bool = False) -> Results:
+    def in_onnx_runtime(self, path: Path, inputs: Iterable[Arrays]) -> Results:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = self.threads
         options.log_severity_level = 3
         # Without VNNI, its 8-bit sums would saturate.
         options.add_session_config_entry("session.x64quantprecision", "1")
-        if as_written:
-            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         return [session.run(None, one) for one in inputs]
 

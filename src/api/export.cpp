@@ -2,6 +2,7 @@
 #include "propfan/export.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "api/export_offsets.h"
 #include "api/guard.h"
@@ -31,12 +32,16 @@ bool has_flag(const NodeDef& node, std::string_view name) {
 /// For the same range with no zero point, which TensorRT refuses.
 double symmetric_scale(const passes::Encoding& encoding) { return encoding.scale * (127 - encoding.zero) / 127; }
 
-/// What an unpadded convolution gives in each channel when its whole operand is `level`.
-std::vector<double> response_to(double level, const passes::WeightCodes& weights) {
+/// By how much to lower values so that their codes need no zero point; 0 unless those are the 256 codes of a ReLU.
+double offset_of(const passes::Encoding& encoding) { return encoding.zero == -128 ? 128 * encoding.scale : 0; }
+
+/// What a product with no padding gives in each channel when its whole operand is `level`.
+std::vector<double> response_to(double level, const passes::WeightCodes& weights, bool channels_last) {
   std::vector<double> sums(weights.scales.size());
-  const std::int64_t depth = weights.codes.size() / std::ssize(sums);
+  const std::int64_t run = channels_last ? 1 : weights.codes.size() / std::ssize(sums);
   for (std::int64_t i = 0; i < weights.codes.size(); ++i) {
-    sums[i / depth] += weights.codes.data<std::int8_t>()[i] * weights.scales[i / depth] * level;
+    const std::int64_t channel = i / run % std::ssize(sums);
+    sums[channel] += weights.codes.data<std::int8_t>()[i] * weights.scales[channel] * level;
   }
   return sums;
 }
@@ -139,7 +144,7 @@ class CodeWriter {
     std::set<std::string> stored;
     for (const ir::Node* node : portable.nodes()) {
       if (const auto product = passes::match_quantised_product(*node)) {
-        for (const std::string& source : node->sources) products_[source] = {operand_of(product->operand), node};
+        for (const std::string& source : node->sources) products_[source] = {operand_of(product->operand, *node), node};
         products.insert(node->sources.begin(), node->sources.end());
       }
       if (node->op != ir::Op::Map || node->names[0].empty()) continue;
@@ -148,7 +153,7 @@ class CodeWriter {
           passes::match_encoded(decoded->codes)) {
         const passes::Encoding& encoding = stored_[node->names[0]] = decoded->encoding;
         stored.insert(node->names[0]);
-        if (encoding.zero == -128) offsets[node->names[0]] = -encoding.zero * encoding.scale;
+        if (offset_of(encoding) != 0) offsets[node->names[0]] = offset_of(encoding);
       }
     }
     offsets_ = api::place_offsets(editor, offsets, products, stored);
@@ -160,15 +165,23 @@ class CodeWriter {
       round_trip(node.inputs[0], output, stored_[output].scale);
       return;
     }
+    if (type_ != DataType::int8 && is_one_of(node, {"Relu"}) && editor_.element_type(output) == DataType::float32) {
+      // Before the quantisation to an 8-bit float, ONNX Runtime 1.32 drops a Relu and refuses a Clip.
+      node.op_type = "Max";
+      node.inputs.push_back(editor_.add_constant(output + "_least", zeros(DataType::float32, {})));
+    }
     const NodeDef original = node;
     std::vector<double> terms;  // for its bias
-    if (is_one_of(node, {"Conv", "MatMul", "Gemm"}) && products_.contains(node.label()))
+    if (is_one_of(node, {"Conv", "MatMul", "Gemm"}) && products_.contains(node.label())) {
       terms = quantise_operands(node);
+    }
     if (offsets_.biases.contains(output)) {
       terms.resize(std::max<std::size_t>(terms.size(), 1));
       for (double& term : terms) term += offsets_.biases[output];
     }
-    if (!terms.empty()) {
+    if (!terms.empty() && is_one_of(node, {"MatMul", "Gemm"})) {
+      node = followed_by_sum(std::move(node), terms);
+    } else if (!terms.empty()) {
       node.inputs.resize(std::max<std::size_t>(node.inputs.size(), 3));
       node.inputs[2] = api::changed_bias(editor_, original, terms);
     }
@@ -182,11 +195,12 @@ class CodeWriter {
  private:
   struct Operand {
     double scale = 1;
+    double offset = 0;                 // with which the scale can be 1/128 of it
     std::vector<double> factors = {};  // of smoothing, by channel
   };
 
-  static Operand operand_of(const passes::Decoded& decoded) {
-    Operand operand{symmetric_scale(decoded.encoding)};
+  static Operand operand_of(const passes::Decoded& decoded, const ir::Node& product) {
+    Operand operand{symmetric_scale(decoded.encoding), passes::has_padding(product) ? 0 : offset_of(decoded.encoding)};
     ir::Expr x = decoded.codes;
     if (!x.is(ir::Scalar::cast) || passes::match_encoded(x).value_or(passes::Encoded{}).encoding == decoded.encoding) {
       return operand;
@@ -239,13 +253,36 @@ class CodeWriter {
         with_scales(editor_.add_constant(name + "_codes", codes->codes), {std::ssize(codes->scales)}, codes->scales),
         editor_.new_name(name + "_real"), {{"axis", std::int64_t{channels_last ? 1 : 0}}});
 
-    if (offsets_.tensors.contains(x)) return response_to(offsets_.tensors[x], *codes);
+    if (offsets_.tensors.contains(x)) return response_to(offsets_.tensors[x], *codes, channels_last);
     if (stored_.contains(x) || (before && before->op_type == "DequantizeLinear")) return {};
-    std::string& rounded = operands_[{x, product}];
-    if (rounded.empty())
-      rounded = round_trip(smoothed(x, operand.factors), editor_.new_name(x + "_rounded"), operand.scale);
+    const bool has_variable_bias =
+        is_conv && node.inputs.size() > 2 && !node.inputs[2].empty() && !editor_.constant(node.inputs[2]);
+    const double offset = has_variable_bias ? 0 : operand.offset;
+    std::string& rounded = operands_[{x, product, offset}];
+    if (rounded.empty()) {
+      const std::string prepared = offset != 0 ? lowered(x, offset) : smoothed(x, operand.factors);
+      rounded = round_trip(prepared, editor_.new_name(x + "_rounded"), offset != 0 ? offset / 128 : operand.scale);
+    }
     x = rounded;
-    return {};
+    return offset != 0 ? response_to(offset, *codes, channels_last) : std::vector<double>{};
+  }
+
+  /// Writes a MatMul or a Gemm, and returns the node that adds `terms` to its sums.
+  NodeDef followed_by_sum(NodeDef product, std::vector<double> terms) {
+    if (const onnx::AttributeDef* alpha = product.find("alpha")) {
+      for (double& term : terms) term *= std::get<double>(alpha->value);
+    }
+    const std::string result = product.outputs[0];
+    const std::string sums = product.outputs[0] = editor_.new_name(result + "_lowered");
+    editor_.add(std::move(product));
+    const std::string vector =
+        editor_.add_constant(result + "_terms", make_tensor(DataType::float32, {std::ssize(terms)}, terms));
+    return {editor_.new_name(result + "/Add"), "Add", "", "", {sums, vector}, {result}, {}};
+  }
+
+  std::string lowered(const std::string& x, double offset) {
+    const std::string number = editor_.add_constant(x + "_offset", make_tensor(DataType::float32, {}, {offset}));
+    return editor_.add("Sub", {x, number}, editor_.new_name(x + "_lowered"));
   }
 
   std::string smoothed(const std::string& x, std::vector<double> factors) {
@@ -261,7 +298,7 @@ class CodeWriter {
   std::map<std::string, std::pair<Operand, const ir::Node*>> products_;  // by node
   std::map<std::string, passes::Encoding> stored_;                       // by tensor
   api::Offsets offsets_;
-  std::map<std::pair<std::string, const ir::Node*>, std::string> operands_;
+  std::map<std::tuple<std::string, const ir::Node*, double>, std::string> operands_;
 };
 
 void check_request(const onnx::ModelDef& model, const BuildOptions& options) {

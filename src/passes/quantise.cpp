@@ -34,8 +34,6 @@ bool is_quantised_already(const Node& node) {
   return operand && (!tensor_of(node.input(1)) || exact_codes(node, signed_code_type(operand->encoding.type)));
 }
 
-bool has_nonzero(const Dims& sizes) { return std::ranges::count(sizes, Dim(0)) != std::ssize(sizes); }
-
 bool keeps_range(Expr x) { return (commutes_with_encoding(x) && !x.is(Op::Slice)) || is_float_cast(x); }
 
 /// The result of a ReLU, perhaps pooled.
@@ -176,8 +174,7 @@ class Quantiser {
   [[nodiscard]] bool is_padded(Expr x) const {
     return std::ranges::any_of(uses_.readers(*x.node), [&](const Node* reader) {
       if (reader->types.size() == 1 && keeps_range(reader->result())) return is_padded(reader->result());
-      return reader->op == Op::Conv &&
-             (has_nonzero(reader->attributes.dims("before")) || has_nonzero(reader->attributes.dims("after")));
+      return has_padding(*reader);
     });
   }
 

@@ -126,6 +126,13 @@ bool is_plain_product(const Node& node) {
          is_static(node.input(1).shape()) && product(node.input(1).shape()) != 0;
 }
 
+bool has_padding(const Node& node) {
+  const auto pads = [&](const char* side) {
+    return std::ranges::any_of(node.attributes.dims(side), [](const Dim& size) { return size != 0; });
+  };
+  return node.op == Op::Conv && (pads("before") || pads("after"));
+}
+
 Shape channel_shape(const Node& product) {
   const Expr weights = product.input(1);
   Shape shape(weights.rank(), 1);

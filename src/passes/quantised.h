@@ -52,6 +52,8 @@ std::optional<Decoded> match_decoded(ir::Expr x);
 
 /// A MatMul by a matrix or a Conv, on floating-point numbers and with no epilogue.
 bool is_plain_product(const ir::Node& node);
+/// A Conv that pads its operand.
+bool has_padding(const ir::Node& node);
 /// The shape in which one number for each output channel broadcasts against a product's weights.
 Shape channel_shape(const ir::Node& product);
 
