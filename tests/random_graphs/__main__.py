@@ -3,6 +3,7 @@
 import argparse
 import sys
 
+import propfan
 from random_graphs import check_seed
 
 parser = argparse.ArgumentParser(
@@ -14,6 +15,7 @@ parser.add_argument("--device", nargs="+", default=["reference", "cpu"])
 parser.add_argument("--precision", nargs="+", default=["model"], choices=["model", "fp16"])
 arguments = parser.parse_args()
 
+propfan.set_logger(lambda _, message: print(message, file=sys.stderr), "warning")
 failures = 0
 for seed in range(arguments.first, arguments.first + arguments.count):
     print(f"seed {seed}", end="\r", file=sys.stderr)  # names the graph if the process dies

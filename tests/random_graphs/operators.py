@@ -1,9 +1,8 @@
 """Steps that add about one operator each. A step takes the builder and returns its result."""
 
 import numpy as np
-from onnx import TensorProto, helper
-
-from support import node
+import onnx
+from onnx import TensorProto
 
 
 def ranked(b, least=1, dtype=None):
@@ -69,6 +68,38 @@ def cast(b):
         x,
         to=b.pick(TensorProto.FLOAT, TensorProto.FLOAT, TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL),
     )
+
+
+def in_another_type(b):
+    """A step or two in a type that wraps early, or that is wider, and back."""
+    x = b.take(lambda value: value.exact and value.dtype != np.bool_, None)
+    to = b.pick(TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT32, TensorProto.DOUBLE)
+    whole = b("Cast", x, to=TensorProto.INT32)
+    y = b("Cast", b("Mul", whole, b.constant(b.pick(1, 50), np.int32)), to=to)
+    for _ in range(b.pick(1, 2)):
+        op_type = b.pick("Add", "Sub", "Mul", "Max", "Div", "Mod", "BitwiseXor", "Abs")
+        y = b(op_type, y) if op_type == "Abs" else b(op_type, y, b.constant(np.int64(b.pick(3, 7, -5)).astype(y.dtype)))
+    return b("Cast", b("Mod", b("Cast", y, to=TensorProto.INT64), b.ints(97)), to=b.pick(1, TensorProto.INT32))
+
+
+def integer_division(b):
+    x = b.take(dtype=b.pick(np.int64, np.int32))
+    divisor = b.constant(b.pick(2, 3, -2, -3), x.dtype)
+    return b.pick(lambda: b("Div", x, divisor), lambda: b("Mod", x, divisor, fmod=b.pick(0, 1)))()
+
+
+def size_arithmetic(b):
+    """A slice or a padding whose amount is computed from a size."""
+    x = ranked(b)
+    axis = b.random.randrange(x.rank)
+    amount = b.size(b.pick(x.dims[axis], b.length))
+    for _ in range(b.pick(1, 2, 3)):
+        amount = b(b.pick("Add", "Sub", "Mul", "Div", "Mod", "Min", "Max"), amount, b.ints([b.pick(1, 2, 3, 4, -2)]))
+    if b.chance(0.5):
+        ends = b.pick((b.ints([0]), amount), (amount, b.ints([2**63 - 1])))
+        return b("Slice", x, *ends, b.ints([axis]))
+    b.need(x.dtype == np.float32 and all(array.size for array in x.arrays))
+    return b("Pad", x, b("Concat", b.ints([0]), b("Abs", amount), axis=0), None, b.ints([axis]))
 
 
 def transpose(b):
@@ -159,6 +190,21 @@ def gather(b):
     return b("Gather", x, b.ints(b.numbers.integers(-least, least, b.pick((), (1,), (2,), (3,), (2, 2)))), axis=axis)
 
 
+def scatter(b):
+    x = ranked(b, dtype=np.float32)
+    b.need(all(array.size for array in x.arrays))
+    least = [min(array.shape[i] for array in x.arrays) for i in range(x.rank)]
+    reduction = b.pick("none", "add", "mul", "max")
+    # Without a reduction, ONNX leaves the result of repeated indices open.
+    rows = b.numbers.choice(least[0], b.random.randint(1, least[0]), replace=reduction != "none")
+    if b.chance(0.5):
+        updates = b("Neg", b("Gather", b.take(lambda value: value.dims == x.dims), b.ints(rows)))
+        return b("ScatterND", x, b.ints(rows[:, None]), updates, reduction=reduction)
+    shape = [len(rows), *least[1:]]
+    indices = np.broadcast_to(rows.reshape(-1, *[1] * (x.rank - 1)), shape)
+    return b("ScatterElements", x, b.ints(indices), b.weights(*shape), reduction=reduction)
+
+
 def reduce(b):
     x = ranked(b, dtype=np.float32)
     b.need(all(array.size for array in x.arrays))
@@ -202,24 +248,38 @@ def non_zero(b):
     return b("GatherND", x, b("Transpose", b("NonZero", b("Greater", x, 0.3))))
 
 
-def control_flow(b):
+def subgraph(b, steps, inputs, outputs, **captures):
+    """`steps` is in ONNX's text syntax, with `@` before names of its own and `{name}` for a captured value."""
+    text = f"g ({inputs}) => ({outputs}) {{ {steps.format(**{k: v.name for k, v in captures.items()})} }}"
+    return onnx.parser.parse_graph(text.replace("@", f"in{b.count}_"))
+
+
+def if_(b):
     x = b.take()
+    captures = {"x": x, "other": b.partner(x)}
+    steps = ["@y = Tanh({x})", "@y = Identity({x})", "@s = Mul({x}, {other}) @y = Relu(@s)", "@y = Sub({other}, {x})"]
+    steps += ["@y = Concat<axis = 0>({x}, {x})", "@s = Softmax({x}) @y = Add(@s, {other})"] * (x.rank > 0)
+    first, second = (subgraph(b, each, "", "float[] @y", **captures) for each in b.random.sample(steps, 2))
+    from_size = b("Squeeze", b("Less", b.size(b.length), b.ints([6]))) if b.chance(0.3) else None
+    condition = from_size or b.pick(lambda: b.input([], np.bool_), lambda: b.constant(b.chance(0.5)))()
+    return b("If", condition, then_branch=first, else_branch=second, captures=captures.values())
 
-    def info(name, element=TensorProto.FLOAT, shape=None):
-        return helper.make_tensor_value_info(f"{name}{b.count}", element, shape)
 
-    if b.chance(0.5):
-
-        def branch(op_type):
-            result = info(op_type)
-            return helper.make_graph([node(op_type, [x.name], [result.name])], op_type, [], [result])
-
-        return b("If", b.input([], np.bool_), then_branch=branch("Tanh"), else_branch=branch("Neg"), captures=[x])
-    inputs = [info("step", TensorProto.INT64, []), info("go", TensorProto.BOOL, []), info("state")]
-    outputs = [info("go_on", TensorProto.BOOL, []), info("next")]
-    steps = [node("Identity", inputs[1].name, outputs[0].name), node("Add", [inputs[2].name, x.name], outputs[1].name)]
-    body = helper.make_graph(steps, "body", inputs, outputs)
-    return b("Loop", b.ints(b.pick(0, 1, 3)), b.constant(True), x, body=body, captures=[x])
+def loop(b):
+    x = b.take()
+    steps = ["@next = Add(@state, {x})", "@t = Tanh(@state) @next = Mul(@t, {x})", "@next = Identity({x})"]
+    steps += ["@next = Concat<axis = 0>(@state, {x})"] * (x.rank > 0)
+    goes_on = b.pick("@go_on = Identity(@go)", "@go_on = Less(@step, {limit})")
+    text = f"{b.pick(*steps)} {goes_on} @count = Cast<to = 1>(@step) @item = Add({{x}}, @count)"
+    captures = {"x": x, "limit": b.ints(1)}
+    ports = "int64 @step, bool @go, float[] @state", "bool @go_on, float[] @next, float[] @item"
+    trips = b.pick(0, 1, 3)
+    body = subgraph(b, text, *ports, **captures)
+    last, items = b("Loop", b.ints(trips), b.constant(True), x, body=body, captures=captures.values(), results=2)
+    # ONNX does not say what shape no items have.
+    if trips > 0 and x.rank < 5:
+        b.offer(items)
+    return last
 
 
 STEPS = {
@@ -243,5 +303,10 @@ STEPS = {
     along_axis: 3,
     pool: 5,
     non_zero: 0.4,
-    control_flow: 0.6,
+    if_: 1,
+    loop: 1,
+    scatter: 1.5,
+    in_another_type: 2,
+    integer_division: 1,
+    size_arithmetic: 2,
 }
