@@ -11,7 +11,7 @@ include(${root}/cmake/dependencies.cmake)
 set(folders core ir eval onnx passes runtime backends/reference formats api)
 list(TRANSFORM folders REPLACE "(.+)" "${root}/src/\\1/*.cpp")
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folders})
-add_executable(fuzzer findings.cpp mutators.cpp targets.cpp ${sources})
+add_executable(fuzzer findings.cpp memory.cpp mutators.cpp targets.cpp ${sources})
 
 # Conversions of floats that do not fit an integer are as undefined in ONNX as in C++.
 set(sanitizers -fsanitize=fuzzer,address,undefined -fno-sanitize=float-cast-overflow,vptr)

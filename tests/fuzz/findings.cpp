@@ -16,6 +16,7 @@ namespace propfan::fuzz {
 namespace {
 
 std::span<const std::byte> current;
+thread_local bool testing = false;
 
 void save(const std::string& finding) {
   std::fprintf(stderr, "finding: %s\n", finding.c_str());
@@ -24,13 +25,18 @@ void save(const std::string& finding) {
 
 }  // namespace
 
-void watch(std::span<const std::byte> input) {
+void watch(std::span<const std::byte> input, const std::function<void()>& test) {
   current = input;
   std::signal(SIGVTALRM, [](int) { std::abort(); });
   std::signal(SIGXCPU, [](int) { std::raise(SIGUSR1); });  // libFuzzer's request to finish
   const itimerval limit = {.it_value = {.tv_sec = 30}};
   ::setitimer(ITIMER_VIRTUAL, &limit, nullptr);
+  testing = true;
+  test();
+  testing = false;
 }
+
+bool is_testing() { return testing; }
 
 void report(const std::string& finding) {
   // The start of a message names the node, and its end the fault.

@@ -133,7 +133,12 @@ std::optional<std::string> mutate_model(const std::string& bytes, unsigned seed)
 }
 
 std::optional<std::string> mutate_description(const std::string& bytes, unsigned seed) {
-  Json json = Json::from_cbor(bytes, true, false);
+  Json json;
+  try {
+    json = Json::from_cbor(bytes);
+  } catch (const Json::exception&) {
+    return std::nullopt;
+  }
   if (!json.is_object()) return std::nullopt;
   Dice dice(seed);
   std::vector<Json*> items;

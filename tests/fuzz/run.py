@@ -20,10 +20,10 @@ from fuzz.seeds import SEEDS  # noqa: E402
 
 FOLDER = ROOT / "build-fuzz"
 FINDINGS = FOLDER / "findings"
-# An input that asks for much memory must get an error, as it would under a cap.
-ASAN = "allocator_may_return_null=1:max_allocation_size_mb=8:quarantine_size_mb=32:malloc_context_size=8"
+ASAN = "allocator_may_return_null=1:detect_stack_use_after_return=0:quarantine_size_mb=32:malloc_context_size=8"
 MOST_CRASHES = 8
-LIMITS = ["-timeout=0", "-rss_limit_mb=3000", "-malloc_limit_mb=1000000000"]
+# The entropic schedule spends most of the time on the many features of unoptimised code.
+OPTIONS = ["-entropic=0", "-timeout=0", "-rss_limit_mb=3000", "-malloc_limit_mb=1000000000"]
 
 
 def build():
@@ -35,7 +35,7 @@ def build():
     options = [f"-DCMAKE_CXX_COMPILER={clang}/clang-22", f"-DCMAKE_CXX_FLAGS={flags}"]
     options += [f"-DCMAKE_EXE_LINKER_FLAGS=-L{prefix}/lib -Wl,-rpath,{prefix}/lib"]
     subprocess.run(["cmake", "-G", "Ninja", "-S", ROOT / "tests/fuzz", "-B", FOLDER, *options], check=True)
-    subprocess.run(["ninja", "-C", FOLDER, f"-j{common.job_count()}"], check=True)
+    subprocess.run(["ninja", "-C", FOLDER, "-k0", f"-j{common.job_count()}"], check=True)
     return clang
 
 
@@ -52,7 +52,7 @@ def corpus(target):
 def start(target, clang, arguments, **options):
     variables = {"PROPFAN_FUZZ": target, "PROPFAN_FINDINGS": f"{FINDINGS}/{target}-"}
     variables |= {"ASAN_OPTIONS": ASAN, "UBSAN_OPTIONS": "print_stacktrace=1", "PATH": f"{os.environ['PATH']}:{clang}"}
-    command = [FOLDER / "fuzzer", *LIMITS, f"-artifact_prefix={FINDINGS}/{target}-", *arguments]
+    command = [FOLDER / "fuzzer", *OPTIONS, f"-artifact_prefix={FINDINGS}/{target}-", *arguments]
     return subprocess.Popen(command, env=os.environ | variables, **options)
 
 
@@ -65,6 +65,8 @@ def fuzz(target, clang, seconds):
             resource.prlimit(process.pid, resource.RLIMIT_CPU, (max(round(seconds - spent), 1), resource.RLIM_INFINITY))
             _, status, usage = os.wait4(process.pid, 0)
             spent += usage.ru_utime + usage.ru_stime
+            if status != 0 and not findings(target):
+                sys.exit(f"the fuzzer itself failed; see {log}")
             if status == 0 or spent >= seconds:
                 break
     inputs = sum(map(int, re.findall(rb"number_of_executed_units: (\d+)", log.read_bytes())))

@@ -36,6 +36,7 @@ def models():
 
 
 def engines():
+    propfan.set_logger(lambda *_: None)
     yield (ROOT / "tests/data/format_1.engine").read_bytes()
     for model in models():
         with contextlib.suppress(propfan.Error):

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <fstream>
@@ -14,15 +15,6 @@
 #include "formats/engine_schema.h"
 #include "mutators.h"
 #include "onnx/tensor_proto.h"
-
-// The sanitizer's own would end the process where the real one throws.
-void* operator new(std::size_t bytes, const std::nothrow_t& /*tag*/) noexcept { return std::malloc(bytes); }
-void* operator new(std::size_t bytes) {
-  if (void* data = std::malloc(bytes)) return data;
-  throw std::bad_alloc();
-}
-void operator delete(void* data) noexcept { std::free(data); }
-void operator delete(void* data, std::size_t /*bytes*/) noexcept { std::free(data); }
 
 namespace propfan {
 
@@ -169,8 +161,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   set_logger([](Severity, std::string_view) {});
   const auto test = target().test;
   const Bytes input = std::as_bytes(std::span(data, size));
-  watch(input);
-  attempt([&] { test(input); });
+  watch(input, [&] { attempt([&] { test(input); }); });
   return 0;
 }
 
