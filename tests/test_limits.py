@@ -101,6 +101,15 @@ REQUESTS = {
     "a constant that doubles 40 times": (lambda: doubling(40), None),
     "a constant that doubles 60 times": (lambda: doubling(60), "2^48"),
     "2,000 computed constants": (lambda: many_constants(2000), None),
+    "a column at the end of int64": (
+        lambda: node_model(
+            "TfIdfVectorizer",
+            {"x": (np.int64, [2])},
+            **{"mode": "TF", "min_gram_length": 1, "max_gram_length": 1, "max_skip_count": 0},
+            **{"pool_int64s": [5], "ngram_counts": [0], "ngram_indexes": [2**63 - 1]},
+        ),
+        "beyond 2^48",
+    ),
     "a long pattern": (
         lambda: node_model("RegexFullMatch", {"x": (object, [1])}, pattern="(" * 100_000 + ")" * 100_000),
         "the limit is 4096",

@@ -344,6 +344,10 @@ Durable decode_durable(std::span<const std::byte> description, const SharedBytes
   std::size_t symbols_left = limits::symbols;
   Durable durable = {Decoder(stored.at("graph"), weights, symbols_left).read(),
                      parse_precision(stored.at("precision").name()), stored.at("workspace_bytes").count()};
+  for (const ir::Port& port : durable.graph->inputs()) {
+    const auto is_plain = [](const Dim& size) { return size.is_constant() || size.kind() == Dim::Kind::size; };
+    if (!std::ranges::all_of(port.value.shape(), is_plain)) malformed("an input's size is a formula");
+  }
   durable.built_by = read_text(stored.at("written_by"));
   durable.profiles.push_back(read_list(stored.at("ranges").items(), read_range));
   for (const Item& item : list_at(stored, "more_ranges"))

@@ -74,6 +74,14 @@ TEST_F(StoredGraph, SymbolsMustHaveValuesBeforeTheyAreUsed) {
   EXPECT_THAT(refusal(of_two_kinds), HasSubstr("with and without a sign"));
 }
 
+TEST_F(StoredGraph, AnInputsSizeIsANumberOrASymbol) {
+  const auto derived = [&](ir::Expr) {
+    const Dim size = graph->new_symbol();
+    return graph->add_input("z", {DataType::float32, {size, size + 1}});
+  };
+  EXPECT_THAT(refusal(derived), HasSubstr("an input's size is a formula"));
+}
+
 TEST_F(StoredGraph, ABooleanIsZeroOrOne) {
   const Tensor two(DataType::boolean, {});
   *two.data<char>() = 2;

@@ -1,6 +1,7 @@
 // Operators on text. They all run on the host.
 #include <algorithm>
 
+#include "core/limits.h"
 #include "eval/host_ops.h"
 #include "onnx/ops/operands.h"
 
@@ -74,6 +75,7 @@ Expr tf_idf_vectorizer(Call& call) {
   if (columns.empty() || columns.size() != lengths.size() || std::ranges::min(columns) < 0) {
     invalid("ngram_indexes must give a column for each of the pool's {} n-grams", lengths.size());
   }
+  if (std::ranges::max(columns) >= limits::axis_size) unsupported("ngram_indexes names a column beyond 2^48");
   ir::Attributes attributes;
   attributes.set_ints("lengths", lengths)
       .set_ints("columns", columns)
