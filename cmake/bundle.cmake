@@ -16,6 +16,9 @@ if(PROPFAN_BUNDLE)
     COMMENT "Copying the libraries that the build needs"
     VERBATIM)
   add_custom_target(propfan_bundle DEPENDS ${bundle_stamp})
+else()
+  # The linker looks for what libpropfan.so needs inside its sysroot, where it is not.
+  add_link_options(LINKER:-rpath-link,$<TARGET_FILE_DIR:ONNX::onnx>)
 endif()
 
 # `to_lib` leads from the target's folder to lib/. Further arguments are more folders in which it looks for libraries.

@@ -1,6 +1,14 @@
 // Conversions between ONNX's protobuf messages and our structures. Slow to compile: include it only where needed.
 #pragma once
 
+#include <absl/base/config.h>
+
+// Under ThreadSanitizer the headers below would give each message a member that it lacks in the installed libraries.
+#undef ABSL_HAVE_THREAD_SANITIZER
+
+#include <google/protobuf/io/coded_stream.h>
+#include <onnx/defs/schema.h>
+#include <onnx/onnx-data.pb.h>
 #include <onnx/onnx_pb.h>
 
 #include "onnx/model.h"

@@ -1,8 +1,6 @@
 // Questions to libonnx's registry of operator schemas.
 #include "onnx/schemas.h"
 
-#include <onnx/defs/schema.h>
-
 #include <algorithm>
 #include <set>
 

@@ -1,9 +1,6 @@
 // Tensors, sequences and optionals to and from their protobuf messages.
 #include "onnx/tensor_proto.h"
 
-#include <google/protobuf/io/coded_stream.h>
-#include <onnx/onnx-data.pb.h>
-
 #include <algorithm>
 #include <bit>
 #include <charconv>
