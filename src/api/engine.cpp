@@ -20,8 +20,10 @@ using api::report;
 
 std::shared_ptr<Engine::Impl> build_engine(Bytes bytes, const std::string& folder, const std::string& label,
                                            const BuildOptions& options) {
-  return std::make_shared<Engine::Impl>(formats::EngineFile{api::build_durable(bytes, folder, label, options)},
-                                        options);
+  formats::EngineFile file = {api::build_durable(bytes, folder, label, options)};
+  // Most builds are saved next, and that takes back the weights that a device was given.
+  const bool is_large = formats::weight_bytes(*file.durable.graph) >= std::size_t{1} << 30U;
+  return std::make_shared<Engine::Impl>(std::move(file), options, is_large);
 }
 
 std::shared_ptr<Engine::Impl> load_engine(SharedBytes content, const std::string& label, const LoadOptions& options) {
