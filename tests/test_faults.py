@@ -37,6 +37,7 @@ def test_each_allocation_may_fail(tmp_path, device, stride):
     onnx.save(SMALL, tmp_path / "model.onnx")
     command = [BUILD / "bin/propfan_failing_allocations", tmp_path / "model.onnx", device, str(stride)]
     result = subprocess.run(command, capture_output=True, text=True)
+    print(result.stdout)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
     assert re.findall(r"(\w+): [1-9]\d* failed", result.stdout) == ["build", "load", "save", "run"]
 

@@ -64,7 +64,10 @@ def norm(b):
 def softmax(b):
     x = b.take(lambda value: value.rank > 0 and all(array.size for array in value.arrays))
     powers = b.maybe_offer(b("Exp", b("Sub", x, b("ReduceMax", x, b.ints([b.pick(-1, -1, 0)])))))
-    return b("Div", powers, b("ReduceSum", powers, b.ints([-1])))
+    sums = b("ReduceSum", powers, b.ints([-1]))
+    # The CPU takes denormal numbers for 0, and a near miss could divide one by another.
+    b.need(all(array.min() > 1e-30 for array in sums.arrays))
+    return b("Div", powers, sums)
 
 
 def epilogue(b, y, axis):
