@@ -347,7 +347,7 @@ def test_sums_of_the_largest_bytes_are_exact(channels, filters, pads, zero, larg
     model = make_model(
         nodes, {"x": x}, ["y"], {"w": weights, "half": np.float32(0.5), "two": np.float32(2), "zero": np.int8(zero)}
     )
-    engine = propfan.build(model, device="cpu", threads=3)
+    engine = propfan.build(model, device="cpu", threads=3, workspace_bytes=10_000 if channels == 16 else None)
     if not any(layer.tactic.startswith("int8") for layer in engine.layers):
         pytest.skip("this instruction set multiplies bytes as floats")
     padded = np.pad(np.float64(x) - zero, [(0, 0), (0, 0), pads[::2], pads[1::2]])

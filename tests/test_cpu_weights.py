@@ -4,10 +4,11 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 
 import propfan
-from support import assert_close, make_model, node, random_array
+from support import assert_close, make_model, node, random_array, relative_error
 
 
 def layers(*extra_nodes, outputs=("y",)):
@@ -61,6 +62,19 @@ def test_weights_that_another_node_reads_stay(source):
     reader = [node("Shape", "x", "size", end=1), node("Gather", f"{source} size", "z")]
     built, loaded = build_and_load(layers(*reader, outputs=("y", "z")))
     assert_same(loaded, built)
+
+
+def test_weights_that_equal_an_attribute_stay():
+    weights, x = random_array(256, 256), random_array(2, 256)
+    propfan.register_operator("test", "Times", shapes=lambda xs, _: xs, cpu=lambda xs, given: [xs[0] @ given["w"]])
+    nodes = [
+        node("MatMul", "x w", "p"),
+        node("Times", "p", "y", domain="test", w=onnx.numpy_helper.from_array(weights)),
+    ]
+    _, loaded = build_and_load(
+        make_model(nodes, {"x": (np.float32, ["n", 256])}, {"y": x}, {"w": weights}, {"": 21, "test": 1})
+    )
+    assert relative_error(loaded.run({"x": x})["y"], x @ weights @ weights) < 1e-5
 
 
 def test_loading_never_holds_the_weights_twice(tmp_path):

@@ -31,7 +31,8 @@ class CpuBackend final : public runtime::Backend {
       : options_(options),
         weights_(options.load.allocator),
         resources_{choose_routines(),
-                   std::min(options.load.threads > 0 ? options.load.threads : usable_cpus(), max_threads), weights_} {}
+                   std::min(options.load.threads > 0 ? options.load.threads : usable_cpus(), max_threads), weights_,
+                   options.workspace_bytes} {}
 
   [[nodiscard]] Device device() const override { return Device::cpu(); }
   [[nodiscard]] ir::GraphPtr lower(const ir::Graph& graph) const override { return cpu::lower(resources_.simd, graph); }

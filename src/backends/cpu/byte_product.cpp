@@ -16,7 +16,8 @@ Index channels_of(const ir::Node& node) { return node.input(1).dim(node.op == ir
 
 const ByteRoutines& routines_for(const Resources& resources, const ir::Node& node) {
   const Index depth = product(node.input(1).shape()).constant() / node.result().dim(-1).constant();
-  const bool is_low = node.attributes.has("starts_at_zero") && depth <= 8192;
+  const std::size_t list_bytes = divide_up(depth, word_bytes) * Tiling::most_rows * resources.threads * sizeof(Excess);
+  const bool is_low = node.attributes.has("starts_at_zero") && depth <= 8192 && list_bytes <= resources.workspace_bytes;
   return is_low ? resources.simd.low_bytes : resources.simd.bytes;
 }
 

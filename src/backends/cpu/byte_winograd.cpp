@@ -50,33 +50,45 @@ LaunchPtr plan(const Resources& resources, const ir::Node& node, const ByteWeigh
   const Index tiles = geometry.batch * down * across;
   // The extra line keeps neighbouring tiles out of one cache set.
   const Index tile_bytes = weights.depth + 64;
-  const Tiling tiling(resources.threads_for(static_cast<double>(tiles * weights.depth * weights.columns) / 200), 1,
-                      {{tiles, tile_bytes}}, divide_up(weights.columns, simd.panel_width));
+  // Tiles are transformed and multiplied in turns, so that the workspace does not grow with their number.
+  const auto room =
+      static_cast<Index>(std::min(resources.workspace_bytes, static_cast<std::size_t>(resources.threads) << 21U));
+  const Index turns = divide_up(tiles, std::max(room / tile_bytes, tile_rows));
+  const Index turn_tiles = divide_up(tiles, turns);
   const ByteEpilogue epilogue = epilogue_of(resources.simd, node);
+  const auto tiling_for = [&](Index count) {
+    return Tiling(resources.threads_for(static_cast<double>(count * weights.depth * weights.columns) / 200), 1,
+                  {{count, tile_bytes}}, divide_up(weights.columns, simd.panel_width));
+  };
+  const std::array tilings = {tiling_for(turn_tiles), tiling_for((tiles - 1) % turn_tiles + 1)};
 
   const auto run = [=, &resources, &simd](const Arguments& arguments) {
     auto* left = static_cast<std::uint8_t*>(arguments.workspace);
     const std::uint8_t zero = 0;
-    void* source = padding.is_copy() ? arguments.inputs[0] : left + tiles * tile_bytes;
+    void* source = padding.is_copy() ? arguments.inputs[0] : left + turn_tiles * tile_bytes;
     if (!padding.is_copy()) padding.run(resources, arguments.inputs[0], &zero, source);
-    Split(resources, tiles, static_cast<double>(channels)).run([&](Index begin, Index end, int /*slot*/) {
-      for (Index tile = begin; tile < end; ++tile) {
-        const Index line = tile / across / down * padded[1] + tile / across % down * 2;
-        const auto* corner =
-            static_cast<const std::int8_t*>(source) + (line * padded[2] + tile % across * 2) * channels;
-        simd.transform_tile(corner, channels, padded[2] * channels, left + tile * tile_bytes);
-      }
-    });
-    tiling.run([&](const Tiling::Task& task, int /*slot*/) {
-      std::array<const std::uint8_t*, Tiling::most_rows> rows;
-      const Run run_of_place{0, weights.depth / places};
-      BytePanelProduct product = panel_product(simd, weights, epilogue, arguments, task.panel);
-      product.rows = tiling.find_rows<std::uint8_t>(task, left, rows);
-      product.runs = std::span(&run_of_place, 1);
-      simd.multiply_tiles(product, task.first_row, height, width);
-    });
+    for (Index first = 0; first < tiles; first += turn_tiles) {
+      const Index count = std::min(turn_tiles, tiles - first);
+      Split(resources, count, static_cast<double>(channels)).run([&](Index begin, Index end, int /*slot*/) {
+        for (Index tile = first + begin; tile < first + end; ++tile) {
+          const Index line = tile / across / down * padded[1] + tile / across % down * 2;
+          const auto* corner =
+              static_cast<const std::int8_t*>(source) + (line * padded[2] + tile % across * 2) * channels;
+          simd.transform_tile(corner, channels, padded[2] * channels, left + (tile - first) * tile_bytes);
+        }
+      });
+      const Tiling& tiling = tilings[count < turn_tiles ? 1 : 0];
+      tiling.run([&](const Tiling::Task& task, int /*slot*/) {
+        std::array<const std::uint8_t*, Tiling::most_rows> rows;
+        const Run run_of_place{0, weights.depth / places};
+        BytePanelProduct product = panel_product(simd, weights, epilogue, arguments, task.panel);
+        product.rows = tiling.find_rows<std::uint8_t>(task, left, rows);
+        product.runs = std::span(&run_of_place, 1);
+        simd.multiply_tiles(product, first + task.first_row, height, width);
+      });
+    }
   };
-  return make_launch(run, tiles * tile_bytes + (padding.is_copy() ? 0 : element_count(padded)));
+  return make_launch(run, turn_tiles * tile_bytes + (padding.is_copy() ? 0 : element_count(padded)));
 }
 
 }  // namespace

@@ -25,6 +25,7 @@ struct Resources {
   const Routines& simd;
   int threads;
   WeightCache& weights;
+  std::size_t workspace_bytes;  // the most for what a kernel can do without
 
   /// How many threads are worth their start for work that takes one about this long.
   [[nodiscard]] int threads_for(double nanoseconds) const {

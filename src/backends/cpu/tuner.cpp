@@ -105,7 +105,7 @@ const Tactic& Tuner::fastest(const ir::Node& node, const std::vector<Tactic>& ta
     inputs.push_back(x ? tensors.emplace_back(make_input(x, typical_)).data() : nullptr);
 
   WeightCache weights(options_.load.allocator);  // so that the losers leave nothing behind
-  const Resources trial{resources_.simd, resources_.threads, weights};
+  const Resources trial{resources_.simd, resources_.threads, weights, resources_.workspace_bytes};
   std::vector<Contender> contenders;
   std::size_t workspace_bytes = 0;
   for (const Tactic& tactic : tactics) {

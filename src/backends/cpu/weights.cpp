@@ -27,6 +27,11 @@ std::vector<Use> find_uses(const ir::Graph& graph) {
   for (const ir::Node* node : graph.nodes()) {
     const bool is_product = node->op == ir::Op::MatMul || node->op == ir::Op::Conv;
     for (std::size_t i = 0; i < node->inputs.size(); ++i) add(node->inputs[i], is_product && i == 1);
+    // An engine file stores equal tensors once, whatever holds them.
+    for (const auto& [name, value] : node->attributes.items()) {
+      const auto* tensor = std::get_if<Tensor>(&value);
+      if (tensor != nullptr && node->op != ir::Op::Constant) uses.push_back({tensor, false});
+    }
   }
   for (const ir::Port& port : graph.outputs()) add(port.value, false);
   std::ranges::sort(uses, {}, &Use::begin);
