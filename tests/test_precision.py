@@ -103,6 +103,21 @@ def test_a_relu_before_an_unpadded_product_gets_all_256_codes(device):
     np.testing.assert_allclose(engine.run({"x": x})["y"], x.clip(0), atol=0.3)
 
 
+def test_the_convolution_that_decodes_boxes_is_not_quantised(device):
+    model = parse_model(
+        """g (float[N, 16, 4, 9] x) => (float[N, 16, 4, 9] bins, float[N, 1, 4, 9] sides) {
+          bins = Conv(x, w)
+          shares = Softmax<axis = 1>(bins)
+          sides = Conv(shares, places)
+        }""",
+        {"w": random_array(16, 16, 1, 1) / 4, "places": np.arange(16, dtype=np.float32).reshape(1, 16, 1, 1)},
+    )
+    inputs = {"x": random_array(2, 16, 4, 9)}
+    bins, sides = propfan.build(model, device=device, precision="int8", samples=[inputs]).run(inputs).values()
+    expected = np.average(np.indices(bins.shape)[1], axis=1, weights=np.exp(bins), keepdims=True)
+    assert relative_error(sides, expected) < 1e-3
+
+
 def test_explicit_ranges_saturate(device):
     model = dense_layers(1)
     engine = propfan.build(model, device=device, precision="int8", calibration={"x": 1.0})

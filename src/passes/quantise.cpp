@@ -27,7 +27,10 @@ constexpr std::int64_t fewest_channels = 8;
 constexpr double free_gain = 1.2;
 constexpr double costly_gain = 2;
 
-bool is_narrow(const Node& node) { return node.op == Op::Conv && node.input(1).dim(-1).constant() < fewest_channels; }
+/// Nor do they with one output channel. A detector turns distributions into box sizes with such a convolution.
+bool is_narrow(const Node& node) {
+  return node.op == Op::Conv && (node.input(1).dim(-1).constant() < fewest_channels || node.input(1).dim(0) == 1);
+}
 
 bool is_quantised_already(const Node& node) {
   const std::optional<Decoded> operand = match_decoded(node.input(0));
