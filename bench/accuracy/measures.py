@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bench.accuracy.subject import Results, Subject, share_in_8_bits
+from bench.accuracy.subject import Results, Subject
 from bench.inputs import relative_error
 from bench.yolo import LEAST_SCORE
 
@@ -50,7 +50,7 @@ def half(subject: Subject) -> Iterator[Row]:
 
 def _export(subject: Subject, precision: str, runs: int = EXPORT_RUNS) -> Generator[Row, None, Results]:
     path = subject.export(precision)
-    yield _at_least(precision, "multiply-adds in 8 bits", share_in_8_bits(path), 0.9)
+    yield _at_least(precision, "multiply-adds in 8 bits", subject.share_in_8_bits(path), 0.9)
     return subject.in_onnx_runtime(path, subject.judged[:runs])
 
 
@@ -109,6 +109,7 @@ def detector(subject: Subject) -> Iterator[Row]:
     )
     yield _at_least("int8", "own detections that FP32 has", kept(results, expected), 0.97)
     yield _at_most("int8", "mean change of their scores", np.nanmean(changes), 1e-2)
+    yield Row("int8", "largest change of a score", f"{np.nanmax(changes):.1e}")
     yield _at_least("int8", "own detections that the export has", kept(results, exported), 0.97)
 
 

@@ -109,24 +109,24 @@ class Subject:
             partial.replace(path)
         return list(pickle.loads(path.read_bytes()))
 
-
-def share_in_8_bits(exported: Path) -> float:
-    """Of the multiply-adds of all products, attention's too: those whose operands are both dequantised."""
-    graph = onnx.shape_inference.infer_shapes(onnx.load(exported), data_prop=True).graph
-    values = (*graph.input, *graph.value_info, *graph.output)
-    shapes = {value.name: [axis.dim_value for axis in value.type.tensor_type.shape.dim] for value in values}
-    shapes |= {tensor.name: list(tensor.dims) for tensor in graph.initializer}
-    decoded = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
-    for node in graph.node:
-        if node.op_type in ("MaxPool", "Reshape", "Flatten", "Transpose") and node.input[0] in decoded:
-            decoded.add(node.output[0])
-    counts = {False: 0, True: 0}
-    for node in graph.node:
-        if node.op_type not in ("Conv", "MatMul", "Gemm"):
-            continue
-        depth = math.prod(shapes[node.input[1]][1:]) if node.op_type == "Conv" else shapes[node.input[0]][-1]
-        count = math.prod(shapes[node.output[0]]) * depth
-        if count == 0:
-            raise ValueError(f"the sizes of {node.name} in {exported} are not known")
-        counts[set(node.input[:2]) <= decoded] += count
-    return counts[True] / sum(counts.values())
+    def share_in_8_bits(self, exported: Path) -> float:
+        """Of the multiply-adds of all products, attention's too: those whose operands are both dequantised."""
+        model = onnx.load(exported)
+        decoded = {node.output[0] for node in model.graph.node if node.op_type == "DequantizeLinear"}
+        for node in model.graph.node:
+            if node.op_type in ("MaxPool", "Reshape", "Flatten", "Transpose") and node.input[0] in decoded:
+                decoded.add(node.output[0])
+        products = [node for node in model.graph.node if node.op_type in ("Conv", "MatMul", "Gemm")]
+        # Shape inference does not see through the sizes that exporters compute, so a run gives them.
+        names = sorted({name for node in products for name in (*node.input[:2], node.output[0])})
+        del model.graph.output[:]
+        model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        values = onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, self.judged[0])
+        shapes = {name: value.shape for name, value in zip(names, values, strict=True)}
+        counts = {False: 0, True: 0}
+        for node in products:
+            depth = math.prod(shapes[node.input[1]][1:]) if node.op_type == "Conv" else shapes[node.input[0]][-1]
+            counts[set(node.input[:2]) <= decoded] += math.prod(shapes[node.output[0]]) * depth
+        return counts[True] / sum(counts.values())
