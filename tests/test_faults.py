@@ -31,11 +31,19 @@ SMALL = parse_model(
 )
 
 
-@pytest.mark.parametrize("stride", [499, pytest.param(1, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("device", ["reference", "cpu"])
-def test_each_allocation_may_fail(tmp_path, device, stride):
+@pytest.mark.parametrize(
+    ("device", "strides"),
+    [
+        ("reference", "499 101"),
+        ("cpu", "997 499"),
+        pytest.param("reference", "1 1", marks=pytest.mark.slow),
+        # A build is an import, which is the same for every device, and then what a load does.
+        pytest.param("cpu", "101 1", marks=pytest.mark.slow),
+    ],
+)
+def test_each_allocation_may_fail(tmp_path, device, strides):
     onnx.save(SMALL, tmp_path / "model.onnx")
-    command = [BUILD / "bin/propfan_failing_allocations", tmp_path / "model.onnx", device, str(stride)]
+    command = [BUILD / "bin/propfan_failing_allocations", tmp_path / "model.onnx", device, *strides.split()]
     result = subprocess.run(command, capture_output=True, text=True)
     print(result.stdout)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]

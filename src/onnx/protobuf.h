@@ -27,7 +27,8 @@ void write_tensor(const Tensor& tensor, pb::TensorProto& proto);
 void write_type(const TypeDef& type, pb::TypeProto& proto);
 void write_node(const NodeDef& node, pb::NodeProto& proto);
 
-/// False if the bytes are not such a message.
+/// False if the bytes are not such a message. Put it on an arena: elsewhere, one whose parse has run out of memory
+/// cannot be destroyed.
 bool parse_message(std::span<const std::byte> bytes, google::protobuf::MessageLite& message);
 /// Throws above protobuf's limit of 2 GB.
 std::string serialize_message(const google::protobuf::MessageLite& message);

@@ -191,7 +191,8 @@ FunctionDef read_function(pb::FunctionProto& proto, const std::string& external_
 
 ModelDef read_model(std::span<const std::byte> bytes, const std::string& external_data_dir, const std::string& label,
                     Parts parts) {
-  pb::ModelProto proto;
+  google::protobuf::Arena arena;
+  pb::ModelProto& proto = *google::protobuf::Arena::Create<pb::ModelProto>(&arena);
   if (!parse_message(bytes, proto) || !proto.has_graph()) {
     fail(ErrorCode::invalid_model, "{} {}", label, explain_not_onnx(bytes));
   }

@@ -129,24 +129,25 @@ void write_sequence(const std::vector<Tensor>& tensors, pb::SequenceProto& proto
 }
 
 template <class Message>
-Message parse_as(std::span<const std::byte> bytes, const char* name) {
-  Message message;
+Message& parse_as(std::span<const std::byte> bytes, const char* name, google::protobuf::Arena& arena) {
+  Message& message = *google::protobuf::Arena::Create<Message>(&arena);
   if (!parse_message(bytes, message)) fail(ErrorCode::invalid_input, "it is not an ONNX {}, or is cut off", name);
   return message;
 }
 
 NamedValue parse_any(std::span<const std::byte> bytes, Value::Kind kind, bool optional) {
+  google::protobuf::Arena arena;
   if (optional || kind == Value::Kind::none) {
-    auto proto = parse_as<pb::OptionalProto>(bytes, "OptionalProto");
+    auto& proto = parse_as<pb::OptionalProto>(bytes, "OptionalProto", arena);
     if (proto.has_tensor_value()) return {proto.name(), read_tensor(*proto.mutable_tensor_value(), "")};
     if (proto.has_sequence_value()) return {proto.name(), read_sequence(*proto.mutable_sequence_value())};
     return {proto.name(), Value()};
   }
   if (kind == Value::Kind::sequence) {
-    auto proto = parse_as<pb::SequenceProto>(bytes, "SequenceProto");
+    auto& proto = parse_as<pb::SequenceProto>(bytes, "SequenceProto", arena);
     return {proto.name(), read_sequence(proto)};
   }
-  auto proto = parse_as<pb::TensorProto>(bytes, "TensorProto");
+  auto& proto = parse_as<pb::TensorProto>(bytes, "TensorProto", arena);
   return {proto.name(), read_tensor(proto, "")};
 }
 

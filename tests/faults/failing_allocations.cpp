@@ -1,5 +1,6 @@
 // Makes each allocation of a build, a save, a load and a run fail in turn. test_faults.py runs it as
-// `propfan_failing_allocations MODEL DEVICE STRIDE`, for a model with static float32 inputs; a stride of 1 skips none.
+// `propfan_failing_allocations MODEL DEVICE BUILD_STRIDE STRIDE`, for a model with static float32 inputs.
+// The second stride is for the load and the save, and a stride of 1 skips none.
 #include <propfan/propfan.h>
 
 #include <atomic>
@@ -94,10 +95,11 @@ int fail_each(const char* stage, long stride, const Attempt& attempt) {
 }  // namespace
 
 int main(int count, char** words) {
-  if (count != 4) return 2;
+  if (count != 5) return 2;
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
   const std::string model = words[1];
-  const long stride = std::strtol(words[3], nullptr, 10);
+  const long build_stride = std::strtol(words[3], nullptr, 10);
+  const long stride = std::strtol(words[4], nullptr, 10);
   BuildOptions options;
   options.device = Device::parse(words[2]);
   options.cache = false;
@@ -121,7 +123,7 @@ int main(int count, char** words) {
     };
   };
 
-  int faults = fail_each("build", stride, making([&] { return Engine::build(model, options); }));
+  int faults = fail_each("build", build_stride, making([&] { return Engine::build(model, options); }));
   faults += fail_each("load", stride, making([&] { return Engine::load(saved, options); }));
   faults += fail_each("save", stride, [&](const auto& tried) {
     std::vector<std::byte> bytes;
