@@ -107,7 +107,7 @@ def _scenes(data: Data, role: Role) -> Iterable[Arrays]:
 
 
 def _trained_detector(data: Data) -> nn.Module:
-    """With random weights most scores would lie at the threshold. This takes about a minute."""
+    """With random weights most scores would lie at the threshold."""
     steps, batch = 1200, 16
     model = yolo.Yolo()
     optimiser = torch.optim.AdamW(model.parameters())
