@@ -59,7 +59,8 @@ def test_a_resnet_is_its_convolutions(compile_for, architecture):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_other_kernel_compiles_and_stays_on_the_gpu(compile_for, architecture):
     model = parse_model(
-        """g (float[n, 8, h, w] x, int64[n, 8, h, 2] at) => (float[n, 8, h, w] y, int64[n, 8, h, 1] most, float[n, 8, a, b] mean) {
+        """g (float[n, 8, h, w] x, int64[n, 8, h, 2] at)
+           => (float[n, 8, h, w] y, int64[n, 8, h, 1] most, float[n, 8, a, b] mean) {
           filtered = Conv<group = 8, pads = [1, 1, 1, 1]>(x, weights)
           top, places = TopK(filtered, two)
           sums = CumSum(x, three)

@@ -29,10 +29,10 @@ def test_an_index_out_of_range_is_an_error_and_the_next_run_is_right(name, devic
     for index in (5, -6, 2**31, 2**32, -(2**32), 2**61, 2**63 - 1, -(2**63)):
         bad = good | {"i": good["i"].copy()}
         bad["i"].flat[3] = index
-        with pytest.raises(propfan.Error, match="(?i)index") as caught:
+        with pytest.raises(propfan.Error, match=r"(?i)index") as caught:
             context.run(bad)
         assert caught.value.code == "invalid_input"
-        with pytest.raises(propfan.Error, match="(?i)index"):
+        with pytest.raises(propfan.Error, match=r"(?i)index"):
             context.enqueue(bad, {"y": np.empty_like(expected["y"])})
             context.wait()
         assert_close(context.run(good), expected)

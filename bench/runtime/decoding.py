@@ -35,7 +35,7 @@ def _cache_of(tensors: tuple[torch.Tensor, ...]) -> DynamicCache:
 
 
 class Decoder(nn.Module):
-    """As exported: (tokens, past keys and values…, cross keys and values…) -> (last logits, present keys and values…)."""
+    """As exported: (tokens, past and then cross keys and values…) -> (last logits, present keys and values…)."""
 
     def __init__(self, name: str, tiny: bool) -> None:
         super().__init__()

@@ -44,7 +44,7 @@ double divergence(std::span<const std::uint64_t> counts, double kept, double cli
 void Histogram::cover(double magnitude) {
   if (width_ == 0) {
     counts_.resize(bins);
-    width_ = magnitude / (bins / 2);
+    width_ = magnitude / (bins / 2.0);
   }
   for (; magnitude >= width_ * bins; width_ *= 2) {
     for (std::size_t bin = 0; bin < bins; ++bin) {

@@ -327,7 +327,7 @@ class Rules {
   }
 
   /// For a result that may never be in memory, and whose sizes an input's values can make as large as they like.
-  const Dims& moderate(const Dims& shape) {
+  Dims moderate(Dims shape) {
     std::vector<int> symbols;
     for (const Dim& size : shape) size.collect_symbols(symbols);
     const auto is_read = [&](int symbol) {

@@ -45,6 +45,7 @@ ByteWeights pack_weights(const Resources& resources, const ir::Node& node) {
   const auto read = [&](Index column, std::int16_t* to, Index tap_stride) {
     const std::int8_t* from = tensor.data<std::int8_t>() + (is_conv ? column * taps * channels : column);
     for (Index tap = 0; tap < taps; ++tap, to += tap_stride) {
+      // NOLINTNEXTLINE(bugprone-signed-char-misuse): an int8 is a number, and keeps its sign
       for (Index channel = 0; channel < channels; ++channel, from += is_conv ? 1 : columns) to[channel] = *from;
     }
   };

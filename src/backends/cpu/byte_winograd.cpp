@@ -41,7 +41,7 @@ LaunchPtr plan(const Resources& resources, const ir::Node& node, const ByteWeigh
   const ByteRoutines& simd = resources.simd.bytes;
   const Geometry geometry = in_whole_tiles(Geometry(node, symbols));
   const Padding padding = geometry.padding(1);
-  const Shape padded = padding.padded_shape();
+  const Shape& padded = padding.padded_shape();
   const Index channels = geometry.input_channels;
   const Index height = geometry.output[0];
   const Index width = geometry.output[1];
