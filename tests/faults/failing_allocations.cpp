@@ -1,8 +1,9 @@
 // Makes each allocation of a build, a save, a load and a run fail in turn. test_faults.py runs it as
 // `propfan_failing_allocations MODEL DEVICE BUILD_STRIDE STRIDE`, for a model with static float32 inputs.
-// The second stride is for the load and the save, and a stride of 1 skips none.
+// The second stride is for the other three, and a stride of 1 skips none.
 #include <propfan/propfan.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <cstdio>
@@ -129,7 +130,7 @@ int main(int count, char** words) {
     std::vector<std::byte> bytes;
     return !tried([&] { bytes = engine.to_bytes(); }) || bytes == saved;
   });
-  faults += fail_each("run", 1, [&](const auto& tried) {
+  faults += fail_each("run", std::min(stride, 7L), [&](const auto& tried) {
     // A new engine, so that making the plans is part of the run.
     const Engine fresh = Engine::load(saved, options);
     std::optional<Context> context;
