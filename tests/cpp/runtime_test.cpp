@@ -31,7 +31,7 @@ Expr positive_positions(Expr x) {
 }
 
 TEST(MemoryPlanner, BuffersThatLiveTogetherDoNotOverlap) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a failure must repeat
   for (int round = 0; round < 50; ++round) {
     std::vector<runtime::Lifetime> buffers(40);
     for (runtime::Lifetime& buffer : buffers) {

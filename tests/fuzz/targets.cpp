@@ -33,7 +33,7 @@ void attempt(const Work& work) {
     work();
   } catch (const Error& error) {
     if (error.code() == ErrorCode::internal) report(error.what());
-  } catch (const std::bad_alloc&) {
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): running out of memory is a clean refusal
   }
 }
 

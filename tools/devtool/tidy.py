@@ -19,6 +19,9 @@ INCLUDE = re.compile(rb'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
 # Parsing these and the standard headers would take two thirds of clang-tidy's time, so they are precompiled.
 LARGE_HEADERS = ("nanobind/nanobind.h", "gtest/gtest.h", "nlohmann/json.hpp", "onnx/onnx_pb.h")
 
+# The main build leaves these out. They are checked with the flags of the ONNX reader, which has the most libraries.
+BUILT_APART = ("examples/", "tests/fuzz/")
+
 
 @functools.cache
 def included_names(file: Path) -> list[str]:
@@ -81,7 +84,7 @@ def precompile(clang: Path, text: str, flags: Sequence[str]) -> Path:
 
 
 def pending_checks(prefix: Path, clang_tidy: str, files: Sequence[str]) -> list[tuple[list[str], Path]]:
-    """A command and its pass record, for each of `files` that the build compiles and that has not passed yet.
+    """A command and its pass record, for each of `files` that is compiled here and has not passed yet.
 
     Headers are checked through the files that include them.
     """
@@ -91,6 +94,9 @@ def pending_checks(prefix: Path, clang_tidy: str, files: Sequence[str]) -> list[
         run([prefix / "bin/ninja", "-C", folder, "build.ninja"], environment.variables(prefix), quiet=True)
     entries = json.loads((folder / "compile_commands.json").read_text())
     compiled = {Path(entry["file"]): entry["command"] for entry in reversed(entries)}
+    for name in files:
+        if name.endswith(".cpp") and name.startswith(BUILT_APART):
+            compiled[ROOT / name] = compiled[ROOT / "src/onnx/reader.cpp"]
     (clang,) = Path(clang_tidy).parent.glob("clang++-*")
     header_filter = f"--header-filter=^{re.escape(str(ROOT))}/(include|src|python|tests)/"
 
