@@ -13,8 +13,11 @@ Owned<CUevent> make_event(unsigned flags) {
 }
 
 bool is_pinned(const void* host) {
-  CUmemorytype type{};
-  return driver().cuPointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address_of(host)) == CUDA_SUCCESS;
+  // This form answers 0 for memory that CUDA does not know. The other fails, which compute-sanitizer reports.
+  CUpointer_attribute attribute = CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
+  unsigned type = 0;
+  void* answer = &type;
+  return driver().cuPointerGetAttributes(1, &attribute, &answer, address_of(host)) == CUDA_SUCCESS && type != 0;
 }
 
 }  // namespace
