@@ -1,5 +1,6 @@
 """Detectors, step-by-step decoders and speech models, at several shapes each, against ONNX Runtime or PyTorch."""
 
+import os
 import runpy
 
 import numpy as np
@@ -73,10 +74,11 @@ def test_whisper_with_a_cache(models, device):
 
 
 def test_a_piper_voice(models, device):
-    if not models.hub_is_reachable():
-        pytest.skip("the Hugging Face hub is out of reach")
+    path = os.environ.get("PROPFAN_PIPER_VOICE")
+    if not path and not models.hub_is_reachable():
+        pytest.skip("the Hugging Face hub is out of reach; set PROPFAN_PIPER_VOICE to a voice's ONNX file")
     voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-    run = checked(models.huggingface_hub.hf_hub_download("rhasspy/piper-voices", voice), device, bound=1e-3)
+    run = checked(path or models.huggingface_hub.hf_hub_download("rhasspy/piper-voices", voice), device, bound=1e-3)
     for phonemes in ([20, 59, 24, 120, 27, 100], [41, 59, 3, 23, 35, 120, 74, 23, 3, 19, 120, 51, 23, 31]):
         ids = np.array([[1, 0, *(each for phoneme in phonemes for each in (phoneme, 0)), 2]])
         # The scales are the noise, the length and the noise of the durations.

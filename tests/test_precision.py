@@ -90,6 +90,7 @@ def test_pooled_features_are_not_smoothed(device):
     )
     x = random_array(64, 4, 32)
     seen = x * np.where(np.arange(32) < 2, 1, 0.01).astype(np.float32)
+    seen[0, :, 0] = np.abs(x.mean(axis=1)).max()  # so that the tensor's range clips nothing
     engine = propfan.build(model, device=device, precision="int8", samples=[{"x": seen}])
     assert error_of(engine, model, {"x": x}) < TOLERANCES["int8"]
 
