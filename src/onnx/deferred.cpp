@@ -183,7 +183,8 @@ ir::GraphPtr lower_deferred(const ir::Node& node, std::span<const Value> inputs)
   const std::vector<ValueDef>& declared = fragment.graph.inputs;
   const std::int64_t shape_of = node.attributes.has("shape_of") ? node.attributes.integer("shape_of") : -1;
   if (inputs.size() != declared.size() + (shape_of >= 0 ? 1 : 0) ||
-      fragment.graph.outputs.size() != node.types.size()) {
+      fragment.graph.outputs.size() != node.types.size() || fragment.graph.nodes.empty() ||
+      std::ranges::count(fragment.graph.outputs, "", &ValueDef::name) != 0) {
     fail(ErrorCode::invalid_engine, "a deferred node does not match the ONNX fragment that it holds");
   }
 

@@ -3,6 +3,7 @@
 
 #include "engine_fixture.h"
 #include "formats/engine_schema.h"
+#include "onnx/model.h"
 
 namespace propfan::testing {
 namespace {
@@ -80,6 +81,19 @@ TEST_F(StoredGraph, AnInputsSizeIsANumberOrASymbol) {
     return graph->add_input("z", {DataType::float32, {size, size + 1}});
   };
   EXPECT_THAT(refusal(derived), HasSubstr("an input's size is a formula"));
+}
+
+TEST_F(StoredGraph, AFragmentNamesItsOutputs) {
+  onnx::ModelDef fragment = {.ir_version = 10, .opsets = {{"", 21}}};
+  fragment.graph.inputs = {{"x"}};
+  fragment.graph.outputs = {{""}};
+  fragment.graph.nodes = {{.op_type = "Relu", .inputs = {"x"}, .outputs = {"y"}}};
+  const Attributes attributes =
+      Attributes().set_text("model", onnx::write_model(fragment)).set_ints("static_inputs", {}).set_int("stream", 0);
+  const ir::Expr x = add_floats(*graph, "x", {2});
+  graph->add_output("y", graph->add_typed(Op::Deferred, {x}, attributes, {x.type()}).result());
+  const auto run = [&] { load().make_context().run({{"x", floats({1, 2})}}); };
+  EXPECT_THAT(message_of(ErrorCode::invalid_engine, run), HasSubstr("does not match the ONNX fragment"));
 }
 
 TEST_F(StoredGraph, ABooleanIsZeroOrOne) {
