@@ -71,7 +71,7 @@ def _round(run: Callable[[], Any]) -> list[float]:
     return times
 
 
-def _medians(contenders: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
+def medians(contenders: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, run in contenders.items():
@@ -105,11 +105,11 @@ def timing_job(case: Case, settings: Settings, with_propfan: bool) -> Iterator[A
     if with_propfan:
         contenders[PROPFAN] = _propfan(case, settings)
     expected = settings.workspace.load_expected(case.model, case.size)
-    for name, milliseconds in _medians(contenders, settings.rounds).items():
+    for name, milliseconds in medians(contenders, settings.rounds).items():
         yield Timing.judged(name, milliseconds, relative_error(contenders[name](), expected), case.precision)
     if with_propfan and settings.threads > 1:
         contenders = {str(count): _propfan(case, dataclasses.replace(settings, threads=count)) for count in (1, 2)}
-        medians = _medians(contenders, max(1, settings.rounds // 2))
+        medians = medians(contenders, max(1, settings.rounds // 2))
         yield {"two_thread_speedup": medians["1"] / medians["2"]}
 
 

@@ -60,7 +60,7 @@ def _free_memory(expected: torch.Tensor) -> dict[str, int]:
     return {"free_bytes": torch.cuda.mem_get_info()[0] + expected.nbytes}
 
 
-def _as_graph(run: Run) -> Run:
+def as_graph(run: Run) -> Run:
     for _ in range(3):
         run()
     graph = torch.cuda.CUDAGraph()
@@ -98,9 +98,9 @@ def peers_job(case: Case, settings: Settings) -> Iterator[Any]:
     expected = _expected(case, settings)
     contenders: dict[str, Callable[[], Run]] = {
         # First, because its memory is measured, and because a failed capture can spoil the process.
-        COMPILED: lambda: _as_graph(lambda: compiled(*inputs)),
+        COMPILED: lambda: as_graph(lambda: compiled(*inputs)),
         "eager": lambda: lambda: model(*inputs),
-        "eager + graph": lambda: _as_graph(lambda: model(*inputs)),
+        "eager + graph": lambda: as_graph(lambda: model(*inputs)),
     }
     if compile_problem:
         del contenders[COMPILED]

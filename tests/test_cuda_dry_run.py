@@ -7,6 +7,7 @@ import pytest
 
 import propfan
 from support import BUILD, ROOT, parse_model, random_array
+from support.recurrent import recurrent_layer
 
 ARCHITECTURES = ["sm_80", "sm_90", "sm_120"]
 
@@ -74,6 +75,20 @@ def test_every_other_kernel_compiles_and_stays_on_the_gpu(compile_for, architect
     layers = compile_for(architecture, model).layers
     assert {"Conv", "Sort", "PrefixScan", "Scatter", "ArgReduce", "Fused"} == {layer.kind for layer in layers}
     assert not any(layer.on_host for layer in layers)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(("op_type", "hidden", "precision"), [("LSTM", 20, "fp32"), ("GRU", 260, "fp16")])
+def test_a_recurrent_layer_is_one_kernel(compile_for, architecture, op_type, hidden, precision):
+    model, _ = recurrent_layer(op_type, hidden, direction="bidirectional")
+    layers = compile_for(architecture, model, precision=precision).layers
+    team = "block" if hidden == 20 else "cluster" if architecture == "sm_90" else "grid"
+    assert [layer.tactic.split()[1] for layer in layers if layer.kind == "Recurrence"] == [team]
+    assert not any(layer.on_host for layer in layers)
+
+
+def test_weights_beyond_the_registers_leave_a_loop(compile_for):
+    assert "Loop" in [layer.kind for layer in compile_for("sm_90", recurrent_layer("LSTM", 1500)[0]).layers]
 
 
 def test_a_dry_run_cannot_run(compile_for):

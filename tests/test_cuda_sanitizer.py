@@ -9,6 +9,7 @@ import pytest
 
 import propfan
 from support import parse_model, random_array
+from support.recurrent import recurrent_layer
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -45,6 +46,11 @@ def sorts():
     return parse_model(graph, {"one": np.int64(1), "five": np.array([5])}), inputs
 
 
+def recurrent(op_type, hidden, batch):
+    model, sample = recurrent_layer(op_type, hidden, direction="bidirectional")
+    return model, sample(5, batch)
+
+
 CASES = [
     ("hopper 64x64 blocks=2 split=4", "fp16", lambda: product(77, 1096, 200)),
     ("hopper 64x96 blocks=2", "tf32", lambda: product(130, 72, 187)),
@@ -62,6 +68,10 @@ CASES = [
     ("flash", "fp16", lambda: attention(2, 77, 40, causal=1)),
     ("exact 64 queries", "fp32", lambda: attention(2, 77, 20)),
     ("bitonic sort", "fp32", sorts),
+    ("recurrence block", "fp32", lambda: recurrent("GRU", 45, 3)),
+    ("recurrence cluster", "fp16", lambda: recurrent("LSTM", 150, 131)),
+    ("recurrence cluster", "fp32", lambda: recurrent("GRU", 70, 3)),
+    ("recurrence grid", "fp16", lambda: recurrent("GRU", 150, 11)),
 ]
 
 

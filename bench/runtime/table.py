@@ -39,6 +39,7 @@ JOBS = (
     Job("files", "files:read_only_job"),
     Job("decoding", "decoding:decoding_job", arguments=("gpt2",)),
     Job("decoding", "decoding:decoding_job", arguments=("whisper",)),
+    *(Job("recurrent", "recurrent:recurrent_job", arguments=(precision,)) for precision in ("fp32", "fp16")),
 )
 TOPICS = tuple(dict.fromkeys(job.topic for job in JOBS))
 VERDICTS = {True: "yes", False: "no", None: ""}

@@ -95,7 +95,7 @@ class Encoder {
 
  private:
   Encoded node(const ir::Node& node) {
-    PROPFAN_ASSERT(node.op != ir::Op::View && node.op != ir::Op::Fused);
+    PROPFAN_ASSERT(!ir::is_device_only(node.op));
     cbor::Fields attributes;
     for (const auto& [name, value] : node.attributes.items())
       attributes.emplace_back(name, cbor::map({attribute(value)}));
@@ -199,7 +199,7 @@ class Decoder {
   ir::Node& node(const Item& stored) {
     const std::string_view name = stored.at("op").name();
     const std::optional<ir::Op> op = ir::find_op(name);
-    if (!op || *op == ir::Op::View || *op == ir::Op::Fused) malformed(text("it has the unknown operation '{}'", name));
+    if (!op || ir::is_device_only(*op)) malformed(text("it has the unknown operation '{}'", name));
     std::vector<ir::Type> types = read_list(list_at(stored, "types"), [&](const Item& item) { return type(item); });
     if (*op == ir::Op::Input) {
       if (types.size() != 1) malformed("an input must have one type");

@@ -111,11 +111,11 @@ void Graph::define_symbols(Node& node, const Dims& dims) {
 
 Node& Graph::add_typed(Op op, Exprs inputs, Attributes attributes, std::vector<Type> types,
                        std::vector<GraphPtr> graphs) {
-  PROPFAN_ASSERT(is_dynamic(op) || op == Op::Fused);
+  PROPFAN_ASSERT(is_dynamic(op) || has_inline_body(op));
   Node& node = append(op, std::move(inputs), std::move(attributes), std::move(types));
   node.graphs = std::move(graphs);
   if (op == Op::ReadDims) define_symbols(node, node.attributes.dims("symbols"));
-  if (op == Op::Fused) return node;
+  if (has_inline_body(op)) return node;
   for (const Type& type : node.types) define_symbols(node, type.shape);
   return node;
 }
@@ -207,7 +207,7 @@ std::vector<int> symbols_used(const Node& node) {
   for (const Expr& input : node.inputs) {
     if (input) collect_symbols(input.shape(), symbols);
   }
-  if (node.op == Op::Fused) {
+  if (has_inline_body(node.op)) {
     for (const Node* inner : node.graphs.at(0)->nodes()) {
       for (const int symbol : symbols_used(*inner)) Dim::symbol(symbol).collect_symbols(symbols);
     }

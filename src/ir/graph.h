@@ -109,8 +109,8 @@ class Graph {
   /// Adds a node exactly as given, or returns an equal one. Infers its types, and throws ErrorCode::invalid_model if
   /// the operands do not fit. The functions of ir/build.h also simplify, so prefer them.
   Node& add(Op op, Exprs inputs, Attributes attributes = {});
-  /// Adds a dynamic or Fused node. It defines the symbols that stand alone in `types` and that no node defines yet;
-  /// ReadDims defines those in its attribute "symbols".
+  /// Adds a node with stated types. A dynamic one defines the symbols that stand alone in `types` and that no node
+  /// defines yet; ReadDims defines those in its attribute "symbols".
   Node& add_typed(Op op, Exprs inputs, Attributes attributes, std::vector<Type> types,
                   std::vector<GraphPtr> graphs = {});
   /// The input defines the symbols that stand alone in its type and are not defined yet.
@@ -118,7 +118,7 @@ class Graph {
   void add_output(std::string name, Expr value, std::vector<std::string> dim_names = {});
 
   Dim new_symbol(bool may_be_negative = false);
-  /// Symbols are numbered from 0. Each subgraph has its own, except the body of a Fused node.
+  /// Symbols are numbered from 0. Each subgraph has its own, except an inline body.
   [[nodiscard]] int symbol_count() const { return static_cast<int>(definers_.size()); }
   void reserve_symbols(int count);
   /// The node that gives a symbol its value; null if none does.

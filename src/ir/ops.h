@@ -73,6 +73,7 @@ enum class Op : std::uint8_t {
   // Only in a device's program, never in an engine file.
   View,   // (dense x) {shape, strides: dims, offset: dim}, in elements: no copy; feeds only nodes that accept strides
   Fused,  // (inputs…) {form: element|row|reduce}; graph: one result, in the symbols of the graph around it
+  Recurrence,  // (inputs…) {steps: dim, states: count}: a counted Loop as one kernel; see ir/recurrence.h
 };
 
 const char* to_string(Op op);
@@ -82,5 +83,8 @@ std::optional<Op> find_op(std::string_view name);
 constexpr bool is_movement(Op op) { return op >= Op::Reshape && op <= Op::Concat; }
 constexpr bool is_composite(Op op) { return op >= Op::Norm && op <= Op::ConvTranspose; }
 constexpr bool is_dynamic(Op op) { return op >= Op::ReadDims && op <= Op::Custom; }
+/// Whether its graph is the code of one kernel, in the symbols of the graph around it.
+constexpr bool has_inline_body(Op op) { return op == Op::Fused || op == Op::Recurrence; }
+constexpr bool is_device_only(Op op) { return op >= Op::View; }
 
 }  // namespace propfan::ir

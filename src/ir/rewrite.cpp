@@ -75,7 +75,7 @@ Exprs Rewriter::copy(const Node& old, Exprs inputs) {
     }
   }
   if (old.op == Op::Sort) return graph_->add(old.op, std::move(inputs), std::move(attributes)).results();
-  if (old.op != Op::Input && old.op != Op::Fused && !is_dynamic(old.op)) {
+  if (old.op != Op::Input && !has_inline_body(old.op) && !is_dynamic(old.op)) {
     return {emit(*graph_, old.op, std::move(inputs), std::move(attributes))};
   }
   std::vector<Type> types = old.types;
@@ -85,7 +85,7 @@ Exprs Rewriter::copy(const Node& old, Exprs inputs) {
     return {graph_->add_input(port.name, types[0], port.dim_names)};
   }
   std::vector<GraphPtr> graphs = old.graphs;
-  if (how_.subgraph && old.op != Op::Fused) {
+  if (how_.subgraph && !has_inline_body(old.op)) {
     for (GraphPtr& graph : graphs) graph = how_.subgraph(*graph);
   }
   return graph_->add_typed(old.op, std::move(inputs), std::move(attributes), std::move(types), std::move(graphs))

@@ -97,6 +97,7 @@ class Rules {
     const Dims shape = sizes(dims("shape", rank));
     for (size_t i = 0; i < rank; ++i) {
       const Dim& first = dims("starts", rank)[i];
+      if (first == 0 && shape[i] == x.shape()[i] && ints("steps", rank)[i] == 1) continue;
       // A step that goes around 2^64 could end inside the axis.
       if (const std::int64_t step = ints("steps", rank)[i]; step > safe_step || step < -safe_step) {
         check(step >= -limits::axis_size && step <= limits::axis_size, "a slice cannot have the step {}", step);

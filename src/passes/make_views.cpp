@@ -49,7 +49,7 @@ Expr make_view(const Rewriter& rewriter, const Node& reader, std::size_t index, 
 
 GraphPtr make_views(const Graph& graph, const ViewPredicate& accepts) {
   const Rule rule = [&](Rewriter& rewriter, const Node& node) {
-    if (is_movement(node.op) || node.op == Op::Map || node.op >= Op::ReadDims) return Exprs{};
+    if (is_movement(node.op) || node.op == Op::Map || is_dynamic(node.op)) return Exprs{};
     Exprs inputs = rewriter.inputs(node);
     bool changed = false;
     for (std::size_t index = 0; index < inputs.size(); ++index) {
@@ -58,7 +58,9 @@ GraphPtr make_views(const Graph& graph, const ViewPredicate& accepts) {
         changed = true;
       }
     }
-    return changed ? rewriter.graph().add(node.op, std::move(inputs), node.attributes).results() : Exprs{};
+    if (!changed) return Exprs{};
+    if (has_inline_body(node.op)) return rewriter.copy(node, std::move(inputs));
+    return rewriter.graph().add(node.op, std::move(inputs), node.attributes).results();
   };
   return after("make_views", rewrite(graph, {.rule = rule}));
 }

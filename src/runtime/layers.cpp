@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "ir/recurrence.h"
 #include "ir/scalar_ops.h"
 #include "onnx/custom.h"
 #include "runtime/routine.h"
@@ -26,6 +27,14 @@ std::string operation(const ir::Node& node) {
     return text("{}[{}]", attributes.text("form"), parts.empty() ? "copy" : join(parts, " "));
   }
   std::string result = to_string(node.op);
+  if (node.op == ir::Op::Recurrence) {
+    const ir::Recurrence recurrence(node);
+    result += text(" of {} steps", to_string(recurrence.steps));
+    if (recurrence.chains > 1) result += text(" in {} chains", recurrence.chains);
+    for (const ir::Node* product : recurrence.products) {
+      result += text(", {} by {}", to_string(product->inputs[0].shape()), to_string(product->inputs[1].shape()));
+    }
+  }
   if (attributes.has("op")) result += "." + attributes.text("op");
   if (node.op == ir::Op::MatMul || node.op == ir::Op::Conv) {
     if (node.input(4)) result += text(" in {}", node.inputs[0].element());
@@ -64,6 +73,8 @@ Layer describe_with(const ir::Node& node, std::string tactic, bool on_host) {
   add_sources(node, layer.sources);
   if (node.op == ir::Op::MatMul || node.op == ir::Op::Conv || node.op == ir::Op::Attention) {
     layer.type = node.inputs[0].element();
+  } else if (node.op == ir::Op::Recurrence) {
+    layer.type = ir::Recurrence(node).products[0]->type().element;
   } else if (!node.types.empty()) {
     layer.type = node.type().element;
   }

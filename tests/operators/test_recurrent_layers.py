@@ -6,8 +6,8 @@ import pytest
 import propfan
 from support import assert_close, oracle, random_array
 from support.operators import Dynamic, check_operator, operator_model, randoms
+from support.recurrent import GATES
 
-GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 HIDDEN, FEATURES = 5, 3
 
 

@@ -60,6 +60,7 @@ class CpuBackend final : public runtime::Backend {
  private:
   KernelPtr compile_node(const ir::Node& node, SymbolValues typical, Tuner& tuner) const {
     if (node.op == Op::Fused) return make_region(resources_, node);
+    if (node.op == Op::Recurrence) return make_recurrence(resources_, node);
     if (has_byte_kernel(resources_.simd, node)) return make_byte_product(resources_, node, typical);
     if (node.op == Op::Concat) return make_concat(resources_, node);
     if (node.op == Op::Pad) return make_pad(resources_, node);

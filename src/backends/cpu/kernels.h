@@ -110,6 +110,7 @@ struct Tactic {
 std::vector<Tactic> conv_tactics(const Routines& simd, const ir::Node& node, SymbolValues typical);
 
 KernelPtr make_matmul(const Resources& resources, const ir::Node& node);
+KernelPtr make_recurrence(const Resources& resources, const ir::Node& node);
 KernelPtr make_attention(const Resources& resources, const ir::Node& node);
 KernelPtr make_norm(const Resources& resources, const ir::Node& node);
 KernelPtr make_softmax(const Resources& resources, const ir::Node& node);

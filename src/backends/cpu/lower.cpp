@@ -7,8 +7,10 @@
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/maps.h"
 #include "ir/build.h"
+#include "ir/recurrence.h"
 #include "ir/rewrite.h"
 #include "passes/fuse_quantised.h"
+#include "passes/fuse_recurrences.h"
 #include "passes/passes.h"
 
 namespace propfan::cpu {
@@ -70,6 +72,7 @@ Expr merge_shifts(Rewriter& rewriter, const Node& node) {
 
 /// The matrix kernel reads rows of its left operand in place, and packs the right one from any strides.
 bool accepts_view(const Node& reader, std::size_t input, const Dims& strides, const Dim& /*offset*/) {
+  if (reader.op == Op::Recurrence) return Recurrence(reader).role(input) != Recurrence::Role::weights;
   const bool is_product = reader.op == Op::Attention || (reader.op == Op::MatMul && input < 2);
   return is_product && has_float_kernel(reader) && (input > 0 || strides.back() == 1);
 }
@@ -87,7 +90,8 @@ GraphPtr lower(const Routines& simd, const Graph& graph) {
     if (node.op == Op::Map) return can_map(simd, node);
     return is_movement(node.op) && node.op != Op::Pad && node.op != Op::Concat;
   };
-  GraphPtr lowered = passes::fuse_quantised(graph, [&](const Node& node) { return has_byte_kernel(simd, node); });
+  GraphPtr lowered = passes::fuse_recurrences(graph, [](const Node&) { return true; }, true);
+  lowered = passes::fuse_quantised(*lowered, [&](const Node& node) { return has_byte_kernel(simd, node); });
   lowered = split_phases(*widen_halves(*lowered));
   lowered = passes::decompose_composites(*lowered, has_float_kernel);
   lowered = rewrite_values(*lowered, [](Rewriter& rewriter, const Node& node) {

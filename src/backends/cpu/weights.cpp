@@ -83,7 +83,7 @@ void WeightCache::lend(const ir::Graph& graph) {
     return std::ranges::any_of(find_uses(*inner), [](const Use& use) { return use.tensor->bytes() >= least_bytes; });
   };
   for (const ir::Node* node : graph.nodes()) {
-    if (node->op == ir::Op::Fused ? std::ranges::any_of(node->graphs, holds_large) : !node->graphs.empty()) return;
+    if (ir::has_inline_body(node->op) ? std::ranges::any_of(node->graphs, holds_large) : !node->graphs.empty()) return;
   }
   const std::vector<Use> uses = find_uses(graph);
   const std::lock_guard lock(mutex_);

@@ -37,7 +37,7 @@ class Library {
   X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventSynchronize) X(cuEventElapsedTime) \
   X(cuModuleLoadData) X(cuModuleUnload) X(cuModuleGetFunction) X(cuFuncSetAttribute) X(cuFuncGetAttribute) \
   X(cuLaunchKernelEx) X(cuGraphInstantiate) X(cuGraphDestroy) X(cuGraphExecDestroy) X(cuGraphLaunch) \
-  X(cuGraphExecKernelNodeSetParams) X(cuTensorMapEncodeTiled) X(cuTensorMapEncodeIm2col)
+  X(cuGraphExecKernelNodeSetParams) X(cuTensorMapEncodeTiled) X(cuTensorMapEncodeIm2col) X(cuOccupancyMaxActiveClusters)
 // clang-format on
 
 struct Driver {

@@ -4,15 +4,18 @@
 #include <algorithm>
 
 #include "backends/cuda/tactic.h"
+#include "backends/cuda/tactics/teams.h"
 #include "core/types.h"
 #include "passes/absorb_encodings.h"
 #include "passes/fuse_quantised.h"
+#include "passes/fuse_recurrences.h"
 #include "passes/passes.h"
 
 namespace propfan::cuda {
 namespace {
 
 bool accepts_view(const ir::Node& reader, std::size_t input, const Dims& strides, const Dim& offset) {
+  if (reader.op == ir::Op::Recurrence) return ir::Recurrence(reader).role(input) != ir::Recurrence::Role::weights;
   const auto elements = static_cast<std::int64_t>(runtime::buffer_alignment / size_of(reader.inputs[input].element()));
   const auto is_aligned = [&](const Dim& stride) {
     return stride.lower() >= 0 && stride.known_divisor() % elements == 0;
@@ -46,9 +49,11 @@ bool suits_8_bits(const ir::Node& node) {
 
 }  // namespace
 
-ir::GraphPtr lower(const ir::Graph& graph, Precision precision, int architecture) {
-  ir::GraphPtr result =
-      passes::fuse_quantised(graph, [&](const ir::Node& node) { return architecture == 90 && suits_8_bits(node); });
+ir::GraphPtr lower(const ir::Graph& graph, Precision precision, const Gpu& gpu) {
+  const auto fits = [&](const ir::Node& node) { return !find_teams(ir::Recurrence(node), gpu, precision).empty(); };
+  ir::GraphPtr result = passes::fuse_recurrences(graph, fits, false);
+  result =
+      passes::fuse_quantised(*result, [&](const ir::Node& node) { return gpu.architecture == 90 && suits_8_bits(node); });
   result = passes::encode_in_attention(
       *result, [](const ir::Node& node) { return is_fused_attention(node) && suits_tensor_cores(node); });
   result = passes::decompose_composites(*result, is_fused_attention);

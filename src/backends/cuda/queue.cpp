@@ -138,7 +138,10 @@ void Queue::launch(const Function& function, const Geometry& geometry, void** pa
   }
   std::array<CUlaunchAttribute, 2> attributes{};
   unsigned count = 0;
-  if (session_.gpu.launches_early()) {
+  if (geometry.together) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
+    attributes[count++].value.cooperative = 1;
+  } else if (session_.gpu.launches_early()) {
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     attributes[count++].value.programmaticStreamSerializationAllowed = 1;
   }

@@ -13,6 +13,7 @@ struct Geometry {
   unsigned threads = 256;
   unsigned shared_bytes = 0;
   unsigned cluster = 1;  // blocks along x
+  bool together = false;  // all blocks run at once, so they may wait for each other
 };
 
 /// The kernel nodes that one Call became in a CUDA graph.

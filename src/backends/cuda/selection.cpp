@@ -19,7 +19,7 @@ using std::size_t;
 
 constexpr std::array offers = {offer_hopper_product, offer_depthwise,        offer_cublas,    offer_exact_product,
                                offer_cudnn,          offer_hopper_attention, offer_attention, offer_scans,
-                               offer_sorting,        offer_generated};
+                               offer_sorting, offer_recurrence, offer_generated};
 
 /// Puts the packed weights in the place of input 1.
 class PackedLaunch final : public runtime::Launch {
@@ -86,7 +86,9 @@ class Selection {
     const auto is_other = [&](const auto& tactic) { return !tactic->name().starts_with(wanted); };
     if (!std::ranges::all_of(choice.tactics, is_other)) std::erase_if(choice.tactics, is_other);
     const auto is_empty = [&](ir::Expr value) { return value && product(value.shape()).evaluate(typical_) == 0; };
-    if (choice.tactics.size() <= 1 || is_empty(node.result()) || std::ranges::any_of(node.inputs, is_empty)) {
+    // A Recurrence's are in the order of their estimated times: each would take long to compile.
+    const bool is_settled = choice.tactics.size() <= 1 || node.op == ir::Op::Recurrence;
+    if (is_settled || is_empty(node.result()) || std::ranges::any_of(node.inputs, is_empty)) {
       choice.chosen = 0;
       return;
     }

@@ -72,6 +72,7 @@ void offer_cudnn(const Site& site, Tactics& tactics);
 void offer_hopper_attention(const Site& site, Tactics& tactics);
 void offer_attention(const Site& site, Tactics& tactics);
 void offer_scans(const Site& site, Tactics& tactics);
+void offer_recurrence(const Site& site, Tactics& tactics);
 void offer_sorting(const Site& site, Tactics& tactics);
 /// Fused nodes, and the MatMul and Conv that work for any type and size.
 void offer_generated(const Site& site, Tactics& tactics);

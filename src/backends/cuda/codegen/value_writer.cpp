@@ -137,7 +137,7 @@ Names ValueWriter::values(Expr value, const Lanes& lanes) {
   if (node_.op == Op::Fused && value.is(Op::Input)) {
     const auto index = static_cast<size_t>(value->attributes.integer("index"));
     names = load_input(index, node_.inputs[index], lanes);
-  } else if (node_.op != Op::Fused && value != result_) {
+  } else if (!has_inline_body(node_.op) && value != result_) {
     names =
         load_input(static_cast<size_t>(std::ranges::find(node_.inputs, value) - node_.inputs.begin()), value, lanes);
   } else {
