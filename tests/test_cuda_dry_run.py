@@ -87,8 +87,9 @@ def test_a_recurrent_layer_is_one_kernel(compile_for, architecture, op_type, hid
     assert not any(layer.on_host for layer in layers)
 
 
-def test_weights_beyond_the_registers_leave_a_loop(compile_for):
-    assert "Loop" in [layer.kind for layer in compile_for("sm_90", recurrent_layer("LSTM", 1500)[0]).layers]
+def test_weights_beyond_the_registers_go_step_by_step(compile_for):
+    layers = compile_for("sm_90", recurrent_layer("LSTM", 1500)[0]).layers
+    assert [layer.tactic for layer in layers if layer.kind == "Recurrence"] == ["recurrence stepwise"]
 
 
 def test_a_dry_run_cannot_run(compile_for):

@@ -72,6 +72,7 @@ CASES = [
     ("recurrence cluster", "fp16", lambda: recurrent("LSTM", 150, 131)),
     ("recurrence cluster", "fp32", lambda: recurrent("GRU", 70, 3)),
     ("recurrence grid", "fp16", lambda: recurrent("GRU", 150, 11)),
+    ("recurrence stepwise", "fp16", lambda: recurrent("GRU", 152, 11)),
 ]
 
 

@@ -32,6 +32,7 @@ LAYERS = [
     ("GRU", 130, {"direction": "bidirectional"}),
     ("GRU", 72, {"linear_before_reset": 1}),
     ("RNN", 333, {"direction": "bidirectional"}),
+    ("RNN", 3200, {}),
 ]
 
 
@@ -58,14 +59,15 @@ def test_a_layer_is_one_kernel_at_any_size(device, precision, op_type, hidden, a
         ("grid", "LSTM", 37),
         ("grid", "GRU", 515),
         ("grid", "LSTM", 1000),
+        ("stepwise", "LSTM", 37),
+        ("stepwise", "GRU", 264),
     ],
 )
 def test_each_kind_of_team(monkeypatch, team, op_type, hidden, batch, precision):
     monkeypatch.setenv("PROPFAN_CUDA_TACTIC", f"recurrence {team}")
     model, sample = recurrent_layer(op_type, hidden, direction="bidirectional")
     engine = propfan.build(model, device="cuda", precision=precision, dims={"batch": batch}, tuning="never")
-    tactics = [layer.tactic for layer in engine.layers if layer.kind == "Recurrence"]
-    if not tactics or not tactics[0].startswith(f"recurrence {team}"):
+    if not any(layer.tactic.startswith(f"recurrence {team}") for layer in engine.layers):
         assert team == "cluster" or hidden > 500
         pytest.skip("this GPU has no such team")
     compare(engine, model, [sample(30, 1), sample(7, 11), sample(3, 301)], precision)
@@ -93,6 +95,14 @@ def test_the_threads_change_no_bit(op_type, hidden, batch):
         assert_close(other, alone, 0, 0)
 
 
+@pytest.fixture(params=["", "recurrence stepwise"])
+def _both_ways(request, device, monkeypatch):
+    if request.param and device != "cuda":
+        pytest.skip("a tactic of the GPU")
+    monkeypatch.setenv("PROPFAN_CUDA_TACTIC", request.param)
+
+
+@pytest.mark.usefixtures("_both_ways")
 @pytest.mark.parametrize("op_type", ["LSTM", "GRU"])
 def test_weights_that_are_inputs(device, op_type):
     model, sample = recurrent_layer(op_type, 70, constant_weights=False, direction="bidirectional")
@@ -101,6 +111,7 @@ def test_weights_that_are_inputs(device, op_type):
     compare(engine, model, [sample(7, 2), sample(7, 2)])
 
 
+@pytest.mark.usefixtures("_both_ways")
 def test_no_steps_and_no_rows(device):
     model, sample = recurrent_layer("GRU", 20, direction="bidirectional")
     engine = propfan.build(model, device=device)
@@ -133,6 +144,7 @@ def scan(body, attributes=""):
     return parse_model(graph, weights | {"bias": random_array(8), "zero": np.float32(0)})
 
 
+@pytest.mark.usefixtures("_both_ways")
 @pytest.mark.parametrize(
     ("body", "attributes", "fuses"),
     [

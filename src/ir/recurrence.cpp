@@ -34,6 +34,16 @@ std::size_t Recurrence::weights(std::size_t product) const {
   return products[product]->inputs[1]->attributes.integer("index");
 }
 
+Expr Recurrence::weights_of(std::size_t chain, std::size_t product) const {
+  return node.inputs[input(chain, weights(product))];
+}
+
+Exprs Recurrence::outputs() const {
+  Exprs values;
+  for (const Port& port : step.outputs()) values.push_back(port.value);
+  return values;
+}
+
 std::int64_t Recurrence::gates(std::size_t product) const {
   return products[product]->type().shape[1].constant() / hidden;
 }

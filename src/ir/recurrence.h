@@ -31,6 +31,9 @@ struct Recurrence {
   [[nodiscard]] std::size_t result(std::size_t chain, std::size_t index) const;
   /// Which input of the graph a product multiplies by.
   [[nodiscard]] std::size_t weights(std::size_t product) const;
+  /// The node's input for those.
+  [[nodiscard]] Expr weights_of(std::size_t chain, std::size_t product) const;
+  [[nodiscard]] Exprs outputs() const;
   [[nodiscard]] std::int64_t gates(std::size_t product) const;
 
   struct Gate {

@@ -1,6 +1,4 @@
 // Cuts a Loop's body into chains that share no carried value, and each chain's values into gates of one width.
-#include "passes/fuse_recurrences.h"
-
 #include <algorithm>
 #include <bit>
 #include <map>
@@ -193,7 +191,7 @@ void append(std::vector<T>& list, const std::vector<T>& more) {
   list.insert(list.end(), more.begin(), more.end());
 }
 
-Exprs fuse_loop(Rewriter& rewriter, const Node& loop, const NodePredicate& accepts, bool widen) {
+Exprs fuse_loop(Rewriter& rewriter, const Node& loop, bool widen) {
   const Graph& body = *loop.graphs[0];
   const auto carried = static_cast<std::size_t>(loop.attributes.integer("carried"));
   const std::optional<Dim> steps = count_steps(loop);
@@ -221,7 +219,6 @@ Exprs fuse_loop(Rewriter& rewriter, const Node& loop, const NodePredicate& accep
   for (const Chain& chain : chains) {
     const Attributes attributes = Attributes().set_dim("steps", *steps).set_int("states", chain.states);
     const Node& node = rewriter.graph().add_typed(Op::Recurrence, chain.inputs, attributes, chain.types, {chain.step});
-    if (!accepts(node)) return {};
     for (std::size_t i = 0; i < chain.results.size(); ++i) {
       results[chain.results[i]] = cast(node.result(static_cast<int>(i)), loop.types[chain.results[i]].element);
     }
@@ -231,9 +228,9 @@ Exprs fuse_loop(Rewriter& rewriter, const Node& loop, const NodePredicate& accep
 
 }  // namespace
 
-GraphPtr fuse_recurrences(const Graph& graph, const NodePredicate& accepts, bool widen) {
+GraphPtr fuse_recurrences(const Graph& graph, bool widen) {
   const Rule rule = [&](Rewriter& rewriter, const Node& node) {
-    return node.op == Op::Loop ? fuse_loop(rewriter, node, accepts, widen) : Exprs{};
+    return node.op == Op::Loop ? fuse_loop(rewriter, node, widen) : Exprs{};
   };
   return after("fuse_recurrences", rewrite(graph, {.rule = rule}));
 }

@@ -32,6 +32,11 @@ ir::GraphPtr optimise(const ir::Graph& graph);
 
 using NodePredicate = std::function<bool(const ir::Node&)>;
 
+/// Replaces each counted Loop whose carried values go only through Maps and products with fixed weights by Recurrence
+/// nodes. The rest of its body is computed beforehand, for all steps at once. With `widen`, the nodes have float32 for
+/// every 16-bit input and result.
+ir::GraphPtr fuse_recurrences(const ir::Graph& graph, bool widen);
+
 /// Replaces the composites that `keep` refuses by primitives, and folds constants.
 ir::GraphPtr decompose_composites(const ir::Graph& graph, const NodePredicate& keep);
 

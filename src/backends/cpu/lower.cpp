@@ -10,7 +10,6 @@
 #include "ir/recurrence.h"
 #include "ir/rewrite.h"
 #include "passes/fuse_quantised.h"
-#include "passes/fuse_recurrences.h"
 #include "passes/passes.h"
 
 namespace propfan::cpu {
@@ -90,7 +89,7 @@ GraphPtr lower(const Routines& simd, const Graph& graph) {
     if (node.op == Op::Map) return can_map(simd, node);
     return is_movement(node.op) && node.op != Op::Pad && node.op != Op::Concat;
   };
-  GraphPtr lowered = passes::fuse_recurrences(graph, [](const Node&) { return true; }, true);
+  GraphPtr lowered = passes::fuse_recurrences(graph, true);
   lowered = passes::fuse_quantised(*lowered, [&](const Node& node) { return has_byte_kernel(simd, node); });
   lowered = split_phases(*widen_halves(*lowered));
   lowered = passes::decompose_composites(*lowered, has_float_kernel);

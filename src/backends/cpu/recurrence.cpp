@@ -28,12 +28,10 @@ struct Prepared {
       gates += recurrence.gates(programs.size());
       programs.emplace_back(resources.simd, recurrence, ir::Exprs{product->inputs[0]});
     }
-    ir::Exprs outputs;
-    for (const ir::Port& port : recurrence.step.outputs()) outputs.push_back(port.value);
-    programs.emplace_back(resources.simd, recurrence, outputs);
+    programs.emplace_back(resources.simd, recurrence, recurrence.outputs());
     for (size_t chain = 0; chain < recurrence.chains; ++chain) {
       for (size_t product = 0; product < recurrence.products.size(); ++product) {
-        const float* constant = constant_floats(node.inputs[recurrence.input(chain, recurrence.weights(product))]);
+        const float* constant = constant_floats(recurrence.weights_of(chain, product));
         weights.push_back(constant ? pack_right(resources, constant, layout_of(recurrence, product)) : nullptr);
       }
     }

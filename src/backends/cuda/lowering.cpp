@@ -4,11 +4,10 @@
 #include <algorithm>
 
 #include "backends/cuda/tactic.h"
-#include "backends/cuda/tactics/teams.h"
 #include "core/types.h"
+#include "ir/recurrence.h"
 #include "passes/absorb_encodings.h"
 #include "passes/fuse_quantised.h"
-#include "passes/fuse_recurrences.h"
 #include "passes/passes.h"
 
 namespace propfan::cuda {
@@ -49,11 +48,9 @@ bool suits_8_bits(const ir::Node& node) {
 
 }  // namespace
 
-ir::GraphPtr lower(const ir::Graph& graph, Precision precision, const Gpu& gpu) {
-  const auto fits = [&](const ir::Node& node) { return !find_teams(ir::Recurrence(node), gpu, precision).empty(); };
-  ir::GraphPtr result = passes::fuse_recurrences(graph, fits, false);
-  result =
-      passes::fuse_quantised(*result, [&](const ir::Node& node) { return gpu.architecture == 90 && suits_8_bits(node); });
+ir::GraphPtr lower(const ir::Graph& graph, Precision precision, int architecture) {
+  ir::GraphPtr result = passes::fuse_recurrences(graph, false);
+  result = passes::fuse_quantised(*result, [&](const ir::Node& node) { return architecture == 90 && suits_8_bits(node); });
   result = passes::encode_in_attention(
       *result, [](const ir::Node& node) { return is_fused_attention(node) && suits_tensor_cores(node); });
   result = passes::decompose_composites(*result, is_fused_attention);

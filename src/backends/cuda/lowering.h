@@ -1,13 +1,12 @@
 // The passes that shape a graph for the GPU.
 #pragma once
 
-#include "backends/cuda/gpu.h"
 #include "ir/graph.h"
 #include "propfan/options.h"
 
 namespace propfan::cuda {
 
-ir::GraphPtr lower(const ir::Graph& graph, Precision precision, const Gpu& gpu);
+ir::GraphPtr lower(const ir::Graph& graph, Precision precision, int architecture);
 
 /// Tensor cores want channels in multiples of 16 bytes, and images have three. A Conv on so few becomes one with no
 /// stride or padding on blocks of pixels, each block's pixels side by side as channels.

@@ -59,7 +59,7 @@ class TacticKernel final : public runtime::Kernel {
   }
 
   [[nodiscard]] std::string tactic() const override { return tactics_[0]->name(); }
-  [[nodiscard]] bool reads_input(size_t index) const override { return !packed_ || index != 1; }
+  [[nodiscard]] bool reads_input(size_t index) const override { return tactics_[0]->reads_input(index); }
 
  private:
   const Session& session_;

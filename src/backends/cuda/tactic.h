@@ -27,6 +27,9 @@ class Tactic {
   [[nodiscard]] virtual std::string packed_form() const { return name_.substr(0, name_.find(' ')); }
   virtual void pack(Queue& /*queue*/, const void* /*weights*/, void* /*packed*/) const {}
 
+  /// As Kernel::reads_input.
+  [[nodiscard]] virtual bool reads_input(std::size_t index) const { return index != 1 || packed_bytes() == 0; }
+
   /// Asks it to go through its tensors from the end, and says whether it will.
   virtual bool walk_backwards() { return false; }
 

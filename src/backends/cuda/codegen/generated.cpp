@@ -47,14 +47,7 @@ class GeneratedTactic final : public ReversibleTactic {
     });
     std::vector<KernelCall> calls;
     for (const GeneratedKernel& kernel : generated_.kernels) {
-      KernelCall call{wide ? &function(kernel, true) : narrow_[calls.size()],
-                      blocks(kernel.blocks.evaluate(symbols), kernel.threads),
-                      {backwards()}};
-      call.geometry.grid[1] = kernel.slices;
-      for (const Request& request : kernel.requests) {
-        call.parameters.push_back(request.size ? request.size->evaluate(symbols) : request.parameter);
-      }
-      calls.push_back(std::move(call));
+      calls.push_back(call_of(kernel, wide ? function(kernel, true) : *narrow_[calls.size()], backwards(), symbols));
     }
     return make_launch(std::move(calls), generated_.workspace_bytes.evaluate(symbols));
   }
@@ -89,6 +82,15 @@ Generated generate(const Site& site) {
 GeneratedKernel finish_kernel(const IndexWriter& code, std::string name, unsigned threads, const Dim& blocks) {
   std::string source = code.source(name, threads);
   return {std::move(name), std::move(source), code.requests(), threads, blocks};
+}
+
+KernelCall call_of(const GeneratedKernel& kernel, const Function& function, Parameter backwards, SymbolValues symbols) {
+  KernelCall call{&function, blocks(kernel.blocks.evaluate(symbols), kernel.threads), {backwards}};
+  call.geometry.grid[1] = kernel.slices;
+  for (const Request& request : kernel.requests) {
+    call.parameters.push_back(request.size ? request.size->evaluate(symbols) : request.parameter);
+  }
+  return call;
 }
 
 int vector_width(const Site& site, const Dim& count) {

@@ -22,6 +22,8 @@ struct Generated {
 };
 
 GeneratedKernel finish_kernel(const IndexWriter& code, std::string name, unsigned threads, const Dim& blocks);
+/// `function` is the kernel, compiled.
+KernelCall call_of(const GeneratedKernel& kernel, const Function& function, Parameter backwards, SymbolValues symbols);
 
 /// How many consecutive elements, of `count`, one thread should take: a power of two that divides it.
 int vector_width(const Site& site, const Dim& count);

@@ -76,7 +76,7 @@ class Product {
     const int first = first_piece() * per_piece;
 #pragma unroll
     for (int half = 0; half < 2 * Tiles; ++half) {
-      const int column = first_column() + 8 * half + (tensor_cores ? lane() / 4 : lane() % 8);
+      const int column = first_column() + (tensor_cores ? 8 * half + lane() / 4 : (8 * half) ^ lane() % 16);
       const int unit = first_unit_ + column % units;
       const bool is_real = column < Gates * units && unit < hidden;
       const Weight::Stored* from = weights + ((first * Gates + column / units) * hidden + unit);
@@ -230,18 +230,21 @@ class Product {
         sums[row][half] = fmaf(__uint_as_float(weights_[half][word + part]), left.at[part], sums[row][half]);
       }
     }
-    // Lanes 0 to 7 end with a tile's first half, and lanes 8 to 15 with its second.
-    const bool keeps_second = (lane() & 8) != 0;
+    // Lanes 8 apart have a tile's halves the other way round, so lane i ends with column i % 16. A choice by the lane
+    // here would let the compiler make two loops, and shuffles between those are very slow.
     float totals[Rows * Tiles];
 #pragma unroll
     for (int i = 0; i < Rows * Tiles; ++i) {
       const float* pair = &sums[i / Tiles][i % Tiles * 2];
-      totals[i] = (keeps_second ? pair[1] : pair[0]) + __shfl_xor_sync(~0U, keeps_second ? pair[0] : pair[1], 8);
+      totals[i] = pair[0] + __shfl_xor_sync(~0U, pair[1], 8);
       totals[i] += __shfl_xor_sync(~0U, totals[i], 16);
     }
 #pragma unroll
     for (int i = 0; i < Rows * Tiles; ++i) {
-      if (lane() < 16) own_sums(first + i / Tiles)[i % Tiles * 16] = totals[i];
+      asm volatile("{.reg .pred low; setp.lt.s32 low, %2, 16; @low st.shared.f32 [%0], %1;}" ::"r"(
+                       shared_address(own_sums(first + i / Tiles) + i % Tiles * 16)),
+                   "f"(totals[i]), "r"(lane())
+                   : "memory");
     }
   }
 

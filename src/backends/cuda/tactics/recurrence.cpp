@@ -1,9 +1,11 @@
-// A tactic for each team that can run a Recurrence.
+// The tactics for a Recurrence: one for each team that can run it, and the stepwise one.
 #include <algorithm>
 #include <array>
+#include <map>
 #include <mutex>
 
 #include "backends/cuda/codegen/recurrence_kernel.h"
+#include "backends/cuda/tactics/stepwise.h"
 
 namespace propfan::cuda {
 namespace {
@@ -40,10 +42,8 @@ class RecurrenceTactic final : public Tactic {
     const int64_t rows = team.rows_for(batch, chains);
     const int64_t jobs = chains * divide_up(batch, rows);
 
-    KernelCall call{&function, geometry(jobs), {0}};
-    for (const Request& request : kernel_.requests) {
-      call.parameters.push_back(request.size ? request.size->evaluate(symbols) : request.parameter);
-    }
+    KernelCall call = call_of(kernel_, function, 0, symbols);
+    call.geometry = geometry(jobs);
     call.parameters[1] = rows;
     if (team.kind != Team::Kind::grid) return make_launch({call});
 
@@ -96,11 +96,13 @@ void offer_recurrence(const Site& site, Tactics& tactics) {
   if (site.node.op != ir::Op::Recurrence) return;
   const ir::Recurrence recurrence(site.node);
   const int64_t batch = std::max<int64_t>(recurrence.batch.evaluate(site.typical), 1);
-  std::vector<Team> teams = find_teams(recurrence, site.session.gpu, site.session.options.precision);
-  std::ranges::stable_sort(teams, {}, [&](const Team& team) {
-    return team.estimate_cycles(batch, static_cast<int64_t>(recurrence.chains));
-  });
-  for (Team& team : teams) tactics.push_back(std::make_unique<RecurrenceTactic>(site, std::move(team)));
+  std::multimap<double, std::unique_ptr<Tactic>> by_cycles;
+  by_cycles.emplace(estimate_stepwise_cycles(site, batch), make_stepwise(site));
+  for (Team& team : find_teams(recurrence, site.session.gpu, site.session.options.precision)) {
+    const double cycles = team.estimate_cycles(batch, static_cast<int64_t>(recurrence.chains));
+    by_cycles.emplace(cycles, std::make_unique<RecurrenceTactic>(site, std::move(team)));
+  }
+  for (auto& entry : by_cycles) tactics.push_back(std::move(entry.second));
 }
 
 }  // namespace propfan::cuda
