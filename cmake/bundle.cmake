@@ -6,7 +6,7 @@ set(bundle_stamp ${PROJECT_BINARY_DIR}/bundle.stamp)
 
 if(PROPFAN_BUNDLE)
   set(libraries ONNX::onnx protobuf::libprotobuf external::dnnl external::xxhash external::zip hwy::hwy fmt::fmt
-                GTest::gmock GTest::gtest_main)
+                re2::re2 GTest::gmock GTest::gtest_main)
   list(TRANSFORM libraries REPLACE "(.+)" "$<TARGET_FILE:\\1>")
   add_custom_command(
     OUTPUT ${bundle_stamp}

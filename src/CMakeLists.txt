@@ -26,7 +26,7 @@ set(onnx ONNX::onnx protobuf::libprotobuf)
 #                 folder             -O  libraries
 propfan_component(core               2)
 propfan_component(ir                 1)
-propfan_component(eval               2)
+propfan_component(eval               2   re2::re2)
 propfan_component(onnx               1   ${onnx})
 propfan_component(passes             1)
 propfan_component(runtime            2)

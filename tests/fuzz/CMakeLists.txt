@@ -23,4 +23,4 @@ target_precompile_headers(fuzzer PRIVATE <algorithm> <charconv> <chrono> <cmath>
 target_include_directories(fuzzer PRIVATE ${root}/include ${root}/src)
 target_link_options(fuzzer PRIVATE ${sanitizers})
 target_link_libraries(fuzzer PRIVATE fmt::fmt external::xxhash external::zip ONNX::onnx protobuf::libprotobuf
-                      nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
+                      nlohmann_json::nlohmann_json re2::re2 Threads::Threads ${CMAKE_DL_LIBS})

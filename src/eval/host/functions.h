@@ -53,7 +53,4 @@ Results unique(const Arguments& arguments);       // (rows [N, C]) {sorted} -> f
 /// Throws ErrorCode::invalid_input for a tensor of numbers.
 std::span<std::string> strings_of(const Tensor& tensor);
 
-/// The code points of UTF-8 text. Throws ErrorCode::invalid_input if it is malformed.
-std::wstring decode_utf8(const std::string& bytes);
-
 }  // namespace propfan::eval::host

@@ -21,6 +21,23 @@ void append_utf8(std::string& bytes, std::uint32_t point) {
     bytes.push_back(static_cast<char>(0x80 | ((point >> (6 * rest)) & 0x3f)));
 }
 
+std::wstring decode_utf8(const std::string& bytes) {
+  std::wstring points;
+  for (std::size_t index = 0; index < bytes.size();) {
+    const auto first = static_cast<unsigned char>(bytes[index++]);
+    const int ones = std::countl_one(first);
+    bool valid = ones != 1 && ones <= 4;
+    std::uint32_t point = first & (0x7fU >> ones);
+    for (int extra = 1; valid && extra < ones; ++extra) {
+      valid = index < bytes.size() && (bytes[index] & 0xc0) == 0x80;
+      point = (point << 6U) | (bytes[index++] & 0x3fU);
+    }
+    if (!valid) fail(ErrorCode::invalid_input, "expected UTF-8, but byte {} of a string is not", index - 1);
+    points.push_back(static_cast<wchar_t>(point));
+  }
+  return points;
+}
+
 std::string change_case(const std::string& bytes, bool upper) {
   // The C library's Unicode tables, without touching the process's locale. Only ASCII changes where they are missing.
   static const locale_t unicode = [] {
@@ -52,23 +69,6 @@ std::vector<std::string_view> split(std::string_view rest, std::string_view deli
 }
 
 }  // namespace
-
-std::wstring decode_utf8(const std::string& bytes) {
-  std::wstring points;
-  for (std::size_t index = 0; index < bytes.size();) {
-    const auto first = static_cast<unsigned char>(bytes[index++]);
-    const int ones = std::countl_one(first);
-    bool valid = ones != 1 && ones <= 4;
-    std::uint32_t point = first & (0x7fU >> ones);
-    for (int extra = 1; valid && extra < ones; ++extra) {
-      valid = index < bytes.size() && (bytes[index] & 0xc0) == 0x80;
-      point = (point << 6U) | (bytes[index++] & 0x3fU);
-    }
-    if (!valid) fail(ErrorCode::invalid_input, "expected UTF-8, but byte {} of a string is not", index - 1);
-    points.push_back(static_cast<wchar_t>(point));
-  }
-  return points;
-}
 
 Results string_concat(const Arguments& arguments) {
   const Tensor result(DataType::string, arguments.tensor(0).shape());

@@ -98,8 +98,7 @@ Expr tf_idf_vectorizer(Call& call) {
 }
 
 const Family family("Strings", [](Registry& registry) {
-  registry.add("RegexFullMatch", 20, regex_full_match).note =
-      "runs on the host; no Unicode classes, named groups or flags other than a leading (?i)";
+  registry.add("RegexFullMatch", 20, regex_full_match).note = runs_on_host;
   registry.add("StringConcat", 20, string_concat).note = runs_on_host;
   registry.add("StringNormalizer", 10, string_normalizer).note = "runs on the host; case follows no locale";
   registry.add("StringSplit", 20, string_split).note = runs_on_host;
