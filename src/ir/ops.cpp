@@ -10,7 +10,7 @@ constexpr std::array names = {
     "Input",  "Constant", "Dims",   "Map",      "Iota",    "Random",  "Reshape",   "Transpose",     "Broadcast",
     "Slice",  "Pad",      "Concat", "Gather",   "Scatter", "Reduce",  "ArgReduce", "PrefixScan",    "Window",
     "MatMul", "Conv",     "Sort",   "Suppress", "Norm",    "Softmax", "Attention", "ConvTranspose", "ReadDims",
-    "If",     "Loop",     "Host",   "Deferred", "Custom",  "View",    "Fused", "Recurrence"};
+    "If",     "Loop",     "Host",   "Deferred", "Custom",  "View",    "Fused",     "Recurrence"};
 static_assert(names.size() == static_cast<std::size_t>(Op::Recurrence) + 1);
 
 }  // namespace

@@ -58,7 +58,9 @@ class ChainBuilder {
       chain_.types.push_back({value.element(), is_state ? shape_ : Dims{steps_, shape_[0], shape_[1]}});
       if (chain_.types.back().shape != loop.types[index].shape) return std::nullopt;
     }
-    if (products_.empty() || chain_.inputs.size() > Recurrence::most_inputs || results.size() > Recurrence::most_outputs) return std::nullopt;
+    if (products_.empty() || chain_.inputs.size() > Recurrence::most_inputs ||
+        results.size() > Recurrence::most_outputs)
+      return std::nullopt;
     chain_.results = results;
     return std::move(chain_);
   }
@@ -144,7 +146,8 @@ std::optional<Dim> count_steps(const Node& loop) {
   const auto is_true = [](Expr x) { return !x || (x.type().is_tensor() && known_values(x) == Dims{1}); };
   const bool stacks = std::ssize(loop.types) > loop.attributes.integer("carried");
   if (!stacks || !loop.symbols.empty() || !is_true(loop.input(1)) || !is_true(body.outputs()[0].value)) return {};
-  const std::optional<Dims> trips = loop.input(0) && loop.input(0).type().is_tensor() ? known_values(loop.input(0)) : std::nullopt;
+  const std::optional<Dims> trips =
+      loop.input(0) && loop.input(0).type().is_tensor() ? known_values(loop.input(0)) : std::nullopt;
   return trips && trips->size() == 1 ? std::optional(max(trips->front(), 0)) : std::nullopt;
 }
 

@@ -46,13 +46,14 @@ std::size_t CellProgram::translate(const Routines& simd, const ir::Recurrence& r
   } else if (const std::optional<ir::Recurrence::Gate> gate = recurrence.gate(*x.node)) {
     instruction.kind = Kind::gate;
     instruction.operands[0] = gate->number;
-    for (std::size_t product = 0; product < gate->product; ++product) instruction.operands[0] += recurrence.gates(product);
+    for (std::size_t product = 0; product < gate->product; ++product)
+      instruction.operands[0] += recurrence.gates(product);
   } else {
     for (std::size_t i = 0; i < x->inputs.size(); ++i) {
       instruction.operands.at(i) = translate(simd, recurrence, x->inputs[i], done);
     }
     instruction.from = x->inputs.back().element();
-    instruction.function = !x.is(ir::Scalar::cast)                ? find_map(simd, x->scalar, instruction.from)
+    instruction.function = !x.is(ir::Scalar::cast)                 ? find_map(simd, x->scalar, instruction.from)
                            : instruction.to == DataType::float32   ? simd.find_widening(instruction.from)
                            : instruction.from == DataType::float32 ? simd.find_narrowing(instruction.to)
                                                                    : nullptr;

@@ -178,8 +178,8 @@ class RecurrenceLaunch final : public runtime::Launch {
   void multiply(const Task& task, Index step, Index product) const {
     const Index width = resources_.simd.panel_width;
     const auto which = static_cast<size_t>(task.chain * products_ + product);
-    const float* weights = prepared_.weights[which] ? prepared_.weights[which].get()
-                                                    : workspace_floats(task.arguments) + packed_[which];
+    const float* weights =
+        prepared_.weights[which] ? prepared_.weights[which].get() : workspace_floats(task.arguments) + packed_[which];
     std::array<const float*, most_task_rows> rows;
     for (Index row = 0; row < task.rows; ++row) rows[row] = left_row(task, step, product, task.first_row + row);
     const Run run{0, hidden_};

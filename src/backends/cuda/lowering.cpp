@@ -50,7 +50,8 @@ bool suits_8_bits(const ir::Node& node) {
 
 ir::GraphPtr lower(const ir::Graph& graph, Precision precision, int architecture) {
   ir::GraphPtr result = passes::fuse_recurrences(graph, false);
-  result = passes::fuse_quantised(*result, [&](const ir::Node& node) { return architecture == 90 && suits_8_bits(node); });
+  result =
+      passes::fuse_quantised(*result, [&](const ir::Node& node) { return architecture == 90 && suits_8_bits(node); });
   result = passes::encode_in_attention(
       *result, [](const ir::Node& node) { return is_fused_attention(node) && suits_tensor_cores(node); });
   result = passes::decompose_composites(*result, is_fused_attention);

@@ -12,7 +12,7 @@ struct Geometry {
   std::array<unsigned, 3> grid = {1, 1, 1};
   unsigned threads = 256;
   unsigned shared_bytes = 0;
-  unsigned cluster = 1;  // blocks along x
+  unsigned cluster = 1;   // blocks along x
   bool together = false;  // all blocks run at once, so they may wait for each other
 };
 

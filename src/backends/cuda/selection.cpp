@@ -19,7 +19,7 @@ using std::size_t;
 
 constexpr std::array offers = {offer_hopper_product, offer_depthwise,        offer_cublas,    offer_exact_product,
                                offer_cudnn,          offer_hopper_attention, offer_attention, offer_scans,
-                               offer_sorting, offer_recurrence, offer_generated};
+                               offer_sorting,        offer_recurrence,       offer_generated};
 
 /// Puts the packed weights in the place of input 1.
 class PackedLaunch final : public runtime::Launch {

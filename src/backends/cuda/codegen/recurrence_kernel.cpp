@@ -58,11 +58,12 @@ class RecurrenceWriter {
     const std::string row =
         code_.define("Index", text("Index({} / {}) * rows + {} / units", job, recurrence_.chains, number));
     const std::string unit = code_.define("int", text("member() * units + {} % units", number));
-    OwnCell own{number,
-                code_.variable(text("{} / 32 * 32 < rows * units", number), 2, false),
-                {code_.variable(text("scalar::min<Index>({}, {} - 1)", row, batch), recurrence_.batch, false),
-                 code_.variable(text("min({}, hidden - 1)", unit), recurrence_.hidden, false),
-                 code_.variable(text("{} < rows * units && {} < {} && {} < hidden", number, row, batch, unit), 2, false)}};
+    OwnCell own{
+        number,
+        code_.variable(text("{} / 32 * 32 < rows * units", number), 2, false),
+        {code_.variable(text("scalar::min<Index>({}, {} - 1)", row, batch), recurrence_.batch, false),
+         code_.variable(text("min({}, hidden - 1)", unit), recurrence_.hidden, false),
+         code_.variable(text("{} < rows * units && {} < {} && {} < hidden", number, row, batch, unit), 2, false)}};
     writer_.load_first_states(own.cell);
     return own;
   }

@@ -162,14 +162,17 @@ class Product {
 
   /// The thread's own places, for the rows from `row` on.
   INLINE uint4* own_left(int row) const { return left_ + turn_ % buffers * operand_pieces + row * Stride; }
-  INLINE float* own_sums(int row) const { return sums_ + (turn_ % buffers * Splits * padded_rows + row) * partial_stride; }
+  INLINE float* own_sums(int row) const {
+    return sums_ + (turn_ % buffers * Splits * padded_rows + row) * partial_stride;
+  }
 
   INLINE void send(const uint4& piece, unsigned place, int rank) const {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
-                     in_block(place, rank)),
-                 "r"(in_block(barrier(), rank)), "r"(piece.x), "r"(piece.y), "r"(piece.z), "r"(piece.w)
-                 : "memory");
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
+            in_block(place, rank)),
+        "r"(in_block(barrier(), rank)), "r"(piece.x), "r"(piece.y), "r"(piece.z), "r"(piece.w)
+        : "memory");
 #endif
   }
 

@@ -27,7 +27,8 @@ class RecurrenceTactic final : public Tactic {
     std::call_once(generated_, [&] {
       kernel_ = generate_recurrence_kernel({session_, recurrence_.node, {}}, team_);
       functions_ = {&session_.compiler.function(kernel_.name, kernel_.source)};
-      if (team_.kind == Team::Kind::grid) functions_.push_back(&session_.compiler.from_file("board.cuh", "clear_board"));
+      if (team_.kind == Team::Kind::grid)
+        functions_.push_back(&session_.compiler.from_file("board.cuh", "clear_board"));
     });
     return functions_;
   }

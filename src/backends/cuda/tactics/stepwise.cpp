@@ -206,7 +206,8 @@ double estimate_stepwise_cycles(const Site& site, int64_t batch) {
   double cycles = 0;
   for (const ir::Node* node : recurrence.products) {
     const auto bytes = static_cast<double>(size_of(node->type().element));
-    const double each = static_cast<double>(product(node->inputs[1].shape()).constant()) / site.session.gpu.multiprocessors;
+    const double each =
+        static_cast<double>(product(node->inputs[1].shape()).constant()) / site.session.gpu.multiprocessors;
     const double multiplies = uses_tensor_cores(*node, site.session.options.precision) ? 1800 / bytes : 55;
     const double work = each * static_cast<double>(std::max<int64_t>(batch, 48)) / multiplies;
     cycles += 3000 + static_cast<double>(recurrence.chains) * (5000 + work);

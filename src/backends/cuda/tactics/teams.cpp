@@ -16,8 +16,9 @@ constexpr int64_t largest_cluster = 16;
 
 double multiplying_cycles(const ProductShare& share, bool tensor_cores, int64_t rows) {
   const int64_t blocks = share.tiles * share.chunks;
-  const int64_t multiplying = tensor_cores ? divide_up(rows, 8) * std::max(26 * blocks + 10 * share.tiles, 33 * share.chunks)
-                                           : rows * std::max(17 * blocks + 14 * share.tiles, 20 * share.chunks);
+  const int64_t multiplying = tensor_cores
+                                  ? divide_up(rows, 8) * std::max(26 * blocks + 10 * share.tiles, 33 * share.chunks)
+                                  : rows * std::max(17 * blocks + 14 * share.tiles, 20 * share.chunks);
   return static_cast<double>(multiplying + 3 * share.gates * share.splits);
 }
 
@@ -27,7 +28,8 @@ ProductShare share_product(int64_t gates, int64_t depth_pieces, const Team& team
     return std::pair(share.tiles * share.chunks, multiplying_cycles(share, team.tensor_cores, 1));
   };
   for (int64_t splits = 1; splits <= warps; splits *= 2) {
-    ProductShare share{gates, divide_up(gates * team.units, 16 * warps / splits), divide_up(depth_pieces, 4 * splits), splits};
+    ProductShare share{gates, divide_up(gates * team.units, 16 * warps / splits), divide_up(depth_pieces, 4 * splits),
+                       splits};
     // Half a turn of the banks lies between neighbouring rows.
     share.stride = round_up(std::max(4 * splits * share.chunks, team.row_pieces) + 4, 8) - 4;
     if (!best || rank(share) < rank(*best)) best = share;
