@@ -94,6 +94,40 @@ def test_problem_in_a_loop_is_listed_once():
     assert [problem.op_type for problem in propfan.capability(model).problems] == ["Mystery"]
 
 
+def test_problems_in_a_sequence_map_are_listed_one_by_one():
+    model = parse_model("""g (seq(float[N]) xs) => (seq(float[N]) ys) {
+        [each] ys = SequenceMap(xs) <body = b (float[N] x) => (float[N] y) {
+            [first] t = Mystery(x)
+            [second] y = Enigma(t)
+        }>
+    }""")
+    problems = propfan.capability(model).problems
+    assert [(problem.node, problem.stack[0]) for problem in problems] == [
+        ("first", "each (SequenceMap)"),
+        ("second", "each (SequenceMap)"),
+    ]
+
+
+@pytest.mark.parametrize("source", ["Mystery", "Identity"], ids=["after an unknown node", "on an unknown rank"])
+@pytest.mark.parametrize(
+    ("faulty", "reason"),
+    [
+        ('Pad <mode = "mirror"> (t, pads)', "'mode' is 'mirror'"),
+        ("Relu <slope = 2> (t)", "no attribute 'slope'"),
+        ("Add (t)", "needs 2 inputs"),
+        ("com.microsoft.MatMulNBits <bits = 3, K = 4, N = 4, block_size = 4> (t, t, t)", "bits is 3"),
+    ],
+)
+def test_a_fault_shows_where_the_types_are_not_known(source, faulty, reason):
+    text = f"g (float[] x, int64[2] pads) => (float[] y) {{ t = {source}(x)  [faulty] y = {faulty} }}"
+    model = parse_model(text, opset={"": 21, "com.microsoft": 1})
+    last = propfan.capability(model).problems[-1]
+    assert last.node == "faulty"
+    assert reason in last.reason
+    with pytest.raises(propfan.Error):
+        propfan.build(model, device="none")
+
+
 def test_input_of_an_unsupported_type():
     model = parse_model("g (map(int64, float) table, float[N] x) => (float[N] y) { y = Neg(x) }")
     (problem,) = propfan.capability(model).problems
@@ -131,6 +165,47 @@ def test_boundary_types_come_from_readers_else_are_float(capfd):
     types = {port.name: port.type.tensor_type.elem_type for port in first.graph.output}
     assert types == {"a": onnx.TensorProto.DOUBLE, "places": onnx.TensorProto.INT64, "free": onnx.TensorProto.FLOAT}
     assert "'free'" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "t = Neg(a)  u = Transpose(t)  z = Add(u, x)",
+        "t = Abs(a)  z = Concat <axis = 0> (t, t)",
+        "y = If(c) <then_branch = p () => (double[] r) { r = Add(a, x) },"
+        "           else_branch = q () => (double[] s) { s = Neg(x) }>  z = Neg(y)",
+        "z = local.Plus(a, x)",
+    ],
+    ids=["distant reader", "output", "subgraph", "function"],
+)
+def test_boundary_types_come_from_afar(rest, capfd):
+    model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["" : 21, "local" : 1]>
+        g (double[N] x, bool c) => (double[M] z) {{ a = Mystery(x)  {rest} }}
+        <domain: "local", opset_import: ["" : 21]>
+        Plus (p, q) => (r) {{ r = Add(p, q) }}""")
+    first, second = propfan.capability(model, partition=True).pieces
+    assert onnx.load_from_string(first.model).graph.output[0].type.tensor_type.elem_type == onnx.TensorProto.DOUBLE
+    assert propfan.capability(second.model).problems == []
+    assert "float32" not in capfd.readouterr().err
+
+
+def test_a_boundary_can_be_a_sequence():
+    model = parse_model("g (int32[N] x) => (int32[M] y) { s = Mystery(x)  y = ConcatFromSequence <axis = 0> (s) }")
+    engine = propfan.build(propfan.capability(model, partition=True).pieces[1].model, device="reference")
+    item = np.array([1, 2], np.int32)
+    assert_close(engine.run({"s": [item, item]}), {"y": np.tile(item, 2)})
+
+
+def test_types_that_propfan_lacks_stay_in_the_unsupported_pieces():
+    model = parse_model("""g (complex64[N] x, float[N] w) => (complex64[N] y, float[N] z) {
+        t = Identity(x)
+        y = Identity(t)
+        z = Neg(w)
+    }""")
+    first, second = propfan.capability(model, partition=True).pieces
+    assert (first.supported, second.supported) == (False, True)
+    assert onnx.load_from_string(first.model).graph.input[0] == model.graph.input[0]
+    assert propfan.capability(second.model).problems == []
 
 
 @pytest.mark.parametrize(("op_types", "count"), [(["Mystery"], 1), (["Mystery", "Relu"], 10_000)])
@@ -172,6 +247,19 @@ def test_command_saves_the_pieces(cli, tmp_path):
     files = [piece["file"] for piece in report["pieces"]]
     assert files[:2] == ["supported_subgraph-nodes-0-1.onnx", "unsupported_subgraph-nodes-2-3.onnx"]
     assert sorted(path.name for path in (tmp_path / "out/pieces").iterdir()) == sorted([*files, "results.txt"])
+
+
+def test_command_removes_the_pieces_of_its_last_report_and_nothing_else(cli, tmp_path):
+    onnx.save(mixed_model(), tmp_path / "model.onnx")
+    cli("capability", "model.onnx", "--with-partitioning", "-o", "out", status=1)
+    (tmp_path / "out/supported_subgraph-nodes-8-9.onnx").write_text("mine")
+    onnx.save(parse_model("g (float[N] x) => (float[N] y) { y = Mystery(x) }"), tmp_path / "model.onnx")
+    cli("capability", "model.onnx", "--with-partitioning", "-o", "out", status=1)
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
+        "results.txt",
+        "supported_subgraph-nodes-8-9.onnx",
+        "unsupported_subgraph-nodes-0-0.onnx",
+    ]
 
 
 def test_command_writes_nothing_for_a_supported_model(cli, tmp_path):

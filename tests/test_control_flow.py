@@ -257,3 +257,16 @@ def test_unsupported_operator_in_a_deferred_subgraph_fails_the_build():
     }""")
     with pytest.raises(propfan.Error, match=r"Scan.*Mystery \(node 'inner'\).*not supported"):
         propfan.build(model, device="none")
+
+
+def test_loop_that_never_runs_keeps_the_sizes_of_its_items(device):
+    model = parse_model("""g (int64 n, float[N, M] x) => (float[K, N, M] y) {
+        last, y = Loop(n, "", x) <body = b (int64 i, bool go, float[N, M] v) => (bool again, float[] w, float[] item) {
+            again = Identity(go)
+            w = Neg(v)
+            item = Abs(v)
+        }>
+    }""")
+    engine = propfan.build(model, device=device)
+    for n, shape in ((0, (2, 3)), (2, (1, 4)), (0, (5, 1))):
+        assert engine.run({"n": np.array(n), "x": random_array(*shape)})["y"].shape == (n, *shape)

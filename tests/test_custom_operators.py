@@ -151,6 +151,15 @@ def test_plugin_on_the_command_line(plugin, cli, tmp_path, device):
     assert_close(np.load(tmp_path / "out.npz")["y"], np.quantile(x, 0.75, axis=-1).astype(np.float32))
 
 
+@pytest.mark.parametrize("declared", [MATRIX, (np.float32, None)], ids=["dynamic", "unranked"])
+def test_engine_names_the_operator_that_it_lacks(name, declared, cli, tmp_path):
+    propfan.register_operator("test", name, shapes=same_shape, cpu=lambda inputs, _: inputs)
+    propfan.build(model_of(name, declared=declared), device="none").save(tmp_path / "model.engine")
+    np.savez(tmp_path / "in.npz", x=random_array(2, 2))
+    result = cli("run", "model.engine", "--device", "cpu", "--inputs", "in.npz", status=1)
+    assert f"needs the custom operator '{name}' of domain 'test'" in result.stderr
+
+
 def test_plugin_from_python(plugin):
     propfan.load_plugin(plugin)
     x = random_array(2, 5)

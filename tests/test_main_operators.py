@@ -225,3 +225,16 @@ def test_a_computed_size_of_zero_never_gives_another_shape_than_the_code(device)
     assert engine.run({"x": random_array(2, 0, 4)})["y"].shape == (0, 4)  # as a code, the 0 would not fit
     with pytest.raises(propfan.Error, match="allowzero"):
         engine.run({"x": random_array(2, 0, 0)})  # as a code, it gives 2x0
+
+
+def test_hardmax_along_an_empty_axis(device):
+    engine = propfan.build(node_model("Hardmax", {"x": (np.float32, [2, "N"])}), device=device)
+    for x, y in (([[], []], [[], []]), ([[-3, -1], [-2, -2]], [[0, 1], [1, 0]])):
+        assert_close(engine.run({"x": np.array(x, np.float32)}), {"y": np.array(y, np.float32)})
+
+
+@pytest.mark.parametrize("opset", [6, 21])
+def test_clip_without_bounds_in_the_attributes_keeps_to_finite_numbers(opset, device):
+    x = np.array([-np.inf, 1, np.inf], np.float32)
+    expected = np.nan_to_num(x) if opset == 6 else x
+    check(node_model("Clip", {"x": x}, opset=opset), {"x": x}, device, {"y": expected})

@@ -1,6 +1,7 @@
 // `propfan capability`
 #include <algorithm>
 #include <filesystem>
+#include <fstream>
 #include <map>
 #include <set>
 
@@ -60,6 +61,22 @@ std::string summary(const Capability& report, bool by_reason) {
   return lines;
 }
 
+/// The pieces that the folder's last report lists, and that this one does not have.
+std::vector<fs::path> stale_pieces(const fs::path& folder, const std::string& text, const std::string& model) {
+  std::vector<fs::path> stale;
+  std::ifstream earlier(folder / "results.txt");
+  for (std::string line; std::getline(earlier, line);) {
+    const bool is_piece =
+        line.starts_with("supported_subgraph-nodes-") || line.starts_with("unsupported_subgraph-nodes-");
+    std::error_code error;
+    if (is_piece && line.find('/') == std::string::npos && text.find("\n" + line + "\n") == std::string::npos &&
+        !fs::equivalent(folder / line, model, error)) {
+      stale.push_back(folder / line);
+    }
+  }
+  return stale;
+}
+
 void save_all(const fs::path& folder, const Capability& report, const std::string& text, const std::string& model) {
   std::error_code error;
   fs::create_directories(folder, error);
@@ -69,6 +86,10 @@ void save_all(const fs::path& folder, const Capability& report, const std::strin
   for (const Piece& piece : report.pieces) check_destination(folder / file_name(piece), {model});
   for (const Piece& piece : report.pieces) {
     write_whole(folder / file_name(piece), {reinterpret_cast<const char*>(piece.model.data()), piece.model.size()});
+  }
+  // Left there, they would pass for parts of this model.
+  if (!report.pieces.empty()) {
+    for (const fs::path& stale : stale_pieces(folder, text, model)) fs::remove(stale, error);
   }
   write_whole(folder / "results.txt", text);
 }

@@ -15,8 +15,7 @@ using ir::Op;
 
 bool can_be_constant(const ir::Node& node) {
   const Op op = node.op;
-  return op != Op::Input && op != Op::Random && !is_device_only(op) && !is_dynamic(op) &&
-         symbols_used(node).empty();
+  return op != Op::Input && op != Op::Random && !is_device_only(op) && !is_dynamic(op) && symbols_used(node).empty();
 }
 
 }  // namespace

@@ -82,9 +82,11 @@ std::string to_string(const Graph& graph) {
 }
 
 std::string describe(const Node& node) {
-  if (node.sources.empty()) return to_string(node.op);
-  if (node.sources.size() == 1) return text("{} (node '{}')", to_string(node.op), node.sources[0]);
-  return text("{} (nodes '{}' to '{}')", to_string(node.op), node.sources.front(), node.sources.back());
+  std::string kind =
+      node.op == Op::Custom && node.attributes.has("name") ? node.attributes.text("name") : to_string(node.op);
+  if (node.sources.empty()) return kind;
+  if (node.sources.size() == 1) return text("{} (node '{}')", kind, node.sources[0]);
+  return text("{} (nodes '{}' to '{}')", kind, node.sources.front(), node.sources.back());
 }
 
 }  // namespace propfan::ir

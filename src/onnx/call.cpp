@@ -14,7 +14,7 @@ const T* find_as(Call& call, std::string_view name, const char* kind) {
   const AttributeDef* attribute = call.attribute(name);
   if (attribute == nullptr) return nullptr;
   const T* value = std::get_if<T>(&attribute->value);
-  if (value == nullptr) invalid("attribute '{}' must be {}", name, kind);
+  if (value == nullptr) reject(ErrorCode::invalid_model, "attribute '{}' must be {}", name, kind);
   return value;
 }
 
@@ -150,7 +150,8 @@ std::int64_t Call::integer(std::string_view name, std::optional<std::int64_t> fa
 bool Call::flag(std::string_view name, bool fallback) {
   // Other engines disagree on what other numbers mean.
   const std::int64_t number = integer(name, fallback ? 1 : 0);
-  if (number != 0 && number != 1) invalid("attribute '{}' must be 0 or 1, but is {}", name, number);
+  if (number != 0 && number != 1)
+    reject(ErrorCode::invalid_model, "attribute '{}' must be 0 or 1, but is {}", name, number);
   return number == 1;
 }
 
@@ -167,8 +168,8 @@ std::string Call::text(std::string_view name, std::optional<std::string_view> fa
 std::string Call::choice(std::string_view name, std::initializer_list<std::string_view> choices) {
   std::string given = text(name, *choices.begin());
   if (std::ranges::find(choices, given) == choices.end()) {
-    invalid("attribute '{}' is '{}', but must be one of: {}", name, given,
-            join(std::vector<std::string>(choices.begin(), choices.end())));
+    reject(ErrorCode::invalid_model, "attribute '{}' is '{}', but must be one of: {}", name, given,
+           join(std::vector<std::string>(choices.begin(), choices.end())));
   }
   return given;
 }

@@ -107,6 +107,11 @@ std::shared_ptr<const CustomOperator> find_custom(const std::string& domain, con
   return found == customs().by_name.end() ? nullptr : found->second;
 }
 
+void refuse_missing_custom(const std::string& domain, const std::string& name) {
+  unsupported("the engine needs the custom operator '{}' of domain '{}'; register it, or load its plugin (--plugin)",
+              name, domain);
+}
+
 std::string registered_customs() {
   const std::scoped_lock lock(customs().mutex);
   std::string names;
@@ -141,10 +146,7 @@ BoundOperator::BoundOperator(const ir::Node& node, Device device)
   const std::string& domain = node.attributes.text("domain");
   const std::string& name = node.attributes.text("name");
   custom_ = find_custom(domain, name);
-  if (!custom_) {
-    unsupported("the engine needs the custom operator '{}' of domain '{}'; register it, or load its plugin (--plugin)",
-                name, domain);
-  }
+  if (!custom_) refuse_missing_custom(domain, name);
   on_gpu_ = device.kind == Device::Kind::cuda && custom_->cuda;
   if (!on_gpu_ && !custom_->cpu) {
     unsupported("the custom operator '{}' of domain '{}' has only a CUDA function, so it cannot run on {}", name,

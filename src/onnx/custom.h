@@ -10,6 +10,7 @@ namespace propfan::onnx {
 
 /// Null if none is registered.
 std::shared_ptr<const CustomOperator> find_custom(const std::string& domain, const std::string& name);
+[[noreturn]] void refuse_missing_custom(const std::string& domain, const std::string& name);
 /// A text that differs whenever the set of registered names does.
 std::string registered_customs();
 

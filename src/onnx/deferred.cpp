@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "eval/evaluate.h"
+#include "onnx/custom.h"
 #include "onnx/import.h"
 #include "onnx/schemas.h"
 #include "onnx/scope.h"
@@ -70,6 +71,44 @@ void check_subgraphs(const Call& call) {
   }
 }
 
+/// Lowers a node on tensors of each likely rank, so that a bad or unsupported attribute shows in the build.
+void try_ranks(const Call& call) {
+  constexpr int most_axes = 5;
+  const NodeDef& node = call.node();
+  const Operator* entry = Registry::find(node.domain, node.op_type, call.opset());
+  if (entry == nullptr || node.has_subgraphs() || find_custom(node.domain, node.op_type)) return;
+  const std::vector<TypeRule> rules = type_rules(node, call.opset());
+  const ModelDef no_model;
+  Import import(no_model);
+  std::exception_ptr refusal;
+  for (int rank = 1; rank <= most_axes; ++rank) {
+    ir::Graph scratch;
+    Scope scope(import, scratch, call.scope().opsets(), 0);
+    Exprs inputs;
+    for (const Expr value : call.values()) {
+      const TypeRule rule = rules.empty() ? TypeRule{} : rules[inputs.size()];
+      inputs.push_back(stand_in_for(value, scratch));
+      if (!value || value.type().is_tensor() || value.type().kind == Kind::sequence) continue;
+      DataType element = value.element() != DataType::undefined ? value.element() : rule.element;
+      if (element == DataType::undefined) element = rule.is_index ? DataType::int64 : DataType::float32;
+      const TypeDef guess{.kind = Kind::tensor, .element = element, .shape = Shape(rank, -1)};
+      inputs.back() = stand_in(scratch, {make_type(scratch, guess)})[0];
+    }
+    try {
+      Call trial(scope, node, call.opset(), std::move(inputs));
+      static_cast<void>(entry->lower(trial));
+      return;
+    } catch (const Defer&) {
+      return;
+    } catch (const NodeFault&) {
+      throw;
+    } catch (const Error& error) {
+      if (error.code() == ErrorCode::unsupported) refusal = std::current_exception();
+    }
+  }
+  if (refusal) std::rethrow_exception(refusal);
+}
+
 /// A Deferred node in the making.
 class Fragment {
  public:
@@ -115,9 +154,7 @@ class Fragment {
       if (defined_.insert(name).second) provide(name);
     }
     defined_.insert(node.outputs.begin(), node.outputs.end());
-    const auto is_graph = [](const AttributeDef& item) { return std::holds_alternative<GraphDefPtr>(item.value); };
-    const bool may_call =
-        scope_.import().find_function(node) != nullptr || std::ranges::any_of(node.attributes, is_graph);
+    const bool may_call = scope_.import().find_function(node) != nullptr || node.has_subgraphs();
     if (may_call && model_.functions.empty()) model_.functions = scope_.import().model.functions;
     model_.graph.nodes.push_back(std::move(node));
   }
@@ -155,6 +192,7 @@ Expr stand_in_for(Expr value, ir::Graph& graph) {
 
 Exprs defer(const Call& call, const Defer& reason) {
   check_subgraphs(call);
+  if (reason.need == Defer::Need::type && !call.scope().import().was_built) try_ranks(call);
   const NodeDef& node = call.node();
   Fragment fragment(call.scope(), {&node});
   fragment.specialise_on(node.inputs[reason.input], reason.need);
@@ -190,6 +228,7 @@ ir::GraphPtr lower_deferred(const ir::Node& node, std::span<const Value> inputs)
 
   auto graph = std::make_shared<ir::Graph>();
   Import import(fragment);
+  import.was_built = true;
   import.stream = node.attributes.integer("stream");
   const std::int64_t levels = node.attributes.has("group_levels") ? node.attributes.integer("group_levels") : 0;
   Scope scope(import, *graph, fragment.opsets,

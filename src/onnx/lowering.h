@@ -41,6 +41,16 @@ template <class... Args>
   fail_with(ErrorCode::unsupported, pattern.get(), fmt::make_format_args(arguments...));
 }
 
+/// A fault that the node has whatever the types and sizes of its inputs turn out to be.
+struct NodeFault : Error {
+  using Error::Error;
+};
+
+template <class... Args>
+[[noreturn]] void reject(ErrorCode code, fmt::format_string<Args...> pattern, Args&&... arguments) {
+  throw NodeFault(code, format_arguments(pattern.get(), fmt::make_format_args(arguments...)));
+}
+
 /// Thrown by Call when a lowering asks for something that shows only at run time. The importer then makes a Deferred
 /// node, and the lowering runs again when it is known. Lowerings never catch it.
 struct Defer {
@@ -148,6 +158,8 @@ struct Operator {
   Expr (*lower_one)(Call&) = nullptr;
   Exprs (*lower_many)(Call&) = nullptr;
   std::string note = {};  // a limit, or "runs on the host", for docs/operators.md
+
+  Exprs lower(Call& call) const { return lower_one != nullptr ? Exprs{lower_one(call)} : lower_many(call); }
 };
 
 class Registry {

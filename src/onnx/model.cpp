@@ -80,6 +80,11 @@ const AttributeDef* NodeDef::find(std::string_view attribute) const {
   return nullptr;
 }
 
+bool NodeDef::has_subgraphs() const {
+  return std::ranges::any_of(attributes,
+                             [](const AttributeDef& item) { return std::holds_alternative<GraphDefPtr>(item.value); });
+}
+
 std::vector<std::string> NodeDef::captures() const {
   NameList names;
   names.add_captures(*this);

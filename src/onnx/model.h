@@ -22,6 +22,7 @@ struct TypeDef {
   Shape shape = {};                         // -1 for a dynamic size
   std::vector<std::string> dim_names = {};  // per axis
   std::string unsupported = {};             // what it is, if Propfan has no such type: "a map"
+  std::string proto = {};                   // such a type's TypeProto
 };
 
 struct ValueDef {
@@ -64,6 +65,7 @@ struct NodeDef {
   /// "Relu" or "com.microsoft.Gelu".
   [[nodiscard]] std::string qualified_type() const;
   [[nodiscard]] const AttributeDef* find(std::string_view attribute) const;
+  [[nodiscard]] bool has_subgraphs() const;
   /// The tensors from outside that its subgraphs read.
   [[nodiscard]] std::vector<std::string> captures() const;
   /// Its inputs and captures, each once.

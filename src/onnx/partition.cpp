@@ -5,7 +5,7 @@
 #include <set>
 
 #include "core/log.h"
-#include "onnx/schemas.h"
+#include "onnx/cut_types.h"
 
 namespace propfan::onnx {
 namespace {
@@ -13,16 +13,19 @@ namespace {
 using Kind = ir::Type::Kind;
 using Names = std::unordered_set<std::string>;
 
+bool is_stated(const TypeDef& type) { return type.element != DataType::undefined || !type.unsupported.empty(); }
+
 class Cutter {
  public:
-  explicit Cutter(const Scope& scope) : scope_(scope), model_(scope.import().model), graph_(model_.graph) {
+  explicit Cutter(const Scope& scope)
+      : scope_(scope), model_(scope.import().model), graph_(model_.graph), cut_types_(scope) {
     for (const Initializer& initializer : graph_.initializers) initializers_[initializer.name] = &initializer;
     for (std::size_t place = 0; place < graph_.nodes.size(); ++place) {
       for (const std::string& name : graph_.nodes[place].reads()) readers_[name].push_back(place);
     }
     for (const auto* ports : {&graph_.inputs, &graph_.outputs}) {
       for (const ValueDef& port : *ports) {
-        if (port.type.element != DataType::undefined) types_[port.name] = port.type;
+        if (is_stated(port.type)) types_[port.name] = port.type;
       }
     }
     for (const ValueDef& output : graph_.outputs) outputs_.insert(output.name);
@@ -79,16 +82,9 @@ class Cutter {
   TypeDef infer_type(const std::string& name) {
     TypeDef type = declare_type(scope_.find(name).type());
     const TypeDef* declared = scope_.declared_type(name, true);
-    if (type.kind != Kind::tensor && declared != nullptr && declared->element != DataType::undefined) return *declared;
-    if (type.kind == Kind::unknown) type.kind = Kind::unranked;
-    for (const std::size_t place : readers_[name]) {
-      const NodeDef& reader = graph_.nodes[place];
-      const auto opset = model_.opsets.find(reader.domain);
-      const std::size_t index = std::ranges::find(reader.inputs, name) - reader.inputs.begin();
-      if (type.element != DataType::undefined || opset == model_.opsets.end() || index == reader.inputs.size())
-        continue;
-      type.element = required_element(reader, opset->second, scope_.find(reader.inputs), index);
-    }
+    if (type.kind != Kind::tensor && declared != nullptr && is_stated(*declared)) return *declared;
+    if (type.kind == Kind::unknown) type.kind = cut_types_.is_sequence(name) ? Kind::sequence : Kind::unranked;
+    if (type.element == DataType::undefined) type.element = cut_types_.element(name);
     if (type.element == DataType::undefined) {
       log_at(Severity::warning, "nothing shows the type of '{}', so the pieces declare it as float32", name);
       type.element = DataType::float32;
@@ -116,11 +112,31 @@ class Cutter {
   const Scope& scope_;
   const ModelDef& model_;
   const GraphDef& graph_;
+  CutTypes cut_types_;
   std::unordered_map<std::string, const Initializer*> initializers_;
   std::unordered_map<std::string, std::vector<std::size_t>> readers_;  // ascending places in graph_.nodes
   std::unordered_map<std::string, TypeDef> types_;
   Names outputs_;
 };
+
+/// A node that reads a type which Propfan lacks cannot be in a piece that it builds.
+void exclude_foreign_types(const Scope& scope, std::vector<bool>& supported) {
+  const GraphDef& graph = scope.import().model.graph;
+  Names foreign;
+  for (const auto* values : {&graph.inputs, &graph.outputs, &graph.value_info}) {
+    for (const ValueDef& value : *values) {
+      if (!value.type.unsupported.empty()) foreign.insert(value.name);
+    }
+  }
+  const auto is_foreign = [&](const std::string& name) { return foreign.contains(name); };
+  for (const NodeDef& node : graph.nodes) {
+    if (foreign.empty() || !supported[node.index] || std::ranges::none_of(node.reads(), is_foreign)) continue;
+    supported[node.index] = false;
+    for (const std::string& name : node.outputs) {
+      if (!name.empty() && scope.find(name).element() == DataType::undefined) foreign.insert(name);
+    }
+  }
+}
 
 }  // namespace
 
@@ -130,6 +146,7 @@ std::vector<Piece> partition(const Scope& scope, const std::vector<Problem>& pro
   for (const Problem& problem : problems) {
     if (problem.index >= 0) supported[problem.index] = false;
   }
+  exclude_foreign_types(scope, supported);
   Cutter cutter(scope);
   std::vector<Piece> pieces;
   for (std::size_t first = 0, last = 0; first < nodes.size(); first = last) {

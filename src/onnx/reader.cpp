@@ -43,7 +43,10 @@ TypeDef read_tensor_type(const pb::TypeProto::Tensor& proto) {
 template <class Infos>
 std::vector<ValueDef> read_values(const Infos& infos) {
   std::vector<ValueDef> values;
-  for (const pb::ValueInfoProto& info : infos) values.push_back({info.name(), read_type(info.type())});
+  for (const pb::ValueInfoProto& info : infos) {
+    TypeDef& type = values.emplace_back(info.name(), read_type(info.type())).type;
+    if (!type.unsupported.empty()) type.proto = serialize_message(info.type());
+  }
   return values;
 }
 

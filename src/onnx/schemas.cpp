@@ -5,6 +5,7 @@
 #include <set>
 
 #include "core/types.h"
+#include "onnx/lowering.h"
 #include "onnx/protobuf.h"
 
 namespace propfan::onnx {
@@ -57,9 +58,9 @@ bool accepts(const TypeDef& allowed, const ir::Type& type) {
 }
 
 void check_count(const char* what, std::size_t count, int least, int most) {
-  if (std::cmp_less(count, least)) fail(ErrorCode::invalid_model, "it needs {} {}, but has {}", least, what, count);
+  if (std::cmp_less(count, least)) reject(ErrorCode::invalid_model, "it needs {} {}, but has {}", least, what, count);
   if (std::cmp_greater(count, most)) {
-    fail(ErrorCode::invalid_model, "it takes at most {} {}, but has {}", most, what, count);
+    reject(ErrorCode::invalid_model, "it takes at most {} {}, but has {}", most, what, count);
   }
 }
 
@@ -110,6 +111,12 @@ int newest_opset() { return pb::OpSchemaRegistry::DomainToVersionRange::Instance
 void check_signature(const NodeDef& node, int opset, const ir::Exprs& inputs) {
   const pb::OpSchema* schema = find_schema(node, opset);
   if (schema == nullptr) return;
+  for (const AttributeDef& attribute : node.attributes) {
+    if (!schema->attributes().contains(attribute.name)) {
+      reject(opset > newest_opset() ? ErrorCode::unsupported : ErrorCode::invalid_model,
+             "the operator has no attribute '{}' in opset {}", attribute.name, std::min(opset, newest_opset()));
+    }
+  }
   check_count("inputs", inputs.size(), schema->min_input(), schema->max_input());
   check_count("outputs", node.outputs.size(), schema->min_output(), schema->max_output());
   for (std::size_t i = 0; i < inputs.size(); ++i) {
@@ -123,12 +130,6 @@ void check_signature(const NodeDef& node, int opset, const ir::Exprs& inputs) {
     if (first && inputs[i].element() != DataType::undefined && inputs[i].element() != inputs[*first].element()) {
       fail(ErrorCode::invalid_model, "'{}' is {} and '{}' is {}, but they must have one type", node.inputs[*first],
            inputs[*first].element(), node.inputs[i], inputs[i].element());
-    }
-  }
-  for (const AttributeDef& attribute : node.attributes) {
-    if (!schema->attributes().contains(attribute.name)) {
-      fail(opset > newest_opset() ? ErrorCode::unsupported : ErrorCode::invalid_model,
-           "the operator has no attribute '{}' in opset {}", attribute.name, std::min(opset, newest_opset()));
     }
   }
 }
@@ -148,17 +149,26 @@ std::vector<ir::Type> signature_types(const NodeDef& node, int opset, const ir::
   return types;
 }
 
-DataType required_element(const NodeDef& node, int opset, const ir::Exprs& inputs, std::size_t index) {
+std::vector<TypeRule> type_rules(const NodeDef& node, int opset) {
   const pb::OpSchema* schema = find_schema(node, opset);
-  if (schema == nullptr || schema->inputs().empty()) return DataType::undefined;
-  const Parameter& parameter = parameter_at(schema->inputs(), index);
-  // Where int32 would do as well, exporters write int64.
-  const std::vector<TypeDef> allowed = allowed_types(parameter);
-  const auto is_index = [](const TypeDef& type) {
-    return type.element == DataType::int32 || type.element == DataType::int64;
-  };
-  const DataType implied = implied_element(*schema, parameter, inputs);
-  return implied == DataType::undefined && std::ranges::all_of(allowed, is_index) ? DataType::int64 : implied;
+  if (schema == nullptr || (schema->inputs().empty() && !node.inputs.empty())) return {};
+  std::vector<TypeRule> rules;
+  for (std::size_t i = 0; i < node.inputs.size() + node.outputs.size(); ++i) {
+    const Parameter& parameter = i < node.inputs.size() ? parameter_at(schema->inputs(), i)
+                                                        : parameter_at(schema->outputs(), i - node.inputs.size());
+    std::vector<TypeDef> allowed = allowed_types(parameter);
+    std::erase_if(allowed, [](const TypeDef& type) { return !type.unsupported.empty(); });
+    TypeRule& rule = rules.emplace_back();
+    if (allowed.empty()) continue;
+    rule.is_sequence = std::ranges::all_of(allowed, [](const TypeDef& type) { return type.kind == Kind::sequence; });
+    rule.is_index = std::ranges::all_of(allowed, [](const TypeDef& type) {
+      return type.element == DataType::int32 || type.element == DataType::int64;
+    });
+    if (parameter.GetTypes().size() == 1) rule.element = allowed[0].element;
+    // The schemas call a sequence S, and its items T.
+    if (parameter.GetIsHomogeneous()) rule.group = parameter.GetTypeStr() == "S" ? "T" : parameter.GetTypeStr();
+  }
+  return rules;
 }
 
 Body standard_body(const std::string& domain, const std::string& name, int opset) {

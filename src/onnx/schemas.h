@@ -14,8 +14,15 @@ void check_signature(const NodeDef& node, int opset, const ir::Exprs& inputs);
 /// The kind and element type of each output, as far as the schema ties them to the inputs; never a rank.
 std::vector<ir::Type> signature_types(const NodeDef& node, int opset, const ir::Exprs& inputs);
 
-/// The element type that input `index` must have, given the node's other inputs; undefined if that leaves a choice.
-DataType required_element(const NodeDef& node, int opset, const ir::Exprs& inputs, std::size_t index);
+/// What a schema says about the type of one input or output.
+struct TypeRule {
+  std::string group;  // those of one group have one element type; empty for none
+  DataType element = DataType::undefined;
+  bool is_index = false;  // int32 or int64
+  bool is_sequence = false;
+};
+/// For the inputs and then the outputs. Empty if the node has no schema, or does not fit it.
+std::vector<TypeRule> type_rules(const NodeDef& node, int opset);
 
 enum class Body : std::uint8_t { none, fixed, depends_on_types };
 Body standard_body(const std::string& domain, const std::string& name, int opset);

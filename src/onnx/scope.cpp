@@ -274,10 +274,13 @@ Exprs Scope::lower_built_in(Call& call) {
   const NodeDef& node = call.node();
   const Operator* entry = Registry::find(node.domain, node.op_type, call.opset());
   const Body body = entry != nullptr ? Body::none : standard_body(node.domain, node.op_type, call.opset());
-  if (entry == nullptr && body == Body::none) refuse_operator(node, call.opset());
+  if (entry == nullptr && body == Body::none) {
+    if (import_.was_built) refuse_missing_custom(node.domain, node.op_type);
+    refuse_operator(node, call.opset());
+  }
   check_signature(node, call.opset(), call.values());
   if (entry != nullptr) {
-    Exprs results = entry->lower_one != nullptr ? Exprs{entry->lower_one(call)} : entry->lower_many(call);
+    Exprs results = entry->lower(call);
     call.check_attributes_read();
     return results;
   }
@@ -298,7 +301,8 @@ Exprs Scope::call_function(const FunctionDef& function, const NodeDef& node, con
   opsets.insert(opsets_.begin(), opsets_.end());
   Scope inner(import_, graph_, std::move(opsets), group_levels_);
   inner.prefix_ = prefix_ + node.label() + "/";
-  inner.standing_for_ = standard ? graph_.current_sources.front() : standing_for_;
+  // The model's own nodes are in the body of an operator that takes a graph.
+  inner.standing_for_ = standard && !node.has_subgraphs() ? graph_.current_sources.front() : standing_for_;
   for (std::size_t i = 0; i < function.body.inputs.size(); ++i) {
     inner.bind(function.body.inputs[i].name, i < inputs.size() ? inputs[i] : Expr{});
   }
@@ -320,7 +324,8 @@ Exprs Scope::call_function(const FunctionDef& function, const NodeDef& node, con
 
 void Scope::note_failure(const NodeDef& node, const Error& error) {
   // A node that does not fit a guessed type may well fit the real one.
-  if (!import_.guessing || error.code() == ErrorCode::unsupported) {
+  if (!import_.guessing || error.code() == ErrorCode::unsupported ||
+      dynamic_cast<const NodeFault*>(&error) != nullptr) {
     Problem problem{.node = node.label(),
                     .op_type = node.qualified_type(),
                     .reason = error.what(),

@@ -32,6 +32,8 @@ struct Import {
   std::vector<Failure>* failures = nullptr;
   /// Whether the node being lowered depends on one that failed, so that the types of its inputs are only guesses.
   bool guessing = false;
+  /// Whether the model is the fragment of a Deferred node, which a build has checked.
+  bool was_built = false;
   std::int64_t stream = 0;
   std::vector<const NodeDef*> stack;  // the nodes being lowered, outermost first
   std::size_t nodes_left = 0;         // bounds the expansion of functions

@@ -89,6 +89,7 @@ void write_function(const FunctionDef& function, pb::FunctionProto& proto) {
 }  // namespace
 
 void write_type(const TypeDef& type, pb::TypeProto& proto) {
+  if (!type.proto.empty() && parse_message(std::as_bytes(std::span(type.proto)), proto)) return;
   if (type.kind == Kind::unknown) return;
   pb::TypeProto* inner = &proto;
   if (type.optional) inner = inner->mutable_optional_type()->mutable_elem_type();

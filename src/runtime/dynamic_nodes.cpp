@@ -256,17 +256,27 @@ void DynamicNode::run_loop(std::span<std::int64_t> symbols) {
   }
 
   for (std::size_t i = 0; i < carried; ++i) outputs[i] = body.inputs[1 + i];
-  // With no iteration, sizes that only the body knows are 0.
+  if (iteration == 0) return give_empty_stacks(carried, symbols);
+  for (std::size_t i = carried; i < outputs.size(); ++i) outputs[i] = stacks[i - carried].finish();
+}
+
+/// Their items have the sizes that the first iteration would give them, or 0 where only running it would tell.
+void DynamicNode::give_empty_stacks(std::size_t first, std::span<std::int64_t> symbols) {
+  Runner& body = *runners_.at(0);
+  body.inputs[0].assign(make_integers(DataType::int64, {}, {0}));
+  body.bind();
   for (const int symbol : node_.symbols) symbols[symbol] = 0;
-  for (std::size_t i = carried; i < outputs.size(); ++i) {
+  for (std::size_t i = first; i < outputs.size(); ++i) {
     const ir::Type& type = node_.types[i];
-    if (iteration != 0) {
-      outputs[i] = stacks[i - carried].finish();
-    } else {
-      Shape shape = type.shape.empty() ? Shape{0} : evaluate(type.shape, symbols);
-      shape[0] = 0;
-      outputs[i].reset(type.element == DataType::undefined ? DataType::float32 : type.element, shape);
+    const Dims& item = node_.graphs[0]->outputs()[i + 1].value.shape();
+    Shape shape = type.shape.empty() ? Shape{0} : evaluate(type.shape, symbols);
+    shape[0] = 0;
+    for (std::size_t axis = 1; axis < shape.size() && item.size() + 1 == shape.size(); ++axis) {
+      const Dim& size = type.shape[axis];
+      if (!size.is_symbol() || std::ranges::count(node_.symbols, size.symbol_number()) == 0) continue;
+      shape[axis] = std::clamp<std::int64_t>(item[axis - 1].evaluate(body.symbols()), 0, limits::axis_size);
     }
+    outputs[i].reset(type.element == DataType::undefined ? DataType::float32 : type.element, shape);
   }
 }
 

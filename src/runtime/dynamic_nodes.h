@@ -22,6 +22,7 @@ class DynamicNode {
   void run_deferred();
   void run_custom();
   void run_loop(std::span<std::int64_t> symbols);
+  void give_empty_stacks(std::size_t first, std::span<std::int64_t> symbols);
   /// Runs a graph on the inputs from `first` on, for the outputs.
   void call(Runner& runner, std::size_t first);
   void bind_outputs(std::span<std::int64_t> symbols);

@@ -66,6 +66,11 @@ def test_attention_with_its_own_projection(device, mask):
     check_microsoft(device, "Attention", *operands, num_heads=2, qkv_hidden_sizes=[16, 16, 8])
 
 
+def test_head_size_that_follows_from_dynamic_weights(device):
+    weights, bias = randoms((16, 48), (16, 24)), randoms((48,), (24,))
+    check_microsoft(device, "Attention", tokens(16), weights, bias, num_heads=2, atol=1e-4)
+
+
 def test_unidirectional_attention_with_a_past(device):
     past = randoms((2, 2, 2, 4, 8), (2, 1, 2, 1, 8))
     operands = tokens(16), random_array(16, 48) / 4, random_array(48), None, past
@@ -130,6 +135,16 @@ def test_norms_with_a_skip(device):
     check_operator(device, "SimplifiedLayerNormalization", tokens(8), vectors[0])
 
 
+def test_statistics_of_a_norm_with_a_skip(device):
+    def expected(x, skip):
+        total = x + skip
+        mean, inverse = total.mean(-1, keepdims=True), 1 / np.sqrt(total.var(-1, keepdims=True) + np.float32(0.5))
+        return (total - mean) * inverse, mean, inverse
+
+    operands = tokens(8), tokens(8), np.ones(8, np.float32)
+    check_microsoft(device, "SkipLayerNormalization", *operands, outputs=3, epsilon=0.5, using=expected)
+
+
 def test_embedding_with_a_norm(device):
     ids, segments = (
         Dynamic(*(integers(0, high, *shape, dtype=np.int32) for shape in ((2, 5), (1, 3)))) for high in (9, 2)
@@ -157,3 +172,23 @@ def test_matmul_with_packed_weights(device, bits, with_zero_points):
     zero_points = integers(0, 256, columns, -(-blocks * bits // 8), dtype=np.uint8) if with_zero_points else None
     operands = tokens(depth), packed, random_array(columns, blocks) / 2**bits, zero_points, None, random_array(columns)
     check_microsoft(device, "MatMulNBits", *operands, K=depth, N=columns, bits=bits, block_size=32)
+
+
+@pytest.mark.parametrize("with_zero_points", [False, True])
+def test_packed_weights_whose_rows_name_their_blocks(device, with_zero_points):
+    depth, columns, blocks = 128, 6, 4
+    packed = integers(0, 256, columns, blocks, 16, dtype=np.uint8)
+    zero_points = integers(0, 256, columns, blocks // 2, dtype=np.uint8) if with_zero_points else None
+    owners = integers(0, blocks, depth, dtype=np.int32)
+    scales = random_array(columns, blocks) / 16
+
+    def codes(pairs):
+        return np.stack([pairs & 15, pairs >> 4], -1).reshape(columns, -1).astype(np.float32)
+
+    def with_zeros(x):
+        return x @ ((codes(packed) - codes(zero_points)[:, owners]) * scales[:, owners]).T
+
+    # Given both, ONNX Runtime takes every zero point to be 8.
+    using = with_zeros if with_zero_points else "onnxruntime"
+    operands = tokens(depth), packed, scales, zero_points, owners
+    check_microsoft(device, "MatMulNBits", *operands, K=depth, N=columns, bits=4, block_size=32, using=using)

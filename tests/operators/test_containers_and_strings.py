@@ -102,7 +102,16 @@ def test_patterns_match_characters_in_linear_time(device):
     assert run_operator(device, "RegexFullMatch", x, pattern=".|(a|aa)+")[0].tolist() == [True, False, True, False]
 
 
-@pytest.mark.parametrize("pattern", [r"\p{Greek}", "(a"])
+@pytest.mark.parametrize(
+    "pattern",
+    [r"\p{Greek}+", r"\pL\d", r"(?s)a.b", "a.b", r"(?i)é\w?", r"(?P<first>a)\Q.\E.", r"[]a]+", r"a\sb", r"\x{3a9}.*"],
+)
+def test_patterns_have_re2s_syntax(device, pattern):
+    x = Dynamic(strings("Ωμέγα", "é1", "É", "a\nb", "a\rb", "a\vb", "a.b", "]a"))
+    check_operator(device, "RegexFullMatch", x, pattern=pattern)
+
+
+@pytest.mark.parametrize("pattern", [r"(a)\1", "(?=a)a", "(a"])
 def test_a_pattern_that_cannot_be_used_is_refused(pattern):
     with pytest.raises(propfan.Error, match="pattern"):
         run_operator("reference", "RegexFullMatch", Dynamic(strings("a")), pattern=pattern)
@@ -114,3 +123,9 @@ def test_counting_n_grams(device, mode):
     limits = {"min_gram_length": 1, "max_gram_length": 2, "max_skip_count": 1}
     x = Dynamic(strings(list("abbca"), list("cbacb")), strings(list("ab")))
     check_operator(device, "TfIdfVectorizer", x, mode=mode, weights=[0.5, 2.0, 3.0, 4.0], **pool, **limits)
+
+
+def test_strings_are_not_added_up():
+    operands = Dynamic(strings("a", "b")), np.array([0]), strings("c")
+    with pytest.raises(propfan.Error, match="combining strings with 'add' is not supported"):
+        run_operator("reference", "ScatterElements", *operands, reduction="add")

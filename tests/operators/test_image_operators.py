@@ -83,6 +83,34 @@ def test_roi_align(device, mode, ratio, transformation):
     )
 
 
+@pytest.mark.parametrize("align", [0, 1])
+@pytest.mark.parametrize("sizes", [([2, 3, 4, 5], [1, 1, 2, 3]), ([2, 1, 3, 4, 2], [1, 1, 2, 2, 5])], ids=["2d", "3d"])
+def test_affine_grid(device, align, sizes):
+    theta = randoms(*((size[0], len(size) - 2, len(size) - 1) for size in sizes))
+    check_operator(device, "AffineGrid", theta, Dynamic(*sizes), align_corners=align)
+
+
+@pytest.mark.parametrize(("align", "place"), [(0, 0), (1, -1)])
+def test_affine_grid_of_one_pixel(device, align, place):
+    identity = np.array([[[1, 0, 0], [0, 1, 0]]], np.float16)
+    [grid] = run_operator(device, "AffineGrid", Dynamic(identity), np.array([1, 1, 1, 1]), align_corners=align)
+    assert grid.tolist() == [[[[place, place]]]]
+
+
+@pytest.mark.parametrize("axes", [[2, 3], [-1, 1]])
+def test_centre_crop_and_pad(device, axes):
+    check_operator(device, "CenterCropPad", images(), Dynamic([7, 3], [5, 11]), axes=axes, using="onnx")
+
+
+def test_mean_variance_norm_far_from_zero(device):
+    def expected(x):
+        wide = x.astype(np.float64)
+        return ((wide - wide.mean((0, 2, 3), keepdims=True)) / wide.std((0, 2, 3), keepdims=True)).astype(np.float32)
+
+    x = Dynamic(*(image + 1000 for image in images().arrays))
+    check_operator(device, "MeanVarianceNormalization", x, using=expected, atol=1e-3)
+
+
 def test_max_roi_pool(device):
     boxes = [np.concatenate([integers(0, batch, 6, 1, dtype=np.float32), regions(6)], axis=1) for batch in (1, 2)]
     check_operator(device, "MaxRoiPool", images(), Dynamic(*boxes), pooled_shape=[2, 3], spatial_scale=0.5)

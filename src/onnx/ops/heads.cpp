@@ -71,8 +71,10 @@ Expr rotate(const Call& call, Expr x, Expr cosines, Expr sines, bool interleaved
 
 double scale_or_default(const Call& call, double stated, Expr q) {
   if (stated != 0) return stated;
-  // This defers the node until the size is known.
-  if (!q.dim(3).is_constant()) static_cast<void>(call.static_size(0, -1));
+  // This defers the node until the size is known. It follows from the queries, or from the weights that project them.
+  for (std::size_t index = 0; index < 2 && !q.dim(3).is_constant(); ++index) {
+    if (call.has_input(index)) static_cast<void>(call.static_size(index, -1));
+  }
   if (!q.dim(3).is_constant()) unsupported("the size of a head is known only at run time; set the attribute 'scale'");
   return 1 / std::sqrt(static_cast<double>(q.dim(3).constant()));
 }

@@ -79,6 +79,15 @@ Expr rms_norm(Call& call) {
               scale.element());
 }
 
+/// ONNX's function takes the mean of the squares minus the square of the mean, which cancels when the mean is large.
+Expr mean_variance_norm(Call& call) {
+  const Expr x = widen(call.input(0));
+  const Ints given = call.ints("axes", {0, 2, 3});
+  const Ints axes = given.empty() ? axis_range(0, x.rank()) : normalise_axes(given, x.rank());
+  const Expr centred = x - reduce(x, axes, "mean");
+  return cast(centred / (map(Scalar::sqrt, reduce(centred * centred, axes, "mean")) + 1e-9), call.input(0).element());
+}
+
 /// Before opset 13, these operators took all axes from `axis` on as one.
 template <Expr (*formula)(Expr, int)>
 Expr along_one_axis(Call& call) {
@@ -94,7 +103,11 @@ Expr log_softmax(Expr x, int axis) { return softmax(x, axis, true); }
 
 Expr hardmax(Expr x, int axis) {
   const Expr places = iota_along(x.graph(), x.dim(axis), axis, x.rank());
-  return cast(map(Scalar::equal, places, arg_reduce(x, axis, "max")), x.element());
+  // An empty axis has no largest element, and needs none.
+  Dims after(x.rank());
+  after[axis] = equal(x.dim(axis), 0);
+  const Expr largest = arg_reduce(pad(x, Dims(x.rank()), after), axis, "max");
+  return cast(map(Scalar::equal, places, largest), x.element());
 }
 
 const Family family("Normalisation", [](Registry& registry) {
@@ -102,6 +115,7 @@ const Family family("Normalisation", [](Registry& registry) {
   registry.add("Hardmax", 1, along_one_axis<hardmax>);
   registry.add("LayerNormalization", 17, layer_norm);
   registry.add("LogSoftmax", 1, along_one_axis<log_softmax>);
+  registry.add("MeanVarianceNormalization", 9, mean_variance_norm);
   registry.add("RMSNormalization", 23, rms_norm);
   registry.add("Softmax", 1, along_one_axis<plain_softmax>);
 });

@@ -79,8 +79,10 @@ Expr is_infinite(Call& call) {
 
 Expr clip(Call& call) {
   Expr x = call.input(0);
+  const bool has_defaults = call.opset() >= 6 && call.opset() < 11 && !is_half(x.element());
   const auto bound = [&](std::size_t index, const char* name) {
-    if (call.has(name)) return scalar_like(x, call.real(name));
+    const double largest = std::numeric_limits<float>::max();
+    if (call.has(name) || has_defaults) return scalar_like(x, call.real(name, index == 1 ? -largest : largest));
     return call.has_input(index) ? call.scalar_input(index) : Expr{};
   };
   if (const Expr low = bound(1, "min")) x = map(Scalar::max, x, low);

@@ -31,8 +31,8 @@ void read_masking(Call& call, AttentionOperands& operands, Expr mask, Expr bias,
 }
 
 Exprs projected_attention(Call& call) {
-  if (call.flag("past_present_share_buffer")) unsupported("a buffer that past and present share");
-  if (call.flag("do_rotary")) unsupported("do_rotary; use a RotaryEmbedding node");
+  if (call.flag("past_present_share_buffer")) unsupported("a buffer that past and present share is not supported");
+  if (call.flag("do_rotary")) unsupported("do_rotary is not supported; use a RotaryEmbedding node");
   call.ignore("rotary_embedding_dim");
   const std::int64_t heads = positive_integer(call, "num_heads");
   Expr packed = matmul(call.input(0, 3), call.input(1, 2));
@@ -54,8 +54,8 @@ Exprs projected_attention(Call& call) {
 }
 
 Exprs multi_head_attention(Call& call) {
-  if (call.has_input(8) || call.has_input(9)) unsupported("a buffer that past and present share");
-  if (call.has_output(3)) unsupported("the output qk");
+  if (call.has_input(8) || call.has_input(9)) unsupported("a buffer that past and present share is not supported");
+  if (call.has_output(3)) unsupported("the output qk is not supported");
   const std::int64_t heads = positive_integer(call, "num_heads");
   Exprs parts;
   for (std::size_t index = 0; parts.size() < 3; ++index) {
@@ -90,8 +90,8 @@ Expr rotate_to(const Call& call, Expr x, Expr positions, std::size_t cosines, bo
 }
 
 Expr rotary_embedding(Call& call) {
-  if (call.flag("is_packed_batching")) unsupported("packed batches");
-  if (call.real("scale", 1) != 1) unsupported("a scale other than 1");
+  if (call.flag("is_packed_batching")) unsupported("packed batches are not supported");
+  if (call.real("scale", 1) != 1) unsupported("a scale other than 1 is not supported");
   // The tables' width says the same.
   call.ignore("rotary_embedding_dim");
   const Expr input = call.input(0);
@@ -131,9 +131,10 @@ Exprs group_query_attention(Call& call) {
   ir::Graph& graph = call.graph();
   for (std::size_t index = 12; index < call.input_count(); ++index) {
     if (call.has_input(index))
-      unsupported("input {}: a quantised cache, a norm for each head, or query lengths", index);
+      unsupported("input {} is not supported: it is for a quantised cache, a norm for each head, or query lengths",
+                  index);
   }
-  if (call.integer("qk_output", 0) != 0) unsupported("the output output_qk");
+  if (call.integer("qk_output", 0) != 0) unsupported("the output output_qk is not supported");
   const std::int64_t heads = positive_integer(call, "num_heads"), groups = positive_integer(call, "kv_num_heads");
   const bool packed = !call.has_input(1);
   const Expr first = split_heads(call, call.input(0), packed ? heads + 2 * groups : heads);
@@ -179,9 +180,10 @@ Exprs group_query_attention(Call& call) {
 
 const Family family("ONNX Runtime's attention", [](Registry& registry) {
   registry.add("com.microsoft.Attention", 1, projected_attention).note = "no shared buffer or built-in rotation";
-  registry.add("com.microsoft.GroupQueryAttention", 1, group_query_attention).note = "no quantised or sliding cache";
-  registry.add("com.microsoft.MultiHeadAttention", 1, multi_head_attention).note = "no shared buffer";
-  registry.add("com.microsoft.RotaryEmbedding", 1, rotary_embedding).note = "no packed batches";
+  registry.add("com.microsoft.GroupQueryAttention", 1, group_query_attention).note =
+      "no quantised or sliding cache, or output_qk; a prompt uses all its position_ids";
+  registry.add("com.microsoft.MultiHeadAttention", 1, multi_head_attention).note = "no shared buffer or output qk";
+  registry.add("com.microsoft.RotaryEmbedding", 1, rotary_embedding).note = "no packed batches, or scale other than 1";
 });
 
 }  // namespace

@@ -7,10 +7,14 @@ namespace {
 Expr plus_optional(Expr x, Expr term) { return term ? x + broadcast_to(term, x.shape()) : x; }
 
 Exprs skip_norm(Call& call, bool centre) {
-  if (call.has_output(1) || call.has_output(2)) unsupported("the outputs that hold statistics for training");
   const Expr sum = plus_optional(plus_optional(call.input(0), call.optional_input(centre ? 4 : 3)), call.input(1));
   const Expr shift = centre ? call.optional_input(3) : Expr{};
-  return {norm(sum, call.input(2), shift, call.real("epsilon", 1e-12F), centre), {}, {}, sum};
+  const double epsilon = call.real("epsilon", 1e-12F);
+  const Expr mean = reduce(widen(sum), {sum.rank() - 1}, "mean");
+  const Expr centred = centre ? widen(sum) - mean : widen(sum);
+  const Expr inverse = map(Scalar::rsqrt, reduce(centred * centred, {sum.rank() - 1}, "mean") + epsilon);
+  return {norm(sum, call.input(2), shift, epsilon, centre), cast(mean, DataType::float32),
+          cast(inverse, DataType::float32), sum};
 }
 
 Exprs simplified_norm(Call& call) {
@@ -75,8 +79,7 @@ Expr matmul_n_bits(Call& call) {
   const Expr a = call.input(0);
   const std::int64_t bits = call.integer("bits", 4);
   if (bits != 2 && bits != 4 && bits != 8) unsupported("bits is {}; Propfan takes 2, 4 or 8", bits);
-  if (call.has_input(4)) unsupported("the deprecated input g_idx; quantise the model without reordering");
-  if (call.flag("weight_prepacked")) unsupported("weights that are packed for one device");
+  if (call.flag("weight_prepacked")) unsupported("weights that are packed for one device are not supported");
   call.ignore("accuracy_level");
   const Dim depth = positive_integer(call, "K"), columns = positive_integer(call, "N");
   const Dim block = positive_integer(call, "block_size"), blocks = ceil_div(depth, block);
@@ -87,7 +90,14 @@ Expr matmul_n_bits(Call& call) {
     zero = by_block(is_float(stated.element()) ? stated : unpack(stated, columns, blocks, bits), 1);
   }
   const Expr codes = by_block(unpack(call.input(1), columns, blocks * block, bits), block);
-  const Expr weights = slice_axis(flatten_at((codes - zero) * by_block(call.input(2), 1), 1), 1, 0, depth);
+  const Expr scales = by_block(call.input(2), 1);
+  Expr weights = slice_axis(flatten_at((codes - zero) * scales, 1), 1, 0, depth);
+  if (call.has_input(4)) {
+    // Each row of the depth names the block whose scale and zero point it has.
+    const Expr owners = slice_axis(call.input(4, 1), 0, 0, depth);
+    const auto by_row = [&](Expr x) { return gather(flatten_at(broadcast_to(x, scales.shape()), 1), owners, 1); };
+    weights = (slice_axis(flatten_at(codes, 1), 1, 0, depth) - by_row(zero)) * by_row(scales);
+  }
   return plus_optional(matmul(a, transpose(weights, {1, 0})), call.optional_input(5));
 }
 

@@ -34,6 +34,27 @@ Expr grid_sample(Call& call) {
   return channels_first(cast(combine(Scalar::add, terms), x.element()));
 }
 
+Expr affine_grid(Call& call) {
+  ir::Graph& graph = call.graph();
+  const Dims size = call.dims(1, false);
+  if (size.size() != 4 && size.size() != 5) invalid("size has {} values; expected 4 or 5", size.size());
+  const int axes = static_cast<int>(size.size()) - 2;
+  const Expr theta = widen(with_shape(call, call.input(0), {size[0], axes, axes + 1}, "theta"));
+  const bool align_corners = call.flag("align_corners");
+  const auto number = [&](const Dim& value) { return dim_scalar(graph, value, theta.element()); };
+  const auto column = [&](int index) {
+    return reshape(take(theta, 2, index), joined(joined({size[0]}, Dims(axes, 1)), {axes}));
+  };
+  Expr grid = column(axes);
+  for (int axis = 0; axis < axes; ++axis) {
+    const Dim& count = size[2 + axis];
+    const Expr twice = iota_along(graph, count, 1 + axis, axes + 2, theta.element()) * 2;
+    const Expr place = align_corners ? twice / number(max(count - 1, 1)) - 1 : (twice + 1) / number(count) - 1;
+    grid = grid + place * column(axes - 1 - axis);
+  }
+  return cast(grid, call.input(0).element());
+}
+
 /// Each of a region's bins gets as many samples as the largest needs; `counts` says how many it uses.
 Dim largest_count(Expr counts) {
   const Expr most = reduce(cast(counts, DataType::int64), axis_range(0, counts.rank()), "max", false);
@@ -168,6 +189,7 @@ Expr deform_conv(Call& call) {
 }
 
 const Family family("Sampling", [](Registry& registry) {
+  registry.add("AffineGrid", 20, affine_grid);
   registry.add("DeformConv", 19, deform_conv);
   registry.add("GridSample", 16, grid_sample);
   registry.add("MaxRoiPool", 1, max_roi_pool);

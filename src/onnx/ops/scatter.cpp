@@ -11,6 +11,8 @@ std::string read_reduction(Call& call) {
 
 /// Writes at `positions` among the axes of `data` that come before `axis`.
 Expr scatter_at(Expr data, int axis, Expr positions, Expr updates, std::string op = "assign") {
+  if (data.element() == DataType::string && op != "assign")
+    unsupported("combining strings with '{}' is not supported", op);
   if (data.element() == DataType::boolean && op != "assign") op = op == "add" || op == "max" ? "max" : "min";
   const Expr matrix = flatten_at(data, axis);
   const Dim count = product(positions.shape());
@@ -111,11 +113,11 @@ Expr col2im(Call& call) {
 }
 
 const Family family("Scatters", [](Registry& registry) {
-  registry.add("Col2Im", 18, col2im);
+  registry.add("Col2Im", 18, col2im).note = "no strings";
   registry.add("MaxUnpool", 9, max_unpool);
   registry.add("Scatter", 9, scatter_elements);
-  registry.add("ScatterElements", 11, scatter_elements);
-  registry.add("ScatterND", 11, scatter_nd);
+  registry.add("ScatterElements", 11, scatter_elements).note = "no reduction of strings";
+  registry.add("ScatterND", 11, scatter_nd).note = "no reduction of strings";
   registry.add("TensorScatter", 24, tensor_scatter);
 });
 

@@ -113,6 +113,25 @@ Expr pad_borders(Call& call) {
   return x;
 }
 
+Expr centre_crop_pad(Call& call) {
+  const Expr x = call.input(0);
+  const Ints axes = normalise_axes(call.ints("axes", axis_range(0, x.rank())), x.rank());
+  const Dims sizes = call.dims(1, false);
+  if (sizes.size() != axes.size()) invalid("it has {} sizes for {} axes", sizes.size(), axes.size());
+  Dims starts(x.rank());
+  Dims kept = x.shape();
+  Dims before(x.rank());
+  Dims after(x.rank());
+  for (std::size_t i = 0; i < axes.size(); ++i) {
+    const std::int64_t axis = axes[i];
+    kept[axis] = min(x.dim(axis), sizes[i]);
+    starts[axis] = floor_div(x.dim(axis) - kept[axis], 2);
+    before[axis] = floor_div(sizes[i] - kept[axis], 2);
+    after[axis] = sizes[i] - kept[axis] - before[axis];
+  }
+  return pad(slice(x, starts, kept, Ints(x.rank(), 1)), before, after);
+}
+
 Expr triangle(Call& call) {
   const Expr x = call.input(0);
   ir::Graph& graph = call.graph();
@@ -122,6 +141,7 @@ Expr triangle(Call& call) {
 }
 
 const Family family("Slicing and joining", [](Registry& registry) {
+  registry.add("CenterCropPad", 18, centre_crop_pad);
   registry.add("Concat", 4, [](Call& call) { return concat(call.inputs(), call.integer("axis")); });
   registry.add("Pad", 2, pad_borders);
   registry.add("Slice", 1, strided_slice);
