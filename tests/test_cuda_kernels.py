@@ -53,6 +53,9 @@ def with_epilogue(product, inputs, constants, activation):
         (33, 13, 7, "Tanh", True, "fp16"),
         (77, 300, 200, "Gelu", True, "fp32"),
         (131, 301, 67, "Relu", True, "fp32"),
+        (1, 1100, 301, "Gelu", True, "fp32"),
+        (13, 68, 7000, "Relu", False, "fp32"),
+        (4, 2052, 1700, "Identity", True, "fp32"),
         (77, 300, 200, "Relu", True, "tf32"),
         (4099, 264, 777, "Gelu", True, "tf32"),
     ],
@@ -63,6 +66,15 @@ def test_matmul(rows, depth, columns, activation, residual, precision):
     constants = {"w": random_array(depth, columns) / np.float32(depth**0.5), "bias": random_array(columns)}
     model = with_epilogue(node("MatMul", "x w", "product"), inputs, constants, activation)
     compare(model, [{n: random_array(count, w) for n, w in widths.items()} for count in (rows, 3, 20011)], precision)
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 1100, 301), (7, 260, 7000)])
+def test_product_for_few_rows_serves_any_number(rows, depth, columns, monkeypatch):
+    monkeypatch.setenv("PROPFAN_CUDA_TACTIC", "exact few")
+    constants = {"w": random_array(depth, columns), "bias": random_array(columns)}
+    model = with_epilogue(node("MatMul", "x w", "product"), {"x": (np.float32, ["rows", depth])}, constants, "Relu")
+    engine = compare(model, [{"x": random_array(count, depth)} for count in (rows, 5, 16, 17, 3001)], "fp32")
+    assert engine.layers[0].tactic.startswith("exact few")
 
 
 @pytest.mark.parametrize(

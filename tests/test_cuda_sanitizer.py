@@ -61,6 +61,7 @@ CASES = [
     ("hopper 64x64", "int8", lambda: convs((3, 80, 13, 11), 112)),
     ("hopper 128x128", "fp8", lambda: convs((3, 16, 57, 71), 112)),
     ("exact 64x64 split", "fp32", lambda: product(131, 301, 67)),
+    ("exact few", "fp32", lambda: product(11, 900, 301)),
     ("exact 128x64", "fp32", lambda: convs((3, 20, 23, 19), 68)),
     ("depthwise", "fp16", lambda: convs((3, 40, 13, 11), 40, group=40)),
     ("hopper 64 queries by 64 keys persistent", "fp16", lambda: attention(51, 77, 32)),

@@ -7,6 +7,8 @@
 //   rows_each  for a thread, which has every sixteenth row and two runs of four columns
 //   piece      4 if the channels come in aligned fours, else 1
 //   ragged     the width is not a multiple of 4
+// `few_rows` is a MatMul on the same packed weights, for when reading them takes longer than multiplying. It needs a
+// piece of 4, and block_columns; each of its threads has all the block's rows.
 
 /// Finishes four adjacent results of a row that starts at `row_start`.
 INLINE void store_four(const float* sums, const float* bias, const float* residual, float* out, int64 row_start,
@@ -153,5 +155,70 @@ extern "C" __global__ void __launch_bounds__(128, rows_each == 8 ? 3 : 4)
     store_four(sums[i / 2] + i % 2 * 4, bias, residual, out, (static_cast<int64>(blockIdx.y) * height + row) * width,
                across * 64 + i % 2 * 32 + thread % 8 * 4, width, gridDim.y == 1);
   }
+}
+#endif
+
+#ifdef KERNEL_few_rows
+constexpr int threads = 512;
+constexpr int across = block_columns / 4;
+constexpr int down = threads / across;
+
+// A thread takes squares of 4 by 4 weights down the depth, and has two on their way at a time.
+extern "C" __global__ void __launch_bounds__(threads)
+    few_rows(const float* input, const float* weights, const float* bias, const float* residual, float* out, int height,
+             int width, int steps, int depth, int64 row_stride) {
+  using Four = Elements<types::float32, 4>;
+  __shared__ Vector<float, 4> partial[threads / 32][rows_each][across];
+
+  const int thread = threadIdx.x;
+  const int first_row = blockIdx.y * rows_each;
+  const int column = blockIdx.x * block_columns + thread % across * 4;
+  weights += static_cast<int64>(column / 64) * steps * 1024 + column % 64;
+  Four squares[2][4];
+  const auto fetch = [&](int slot, int place) {
+#pragma unroll
+    for (int k = 0; k < 4; ++k)
+      squares[slot][k] = Four::load(weights + static_cast<int64>(place + k) * 64, place < depth);
+  };
+  const int first_place = thread / across * 4;
+  fetch(0, first_place);
+  fetch(1, first_place + 4 * down);
+  begin_kernel();
+
+  float sums[rows_each][4] = {};
+#pragma unroll 1
+  for (int start = first_place; start < depth; start += 8 * down) {
+#pragma unroll
+    for (int slot = 0; slot < 2; ++slot) {
+      const int place = start + slot * 4 * down;
+#pragma unroll
+      for (int row = 0; row < rows_each; ++row) {
+        const bool is_real = place < depth && first_row + row < height;
+        const Four left = Four::load(input + (first_row + row) * row_stride + place, is_real);
+#pragma unroll
+        for (int i = 0; i < 16; ++i) sums[row][i % 4] += left[i / 4] * squares[slot][i / 4][i % 4];
+      }
+      fetch(slot, place + 8 * down);
+    }
+  }
+
+#pragma unroll
+  for (int i = 0; i < rows_each * 4; ++i) {
+    float sum = sums[i / 4][i % 4];
+#pragma unroll
+    for (int distance = across; distance < 32; distance *= 2) sum += __shfl_xor_sync(~0U, sum, distance);
+    if (thread % 32 < across) partial[thread / 32][i / 4][thread % 32].at[i % 4] = sum;
+  }
+  __syncthreads();
+  const int row = thread / across;
+  if (row >= rows_each || first_row + row >= height) return;
+  float totals[4] = {};
+#pragma unroll
+  for (int warp = 0; warp < threads / 32; ++warp) {
+    const Vector<float, 4> four = partial[warp][row][thread % across];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) totals[i] += four.at[i];
+  }
+  store_four(totals, bias, residual, out, static_cast<int64>(first_row + row) * width, column, width, true);
 }
 #endif

@@ -15,6 +15,7 @@ using std::int64_t;
 constexpr int64_t tile_columns = 64;
 constexpr int64_t step_depth = 16;
 constexpr int64_t tall_tile = 128;
+constexpr int64_t most_few_rows = 16;
 
 /// The node as a convolution.
 struct Problem {
@@ -25,6 +26,7 @@ struct Problem {
   Dim pixel_stride = 0;
 
   [[nodiscard]] int64_t depth() const { return plane.x.kernel * plane.y.kernel * channels; }
+  [[nodiscard]] bool comes_in_fours() const { return channels % 4 == 0 && pixel_stride.known_divisor() % 4 == 0; }
   [[nodiscard]] int64_t steps() const { return divide_up(depth(), step_depth); }
   [[nodiscard]] int64_t tiles(int64_t tile_rows, SymbolValues symbols) const {
     return divide_up(height.evaluate(symbols), tile_rows) * divide_up(width, tile_columns);
@@ -48,6 +50,16 @@ std::optional<Problem> problem_of(const ir::Node& node) {
       {{}, {height, height}}, height, weights.dim(1).constant(), weights.dim(0).constant(), layout->row_stride};
 }
 
+const Function& compile(const Site& site, const Problem& problem, const char* name, int64_t rows_each,
+                        int64_t block_columns = tile_columns) {
+  return site.session.compiler.from_file(
+      "exact_product.cuh", name,
+      text("constexpr int rows_each = {}, block_columns = {}, piece = {};\nconstexpr bool ragged = {};\n"
+           "INLINE float activate(float x) {{ return {}(x); }}",
+           rows_each, block_columns, problem.comes_in_fours() ? 4 : 1, problem.width % 4 != 0,
+           activation_function(site.node)));
+}
+
 class ExactProduct final : public Tactic {
  public:
   ExactProduct(const Site& site, Problem problem, int64_t tile_rows, int64_t slices)
@@ -57,9 +69,9 @@ class ExactProduct final : public Tactic {
         problem_(std::move(problem)),
         tile_rows_(tile_rows),
         slices_(slices),
-        function_(compile("product", tile_rows)),
-        tall_function_(compile("product", tall_tile)),
-        joiner_(compile("join_slices", tall_tile)),
+        function_(compile(site, problem_, "product", tile_rows / 16)),
+        tall_function_(compile(site, problem_, "product", tall_tile / 16)),
+        joiner_(compile(site, problem_, "join_slices", tall_tile / 16)),
         packer_(session_.compiler.from_file("pack.cuh", "pack_for_exact", "")) {}
 
   [[nodiscard]] std::vector<const Function*> functions() const override {
@@ -128,15 +140,6 @@ class ExactProduct final : public Tactic {
   }
 
  private:
-  [[nodiscard]] const Function& compile(const char* name, int64_t tile_rows) const {
-    const bool in_fours = problem_.channels % 4 == 0 && problem_.pixel_stride.known_divisor() % 4 == 0;
-    return session_.compiler.from_file(
-        "exact_product.cuh", name,
-        text("constexpr int rows_each = {}, piece = {};\nconstexpr bool ragged = {};\n"
-             "INLINE float activate(float x) {{ return {}(x); }}",
-             tile_rows / 16, in_fours ? 4 : 1, problem_.width % 4 != 0, activation_function(node_)));
-  }
-
   Session& session_;
   const ir::Node& node_;
   Problem problem_;
@@ -148,6 +151,59 @@ class ExactProduct final : public Tactic {
   const Function& packer_;
 };
 
+/// Hands more rows over to the tiles.
+class FewRows final : public Tactic {
+ public:
+  FewRows(const Site& site, const Problem& problem, int64_t rows, int64_t columns)
+      : Tactic(text("exact few {}x{}", rows, columns)),
+        problem_(problem),
+        rows_(rows),
+        columns_(columns),
+        function_(compile(site, problem, "few_rows", rows, columns)),
+        tiles_(site, problem, 32, std::max<int64_t>(problem.steps() / 4, 1)) {}
+
+  [[nodiscard]] std::vector<const Function*> functions() const override {
+    std::vector<const Function*> all = tiles_.functions();
+    all.push_back(&function_);
+    return all;
+  }
+
+  [[nodiscard]] std::size_t packed_bytes() const override { return tiles_.packed_bytes(); }
+  void pack(Queue& queue, const void* weights, void* packed) const override { tiles_.pack(queue, weights, packed); }
+
+  [[nodiscard]] std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const override {
+    const int64_t height = problem_.height.evaluate(symbols);
+    if (height > most_few_rows) return tiles_.plan(symbols);
+    KernelCall call{
+        &function_,
+        blocks(divide_up(problem_.width, columns_), 512),
+        {Parameter::input(0), Parameter::input(1), Parameter::input(2), Parameter::input(3), Parameter::output(),
+         height, problem_.width, problem_.steps(), problem_.channels, problem_.pixel_stride.evaluate(symbols)}};
+    call.geometry.grid[1] = static_cast<unsigned>(divide_up(height, rows_));
+    return make_launch({call});
+  }
+
+ private:
+  Problem problem_;
+  int64_t rows_;
+  int64_t columns_;
+  const Function& function_;
+  ExactProduct tiles_;
+};
+
+void offer_few_rows(const Site& site, const Problem& problem, Tactics& tactics) {
+  constexpr int64_t least_weights = 1 << 18;
+  const int64_t height = problem.height.evaluate(site.typical);
+  if (site.node.op != ir::Op::MatMul || height > most_few_rows || !problem.comes_in_fours()) return;
+  if (problem.width * problem.depth() < least_weights) return;
+  // The widest blocks that occupy most multiprocessors, and the next wider.
+  int64_t columns = tile_columns;
+  while (columns > 8 && 4 * problem.width < 3 * columns * site.session.gpu.multiprocessors) columns /= 2;
+  for (const int64_t each : {columns, 2 * columns}) {
+    if (each <= tile_columns) tactics.push_back(std::make_unique<FewRows>(site, problem, height <= 4 ? 4 : 8, each));
+  }
+}
+
 }  // namespace
 
 void offer_exact_product(const Site& site, Tactics& tactics) {
@@ -155,6 +211,7 @@ void offer_exact_product(const Site& site, Tactics& tactics) {
   constexpr double least_work = 1 << 20;
   const std::optional<Problem> problem = problem_of(site.node);
   if (!problem || uses_tensor_cores(site.node, site.session.options.precision)) return;
+  offer_few_rows(site, *problem, tactics);
   const auto height = static_cast<double>(problem->height.evaluate(site.typical));
   if (height * static_cast<double>(problem->width * problem->depth()) < least_work) return;
   const int64_t multiprocessors = site.session.gpu.multiprocessors;
