@@ -162,13 +162,19 @@ extern "C" __global__ void __launch_bounds__(128, rows_each == 8 ? 3 : 4)
 constexpr int threads = 512;
 constexpr int across = block_columns / 4;
 constexpr int down = threads / across;
+// Of the depth. The input goes through shared memory, since a load from outside would queue behind the weights.
+constexpr int stretch = 8192 / rows_each;
+static_assert(stretch % (8 * down) == 0);
 
 // A thread takes squares of 4 by 4 weights down the depth, and has two on their way at a time.
 extern "C" __global__ void __launch_bounds__(threads)
     few_rows(const float* input, const float* weights, const float* bias, const float* residual, float* out, int height,
              int width, int steps, int depth, int64 row_stride) {
   using Four = Elements<types::float32, 4>;
-  __shared__ Vector<float, 4> partial[threads / 32][rows_each][across];
+  __shared__ union {
+    float inputs[rows_each * stretch];
+    Vector<float, 4> sums[threads / 32][rows_each][across];
+  } shared;
 
   const int thread = threadIdx.x;
   const int first_row = blockIdx.y * rows_each;
@@ -187,27 +193,41 @@ extern "C" __global__ void __launch_bounds__(threads)
 
   float sums[rows_each][4] = {};
 #pragma unroll 1
-  for (int start = first_place; start < depth; start += 8 * down) {
+  for (int start = 0; start < depth; start += 8 * down) {
+    if (start % stretch == 0) {
+      __syncthreads();
+#pragma unroll
+      for (int pass = 0; pass < rows_each * stretch / (4 * threads); ++pass) {
+        const int item = 4 * (pass * threads + thread);
+        const int row = first_row + item / stretch;
+        const int place = start + item % stretch;
+        const bool is_real = row < height && place < depth;
+        copy_later<16>(shared.inputs + item, is_real ? input + row * row_stride + place : input, is_real);
+      }
+      commit_copies();
+      await_copies<0>();
+      __syncthreads();
+    }
 #pragma unroll
     for (int slot = 0; slot < 2; ++slot) {
-      const int place = start + slot * 4 * down;
+      const int place = start + slot * 4 * down + first_place;
 #pragma unroll
       for (int row = 0; row < rows_each; ++row) {
-        const bool is_real = place < depth && first_row + row < height;
-        const Four left = Four::load(input + (first_row + row) * row_stride + place, is_real);
+        const Vector<float, 4> left = load_vector<4>(shared.inputs + row * stretch + place % stretch);
 #pragma unroll
-        for (int i = 0; i < 16; ++i) sums[row][i % 4] += left[i / 4] * squares[slot][i / 4][i % 4];
+        for (int i = 0; i < 16; ++i) sums[row][i % 4] += left.at[i / 4] * squares[slot][i / 4][i % 4];
       }
       fetch(slot, place + 8 * down);
     }
   }
+  __syncthreads();
 
 #pragma unroll
   for (int i = 0; i < rows_each * 4; ++i) {
     float sum = sums[i / 4][i % 4];
 #pragma unroll
     for (int distance = across; distance < 32; distance *= 2) sum += __shfl_xor_sync(~0U, sum, distance);
-    if (thread % 32 < across) partial[thread / 32][i / 4][thread % 32].at[i % 4] = sum;
+    if (thread % 32 < across) shared.sums[thread / 32][i / 4][thread % 32].at[i % 4] = sum;
   }
   __syncthreads();
   const int row = thread / across;
@@ -215,7 +235,7 @@ extern "C" __global__ void __launch_bounds__(threads)
   float totals[4] = {};
 #pragma unroll
   for (int warp = 0; warp < threads / 32; ++warp) {
-    const Vector<float, 4> four = partial[warp][row][thread % across];
+    const Vector<float, 4> four = shared.sums[warp][row][thread % across];
 #pragma unroll
     for (int i = 0; i < 4; ++i) totals[i] += four.at[i];
   }

@@ -196,11 +196,12 @@ void offer_few_rows(const Site& site, const Problem& problem, Tactics& tactics) 
   const int64_t height = problem.height.evaluate(site.typical);
   if (site.node.op != ir::Op::MatMul || height > most_few_rows || !problem.comes_in_fours()) return;
   if (problem.width * problem.depth() < least_weights) return;
+  const int64_t rows = height <= 4 ? 4 : 8;
   // The widest blocks that occupy most multiprocessors, and the next wider.
   int64_t columns = tile_columns;
-  while (columns > 8 && 4 * problem.width < 3 * columns * site.session.gpu.multiprocessors) columns /= 2;
+  while (columns > 2 * rows && 4 * problem.width < 3 * columns * site.session.gpu.multiprocessors) columns /= 2;
   for (const int64_t each : {columns, 2 * columns}) {
-    if (each <= tile_columns) tactics.push_back(std::make_unique<FewRows>(site, problem, height <= 4 ? 4 : 8, each));
+    if (each <= tile_columns) tactics.push_back(std::make_unique<FewRows>(site, problem, rows, each));
   }
 }
 
