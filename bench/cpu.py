@@ -109,8 +109,8 @@ def timing_job(case: Case, settings: Settings, with_propfan: bool) -> Iterator[A
         yield Timing.judged(name, milliseconds, relative_error(contenders[name](), expected), case.precision)
     if with_propfan and settings.threads > 1:
         contenders = {str(count): _propfan(case, dataclasses.replace(settings, threads=count)) for count in (1, 2)}
-        medians = medians(contenders, max(1, settings.rounds // 2))
-        yield {"two_thread_speedup": medians["1"] / medians["2"]}
+        times = medians(contenders, max(1, settings.rounds // 2))
+        yield {"two_thread_speedup": times["1"] / times["2"]}
 
 
 def first_result_job(case: Case, settings: Settings, contender: str) -> Iterator[Any]:
