@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 import propfan
 from support import assert_close, check, oracle, parse_model, random_array, relative_error
@@ -148,7 +149,8 @@ def scan(body, attributes=""):
 @pytest.mark.parametrize(
     ("body", "attributes", "fuses"),
     [
-        ("i = MatMul(v, u)  h = MatMul(a, w)  m = Sum(i, h, bias, b)  c = Tanh(m)  d = Mul(c, v)  e = Neg(c)", "", True),
+        ("i = MatMul(v, u)  h = MatMul(a, w)  m = Sum(i, h, bias, b)  c = Tanh(m)  d = Mul(c, v)"
+         "  e = Neg(c)", "", True),
         ("h = MatMul(b, w)  c = Add(h, v)  d = Identity(a)  e = Identity(b)", "scan_input_directions = [1],", True),
         ("h = MatMul(a, wide)  c, g = Split<axis = 1, num_outputs = 2>(h)  k = Less(g, v)  d = Where(k, b, zero)"
          "  e = Add(c, d)", "", True),
@@ -168,6 +170,16 @@ def test_a_cell_written_as_a_scan(device, body, attributes, fuses):
     for steps in (5, 1):
         inputs = {"x": random_array(steps, 3, 8), "p": random_array(3, 8), "q": random_array(3, 8)}
         assert_close(engine.run(inputs), oracle(model, inputs))
+
+
+@pytest.mark.parametrize(("width", "fuses"), [(64, True), (4096, False)])
+def test_wide_values_are_not_kept_for_all_steps(device, width, fuses):
+    model = scan("k = MatMul(v, up)  l = Relu(k)  m = MatMul(l, down)  h = MatMul(a, w)  c = Add(h, m)"
+                 "  d = Add(b, c)  e = Tanh(d)")  # fmt: skip
+    weights = {"up": random_array(8, width), "down": random_array(width, 8) / width}
+    model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in weights.items())
+    engine = check(model, {"x": random_array(5, 3, 8), "p": random_array(3, 8), "q": random_array(3, 8)}, device)
+    assert is_one_kernel(engine) == (fuses and device != "reference")
 
 
 def test_a_loop_that_picks_its_rows(device):

@@ -99,9 +99,24 @@ Expr AllSteps::build(const Node& node) {
   return emit(graph, node.op, std::move(operands), std::move(attributes));
 }
 
+/// Whether it is larger than its changing operands, and than a few states: all steps of it could fill the memory.
+bool AllSteps::swells(const Node& node, const Exprs& operands) const {
+  constexpr std::int64_t most_states = 16;
+  const Dim size = product(outer(node.type().shape));
+  const auto fits = [&](const Dim& room) { return (room - size).lower() >= 0; };
+  for (std::size_t i = 0; i < operands.size(); ++i) {
+    const Expr inner = node.inputs[i];
+    if (operands[i].rank() > inner.rank() && fits(product(outer(inner.shape())))) return false;
+  }
+  return std::ranges::none_of(std::span(loop_.inputs).subspan(2, loop_.attributes.integer("carried")),
+                              [&](Expr state) { return fits(most_states * product(state.shape())); });
+}
+
 Expr AllSteps::build_changing(const Node& node, Exprs operands) {
   const Dims shape = after_first(steps_, outer(node.type().shape));
   const Expr x = operands[0];
+  const bool only_picks = node.op == Op::Slice || node.op == Op::Gather;
+  if (!only_picks && swells(node, operands)) return {};
   switch (node.op) {
     case Op::Map:
       for (Expr& operand : operands) operand = broadcast_to(operand, shape);
@@ -126,7 +141,7 @@ Expr AllSteps::build_changing(const Node& node, Exprs operands) {
     if (line->stride == 1 && line->start == 0) return table;
     if (line->stride == -1 && line->start == steps_ - 1) return reverse(table, 0);
   }
-  return gather(table, operands[1], 0);
+  return swells(node, operands) ? Expr{} : gather(table, operands[1], 0);
 }
 
 }  // namespace propfan::passes

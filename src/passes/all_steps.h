@@ -20,7 +20,7 @@ class AllSteps {
   [[nodiscard]] Dims outer(Dims dims) const;
 
   /// The value in a type that holds it exactly, with a first axis for the steps if it changes with them. Null if it
-  /// needs an operation that has no such form, or one that could fail in a Loop that never runs.
+  /// needs an operation that has no such form, one that could fail in a Loop that never runs, or too much memory.
   ir::Expr operator[](ir::Expr inner);
 
  private:
@@ -32,6 +32,7 @@ class AllSteps {
 
   [[nodiscard]] Dim outer(const Dim& dim) const;
   [[nodiscard]] std::optional<Line> as_line(ir::Expr inner, int depth = 0) const;
+  [[nodiscard]] bool swells(const ir::Node& node, const ir::Exprs& operands) const;
   ir::Expr build(const ir::Node& node);
   ir::Expr build_changing(const ir::Node& node, ir::Exprs operands);
 
