@@ -189,8 +189,29 @@ def test_boundary_types_come_from_afar(rest, capfd):
     assert "float32" not in capfd.readouterr().err
 
 
-def test_a_boundary_can_be_a_sequence():
-    model = parse_model("g (int32[N] x) => (int32[M] y) { s = Mystery(x)  y = ConcatFromSequence <axis = 0> (s) }")
+def test_a_guessed_type_is_one_that_the_reader_takes(capfd):
+    model = parse_model(
+        "g (float[N] x) => (float[N] y) <float k = {0.5}> { q = Mystery(x)  y = DequantizeLinear(q, k) }"
+    )
+    engine = propfan.build(propfan.capability(model, partition=True).pieces[1].model, device="reference")
+    assert "'q', so the pieces declare it as uint8" in capfd.readouterr().err
+    assert engine.run({"q": np.array([200], np.uint8)})["y"].tolist() == [100]
+
+
+@pytest.mark.parametrize(
+    "passing",
+    [
+        "t = Identity(s)",
+        """two = Constant <value_int = 2> ()
+        t = Loop(two, "", s) <body = b (int64 i, bool go, seq(int32[N]) a) => (bool again, seq(int32[N]) c) {
+            again = Identity(go)  c = Identity(a)
+        }>""",
+    ],
+    ids=["identity", "loop"],
+)
+def test_a_boundary_can_be_a_sequence(passing):
+    text = f"g (int32[N] x) => (int32[M] y) {{ s = Mystery(x)  {passing}  y = ConcatFromSequence <axis = 0> (t) }}"
+    model = parse_model(text)
     engine = propfan.build(propfan.capability(model, partition=True).pieces[1].model, device="reference")
     item = np.array([1, 2], np.int32)
     assert_close(engine.run({"s": [item, item]}), {"y": np.tile(item, 2)})

@@ -270,3 +270,14 @@ def test_loop_that_never_runs_keeps_the_sizes_of_its_items(device):
     engine = propfan.build(model, device=device)
     for n, shape in ((0, (2, 3)), (2, (1, 4)), (0, (5, 1))):
         assert engine.run({"n": np.array(n), "x": random_array(*shape)})["y"].shape == (n, *shape)
+
+
+def test_loop_that_never_runs_makes_up_no_size(device):
+    model = parse_model("""g (int64 n, float[K] x, int64[1] d) => (float[?, ?, ?] y) <int64[1] rest = {-1}> {
+        y = Loop(n, "") <body = b (int64 i, bool go) => (bool again, float[?, ?] item) {
+            again = Identity(go)
+            sizes = Concat <axis = 0> (rest, d)
+            item = Reshape(x, sizes)
+        }>
+    }""")
+    check_each(model, [{"n": np.array(n), "x": random_array(6), "d": np.array([2])} for n in (0, 1, 0)], device)

@@ -15,11 +15,19 @@ CutTypes::CutTypes(const Scope& scope)
     }
   }
   visit(graph, import_.model.opsets, main_, 0);
+  for (std::size_t i = flows_.size(); i-- > 0;) {
+    variables_[flows_[i].first].is_sequence |= variables_[flows_[i].second].is_sequence;
+  }
 }
 
 DataType CutTypes::element(const std::string& name) {
   const Variable& found = variables_[root(variable(main_, name))];
   return found.element == DataType::undefined && found.is_index ? DataType::int64 : found.element;
+}
+
+DataType CutTypes::guess(const std::string& name) {
+  const DataType found = variables_[root(variable(main_, name))].guess;
+  return found == DataType::undefined ? DataType::float32 : found;
 }
 
 bool CutTypes::is_sequence(const std::string& name) const {
@@ -53,6 +61,7 @@ void CutTypes::tie(std::size_t a, std::size_t b) {
   const bool differ = first.element != second.element;
   if (differ && first.element != DataType::undefined && second.element != DataType::undefined) return;
   if (first.element == DataType::undefined) first.element = second.element;
+  if (first.guess == DataType::undefined) first.guess = second.guess;
   first.is_index = first.is_index || second.is_index;
   second.parent = first.parent;
 }
@@ -62,7 +71,11 @@ void CutTypes::visit(const GraphDef& graph, const Opsets& opsets, Names& names, 
   nodes_left_ -= graph.nodes.size();
   for (const auto& [name, tensor] : graph.initializers) fix(variable(names, name), tensor.type());
   for (const auto* values : {&graph.inputs, &graph.outputs, &graph.value_info}) {
-    for (const ValueDef& value : *values) fix(variable(names, value.name), value.type.element);
+    for (const ValueDef& value : *values) {
+      const std::size_t own = variable(names, value.name);
+      fix(own, value.type.element);
+      variables_[own].is_sequence |= value.type.kind == ir::Type::Kind::sequence;
+    }
   }
   for (const NodeDef& node : graph.nodes) {
     if (const FunctionDef* function = import_.find_function(node)) {
@@ -87,10 +100,12 @@ void CutTypes::visit_operator(const NodeDef& node, int opset, Names& names) {
     fix(own, rules[i].element);
     variables_[own].is_sequence |= rules[i].is_sequence;
     variables_[root(own)].is_index |= rules[i].is_index;
+    if (rules[i].guess != DataType::undefined) variables_[root(own)].guess = rules[i].guess;
     if (!rules[i].group.empty()) tie(groups.try_emplace(rules[i].group, own).first->second, own);
   }
   if (!node.domain.empty() || node.outputs.empty()) return;
   const std::size_t result = variable(names, node.outputs[0]);
+  if (node.op_type == "Identity" && !node.inputs.empty()) flows_.emplace_back(variable(names, node.inputs[0]), result);
   for (const AttributeDef& attribute : node.attributes) {
     const auto* tensor = std::get_if<Tensor>(&attribute.value);
     const auto* number = std::get_if<std::int64_t>(&attribute.value);
@@ -108,16 +123,18 @@ void CutTypes::visit_body(const NodeDef& node, const GraphDef& body, const Opset
     inner[name] = variable(names, name);
   const bool is_known = is_call || node.domain.empty();
   // A call's lists start together. Those of If, Loop, Scan and SequenceMap end together.
-  const auto pair = [&](const std::vector<std::string>& outside, const std::vector<ValueDef>& inside, bool takes_over) {
+  const auto pair = [&](const std::vector<std::string>& outside, const std::vector<ValueDef>& inside, bool enters) {
     const std::size_t count = is_known ? std::min(outside.size(), inside.size()) : 0;
     for (std::size_t i = 0; i < count; ++i) {
       const std::size_t outer = variable(names, outside[is_call ? i : outside.size() - 1 - i]);
       const std::string& name = inside[is_call ? i : inside.size() - 1 - i].name;
-      if (takes_over) inner[name] = outer;
-      tie(outer, variable(inner, name));
+      if (enters && is_call) inner[name] = outer;
+      const std::size_t own = variable(inner, name);
+      tie(outer, own);
+      if (node.op_type != "SequenceMap") flows_.push_back(enters ? std::pair(outer, own) : std::pair(own, outer));
     }
   };
-  pair(node.inputs, body.inputs, is_call);
+  pair(node.inputs, body.inputs, true);
   visit(body, opsets, inner, depth + 1);
   pair(node.outputs, body.outputs, false);
 }

@@ -13,6 +13,8 @@ class CutTypes {
 
   /// These take the name of a tensor of the main graph. Undefined if nothing shows it.
   [[nodiscard]] DataType element(const std::string& name);
+  /// Failing that, float32 or else a type that its readers take.
+  [[nodiscard]] DataType guess(const std::string& name);
   /// Whether a node takes it, or gives it, where only a sequence will do.
   [[nodiscard]] bool is_sequence(const std::string& name) const;
 
@@ -20,6 +22,7 @@ class CutTypes {
   struct Variable {
     std::size_t parent = 0;
     DataType element = DataType::undefined;
+    DataType guess = DataType::undefined;
     bool is_index = false;  // then int64 is likely
     bool is_sequence = false;
   };
@@ -36,6 +39,7 @@ class CutTypes {
   const Import& import_;
   std::size_t nodes_left_;
   std::vector<Variable> variables_;
+  std::vector<std::pair<std::size_t, std::size_t>> flows_;  // a value and its next name, in the order of the nodes
   Names main_;
 };
 

@@ -86,8 +86,8 @@ class Cutter {
     if (type.kind == Kind::unknown) type.kind = cut_types_.is_sequence(name) ? Kind::sequence : Kind::unranked;
     if (type.element == DataType::undefined) type.element = cut_types_.element(name);
     if (type.element == DataType::undefined) {
-      log_at(Severity::warning, "nothing shows the type of '{}', so the pieces declare it as float32", name);
-      type.element = DataType::float32;
+      type.element = cut_types_.guess(name);
+      log_at(Severity::warning, "nothing shows the type of '{}', so the pieces declare it as {}", name, type.element);
     }
     return type;
   }

@@ -164,6 +164,10 @@ std::vector<TypeRule> type_rules(const NodeDef& node, int opset) {
     rule.is_index = std::ranges::all_of(allowed, [](const TypeDef& type) {
       return type.element == DataType::int32 || type.element == DataType::int64;
     });
+    const auto allows = [&](DataType element) { return std::ranges::count(allowed, element, &TypeDef::element) != 0; };
+    for (const DataType element : {DataType::uint8, DataType::int64}) {
+      if (allows(element) && !allows(DataType::float32)) rule.guess = element;
+    }
     if (parameter.GetTypes().size() == 1) rule.element = allowed[0].element;
     // The schemas call a sequence S, and its items T.
     if (parameter.GetIsHomogeneous()) rule.group = parameter.GetTypeStr() == "S" ? "T" : parameter.GetTypeStr();

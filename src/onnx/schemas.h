@@ -18,7 +18,8 @@ std::vector<ir::Type> signature_types(const NodeDef& node, int opset, const ir::
 struct TypeRule {
   std::string group;  // those of one group have one element type; empty for none
   DataType element = DataType::undefined;
-  bool is_index = false;  // int32 or int64
+  DataType guess = DataType::undefined;  // one that is allowed, where float32 is not
+  bool is_index = false;                 // int32 or int64
   bool is_sequence = false;
 };
 /// For the inputs and then the outputs. Empty if the node has no schema, or does not fit it.

@@ -266,6 +266,15 @@ void DynamicNode::give_empty_stacks(std::size_t first, std::span<std::int64_t> s
   body.inputs[0].assign(make_integers(DataType::int64, {}, {0}));
   body.bind();
   for (const int symbol : node_.symbols) symbols[symbol] = 0;
+  std::vector<int> bound;
+  for (const ir::Port& port : node_.graphs[0]->inputs()) {
+    for (const Dim& size : port.value.type().shape) size.collect_symbols(bound);
+  }
+  const auto is_known = [&](const Dim& size) {
+    std::vector<int> needed;
+    size.collect_symbols(needed);
+    return std::ranges::all_of(needed, [&](int symbol) { return std::ranges::count(bound, symbol) != 0; });
+  };
   for (std::size_t i = first; i < outputs.size(); ++i) {
     const ir::Type& type = node_.types[i];
     const Dims& item = node_.graphs[0]->outputs()[i + 1].value.shape();
@@ -274,6 +283,7 @@ void DynamicNode::give_empty_stacks(std::size_t first, std::span<std::int64_t> s
     for (std::size_t axis = 1; axis < shape.size() && item.size() + 1 == shape.size(); ++axis) {
       const Dim& size = type.shape[axis];
       if (!size.is_symbol() || std::ranges::count(node_.symbols, size.symbol_number()) == 0) continue;
+      if (!is_known(item[axis - 1])) continue;
       shape[axis] = std::clamp<std::int64_t>(item[axis - 1].evaluate(body.symbols()), 0, limits::axis_size);
     }
     outputs[i].reset(type.element == DataType::undefined ? DataType::float32 : type.element, shape);
