@@ -36,12 +36,9 @@ def _expected(case: Case, settings: Settings) -> torch.Tensor:
     return torch.from_numpy(settings.workspace.load_expected(case.model, case.size)).cuda()
 
 
-def _measure(contender: str, run: Run, expected: torch.Tensor, case: Case) -> Timing:
-    """The median time between CUDA events around each run, if the last run's result is right."""
-    for _ in range(WARMUPS):
-        output = run()
-    output.fill_(float("nan"))
-    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(RUNS)]
+def time_runs(run: Callable[[], Any], count: int) -> tuple[float, Any]:
+    """The median milliseconds between CUDA events around each run, and the last run's result."""
+    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(count)]
     stream = torch.cuda.current_stream()
     torch.cuda.synchronize()
     for start, end in events:
@@ -49,7 +46,15 @@ def _measure(contender: str, run: Run, expected: torch.Tensor, case: Case) -> Ti
         output = run()
         end.record(stream)
     torch.cuda.synchronize()
-    milliseconds = statistics.median(start.elapsed_time(end) for start, end in events)
+    return statistics.median(start.elapsed_time(end) for start, end in events), output
+
+
+def _measure(contender: str, run: Run, expected: torch.Tensor, case: Case) -> Timing:
+    """The median time of a run, if the last run's result is right."""
+    for _ in range(WARMUPS):
+        output = run()
+    output.fill_(float("nan"))
+    milliseconds, output = time_runs(run, RUNS)
     error = torch.linalg.vector_norm(output.float() - expected) / torch.linalg.vector_norm(expected)
     return Timing.judged(contender, milliseconds, error.item(), case.precision)
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import copy
 import io
-import statistics
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,7 +17,7 @@ from torch import nn
 
 import propfan
 from bench import cpu
-from bench.gpu_jobs import as_graph
+from bench.gpu_jobs import as_graph, time_runs
 from bench.inputs import relative_error
 from bench.runtime.common import Row, Setup
 
@@ -52,15 +51,9 @@ def _export(layer: nn.Module, x: torch.Tensor) -> bytes:
 
 
 def _on_gpu(run: Run) -> float:
-    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(RUNS)]
     for _ in range(3):
         run()
-    for start, end in events:
-        start.record()
-        run()
-        end.record()
-    torch.cuda.synchronize()
-    return float(statistics.median(start.elapsed_time(end) for start, end in events))
+    return time_runs(run, RUNS)[0]
 
 
 def _time_on_gpu(engine: propfan.Engine, layer: nn.Module, x: torch.Tensor, setup: Setup) -> tuple[float, float, Any]:

@@ -32,6 +32,8 @@ Expr random(Graph& graph, const Dims& shape, bool normal, std::int64_t stream);
 std::optional<Dims> known_values(Expr x);
 /// The same, else fresh symbols that a ReadDims node fills at run time. The shape of `x` must be static.
 Dims read_dims(Expr x, bool may_be_negative = true);
+/// Of a Loop's condition, which is true if it is left out.
+bool is_always_true(Expr condition);
 /// The number that fills `x`, if it is a one-element constant, broadcast or not.
 std::optional<double> uniform_value(Expr x);
 /// The operand of a Broadcast, else `x`.

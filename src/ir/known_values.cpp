@@ -170,6 +170,10 @@ std::optional<Dims> known_values(Expr x) {
   return to_dims(to_integers(x->attributes.tensor("value")));
 }
 
+bool is_always_true(Expr condition) {
+  return !condition || (condition.type().is_tensor() && known_values(condition) == Dims{1});
+}
+
 Expr fold_known_values(const Proposal& node) {
   if (!can_be_known(node.type) || node.op == Op::Constant) return {};
   const Shape shape = evaluate(node.type.shape, {});

@@ -113,10 +113,6 @@ Exprs add_node(ir::Graph& graph, ir::Op op, Exprs operands, ir::Attributes attri
   return graph.add_typed(op, std::move(operands), std::move(attributes), std::move(types), std::move(graphs)).results();
 }
 
-bool is_always_true(Expr condition) {
-  return !condition || (condition.type().is_tensor() && known_values(condition) == Dims{1});
-}
-
 ir::Type stacked_type(ir::Type item, const Dim& count) {
   if (item.kind == Kind::sequence) invalid("a loop can stack only tensors, but one of its outputs is a sequence");
   if (!item.is_tensor()) return {.element = item.element, .kind = Kind::unranked};

@@ -143,9 +143,9 @@ class ChainBuilder {
 /// Of a Loop that always makes that many steps and stacks something, so that memory limits them.
 std::optional<Dim> count_steps(const Node& loop) {
   const Graph& body = *loop.graphs[0];
-  const auto is_true = [](Expr x) { return !x || (x.type().is_tensor() && known_values(x) == Dims{1}); };
   const bool stacks = std::ssize(loop.types) > loop.attributes.integer("carried");
-  if (!stacks || !loop.symbols.empty() || !is_true(loop.input(1)) || !is_true(body.outputs()[0].value)) return {};
+  const bool goes_on = is_always_true(loop.input(1)) && is_always_true(body.outputs()[0].value);
+  if (!stacks || !loop.symbols.empty() || !goes_on) return {};
   const std::optional<Dims> trips =
       loop.input(0) && loop.input(0).type().is_tensor() ? known_values(loop.input(0)) : std::nullopt;
   return trips && trips->size() == 1 ? std::optional(max(trips->front(), 0)) : std::nullopt;

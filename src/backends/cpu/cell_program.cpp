@@ -53,10 +53,8 @@ std::size_t CellProgram::translate(const Routines& simd, const ir::Recurrence& r
       instruction.operands.at(i) = translate(simd, recurrence, x->inputs[i], done);
     }
     instruction.from = x->inputs.back().element();
-    instruction.function = !x.is(ir::Scalar::cast)                 ? find_map(simd, x->scalar, instruction.from)
-                           : instruction.to == DataType::float32   ? simd.find_widening(instruction.from)
-                           : instruction.from == DataType::float32 ? simd.find_narrowing(instruction.to)
-                                                                   : nullptr;
+    instruction.function = x.is(ir::Scalar::cast) ? find_cast(simd, instruction.from, instruction.to)
+                                                  : find_map(simd, x->scalar, instruction.from);
     PROPFAN_ASSERT(instruction.function != nullptr || x.is(ir::Scalar::cast));
     if (instruction.function == nullptr) instruction.kind = Kind::convert;
   }

@@ -114,6 +114,11 @@ MapFunction find_map(const Routines& simd, Scalar op, DataType type) {
   return vectorised != nullptr ? vectorised : find_loop<float>(op);
 }
 
+MapFunction find_cast(const Routines& simd, DataType from, DataType to) {
+  if (to == DataType::float32) return simd.find_widening(from);
+  return from == DataType::float32 ? simd.find_narrowing(to) : nullptr;
+}
+
 bool can_map(const Routines& simd, const ir::Node& node) {
   if (node.scalar == Scalar::cast || node.scalar == Scalar::check_index) return true;
   return find_map(simd, node.scalar, working_type(node.inputs.back().element())) != nullptr;

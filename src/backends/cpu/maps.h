@@ -14,6 +14,9 @@ DataType working_type(DataType type);
 /// For operands of a working type; null if there is none. Not for casts and check_index.
 MapFunction find_map(const Routines& simd, ir::Scalar op, DataType type);
 
+/// Null if the cast has no vectorised loop.
+MapFunction find_cast(const Routines& simd, DataType from, DataType to);
+
 /// Whether a region can compute this Map.
 bool can_map(const Routines& simd, const ir::Node& node);
 

@@ -187,9 +187,7 @@ class Translator {
 
   Place convert(OpenPass& open, const Place& value, DataType type, bool saturate = true) const {
     if (value.type == type) return value;
-    const MapFunction function = type == DataType::float32         ? simd_.find_widening(value.type)
-                                 : value.type == DataType::float32 ? simd_.find_narrowing(type)
-                                                                   : nullptr;
+    const MapFunction function = find_cast(simd_, value.type, type);
     const Step::Kind kind = function != nullptr ? Step::Kind::map : Step::Kind::convert;
     return add(open, open.pass.steps, {.kind = kind, .operands = {value}, .function = function, .saturate = saturate},
                type);

@@ -64,6 +64,12 @@ Expr widen(Expr x) { return is_float(x.element()) && bit_width(x.element()) < 32
 
 Expr clamp(Expr x, double low, double high) { return map(Scalar::min, map(Scalar::max, x, low), high); }
 
+Moments moments(Expr x, const Ints& axes, bool centre) {
+  const Expr mean = reduce(x, axes, "mean");
+  const Expr centred = centre ? x - mean : x;
+  return {mean, centred, reduce(centred * centred, axes, "mean")};
+}
+
 Expr channels_last(Expr x) {
   if (x.rank() < 3) invalid("expected batch, channel and spatial axes, but the shape is {}", to_string(x.shape()));
   return move_axis(x, 1, -1);

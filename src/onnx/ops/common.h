@@ -19,6 +19,14 @@ Expr along_axis(Expr vector, int axis, int rank);
 Expr widen(Expr x);
 Expr clamp(Expr x, double low, double high);
 
+struct Moments {
+  Expr mean;
+  Expr centred;
+  Expr variance;
+};
+/// Over `axes`, which stay. Without `centre` the mean is not taken away, so the variance is the mean square.
+Moments moments(Expr x, const Ints& axes, bool centre = true);
+
 /// [N, C, spatial…] to [N, spatial…, C], and back. Invalid below rank 3.
 Expr channels_last(Expr x);
 Expr channels_first(Expr x);

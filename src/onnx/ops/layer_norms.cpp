@@ -30,9 +30,7 @@ Exprs batch_norm(Call& call) {
   }
   Ints axes = axis_range(2, x.rank());
   axes.push_back(0);
-  const Expr mean = reduce(cast(x, wide), axes, "mean");
-  const Expr centred = cast(x, wide) - mean;
-  const Expr variance = reduce(centred * centred, axes, "mean");
+  const auto [mean, centred, variance] = moments(cast(x, wide), axes);
   const auto running = [&](std::size_t index, Expr current) {
     const Expr old = call.input(index);
     return cast(reshape(parameter(index) * momentum + current * (1 - momentum), old.shape()), old.element());
@@ -65,10 +63,8 @@ Exprs layer_norm(Call& call) {
   const DataType stash = call.data_type("stash_type", DataType::float32);
   const Expr y = normalise(x, axis, call.input(1), call.optional_input(2), epsilon, true);
   if (call.output_count() == 1) return {y};
-  const Ints axes = axis_range(axis, x.rank());
-  const Expr mean = reduce(widen(x), axes, "mean");
-  const Expr centred = widen(x) - mean;
-  return {y, cast(mean, stash), cast(map(Scalar::rsqrt, reduce(centred * centred, axes, "mean") + epsilon), stash)};
+  const Moments rows = moments(widen(x), axis_range(axis, x.rank()));
+  return {y, cast(rows.mean, stash), cast(map(Scalar::rsqrt, rows.variance + epsilon), stash)};
 }
 
 Expr rms_norm(Call& call) {
@@ -84,8 +80,8 @@ Expr mean_variance_norm(Call& call) {
   const Expr x = widen(call.input(0));
   const Ints given = call.ints("axes", {0, 2, 3});
   const Ints axes = given.empty() ? axis_range(0, x.rank()) : normalise_axes(given, x.rank());
-  const Expr centred = x - reduce(x, axes, "mean");
-  return cast(centred / (map(Scalar::sqrt, reduce(centred * centred, axes, "mean")) + 1e-9), call.input(0).element());
+  const Moments all = moments(x, axes);
+  return cast(all.centred / (map(Scalar::sqrt, all.variance) + 1e-9), call.input(0).element());
 }
 
 /// Before opset 13, these operators took all axes from `axis` on as one.

@@ -10,11 +10,9 @@ Exprs skip_norm(Call& call, bool centre) {
   const Expr sum = plus_optional(plus_optional(call.input(0), call.optional_input(centre ? 4 : 3)), call.input(1));
   const Expr shift = centre ? call.optional_input(3) : Expr{};
   const double epsilon = call.real("epsilon", 1e-12F);
-  const Expr mean = reduce(widen(sum), {sum.rank() - 1}, "mean");
-  const Expr centred = centre ? widen(sum) - mean : widen(sum);
-  const Expr inverse = map(Scalar::rsqrt, reduce(centred * centred, {sum.rank() - 1}, "mean") + epsilon);
-  return {norm(sum, call.input(2), shift, epsilon, centre), cast(mean, DataType::float32),
-          cast(inverse, DataType::float32), sum};
+  const Moments rows = moments(widen(sum), {sum.rank() - 1}, centre);
+  return {norm(sum, call.input(2), shift, epsilon, centre), cast(rows.mean, DataType::float32),
+          cast(map(Scalar::rsqrt, rows.variance + epsilon), DataType::float32), sum};
 }
 
 Exprs simplified_norm(Call& call) {

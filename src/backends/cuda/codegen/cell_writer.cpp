@@ -102,8 +102,7 @@ void CellWriter::finish_step(const Cell& cell, const Sums& sums, const Dim& step
 GeneratedKernel finish_cell_kernel(const IndexWriter& code, std::string name, const Dim& blocks,
                                    const std::string& definitions) {
   GeneratedKernel kernel = finish_kernel(code, std::move(name), 256, blocks);
-  kernel.source =
-      text("#include \"common.cuh\"\nusing Index = int64;\nusing Unsigned = uint64;\n{}{}", definitions, kernel.source);
+  kernel.source = prelude(true) + definitions + kernel.source;
   return kernel;
 }
 

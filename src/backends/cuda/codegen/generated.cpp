@@ -54,8 +54,7 @@ class GeneratedTactic final : public ReversibleTactic {
 
  private:
   [[nodiscard]] const Function& function(const GeneratedKernel& kernel, bool wide) const {
-    return compiler_.function(kernel.name, text("#include \"common.cuh\"\nusing Index = {};\nusing Unsigned = {};\n{}",
-                                                wide ? "int64" : "int", wide ? "uint64" : "unsigned", kernel.source));
+    return compiler_.function(kernel.name, prelude(wide) + kernel.source);
   }
 
   Compiler& compiler_;
@@ -82,6 +81,11 @@ Generated generate(const Site& site) {
 GeneratedKernel finish_kernel(const IndexWriter& code, std::string name, unsigned threads, const Dim& blocks) {
   std::string source = code.source(name, threads);
   return {std::move(name), std::move(source), code.requests(), threads, blocks};
+}
+
+std::string prelude(bool wide) {
+  return text("#include \"common.cuh\"\nusing Index = {};\nusing Unsigned = {};\n", wide ? "int64" : "int",
+              wide ? "uint64" : "unsigned");
 }
 
 KernelCall call_of(const GeneratedKernel& kernel, const Function& function, Parameter backwards, SymbolValues symbols) {

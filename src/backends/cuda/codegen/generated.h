@@ -22,6 +22,8 @@ struct Generated {
 };
 
 GeneratedKernel finish_kernel(const IndexWriter& code, std::string name, unsigned threads, const Dim& blocks);
+/// What must come before a kernel's source, for indices of 64 bits or of 32.
+std::string prelude(bool wide);
 /// `function` is the kernel, compiled.
 KernelCall call_of(const GeneratedKernel& kernel, const Function& function, Parameter backwards, SymbolValues symbols);
 
