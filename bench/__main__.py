@@ -1,5 +1,6 @@
-"""Times Propfan beside its peers. `check` compares whole models with FP32 PyTorch, `runtime` measures the library as
-a server uses it, `accuracy` measures what reduced precision costs, and `chart` draws results."""
+"""Times Propfan beside its peers. `check` compares whole models with FP32 PyTorch, `sweep` does so for over 200
+architectures, `runtime` measures the library as a server uses it, `accuracy` measures what reduced precision costs, and
+`chart` draws results."""
 
 from __future__ import annotations
 
@@ -8,6 +9,7 @@ import contextlib
 import importlib.metadata
 import itertools
 import json
+import math
 import signal
 import sys
 import tempfile
@@ -15,10 +17,13 @@ from pathlib import Path
 from typing import Any
 
 import propfan
-from bench import chart, check, cpu, gpu, report, runtime, suite
+from bench import chart, check, cpu, gpu, report, runtime, suite, sweep
 from bench.inputs import SIGNATURES
 from bench.runtime import table
 from bench.runtime.common import Setup
+from bench.sweep import catalogue, driver
+from bench.sweep.entries import label
+from bench.sweep.verdicts import PRECISIONS
 from bench.workers import core_count
 from bench.workspace import EXPORTERS, Workspace
 
@@ -43,6 +48,12 @@ def _device(name: str) -> str:
         return name
     usable = [info.device for info in propfan.devices() if info.device.startswith("cuda") and not info.problem]
     return usable[0] if usable else "cpu"
+
+
+def _positive(word: str) -> int:
+    if not word.isdecimal() or int(word) == 0:
+        raise argparse.ArgumentTypeError(f"expected a positive number, got '{word}'")
+    return int(word)
 
 
 def _versions(*packages: str) -> dict[str, str]:
@@ -157,10 +168,56 @@ def run_accuracy(words: list[str]) -> bool:
     return accuracy.run(options.models, options.work / "accuracy", options.device, options.threads)
 
 
+def run_sweep(words: list[str]) -> bool:
+    parser = argparse.ArgumentParser(prog="python -m bench sweep", description=sweep.__doc__)
+    parser.add_argument("--device", default="auto", help="cpu or cuda[:N]; the default is a GPU where there is one")
+    parser.add_argument("--models", nargs="+", default=["*"], metavar="PATTERN", help="such as 'swin*', or a library")
+    parser.add_argument("--draw", type=_positive, metavar="N", help="take N of these models at random")
+    parser.add_argument("--seed", type=int, default=0, help="for --draw")
+    parser.add_argument("--list", action="store_true", help="print these models and their shapes, and run none")
+    parser.add_argument("--precision", nargs="+", choices=PRECISIONS, default=PRECISIONS)
+    parser.add_argument("--redo", action="store_true", help="examine again what was not right")
+    parser.add_argument("--fresh", action="store_true", help="examine again whatever the result was")
+    parser.add_argument("--jobs", type=_positive, default=core_count(), help="models at a time")
+    parser.add_argument("--budget", type=float, default=math.inf, metavar="SECONDS", help="start no model after this")
+    parser.add_argument("--timeout", type=float, default=300, metavar="SECONDS", help="for any one phase of a model")
+    parser.add_argument(
+        "--work", type=Path, default=Path("build/bench"), metavar="DIR", help="keeps results and failed exports"
+    )
+    options = parser.parse_args(words)
+    try:
+        entries = driver.select(catalogue.ENTRIES, options.models, options.draw, options.seed)
+    except ValueError as error:
+        parser.error(str(error))
+    if options.list:
+        for entry in entries:
+            shapes = " and ".join(map(label, entry.shapes()))
+            print(f"{entry.name:32} {entry.library:12} {entry.maker:46} {shapes}")
+        return True
+    device = _device(options.device)
+    settings = driver.Settings(
+        work=options.work / "sweep" / device.partition(":")[0],
+        device=device,
+        precisions=[precision for precision in PRECISIONS if precision in options.precision],
+        jobs=options.jobs,
+        timeout=options.timeout,
+        budget=options.budget,
+        redo=options.redo,
+        fresh=options.fresh,
+    )
+    return driver.run(entries, settings)
+
+
 def main(words: list[str]) -> int:
     # A run that is told to stop still reports what it has.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    commands = {"accuracy": run_accuracy, "check": run_check, "chart": run_chart, "runtime": run_runtime}
+    commands = {
+        "accuracy": run_accuracy,
+        "check": run_check,
+        "chart": run_chart,
+        "runtime": run_runtime,
+        "sweep": run_sweep,
+    }
     command = commands.get(words[0]) if words else None
     return 0 if (command(words[1:]) if command else run_benchmark(words)) else 1
 

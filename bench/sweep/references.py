@@ -1,0 +1,110 @@
+"""What a model should give at its two shapes, by PyTorch and by ONNX Runtime."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import torch
+
+from bench.inputs import Arrays
+from bench.sweep.entries import Cost, label
+from bench.sweep.networks import Network
+from bench.sweep.verdicts import LEAST_SENSITIVITY, sensitivity
+from bench.workers import describe
+
+# It is asked about few models, and a heavy one would keep its worker for minutes.
+ONNX_RUNTIME_THREADS = 4
+
+
+def _converted(network: Network, device: str, dtype: torch.dtype) -> Network:
+    result: Network = copy.deepcopy(network).train().eval()  # a change of mode empties the models' caches
+    result.to(device, dtype)
+    # Rotary rates stay in FP32, as they do in a checkpoint that is loaded in FP16.
+    for name, rates in network.named_buffers():
+        if "inv_freq" in name:
+            result.get_buffer(name).data = rates.to(device)
+    return result
+
+
+class References:
+    """Its outputs are those of both shapes in one dict, with names such as "logits at 2x128"."""
+
+    def __init__(self, network: Network, device: str, path: Path) -> None:
+        self._network, self._path = network, path
+        self._device = device if device.startswith("cuda") else "cpu"
+        self._entry = entry = network.entry
+        self.inputs = {label(sizes): entry.make_inputs(sizes) for sizes in entry.shapes()}
+        self.output_names: list[str] = []
+        torch.backends.cudnn.allow_tf32 = False
+        torch.backends.cuda.matmul.allow_tf32 = False
+        # For all but the heaviest models, starting PyTorch's GPU libraries takes longer than one core does.
+        on_gpu = self._attempt(torch.float32) if entry.cost == Cost.HEAVY and self._device != "cpu" else None
+        self.expected = on_gpu or self._pytorch(network, "cpu", torch.float32)
+
+    def collect(self, run: Callable[[Arrays], Arrays]) -> Arrays:
+        """Calls `run` at each shape."""
+        return {
+            f"{name.removeprefix('out.')} at {shape}": np.sort(values, axis=1) if self._entry.ranked else values
+            for shape, inputs in self.inputs.items()
+            for name, values in run(inputs).items()
+        }
+
+    def check_meaning(self) -> None:
+        """Raises if agreement with these outputs would prove nothing."""
+        for name, values in self.expected.items():
+            if not np.isfinite(values).all() or (values.size > 1 and values.min() == values.max()):
+                raise ValueError(f"{name} is constant or not finite")
+        sizes = max(self._entry.shapes(), key=lambda sizes: sizes["batch"])
+        outputs = {name: values for name, values in self.expected.items() if name.endswith(f" {label(sizes)}")}
+        if (distance := sensitivity(outputs, sizes["batch"])) < LEAST_SENSITIVITY:
+            raise ValueError(f"the outputs for two samples differ by only {distance:.1e}")
+
+    def _pytorch(self, network: Network, device: str, dtype: torch.dtype) -> Arrays:
+        def run(inputs: Arrays) -> Arrays:
+            tensors = [torch.from_numpy(values).to(device) for values in inputs.values()]
+            outputs = network.named_outputs(*(x.to(dtype) if x.is_floating_point() else x for x in tensors))
+            self.output_names = list(outputs)
+            return {name: tensor.float().cpu().numpy() for name, tensor in outputs.items()}
+
+        return self.collect(run)
+
+    def _attempt(self, dtype: torch.dtype, autocast: bool = False) -> Arrays | None:
+        """PyTorch on the device of the sweep. Some models make tensors of a fixed type or on a fixed device."""
+        try:
+            with torch.autocast(torch.device(self._device).type, torch.float16, enabled=autocast):
+                return self._pytorch(_converted(self._network, self._device, dtype), self._device, dtype)
+        except Exception as error:
+            describe(error)
+            return None
+        finally:
+            torch.cuda.empty_cache()
+
+    def rounded_otherwise(self, precision: str) -> Arrays | None:
+        if precision == "fp32":
+            return self._attempt(torch.float64)
+        return self._attempt(torch.float16) or self._attempt(torch.float32, autocast=True)
+
+    @functools.cached_property
+    def onnx_runtime(self) -> Arrays | None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = ONNX_RUNTIME_THREADS
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        # Its fusions have faults of their own.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        try:
+            session = onnxruntime.InferenceSession(self._path, options, providers=["CPUExecutionProvider"])
+            used = [port.name for port in session.get_inputs()]
+
+            def run(inputs: Arrays) -> Arrays:
+                outputs = session.run(None, {name: inputs[name] for name in used})
+                return dict(zip(self.output_names, outputs, strict=True))
+
+            return self.collect(run)
+        except Exception as error:
+            describe(error)
+            return None
