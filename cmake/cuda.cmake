@@ -34,11 +34,14 @@ add_custom_command(
   VERBATIM)
 
 propfan_glob(sources backends/cuda)
-add_library(propfan_cuda MODULE ${sources} ${embedded})
-propfan_optimize_with_precompiled(propfan_cuda 1)
+add_library(propfan_cuda_objects OBJECT ${sources} ${embedded})
+propfan_optimize_with_precompiled(propfan_cuda_objects 1)
 # Searched last, because a folder under /usr also holds the system's C library, which is not the compiler's.
-target_compile_options(propfan_cuda PRIVATE -idirafter${cuda_headers} -idirafter${cudnn_headers})
-target_link_libraries(propfan_cuda PRIVATE propfan propfan_internal nlohmann_json::nlohmann_json)
+target_compile_options(propfan_cuda_objects PUBLIC -idirafter${cuda_headers} -idirafter${cudnn_headers})
+target_link_libraries(propfan_cuda_objects PUBLIC propfan propfan_internal)
+
+add_library(propfan_cuda MODULE)
+target_link_libraries(propfan_cuda PRIVATE propfan_cuda_objects)
 target_link_options(propfan_cuda PRIVATE LINKER:--no-undefined
                     LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/cuda_exports.map)
 list(TRANSFORM PROPFAN_CUDA_ROOT APPEND /lib OUTPUT_VARIABLE cuda_libraries)

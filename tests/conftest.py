@@ -16,7 +16,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--device",
         action="append",
-        choices=DEVICES,
+        choices=(*DEVICES, "emulator"),
         help="run on this device only (may be repeated); a GPU that is asked for must be there",
     )
 
@@ -54,13 +54,18 @@ def pytest_collection_modifyitems(config, items):
     def wanted(item):
         if item.get_closest_marker("slow") and not config.getoption("--all"):
             return False
-        return not chosen or device_of(item) not in DEVICES or device_of(item) in chosen
+        return not chosen or device_of(item) not in (*DEVICES, "emulator") or device_of(item) in chosen
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)
 
 
 def pytest_runtest_setup(item):
+    if device_of(item) == "emulator":
+        from support import emulator
+
+        if problem := emulator.problem():
+            pytest.skip(problem)
     if device_of(item) == "cuda" and gpu_problem():
         if item.config.getoption("--device"):
             pytest.exit(f"--device cuda: {gpu_problem()}", returncode=1)

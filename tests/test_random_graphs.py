@@ -16,3 +16,17 @@ def test_a_few_graphs(device, first):
 def test_many_graphs(device, first):
     for seed in range(first, first + 100):
         check_seed(seed, [device], ["model", "fp16"])
+
+
+@pytest.mark.parametrize("device", ["emulator"])
+@pytest.mark.parametrize("first", range(0, 40, 10))
+def test_generated_kernels_of_a_few_graphs(device, first):
+    for seed in range(first, first + 10):
+        check_seed(seed, [device], ["fp16" if seed % 2 else "model"])
+
+
+@pytest.mark.parametrize("device", ["cpu", "emulator", "cuda"])
+@pytest.mark.parametrize("first", range(0, 60, 10))
+def test_graphs_of_real_sizes(device, first):
+    for seed in range(first, first + 10):
+        check_seed(seed, [device], ["fp16" if seed % 2 else "model"], largest=40_000_000)

@@ -10,7 +10,6 @@ from onnx import helper
 from support import make_model, node
 
 OPSET = 20
-LARGEST_TENSOR = 20_000
 
 
 class RejectedError(Exception):
@@ -54,6 +53,9 @@ EXACT_OPERATORS = {
 
 class Builder:
     """The first set of sizes is the one that engines are tuned for."""
+
+    largest_tensor = 20_000
+    tuning = "if_needed"
 
     def __init__(self, seed):
         self.random = random.Random(seed)
@@ -148,14 +150,14 @@ class Builder:
             for name, x in given.items()
         ]
         graph = helper.make_graph([new], "step", types, [helper.make_empty_tensor_value_info(name) for name in outputs])
+        step = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=9)
+        self.admit(step, given)
         try:
-            session = make_session(
-                helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=9)
-            )
+            session = make_session(step)
             runs = [session.run(None, {name: x.arrays[i] for name, x in given.items()}) for i in range(3)]
         except Exception as error:  # ONNX Runtime's errors have no common class
             raise RejectedError from error
-        self.need(all(array.size <= LARGEST_TENSOR for run in runs for array in run))
+        self.need(all(array.size <= self.largest_tensor for run in runs for array in run))
         self.nodes.append(new)
         values = []
         for name, arrays in zip(outputs, zip(*runs, strict=True), strict=True):
@@ -166,9 +168,12 @@ class Builder:
             )
         return values[0] if results == 1 else values
 
+    def admit(self, step, operands):
+        """May reject a model of one node before it is run."""
+
     def offer(self, value):
         """Lets later steps read a value and the graph return it, if its numbers are moderate."""
-        if all(np.all(np.abs(array.astype(np.float64)) < 100) for array in value.arrays):
+        if all(array.min(initial=0) > -100 and array.max(initial=0) < 100 for array in value.arrays):
             self.values.append(value)
         return value
 

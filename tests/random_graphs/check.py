@@ -6,22 +6,28 @@ import numpy as np
 import onnx
 
 import propfan
-from random_graphs import operators, patterns
+from random_graphs import operators, patterns, real_sizes
 from random_graphs.builder import Builder, RejectedError, make_session
+from support.emulator import use_device
 
 STEPS = operators.STEPS | patterns.STEPS
 # By precision: the size of one rounding error, and the error that is always accepted, relative to the largest result.
 ROUNDING = {"model": (1e-6, 1e-4), "fp16": (1e-3, 2e-2)}
 
 
-def generate(seed):
-    """The builder with the seed's graph, and that graph's outputs."""
-    b = Builder(seed)
-    b.offer(b.input(b.pick([b.batch, b.length, b.pick(4, 8)], [b.batch, b.pick(3, 8), b.pick(b.length, 6), 5])))
-    wanted = b.pick(3, 6, 10, 16)
+def generate(seed, largest=None):
+    """The builder with the seed's graph, and that graph's outputs. With `largest`, tensors have up to so many elements."""
+    if largest:
+        b, steps = real_sizes.RealBuilder(seed, largest), STEPS | real_sizes.STEPS
+        b.offer(real_sizes.first_input(b))
+        wanted = b.pick(1, 2, 3, 5)
+    else:
+        b, steps = Builder(seed), STEPS
+        b.offer(b.input(b.pick([b.batch, b.length, b.pick(4, 8)], [b.batch, b.pick(3, 8), b.pick(b.length, 6), 5])))
+        wanted = b.pick(3, 6, 10, 16)
     for _ in range(wanted * 5):
         with contextlib.suppress(RejectedError):
-            b.offer(b.random.choices(list(STEPS), STEPS.values())[0](b))
+            b.offer(b.random.choices(list(steps), steps.values())[0](b))
         if len(b.values) > wanted:
             break
     read = {name for each in b.nodes for name in each.input}
@@ -54,8 +60,9 @@ def find_fault(b, outputs, device, precision):
     rounding, accepted = ROUNDING[precision]
     shapes = {name: array.shape for name, array in input_sets[0].items() if array.size > 0}
     try:
-        engine = propfan.build(model, device=device, precision=precision, shapes=shapes)
-        results = [engine.run(inputs) for inputs in input_sets]
+        with use_device(device) as name:
+            engine = propfan.build(model, device=name, precision=precision, shapes=shapes, tuning=b.tuning)
+            results = [engine.run(inputs) for inputs in input_sets]
     except propfan.Error as error:
         return str(error)
     for index, inputs in enumerate(input_sets):
@@ -64,7 +71,8 @@ def find_fault(b, outputs, device, precision):
             where = f"{value.name} with the shapes { {name: array.shape for name, array in inputs.items()} }"
             if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
                 return f"{where} is {actual.dtype}{actual.shape}, not {expected.dtype}{expected.shape}"
-            error = float(np.max(np.abs(actual.astype(np.float64) - expected), initial=0))
+            wide = np.float32 if expected.dtype == np.float32 else np.float64
+            error = float(np.max(np.abs(np.subtract(actual, expected, dtype=wide)), initial=0))
             limit = accepted * np.max(np.abs(expected), initial=1) if expected.dtype == np.float32 else 0
             if limit and not error <= limit:
                 limit += 10 * sensitivity(model, inputs, outputs, index, rounding).get(value.name, 0)
@@ -73,17 +81,22 @@ def find_fault(b, outputs, device, precision):
     return None
 
 
-def check_seed(seed, devices, precisions=("model",)):
-    """Raises AssertionError with the smallest part of the seed's graph that is found to fail."""
-    b, outputs = generate(seed)
+def failure_of(seed, devices, precisions=("model",), largest=None):
+    """The smallest part of the seed's graph that is found to fail, and how; None if all is right."""
+    b, outputs = generate(seed, largest)
     for device in devices:
         for precision in precisions:
-            if not find_fault(b, outputs, device, precision):
+            if not (first := find_fault(b, outputs, device, precision)):
                 continue
-            fails = (part for part in ([value] for value in b.values) if find_fault(b, part, device, precision))
-            smallest = next(fails, outputs)
-            fault = find_fault(b, smallest, device, precision)
-            raise AssertionError(f"seed {seed} on {device} in {precision}: {fault}\n{describe(b.model(smallest)[0])}")
+            faults = (([value], find_fault(b, [value], device, precision)) for value in b.values)
+            smallest, fault = next((pair for pair in faults if pair[1]), (outputs, first))
+            return f"seed {seed} on {device} in {precision}: {fault}\n{describe(b.model(smallest)[0])}"
+    return None
+
+
+def check_seed(*arguments, **options):
+    if failure := failure_of(*arguments, **options):
+        raise AssertionError(failure)
 
 
 def describe(model):

@@ -96,7 +96,9 @@ std::string Compiler::binary(const std::string& name, const std::string& source)
   const std::string key = "cuda-kernel-" + digest(tag_ + source);
   if (dump_enabled()) dump(name + ".cu", source);
   if (std::optional<std::string> stored = store_.find(key)) return std::move(*stored);
-  std::string compiled = compile(name, source, gpu_.architecture);
+  const std::string assertion =
+      text("\nstatic_assert(takes_no_bare_pointer<decltype({})>, \"see early_launch.cuh\");\n", name);
+  std::string compiled = compile(name, source + assertion, gpu_.architecture);
   store_.put(key, compiled);
   return compiled;
 }

@@ -24,27 +24,27 @@ class KernelSequence final : public runtime::Launch {
   std::size_t workspace_bytes_;
 };
 
-std::int64_t resolve(const Parameter& parameter, const Queue& queue, const runtime::Arguments& arguments) {
+}  // namespace
+
+std::int64_t Parameter::resolve(const runtime::Arguments& arguments, int* fault_word, const void* key) const {
   const auto word = [](const void* address) { return reinterpret_cast<std::intptr_t>(address); };
-  const auto index = static_cast<std::size_t>(parameter.value);
-  switch (parameter.kind) {
-    case Parameter::Kind::input:
+  const auto index = static_cast<std::size_t>(value);
+  switch (kind) {
+    case Kind::input:
       return index < arguments.inputs.size() ? word(arguments.inputs[index]) : 0;
-    case Parameter::Kind::output:
+    case Kind::output:
       return word(arguments.outputs[index]);
-    case Parameter::Kind::workspace:
-      return word(arguments.workspace) + parameter.value;
-    case Parameter::Kind::error_word:
-      return word(queue.error_word());
-    case Parameter::Kind::random_key:
-      return word(queue.random_key_address());
-    case Parameter::Kind::number:
+    case Kind::workspace:
+      return word(arguments.workspace) + value;
+    case Kind::error_word:
+      return word(fault_word);
+    case Kind::random_key:
+      return word(key);
+    case Kind::number:
       break;
   }
-  return parameter.value;
+  return value;
 }
-
-}  // namespace
 
 void KernelCall::run(Queue& queue, const runtime::Arguments& arguments) const {
   // Kept from call to call, so that a launch allocates nothing.
@@ -58,7 +58,7 @@ void KernelCall::run(Queue& queue, const runtime::Arguments& arguments) const {
     pointers.push_back(&encoded[i]);
   }
   for (std::size_t i = 0; i < parameters.size(); ++i) {
-    words[i] = resolve(parameters[i], queue, arguments);
+    words[i] = parameters[i].resolve(arguments, queue.error_word(), queue.random_key_address());
     pointers.push_back(&words[i]);
   }
   queue.launch(*function, geometry, pointers.data());

@@ -25,6 +25,9 @@ struct Parameter {
   static Parameter error_word() { return {Kind::error_word, 0}; }
   static Parameter random_key() { return {Kind::random_key, 0}; }
 
+  /// The word that the kernel gets in a call.
+  [[nodiscard]] std::int64_t resolve(const runtime::Arguments& arguments, int* fault_word, const void* key) const;
+
   Kind kind = Kind::number;
   std::int64_t value = 0;
 };

@@ -45,6 +45,15 @@ bool uses_tensor_cores(const ir::Node& node, Precision precision) {
   return is_half(type) || is_scaled_product(node) || (type == DataType::float32 && precision == Precision::tf32);
 }
 
+std::string input_definition(const ir::Node& node) {
+  unsigned computed = 0;  // a bit for each input
+  // The first is never read early, so kernels need not differ by it.
+  for (std::size_t i = 1; i < node.inputs.size(); ++i) {
+    if (node.inputs[i] && !node.inputs[i].is(ir::Op::Constant)) computed |= 1U << i;
+  }
+  return text("template <int Number, class T>\nusing Input = InputOf<({} >> Number & 1) == 0, T>;\n", computed | 1U);
+}
+
 Dims strides_of(ir::Expr input) {
   return input.is(ir::Op::View) ? input->attributes.dims("strides") : dense_strides(input.shape());
 }

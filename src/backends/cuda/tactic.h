@@ -96,6 +96,9 @@ double output_factor(const ir::Node& node);
 /// The definitions that all attention kernels take.
 std::string attention_definitions(const ir::Node& node, std::int64_t warps);
 
+/// Defines Input<number, T> of kernels/early_launch.cuh for a kernel of this node.
+std::string input_definition(const ir::Node& node);
+
 /// The strides of a kernel's input, in elements.
 Dims strides_of(ir::Expr input);
 

@@ -10,6 +10,7 @@ struct GeneratedKernel {
   std::string name;
   std::string source;
   std::vector<Request> requests;
+  RangeProof proof;
   unsigned threads = 256;
   Dim blocks;
   unsigned slices = 1;  // the grid's y
@@ -24,18 +25,23 @@ struct Generated {
 GeneratedKernel finish_kernel(const IndexWriter& code, std::string name, unsigned threads, const Dim& blocks);
 /// What must come before a kernel's source, for indices of 64 bits or of 32.
 std::string prelude(bool wide);
+/// The whole source, with 32-bit indices if they are proven to do at these sizes.
+std::string source_for(const GeneratedKernel& kernel, SymbolValues symbols);
 /// `function` is the kernel, compiled.
 KernelCall call_of(const GeneratedKernel& kernel, const Function& function, Parameter backwards, SymbolValues symbols);
 
 /// How many consecutive elements, of `count`, one thread should take: a power of two that divides it.
 int vector_width(const Site& site, const Dim& count);
 /// The `width` consecutive elements from position `first` of a dense tensor.
-Lanes consecutive_lanes(const Dim& first, int width, const Dims& shape, const Dim& guard = 1);
+Lanes consecutive_lanes(const Index& first, int width, const Dims& shape, const Condition& guard = {});
 /// A region's Reduce nodes, each after those that it reads.
 std::vector<const ir::Node*> reductions_of(const ir::Node& node);
 /// Turns a wide total of `count` elements into a Reduce's value.
 std::string finish_reduction(IndexWriter& code, const ir::Node& reduction, const std::string& total, const Dim& count);
 
+/// Whether it is a Fused node, or a MatMul or Conv, which get plain loops.
+bool can_generate(const ir::Node& node);
+Generated generate(const Site& site);
 /// A thread for each vector of the result. With `only_finish`, a product's sums are read from the result's memory.
 Generated generate_element_kernel(const Site& site, bool only_finish = false);
 /// A group of threads for each row, which stays in registers if its length is fixed and modest.

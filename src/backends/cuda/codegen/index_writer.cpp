@@ -1,33 +1,35 @@
-// Dims as CUDA source.
+// Indices as CUDA source. Each operation that is written here is also a step of the proof.
 #include "backends/cuda/codegen/index_writer.h"
 
 #include <algorithm>
-#include <numeric>
-
-#include "core/dim_terms.h"
 
 namespace propfan::cuda {
 
-Dim IndexWriter::add_variable(std::string name, const Dim& count, bool early) {
-  variables_.push_back({std::move(name), early});
-  const int number = first_variable_ + static_cast<int>(variables_.size()) - 1;
-  return DimAccess::bounded_symbol(number, std::max<std::int64_t>(count.upper(), 2) - 1);
+using Step = RangeProof::Step;
+
+Index IndexWriter::variable(const std::string& expression, const Dim& count, bool early) {
+  return atoms_.variable(define("Index", expression, early), count, early);
 }
 
-Dim IndexWriter::variable(const std::string& expression, const Dim& count, bool early) {
-  const std::string name = define("Index", expression, early);
-  const auto known = std::ranges::find(variables_, name, &Variable::name);
-  if (known == variables_.end()) return add_variable(name, count, early);
-  return DimAccess::bounded_symbol(first_variable_ + static_cast<int>(known - variables_.begin()),
-                                   std::max<std::int64_t>(count.upper(), 2) - 1);
+Index IndexWriter::return_unless_below(const Index& position, const Dim& count) {
+  const std::string name = index(position);
+  line(text("if ({} >= {}) return;", name, index(count)), position.is_early());
+  return variable(name, count, position.is_early());
 }
 
-Dim IndexWriter::open_loop(const std::string& first, const Dim& count, const std::string& step, int unroll) {
+Index IndexWriter::clamp(const Index& position, const Dim& count) {
+  const std::string name = index(position);
+  return variable(text("scalar::min<Index>({}, {})", name, index(count - 1)), count, position.is_early());
+}
+
+Index IndexWriter::open_loop(const Index& first, const Dim& count, std::int64_t step, int unroll) {
   const std::string name = text("i{}", names_++);
+  const std::string start = index(first);
   const std::string end = index(count);
+  proof_.add(count + step);  // the counter passes the end
   line(text("#pragma unroll {}", unroll));
-  open(text("for (Index {0} = {1}; {0} < {2}; {0} += {3})", name, first, end, step));
-  return add_variable(name, count, false);
+  open(text("for (Index {0} = {1}; {0} < {2}; {0} += {3})", name, start, end, step));
+  return atoms_.variable(name, count, false);
 }
 
 void IndexWriter::open(const std::string& head) {
@@ -70,110 +72,125 @@ std::string IndexWriter::declare(std::string_view type, const std::string& initi
   return name;
 }
 
+bool IndexWriter::add_request(const std::string& declaration, Parameter parameter) {
+  if (std::ranges::find(requests_, declaration, &Request::declaration) != requests_.end()) return false;
+  requests_.push_back({declaration, parameter});
+  return true;
+}
+
 std::string IndexWriter::request(std::string_view type, const std::string& name, Parameter parameter) {
-  const std::string declaration = text("{} {}", type, name);
-  if (std::ranges::find(requests_, declaration, &Request::declaration) == requests_.end()) {
-    requests_.push_back({declaration, parameter});
+  add_request(text("{} {}", type, name), parameter);
+  return name;
+}
+
+std::string IndexWriter::request_pointer(std::string_view type, const std::string& name, Parameter parameter) {
+  if (add_request(text("Late<{}> late_{}", type, name), parameter)) {
+    pointers_ += text("  auto* const {0} = late_{0}.after(waited);\n", name);
   }
   return name;
 }
 
-std::string IndexWriter::size_parameter(const Dim& dim, bool is_index) {
-  const auto same = [&](const Request& other) { return other.size == dim && other.is_index == is_index; };
+std::string IndexWriter::request_input(const ir::Node& node, std::size_t input, std::string_view type) {
+  std::string name = text("in{}", input);
+  if (!node.inputs[input].is(ir::Op::Constant)) {
+    return request_pointer(text("const {}", type), name, Parameter::input(input));
+  }
+  if (add_request(text("InputOf<true, {}> constant_{}", type, name), Parameter::input(input))) {
+    line(text("auto* const {0} = constant_{0}.early();", name), true);
+  }
+  return name;
+}
+
+std::string IndexWriter::size_parameter(std::string_view type, const Dim& dim) {
+  const auto same = [&](const Request& other) { return other.size == dim && other.declaration.starts_with(type); };
   const auto place = static_cast<std::size_t>(std::ranges::find_if(requests_, same) - requests_.begin());
   std::string name = text("n{}", place);
-  if (place == requests_.size()) {
-    requests_.push_back({text("{} {}", is_index ? "Index" : "int64", name), 0, dim, is_index});
-  }
+  if (place == requests_.size()) requests_.push_back({text("{} {}", type, name), 0, dim});
   return name;
 }
 
 std::string IndexWriter::number(const Dim& dim) {
-  if (!dim.is_constant()) return size_parameter(dim, false);
+  if (!dim.is_constant()) return size_parameter("int64", dim);
   return text("int64({}ULL)", static_cast<std::uint64_t>(dim.constant()));
 }
 
-bool IndexWriter::has_variables(const Dim& dim) const {
-  std::vector<int> symbols;
-  dim.collect_symbols(symbols);
-  return std::ranges::any_of(symbols, [&](int symbol) { return symbol >= first_variable_; });
+/// The host computes what does not depend on the thread.
+IndexWriter::Computed IndexWriter::uniform(const Dim& dim) {
+  const RangeProof::Value range = proof_.add(dim);
+  if (!dim.is_constant()) return {size_parameter("Index", dim), range};
+  const bool is_plain = dim.constant() > -(1 << 30) && dim.constant() < (1 << 30);
+  return {is_plain ? std::to_string(dim.constant()) : text("Index({})", number(dim)), range};
 }
 
-bool IndexWriter::is_early(const Dim& dim) const {
-  std::vector<int> symbols;
-  dim.collect_symbols(symbols);
-  return std::ranges::all_of(symbols, [&](int symbol) {
-    return symbol < first_variable_ || variables_[static_cast<std::size_t>(symbol - first_variable_)].early;
-  });
-}
-
-std::string IndexWriter::index(const Dim& dim) {
-  if (dim.is_constant()) {
-    const std::int64_t value = dim.constant();
-    return value >= 0 && value < (1 << 30) ? std::to_string(value) : text("Index({})", number(dim));
-  }
-  if (!has_variables(dim)) return size_parameter(dim, true);
-  if (dim.is_symbol()) return variables_[static_cast<std::size_t>(dim.symbol_number() - first_variable_)].name;
-  const std::string key = to_string(dim);
-  if (const std::string* known = recall(key)) return *known;
-  const bool early = is_early(dim);
-  std::string name = define("Index", dim.kind() == Dim::Kind::polynomial ? sum(dim) : atom(dim), early);
+IndexWriter::Computed IndexWriter::keep(const std::string& key, const Computed& expression, bool early) {
+  const std::string name = define("Index", expression.name, early);
   remember(key, name, early);
-  return name;
+  ranges_[name] = expression.range;
+  return {name, expression.range};
 }
 
-/// The host multiplies and adds what does not depend on the thread.
-std::string IndexWriter::sum(const Dim& dim) {
-  std::vector<std::pair<Dims, Dim>> groups;
-  for (const Term& term : DimAccess::terms_of(dim)) {
-    Dims varying;
-    Dim weight = term.coefficient;
-    for (const Dim& factor : term.factors) {
-      if (has_variables(factor)) {
-        varying.push_back(factor);
-      } else {
-        weight = weight * factor;
-      }
-    }
-    const auto group = std::ranges::find(groups, varying, &std::pair<Dims, Dim>::first);
-    if (group == groups.end()) {
-      groups.emplace_back(varying, weight);
-    } else {
-      group->second = group->second + weight;
-    }
-  }
-  std::string result;
-  for (const auto& [varying, weight] : groups) {
-    const bool negative = weight.upper() <= 0;
-    const Dim magnitude = negative ? -weight : weight;
-    std::vector<std::string> factors;
-    for (const Dim& factor : varying) factors.push_back(index(factor));
-    if (magnitude != 1 || factors.empty()) factors.push_back(index(magnitude));
-    result += (negative ? " - " : result.empty() ? "" : " + ") + join(factors, " * ");
-  }
-  return result;
+IndexWriter::Computed IndexWriter::computed(const Index& position) {
+  if (position.terms().empty()) return uniform(position.offset());
+  const std::string key = position.key();
+  if (const std::string* known = recall(key)) return {*known, ranges_.at(*known)};
+  const Index::Atom& first = *position.terms()[0].atom;
+  return keep(key, position == Index(first) ? atom(first) : sum(position), position.is_early());
 }
 
-std::string IndexWriter::atom(const Dim& dim) {
-  const Dims& operands = dim.operands();
-  const std::string a = index(operands[0]);
-  const std::string b = index(operands[1]);
-  switch (dim.kind()) {
-    case Dim::Kind::floor_div:
-      if (operands[0].lower() >= 0 && operands[1].lower() >= 0) return text("Unsigned({}) / Unsigned({})", a, b);
-      return text("floor_div<Index>({}, {})", a, b);
-    case Dim::Kind::min:
-      return text("scalar::min<Index>({}, {})", a, b);
-    case Dim::Kind::max:
-      return text("scalar::max<Index>({}, {})", a, b);
-    case Dim::Kind::equal:
-      return text("{} == {}", a, b);
-    case Dim::Kind::less:
-      return text("{} < {}", a, b);
-    default:
-      PROPFAN_ASSERT(dim.kind() == Dim::Kind::select);
-      return text("{} ? {} : {}", a, b, index(operands[2]));
+IndexWriter::Computed IndexWriter::sum(const Index& position) {
+  Computed total{"", proof_.add(0)};
+  const auto add = [&](bool negative, const Computed& part) {
+    total.name += (negative ? " - " : total.name.empty() ? "" : " + ") + part.name;
+    total.range = proof_.add(negative ? Step::difference : Step::sum, total.range, part.range);
+  };
+  for (const Index::Term& term : position.terms()) {
+    Computed part = computed(Index(*term.atom));
+    if (const Dim magnitude = term.sign < 0 ? -term.weight : term.weight; magnitude != 1) {
+      const Computed weight = uniform(magnitude);
+      part = {text("{} * {}", part.name, weight.name), proof_.add(Step::product, part.range, weight.range)};
+    }
+    add(term.sign < 0, part);
   }
+  const Dim& offset = position.offset();
+  if (offset != 0) add(offset.upper() <= 0, uniform(offset.upper() <= 0 ? -offset : offset));
+  return total;
+}
+
+/// `digit` is the one that it is computed for.
+IndexWriter::Computed IndexWriter::quotient(const Computed& dividend, const Dim& divisor, const Index::Atom& digit) {
+  // Nothing is divided by the size of an empty axis.
+  const Computed by = uniform(max(divisor, 1));
+  return {digit.of.is_never_negative() ? text("Unsigned({}) / Unsigned({})", dividend.name, by.name)
+                                       : text("floor_div<Index>({}, {})", dividend.name, by.name),
+          proof_.add(Step::quotient, dividend.range, by.range)};
+}
+
+IndexWriter::Computed IndexWriter::atom(const Index::Atom& atom) {
+  if (!atom.count) return quotient(computed(atom.of), atom.unit, atom);
+  const RangeProof::Value range = proof_.add(Step::below, proof_.add(*atom.count));
+  if (!atom.variable.empty()) return {atom.variable, range};
+  // The next digit needs the same quotient, so a position costs one division for each axis.
+  const Computed all = computed(Atoms::digit(atom.of, atom.unit, std::nullopt));
+  const std::string key = Atoms::digit(atom.of, atom.unit * *atom.count, std::nullopt).key();
+  const std::string* const known = recall(key);
+  const Computed above = known != nullptr ? Computed{*known, ranges_.at(*known)}
+                                          : keep(key, quotient(all, *atom.count, atom), atom.is_early);
+  const Computed count = uniform(max(*atom.count, 1));
+  proof_.add(Step::product, above.range, count.range);
+  return {text("{} - {} * {}", all.name, above.name, count.name), range};
+}
+
+std::string IndexWriter::holds(const Condition& condition) {
+  if (condition.always_holds()) return "1";
+  std::vector<std::string> comparisons;
+  for (const Index& negative : condition.negatives) {
+    const Index varying = negative - negative.offset();
+    const bool falls = !varying.terms().empty() && varying.terms()[0].sign < 0;
+    const std::string left = index(falls ? varying * -1 : varying);
+    const std::string right = index(falls ? negative.offset() : -negative.offset());
+    comparisons.push_back(text("({} {} {})", left, falls ? '>' : '<', right));
+  }
+  return define("bool", join(comparisons, " & "), condition.is_early());
 }
 
 std::string IndexWriter::source(std::string_view name, unsigned threads) const {
@@ -181,51 +198,8 @@ std::string IndexWriter::source(std::string_view name, unsigned threads) const {
   for (const Request& request : requests_) declarations.push_back(request.declaration);
   return text(
       "extern \"C\" __global__ void __launch_bounds__({}) {}({}) {{\n  release_successor();\n{}"
-      "  await_predecessor();\n{}}}\n",
-      threads, name, join(declarations), early_, body_);
-}
-
-Dim quotient(const Dim& position, const Dim& size) {
-  if (size.is_constant()) return floor_div(position, size);
-  const std::int64_t common = size.known_divisor();
-  // An empty axis has no valid position, so any quotient will do, as long as nothing is divided by zero.
-  return floor_div(floor_div(position, common), max(floor_div(size, common), 1));
-}
-
-Dim is_below(const Dim& position, const Dim& bound) {
-  const std::int64_t common = std::gcd(bound.known_divisor(), 16);
-  Dim direct = less(position, bound);
-  if (direct.is_constant()) return direct;
-  // Only a divisor that takes the lane out of the position helps.
-  for (std::int64_t divisor = common; divisor > 1; divisor /= 2) {
-    const std::vector<Term> terms = DimAccess::terms_of(position);
-    if (std::ranges::all_of(
-            terms, [&](const Term& term) { return term.factors.empty() || term.coefficient % divisor == 0; })) {
-      return less(floor_div(position, divisor), floor_div(bound, divisor));
-    }
-  }
-  return direct;
-}
-
-Dims split_position(const Dim& position, const Dims& shape) {
-  Dims result(shape.size());
-  Dim rest = position;
-  for (std::size_t axis = shape.size(); axis-- > 0;) {
-    if (product(std::span(shape).first(axis)) == 1) {
-      result[axis] = shape[axis] == 1 ? 0 : rest;
-      break;
-    }
-    const Dim outer = quotient(rest, shape[axis]);
-    result[axis] = rest - outer * shape[axis];
-    rest = outer;
-  }
-  return result;
-}
-
-Dim join_position(const Dims& position, const Dims& strides) {
-  Dim offset;
-  for (std::size_t axis = 0; axis < position.size(); ++axis) offset = offset + position[axis] * strides[axis];
-  return offset;
+      "  const Waited waited = await_predecessor();\n{}{}}}\n",
+      threads, name, join(declarations), early_, pointers_, body_);
 }
 
 }  // namespace propfan::cuda

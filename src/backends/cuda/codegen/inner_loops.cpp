@@ -9,13 +9,13 @@ namespace {
 using std::size_t;
 
 /// Moves a lane of a Window's or Conv's result to the input element under one tap, and guards against the padding.
-void slide(const ir::Node& node, const Dims& tap, Lane& lane) {
+void slide(const ir::Node& node, const Indices& tap, Lane& lane) {
   const ir::Sliding sliding = ir::Sliding::of(node);
   for (size_t i = 0; i < tap.size(); ++i) {
-    Dim& place = lane.position[i + 1];
+    Index& place = lane.position[i + 1];
     place = place * sliding.strides[i] + tap[i] * sliding.dilations[i] - sliding.before[i];
-    if (sliding.before[i] != 0) lane.guard = min(lane.guard, less(-1, place));
-    lane.guard = min(lane.guard, less(place, node.inputs[0].shape()[i + 1]));
+    if (sliding.before[i] != 0) lane.guard = lane.guard & is_at_least(place, 0);
+    lane.guard = lane.guard & is_below(place, node.inputs[0].shape()[i + 1]);
   }
 }
 
@@ -34,12 +34,12 @@ Names ValueWriter::window(const ir::Node& node, const Lanes& lanes) {
   const std::int64_t taps = product(kernel).constant();
   Names totals = declare_sums(node, lanes.size(), identity(op, type));
   const Names counts = declare_sums(node, op == "mean" ? lanes.size() : 0, "0");
-  const Dims tap = split_position(code_.open_loop("0", taps, "1", taps <= 25 ? static_cast<int>(taps) : 4), kernel);
+  const Indices tap = split_position(code_.open_loop(0, taps, 1, taps <= 25 ? static_cast<int>(taps) : 4), kernel);
   Lanes sources = lanes;
   for (Lane& lane : sources) slide(node, tap, lane);
   const Names elements = values(node.inputs[0], sources);
   for (size_t i = 0; i < lanes.size(); ++i) {
-    const std::string inside = code_.index(sources[i].guard);
+    const std::string inside = code_.holds(sources[i].guard);
     code_.line(text("if ({0}) {1} = {2}({1}, {3});", inside, totals[i], combiner(op, type), elements[i]));
     if (!counts.empty()) code_.line(text("{} += {};", counts[i], inside));
   }
@@ -52,7 +52,7 @@ Names ValueWriter::window(const ir::Node& node, const Lanes& lanes) {
 
 Names ValueWriter::matmul(const ir::Node& node, const Lanes& lanes) {
   Names sums = declare_sums(node, lanes.size(), "0");
-  const Dim k = code_.open_loop("0", node.inputs[0].dim(-1), "1", 4);
+  const Index k = code_.open_loop(0, node.inputs[0].dim(-1), 1, 4);
   Lanes left = lanes;
   Lanes right = lanes;
   for (Lane& lane : left) lane.position.back() = k;
@@ -72,15 +72,15 @@ Names ValueWriter::conv(const ir::Node& node, const Lanes& lanes) {
   const Dims kernel(weights.begin() + 1, weights.end() - 1);
   const std::int64_t groups = node.attributes.integer("groups");
   Names sums = declare_sums(node, lanes.size(), "0");
-  const Dims tap = split_position(code_.open_loop("0", product(kernel), "1", 1), kernel);
-  const Dim channel = code_.open_loop("0", weights.back(), "1", 4);
+  const Indices tap = split_position(code_.open_loop(0, product(kernel), 1, 1), kernel);
+  const Index channel = code_.open_loop(0, weights.back(), 1, 4);
   Lanes left = lanes;
   Lanes right = lanes;
   for (size_t i = 0; i < lanes.size(); ++i) {
-    const Dim filter = lanes[i].position.back();
-    const Dim group = groups == 1 ? 0 : quotient(filter, floor_div(weights[0], groups));
+    const Index filter = lanes[i].position.back();
+    const Index group = groups == 1 ? 0 : divide(filter, floor_div(weights[0], groups)).quotient;
     slide(node, tap, left[i]);
-    left[i].position.back() = group * weights.back() + channel;
+    left[i].position.back() = times_size(group, weights.back()) + channel;
     right[i].position = tap;
     right[i].position.insert(right[i].position.begin(), filter);
     right[i].position.push_back(channel);

@@ -14,17 +14,14 @@ using std::size_t;
 class RecurrenceWriter {
  public:
   RecurrenceWriter(const Site& site, const Team& team)
-      : recurrence_(site.node),
-        team_(team),
-        code_(site.node.graph->symbol_count()),
-        writer_(site, code_, text("{} % 2", job)) {}
+      : recurrence_(site.node), team_(team), writer_(site, code_, text("{} % 2", job)) {}
 
   GeneratedKernel write() {
     code_.request("int", "rows", 0);
     code_.request("int", "first_job", 0);
     make_products();
     for (std::int64_t index = 0; index < team_.cells; ++index) cells_.push_back(make_cell(index));
-    write_step(code_.open_loop("0", recurrence_.steps, "1", 1));
+    write_step(code_.open_loop(0, recurrence_.steps, 1, 1));
     code_.close();
     for (const OwnCell& own : cells_) writer_.store_states(own.cell);
     code_.line("meet_team();");
@@ -36,8 +33,8 @@ class RecurrenceWriter {
 
   struct OwnCell {
     std::string number;
-    Dim is_busy;  // the same in a whole warp
-    Cell cell;    // if it is not real, its row or unit is the last one again
+    Condition is_busy;  // the same in a whole warp
+    Cell cell;          // if it is not real, its row or unit is the last one again
   };
 
   [[nodiscard]] std::string definitions() const {
@@ -58,31 +55,31 @@ class RecurrenceWriter {
     const std::string row =
         code_.define("Index", text("Index({} / {}) * rows + {} / units", job, recurrence_.chains, number));
     const std::string unit = code_.define("int", text("member() * units + {} % units", number));
-    OwnCell own{
-        number,
-        code_.variable(text("{} / 32 * 32 < rows * units", number), 2, false),
-        {code_.variable(text("scalar::min<Index>({}, {} - 1)", row, batch), recurrence_.batch, false),
-         code_.variable(text("min({}, hidden - 1)", unit), recurrence_.hidden, false),
-         code_.variable(text("{} < rows * units && {} < {} && {} < hidden", number, row, batch, unit), 2, false)}};
+    const auto condition = [&](const std::string& test) { return is_at_least(code_.variable(test, 2, false), 1); };
+    OwnCell own{number,
+                condition(text("{} / 32 * 32 < rows * units", number)),
+                {code_.variable(text("scalar::min<Index>({}, {} - 1)", row, batch), recurrence_.batch, false),
+                 code_.variable(text("min({}, hidden - 1)", unit), recurrence_.hidden, false),
+                 condition(text("{} < rows * units && {} < {} && {} < hidden", number, row, batch, unit))}};
     writer_.load_first_states(own.cell);
     return own;
   }
 
   void make_products() {
-    const std::string board = team_.kind == Team::Kind::grid ? code_.request("uint4*", "board", Parameter::workspace())
-                                                             : "static_cast<uint4*>(nullptr)";
     const size_t count = team_.products.size();
-    const std::string steps = code_.index(recurrence_.steps);
     for (size_t i = 0; i < count; ++i) {
       const ProductShare& share = team_.products[i];
-      const std::string start =
-          text("{} + (Index(blockIdx.x / team) * {} * {} + {}) * rows * row_pieces", board, steps, count, i);
-      code_.line(text("Product<{}, {}, {}, {}, {}, {}> product{}(rows, {}, {} * rows * row_pieces);", share.gates,
-                      share.tiles, share.chunks, share.splits, share.stride, share.start, i, start, count),
+      code_.line(text("Product<{}, {}, {}, {}, {}, {}> product{}(rows);", share.gates, share.tiles, share.chunks,
+                      share.splits, share.stride, share.start, i),
                  true);
-      const bool is_constant = recurrence_.weights_of(0, i).is(ir::Op::Constant) &&
-                               recurrence_.weights_of(recurrence_.chains - 1, i).is(ir::Op::Constant);
-      code_.line(text("product{}.load({});", i, writer_.input(recurrence_.weights(i))), is_constant);
+      const size_t weights = recurrence_.weights(i);
+      code_.line(text("product{}.load({});", i, writer_.input(weights)), writer_.is_constant(weights));
+      if (team_.kind != Team::Kind::grid) continue;
+      const std::string board = code_.request_pointer("uint4", "board", Parameter::workspace());
+      code_.line(
+          text("product{0}.use_board({1} + (Index(blockIdx.x / team) * {2} * {3} + {0}) * rows * row_pieces, "
+               "{3} * rows * row_pieces);",
+               i, board, code_.index(recurrence_.steps), count));
     }
     code_.line("meet_team();", true);
   }
@@ -90,7 +87,7 @@ class RecurrenceWriter {
   /// Only the warps that have work for a cell enter its block of code.
   void for_each_cell(const std::function<void(const OwnCell&, const CellWriter::Sums&)>& write) {
     for (const OwnCell& own : cells_) {
-      code_.open(text("if ({})", code_.index(own.is_busy)));
+      code_.open(text("if ({})", code_.holds(own.is_busy)));
       write(own, [&](const Recurrence::Gate& gate) {
         return text("product{}.sum({}, {})", gate.product, own.number, gate.number);
       });
@@ -108,7 +105,7 @@ class RecurrenceWriter {
     return is_fed[recurrence_.products[0]->inputs[0]->id];
   }
 
-  void write_step(const Dim& step) {
+  void write_step(const Index& step) {
     const auto load_streams = [&] {
       for (OwnCell& own : cells_) writer_.load_streams(own.cell, step);
     };

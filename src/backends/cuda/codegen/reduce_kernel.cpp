@@ -45,32 +45,37 @@ class ReduceWriter {
  private:
   /// The second kernel of two reads the slices' totals where the first reads the operand.
   GeneratedKernel kernel(bool second) {
-    IndexWriter code(site_.node.graph->symbol_count());
+    IndexWriter code;
     ValueWriter writer(site_.session, code, site_.node);
     const unsigned down = threads / across_;
-    const std::string own =
-        code.define("Index", text("Index(block_index(backwards)) * {0} + threadIdx.x % {0}", across_), true);
-    const Dim first =
-        code.variable(text("scalar::min<Index>({}, {})", own, code.index(vectors_ - 1)), vectors_, true) * width_;
+    const Dim blocks = ceil_div(vectors_, across_);
+    const Index thread = code.thread(threads);
+    const auto [layer, column] = divide(thread, across_);
+    const Index own = code.block(blocks) * across_ + column;
+    const Index first = code.clamp(own, vectors_) * width_;
+    const Index slice = code.variable("blockIdx.y", second ? 1 : slices_, true);
     const Lanes lanes = consecutive_lanes(first, width_, reduction_.type().shape);
     const char* wide = wide_name(type_);
     const std::string combine = combiner(op_, type_);
-    const std::string partial = slices_ > 1 ? code.request(text("{}*", wide), "partial", Parameter::workspace()) : "";
+    // The slices' totals, as the wide type.
+    const auto partial = [&](const Index& of_slice, std::size_t lane) {
+      const std::string place = code.index(times_size(of_slice, results_) + first + static_cast<std::int64_t>(lane));
+      return text("{} + {}", code.request_pointer(wide, "partial", Parameter::workspace()), place);
+    };
 
     Names totals;
     for (int lane = 0; lane < width_; ++lane) totals.push_back(code.declare(wide, identity(op_, type_)));
-    const Dim step =
-        code.open_loop(text("blockIdx.y * {} + threadIdx.x / {}", down, across_),
-                       second ? Dim(slices_) : product(reduced_), std::to_string(second ? down : down * slices_), 8);
+    const Index step = code.open_loop(slice * down + layer, second ? Dim(slices_) : product(reduced_),
+                                      second ? down : down * slices_, 8);
     Names parts = second ? Names{} : writer.values(reduction_.inputs[0], operand_lanes(lanes, step));
     for (std::size_t i = 0; i < totals.size(); ++i) {
-      if (second) parts.push_back(text("{}[{} + {}]", partial, code.index(step * results_ + first), i));
+      if (second) parts.push_back(text("load_vector<1>({}).at[0]", partial(step, i)));
       code.line(text("{0} = {1}({0}, {2});", totals[i], combine, parts[i]));
     }
     code.close();
     code.line(text("{} totals[] = {{{}}};", wide, join(totals)));
     code.line(text("reduce_down<{}, {}>(totals, [](auto a, auto b) {{ return {}(a, b); }});", across_, down, combine));
-    code.line(text("if (threadIdx.x >= {} || {} >= {}) return;", across_, own, code.index(vectors_)));
+    code.line(text("if (!{}) return;", code.holds(is_below(thread, across_) & is_below(own, vectors_))));
 
     const bool is_last = second || slices_ == 1;
     for (std::size_t i = 0; i < totals.size(); ++i) {
@@ -78,21 +83,20 @@ class ReduceWriter {
       if (is_last) {
         totals[i] = finish_reduction(code, reduction_, totals[i], product(reduced_));
       } else {
-        const std::string count = code.index(results_);
-        code.line(text("{}[blockIdx.y * {} + {} + {}] = {};", partial, count, code.index(first), i, totals[i]));
+        code.line(text("store_vector<1>({}, {{{}}});", partial(slice, i), totals[i]));
       }
     }
     if (is_last) {
       writer.fix(reduction_.result(), totals);
       writer.store(first, writer.values(writer.result(), consecutive_lanes(first, width_, writer.result().shape())));
     }
-    GeneratedKernel result = finish_kernel(code, "reduce", threads, ceil_div(vectors_, across_));
+    GeneratedKernel result = finish_kernel(code, "reduce", threads, blocks);
     result.slices = second ? 1 : slices_;
     return result;
   }
 
-  [[nodiscard]] Lanes operand_lanes(Lanes lanes, const Dim& step) const {
-    const Dims position = split_position(step, reduced_);
+  [[nodiscard]] Lanes operand_lanes(Lanes lanes, const Index& step) const {
+    const Indices position = split_position(step, reduced_);
     for (Lane& lane : lanes) {
       for (std::size_t i = 0; i < position.size(); ++i) {
         lane.position[static_cast<std::size_t>(reduction_.attributes.ints("axes")[i])] = position[i];

@@ -10,8 +10,7 @@ namespace {
 class RowWriter {
  public:
   explicit RowWriter(const Site& site)
-      : code_(site.node.graph->symbol_count()),
-        writer_(site.session, code_, site.node),
+      : writer_(site.session, code_, site.node),
         reductions_(reductions_of(site.node)),
         shape_(reductions_[0]->inputs[0].shape()) {
     const auto split = shape_.begin() + reductions_[0]->attributes.ints("axes").at(0);
@@ -27,25 +26,26 @@ class RowWriter {
     const unsigned threads = std::max(group_, 128U);
     const Dim rows = product(row_shape_);
     const unsigned rows_per_block = threads / group_;
-    const std::string own_row = code_.define(
-        "Index", text("Index(block_index(backwards)) * {} + threadIdx.x / {}", rows_per_block, group_), true);
+    const Dim blocks = ceil_div(rows, rows_per_block);
+    const auto [row_in_block, member] = divide(code_.thread(threads), group_);
+    const Index own_row = code_.block(blocks) * rows_per_block + row_in_block;
     // Threads past the last row repeat it, since all must take part in the shuffles.
-    const Dim row = code_.variable(text("scalar::min<Index>({}, {})", own_row, code_.index(rows - 1)), rows, true);
-    const Dim is_real = code_.variable(text("{} < {}", own_row, code_.index(rows)), 2, true);
-    member_ = code_.variable(text("threadIdx.x % {}", group_), group_, true);
+    const Index row = code_.clamp(own_row, rows);
+    const Condition is_real = is_below(own_row, rows);
+    member_ = member;
     row_position_ = split_position(row, row_shape_);
 
     for (const ir::Node* reduction : reductions_) reduce(*reduction);
     const ir::Expr result = writer_.result();
     if (result.shape() == shape_) {
-      each_vector([&](const Dim& column, const Lanes& lanes) {
-        writer_.store_results(row * columns_ + column, lanes, min(is_real, lanes[0].guard));
+      each_vector([&](const Index& column, const Lanes& lanes) {
+        writer_.store_results(times_size(row, columns_) + column, lanes, is_real & lanes[0].guard);
       });
     } else {
       const Names value = writer_.values(result, {{split_position(row, result.shape())}});
-      writer_.store(row, value, min(is_real, equal(member_, 0)));
+      writer_.store(row, value, is_real & is_below(member_, 1));
     }
-    return {{finish_kernel(code_, "rows", threads, ceil_div(rows, rows_per_block))}};
+    return {{finish_kernel(code_, "rows", threads, blocks)}};
   }
 
  private:
@@ -62,19 +62,19 @@ class RowWriter {
   }
 
   /// Visits this thread's vectors: unrolled, so that values are remembered from pass to pass, or in a loop.
-  void each_vector(const std::function<void(const Dim& column, const Lanes& lanes)>& visit) {
-    const auto at = [&](const Dim& vector, const Dim& guard) {
+  void each_vector(const std::function<void(const Index& column, const Lanes& lanes)>& visit) {
+    const auto at = [&](const Index& vector, const Condition& guard) {
       Lanes lanes = consecutive_lanes(vector * width_, width_, column_shape_, guard);
       for (Lane& lane : lanes) lane.position.insert(lane.position.begin(), row_position_.begin(), row_position_.end());
       visit(vector * width_, lanes);
     };
     if (is_resident_) {
       for (std::int64_t first = 0; first < vectors_.constant(); first += group_) {
-        at(member_ + first, less(member_ + first, vectors_));
+        at(member_ + first, is_below(member_ + first, vectors_));
       }
       return;
     }
-    at(code_.open_loop(code_.index(member_), vectors_, std::to_string(group_), 4), 1);
+    at(code_.open_loop(member_, vectors_, group_, 4), {});
     code_.close();
   }
 
@@ -83,13 +83,13 @@ class RowWriter {
     const std::string& op = reduction.attributes.text("op");
     const std::string combine = combiner(op, type);
     const std::string total = code_.declare(wide_name(type), identity(op, type));
-    each_vector([&](const Dim&, const Lanes& lanes) {
+    each_vector([&](const Index&, const Lanes& lanes) {
       // As a tree, which is quicker and rounds less.
       Names parts = writer_.values(reduction.inputs[0], lanes);
       for (std::size_t half = parts.size() / 2; half > 0; half /= 2) {
         for (std::size_t i = 0; i < half; ++i) parts[i] = text("{}({}, {})", combine, parts[i], parts[i + half]);
       }
-      const std::string wanted = code_.index(lanes[0].guard);
+      const std::string wanted = code_.holds(lanes[0].guard);
       code_.line(text("if ({0}) {1} = {2}({1}, {3});", wanted, total, combine, parts[0]));
     });
     code_.line(
@@ -108,8 +108,8 @@ class RowWriter {
   int width_ = 1;
   unsigned group_ = 32;  // threads for one row
   bool is_resident_ = false;
-  Dim member_;  // the thread's place in its group
-  Dims row_position_;
+  Index member_;  // the thread's place in its group
+  Indices row_position_;
 };
 
 }  // namespace

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "core/dim_terms.h"
 #include "core/types.h"
 #include "passes/match.h"
 
@@ -51,10 +50,10 @@ Expr before_rounding(Expr codes) {
 }
 
 /// Where a Reshape, Transpose, Broadcast or Slice finds an element in its operand.
-Dims source_position(const ir::Node& node, Dims position) {
+Indices source_position(const ir::Node& node, const Indices& position) {
   const Dims& from = node.inputs[0].shape();
   const Dims& to = node.type().shape;
-  Dims source(from.size());
+  Indices source(from.size());
   if (node.op == Op::Reshape) {
     // Axes that match at either end keep their positions, so that only the rest costs divisions.
     size_t head = 0;
@@ -62,10 +61,11 @@ Dims source_position(const ir::Node& node, Dims position) {
     const size_t most = std::min(from.size(), to.size());
     while (head < most && from[head] == to[head]) ++head;
     while (head + tail < most && from[from.size() - 1 - tail] == to[to.size() - 1 - tail]) ++tail;
-    const auto middle = [&](const Dims& all) {
-      return Dims(all.begin() + static_cast<std::ptrdiff_t>(head), all.end() - static_cast<std::ptrdiff_t>(tail));
+    const auto middle = [&](const auto& all) {
+      return std::vector(all.begin() + static_cast<std::ptrdiff_t>(head),
+                         all.end() - static_cast<std::ptrdiff_t>(tail));
     };
-    const Dims inner = split_position(join_position(middle(position), dense_strides(middle(to))), middle(from));
+    const Indices inner = split_position(join_position(middle(position), middle(to)), middle(from));
     std::copy_n(position.begin(), head, source.begin());
     std::ranges::copy(inner, source.begin() + static_cast<std::ptrdiff_t>(head));
     std::copy_n(position.rbegin(), tail, source.rbegin());
@@ -130,7 +130,8 @@ Names ValueWriter::values(Expr value, const Lanes& lanes) {
   std::vector<std::string> keys;
   Names names;
   for (const Lane& lane : lanes) {
-    keys.push_back(text("%{}.{}{}{}", value->id, value.index, to_string(lane.position), to_string(lane.guard)));
+    keys.push_back(text("%{}.{} if {}", value->id, value.index, lane.guard.key()));
+    for (const Index& place : lane.position) keys.back() += text("[{}]", place.key());
     if (const std::string* known = code_.recall(keys.back())) names.push_back(*known);
   }
   if (names.size() == lanes.size()) return names;
@@ -148,36 +149,35 @@ Names ValueWriter::values(Expr value, const Lanes& lanes) {
 }
 
 Names ValueWriter::load_input(size_t index, Expr value, const Lanes& lanes) {
-  const std::string pointer = code_.request(text("const {}::Stored*", type_name(value.element())), text("in{}", index),
-                                            Parameter::input(index));
-  const Dims strides = value.is(Op::View) ? value->attributes.dims("strides") : dense_strides(value.shape());
-  Dims offsets;
-  Dims guards;
+  const std::string pointer = code_.request_input(node_, index, type_name(value.element()) + "::Stored");
+  Indices offsets;
+  std::vector<Condition> guards;
   for (const Lane& lane : lanes) {
-    offsets.push_back(join_position(lane.position, strides));
+    offsets.push_back(value.is(Op::View) ? strided_offset(lane.position, value->attributes.dims("strides"))
+                                         : join_position(lane.position, value.shape()));
     guards.push_back(lane.guard);
   }
   return load(pointer, value.element(), offsets, guards, value.is(Op::Constant));
 }
 
-Names ValueWriter::load(const std::string& pointer, DataType type, const Dims& offsets, const Dims& guards,
-                        bool is_constant) {
+Names ValueWriter::load(const std::string& pointer, DataType type, const Indices& offsets,
+                        const std::vector<Condition>& guards, bool is_constant) {
   Names names;
   for (size_t first = 0; first < offsets.size(); first = names.size()) {
     size_t count = 1;
     while (first + count < offsets.size() && guards[first + count] == guards[first] &&
-           offsets[first + count] - offsets[first] == static_cast<std::int64_t>(count)) {
+           offsets[first + count] == offsets[first] + static_cast<std::int64_t>(count)) {
       ++count;
     }
     count = std::bit_floor(count);
     while (offsets[first].known_divisor() % static_cast<std::int64_t>(count) != 0) count /= 2;
-    const Dim& guard = guards[first];
+    const Condition& guard = guards[first];
     // Constants are fetched while the kernel before is still running.
-    const bool early = is_constant && code_.is_early(offsets[first]) && code_.is_early(guard);
+    const bool early = is_constant && offsets[first].is_early() && guard.is_early();
     const std::string offset = code_.index(offsets[first]);
     const std::string loaded = code_.define(
         "auto",
-        text("Elements<{}, {}>::load({} + {}, {})", type_name(type), count, pointer, offset, code_.index(guard)),
+        text("Elements<{}, {}>::load({} + {}, {})", type_name(type), count, pointer, offset, code_.holds(guard)),
         early);
     for (size_t i = 0; i < count; ++i) names.push_back(text("{}[{}]", loaded, i));
   }
@@ -185,15 +185,15 @@ Names ValueWriter::load(const std::string& pointer, DataType type, const Dims& o
 }
 
 std::string ValueWriter::output(size_t index) {
-  return code_.request(text("{}::Stored*", type_name(node_.types[index].element)), text("out{}", index),
-                       Parameter::output(index));
+  return code_.request_pointer(type_name(node_.types[index].element) + "::Stored", text("out{}", index),
+                               Parameter::output(index));
 }
 
-void ValueWriter::store(const Dim& offset, const Names& names, const Dim& guard) {
+void ValueWriter::store(const Index& offset, const Names& names, const Condition& guard) {
   store_with("store_elements", 0, offset, names, guard);
 }
 
-void ValueWriter::store_results(const Dim& offset, const Lanes& lanes, const Dim& guard) {
+void ValueWriter::store_results(const Index& offset, const Lanes& lanes, const Condition& guard) {
   for (size_t i = 0; i < node_.types.size(); ++i) {
     const Expr result = i == 0 ? result_ : node_.graphs[0]->outputs()[i].value;
     const Expr steps = lanes.size() > 1 ? before_rounding(result) : Expr{};
@@ -201,9 +201,9 @@ void ValueWriter::store_results(const Dim& offset, const Lanes& lanes, const Dim
   }
 }
 
-void ValueWriter::store_with(const char* function, size_t index, const Dim& offset, const Names& names,
-                             const Dim& guard) {
-  const std::string condition = guard == 1 ? "" : text("if ({}) ", code_.index(guard));
+void ValueWriter::store_with(const char* function, size_t index, const Index& offset, const Names& names,
+                             const Condition& guard) {
+  const std::string condition = guard.always_holds() ? "" : text("if ({}) ", code_.holds(guard));
   const std::string place = code_.index(offset);
   code_.line(text("{}{}<{}, {}>({} + {}, {{{}}});", condition, function, type_name(node_.types[index].element),
                   names.size(), output(index), place, join(names)));
@@ -244,10 +244,10 @@ Names ValueWriter::compute(const ir::Node& node, const Lanes& lanes) {
 std::string ValueWriter::leaf(const ir::Node& node, const Lane& lane) {
   if (node.op == Op::Constant) return literal(node.attributes.tensor("value"));
   const DataType type = node.type().element;
-  const Dim place = join_position(lane.position, dense_strides(node.type().shape));
+  const Index place = join_position(lane.position, node.type().shape);
   if (node.op == Op::Iota) return converted(code_.index(place), DataType::int64, type, true);
   if (node.op == Op::Random) {
-    const std::string key = code_.request("const uint64*", "random_key", Parameter::random_key());
+    const std::string key = code_.request_pointer("const uint64", "random_key", Parameter::random_key());
     return text("scalar::random(*{} + {}, {}, {})", key, code_.number(node.attributes.integer("stream")),
                 code_.index(place), node.attributes.flag("normal"));
   }
@@ -260,13 +260,14 @@ std::string ValueWriter::leaf(const ir::Node& node, const Lane& lane) {
   return converted(text("({}{})", chain, all.empty() ? "0" : code_.number(all.back())), DataType::int64, type, true);
 }
 
-std::string ValueWriter::checked(const std::string& index, const std::string& size, const Dim& guard) {
+std::string ValueWriter::checked(const std::string& index, const std::string& size, const Condition& guard) {
   if (fault_ == 0) fault_ = session_.register_fault(text("{}: an index is out of range", describe(node_)));
-  return text("checked_index({}, {}, {}, {}, {})", index, size, code_.index(guard),
-              code_.request("int*", "error_word", Parameter::error_word()), code_.request("int", "fault", fault_));
+  return text("checked_index({}, {}, {}, {}, {})", index, size, code_.holds(guard),
+              code_.request_pointer("int", "error_word", Parameter::error_word()),
+              code_.request("int", "fault", fault_));
 }
 
-std::string ValueWriter::apply(const ir::Node& node, const Names& x, const Dim& guard) {
+std::string ValueWriter::apply(const ir::Node& node, const Names& x, const Condition& guard) {
   const DataType from = node.inputs.back().element();
   const DataType to = node.type().element;
   switch (node.scalar) {
@@ -304,21 +305,21 @@ Names ValueWriter::pad(const ir::Node& node, const Lanes& lanes) {
   const Dims& before = node.attributes.dims("before");
   const Dims& after = node.attributes.dims("after");
   Lanes inner = lanes;
-  Dims inside(lanes.size(), 1);
+  std::vector<Condition> inside(lanes.size());
   for (size_t i = 0; i < lanes.size(); ++i) {
     for (size_t axis = 0; axis < before.size(); ++axis) {
-      Dim& place = inner[i].position[axis];
-      if (before[axis] != 0) inside[i] = min(inside[i], 1 - is_below(place, before[axis]));
-      if (after[axis] != 0) inside[i] = min(inside[i], is_below(place, before[axis] + node.inputs[0].shape()[axis]));
+      Index& place = inner[i].position[axis];
+      if (before[axis] != 0) inside[i] = inside[i] & is_at_least(place, before[axis]);
+      if (after[axis] != 0) inside[i] = inside[i] & is_below(place, before[axis] + node.inputs[0].shape()[axis]);
       place = place - before[axis];
     }
-    inner[i].guard = min(inner[i].guard, inside[i]);
+    inner[i].guard = inner[i].guard & inside[i];
   }
   Names names = values(node.inputs[0], inner);
   const std::string fill = values(node.inputs[1], {Lane{}})[0];
   for (size_t i = 0; i < lanes.size(); ++i) {
     names[i] =
-        code_.define(wide_name(node.type().element), text("{} ? {} : {}", code_.index(inside[i]), names[i], fill));
+        code_.define(wide_name(node.type().element), text("{} ? {} : {}", code_.holds(inside[i]), names[i], fill));
   }
   return names;
 }
@@ -330,18 +331,18 @@ Names ValueWriter::concat(const ir::Node& node, const Lanes& lanes) {
   for (const Expr& part : node.inputs) {
     const Dim end = start + part.shape()[axis];
     Lanes inner = lanes;
-    Dims inside;
+    std::vector<Condition> inside;
     for (Lane& lane : inner) {
-      Dim& place = lane.position[axis];
-      inside.push_back(
-          min(start == 0 ? 1 : 1 - is_below(place, start), end == node.type().shape[axis] ? 1 : is_below(place, end)));
-      lane.guard = min(lane.guard, inside.back());
+      Index& place = lane.position[axis];
+      inside.push_back((start == 0 ? Condition{} : is_at_least(place, start)) &
+                       (end == node.type().shape[axis] ? Condition{} : is_below(place, end)));
+      lane.guard = lane.guard & inside.back();
       place = place - start;
     }
     const Names own = values(part, inner);
     for (size_t i = 0; i < lanes.size(); ++i) {
       names[i] =
-          code_.define(wide_name(part.element()), text("{} ? {} : {}", code_.index(inside[i]), own[i], names[i]));
+          code_.define(wide_name(part.element()), text("{} ? {} : {}", code_.holds(inside[i]), own[i], names[i]));
     }
     start = end;
   }
@@ -354,16 +355,16 @@ Names ValueWriter::gather(const ir::Node& node, const Lanes& lanes) {
   Lanes of_indices;
   for (const Lane& lane : lanes) {
     const auto first = lane.position.begin() + axis;
-    of_indices.push_back({Dims(first, first + node.inputs[1].rank()), lane.guard});
+    of_indices.push_back({Indices(first, first + node.inputs[1].rank()), lane.guard});
   }
   const Names indices = values(node.inputs[1], of_indices);
   Lanes of_data = lanes;
   for (size_t i = 0; i < lanes.size(); ++i) {
-    const Dim index = code_.variable(checked(indices[i], code_.index(size), lanes[i].guard), size, false);
-    Dims& position = of_data[i].position;
+    const Index index = code_.variable(checked(indices[i], code_.index(size), lanes[i].guard), size, false);
+    Indices& position = of_data[i].position;
     position.insert(position.erase(position.begin() + axis, position.begin() + axis + node.inputs[1].rank()), index);
     // Even the 0 that stands in for a bad index is out of range on an empty axis.
-    of_data[i].guard = min(lanes[i].guard, less(0, size));
+    of_data[i].guard = lanes[i].guard & is_below(0, size);
   }
   return values(node.inputs[0], of_data);
 }

@@ -7,10 +7,10 @@
 
 namespace propfan::cuda {
 
-/// One element that a thread wants. Where `guard` is 0 the position may be out of range, and nothing is loaded.
+/// One element that a thread wants. Where `guard` fails the position may be out of range, and nothing is loaded.
 struct Lane {
-  Dims position;
-  Dim guard = 1;
+  Indices position;
+  Condition guard = {};
 };
 
 using Lanes = std::vector<Lane>;
@@ -30,20 +30,22 @@ class ValueWriter {
   /// Applies the bias, residual and activation of a MatMul or Conv.
   Names finish_product(const ir::Node& node, const Lanes& lanes, Names sums);
 
-  Names load(const std::string& pointer, DataType type, const Dims& offsets, const Dims& guards, bool is_constant);
+  Names load(const std::string& pointer, DataType type, const Indices& offsets, const std::vector<Condition>& guards,
+             bool is_constant);
   /// Stores consecutive elements of the result from `offset`, which is a multiple of their count.
-  void store(const Dim& offset, const Names& names, const Dim& guard = 1);
+  void store(const Index& offset, const Names& names, const Condition& guard = {});
   /// Computes and stores each of the kernel's results at `lanes`, which are consecutive from such an offset.
-  void store_results(const Dim& offset, const Lanes& lanes, const Dim& guard = 1);
+  void store_results(const Index& offset, const Lanes& lanes, const Condition& guard = {});
   std::string output(std::size_t index = 0);
 
  private:
-  void store_with(const char* function, std::size_t index, const Dim& offset, const Names& names, const Dim& guard);
+  void store_with(const char* function, std::size_t index, const Index& offset, const Names& names,
+                  const Condition& guard);
   Names compute(const ir::Node& node, const Lanes& lanes);
   Names load_input(std::size_t index, ir::Expr value, const Lanes& lanes);
   Names map(const ir::Node& node, const Lanes& lanes);
-  std::string apply(const ir::Node& node, const Names& operands, const Dim& guard);
-  std::string checked(const std::string& index, const std::string& size, const Dim& guard);
+  std::string apply(const ir::Node& node, const Names& operands, const Condition& guard);
+  std::string checked(const std::string& index, const std::string& size, const Condition& guard);
   std::string leaf(const ir::Node& node, const Lane& lane);
   Names pad(const ir::Node& node, const Lanes& lanes);
   Names concat(const ir::Node& node, const Lanes& lanes);

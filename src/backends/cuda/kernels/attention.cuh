@@ -49,10 +49,11 @@ INLINE void fetch(Stored* to, const Stored* from, int64 stride, int count) {
 }
 
 extern "C" __global__ void __launch_bounds__(32 * warps)
-    attention(const Stored* q, const Stored* k, const Stored* v, const MaskType::Stored* mask, Result::Stored* out,
-              int queries, int keys, int heads, int heads_per_group, float scale, int64 q_batch, int64 q_row,
-              int64 q_head, int64 k_batch, int64 k_row, int64 k_head, int64 v_batch, int64 v_row, int64 v_head,
-              int64 mask_batch, int64 mask_head, int64 mask_row, float output_factor) {
+    attention(Late<const Stored> late_q, Late<const Stored> late_k, Late<const Stored> late_v,
+              Late<const MaskType::Stored> late_mask, Late<Result::Stored> late_out, int queries, int keys, int heads,
+              int heads_per_group, float scale, int64 q_batch, int64 q_row, int64 q_head, int64 k_batch, int64 k_row,
+              int64 k_head, int64 v_batch, int64 v_row, int64 v_head, int64 mask_batch, int64 mask_head, int64 mask_row,
+              float output_factor) {
   extern __shared__ __align__(16) Stored shared[];
   constexpr int block_rows = 16 * warps;
   Stored* const key_tiles = shared;
@@ -68,14 +69,20 @@ extern "C" __global__ void __launch_bounds__(32 * warps)
   const int first_row = (causal ? row_blocks - 1 - blockIdx.x / pairs : blockIdx.x % row_blocks) * block_rows;
   const int head = pair % heads;
   const int64 batch = pair / heads;
-  q += batch * q_batch + head * q_head + first_row * q_row;
-  k += batch * k_batch + head / heads_per_group * k_head;
-  v += batch * v_batch + head / heads_per_group * v_head;
-  mask += batch * mask_batch + head * mask_head;
+  const int64 q_start = batch * q_batch + head * q_head + first_row * q_row;
+  const int64 k_start = batch * k_batch + head / heads_per_group * k_head;
+  const int64 v_start = batch * v_batch + head / heads_per_group * v_head;
+  const int64 mask_start = batch * mask_batch + head * mask_head;
   const int warp_row = first_row + warp * 16;
   const int own_row = warp_row + lane / 4;  // and the one eight below
   const int end_key = causal ? min(keys, first_row + block_rows + keys - queries) : keys;
 
+  const Waited waited = begin_kernel();
+  auto* q = late_q.after(waited) + q_start;
+  auto* k = late_k.after(waited) + k_start;
+  auto* v = late_v.after(waited) + v_start;
+  auto* mask = late_mask.after(waited) + mask_start;
+  auto* out = late_out.after(waited);
   const auto fetch_step = [&](int first_key) {
     if (first_key < end_key) {
       const int buffer = first_key / keys_per_step % 2 * keys_per_step;
@@ -86,7 +93,6 @@ extern "C" __global__ void __launch_bounds__(32 * warps)
     }
     commit_copies();
   };
-  begin_kernel();
   if (end_key > 0) fetch<block_rows, depth, key_pitch>(query_tile, q, q_row, queries - first_row);
   fetch_step(0);
 

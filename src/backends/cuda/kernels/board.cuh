@@ -24,8 +24,9 @@ INLINE uint4 look(const uint4* from) {
 }
 
 #ifdef KERNEL_clear_board
-extern "C" __global__ void clear_board(uint4* board, int64 count) {
-  begin_kernel();
+extern "C" __global__ void clear_board(Late<uint4> late_board, int64 count) {
+  const Waited waited = begin_kernel();
+  auto* board = late_board.after(waited);
   if (thread_index() < count) board[thread_index()] = {blank, blank, blank, blank};
 }
 #endif

@@ -1,4 +1,4 @@
-// What every kernel uses: the element types, vectors of them, early launch and reductions across threads.
+// What every kernel uses: the element types, vectors of them, and reductions across threads.
 #pragma once
 
 // clang-format off
@@ -10,67 +10,22 @@ using namespace propfan;
 using int64 = long long;
 using uint64 = unsigned long long;
 
-#define INLINE __device__ __forceinline__
-
-/// Waits until the kernel before this one has ended. Until then, only constants may be touched.
-INLINE void await_predecessor() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-/// Lets the next kernel start, up to its own wait.
-INLINE void release_successor() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
-INLINE void begin_kernel() {
-  release_successor();
-  await_predecessor();
-}
-
-INLINE unsigned block_index(int backwards) { return backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x; }
-INLINE int64 thread_index() { return static_cast<int64>(blockIdx.x) * blockDim.x + threadIdx.x; }
-INLINE unsigned shared_address(const void* pointer) { return static_cast<unsigned>(__cvta_generic_to_shared(pointer)); }
-INLINE float infinity() { return __int_as_float(0x7f800000); }
-
 template <class T, int Count>
 struct alignas(sizeof(T) * Count < 16 ? sizeof(T) * Count : 16) Vector {
+  using Item = T;
+  static constexpr int count = Count;
   T at[Count];
 };
 
-template <int Count, class T>
-INLINE Vector<T, Count> load_vector(const T* from) {
-  return *reinterpret_cast<const Vector<T, Count>*>(from);
-}
+// A host compiler gets the same names from elsewhere.
+#ifdef __CUDACC_RTC__
+#include "ptx.cuh"
+#endif
+#include "early_launch.cuh"
 
-template <int Count, class T>
-INLINE void store_vector(T* to, const Vector<T, Count>& vector) {
-  *reinterpret_cast<Vector<T, Count>*>(to) = vector;
-}
-
-/// Starts a copy of 4 or 16 bytes to shared memory. What is not `real` becomes zeros, but still needs a valid address.
-template <int Bytes>
-INLINE void copy_later(void* to, const void* from, bool real) {
-  if constexpr (Bytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-                 "r"(real ? 16 : 0)
-                 : "memory");
-  } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(real ? 4 : 0)
-                 : "memory");
-  }
-}
-
-INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-/// Waits for this thread's copies, except the last Pending groups.
-template <int Pending>
-INLINE void await_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
-}
+INLINE unsigned block_index(int backwards) { return backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x; }
+INLINE int64 thread_index() { return static_cast<int64>(blockIdx.x) * blockDim.x + threadIdx.x; }
+INLINE float infinity() { return __int_as_float(0x7f800000); }
 
 // Each type, under its DataType's name, says how it is Stored, the Wide type it is computed in, and how to convert.
 namespace types {
@@ -95,34 +50,6 @@ struct Byte {
   static INLINE float decode(Stored stored) { return Format::decode(stored); }
   static INLINE Stored encode(float wide, bool saturate = false) { return Format::encode(wide, saturate); }
 };
-
-#define HALF_TYPE(name, suffix, widen)                                               \
-  struct name {                                                                      \
-    using Stored = unsigned short;                                                   \
-    using Wide = float;                                                              \
-    static INLINE float decode(Stored stored) {                                      \
-      float wide;                                                                    \
-      asm(widen : "=f"(wide) : "h"(stored));                                         \
-      return wide;                                                                   \
-    }                                                                                \
-    static INLINE Stored encode(float wide) {                                        \
-      Stored stored;                                                                 \
-      asm("cvt.rn." suffix ".f32 %0, %1;" : "=h"(stored) : "f"(wide));               \
-      return stored;                                                                 \
-    }                                                                                \
-    static INLINE unsigned encode_pair(float low, float high) {                      \
-      unsigned pair;                                                                 \
-      asm("cvt.rn." suffix "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low)); \
-      return pair;                                                                   \
-    }                                                                                \
-    static INLINE float2 decode_pair(unsigned pair) {                                \
-      Stored low, high;                                                              \
-      asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair));              \
-      return {decode(low), decode(high)};                                            \
-    }                                                                                \
-  };
-HALF_TYPE(float16, "f16", "cvt.f32.f16 %0, %1;")
-HALF_TYPE(bfloat16, "bf16", "{.reg .b16 zero; mov.b16 zero, 0; mov.b32 %0, {zero, %1};}")
 
 struct boolean : Plain<unsigned char, int> {
   static INLINE int decode(Stored stored) { return stored != 0; }
@@ -188,10 +115,7 @@ template <class To>
 INLINE unsigned prepend_codes(float low, float high, unsigned upper) {
   unsigned codes;
   if constexpr (!scalar::is_real<typename To::Wide>) {
-    // From Ada on, the assembler makes one instruction of these three and a ReLU before them.
-    asm("{.reg .s32 a, b; cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2; cvt.pack.sat.s8.s32.b32 %0, b, a, %3;}"
-        : "=r"(codes)
-        : "f"(low), "f"(high), "r"(upper));
+    codes = prepend_int8(low, high, upper);
   } else {
 #if __CUDA_ARCH__ >= 890
     asm("{.reg .b16 pair; cvt.rn.satfinite.e4m3x2.f32 pair, %2, %1; mov.b32 %0, {pair, %3};}"
@@ -240,7 +164,7 @@ struct Elements {
 
   static INLINE Elements load(const typename Type::Stored* from, bool wanted = true) {
     Elements result{};
-    if (wanted) result.raw = *reinterpret_cast<const Raw*>(from);
+    if (wanted) result.raw = load_vector<Raw::count>(reinterpret_cast<const typename Raw::Item*>(from));
     return result;
   }
 
@@ -256,23 +180,9 @@ struct Elements {
   }
 };
 
-INLINE float power_of_two(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 /// Activations for results that are rounded to 16 bits, from the hardware's tanh, which is about as accurate as those.
 namespace quick {
 
-INLINE float tanh(float x) {
-  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-/// Exact. In this form the assembler makes it part of the rounding that follows.
-INLINE float relu(float x) {
-  asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
-  return x;
-}
 INLINE float silu(float x) { return fmaf(0.5F * x, tanh(0.5F * x), 0.5F * x); }
 INLINE float gelu_tanh(float x) { return fmaf(0.5F * x, tanh(x * fmaf(0.035677408F, x * x, 0.79788456F)), 0.5F * x); }
 /// The same form, with coefficients fitted to erf: the error is below 3e-4.

@@ -1,8 +1,8 @@
 // Depthwise convolution, channels last. A thread computes a patch of pixels for a few adjacent channels, so that it
 // loads and widens each input once for all the outputs that use it.
 //
-// The includer defines Type, activate(), and the constants channels, lanes (channels for each thread), patch_width,
-// patch_height, and for x and y the kernel_, stride_ and dilation_.
+// The includer defines Input, Type, activate(), and the constants channels, lanes (channels for each thread),
+// patch_width, patch_height, and for x and y the kernel_, stride_ and dilation_.
 
 using Stored = Type::Stored;
 using Loaded = Elements<Type, lanes>;
@@ -11,9 +11,10 @@ constexpr int span_x = (patch_width - 1) * stride_x + (kernel_x - 1) * dilation_
 constexpr int span_y = (patch_height - 1) * stride_y + (kernel_y - 1) * dilation_y + 1;
 
 extern "C" __global__ void __launch_bounds__(128)
-    depthwise(const Stored* input, const Stored* __restrict__ weights, const Stored* bias, const Stored* residual,
-              Stored* out, int64 patches, int patches_across, int patches_down, int width, int height, int out_width,
-              int out_height, int pad_x, int pad_y, int backwards) {
+    depthwise(Late<const Stored> late_input, Input<1, Stored> packed, Late<const Stored> late_bias,
+              Late<const Stored> late_residual, Late<Stored> late_out, int64 patches, int patches_across,
+              int patches_down, int width, int height, int out_width, int out_height, int pad_x, int pad_y,
+              int backwards) {
   release_successor();
   const int64 thread = static_cast<int64>(block_index(backwards)) * 128 + threadIdx.x;
   const int64 patch = thread / (channels / lanes);
@@ -24,6 +25,7 @@ extern "C" __global__ void __launch_bounds__(128)
   const int out_y = line % patches_down * patch_height;
   const int64 image = line / patches_down;
 
+  const Stored* const weights = packed.early();
   // Small kernels' weights are fetched while the predecessor runs.
   constexpr bool holds_weights = kernel_x * kernel_y * lanes * sizeof(Stored) <= 256;
   Loaded held[holds_weights ? kernel_x * kernel_y : 1];
@@ -31,7 +33,11 @@ extern "C" __global__ void __launch_bounds__(128)
 #pragma unroll
     for (int tap = 0; tap < kernel_x * kernel_y; ++tap) held[tap] = Loaded::load(weights + tap * channels + channel);
   }
-  await_predecessor();
+  const Waited waited = await_predecessor();
+  auto* input = late_input.after(waited);
+  auto* bias = late_bias.after(waited);
+  auto* residual = late_residual.after(waited);
+  auto* out = late_out.after(waited);
 
   float sums[patch_height][patch_width][lanes];
   const Loaded start = Loaded::load(bias + channel, bias != nullptr);

@@ -35,10 +35,11 @@ INLINE void fetch(float* to, const Stored* from, int64 stride, int count) {
 }
 
 extern "C" __global__ void __launch_bounds__(256)
-    attention(const Stored* q, const Stored* k, const Stored* v, const MaskType::Stored* mask, Stored* out, int queries,
-              int keys, int heads, int heads_per_group, float scale, int64 q_batch, int64 q_row, int64 q_head,
-              int64 k_batch, int64 k_row, int64 k_head, int64 v_batch, int64 v_row, int64 v_head, int64 mask_batch,
-              int64 mask_head, int64 mask_row, float /*output_factor*/) {
+    attention(Late<const Stored> late_q, Late<const Stored> late_k, Late<const Stored> late_v,
+              Late<const MaskType::Stored> late_mask, Late<Stored> late_out, int queries, int keys, int heads,
+              int heads_per_group, float scale, int64 q_batch, int64 q_row, int64 q_head, int64 k_batch, int64 k_row,
+              int64 k_head, int64 v_batch, int64 v_row, int64 v_head, int64 mask_batch, int64 mask_head, int64 mask_row,
+              float /*output_factor*/) {
   extern __shared__ __align__(16) float shared[];
   float* const query_tile = shared;
   float* const value_tile = query_tile + block_rows * key_pitch;
@@ -51,13 +52,17 @@ extern "C" __global__ void __launch_bounds__(256)
   const int first_row = blockIdx.x % row_blocks * block_rows;
   const int head = blockIdx.x / row_blocks % heads;
   const int64 batch = blockIdx.x / row_blocks / heads;
-  k += batch * k_batch + head / heads_per_group * k_head;
-  v += batch * v_batch + head / heads_per_group * v_head;
-  mask += batch * mask_batch + head * mask_head;
+  const int64 k_start = batch * k_batch + head / heads_per_group * k_head;
+  const int64 v_start = batch * v_batch + head / heads_per_group * v_head;
+  const int64 mask_start = batch * mask_batch + head * mask_head;
   const int end_key = causal ? min(keys, first_row + block_rows + keys - queries) : keys;
 
-  begin_kernel();
-  q += batch * q_batch + head * q_head + first_row * q_row;
+  const Waited waited = begin_kernel();
+  auto* q = late_q.after(waited) + batch * q_batch + head * q_head + first_row * q_row;
+  auto* k = late_k.after(waited) + k_start;
+  auto* v = late_v.after(waited) + v_start;
+  auto* mask = late_mask.after(waited) + mask_start;
+  auto* out = late_out.after(waited);
   if (end_key > 0) fetch<block_rows, depth, padded_depth, key_pitch>(query_tile, q, q_row, queries - first_row);
   float result[rows][columns] = {};
   float total[rows] = {};

@@ -3,7 +3,7 @@
 // A block of 128 threads computes 16 * rows_each rows by 64 columns, 16 of the depth at a time. With several slices of
 // the depth along the grid's y, `out` receives the sums of each, and `join_slices` adds them in order.
 //
-// The includer defines activate(), and these constants:
+// The includer defines Input, activate(), and these constants:
 //   rows_each  for a thread, which has every sixteenth row and two runs of four columns
 //   piece      4 if the channels come in aligned fours, else 1
 //   ragged     the width is not a multiple of 4
@@ -31,11 +31,16 @@ INLINE void store_four(const float* sums, const float* bias, const float* residu
 }
 
 #ifdef KERNEL_join_slices
-extern "C" __global__ void join_slices(const float* sums, const float* bias, const float* residual, float* out,
-                                       int height, int width, int slices) {
+extern "C" __global__ void join_slices(Late<const float> late_sums, Late<const float> late_bias,
+                                       Late<const float> late_residual, Late<float> late_out, int height, int width,
+                                       int slices) {
   const int fours = (width + 3) / 4;
   const int item = static_cast<int>(thread_index());
-  begin_kernel();
+  const Waited waited = begin_kernel();
+  auto* sums = late_sums.after(waited);
+  auto* bias = late_bias.after(waited);
+  auto* residual = late_residual.after(waited);
+  auto* out = late_out.after(waited);
   if (item >= height * fours) return;
   const int64 row_start = item / fours * width;
   const int column = item % fours * 4;
@@ -65,10 +70,10 @@ struct alignas(16) Window {
 
 // A plain matrix is an image of one line under a window of one pixel. `weights` is [64 columns][depth][64].
 extern "C" __global__ void __launch_bounds__(128, rows_each == 8 ? 3 : 4)
-    product(const float* input, const float* weights, const float* bias, const float* residual, float* out, int height,
-            int width, int steps, int channels, int64 pixel_stride, int in_width, int in_height, int out_width,
-            int out_height, int kernel_width, int kernel_height, int stride_x, int stride_y, int pad_x, int pad_y,
-            int dilation_x, int dilation_y) {
+    product(Late<const float> late_input, Input<1, float> packed, Late<const float> late_bias,
+            Late<const float> late_residual, Late<float> late_out, int height, int width, int steps, int channels,
+            int64 pixel_stride, int in_width, int in_height, int out_width, int out_height, int kernel_width,
+            int kernel_height, int stride_x, int stride_y, int pad_x, int pad_y, int dilation_x, int dilation_y) {
   __shared__ __align__(16) float input_tiles[stages][tile_rows * pitch];
   __shared__ __align__(16) float weight_tiles[stages][16 * 64];
   __shared__ Window windows[tile_rows];
@@ -94,8 +99,8 @@ extern "C" __global__ void __launch_bounds__(128, rows_each == 8 ? 3 : 4)
   int channel = (first_step * 16 + place) % channels;
   int tap_x = (first_step * 16 + place) / channels % kernel_width;
   int tap_y = (first_step * 16 + place) / channels / kernel_width;
-  weights += (static_cast<int64>(across) * steps + first_step) * 1024 + thread * 4;
-  const auto fetch = [&](int stage) {
+  const float* weights = packed.early() + (static_cast<int64>(across) * steps + first_step) * 1024 + thread * 4;
+  const auto fetch = [&](const float* input, int stage) {
     const int x = tap_x * dilation_x;
     const int y = tap_y * dilation_y;
     const float* const from = input + (static_cast<int64>(y) * in_width + x) * pixel_stride + channel;
@@ -117,10 +122,14 @@ extern "C" __global__ void __launch_bounds__(128, rows_each == 8 ? 3 : 4)
       }
     }
   };
-  begin_kernel();
+  const Waited waited = begin_kernel();
+  auto* input = late_input.after(waited);
+  auto* bias = late_bias.after(waited);
+  auto* residual = late_residual.after(waited);
+  auto* out = late_out.after(waited);
 #pragma unroll 1
   for (int stage = 0; stage < stages - 1; ++stage) {
-    if (stage < count) fetch(stage);
+    if (stage < count) fetch(input, stage);
     commit_copies();
   }
 
@@ -129,7 +138,7 @@ extern "C" __global__ void __launch_bounds__(128, rows_each == 8 ? 3 : 4)
   for (int step = 0, stage = 0; step < count; ++step, stage = stage == stages - 1 ? 0 : stage + 1) {
     await_copies<stages - 2>();
     __syncthreads();
-    if (step + stages - 1 < count) fetch(stage == 0 ? stages - 1 : stage - 1);
+    if (step + stages - 1 < count) fetch(input, stage == 0 ? stages - 1 : stage - 1);
     commit_copies();
 #pragma unroll
     for (int first = 0; first < 16; first += 4) {
@@ -168,8 +177,9 @@ static_assert(stretch % (8 * down) == 0);
 
 // A thread takes squares of 4 by 4 weights down the depth, and has two on their way at a time.
 extern "C" __global__ void __launch_bounds__(threads)
-    few_rows(const float* input, const float* weights, const float* bias, const float* residual, float* out, int height,
-             int width, int steps, int depth, int64 row_stride) {
+    few_rows(Late<const float> late_input, Input<1, float> packed, Late<const float> late_bias,
+             Late<const float> late_residual, Late<float> late_out, int height, int width, int steps, int depth,
+             int64 row_stride) {
   using Four = Elements<types::float32, 4>;
   __shared__ union {
     float inputs[rows_each * stretch];
@@ -179,7 +189,7 @@ extern "C" __global__ void __launch_bounds__(threads)
   const int thread = threadIdx.x;
   const int first_row = blockIdx.y * rows_each;
   const int column = blockIdx.x * block_columns + thread % across * 4;
-  weights += static_cast<int64>(column / 64) * steps * 1024 + column % 64;
+  const float* const weights = packed.early() + static_cast<int64>(column / 64) * steps * 1024 + column % 64;
   Four squares[2][4];
   const auto fetch = [&](int slot, int place) {
 #pragma unroll
@@ -189,7 +199,11 @@ extern "C" __global__ void __launch_bounds__(threads)
   const int first_place = thread / across * 4;
   fetch(0, first_place);
   fetch(1, first_place + 4 * down);
-  begin_kernel();
+  const Waited waited = begin_kernel();
+  auto* input = late_input.after(waited);
+  auto* bias = late_bias.after(waited);
+  auto* residual = late_residual.after(waited);
+  auto* out = late_out.after(waited);
 
   float sums[rows_each][4] = {};
 #pragma unroll 1

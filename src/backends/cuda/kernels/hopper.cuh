@@ -1,6 +1,7 @@
 // Hopper's instructions: barriers in shared memory, the copy engine, clusters and warpgroup matrix products.
 #pragma once
 
+/// It describes a tensor that is no constant, so a copy through it needs the proof of a wait.
 struct alignas(64) TensorMap {
   uint64 opaque[16];
 };
@@ -66,7 +67,7 @@ INLINE void copy_bytes_to_pair(unsigned to, const void* from, unsigned bytes, un
       : "memory");
 }
 
-INLINE void copy_tile(unsigned to, const TensorMap& map, int column, int row, unsigned barrier) {
+INLINE void copy_tile(Waited, unsigned to, const TensorMap& map, int column, int row, unsigned barrier) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];" ::"r"(
           to),
@@ -75,8 +76,8 @@ INLINE void copy_tile(unsigned to, const TensorMap& map, int column, int row, un
 }
 
 /// The pixels under one tap of a kernel, for consecutive outputs from the one whose window starts at (x, y, image).
-INLINE void copy_pixels(unsigned to, const TensorMap& map, int channel, int x, int y, int image, unsigned short tap_x,
-                        unsigned short tap_y, unsigned barrier) {
+INLINE void copy_pixels(Waited, unsigned to, const TensorMap& map, int channel, int x, int y, int image,
+                        unsigned short tap_x, unsigned short tap_y, unsigned barrier) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};" ::"r"(to),
@@ -109,7 +110,8 @@ INLINE void pin(Word (&operands)[Count]) {
   for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(operands[i])::"memory");
 }
 
-INLINE void copy_tile(unsigned to, const TensorMap& map, int column, int row, int third, int fourth, unsigned barrier) {
+INLINE void copy_tile(Waited, unsigned to, const TensorMap& map, int column, int row, int third, int fourth,
+                      unsigned barrier) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], "
       "[%2];" ::"r"(to),

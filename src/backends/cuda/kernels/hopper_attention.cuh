@@ -29,10 +29,10 @@ struct Flag {
 
 extern "C" __global__ void __launch_bounds__(128 * groups, resident)
     attention(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k,
-              const __grid_constant__ TensorMap v, const MaskType::Stored* mask, Result::Stored* out, int queries,
-              int keys, int heads, int heads_per_group, float scale, int64 mask_batch, int64 mask_head, int64 mask_row,
-              int stages, int split, int tiles, int ring_offset, int barrier_offset, int backwards,
-              float output_factor) {
+              const __grid_constant__ TensorMap v, Late<const MaskType::Stored> late_mask,
+              Late<Result::Stored> late_out, int queries, int keys, int heads, int heads_per_group, float scale,
+              int64 mask_batch, int64 mask_head, int64 mask_row, int stages, int split, int tiles, int ring_offset,
+              int barrier_offset, int backwards, float output_factor) {
   extern __shared__ __align__(1024) char shared[];
   const unsigned ring = shared_address(shared) + ring_offset;
   const unsigned full = shared_address(shared) + barrier_offset;
@@ -69,7 +69,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
   Place place = place_of(first_tile);
   Place next_place = place;
   int buffer = 0;
-  const auto fill = [&](int stage, int step) {
+  const auto fill = [&](Waited waited, int stage, int step) {
     const bool is_next = persistent && step > steps;
     if (is_next) step -= steps + 1;
     const auto [first_row, head, batch] = is_next ? next_place : place;
@@ -82,12 +82,13 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
                                 (step > 0 ? value_panels * panel_bytes : key_panels * query_panel_bytes));
 #pragma unroll
     for (int panel = 0; panel < key_panels; ++panel) {
-      if (step == 0) copy_tile(query_tile + panel * query_panel_bytes, q, panel * 64, first_row, head, batch, barrier);
-      if (step < steps) copy_tile(to + panel * panel_bytes, k, panel * 64, first_key, key_head, batch, barrier);
+      if (step == 0)
+        copy_tile(waited, query_tile + panel * query_panel_bytes, q, panel * 64, first_row, head, batch, barrier);
+      if (step < steps) copy_tile(waited, to + panel * panel_bytes, k, panel * 64, first_key, key_head, batch, barrier);
     }
 #pragma unroll
     for (int panel = 0; panel < value_panels && step > 0; ++panel) {
-      copy_tile(to + (key_panels + panel) * panel_bytes, v, panel * 64, first_key - step_keys, key_head, batch,
+      copy_tile(waited, to + (key_panels + panel) * panel_bytes, v, panel * 64, first_key - step_keys, key_head, batch,
                 barrier);
     }
   };
@@ -102,15 +103,17 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
     prefetch_map(v);
   }
   __syncthreads();
-  begin_kernel();
-  if (threadIdx.x < min(stages, all_fills) && steps > 0) fill(threadIdx.x, threadIdx.x);
+  const Waited waited = begin_kernel();
+  auto* mask = late_mask.after(waited);
+  auto* out = late_out.after(waited);
+  if (threadIdx.x < min(stages, all_fills) && steps > 0) fill(waited, threadIdx.x, threadIdx.x);
 
   int stage = 0;
   unsigned parity = 0;
   int fills_left = all_fills - stages;
   const auto leave_stage = [&](int step) {
     if (fills_left-- > 0 && lane == 0 && (atomicAdd(departures + stage, 1) + 1) % (4 * groups) == 0) {
-      fill(stage, step + stages);
+      fill(waited, stage, step + stages);
     }
     __syncwarp();
     if (++stage == stages) {

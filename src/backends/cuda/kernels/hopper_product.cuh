@@ -4,8 +4,8 @@
 // before the kernel waits for its predecessor. Warpgroups multiply, and store straight from their accumulators: the
 // weights' columns are packed in the order that leaves each thread adjacent results, 16 bytes of them if it can.
 //
-// The includer defines the result's Type, BiasType, ResidualType, Sum (the accumulators' type), activate(), multiply(),
-// and these constants:
+// The includer defines Input, the result's Type, BiasType, ResidualType, Sum (the accumulators' type), activate(),
+// multiply(), and these constants:
 //   block_depth             elements in 128 bytes of the operands
 //   steps                   how many of a block's four 32-byte steps hold data
 //   adjacent                8 or 16 columns in a row for each thread
@@ -57,12 +57,12 @@ INLINE Elements<From, 8> load_eight(const typename From::Stored* from, int count
 // `kernel_width` is 0 for a plain matrix. If a block `holds` its weights, it stays in one column of tiles and the depth
 // divides the number of stages, so a stage always needs the weights that it already has.
 extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), resident)
-    product(const __grid_constant__ TensorMap input, const char* weights, const BiasType::Stored* bias,
-            const ResidualType::Stored* residual, const float* scale, Stored* out, float residual_scale,
-            float output_factor, int height, int width, int packed_width, int depth, int stages, int split, int pair,
-            int tiles_down, int tiles_across, int depth_per_tap, int kernel_width, int out_width, int out_height,
-            int stride_x, int stride_y, int pad_x, int pad_y, int dilation_x, int dilation_y, int backwards,
-            int holds) {
+    product(const __grid_constant__ TensorMap input, Input<1, char> packed, Input<2, BiasType::Stored> bias_input,
+            Late<const ResidualType::Stored> late_residual, Input<4, float> scale_input, Late<Stored> late_out,
+            float residual_scale, float output_factor, int height, int width, int packed_width, int depth, int stages,
+            int split, int pair, int tiles_down, int tiles_across, int depth_per_tap, int kernel_width, int out_width,
+            int out_height, int stride_x, int stride_y, int pad_x, int pad_y, int dilation_x, int dilation_y,
+            int backwards, int holds) {
   extern __shared__ __align__(1024) char shared[];
   const unsigned ring = shared_address(shared);
   const unsigned full = ring + stages * stage_bytes;
@@ -71,6 +71,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), 
   const int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);
   const int lane = threadIdx.x % 32;
   if (!can_split) split = 1;
+  Predecessor predecessor;
 
   const int cluster = split * pair;
   const int rank = blockIdx.x % cluster;
@@ -99,7 +100,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), 
     if constexpr (lends) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (warp != 4 * groups || lane != 0) return;
     const auto weights_at = [&](int block, int column) {
-      return weights + (static_cast<int64>(block) * packed_width + column) * 128;
+      return packed.early() + (static_cast<int64>(block) * packed_width + column) * 128;
     };
     const auto start_stage = [&](int stage, int block, int column) {
       const unsigned to = ring + stage * stage_bytes + input_bytes;
@@ -133,10 +134,8 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), 
       int part = first_block % depth_per_tap;
       int tap_x = first_tap % max(kernel_width, 1);
       int tap_y = first_tap / max(kernel_width, 1);
-      if (tile == first_tile) {
-        await_predecessor();
-        release_successor();
-      }
+      const Waited waited = predecessor.await();
+      if (tile == first_tile) release_successor();
       for (int block = first_block; block < end_block; ++block) {
         if (started > 0) {
           --started;
@@ -146,9 +145,9 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), 
         }
         const unsigned to = ring + cursor.stage * stage_bytes;
         if (kernel_width == 0) {
-          copy_tile(to, input, block * block_depth, at.y, full + 8 * cursor.stage);
+          copy_tile(waited, to, input, block * block_depth, at.y, full + 8 * cursor.stage);
         } else {
-          copy_pixels(to, input, part * block_depth, x, y, image, tap_x * dilation_x, tap_y * dilation_y,
+          copy_pixels(waited, to, input, part * block_depth, x, y, image, tap_x * dilation_x, tap_y * dilation_y,
                       full + 8 * cursor.stage);
           if (++part == depth_per_tap) {
             part = 0;
@@ -176,7 +175,6 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), 
     }
   };
   Cursor cursor;
-  bool has_waited = false;
   for (int tile = first_tile, turn = 0; tile < tiles; tile += tile_step, turn ^= 1) {
     if (alternate && turn != group) {
       const int passed = cursor.stage + depth;
@@ -191,6 +189,8 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), 
     };
     const auto is_mine = [&](int part) { return split == 1 || ((warp * 2 + part) & (split - 1)) == rank; };
 
+    const BiasType::Stored* const bias = bias_input.as_soon_as_safe(predecessor);
+    const float* const scale = scale_input.as_soon_as_safe(predecessor);
     Sum sums[slabs][columns / 2];
     const auto place = [](int part, int run, int i) { return run * 16 + i / 2 * 4 + part % 2 * 2 + i % 2; };
 #pragma unroll
@@ -205,8 +205,9 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), 
       prefetch_line(scale + at.x + lane * 32);
       prefetch_line(bias + at.x + lane * 32);
     }
-    if (!has_waited) await_predecessor();
-    has_waited = true;
+    const Waited waited = predecessor.await();
+    const ResidualType::Stored* const residual = late_residual.after(waited);
+    Stored* const out = late_out.after(waited);
 
     Elements<ResidualType, 8> added[2 * slabs][runs];
     const auto load_residual = [&](int part) {

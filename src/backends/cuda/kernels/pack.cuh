@@ -3,11 +3,13 @@
 #ifdef KERNEL_pack_for_hopper
 /// To [block of the depth][column][128 bytes], each row swizzled as the tensor cores expect. Each tap starts a new
 /// block. The columns' order gives each thread of a quad `adjacent` ones in a row. Floats are rounded to TF32.
-extern "C" __global__ void pack_for_hopper(const Type::Stored* weights, Type::Stored* packed, int64 count,
-                                           int64 packed_width, int64 width, int64 taps, int64 channels,
+extern "C" __global__ void pack_for_hopper(Late<const Type::Stored> late_weights, Late<Type::Stored> late_packed,
+                                           int64 count, int64 packed_width, int64 width, int64 taps, int64 channels,
                                            int64 column_stride, int64 depth_stride, int adjacent) {
   constexpr int each = 16 / sizeof(Type::Stored);
-  begin_kernel();
+  const Waited waited = begin_kernel();
+  auto* weights = late_weights.after(waited);
+  auto* packed = late_packed.after(waited);
   const int64 item = thread_index();
   if (item >= count) return;
   const int64 place = item / 8 % packed_width;
@@ -34,9 +36,11 @@ extern "C" __global__ void pack_for_hopper(const Type::Stored* weights, Type::St
 
 #ifdef KERNEL_pack_for_exact
 /// To [64 columns][depth, in whole sixteens][64].
-extern "C" __global__ void pack_for_exact(const float* weights, float* packed, int64 count, int64 width, int64 depth,
-                                          int64 column_stride, int64 depth_stride) {
-  begin_kernel();
+extern "C" __global__ void pack_for_exact(Late<const float> late_weights, Late<float> late_packed, int64 count,
+                                          int64 width, int64 depth, int64 column_stride, int64 depth_stride) {
+  const Waited waited = begin_kernel();
+  auto* weights = late_weights.after(waited);
+  auto* packed = late_packed.after(waited);
   const int64 item = thread_index();
   if (item >= count) return;
   const int64 padded_depth = (depth + 15) / 16 * 16;
@@ -48,9 +52,11 @@ extern "C" __global__ void pack_for_exact(const float* weights, float* packed, i
 
 #ifdef KERNEL_pack_for_depthwise
 /// From [channel][tap] to [tap][channel].
-extern "C" __global__ void pack_for_depthwise(const Type::Stored* weights, Type::Stored* packed, int64 channels,
-                                              int64 taps) {
-  begin_kernel();
+extern "C" __global__ void pack_for_depthwise(Late<const Type::Stored> late_weights, Late<Type::Stored> late_packed,
+                                              int64 channels, int64 taps) {
+  const Waited waited = begin_kernel();
+  auto* weights = late_weights.after(waited);
+  auto* packed = late_packed.after(waited);
   const int64 item = thread_index();
   if (item < channels * taps) packed[item] = weights[item % channels * taps + item / channels];
 }

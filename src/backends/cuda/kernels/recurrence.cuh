@@ -50,11 +50,8 @@ INLINE unsigned operand_bits(Weight::Stored stored) {
 template <int Gates, int Tiles, int Chunks, int Splits, int Stride, int Start>
 class Product {
  public:
-  /// The board has room for the team's operand in each step, `board_step` pieces apart.
-  INLINE Product(int rows, uint4* board, int64 board_step)
+  explicit INLINE Product(int rows)
       : rows_(rows),
-        board_(board),
-        board_step_(board_step),
         thread_(kept(threadIdx.x) % threads),
         first_unit_(static_cast<int>(kept(member() * units))),
         memory_(kept(shared + Start)),
@@ -68,6 +65,12 @@ class Product {
       publish_barriers();
     }
 #endif
+  }
+
+  /// The board has room for the team's operand in each step, `step` pieces apart.
+  INLINE void use_board(uint4* board, int64 step) {
+    board_ = board;
+    board_step_ = step;
   }
 
   /// From [hidden, Gates * hidden].
@@ -282,8 +285,8 @@ class Product {
 
   unsigned weights_[2 * Tiles][4 * Chunks];
   int rows_;
-  uint4* board_;
-  int64 board_step_;
+  uint4* board_ = nullptr;
+  int64 board_step_ = 0;
   unsigned turn_ = 0;
   unsigned thread_;
   int first_unit_;

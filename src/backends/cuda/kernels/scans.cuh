@@ -25,9 +25,12 @@ INLINE Share own_share(int64 lines, int64 length, int64 inner, bool together) {
 #ifdef KERNEL_prefix_scan
 // The includer also defines combine() and IDENTITY.
 extern "C" __global__ void __launch_bounds__(threads)
-    prefix_scan(const Stored* x, Stored* out, int64 lines, int64 length, int64 inner, int together) {
+    prefix_scan(Late<const Stored> late_x, Late<Stored> late_out, int64 lines, int64 length, int64 inner,
+                int together) {
   __shared__ Wide totals[threads];
-  begin_kernel();
+  const Waited waited = begin_kernel();
+  auto* x = late_x.after(waited);
+  auto* out = late_out.after(waited);
   const Share share = own_share(lines, length, inner, together);
   if (share.line < 0) return;
   Wide total = IDENTITY;
@@ -63,9 +66,11 @@ INLINE Candidate better(Candidate a, Candidate b) {
 }
 
 extern "C" __global__ void __launch_bounds__(threads)
-    arg_reduce(const Stored* x, int64* out, int64 lines, int64 length, int64 inner, int together) {
+    arg_reduce(Late<const Stored> late_x, Late<int64> late_out, int64 lines, int64 length, int64 inner, int together) {
   __shared__ Candidate found[threads];
-  begin_kernel();
+  const Waited waited = begin_kernel();
+  auto* x = late_x.after(waited);
+  auto* out = late_out.after(waited);
   const Share share = own_share(lines, length, inner, together);
   if (share.line < 0) return;
   Candidate best{0, -1};
@@ -86,8 +91,13 @@ extern "C" __global__ void __launch_bounds__(threads)
 #ifdef KERNEL_suppress
 /// A block for each group of boxes. It goes through them in order, and each one that is kept strikes out later ones.
 extern "C" __global__ void __launch_bounds__(1024)
-    suppress(const float4* boxes, const unsigned char* valid, const float* limit, unsigned char* kept, int64 count) {
-  begin_kernel();
+    suppress(Late<const float4> late_boxes, Late<const unsigned char> late_valid, Late<const float> late_limit,
+             Late<unsigned char> late_kept, int64 count) {
+  const Waited waited = begin_kernel();
+  auto* boxes = late_boxes.after(waited);
+  auto* valid = late_valid.after(waited);
+  auto* limit = late_limit.after(waited);
+  auto* kept = late_kept.after(waited);
   boxes += blockIdx.x * count;
   valid += blockIdx.x * count;
   kept += blockIdx.x * count;

@@ -30,9 +30,10 @@ INLINE void compare(Entry* entries, int64 count, int64 comparator, int64 run, in
 /// With `distance` of a chunk or more, that one step for runs of `last_run`. Otherwise all the steps within a chunk for
 /// the runs from `first_run` to `last_run`.
 extern "C" __global__ void __launch_bounds__(chunk / 2)
-    sort_entries(Entry* entries, int64 count, int64 first_run, int64 last_run, int64 distance) {
+    sort_entries(Late<Entry> late_entries, int64 count, int64 first_run, int64 last_run, int64 distance) {
   __shared__ Entry near[chunk];
-  begin_kernel();
+  const Waited waited = begin_kernel();
+  auto* entries = late_entries.after(waited);
   if (distance >= chunk) return compare(entries, count, thread_index(), last_run, distance);
   entries += static_cast<int64>(blockIdx.x) * chunk;
   count = min(count - static_cast<int64>(blockIdx.x) * chunk, static_cast<int64>(chunk));
@@ -62,9 +63,11 @@ INLINE uint64 ordered(Wide value) {
   }
 }
 
-extern "C" __global__ void sort_keys(const Type::Stored* x, Entry* entries, int64 count, int64 padded, int64 length,
-                                     int descending) {
-  begin_kernel();
+extern "C" __global__ void sort_keys(Late<const Type::Stored> late_x, Late<Entry> late_entries, int64 count,
+                                     int64 padded, int64 length, int descending) {
+  const Waited waited = begin_kernel();
+  auto* x = late_x.after(waited);
+  auto* entries = late_entries.after(waited);
   const int64 item = thread_index();
   if (item >= count) return;
   const int64 position = item % padded;
@@ -74,9 +77,14 @@ extern "C" __global__ void sort_keys(const Type::Stored* x, Entry* entries, int6
 #endif
 
 #ifdef KERNEL_sort_results
-extern "C" __global__ void sort_results(const Type::Stored* x, const Entry* entries, Type::Stored* values,
-                                        int64* indices, int64 count, int64 padded, int64 length, int64 kept) {
-  begin_kernel();
+extern "C" __global__ void sort_results(Late<const Type::Stored> late_x, Late<const Entry> late_entries,
+                                        Late<Type::Stored> late_values, Late<int64> late_indices, int64 count,
+                                        int64 padded, int64 length, int64 kept) {
+  const Waited waited = begin_kernel();
+  auto* x = late_x.after(waited);
+  auto* entries = late_entries.after(waited);
+  auto* values = late_values.after(waited);
+  auto* indices = late_indices.after(waited);
   const int64 item = thread_index();
   if (item >= count) return;
   const int64 position = entries[item / kept * padded + item % kept].position;
@@ -86,9 +94,12 @@ extern "C" __global__ void sort_results(const Type::Stored* x, const Entry* entr
 #endif
 
 #ifdef KERNEL_scatter_keys
-extern "C" __global__ void scatter_keys(const int64* rows, Entry* entries, int64 padded, int64 count, int64 height,
-                                        int* error_word, int fault) {
-  begin_kernel();
+extern "C" __global__ void scatter_keys(Late<const int64> late_rows, Late<Entry> late_entries, int64 padded,
+                                        int64 count, int64 height, Late<int> late_error_word, int fault) {
+  const Waited waited = begin_kernel();
+  auto* rows = late_rows.after(waited);
+  auto* entries = late_entries.after(waited);
+  auto* error_word = late_error_word.after(waited);
   const int64 item = thread_index();
   if (item >= padded) return;
   entries[item] = {item < count ? checked_index(rows[item], height, true, error_word, fault) : ~0ULL, item};
@@ -97,9 +108,14 @@ extern "C" __global__ void scatter_keys(const int64* rows, Entry* entries, int64
 
 #ifdef KERNEL_scatter_rows
 // The includer defines `assigns` and combine().
-extern "C" __global__ void scatter_rows(const Type::Stored* x, const Type::Stored* updates, const Entry* entries,
-                                        Type::Stored* out, int64 elements, int64 width, int64 count) {
-  begin_kernel();
+extern "C" __global__ void scatter_rows(Late<const Type::Stored> late_x, Late<const Type::Stored> late_updates,
+                                        Late<const Entry> late_entries, Late<Type::Stored> late_out, int64 elements,
+                                        int64 width, int64 count) {
+  const Waited waited = begin_kernel();
+  auto* x = late_x.after(waited);
+  auto* updates = late_updates.after(waited);
+  auto* entries = late_entries.after(waited);
+  auto* out = late_out.after(waited);
   const int64 item = thread_index();
   if (item >= elements) return;
   const auto first_of = [&](uint64 row) {

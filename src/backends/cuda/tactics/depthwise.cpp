@@ -28,7 +28,8 @@ class Depthwise final : public ReversibleTactic {
         plane_(std::move(plane)),
         patch_(patch),
         channels_(node_.type().shape.back().constant()),
-        function_(site.session.compiler.from_file("depthwise.cuh", "depthwise", definitions())),
+        function_(
+            site.session.compiler.from_file("depthwise.cuh", "depthwise", input_definition(node_) + definitions())),
         packer_(site.session.compiler.from_file("pack.cuh", "pack_for_depthwise", type_definition())) {}
 
   [[nodiscard]] std::vector<const Function*> functions() const override { return {&function_, &packer_}; }

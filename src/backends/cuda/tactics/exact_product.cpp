@@ -54,10 +54,11 @@ const Function& compile(const Site& site, const Problem& problem, const char* na
                         int64_t block_columns = tile_columns) {
   return site.session.compiler.from_file(
       "exact_product.cuh", name,
-      text("constexpr int rows_each = {}, block_columns = {}, piece = {};\nconstexpr bool ragged = {};\n"
-           "INLINE float activate(float x) {{ return {}(x); }}",
-           rows_each, block_columns, problem.comes_in_fours() ? 4 : 1, problem.width % 4 != 0,
-           activation_function(site.node)));
+      input_definition(site.node) +
+          text("constexpr int rows_each = {}, block_columns = {}, piece = {};\nconstexpr bool ragged = {};\n"
+               "INLINE float activate(float x) {{ return {}(x); }}",
+               rows_each, block_columns, problem.comes_in_fours() ? 4 : 1, problem.width % 4 != 0,
+               activation_function(site.node)));
 }
 
 class ExactProduct final : public Tactic {

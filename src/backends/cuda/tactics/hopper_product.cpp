@@ -190,16 +190,17 @@ class HopperProduct final : public ReversibleTactic {
     const int64_t steps = std::min<int64_t>(divide_up(4 * problem_.channels, problem_.block_depth()), 4);
     return session_.compiler.from_file(
         "hopper_product.cuh", "product",
-        text("using Type = {};\nusing BiasType = {};\nusing ResidualType = {};\nusing Sum = {};\n"
-             "constexpr int groups = {}, slabs = {}, columns = {}, resident = {}, block_depth = {}, steps = {}, "
-             "adjacent = {};\n"
-             "constexpr bool alternate = {}, has_residual = {}, early_residual = {}, ragged = {}, can_split = {}, "
-             "scaled = {}, rescales = {}, lends = {};\nINLINE float activate(float x) {{ return {}(x); }}\n{}",
-             type_name(type), type_name(type_of(2)), type_name(type_of(3)), wide_name(problem_.type), tile.groups,
-             tile.slabs, tile.columns, tile.resident, problem_.block_depth(), steps, adjacent_, tile.alternate,
-             static_cast<bool>(node_.input(3)), spare_bytes >= sums * static_cast<int64_t>(size_of(type_of(3))),
-             problem_.is_ragged(), tile.is_small(), is_scaled_product(node_), real("output_scale") != 1, tile.lends(),
-             activation_function(node_), multiply_source(problem_.type, tile.columns)));
+        input_definition(node_) +
+            text("using Type = {};\nusing BiasType = {};\nusing ResidualType = {};\nusing Sum = {};\n"
+                 "constexpr int groups = {}, slabs = {}, columns = {}, resident = {}, block_depth = {}, steps = {}, "
+                 "adjacent = {};\n"
+                 "constexpr bool alternate = {}, has_residual = {}, early_residual = {}, ragged = {}, can_split = {}, "
+                 "scaled = {}, rescales = {}, lends = {};\nINLINE float activate(float x) {{ return {}(x); }}\n{}",
+                 type_name(type), type_name(type_of(2)), type_name(type_of(3)), wide_name(problem_.type), tile.groups,
+                 tile.slabs, tile.columns, tile.resident, problem_.block_depth(), steps, adjacent_, tile.alternate,
+                 static_cast<bool>(node_.input(3)), spare_bytes >= sums * static_cast<int64_t>(size_of(type_of(3))),
+                 problem_.is_ragged(), tile.is_small(), is_scaled_product(node_), real("output_scale") != 1,
+                 tile.lends(), activation_function(node_), multiply_source(problem_.type, tile.columns)));
   }
 
   [[nodiscard]] KernelCall call(const Function& function, const Tile& tile, const Schedule& schedule,

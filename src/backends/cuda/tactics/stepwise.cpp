@@ -28,8 +28,10 @@ class Places {
     }
   }
 
-  [[nodiscard]] Dim left(const Dim& chain, size_t product) const { return chain * chain_bytes_ + starts_[2 * product]; }
-  [[nodiscard]] Dim sums(const Dim& chain, size_t product) const {
+  [[nodiscard]] Index left(const Index& chain, size_t product) const {
+    return chain * chain_bytes_ + starts_[2 * product];
+  }
+  [[nodiscard]] Index sums(const Index& chain, size_t product) const {
     return chain * chain_bytes_ + starts_[2 * product + 1];
   }
 
@@ -43,24 +45,24 @@ class Places {
 GeneratedKernel generate_cell_kernel(const Site& site) {
   const Recurrence recurrence(site.node);
   const Places places(recurrence);
-  IndexWriter code(site.node.graph->symbol_count());
+  IndexWriter code;
   code.request("Index", "step", 0);
   code.request("int", "stage", 0);
-  const std::string workspace = code.request("char*", "workspace", Parameter::workspace());
+  const std::string workspace = code.request_pointer("char", "workspace", Parameter::workspace());
   CellWriter writer(site, code, "blockIdx.y");
   const Dim count = recurrence.batch * recurrence.hidden;
-  code.line(text("if (thread_index() >= {}) return;", code.index(count)), true);
-  const Dim place = code.variable("thread_index()", count, true);
-  const Dim step = code.variable("step", recurrence.steps + 1, true);
-  const Dims position = split_position(place, {recurrence.batch, recurrence.hidden});
+  const Index block = code.block(ceil_div(count, 256));
+  const Index place = code.return_unless_below(block * 256 + code.thread(256), count);
+  const Index step = code.variable("step", recurrence.steps + 1, true);
+  const Indices position = split_position(place, {recurrence.batch, recurrence.hidden});
   Cell cell{position[0], position[1]};
 
   const auto type_of = [&](size_t product) { return recurrence.products[product]->type().element; };
-  const auto pointer = [&](size_t product, const Dim& offset) {
+  const auto pointer = [&](size_t product, const Index& offset) {
     return text("reinterpret_cast<{}::Stored*>({} + {})", type_name(type_of(product)), workspace, code.index(offset));
   };
   const CellWriter::Sums sums = [&](const Recurrence::Gate& gate) {
-    const Dim column = (cell.row * recurrence.gates(gate.product) + gate.number) * recurrence.hidden + cell.unit;
+    const Index column = (cell.row * recurrence.gates(gate.product) + gate.number) * recurrence.hidden + cell.unit;
     return writer.load(pointer(gate.product, places.sums(writer.chain(), gate.product)), type_of(gate.product), column);
   };
   code.open("if (stage == 0 && step == 0)");
@@ -176,10 +178,12 @@ class Stepwise final : public Tactic {
       const size_t stage = i / recurrence_.chains;
       const auto chain = static_cast<int64_t>(i % recurrence_.chains);
       products.push_back({products_[i]->plan(symbols), stage, weights_input(i),
-                          places.left(chain, stage).evaluate(symbols), places.sums(chain, stage).evaluate(symbols)});
+                          places.left(chain, stage).offset().evaluate(symbols),
+                          places.sums(chain, stage).offset().evaluate(symbols)});
     }
-    return std::make_unique<StepwiseLaunch>(std::move(cells), std::move(products), recurrence_.steps.evaluate(symbols),
-                                            places.left(static_cast<int64_t>(recurrence_.chains), 0).evaluate(symbols));
+    return std::make_unique<StepwiseLaunch>(
+        std::move(cells), std::move(products), recurrence_.steps.evaluate(symbols),
+        places.left(static_cast<int64_t>(recurrence_.chains), 0).offset().evaluate(symbols));
   }
 
  private:
