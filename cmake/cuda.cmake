@@ -47,3 +47,11 @@ target_link_options(propfan_cuda PRIVATE LINKER:--no-undefined
 list(TRANSFORM PROPFAN_CUDA_ROOT APPEND /lib OUTPUT_VARIABLE cuda_libraries)
 propfan_bundle(propfan_cuda . ${cuda_libraries})
 add_dependencies(product propfan_cuda)
+
+# It lies beside the library, which runs it to list the GPUs.
+add_executable(propfan_list_gpus list_gpus/main.cpp)
+set_target_properties(propfan_list_gpus PROPERTIES OUTPUT_NAME propfan-list-gpus
+                      RUNTIME_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
+target_link_libraries(propfan_list_gpus PRIVATE propfan propfan_internal)
+propfan_bundle(propfan_list_gpus .)
+add_dependencies(product propfan_list_gpus)

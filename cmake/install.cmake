@@ -4,7 +4,7 @@ install(DIRECTORY include/propfan DESTINATION include)
 install(PROGRAMS $<TARGET_FILE:propfan> DESTINATION lib)
 install(PROGRAMS $<TARGET_FILE:propfan_cli> DESTINATION bin)
 if(TARGET propfan_cuda)
-  install(PROGRAMS $<TARGET_FILE:propfan_cuda> DESTINATION lib)
+  install(PROGRAMS $<TARGET_FILE:propfan_cuda> $<TARGET_FILE:propfan_list_gpus> DESTINATION lib)
 endif()
 install(DIRECTORY ${bundle_folder} DESTINATION lib USE_SOURCE_PERMISSIONS
         FILES_MATCHING PATTERN "*.so*" REGEX "/libg(test|mock)" EXCLUDE)

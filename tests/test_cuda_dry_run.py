@@ -1,6 +1,11 @@
 """Takes models through the whole CUDA compile path with no GPU, for each generation, and checks what fused."""
 
 import functools
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -103,3 +108,40 @@ def test_a_gpu_that_is_too_old_is_named(compile_for):
     compile_for("sm_80", model)
     with pytest.raises(propfan.Error, match=r"compute capability 7\.5, but Propfan needs 8\.0"):
         compile_for("sm_75", model)
+
+
+def test_a_gpu_that_nvrtc_does_not_know_gets_ptx(compile_for):
+    cache = {}
+    engine = compile_for("sm_139", ROOT / "tests/data/tiny_bert.dynamo.onnx", precision="fp16", cache=cache)
+    assert engine.device == "cuda:0"
+    assert any(b".entry rows" in value for value in cache.values())
+    assert not any(b"\x7fELF" in value for value in cache.values())
+
+
+def test_nvrtc_finds_its_builtins_in_its_own_folder(compile_for, tmp_path):
+    """As in NVIDIA's wheel, where the loader does not look."""
+    compile_for("sm_90", parse_model("g (float[2] x) => (float[2] y) { y = Relu(x) }"), cache=False)
+    loaded = {Path(line.split()[-1]) for line in Path("/proc/self/maps").read_text().splitlines() if "libnvrtc" in line}
+    builtins = next(path for path in loaded if "builtins" in path.name)
+    (tmp_path / "libnvrtc.so.13").symlink_to(next(path for path in loaded if "builtins" not in path.name))
+    shutil.copy(builtins, tmp_path / ".".join(builtins.name.split(".")[:4]))
+    script = f"""import ctypes, propfan
+ctypes.CDLL("{tmp_path}/libnvrtc.so.13")
+propfan.build("{ROOT}/tests/data/tiny_bert.dynamo.onnx", device="cuda", tuning="never", cache=False)
+print(*(line for line in open("/proc/self/maps") if "builtins" in line))"""
+    maps = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert str(tmp_path) in maps and str(builtins) not in maps
+
+
+@pytest.mark.parametrize(("rows", "warns"), [(8, False), (1024, True)])
+def test_plain_loops_on_a_large_product_are_announced(compile_for, messages, rows, warns):
+    graph = f"g (int32[{rows}, 512] x, int32[512, 512] w) => (int32[{rows}, 512] y) {{ y = MatMul(x, w) }}"
+    compile_for("sm_90", parse_model(graph))
+    assert any("MatMul" in message and "plain loops" in message for message in messages) == warns
+
+
+def test_the_program_that_lists_gpus_answers_for_the_library(compile_for):
+    compile_for("sm_90", parse_model("g (float[2] x) => (float[2] y) { y = Relu(x) }"))
+    gpu = propfan.devices()[1]
+    listing = subprocess.check_output([BUILD / "lib/propfan-list-gpus"], env=os.environ, text=True)
+    assert listing.split("\0") == [gpu.name, gpu.details, str(gpu.memory_bytes), "", "\n"]

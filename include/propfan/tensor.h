@@ -61,6 +61,10 @@ class Tensor {
   /// This tensor if it is on `device`, else a finished copy there.
   [[nodiscard]] Tensor to(Device device) const;
 
+  /// For a result of `run` on a GPU that may be dropped while work on `stream` still uses it. Without this, the next
+  /// run may write to its memory, after the work on the legacy default stream and on blocking streams.
+  void record_stream(Stream stream) const;
+
   [[nodiscard]] TensorView view() const { return {data_.get(), type_, shape_, {}, device_}; }
   operator TensorView() const { return view(); }  // NOLINT(google-explicit-constructor): tensors are passed as views
 

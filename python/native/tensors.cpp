@@ -80,6 +80,11 @@ void bind_tensors(nb::module_& module) {
       .def(
           "to_host", [](const Tensor& self) { return self.to(Device::cpu()); },
           nb::call_guard<nb::gil_scoped_release>())
+      .def("record_stream",
+           [](const Tensor& self, std::uintptr_t stream) {
+             // NOLINTNEXTLINE(performance-no-int-to-ptr): Python passes handles as integers
+             self.record_stream({reinterpret_cast<void*>(stream)});
+           })
       .def("strings", strings_of)
       .def("to_dlpack", to_dlpack);
 

@@ -53,6 +53,8 @@ class Tensor:
         # The tensor is finished, so no stream has anything to wait for.
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("a propfan.Tensor is shared where it lies; numpy() copies it to the host")
+        # -1 stands for a stream that the consumer does not name.
+        self._tensor.record_stream((stream or 0) % 2**64)
         return self._tensor.to_dlpack(max_version is not None and max_version[0] >= 1)
 
     def __repr__(self) -> str:
@@ -113,6 +115,7 @@ def borrow_output(name: str, buffer: object, stream: int) -> _native.Borrowed:
 
 def _borrow_foreign(tensor: object, stream: int) -> _native.Borrowed:
     if isinstance(tensor, Tensor):
+        tensor._tensor.record_stream(stream)
         return _native.borrow_tensor(tensor._tensor)
     # PyTorch can negate a tensor by setting a flag, which DLPack does not carry.
     if hasattr(tensor, "is_neg") and tensor.is_neg():

@@ -8,20 +8,18 @@
 namespace propfan::api {
 namespace {
 
+using runtime::is_borrowed;
 using runtime::Lane;
 using runtime::Slot;
 
-/// A pointer from `runtime::borrowed`.
-bool is_borrowed(const std::shared_ptr<void>& memory) { return memory && memory.use_count() == 0; }
-
 Tensor hand_over_tensor(Slot& slot, Lane& lane, bool to_host, std::vector<Tensor>& keep) {
-  if (slot.fresh && slot.device.use_count() == (slot.host ? 2 : 1)) {
+  if (slot.fresh && slot.device.use_count() == (slot.host == slot.device ? 2 : 1)) {
     return {slot.type, slot.shape, slot.device, lane.memory_device()};
   }
   const bool on_host = to_host || slot.type == DataType::string || lane.shares_host_memory();
-  const Tensor& result =
-      keep.emplace_back(on_host ? Tensor(slot.type, slot.shape)
-                                : Tensor(slot.type, slot.shape, lane.allocate(slot.bytes()), lane.memory_device()));
+  const Tensor& result = keep.emplace_back(
+      on_host ? Tensor(slot.type, slot.shape)
+              : Tensor(slot.type, slot.shape, lane.allocate_result(slot.bytes()), lane.memory_device()));
   lane.copy_out(slot, result.data(), on_host);
   return result;
 }
@@ -103,3 +101,8 @@ Value hand_over(Slot& slot, Lane& lane, bool to_host) {
 }
 
 }  // namespace propfan::api
+
+void propfan::Tensor::record_stream(Stream stream) const {
+  // CUDA calls the legacy default stream both 0 and 1.
+  if (reinterpret_cast<std::uintptr_t>(stream.handle) > 1) runtime::ResultPool::forbid_reuse(data_);
+}

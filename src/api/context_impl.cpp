@@ -22,7 +22,8 @@ Context::Impl::Impl(std::shared_ptr<Engine::Impl> shared)
     : engine(std::move(shared)),
       graph(engine->runnable()->portable()),
       // Contexts that nobody has seeded draw different numbers from each other.
-      lane(engine->target->backend(), hash_combine(0, engine->contexts++)),
+      lane(engine->target->backend(), hash_combine(0, engine->contexts++),
+           engine->pools_results() ? engine->results : nullptr),
       runner(engine->routine, lane),
       strided(engine->strided, *engine->target, lane),
       inputs(graph.inputs().size()),
@@ -178,9 +179,9 @@ Named<Value> Context::Impl::run(const Bindings& tensors, const Values* others) {
   const bool on_gpu = accept(tensors, others);
   Named<Value> results;
   results.reserve(outputs.size());
-  for (std::size_t i = 0; i < outputs.size(); ++i) {
-    destinations[i] = {.allocate = lane.shares_host_memory() && !outputs[i].carried};
-  }
+  // A run that fails drops its results with work pending, which the caller's allocator is promised never to see.
+  const bool in_place = lane.shares_host_memory() || (on_gpu && engine->pools_results());
+  for (std::size_t i = 0; i < outputs.size(); ++i) destinations[i] = {.allocate = in_place && !outputs[i].carried};
   with_inputs(api::stream_for(on_gpu), [&] {
     // A Replay is fastest with the addresses it had before, and a caller's tensors are rarely in the same place twice.
     for (std::size_t i = 0; i < inputs.size(); ++i) {
@@ -268,6 +269,8 @@ void Context::Impl::enqueue(const Bindings& tensors, const Bindings& buffers, St
   accept(tensors);
   accept_buffers(buffers);
   with_inputs(stream, [&] {
+    if (std::ranges::any_of(outputs, &Output::carried))
+      lane.refuse_capture("carries values, which a replay would not advance");
     try {
       runner.run(destinations);
     } catch (const Error& error) {

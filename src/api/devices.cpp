@@ -7,6 +7,7 @@
 #include <atomic>
 #include <filesystem>
 
+#include "api/gpu_listing.h"
 #include "api/guard.h"
 #include "backends/cpu/backend.h"
 #include "backends/reference/backend.h"
@@ -62,13 +63,6 @@ runtime::DeviceModule& require_cuda_module(Device device) {
   return *cuda.module;
 }
 
-std::vector<DeviceInfo> gpus() {
-  const CudaModule cuda = cuda_module();
-  if (cuda.module != nullptr) return cuda.module->devices();
-  if (::access("/dev/nvidiactl", F_OK) != 0) return {};
-  return {{.device = Device::cuda(), .name = "NVIDIA GPU", .problem = cuda.problem}};
-}
-
 Tensor transfer(const Tensor& tensor, Device device) {
   const Device gpu = device.kind == Device::Kind::cuda ? device : tensor.device();
   return api::guarded([&] { return require_cuda_module(gpu).transfer(tensor, device); });
@@ -87,7 +81,9 @@ Device requested_device(const LoadOptions& options) {
 }
 
 std::unique_ptr<runtime::Backend> open_first_usable_gpu(runtime::BackendOptions& options) {
-  for (DeviceInfo& gpu : gpus()) {
+  // A worker that fell back to the CPU would be slow for a reason that its owner can mend.
+  if (runtime::DeviceModule* const module = cuda_module().module) module->check_not_forked();
+  for (DeviceInfo& gpu : api::gpus()) {
     if (gpu.problem.empty()) {
       try {
         options.load.device = gpu.device;
@@ -104,9 +100,20 @@ std::unique_ptr<runtime::Backend> open_first_usable_gpu(runtime::BackendOptions&
 
 }  // namespace
 
+std::vector<DeviceInfo> api::gpus() {
+  const CudaModule cuda = cuda_module();
+  if (cuda.module != nullptr) return cuda.module->devices();
+  if (::access("/dev/nvidiactl", F_OK) != 0) return {};
+  return {{.device = Device::cuda(), .name = "NVIDIA GPU", .problem = cuda.problem}};
+}
+
 std::vector<DeviceInfo> devices() {
   return api::guarded([] {
-    std::vector<DeviceInfo> all = gpus();
+    runtime::DeviceModule* const module = cuda_module().module;
+    std::optional<std::vector<DeviceInfo>> listed;
+    if (module != nullptr && module->is_driver_asleep())
+      listed = api::list_gpus_with(library_folder() / "propfan-list-gpus");
+    std::vector<DeviceInfo> all = listed ? std::move(*listed) : api::gpus();
     all.insert(all.begin(), cpu::device_info());
     return all;
   });

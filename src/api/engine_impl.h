@@ -5,6 +5,7 @@
 #include "api/strided.h"
 #include "formats/tuning_store.h"
 #include "propfan/engine.h"
+#include "runtime/result_pool.h"
 #include "runtime/routine.h"
 
 namespace propfan {
@@ -14,6 +15,10 @@ struct Engine::Impl {
   Impl(formats::EngineFile file, const LoadOptions& load, bool owns_weights = false);
 
   [[nodiscard]] Device device() const { return options.load.device.value_or(Device{}); }
+  /// The host's memory is cheap to free, and the caller's allocator is a pool of its own.
+  [[nodiscard]] bool pools_results() const {
+    return !target->backend().shares_host_memory() && !options.load.allocator;
+  }
   /// Throws if the engine has no device.
   [[nodiscard]] const std::shared_ptr<const runtime::Routine>& runnable() const;
 
@@ -26,6 +31,7 @@ struct Engine::Impl {
   std::unique_ptr<runtime::Target> target;  // these two are null for Device::Kind::none
   std::shared_ptr<const runtime::Routine> routine;
   api::StridedRoutines strided;
+  const std::shared_ptr<runtime::ResultPool> results = std::make_shared<runtime::ResultPool>();
   std::atomic<std::uint64_t> contexts = 0;  // how many were made
 };
 

@@ -26,11 +26,7 @@ class PlainReplay final : public Replay {
       const std::span outputs(pointers_.data() + inputs.size(), call.outputs.size());
       std::ranges::transform(call.inputs, inputs.begin(), resolve);
       std::ranges::transform(call.outputs, outputs.begin(), resolve);
-      if (call.launch) {
-        call.launch->run(queue_, {inputs, outputs, resolve(call.workspace)});
-      } else {
-        queue_.copy(outputs[0], inputs[0], call.copy_bytes, Direction::within_device);
-      }
+      call.launch->run(queue_, {inputs, outputs, resolve(call.workspace)});
     }
   }
 

@@ -59,8 +59,7 @@ struct Address {
 
 struct Call {
   const ir::Node* node = nullptr;
-  std::shared_ptr<const Launch> launch;  // null to copy `copy_bytes` from the one input to the one output
-  std::size_t copy_bytes = 0;
+  std::shared_ptr<const Launch> launch;
   std::vector<Address> inputs;
   std::vector<Address> outputs;
   Address workspace;
@@ -83,15 +82,22 @@ class Queue {
  public:
   virtual ~Queue() = default;
 
-  /// Makes the device current, and sends work to the caller's stream, or with none to the queue's own.
+  /// Makes the device current, and sends work to the caller's stream, or with none to the queue's own. That work
+  /// follows all the queue's earlier work, whichever stream had it.
   virtual void begin(std::optional<Stream> /*stream*/) {}
   virtual void end() noexcept {}
   /// Where a custom operator's CUDA function starts its work.
   virtual Stream custom_stream() { return {}; }
 
+  /// Whether the caller is capturing the stream, so that the work will be replayed with no help from the host.
+  [[nodiscard]] virtual bool is_captured() const noexcept { return false; }
+  /// Says that the work which follows writes this memory before it reads it. A device may spoil it, to test that.
+  virtual void mark_undefined(void* /*data*/, std::size_t /*bytes*/) {}
+
   /// The schedule outlives the Replay. By default it calls each Launch in turn.
   virtual std::unique_ptr<Replay> prepare(const Schedule& schedule);
-  /// Ordered like a launch. Host memory may be reused once a copy from it returns, and read after `synchronize`.
+  /// Ordered like a launch. Host memory may be reused once a copy from it returns, unless the caller has pinned it,
+  /// and read after `synchronize`.
   virtual void copy(void* to, const void* from, std::size_t bytes, Direction direction);
   /// Waits for all work so far, and throws errors that were found on the device.
   virtual void synchronize() {}
@@ -162,6 +168,10 @@ class DeviceModule {
   virtual ~DeviceModule() = default;
   /// Empty on a machine with no GPU. Never throws: a GPU that cannot be used has a `problem`.
   virtual std::vector<DeviceInfo> devices() = 0;
+  /// Whether `devices` would start the driver, and so cost the children that this process forks their GPU.
+  virtual bool is_driver_asleep() { return false; }
+  /// Throws ErrorCode::device if this process is such a child.
+  virtual void check_not_forked() {}
   /// Throws ErrorCode::device, saying why, if that GPU cannot be used.
   virtual std::unique_ptr<Backend> make_backend(const BackendOptions& options) = 0;
   /// For Tensor::to.

@@ -18,24 +18,20 @@ std::size_t block_size(std::size_t bytes) {
   return (bytes + step - 1) / step * step;
 }
 
-bool same(const std::optional<Stream>& a, const std::optional<Stream>& b) {
-  return a && b ? a->handle == b->handle : !a && !b;
-}
-
 }  // namespace
 
 Lane::Scope::Scope(Lane& lane, std::optional<Stream> stream) : lane_(lane) {
-  if (!lane.shared_ && !same(stream, lane.stream_)) lane.finish();
   lane.queue_->begin(stream);
-  lane.stream_ = stream;
+  lane.is_captured_ = lane.queue_->is_captured();
   lane.started_ = false;
   ++lane.scopes_;
 }
 
-Lane::Lane(Backend& backend, std::uint64_t seed)
+Lane::Lane(Backend& backend, std::uint64_t seed, std::shared_ptr<ResultPool> results)
     : backend_(backend),
       shared_(backend.shares_host_memory()),
       memory_device_(shared_ ? Device::cpu() : backend.device()),
+      results_(std::move(results)),
       queue_(backend.make_queue()),
       random_state_(seed) {}
 
@@ -62,9 +58,13 @@ void Lane::abandon() noexcept {
   }
 }
 
+void Lane::refuse_capture(const char* reason) const {
+  if (is_captured_) fail(ErrorCode::invalid_argument, "this run {}, so its stream cannot be captured", reason);
+}
+
 void Lane::finish() {
   if (!busy_) return;
-  const Scope scope(*this, stream_);
+  const Scope scope(*this, std::nullopt);
   synchronize();
 }
 
@@ -77,7 +77,12 @@ void* Lane::arena(std::size_t bytes) {
     arena_ = allocate(size);
     arena_bytes_ = size;
   }
-  return arena_.get();
+  return hold_if_captured(arena_).get();
+}
+
+const std::shared_ptr<void>& Lane::hold_if_captured(const std::shared_ptr<void>& memory) {
+  if (is_captured_) captured_.insert(memory);
+  return memory;
 }
 
 std::shared_ptr<void> Lane::acquire(std::size_t bytes) {
@@ -86,7 +91,7 @@ std::shared_ptr<void> Lane::acquire(std::size_t bytes) {
   for (Block& block : blocks_[size]) {
     if (block.memory.use_count() == 1) {
       block.last_used = scopes_;
-      return block.memory;
+      return hold_if_captured(block.memory);
     }
   }
   if (scopes_ >= last_sweep_ + idle_runs) {
@@ -95,7 +100,14 @@ std::shared_ptr<void> Lane::acquire(std::size_t bytes) {
   }
   // The count of references must be the lane's alone, whatever the back end keeps.
   const auto owner = std::make_shared<std::shared_ptr<void>>(allocate(size));
-  return blocks_[size].emplace_back(Block{{owner, owner->get()}, scopes_}).memory;
+  return hold_if_captured(blocks_[size].emplace_back(Block{{owner, owner->get()}, scopes_}).memory);
+}
+
+std::shared_ptr<void> Lane::allocate_result(std::size_t bytes) {
+  if (!results_ || bytes == 0) return allocate(bytes);
+  const std::size_t size = block_size(bytes);
+  std::shared_ptr<void> memory = results_->take(size);
+  return memory ? memory : results_->adopt(allocate(size), size);
 }
 
 std::shared_ptr<void> Lane::allocate(std::size_t bytes) {
@@ -105,8 +117,7 @@ std::shared_ptr<void> Lane::allocate(std::size_t bytes) {
   } catch (const Error& error) {
     if (error.code() != ErrorCode::out_of_memory) throw;
   }
-  drop_blocks(scopes_);
-  drop_arena();
+  drop_idle_memory();
   return backend_.allocate(bytes);
 }
 
@@ -129,8 +140,13 @@ void Lane::drop_blocks(std::uint64_t unused_since) {
 
 void Lane::release_memory() {
   finish();
+  drop_idle_memory();
+}
+
+void Lane::drop_idle_memory() {
   drop_blocks(scopes_);
   drop_arena();
+  if (results_) results_->free_idle_memory();
 }
 
 void Lane::set_arena(void* data, std::size_t bytes) {
@@ -153,6 +169,7 @@ void Lane::stage(Slot& slot) {
 }
 
 void* Lane::on_host(Slot& slot) {
+  if (is_borrowed(slot.host)) refuse_capture("reads an input on the host");
   if (slot.host || !slot.device) return slot.host.get();
   if (shared_) {
     synchronize();
@@ -192,6 +209,7 @@ void Lane::copy_out(const Slot& slot, void* to, bool to_host) {
   } else if (slot.device) {
     copy(to, slot.device.get(), bytes, to_host ? Direction::to_host : Direction::within_device);
   } else if (to_host) {
+    refuse_capture("has an output that the host writes");
     // An earlier run may still be copying into the same buffer.
     synchronize();
     std::memcpy(to, slot.host.get(), bytes);
@@ -201,6 +219,7 @@ void Lane::copy_out(const Slot& slot, void* to, bool to_host) {
 }
 
 std::uint64_t Lane::next_random_key() {
+  refuse_capture("draws random numbers, which a replay would repeat");
   // SplitMix64: kernels add small stream numbers to a key, so the keys of two runs must be far apart.
   random_state_ += 0x9e3779b97f4a7c15ULL;
   std::uint64_t key = random_state_;

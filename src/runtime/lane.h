@@ -2,8 +2,10 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "runtime/backend.h"
+#include "runtime/result_pool.h"
 #include "runtime/slot.h"
 
 namespace propfan::runtime {
@@ -16,7 +18,7 @@ inline bool is_aligned(const void* data) { return reinterpret_cast<std::uintptr_
 /// back to the back end only when the queue is idle.
 class Lane {
  public:
-  /// The time between Queue::begin and Queue::end. It first waits for work that went to another stream.
+  /// The time between Queue::begin and Queue::end.
   class Scope {
    public:
     Scope(Lane& lane, std::optional<Stream> stream);
@@ -28,7 +30,7 @@ class Lane {
     Lane& lane_;
   };
 
-  Lane(Backend& backend, std::uint64_t seed);
+  Lane(Backend& backend, std::uint64_t seed, std::shared_ptr<ResultPool> results = nullptr);
 
   [[nodiscard]] Backend& backend() const { return backend_; }
   [[nodiscard]] bool shares_host_memory() const { return shared_; }
@@ -47,12 +49,15 @@ class Lane {
   /// Waits for the work of the present Scope, if it has started any, and drops its errors.
   void abandon() noexcept;
 
+  /// Throws if the caller is capturing the stream. `reason` completes "this run …".
+  void refuse_capture(const char* reason) const;
+
   /// The memory for one segment's temporaries. It is valid until the lane is next asked for memory.
   void* arena(std::size_t bytes);
   /// Device memory for a value that outlives a segment. The same calls in the same order give the same addresses.
   std::shared_ptr<void> acquire(std::size_t bytes);
-  /// New device memory that may be handed to the caller.
-  std::shared_ptr<void> allocate(std::size_t bytes);
+  /// Device memory that may be handed to the caller. With a pool, the Scope must be on the legacy default stream.
+  std::shared_ptr<void> allocate_result(std::size_t bytes);
 
   /// These copy the tensor if it is not there yet.
   void* on_device(Slot& slot);
@@ -84,6 +89,9 @@ class Lane {
     std::uint64_t last_used = 0;   // in Scopes
   };
 
+  std::shared_ptr<void> allocate(std::size_t bytes);
+  const std::shared_ptr<void>& hold_if_captured(const std::shared_ptr<void>& memory);
+  void drop_idle_memory();
   void drop_arena();
   void drop_blocks(std::uint64_t unused_since);
 
@@ -94,12 +102,14 @@ class Lane {
   std::size_t arena_bytes_ = 0;
   std::span<std::byte> callers_arena_;
   std::map<std::size_t, std::vector<Block>> blocks_;  // by size
+  std::shared_ptr<ResultPool> results_;
+  std::set<std::shared_ptr<void>> captured_;  // a graph of the caller's may hold their addresses
   std::unique_ptr<Queue> queue_;
-  std::optional<Stream> stream_;  // of the last Scope
   std::uint64_t scopes_ = 0;
   std::uint64_t last_sweep_ = 0;
-  bool busy_ = false;     // work may be pending
-  bool started_ = false;  // the present Scope has started work
+  bool busy_ = false;         // work may be pending
+  bool is_captured_ = false;  // the present Scope's stream
+  bool started_ = false;      // the present Scope has started work
   std::uint64_t random_state_;
 };
 

@@ -30,7 +30,7 @@ double time_call(Lane& lane, const Call& call, std::span<void* const> bases) {
   Schedule schedule;
   for (int i = 0; i < repeats; ++i) {
     schedule.push_back(
-        {call.node, std::make_unique<Borrowed>(*call.launch), 0, call.inputs, call.outputs, call.workspace});
+        {call.node, std::make_unique<Borrowed>(*call.launch), call.inputs, call.outputs, call.workspace});
   }
   const std::unique_ptr<Replay> replay = lane.work().prepare(schedule);
   try {

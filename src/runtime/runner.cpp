@@ -149,15 +149,16 @@ class Runner::Frame {
       into.reset(result.element(), plan.export_shapes[i]);
       place(into, output < 0 ? Destination{} : destinations[output]);
       bases_.push_back(into.device.get());
+      lane_.work().mark_undefined(into.device.get(), into.bytes());
     }
     // An arena that is not used stays out of the bases, where its growth would look like a change.
     if (plan.arena_bytes != 0) bases_[Segment::arena_base] = lane_.arena(plan.arena_bytes);
+    lane_.work().mark_undefined(bases_[Segment::arena_base], plan.arena_bytes);
 
     if (segment.draws_random_numbers()) lane_.work().set_random_key(random_key_);
     if (lane_.profiler != nullptr) {
       lane_.profiler->time_on_device(segment, plan, bases_);
     } else if (!plan.schedule.empty()) {
-      lane_.work();
       prepared.replay->run(bases_);
     }
     for (const ir::Expr import : segment.imports()) release(import, segment.tasks().back().node->id);
@@ -166,7 +167,7 @@ class Runner::Frame {
   void place(Slot& result, const Destination& destination) {
     const std::size_t bytes = result.bytes();
     if (destination.allocate) {
-      result.device = lane_.allocate(bytes);
+      result.device = lane_.allocate_result(bytes);
       result.fresh = true;
     } else if (destination.data != nullptr && bytes <= destination.capacity) {
       result.device = borrowed(destination.data);

@@ -35,6 +35,7 @@ struct Slot {
 
 /// A pointer that owns nothing.
 inline std::shared_ptr<void> borrowed(void* data) { return {std::shared_ptr<void>(), data}; }
+inline bool is_borrowed(const std::shared_ptr<void>& memory) { return memory && memory.use_count() == 0; }
 
 /// `evaluate` into a vector whose capacity is kept.
 void evaluate_into(Shape& shape, const Dims& dims, SymbolValues symbols);

@@ -20,7 +20,7 @@ class MockGpu::Queue final : public runtime::Queue {
   explicit Queue(MockGpu& gpu) : gpu_(gpu) {}
 
   ~Queue() override {
-    if (has_pending(nullptr)) breach("a queue was destroyed with work pending");
+    if (has_pending()) breach("a queue was destroyed with work pending");
   }
 
   void begin(std::optional<Stream> stream) override {
@@ -29,6 +29,7 @@ class MockGpu::Queue final : public runtime::Queue {
     stream_ = stream ? stream->handle : this;
   }
   void end() noexcept override { active_ = false; }
+  [[nodiscard]] bool is_captured() const noexcept override { return gpu_.captured_streams.contains(stream_); }
 
   std::unique_ptr<runtime::Replay> prepare(const runtime::Schedule& schedule) override {
     return std::make_unique<Watched>(*this, runtime::Queue::prepare(schedule));
@@ -53,13 +54,13 @@ class MockGpu::Queue final : public runtime::Queue {
     const std::scoped_lock lock(gpu_.mutex_);
     if (!active_) breach("synchronize was called outside begin and end");
     ++gpu_.counts.synchronisations;
-    gpu_.flush(stream_);
+    gpu_.flush(working_stream_);
     if (error) std::rethrow_exception(std::exchange(error, nullptr));
   }
 
   void push(std::vector<const void*> addresses, std::function<void()> run) {
     if (!active_) breach("work was started outside begin and end");
-    if (has_pending(&stream_)) breach("a queue has work pending on two streams");
+    if (working_stream_ != stream_) gpu_.flush(std::exchange(working_stream_, stream_));
     gpu_.pending_[stream_].push_back({this, std::move(addresses), std::move(run)});
   }
 
@@ -71,7 +72,7 @@ class MockGpu::Queue final : public runtime::Queue {
     Watched(Queue& queue, std::unique_ptr<Replay> plain) : queue_(queue), plain_(std::move(plain)) {}
 
     ~Watched() override {
-      if (queue_.has_pending(nullptr)) queue_.breach("a Replay was destroyed with work pending");
+      if (queue_.has_pending()) queue_.breach("a Replay was destroyed with work pending");
     }
 
     void run(std::span<void* const> bases) override {
@@ -87,12 +88,10 @@ class MockGpu::Queue final : public runtime::Queue {
     std::vector<void*> last_;
   };
 
-  /// On any stream but `*except`.
-  bool has_pending(void* const* except) const {
+  [[nodiscard]] bool has_pending() const {
     const std::scoped_lock lock(gpu_.mutex_);
-    return std::ranges::any_of(gpu_.pending_, [&](const auto& stream) {
-      return (except == nullptr || stream.first != *except) && std::ranges::count(stream.second, this, &Work::queue);
-    });
+    return std::ranges::any_of(
+        gpu_.pending_, [&](const auto& stream) { return std::ranges::count(stream.second, this, &Work::queue); });
   }
 
   void breach(const char* what) {
@@ -102,6 +101,7 @@ class MockGpu::Queue final : public runtime::Queue {
 
   MockGpu& gpu_;
   void* stream_ = nullptr;
+  void* working_stream_ = this;  // that had the last work
   bool active_ = false;
 };
 

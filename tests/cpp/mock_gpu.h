@@ -34,6 +34,7 @@ class MockGpu final : public runtime::DeviceModule {
   [[nodiscard]] std::size_t bytes_in_use();
 
   std::set<ir::Op> left_to_host;
+  std::set<void*> captured_streams;  // their work is still done
   std::string name = "Mock GPU";
   std::string problem;
   bool discards_work = false;  // it then allocates nothing to start a run

@@ -194,11 +194,11 @@ TEST_F(Runtime, AnErrorOnTheDeviceIsReportedOnce) {
 TEST_F(Runtime, PlansAreSharedAndRepeatRunsKeepTheirAddresses) {
   const Engine engine = load_chain();
   Context first = engine.make_context();
+  Context second = engine.make_context();
   for (int round = 0; round < 3; ++round) {
     first.run({{"x", floats({1, 2})}});
-    first.run({{"x", on_gpu(floats({1, 2}))}});
+    second.run({{"x", on_gpu(floats({1, 2}))}});
   }
-  engine.make_context().run({{"x", floats({1, 2})}});
   EXPECT_EQ(gpu.counts.plans, 3);
   EXPECT_EQ(gpu.counts.base_changes, 0);
 }

@@ -6,12 +6,7 @@ import multiprocessing
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
-import propfan
-from random_graphs.check import failure_of
-
-
-def log_warnings():
-    propfan.set_logger(lambda _, message: print(message, file=sys.stderr), "warning")
+from random_graphs.check import failure_of, log_warnings
 
 
 def main():

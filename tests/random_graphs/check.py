@@ -1,6 +1,7 @@
 """Makes the graph of a seed, compares engines with ONNX Runtime on it, and shrinks a failure."""
 
 import contextlib
+import sys
 
 import numpy as np
 import onnx
@@ -92,6 +93,10 @@ def failure_of(seed, devices, precisions=("model",), largest=None):
             smallest, fault = next((pair for pair in faults if pair[1]), (outputs, first))
             return f"seed {seed} on {device} in {precision}: {fault}\n{describe(b.model(smallest)[0])}"
     return None
+
+
+def log_warnings():
+    propfan.set_logger(lambda _, message: print(message, file=sys.stderr), "warning")
 
 
 def check_seed(*arguments, **options):

@@ -3,6 +3,7 @@
 
 #include <nvrtc.h>
 
+#include <algorithm>
 #include <array>
 
 #include "backends/cuda/embedded.h"
@@ -15,12 +16,23 @@ namespace {
 // clang-format off
 #define PROPFAN_NVRTC_FUNCTIONS(X) \
   X(nvrtcVersion) X(nvrtcGetErrorString) X(nvrtcCreateProgram) X(nvrtcDestroyProgram) X(nvrtcCompileProgram) \
-  X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog) X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN)
+  X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog) X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN) X(nvrtcGetPTXSize) \
+  X(nvrtcGetPTX) X(nvrtcGetNumSupportedArchs) X(nvrtcGetSupportedArchs)
 // clang-format on
 
 struct Nvrtc {
   Library library{"libnvrtc.so.13", "cu13/lib"};
   PROPFAN_NVRTC_FUNCTIONS(PROPFAN_LIBRARY_FUNCTION)
+  std::string version;
+
+  Nvrtc() {
+    int major = 0;
+    int minor = 0;
+    nvrtcVersion(&major, &minor);
+    version = text("{}.{}", major, minor);
+    // NVIDIA's wheel keeps it in a folder that the loader does not search.
+    library.load_beside("libnvrtc-builtins.so." + version);
+  }
 };
 
 const Nvrtc& nvrtc() {
@@ -32,7 +44,18 @@ void check(nvrtcResult result) {
   if (result != NVRTC_SUCCESS) fail(ErrorCode::device, "NVRTC failed: {}", nvrtc().nvrtcGetErrorString(result));
 }
 
-std::string compile(const std::string& name, const std::string& source, int architecture) {
+/// The newest architecture that NVRTC knows, of those up to this one.
+int newest_known(int architecture) {
+  int count = 0;
+  check(nvrtc().nvrtcGetNumSupportedArchs(&count));
+  std::vector<int> known(static_cast<std::size_t>(count));
+  check(nvrtc().nvrtcGetSupportedArchs(known.data()));
+  std::erase_if(known, [&](int other) { return other > architecture; });
+  return known.empty() ? architecture : std::ranges::max(known);
+}
+
+/// Machine code, or for a GPU that NVRTC does not know, PTX, which the driver compiles when it is loaded.
+std::string compile(const std::string& name, const std::string& source, const Gpu& gpu) {
   std::vector<const char*> names;
   std::vector<const char*> contents;
   // NOLINTBEGIN(bugprone-suspicious-stringview-data-usage): embedded text ends in a NUL
@@ -44,10 +67,13 @@ std::string compile(const std::string& name, const std::string& source, int arch
   Owned<nvrtcProgram> program([](nvrtcProgram handle) { nvrtc().nvrtcDestroyProgram(&handle); });
   check(nvrtc().nvrtcCreateProgram(program.put(), source.c_str(), "kernel.cu", static_cast<int>(names.size()),
                                    contents.data(), names.data()));
+  const int architecture = newest_known(gpu.architecture);
+  const bool is_ptx = architecture != gpu.architecture;
   // Hopper's matrix instructions exist only in the target with the suffix.
-  const std::string target = text("--gpu-architecture=sm_{}{}", architecture, architecture == 90 ? "a" : "");
+  const std::string target =
+      text("--gpu-architecture={}_{}{}", is_ptx ? "compute" : "sm", architecture, gpu.architecture == 90 ? "a" : "");
   const std::array options = {target.c_str(), "--std=c++20", "--device-as-default-execution-space",
-                              "--diag-suppress=128,177,186,550"};
+                              "--diag-suppress=128,177,186,550", gpu.in_race_mode ? "-DRACE_MODE" : "-URACE_MODE"};
   const nvrtcResult result = nvrtc().nvrtcCompileProgram(program.get(), options.size(), options.data());
   std::size_t size = 0;
   check(nvrtc().nvrtcGetProgramLogSize(program.get(), &size));
@@ -59,25 +85,21 @@ std::string compile(const std::string& name, const std::string& source, int arch
          "NVRTC could not compile the kernel '{}': {}\n{}", name, nvrtc().nvrtcGetErrorString(result), log);
   }
   if (!log.empty()) log_at(Severity::debug, "NVRTC, on the kernel '{}': {}", name, log);
-  check(nvrtc().nvrtcGetCUBINSize(program.get(), &size));
+  check((is_ptx ? nvrtc().nvrtcGetPTXSize : nvrtc().nvrtcGetCUBINSize)(program.get(), &size));
   std::string binary(size, '\0');
-  check(nvrtc().nvrtcGetCUBIN(program.get(), binary.data()));
+  check((is_ptx ? nvrtc().nvrtcGetPTX : nvrtc().nvrtcGetCUBIN)(program.get(), binary.data()));
   return binary;
 }
 
 }  // namespace
 
-std::string compiler_version() {
-  int major = 0;
-  int minor = 0;
-  check(nvrtc().nvrtcVersion(&major, &minor));
-  return text("{}.{}", major, minor);
-}
+std::string compiler_version() { return nvrtc().version; }
 
 Compiler::Compiler(const Gpu& gpu, runtime::Store& store) : gpu_(gpu), store_(store) {
   std::string embedded;
   for (const std::string_view file : embedded_source_names()) embedded += embedded_source(file);
-  tag_ = text("sm_{} nvrtc {} {}", gpu.architecture, compiler_version(), digest(embedded));
+  tag_ = text("sm_{} nvrtc {} {}{}", gpu.architecture, compiler_version(), digest(embedded),
+              gpu.in_race_mode ? " racing" : "");
 }
 
 const Function& Compiler::function(const std::string& name, const std::string& source) {
@@ -98,7 +120,7 @@ std::string Compiler::binary(const std::string& name, const std::string& source)
   if (std::optional<std::string> stored = store_.find(key)) return std::move(*stored);
   const std::string assertion =
       text("\nstatic_assert(takes_no_bare_pointer<decltype({})>, \"see early_launch.cuh\");\n", name);
-  std::string compiled = compile(name, source + assertion, gpu_.architecture);
+  std::string compiled = compile(name, source + assertion, gpu_);
   store_.put(key, compiled);
   return compiled;
 }

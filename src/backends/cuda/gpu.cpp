@@ -1,6 +1,8 @@
 // Asking the driver about GPUs, and for their memory.
 #include "backends/cuda/gpu.h"
 
+#include <unistd.h>
+
 #include <array>
 #include <charconv>
 
@@ -19,9 +21,34 @@ Gpu dry_run_gpu() {
   return gpu;
 }
 
+/// Null if there is none, or if it is too old to have all the functions.
+const Driver* usable_driver() {
+  try {
+    return is_dry_run() ? nullptr : &driver();
+  } catch (const Error&) {
+    return nullptr;
+  }
+}
+
+/// Asks the driver once, so a forked child of a process that saw no GPU does not ask again.
+CUresult start_driver() {
+  static const auto [process, result] = std::pair(::getpid(), driver().cuInit(0));
+  return result == CUDA_SUCCESS && process != ::getpid() ? CUDA_ERROR_NOT_INITIALIZED : result;
+}
+
 }  // namespace
 
 bool is_dry_run() { return !environment("PROPFAN_CUDA_DRY_RUN").empty(); }
+
+bool is_driver_asleep() {
+  CUcontext current = nullptr;
+  return usable_driver() != nullptr && driver().cuCtxGetCurrent(&current) == CUDA_ERROR_NOT_INITIALIZED;
+}
+
+void check_not_forked() {
+  const CUresult result = usable_driver() != nullptr ? start_driver() : CUDA_SUCCESS;
+  if (result == CUDA_ERROR_NOT_INITIALIZED) check(result, "start");
+}
 
 int gpu_count() {
   if (is_dry_run()) return 1;
@@ -30,7 +57,7 @@ int gpu_count() {
   } catch (const Error&) {
     return 0;
   }
-  const CUresult result = driver().cuInit(0);
+  const CUresult result = start_driver();
   if (result == CUDA_ERROR_NO_DEVICE || result == CUDA_ERROR_STUB_LIBRARY) return 0;
   check(result, "start");
   int count = 0;
@@ -80,6 +107,7 @@ void check_usable(const Gpu& gpu) {
 Gpu open_gpu(int index) {
   Gpu gpu = describe_gpu(index);
   check_usable(gpu);
+  gpu.in_race_mode = !environment("PROPFAN_CUDA_RACE").empty();
   if (is_dry_run()) return gpu;
   CUdevice device = 0;
   check(driver().cuDeviceGet(&device, index), "find the GPU");

@@ -20,11 +20,16 @@ struct Gpu {
   int driver_version = 0;
   /// The primary context, which the CUDA runtime and so the caller use too. Null for a dry run.
   CUcontext context = nullptr;
+  bool in_race_mode = false;  // $PROPFAN_CUDA_RACE: kernels store late, and scratch memory is poisoned
 
   /// Whether a kernel may start before its predecessor has ended.
   [[nodiscard]] bool launches_early() const { return architecture >= 90; }
 };
 
+/// Whether there is a driver, and nothing in this process has started it yet.
+bool is_driver_asleep();
+/// Throws ErrorCode::device if a parent of this process had started the driver before it forked.
+void check_not_forked();
 /// 0 on a machine with no driver or no GPU.
 int gpu_count();
 /// Starts no context.

@@ -3,6 +3,8 @@
 
 #include <dlfcn.h>
 
+#include <array>
+#include <climits>
 #include <vector>
 
 #include "core/error.h"
@@ -60,6 +62,12 @@ void* Library::symbol(const char* name) const {
   return found;
 }
 
+void Library::load_beside(const std::string& soname) const {
+  std::array<char, PATH_MAX> folder{};
+  if (::dlinfo(handle_, RTLD_DI_ORIGIN, folder.data()) != 0) return;
+  ::dlopen(text("{}/{}", folder.data(), soname).c_str(), RTLD_LAZY | RTLD_LOCAL);
+}
+
 const Driver& driver() {
   static const Driver functions;
   return functions;
@@ -67,6 +75,12 @@ const Driver& driver() {
 
 void check(CUresult result, const char* action) {
   if (result == CUDA_SUCCESS) return;
+  // Every call here comes after cuInit, so this is how the driver answers in a child of the process that started it.
+  if (result == CUDA_ERROR_NOT_INITIALIZED) {
+    fail(ErrorCode::device,
+         "this process was forked after its parent had used CUDA, so it cannot use the GPU; fork before the first use, "
+         "or start workers with the method 'spawn'");
+  }
   const char* reason = nullptr;
   driver().cuGetErrorString(result, &reason);
   fail(result == CUDA_ERROR_OUT_OF_MEMORY ? ErrorCode::out_of_memory : ErrorCode::device,

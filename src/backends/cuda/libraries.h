@@ -21,6 +21,8 @@ class Library {
   /// `wheel_folder` is where NVIDIA's Python packages keep it, under site-packages/nvidia.
   Library(const char* soname, const char* wheel_folder);
   [[nodiscard]] void* symbol(const char* name) const;
+  /// Loads a library from this one's folder, if it is there. That is for one which this one opens by its name alone.
+  void load_beside(const std::string& soname) const;
 
  private:
   const char* soname_;
@@ -33,11 +35,18 @@ class Library {
   X(cuDeviceGetAttribute) X(cuDeviceTotalMem) X(cuDevicePrimaryCtxRetain) X(cuCtxPushCurrent) X(cuCtxPopCurrent) \
   X(cuMemAlloc) X(cuMemFree) X(cuMemHostAlloc) X(cuMemFreeHost) X(cuMemcpyAsync) X(cuMemsetD32Async) \
   X(cuPointerGetAttributes) X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamSynchronize) X(cuStreamIsCapturing) \
-  X(cuStreamBeginCapture) X(cuStreamEndCapture) X(cuStreamGetCaptureInfo) X(cuThreadExchangeStreamCaptureMode) \
+  X(cuStreamWaitEvent) X(cuStreamBeginCapture) X(cuStreamEndCapture) X(cuThreadExchangeStreamCaptureMode) \
   X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventSynchronize) X(cuEventElapsedTime) \
   X(cuModuleLoadData) X(cuModuleUnload) X(cuModuleGetFunction) X(cuFuncSetAttribute) X(cuFuncGetAttribute) \
-  X(cuLaunchKernelEx) X(cuGraphInstantiate) X(cuGraphDestroy) X(cuGraphExecDestroy) X(cuGraphLaunch) \
-  X(cuGraphExecKernelNodeSetParams) X(cuTensorMapEncodeTiled) X(cuTensorMapEncodeIm2col) X(cuOccupancyMaxActiveClusters)
+  X(cuLaunchKernelEx) X(cuTensorMapEncodeTiled) X(cuTensorMapEncodeIm2col) X(cuOccupancyMaxActiveClusters) \
+  X(cuCtxGetCurrent) X(cuMemsetD8Async) X(cuDeviceGetDevResource) X(cuDevResourceGenerateDesc) X(cuGreenCtxCreate) \
+  X(cuCtxFromGreenCtx) X(cuGreenCtxStreamCreate) \
+  X(cuGraphCreate) X(cuGraphDestroy) X(cuGraphInstantiate) X(cuGraphExecDestroy) X(cuGraphLaunch) \
+  X(cuGraphGetNodes) X(cuGraphGetRootNodes) X(cuGraphGetEdges) X(cuGraphAddDependencies) X(cuGraphNodeGetType) \
+  X(cuGraphAddKernelNode) X(cuGraphKernelNodeGetParams) X(cuGraphExecKernelNodeSetParams) \
+  X(cuGraphKernelNodeGetAttribute) X(cuGraphKernelNodeSetAttribute) \
+  X(cuGraphAddMemsetNode) X(cuGraphMemsetNodeGetParams) X(cuGraphExecMemsetNodeSetParams) \
+  X(cuGraphAddMemcpyNode) X(cuGraphMemcpyNodeGetParams) X(cuGraphExecMemcpyNodeSetParams)
 // clang-format on
 
 struct Driver {

@@ -68,6 +68,9 @@ class Module final : public runtime::DeviceModule {
     return all;
   }
 
+  bool is_driver_asleep() override { return cuda::is_driver_asleep(); }
+  void check_not_forked() override { cuda::check_not_forked(); }
+
   std::unique_ptr<runtime::Backend> make_backend(const runtime::BackendOptions& options) override {
     return std::make_unique<Backend>(options);
   }

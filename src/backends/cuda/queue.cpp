@@ -25,7 +25,6 @@ bool is_pinned(const void* host) {
 Queue::Queue(Session& session)
     : session_(session),
       own_stream_([](CUstream handle) { driver().cuStreamDestroy(handle); }),
-      capture_stream_([](CUstream handle) { driver().cuStreamDestroy(handle); }),
       finished_([](CUevent handle) { driver().cuEventDestroy(handle); }),
       error_word_([](void* word) { driver().cuMemFreeHost(word); }) {
   if (session.gpu.context == nullptr) {
@@ -34,7 +33,6 @@ Queue::Queue(Session& session)
   const ContextScope scope(session.gpu.context);
   // It waits for the legacy default stream, on which callers who name no stream write their inputs.
   own_stream_ = make_stream(CU_STREAM_DEFAULT);
-  capture_stream_ = make_stream(CU_STREAM_NON_BLOCKING);
   finished_ = make_event(CU_EVENT_DISABLE_TIMING);
   // In host memory, so that looking at it needs no copy.
   check(driver().cuMemHostAlloc(error_word_.put(), sizeof(int), CU_MEMHOSTALLOC_DEVICEMAP), "allocate the error word");
@@ -47,10 +45,11 @@ Queue::~Queue() {
   scope_.reset();
   const ContextScope scope(session_.gpu.context);
   driver().cuEventSynchronize(finished_.get());
-  cudnn.reset();
+  cudnn_.reset();
+  captured_cudnn_.reset();
+  capture_.reset();
   finished_.reset();
   own_stream_.reset();
-  capture_stream_.reset();
   error_word_.reset();
 }
 
@@ -61,17 +60,28 @@ void Queue::begin(std::optional<Stream> stream) {
 
 void Queue::end() noexcept {
   // The caller may destroy its stream before it waits, so later waits go through an event.
-  if (has_unmarked_work_ && !is_capturing()) driver().cuEventRecord(finished_.get(), stream_);
+  if (has_unmarked_work_ && !is_captured()) {
+    driver().cuEventRecord(finished_.get(), stream_);
+    has_marked_work_ = true;
+  }
   has_unmarked_work_ = false;
   scope_.reset();
 }
 
-bool Queue::is_capturing() const noexcept {
+bool Queue::is_captured() const noexcept {
   CUstreamCaptureStatus status{};
   return driver().cuStreamIsCapturing(stream_, &status) == CUDA_SUCCESS && status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
 CUstream Queue::stream_for_work() {
+  PROPFAN_ASSERT(graph_ == nullptr);
+  // Even if the handle is that of the last call: the per-thread stream's is another stream in each thread, and a new
+  // stream can get the handle of one that was destroyed. A capture cannot follow an event from outside it.
+  if (has_marked_work_ && !has_unmarked_work_) {
+    check(is_captured() ? driver().cuEventSynchronize(finished_.get())
+                        : driver().cuStreamWaitEvent(stream_, finished_.get(), CU_EVENT_WAIT_DEFAULT),
+          "follow the last run");
+  }
   has_unmarked_work_ = true;
   return stream_;
 }
@@ -82,20 +92,27 @@ std::unique_ptr<runtime::Replay> Queue::prepare(const runtime::Schedule& schedul
 
 void Queue::copy(void* to, const void* from, std::size_t bytes, runtime::Direction direction) {
   if (bytes == 0) return;
-  check(driver().cuMemcpyAsync(address_of(to), address_of(from), bytes, library_stream()), "copy a tensor");
-  // The driver has staged pageable memory by now, but reads pinned memory later.
-  if (direction == runtime::Direction::to_device && is_pinned(from)) {
-    check(driver().cuStreamSynchronize(stream_), "copy a tensor");
+  // A replay would read it again, and it may be a temporary.
+  if (direction == runtime::Direction::to_device && is_captured() && !is_pinned(from)) {
+    fail(ErrorCode::invalid_argument,
+         "this run copies from host memory that is not pinned, so its stream cannot be captured");
   }
+  check(driver().cuMemcpyAsync(address_of(to), address_of(from), bytes, stream_for_work()), "copy a tensor");
+}
+
+void Queue::mark_undefined(void* data, std::size_t bytes) {
+  if (!session_.gpu.in_race_mode || bytes == 0) return;
+  // NaN in every floating-point type that has one.
+  check(driver().cuMemsetD8Async(address_of(data), 0xff, bytes, stream_for_work()), "poison memory");
 }
 
 void Queue::synchronize() {
-  if (has_unmarked_work_ && is_capturing()) {
+  if (has_unmarked_work_ && is_captured()) {
     fail(ErrorCode::invalid_argument, "this run has to wait for the GPU, so its stream cannot be captured");
   }
   check(has_unmarked_work_ ? driver().cuStreamSynchronize(stream_) : driver().cuEventSynchronize(finished_.get()),
         "finish a run");
-  has_unmarked_work_ = false;
+  has_unmarked_work_ = has_marked_work_ = false;
   if (const int fault = std::atomic_ref(*error_word()).exchange(0)) {
     throw Error(ErrorCode::invalid_input, session_.fault_message(fault));
   }
@@ -113,7 +130,7 @@ void Queue::set_random_key(std::uint64_t key) {
 double Queue::time(const std::function<void()>& enqueue) {
   const Owned<CUevent> start = make_event(CU_EVENT_DEFAULT);
   const Owned<CUevent> stop = make_event(CU_EVENT_DEFAULT);
-  check(driver().cuEventRecord(start.get(), stream_), "record an event");
+  check(driver().cuEventRecord(start.get(), stream_for_work()), "record an event");
   enqueue();
   check(driver().cuEventRecord(stop.get(), stream_), "record an event");
   check(driver().cuEventSynchronize(stop.get()), "finish a timed run");
@@ -122,45 +139,25 @@ double Queue::time(const std::function<void()>& enqueue) {
   return milliseconds;
 }
 
-CUstream Queue::library_stream() {
-  PROPFAN_ASSERT(patched_ == nullptr);
-  if (call_ != nullptr) call_->calls_library = true;
-  return stream_for_work();
+void Queue::call_library(const LibraryCall& call) {
+  if (graph_ == nullptr) return call(stream_for_work());
+  if (!capture_) capture_.emplace(session_.compiler);
+  graph_->put_library_call(capture_->capture(call).get());
 }
 
 void Queue::launch(const Function& function, const Geometry& geometry, void** parameters) {
-  const auto [x, y, z] = geometry.grid;
-  if (patched_ != nullptr) {
-    const CUDA_KERNEL_NODE_PARAMS node{function.handle(),     x,         y, z, geometry.threads, 1, 1,
-                                       geometry.shared_bytes, parameters};
-    check(driver().cuGraphExecKernelNodeSetParams(patched_, call_->nodes.at(next_node_++), &node), "patch a graph");
-    return;
-  }
+  if (graph_ != nullptr) return graph_->put_kernel(function.handle(), geometry, parameters);
   std::array<CUlaunchAttribute, 2> attributes{};
   unsigned count = 0;
-  if (geometry.together) {
-    attributes[count].id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
-    attributes[count++].value.cooperative = 1;
-  } else if (session_.gpu.launches_early()) {
+  geometry.for_each_attribute([&](const CUlaunchAttribute& attribute) { attributes.at(count++) = attribute; });
+  if (session_.gpu.launches_early() && !geometry.together) {
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     attributes[count++].value.programmaticStreamSerializationAllowed = 1;
   }
-  if (geometry.cluster > 1) {
-    attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-    attributes[count++].value.clusterDim = {geometry.cluster, 1, 1};
-  }
+  const auto [x, y, z] = geometry.grid;
   const CUlaunchConfig config{
       x, y, z, geometry.threads, 1, 1, geometry.shared_bytes, stream_for_work(), attributes.data(), count};
   check(driver().cuLaunchKernelEx(&config, function.handle(), parameters, nullptr), "launch a kernel");
-  if (call_ == nullptr) return;
-  CUstreamCaptureStatus status{};
-  const CUgraphNode* last = nullptr;
-  const CUgraphEdgeData* edges = nullptr;
-  std::size_t last_count = 0;
-  check(driver().cuStreamGetCaptureInfo(stream_, &status, nullptr, nullptr, &last, &edges, &last_count),
-        "find a captured kernel");
-  PROPFAN_ASSERT(last_count == 1);
-  call_->nodes.push_back(last[0]);
 }
 
 }  // namespace propfan::cuda

@@ -1,26 +1,13 @@
 // One context's stream, and the only place where our kernels are launched.
 #pragma once
 
-#include <array>
 #include <optional>
 
+#include "backends/cuda/cuda_graph.h"
+#include "backends/cuda/library_capture.h"
 #include "backends/cuda/session.h"
 
 namespace propfan::cuda {
-
-struct Geometry {
-  std::array<unsigned, 3> grid = {1, 1, 1};
-  unsigned threads = 256;
-  unsigned shared_bytes = 0;
-  unsigned cluster = 1;   // blocks along x
-  bool together = false;  // all blocks run at once, so they may wait for each other
-};
-
-/// The kernel nodes that one Call became in a CUDA graph.
-struct CapturedCall {
-  std::vector<CUgraphNode> nodes;
-  bool calls_library = false;
-};
 
 class Queue final : public runtime::Queue {
  public:
@@ -37,12 +24,15 @@ class Queue final : public runtime::Queue {
   void synchronize() override;
   void set_random_key(std::uint64_t key) override;
   double time(const std::function<void()>& enqueue) override;
-  Stream custom_stream() override { return {library_stream()}; }
+  Stream custom_stream() override { return {stream_for_work()}; }
+  [[nodiscard]] bool is_captured() const noexcept override;
+  void mark_undefined(void* data, std::size_t bytes) override;
 
-  /// The kernel must call `await_predecessor` before it touches anything but constants.
+  /// All that a Launch does goes through these two, so that it can become part of a graph.
   void launch(const Function& function, const Geometry& geometry, void** parameters);
-  /// The stream for a library call, whose addresses in a graph cannot be patched.
-  CUstream library_stream();
+  void call_library(const LibraryCall& call);
+  /// For other work. What is put on it follows the work of earlier calls.
+  CUstream stream_for_work();
 
   [[nodiscard]] Session& session() const { return session_; }
   /// Where kernels write the number of a fault.
@@ -50,28 +40,26 @@ class Queue final : public runtime::Queue {
   /// Where kernels read the run's key.
   [[nodiscard]] void* random_key_address() const { return random_key_.get(); }
 
-  Shared cudnn;
+  /// Inside `call_library`. A cuDNN handle has streams of its own, so calls that are captured have another.
+  Shared& cudnn() { return graph_ != nullptr ? captured_cudnn_ : cudnn_; }
 
  private:
   friend class GraphReplay;
-  [[nodiscard]] bool is_capturing() const noexcept;
-  CUstream stream_for_work();
 
   Session& session_;
   std::optional<ContextScope> scope_;
   Owned<CUstream> own_stream_;
-  Owned<CUstream> capture_stream_;
+  std::optional<LibraryCapture> capture_;
+  Shared cudnn_;
+  Shared captured_cudnn_;
   Owned<CUevent> finished_;  // marks the work of earlier calls
   Owned<void*> error_word_;
   std::shared_ptr<void> random_key_;
   CUstream stream_ = nullptr;
   bool has_unmarked_work_ = false;
+  bool has_marked_work_ = false;                  // that may still be running
   const runtime::Replay* last_replay_ = nullptr;  // only ever compared
-
-  // While a graph is captured or patched: the call in hand, and for patching the graph and the next of its nodes.
-  CapturedCall* call_ = nullptr;
-  CUgraphExec patched_ = nullptr;
-  std::size_t next_node_ = 0;
+  CudaGraph* graph_ = nullptr;                    // takes the launches while it is built or patched
 };
 
 /// Launches plainly at first, and through a CUDA graph once the schedule has run twice in a row, or often.

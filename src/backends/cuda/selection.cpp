@@ -40,6 +40,14 @@ class PackedLaunch final : public runtime::Launch {
   void* packed_;
 };
 
+/// Of a MatMul or Conv.
+double multiply_adds(const ir::Node& node, SymbolValues symbols) {
+  const Dims& weights = node.inputs[1].shape();
+  const Dim depth = node.op == ir::Op::Conv ? product(std::span(weights).subspan(1)) : node.inputs[0].dim(-1);
+  return static_cast<double>(product(node.type().shape).evaluate(symbols)) *
+         static_cast<double>(depth.evaluate(symbols));
+}
+
 class TacticKernel final : public runtime::Kernel {
  public:
   /// The chosen tactic, then those to fall back on at sizes that it cannot do.
@@ -51,6 +59,7 @@ class TacticKernel final : public runtime::Kernel {
     const ContextScope scope(session_.gpu.context);
     for (const auto& tactic : tactics_) {
       std::unique_ptr<runtime::Launch> launch = tactic->plan(symbols);
+      if (launch) warn_if_slow(*tactic, symbols);
       if (launch && packed_) return std::make_unique<PackedLaunch>(std::move(launch), packed_.get());
       if (launch) return launch;
     }
@@ -61,10 +70,21 @@ class TacticKernel final : public runtime::Kernel {
   [[nodiscard]] std::string tactic() const override { return tactics_[0]->name(); }
   [[nodiscard]] bool reads_input(size_t index) const override { return tactics_[0]->reads_input(index); }
 
+  void warn_if_slow(SymbolValues symbols) const { warn_if_slow(*tactics_[0], symbols); }
+
  private:
+  void warn_if_slow(const Tactic& tactic, SymbolValues symbols) const {
+    constexpr double large = 1e8;  // about 100 microseconds in plain loops
+    if (tactic.name() != "generated loops" || multiply_adds(node_, symbols) < large || has_warned_.exchange(true))
+      return;
+    log_at(Severity::warning, "{}, in {}, runs as plain loops, which can be 100 times slower than a tuned kernel",
+           describe(node_), node_.inputs[0].element());
+  }
+
   const Session& session_;
   const ir::Node& node_;
   Tactics tactics_;
+  mutable std::atomic<bool> has_warned_ = false;
   std::shared_ptr<void> packed_;
 };
 
@@ -154,7 +174,9 @@ class Selection {
                                    [&](const auto& other) { return packs || other->packed_bytes() != 0; }),
                     tactics.end());
       std::shared_ptr<void> packed = packs && queue ? pack(*queue, *choice.node, *tactics[0]) : nullptr;
-      kernels.push_back(std::make_unique<TacticKernel>(session_, *choice.node, std::move(tactics), std::move(packed)));
+      auto kernel = std::make_unique<TacticKernel>(session_, *choice.node, std::move(tactics), std::move(packed));
+      kernel->warn_if_slow(typical_);
+      kernels.push_back(std::move(kernel));
     }
     if (queue) queue->synchronize();
     return kernels;
@@ -213,8 +235,10 @@ class Selection {
       if (choice.chosen) continue;
       if (!tuned.contains(choice.key)) {
         report("timing tactics", i, choices_.size());
-        tuned[choice.key] = tuner.choose(*choice.node, choice.tactics, typical_);
-        session_.options.store->put(choice.key, stored_form(*choice.tactics[tuned[choice.key]]));
+        const auto [winner, had_failure] = tuner.choose(*choice.node, choice.tactics, typical_);
+        tuned[choice.key] = winner;
+        // The next build may find a library that this one missed.
+        if (!had_failure) session_.options.store->put(choice.key, stored_form(*choice.tactics[winner]));
       }
       choice.chosen = tuned[choice.key];
     }

@@ -1,6 +1,7 @@
 // What the parts of one engine's CUDA back end share.
 #pragma once
 
+#include <atomic>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -63,6 +64,7 @@ class Session {
   Compiler compiler;
   Shared cublas;
   Shared cudnn;
+  std::atomic<bool> has_warned_of_graphs = false;
 
  private:
   std::mutex mutex_;

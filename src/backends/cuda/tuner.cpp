@@ -37,6 +37,7 @@ class Trial {
  public:
   Trial(Queue& queue, const ir::Node& node, SymbolValues typical, bool weights_are_cold)
       : queue_(queue),
+        stream_(queue.stream_for_work()),
         session_(queue.session()),
         node_(node),
         typical_(typical),
@@ -50,7 +51,7 @@ class Trial {
 
   Trial(const Trial&) = delete;
   Trial& operator=(const Trial&) = delete;
-  ~Trial() { driver().cuStreamSynchronize(queue_.library_stream()); }
+  ~Trial() { driver().cuStreamSynchronize(stream_); }
 
   /// Makes it the tactic that the other calls use. False if it cannot do these sizes.
   bool select(const Tactic& tactic) {
@@ -72,9 +73,9 @@ class Trial {
 
   /// The largest difference from the expected result, and that result's largest magnitude.
   std::array<float, 2> compare() {
-    check(driver().cuMemsetD32Async(address_of(output_.get()), ~0U, output_bytes() / 4, queue_.library_stream()),
+    check(driver().cuMemsetD32Async(address_of(output_.get()), ~0U, output_bytes() / 4, queue_.stream_for_work()),
           "clear");
-    check(driver().cuMemsetD32Async(address_of(largest_.get()), 0, 2, queue_.library_stream()), "clear");
+    check(driver().cuMemsetD32Async(address_of(largest_.get()), 0, 2, queue_.stream_for_work()), "clear");
     run_into(output_.get());
     const KernelCall comparison{&tuning_kernel(session_, "compare_results", node_.type().element),
                                 blocks(std::min<int64_t>(divide_up(count_, 256), 2048)),
@@ -188,6 +189,7 @@ class Trial {
   void run_into(void* output) { launch_->run(queue_, {addresses(0), std::span(&output, 1), workspace_.get()}); }
 
   Queue& queue_;
+  CUstream stream_;
   Session& session_;
   const ir::Node& node_;
   SymbolValues typical_;
@@ -226,7 +228,7 @@ std::vector<const Function*> Tuner::functions(Session& session, const ir::Node& 
   return all;
 }
 
-size_t Tuner::choose(const ir::Node& node, const Tactics& tactics, SymbolValues typical) {
+Tuner::Outcome Tuner::choose(const ir::Node& node, const Tactics& tactics, SymbolValues typical) {
   const Session& session = queue_.session();
   const bool checks_all = !environment("PROPFAN_CUDA_CHECK").empty();
   const auto sweep = [&] {
@@ -234,16 +236,17 @@ size_t Tuner::choose(const ir::Node& node, const Tactics& tactics, SymbolValues 
     const auto bytes = static_cast<size_t>(session.gpu.cache_bytes) * 2;
     if (!sweeper_) sweeper_ = session.allocate(bytes);
     check(driver().cuMemsetD32Async(address_of(sweeper_.get()), 0, bytes / (weights_are_cold_ ? 4 : 32),
-                                    queue_.library_stream()),
+                                    queue_.stream_for_work()),
           "sweep the cache");
   };
   Trial trial(queue_, node, typical, weights_are_cold_);
   const size_t plainest = tactics.size() - 1;
-  if (!trial.select(*tactics[plainest])) return 0;
+  if (!trial.select(*tactics[plainest])) return {};
   const double plainest_time = 1000 * trial.run_as_expected();
 
   size_t winner = plainest;
   double best = HUGE_VAL;
+  bool had_failure = false;
   for (size_t i = 0; i < tactics.size(); ++i) {
     const std::string& name = tactics[i]->name();
     if (i == plainest && plainest_time > (2 * best) + 200) break;
@@ -264,11 +267,12 @@ size_t Tuner::choose(const ir::Node& node, const Tactics& tactics, SymbolValues 
       if (checks_all || error.code() == ErrorCode::out_of_memory) rethrow_within(error, what);
       // This throws if the GPU itself has failed.
       queue_.synchronize();
+      had_failure = true;
       log_at(Severity::warning, "{} is not used: {}", what, error.what());
     }
   }
   log_at(Severity::debug, "{}: {:.2f} us with {}", to_string(node), best, tactics[winner]->name());
-  return winner;
+  return {winner, had_failure};
 }
 
 }  // namespace propfan::cuda

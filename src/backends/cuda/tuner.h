@@ -13,9 +13,14 @@ class Tuner {
   /// The kernels that tuning this node needs beside its tactics' own.
   static std::vector<const Function*> functions(Session& session, const ir::Node& node);
 
+  struct Outcome {
+    std::size_t winner = 0;
+    bool had_failure = false;  // so the winner may only be the best of what is left
+  };
+
   /// The index of the fastest tactic that agrees with the last one, which is the plainest. With $PROPFAN_CUDA_CHECK
   /// set, every tactic is checked, and one that fails or disagrees is an error.
-  std::size_t choose(const ir::Node& node, const Tactics& tactics, SymbolValues typical);
+  Outcome choose(const ir::Node& node, const Tactics& tactics, SymbolValues typical);
 
  private:
   Queue& queue_;

@@ -136,11 +136,12 @@ class CublasLaunch final : public runtime::Launch {
     const std::scoped_lock lock(mutex_);
     if (has_bias_) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, arguments.inputs[2]);
     void* out = arguments.outputs[0];
-    check(cublas().cublasLtMatmul(handle_, operation_.get(), factor(true), arguments.inputs[1], b_.layout.get(),
-                                  arguments.inputs[0], a_.layout.get(), factor(has_residual_),
-                                  has_residual_ ? arguments.inputs[3] : out, out_.layout.get(), out, out_.layout.get(),
-                                  &choice_.algo, arguments.workspace, choice_.workspaceSize,
-                                  Queue::of(queue).library_stream()));
+    Queue::of(queue).call_library([&](CUstream stream) {
+      check(cublas().cublasLtMatmul(
+          handle_, operation_.get(), factor(true), arguments.inputs[1], b_.layout.get(), arguments.inputs[0],
+          a_.layout.get(), factor(has_residual_), has_residual_ ? arguments.inputs[3] : out, out_.layout.get(), out,
+          out_.layout.get(), &choice_.algo, arguments.workspace, choice_.workspaceSize, stream));
+    });
   }
 
   [[nodiscard]] std::size_t workspace_bytes() const override { return choice_.workspaceSize; }
@@ -172,6 +173,7 @@ class CublasLaunch final : public runtime::Launch {
     const cublasStatus_t status = cublas().cublasLtMatmulAlgoGetHeuristic(
         handle_, operation_.get(), b_.layout.get(), a_.layout.get(), out_.layout.get(), out_.layout.get(),
         preference.get(), rank + 1, results.data(), &count);
+    if (status != CUBLAS_STATUS_NOT_SUPPORTED && status != CUBLAS_STATUS_INVALID_VALUE) check(status);
     choice_ = results.back();
     return status == CUBLAS_STATUS_SUCCESS && count > rank && choice_.state == CUBLAS_STATUS_SUCCESS;
   }

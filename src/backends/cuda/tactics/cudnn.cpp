@@ -34,7 +34,15 @@ void check(cudnnStatus_t status) {
   if (status != CUDNN_STATUS_SUCCESS) fail(ErrorCode::device, "cuDNN failed: {}", cudnn().cudnnGetErrorString(status));
 }
 
-/// For one thread at a time: each queue has one to run with, and the session one to plan with.
+/// As opposed to an answer about the convolution, which would be the same next time.
+bool is_fault_of_machine(cudnnStatus_t status) {
+  constexpr std::array faults = {
+      CUDNN_STATUS_NOT_INITIALIZED, CUDNN_STATUS_SUBLIBRARY_VERSION_MISMATCH, CUDNN_STATUS_SUBLIBRARY_LOADING_FAILED,
+      CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED, CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED};
+  return std::ranges::count(faults, status) != 0;
+}
+
+/// For one thread at a time: each queue has its own to run with, and the session one to plan with.
 struct Handle {
   Handle() { check(cudnn().cudnnCreate(handle.put())); }
   Owned<cudnnHandle_t> handle{[](cudnnHandle_t given) { cudnn().cudnnDestroy(given); }};
@@ -76,7 +84,11 @@ class Descriptor {
   }
 
   /// False if cuDNN does not support what it describes.
-  [[nodiscard]] bool finalize() const { return cudnn().cudnnBackendFinalize(get()) == CUDNN_STATUS_SUCCESS; }
+  [[nodiscard]] bool finalize() const {
+    const cudnnStatus_t status = cudnn().cudnnBackendFinalize(get());
+    if (is_fault_of_machine(status)) check(status);
+    return status == CUDNN_STATUS_SUCCESS;
+  }
 
  private:
   Owned<cudnnBackendDescriptor_t> handle_{
@@ -115,7 +127,6 @@ class CudnnLaunch final : public runtime::Launch {
 
   void run(runtime::Queue& runtime_queue, const runtime::Arguments& arguments) const override {
     Queue& queue = Queue::of(runtime_queue);
-    cudnnHandle_t handle = queue.cudnn.get<Handle>().handle.get();
     std::vector<void*> addresses;
     for (const int64_t id : ids_) {
       addresses.push_back(id == output_id ? arguments.outputs[0] : arguments.inputs[static_cast<std::size_t>(id)]);
@@ -125,9 +136,12 @@ class CudnnLaunch final : public runtime::Launch {
         .set_all(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR, addresses)
         .set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, arguments.workspace);
     check(cudnn().cudnnBackendFinalize(pack.get()));
-    check(cudnn().cudnnSetStream(handle, queue.library_stream()));
-    const std::scoped_lock lock(mutex_);
-    check(cudnn().cudnnBackendExecute(handle, plan_.get(), pack.get()));
+    queue.call_library([&](CUstream stream) {
+      cudnnHandle_t handle = queue.cudnn().get<Handle>().handle.get();
+      check(cudnn().cudnnSetStream(handle, stream));
+      const std::scoped_lock lock(mutex_);
+      check(cudnn().cudnnBackendExecute(handle, plan_.get(), pack.get()));
+    });
   }
 
   [[nodiscard]] std::size_t workspace_bytes() const override { return workspace_bytes_; }

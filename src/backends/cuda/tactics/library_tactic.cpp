@@ -41,7 +41,9 @@ std::vector<Shape> LibraryTactic::operand_shapes(SymbolValues symbols) const {
 }
 
 std::vector<const Function*> LibraryTactic::functions() const {
-  return finisher_ ? finisher_->functions() : std::vector<const Function*>{};
+  std::vector<const Function*> all = finisher_ ? finisher_->functions() : std::vector<const Function*>{};
+  all.push_back(&LibraryCapture::empty_kernel(session_.compiler));
+  return all;
 }
 
 std::unique_ptr<runtime::Launch> LibraryTactic::plan(SymbolValues symbols) const {

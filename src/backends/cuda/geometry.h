@@ -1,0 +1,25 @@
+// The shape of one launch of one of our kernels.
+#pragma once
+
+#include <array>
+
+#include "backends/cuda/libraries.h"
+
+namespace propfan::cuda {
+
+struct Geometry {
+  std::array<unsigned, 3> grid = {1, 1, 1};
+  unsigned threads = 256;
+  unsigned shared_bytes = 0;
+  unsigned cluster = 1;   // blocks along x
+  bool together = false;  // all blocks run at once, so they may wait for each other; it cannot launch early
+
+  /// Calls `set` with each launch attribute that it needs.
+  template <class Set>
+  void for_each_attribute(const Set& set) const {
+    if (together) set({.id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE, .value = {.cooperative = 1}});
+    if (cluster > 1) set({.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, .value = {.clusterDim = {cluster, 1, 1}}});
+  }
+};
+
+}  // namespace propfan::cuda
