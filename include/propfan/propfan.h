@@ -11,6 +11,7 @@
 #include "propfan/device.h"
 #include "propfan/engine.h"
 #include "propfan/error.h"
+#include "propfan/file_observer.h"
 #include "propfan/layer.h"
 #include "propfan/log.h"
 #include "propfan/logging_allocator.h"

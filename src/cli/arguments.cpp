@@ -9,6 +9,8 @@
 #include <limits>
 #include <map>
 
+#include "cli/inputs.h"
+
 namespace propfan::cli {
 namespace {
 
@@ -114,6 +116,7 @@ class Parser {
         arguments_.model.build_flags.push_back(option->get_name());
       }
     }
+    add_named_sources(arguments_);
     for (const std::string& plugin : arguments_.plugins) load_plugin(plugin);
     return actions_.at(chosen)(arguments_);
   }

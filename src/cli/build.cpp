@@ -4,6 +4,7 @@
 #include "cli/console.h"
 #include "cli/destination.h"
 #include "cli/model.h"
+#include "cli/sources.h"
 
 namespace propfan::cli {
 
@@ -11,7 +12,8 @@ Exit build(const Arguments& arguments) {
   Model model(arguments.model);
   const std::string& path = arguments.destination;
   // An engine may be tuned in place, since the new file holds all that the old one did.
-  check_destination(path, {model.is_onnx() ? arguments.model.path : "", arguments.model.calibration_cache});
+  if (!model.is_onnx()) allow_replacing(model.path());
+  check_destination(path);
   const Stopwatch stopwatch;
   const Engine& engine = model.engine();
   const double seconds = stopwatch.seconds();

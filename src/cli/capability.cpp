@@ -10,6 +10,7 @@
 #include "cli/destination.h"
 #include "cli/extras.h"
 #include "cli/json.h"
+#include "cli/sources.h"
 
 namespace propfan::cli {
 namespace {
@@ -62,34 +63,33 @@ std::string summary(const Capability& report, bool by_reason) {
 }
 
 /// The pieces that the folder's last report lists, and that this one does not have.
-std::vector<fs::path> stale_pieces(const fs::path& folder, const std::string& text, const std::string& model) {
+std::vector<fs::path> stale_pieces(const fs::path& folder, const std::string& text) {
   std::vector<fs::path> stale;
   std::ifstream earlier(folder / "results.txt");
   for (std::string line; std::getline(earlier, line);) {
     const bool is_piece =
         line.starts_with("supported_subgraph-nodes-") || line.starts_with("unsupported_subgraph-nodes-");
-    std::error_code error;
     if (is_piece && line.find('/') == std::string::npos && text.find("\n" + line + "\n") == std::string::npos &&
-        !fs::equivalent(folder / line, model, error)) {
+        !is_source(folder / line)) {
       stale.push_back(folder / line);
     }
   }
   return stale;
 }
 
-void save_all(const fs::path& folder, const Capability& report, const std::string& text, const std::string& model) {
+void save_all(const fs::path& folder, const Capability& report, const std::string& text) {
   std::error_code error;
   fs::create_directories(folder, error);
   if (error)
     throw Error(ErrorCode::io, fmt::format("cannot make the folder '{}': {}", folder.string(), error.message()));
-  check_destination(folder / "results.txt", {model});
-  for (const Piece& piece : report.pieces) check_destination(folder / file_name(piece), {model});
+  check_destination(folder / "results.txt");
+  for (const Piece& piece : report.pieces) check_destination(folder / file_name(piece));
   for (const Piece& piece : report.pieces) {
     write_whole(folder / file_name(piece), {reinterpret_cast<const char*>(piece.model.data()), piece.model.size()});
   }
   // Left there, they would pass for parts of this model.
   if (!report.pieces.empty()) {
-    for (const fs::path& stale : stale_pieces(folder, text, model)) fs::remove(stale, error);
+    for (const fs::path& stale : stale_pieces(folder, text)) fs::remove(stale, error);
   }
   write_whole(folder / "results.txt", text);
 }
@@ -127,7 +127,7 @@ Exit report_capability(const Arguments& arguments) {
   }
   if (supported) return Exit::success;
   const std::string folder = arguments.destination.empty() ? "propfan_capability" : arguments.destination;
-  save_all(folder, report, text, path);
+  save_all(folder, report, text);
   notice("saved in '{}'", folder);
   return Exit::no;
 }

@@ -109,7 +109,7 @@ Exit deploy_triton(const Arguments& arguments) {
   const fs::path folder = fs::path(repository) / name;
   if (fs::exists(repository) && !fs::is_directory(repository)) refuse("'{}' is not a folder", repository);
   if (fs::exists(folder)) refuse("'{}' exists; remove it, or choose another name with --name", folder.string());
-  check_destination(repository, {});
+  check_destination(repository);
 
   const Engine& engine = model.engine();
   check_ports(engine);

@@ -6,8 +6,10 @@
 #include <csignal>
 #include <cstdio>
 #include <filesystem>
+#include <set>
 
 #include "cli/console.h"
+#include "cli/sources.h"
 
 namespace propfan::cli {
 namespace {
@@ -36,19 +38,27 @@ class HeldSignal {
 
 }  // namespace
 
-void check_destination(const std::string& path, const std::vector<std::string>& sources) {
+void check_destination(const std::string& path) {
   namespace fs = std::filesystem;
+  protect_sources(path);
   std::error_code ignored;
-  for (const std::string& source : sources) {
-    if (fs::is_regular_file(source, ignored) && fs::equivalent(path, source, ignored)) {
-      refuse("writing '{}' would replace a file that this command reads; choose another name", path);
-    }
-  }
   // Folders, devices and pipes are written in place; a file is replaced, which takes its folder.
   fs::path target = fs::absolute(path);
   if (!target.has_filename()) target = target.parent_path();
   if (!fs::exists(target, ignored) || fs::is_regular_file(target, ignored)) target = target.parent_path();
   if (::access(target.c_str(), W_OK) != 0) fail_to_write(path, errno);
+}
+
+void check_destinations(const std::vector<std::string>& paths) {
+  std::set<std::filesystem::path> written;
+  for (const std::string& path : paths) {
+    if (path.empty()) continue;
+    check_destination(path);
+    if (std::filesystem::is_other(path)) continue;
+    if (!written.insert(std::filesystem::weakly_canonical(std::filesystem::absolute(path))).second) {
+      refuse("two flags would write '{}'; give each its own file", path);
+    }
+  }
 }
 
 void write_uninterrupted(const std::function<void()>& write) {
@@ -58,6 +68,7 @@ void write_uninterrupted(const std::function<void()>& write) {
 }
 
 void write_whole(const std::string& path, std::string_view content) {
+  protect_sources(path);
   write_uninterrupted([&] {
     std::error_code ignored;
     const bool in_place = std::filesystem::is_other(path, ignored);

@@ -17,6 +17,7 @@
 #include "cli/console.h"
 #include "cli/destination.h"
 #include "cli/model.h"
+#include "cli/sources.h"
 
 namespace propfan::cli {
 namespace {
@@ -85,7 +86,9 @@ void remove_folder(std::string* path) {
 }  // namespace
 
 std::string convert_if_paddle(const std::string& path) {
-  return path.ends_with(".pdmodel") || path.ends_with(".json") ? run_extra("paddle", {path}) : path;
+  if (!path.ends_with(".pdmodel") && !path.ends_with(".json")) return path;
+  add_source(fs::path(path).replace_extension(".pdiparams"));
+  return run_extra("paddle", {path});
 }
 
 void write_tensorrt_plan(Model& model, bool limits_workspace, const std::string& destination) {

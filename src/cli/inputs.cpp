@@ -10,6 +10,7 @@
 #include "cli/model.h"
 #include "cli/numbers.h"
 #include "cli/options.h"
+#include "cli/sources.h"
 
 namespace propfan::cli {
 namespace {
@@ -127,11 +128,14 @@ std::optional<Sample> read_given(const Arguments& arguments, const Signature& si
   return sample;
 }
 
-std::vector<std::string> files_read(const Arguments& arguments) {
-  std::vector<std::string> paths = {arguments.model.path, arguments.inputs};
-  for (const std::string& input : arguments.named_inputs)
-    paths.push_back(split_assignment(input, "--input NAME=FILE").second);
-  return paths;
+void add_named_sources(const Arguments& arguments) {
+  const ModelArguments& model = arguments.model;
+  for (const std::string& path : {model.path, model.samples, model.calibration_cache, arguments.inputs}) {
+    add_source(path);
+  }
+  for (const std::string& input : arguments.named_inputs) {
+    add_source(split_assignment(input, "--input NAME=FILE").second);
+  }
 }
 
 void read_samples(const std::string& place, const Signature& signature,

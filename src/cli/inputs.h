@@ -21,8 +21,8 @@ Inputs fit_inputs(const Named<Value>& values, const std::vector<Port>& ports);
 /// What --inputs and --input name; nothing if neither was given.
 std::optional<Sample> read_given(const Arguments& arguments, const Signature& signature);
 
-/// The model and the input files.
-std::vector<std::string> files_read(const Arguments& arguments);
+/// Makes sources of the files that the command line names, so that a refusal to replace one comes before the build.
+void add_named_sources(const Arguments& arguments);
 
 /// Reads the entries of a folder one at a time, or the runs in a file. `visit` also gets how many came before, and how
 /// many there are.

@@ -101,7 +101,7 @@ const Calibration& Model::calibration() {
     if (!arguments_.samples.empty()) notice("the ranges come from '{}'; remove it to measure them again", cache);
     return options_.calibration = read_calibration(cache);
   }
-  if (!cache.empty()) check_destination(cache, {});
+  if (!cache.empty()) check_destination(cache);
   std::optional<Calibrator> calibrator;
   read_samples(arguments_.samples, signature(), [&](const Inputs& sample, std::size_t done, std::size_t total) {
     if (!calibrator) {

@@ -14,7 +14,7 @@ Exit calibrate(const Arguments& arguments) {
   if (arguments.model.samples.empty() && arguments.model.calibration_cache.empty()) {
     refuse("calibrate needs --samples, or a --calibration-cache to convert");
   }
-  check_destination(arguments.destination, {arguments.model.path});
+  check_destination(arguments.destination);
   const Calibration& ranges = model.calibration();
   write_uninterrupted([&] { write_calibration(arguments.destination, ranges); });
   fmt::print("Wrote the ranges of {} tensors to {}\n", ranges.size(), arguments.destination);
@@ -24,7 +24,7 @@ Exit calibrate(const Arguments& arguments) {
 Exit export_onnx(const Arguments& arguments) {
   Model model(arguments.model);
   model.need_onnx("export");
-  check_destination(arguments.destination, {arguments.model.path, arguments.model.calibration_cache});
+  check_destination(arguments.destination);
   if (arguments.tensorrt_plan) {
     write_tensorrt_plan(model, !arguments.model.workspace.empty(), arguments.destination);
   } else {

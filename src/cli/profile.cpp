@@ -106,11 +106,9 @@ void print_as_text(const std::vector<LayerTime>& times) {
 
 Exit profile(const Arguments& arguments) {
   const std::string& trace = arguments.destination;
-  for (const std::string& path : {trace, arguments.html}) {
-    if (!path.empty()) check_destination(path, files_read(arguments));
-  }
-  if (!trace.empty() && trace == arguments.html) refuse("--trace and --html name the same file");
+  check_destinations({trace, arguments.html});
   const Session session = open_session(arguments);
+  check_destinations({trace, arguments.html});  // against the sources that the build found, before either is written
   const int runs = arguments.runs > 0 ? arguments.runs : 10;
   const std::vector<LayerTime> times =
       make_context(session.engine, arguments).profile(bindings_of(session.inputs), runs);

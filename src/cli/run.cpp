@@ -21,7 +21,7 @@ std::string first_elements(const Value& value) {
 }  // namespace
 
 Exit run(const Arguments& arguments) {
-  if (!arguments.outputs.empty()) check_destination(arguments.outputs, files_read(arguments));
+  if (!arguments.outputs.empty()) check_destination(arguments.outputs);
   const Session session = open_session(arguments);
   const Named<Value> outputs = make_context(session.engine, arguments).run_values(session.inputs);
   if (!arguments.outputs.empty()) {

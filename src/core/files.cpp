@@ -12,6 +12,7 @@
 #include <chrono>
 #include <cstdlib>
 #include <filesystem>
+#include <mutex>
 #include <system_error>
 #include <vector>
 
@@ -49,9 +50,31 @@ bool names_a_descriptor(std::string_view path) {
   return path == "/dev/stdout" || path == "/dev/stderr" || path.starts_with("/dev/fd/");
 }
 
+struct Observation {
+  std::recursive_mutex mutex;
+  FileObserver observer;
+};
+
+Observation& observation() {
+  // Never destroyed: an engine in static storage may be saved while the process ends.
+  static auto* const instance = new Observation;
+  return *instance;
+}
+
 }  // namespace
 
-SharedBytes map_file(const std::string& path) {
+void set_file_observer(FileObserver observer) {
+  const std::scoped_lock lock(observation().mutex);
+  observation().observer = std::move(observer);
+}
+
+void report_file(FileUse use, const std::string& path) {
+  const std::scoped_lock lock(observation().mutex);
+  if (observation().observer) observation().observer(use, path);
+}
+
+SharedBytes map_file(const std::string& path, FileOwner owner) {
+  if (owner == FileOwner::caller) report_file(FileUse::read, path);
   int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
   if (descriptor < 0) fail_io("read", path);
   const std::unique_ptr<int, void (*)(const int*)> closer(&descriptor, [](const int* open) { ::close(*open); });
@@ -66,7 +89,8 @@ SharedBytes map_file(const std::string& path) {
           {static_cast<const std::byte*>(data), size}};
 }
 
-AtomicFile::AtomicFile(std::string path) : path_(std::move(path)) {
+AtomicFile::AtomicFile(std::string path, FileOwner owner) : path_(std::move(path)) {
+  if (owner == FileOwner::caller) report_file(FileUse::write, path_);
   struct stat status = {};
   const bool exists = ::stat(path_.c_str(), &status) == 0;
   if (exists && S_ISDIR(status.st_mode)) fail_io("write", path_, EISDIR);

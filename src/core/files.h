@@ -2,9 +2,12 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <string>
+
+#include "propfan/file_observer.h"
 
 namespace propfan {
 
@@ -14,13 +17,19 @@ struct SharedBytes {
   std::span<const std::byte> bytes;
 };
 
+/// Whose file it is. The file observer hears only of the caller's.
+enum class FileOwner : std::uint8_t { caller, cache };
+
+/// Tells the file observer, for a file that is opened by other means than those here.
+void report_file(FileUse use, const std::string& path);
+
 /// Maps a regular file; reads a pipe to its end.
-SharedBytes map_file(const std::string& path);
+SharedBytes map_file(const std::string& path, FileOwner owner = FileOwner::caller);
 
 /// Writes to a temporary file beside `path`, which `commit` renames. Without `commit`, nothing is left behind.
 class AtomicFile {
  public:
-  explicit AtomicFile(std::string path);
+  explicit AtomicFile(std::string path, FileOwner owner = FileOwner::caller);
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;
   ~AtomicFile();

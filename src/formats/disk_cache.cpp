@@ -124,7 +124,7 @@ std::optional<SharedBytes> DiskCache::find_engine(const std::string& key) const 
   std::error_code problem;
   if (folder_.empty() || !fs::is_regular_file(path, problem)) return std::nullopt;
   mark_as_used(path);
-  return map_file(path);
+  return map_file(path, FileOwner::cache);
 }
 
 void DiskCache::put_engine(const std::string& key, std::size_t bytes, const std::function<void(AtomicFile&)>& write) {
@@ -136,7 +136,7 @@ void DiskCache::write_entry(const std::string& path, std::size_t bytes, const st
   static std::atomic<std::size_t> written = prune_interval;
   try {
     make_folders(folder_);
-    AtomicFile file(path);
+    AtomicFile file(path, FileOwner::cache);
     write(file);
     file.commit(false);
     if (written.fetch_add(bytes) + bytes < prune_interval) return;

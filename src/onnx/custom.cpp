@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <mutex>
 
+#include "core/files.h"
 #include "onnx/model.h"
 
 namespace propfan {
@@ -184,6 +185,7 @@ void register_operator(CustomOperator custom) {
 }
 
 void load_plugin(const std::string& path) {
+  report_file(FileUse::read, path);
   // A bare name means a file here, not one on the loader's search path.
   void* library = ::dlopen((path.find('/') == std::string::npos ? "./" + path : path).c_str(), RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) fail(ErrorCode::io, "cannot load the plugin '{}': {}", path, ::dlerror());

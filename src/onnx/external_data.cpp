@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/files.h"
 #include "core/hash.h"
 #include "onnx/identify.h"
 
@@ -69,7 +70,9 @@ ExternalReadRecorder::~ExternalReadRecorder() { recorder = outer_; }
 
 Tensor read_external_data(const std::string& folder, const std::string& location, std::uint64_t offset,
                           std::uint64_t length) {
-  std::ifstream file(locate(folder, location), std::ios::binary | std::ios::ate);
+  const fs::path path = locate(folder, location);
+  report_file(FileUse::read, path);
+  std::ifstream file(path, std::ios::binary | std::ios::ate);
   if (!file) fail(ErrorCode::io, "cannot open the external data file '{}'", location);
   const auto size = static_cast<std::uint64_t>(file.tellg());
   std::string start(std::min<std::uint64_t>(size, 1024), '\0');

@@ -2,11 +2,10 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <filesystem>
-#include <set>
 
 #include "cli/console.h"
 #include "cli/destination.h"
+#include "cli/sources.h"
 #include "cli/trtexec/model.h"
 #include "cli/trtexec/report.h"
 
@@ -16,21 +15,12 @@ namespace {
 using trtexec::Flags;
 using trtexec::inform;
 
-void check_destinations(const Flags& flags) {
-  std::vector<std::string> sources = {flags.onnx, flags.load_engine, flags.calibration};
-  for (const auto& [name, file] : flags.input_files) sources.push_back(file);
-  std::set<std::filesystem::path> written;
-  for (const std::string& path :
-       {flags.save_engine, flags.export_times, flags.export_output, flags.export_profile, flags.export_layers}) {
-    if (path.empty()) continue;
-    check_destination(path, sources);
-    const bool is_new = written.insert(std::filesystem::absolute(path).lexically_normal()).second;
-    if (!is_new && !std::filesystem::is_other(path)) refuse("two flags would write '{}'; give each its own file", path);
-  }
-}
-
 void build_and_run(const Flags& flags) {
-  check_destinations(flags);
+  for (const std::string& path : {flags.onnx, flags.load_engine, flags.calibration}) add_source(path);
+  for (const auto& [name, file] : flags.input_files) add_source(file);
+  const std::vector<std::string> destinations = {flags.save_engine, flags.export_times, flags.export_output,
+                                                 flags.export_profile, flags.export_layers};
+  check_destinations(destinations);
   for (const std::string& plugin : flags.plugins) load_plugin(plugin);
 
   const Stopwatch stopwatch;
@@ -38,6 +28,7 @@ void build_and_run(const Flags& flags) {
   inform(fmt::format("Engine {} in {:g} sec.", flags.load_engine.empty() ? "built" : "loaded", stopwatch.seconds()));
   inform("Selected Device: " + describe(engine.device()));
   inform(fmt::format("Precision: {}", to_string(engine.precision())));
+  check_destinations(destinations);  // against the sources that the build found, before any is written
   if (!flags.save_engine.empty()) write_uninterrupted([&] { engine.save(flags.save_engine); });
   trtexec::report_layers(flags, engine);
   if (flags.skip_inference) return;
