@@ -1,11 +1,15 @@
 """The cache of whole engines, on disk and in the caller's own mapping."""
 
+import os
+import stat
+import tempfile
+
 import numpy as np
 import onnx
 import pytest
 
 import propfan
-from support import parse_model
+from support import parse_model, random_array
 
 HIT = "the cache has this engine"
 X = np.ones((1, 64), np.float32)
@@ -110,3 +114,53 @@ def test_pruning_takes_engines_before_tuning(cli, cache_dir, tmp_path):
     assert sorted(file.suffix for file in cache_dir.iterdir()) == [".built", ".entry"]
     cli("cache", "prune", "8K")
     assert [file.suffix for file in cache_dir.iterdir()] == [".entry"]
+
+
+@pytest.fixture
+def open_umask():
+    before = os.umask(0)
+    yield
+    os.umask(before)
+
+
+def modes(*paths):
+    return {stat.S_IMODE(path.stat().st_mode) for path in paths}
+
+
+def test_only_its_user_can_read_the_cache(build, tmp_path, open_umask):
+    folder = tmp_path / "new/engines"
+    build(product(), cache_dir=folder)
+    assert modes(folder, folder.parent) == {0o700} and modes(*folder.iterdir()) == {0o600}
+    [entry] = folder.glob("*.built")
+    entry.write_bytes(b"damaged")
+    entry.chmod(0o666)
+    build(product(), cache_dir=folder)
+    assert modes(entry) == {0o600}
+
+
+def test_the_default_folder_is_closed_and_a_named_one_keeps_its_mode(build, tmp_path, monkeypatch, open_umask):
+    monkeypatch.delenv("PROPFAN_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    onnx.save(product(), tmp_path / "model.onnx")
+    for name, given, mode in [("propfan", "", 0o700), ("named", tmp_path / "named", 0o755)]:
+        (tmp_path / name).mkdir(0o755)
+        build(tmp_path / "model.onnx", cache_dir=given)
+        assert modes(tmp_path / name) == {mode} and modes(*(tmp_path / name).iterdir()) == {0o600}
+
+
+@pytest.mark.parametrize("form", ["file", "bytes", "proto", "pipe", "unnamed file"])
+def test_only_the_weights_of_a_file_reach_the_disk_unasked(form, cache_dir, tmp_path, device):
+    weights = random_array(16, 16)
+    model = parse_model("g (float[n, 16] x) => (y) { y = MatMul(x, w) }", constants={"w": weights})
+    data = model.SerializeToString()
+    (tmp_path / "model.onnx").write_bytes(data)
+    reader, writer = os.pipe()
+    with open(reader, "rb"), tempfile.TemporaryFile(buffering=0) as unnamed:
+        with open(writer, "wb") as pipe:
+            pipe.write(data)
+        unnamed.write(data)
+        sources = {"file": tmp_path / "model.onnx", "bytes": data, "proto": model}
+        sources |= {"pipe": f"/dev/fd/{reader}", "unnamed file": f"/dev/fd/{unnamed.fileno()}"}
+        propfan.build(sources[form], device=device)
+    stored = b"".join(file.read_bytes() for file in cache_dir.glob("*"))
+    assert any(array.tobytes() in stored for array in (weights, weights.T)) == (form == "file")

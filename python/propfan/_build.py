@@ -163,7 +163,8 @@ def load(
         device: "auto", "cpu", "cuda", "cuda:N", "reference" or "none". The default is $PROPFAN_DEVICE, else "auto".
         threads: on the CPU; 0 is as many as the process may use.
         cache: whether to use the cache of engines, tactics and kernels, or a dict or other mapping to keep it in.
-        cache_dir: where that is. The default is $PROPFAN_CACHE_DIR, else $XDG_CACHE_HOME/propfan.
+        cache_dir: where that is. The default is $PROPFAN_CACHE_DIR, else $XDG_CACHE_HOME/propfan. Only a folder that
+            is named here gets the weights of a model that is no file.
         strict_shapes: refuse shapes outside the ranges that the engine was built for.
         tuning: what to do if the engine holds no tuning for the device.
         stored_kernels: False leaves the file's tactics and compiled GPU code unread, and makes them again.

@@ -158,11 +158,13 @@ std::optional<formats::Durable> find(formats::CheckedCache& cache, const std::st
 }  // namespace
 
 formats::Durable build_durable(Bytes model, const std::string& folder, const std::string& label,
-                               const BuildOptions& options) {
+                               const BuildOptions& options, Origin origin) {
   if (formats::is_engine_file(model)) {
     fail(ErrorCode::invalid_model, "{} is an engine and not an ONNX model; load it instead", label);
   }
-  if (!options.cache || dump_enabled()) return make_durable(model, folder, label, options);
+  // An entry holds the weights, which a caller may have decrypted or kept off the disk for a reason.
+  const bool may_store = origin == Origin::file || options.custom_cache || !options.cache_dir.empty();
+  if (!options.cache || !may_store || dump_enabled()) return make_durable(model, folder, label, options);
   formats::CheckedCache cache(options);
   const std::string key = key_of(model, options);
   if (std::optional<formats::Durable> known = find(cache, key, folder)) return *std::move(known);

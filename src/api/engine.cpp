@@ -19,8 +19,8 @@ using Kind = ir::Type::Kind;
 using api::report;
 
 std::shared_ptr<Engine::Impl> build_engine(Bytes bytes, const std::string& folder, const std::string& label,
-                                           const BuildOptions& options) {
-  formats::EngineFile file = {api::build_durable(bytes, folder, label, options)};
+                                           const BuildOptions& options, api::Origin origin) {
+  formats::EngineFile file = {api::build_durable(bytes, folder, label, options, origin)};
   // Most builds are saved next, and that takes back the weights that a device was given.
   const bool is_large = formats::weight_bytes(*file.durable.graph) >= std::size_t{1} << 30U;
   return std::make_shared<Engine::Impl>(std::move(file), options, is_large);
@@ -138,13 +138,14 @@ Engine Engine::build(const std::string& onnx_path, const BuildOptions& options) 
     const std::string folder = options.external_data_dir.empty()
                                    ? std::filesystem::absolute(onnx_path).parent_path().string()
                                    : options.external_data_dir;
-    return build_engine(file.bytes, folder, text("'{}'", onnx_path), options);
+    const api::Origin origin = is_stored_file(onnx_path) ? api::Origin::file : api::Origin::memory;
+    return build_engine(file.bytes, folder, text("'{}'", onnx_path), options, origin);
   }));
 }
 
 Engine Engine::build(Bytes onnx_bytes, const BuildOptions& options) {
-  return Engine(
-      api::guarded([&] { return build_engine(onnx_bytes, options.external_data_dir, "the model", options); }));
+  return Engine(api::guarded(
+      [&] { return build_engine(onnx_bytes, options.external_data_dir, "the model", options, api::Origin::memory); }));
 }
 
 Engine Engine::load(const std::string& path, const LoadOptions& options) {

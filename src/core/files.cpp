@@ -40,9 +40,9 @@ SharedBytes read_to_end(int descriptor, const std::string& path) {
 std::string link_to(int descriptor) { return text("/proc/self/fd/{}", descriptor); }
 
 /// A file without a name, which vanishes if the process dies; -1 where the system has no such thing.
-int open_unnamed(const std::filesystem::path& folder) {
+int open_unnamed(const std::filesystem::path& folder, mode_t mode) {
   if (::access("/proc/self/fd", X_OK) != 0) return -1;
-  return ::open(folder.empty() ? "." : folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666);
+  return ::open(folder.empty() ? "." : folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, mode);
 }
 
 /// These stand for an open file, which may be a regular one.
@@ -89,6 +89,11 @@ SharedBytes map_file(const std::string& path, FileOwner owner) {
           {static_cast<const std::byte*>(data), size}};
 }
 
+bool is_stored_file(const std::string& path) {
+  struct stat status = {};
+  return ::stat(path.c_str(), &status) == 0 && S_ISREG(status.st_mode) && status.st_nlink > 0;
+}
+
 AtomicFile::AtomicFile(std::string path, FileOwner owner) : path_(std::move(path)) {
   if (owner == FileOwner::caller) report_file(FileUse::write, path_);
   struct stat status = {};
@@ -103,10 +108,11 @@ AtomicFile::AtomicFile(std::string path, FileOwner owner) : path_(std::move(path
   const auto now = std::chrono::steady_clock::now().time_since_epoch().count();
   const std::filesystem::path folder = std::filesystem::path(path_).parent_path();
   temporary_ = folder / text(".propfan-{}-{:x}-{}.tmp", ::getpid(), now, count++);
-  descriptor_ = open_unnamed(folder);
-  if (descriptor_ < 0) descriptor_ = ::open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  const mode_t mode = owner == FileOwner::cache ? 0600 : 0666;
+  descriptor_ = open_unnamed(folder, mode);
+  if (descriptor_ < 0) descriptor_ = ::open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
   if (descriptor_ < 0) fail_io("write", path_);
-  if (exists) ::fchmod(descriptor_, status.st_mode & 0777U);
+  if (exists && owner == FileOwner::caller) ::fchmod(descriptor_, status.st_mode & 0777U);
 }
 
 AtomicFile::~AtomicFile() {

@@ -17,7 +17,7 @@ struct SharedBytes {
   std::span<const std::byte> bytes;
 };
 
-/// Whose file it is. The file observer hears only of the caller's.
+/// Whose file it is. The file observer hears only of the caller's, and only this user may read the cache's.
 enum class FileOwner : std::uint8_t { caller, cache };
 
 /// Tells the file observer, for a file that is opened by other means than those here.
@@ -25,6 +25,9 @@ void report_file(FileUse use, const std::string& path);
 
 /// Maps a regular file; reads a pipe to its end.
 SharedBytes map_file(const std::string& path, FileOwner owner = FileOwner::caller);
+
+/// False for a pipe, and for a file that has no name in any folder, such as one from memfd_create.
+bool is_stored_file(const std::string& path);
 
 /// Writes to a temporary file beside `path`, which `commit` renames. Without `commit`, nothing is left behind.
 class AtomicFile {

@@ -26,12 +26,26 @@ constexpr std::size_t size_limit = std::size_t{4} << 30U;
 /// Pruning lists the whole folder, so a process does it at its first write and then after this many bytes.
 constexpr std::size_t prune_interval = size_limit / 16;
 
-std::string resolve_folder(const std::string& given) {
-  if (!given.empty()) return given;
-  if (std::string folder = environment("PROPFAN_CACHE_DIR"); !folder.empty()) return folder;
+std::string default_folder() {
   if (const std::string folder = environment("XDG_CACHE_HOME"); !folder.empty()) return folder + "/propfan";
   const std::string home = environment("HOME");
   return home.empty() ? "" : home + "/.cache/propfan";
+}
+
+std::string resolve_folder(const std::string& given) {
+  if (!given.empty()) return given;
+  const std::string named = environment("PROPFAN_CACHE_DIR");
+  return named.empty() ? default_folder() : named;
+}
+
+/// A folder that the caller named and that exists may have other uses, so it keeps its mode. A failure shows when the
+/// entry is written.
+void make_private_folder(const std::string& folder) {
+  fs::path made;
+  for (const fs::path& part : fs::path(folder)) ::mkdir((made /= part).c_str(), S_IRWXU);
+  if (folder != default_folder()) return;
+  std::error_code ignored;
+  fs::permissions(folder, fs::perms::group_all | fs::perms::others_all, fs::perm_options::remove, ignored);
 }
 
 std::string path_of(const std::string& folder, const std::string& key, std::string_view extension) {
@@ -135,7 +149,7 @@ void DiskCache::write_entry(const std::string& path, std::size_t bytes, const st
   if (folder_.empty() || !writable_) return;
   static std::atomic<std::size_t> written = prune_interval;
   try {
-    make_folders(folder_);
+    make_private_folder(folder_);
     AtomicFile file(path, FileOwner::cache);
     write(file);
     file.commit(false);

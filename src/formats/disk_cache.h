@@ -1,4 +1,4 @@
-// Keys and values on disk, shared between processes.
+// Keys and values on disk, shared between the processes of one user.
 #pragma once
 
 #include <atomic>
