@@ -69,10 +69,10 @@ def test_requests_that_would_affect_each_other_are_not_batched(deploy, graph, re
 
 
 @pytest.mark.parametrize("device", ["cpu", "none"])
-def test_batches_that_are_asked_for_get_a_warning_if_rows_mix(deploy, device):
+def test_batches_that_are_asked_for_are_refused_if_rows_mix(deploy, device):
     graph = "g (float[n, 4] x) => (float[n, 4] y) { y = Softmax<axis = 0>(x) }"
     config, messages = deploy(graph, "--max-batch-size", "4", "--device", device)
-    assert "max_batch_size: 4 " in config and "warning: a row's results depend on the other rows" in messages
+    assert "max_batch_size: 0 " in config and "may depend on the other rows, from Softmax" in messages
 
 
 def test_rows_are_found_independent_on_every_device(cli, tmp_path, device):

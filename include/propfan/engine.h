@@ -72,6 +72,10 @@ class Engine {
   /// What `Context::set_scratch` needs for inputs of these shapes.
   [[nodiscard]] std::size_t scratch_bytes(const std::map<std::string, Shape>& inputs) const;
 
+  /// Empty if the graph proves that requests may be joined along the first axes: each row of every output is then what
+  /// that row of the inputs gives alone. Else it says what stands in the way.
+  [[nodiscard]] std::string obstacle_to_batching() const;
+
   struct Impl;
 
  private:

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "cli/batching.h"
 #include "cli/console.h"
 #include "cli/destination.h"
 #include "cli/model.h"
@@ -26,23 +25,13 @@ __all__ = ["TritonPythonModel"]
 
 /// 0 if requests must not be joined.
 std::int64_t choose_batch_size(const Engine& engine, std::int64_t asked) {
-  if (const std::string obstacle = obstacle_to_batching(engine); !obstacle.empty()) {
+  if (const std::string obstacle = engine.obstacle_to_batching(); !obstacle.empty()) {
     notice("requests will not be batched: {}", obstacle);
     return 0;
   }
-  // Before the trial, which may widen the ranges.
   std::int64_t greatest = 1;
   for (std::size_t profile = 0; profile < engine.info().profiles; ++profile) {
     greatest = std::max(greatest, engine.inputs(profile).front().range.max.at(0));
-  }
-  if (mixes_rows(engine.device().kind == Device::Kind::none ? engine.clone(Device::cpu()) : engine)) {
-    if (asked == 0) {
-      notice("requests will not be batched: a row's results depend on the other rows; --max-batch-size overrides this");
-      return 0;
-    }
-    say("warning",
-        "a row's results depend on the other rows, so requests that share a batch will affect each other; "
-        "leave out --max-batch-size to run each alone");
   }
   return asked > 0 ? asked : greatest > 1 ? greatest : default_batch_size;
 }
