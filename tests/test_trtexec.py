@@ -182,14 +182,25 @@ def test_the_shapes_of_an_input_that_holds_sizes_are_its_values(trtexec):
         (["--noTF32"], "model"),
         (["--fp16"], "fp16"),
         (["--bf16"], "bf16"),
-        (["--fp16", "--int8"], "int8"),
-        (["--best"], "int8"),
-        (["--fp8"], "fp8"),
+        (["--fp16", "--int8", "--calib=ranges.json"], "int8"),
+        (["--best", "--calib=ranges.json"], "int8"),
+        (["--fp8", "--calib=ranges.json"], "fp8"),
         (["--stronglyTyped", "--fp16", "--noTF32"], "model"),
     ],
 )
 def test_precisions(built, flags, precision):
+    propfan.write_calibration("ranges.json", propfan.calibrate(MODEL, [{"in:0": X, "in_gain": GAIN}]))
     assert built(*flags).precision == precision
+
+
+@pytest.mark.parametrize(
+    "flags", [["--int8"], ["--best"], ["--fp8"], ["--int8", "--layerPrecisions=dense:int8", *LOAD]]
+)
+def test_made_up_scales_are_never_saved(trtexec, flags):
+    assert "is fp16, not" in trtexec(*flags, "--saveEngine=engine").stderr
+    engine = propfan.load("engine")
+    assert engine.precision == "fp16"
+    assert relative_error(engine.run({"in:0": X * 100, "in_gain": GAIN})["y"], Y * 100) < 2e-3
 
 
 def test_a_model_in_half_is_not_widened_for_tf32(built):
@@ -204,7 +215,7 @@ def test_int8_takes_scales_from_the_cache_or_the_model_and_else_warns(trtexec, c
     cli("export", "model.onnx", "--precision", "int8", "--calibration-cache", "ranges.cache", "-o", "qdq.onnx")
     for model, flags, warns in [("model", ["--calib=ranges.cache"], False), ("qdq", [], False), ("model", [], True)]:
         result = trtexec("--int8", *flags, *LOAD, "--exportOutput=out.json", model=f"--onnx={model}.onnx")
-        assert ("timing only" in result.stderr) == warns
+        assert ("timing only" in result.stderr) == warns and "Precision: int8" in result.stdout
         assert 1e-3 < relative_error(exported_output(), Y) < 5e-2
 
 
@@ -296,6 +307,7 @@ def test_each_flag_with_no_meaning_gets_one_line(trtexec):
         (["--profile=1", "--optShapes=in:0:3x16"], "--profile=0 has no shapes"),
         (["--inputIOFormats=fp16:hwc8"], "use one of chw, hwc"),
         (["--inputIOFormats=int8:chw"], "--calib"),
+        (["--int8", "--inputIOFormats=int8:chw", "--saveEngine=engine"], "--calib"),
         (["--outputIOFormats=fp16:chw,fp16:chw"], "one for each"),
         (["--memPoolSize=heap:1M"], "no pool 'heap'"),
         (["--int8", "--calib=missing.cache"], "missing.cache"),

@@ -131,14 +131,21 @@ bool has_16_bit_floats(const Engine& engine) {
   });
 }
 
-/// trtexec builds an 8-bit engine with no scales too, for timing.
-void calibrate_unless_quantised(Flags flags, BuildOptions& options) {
+/// trtexec builds an 8-bit engine with no scales too, for timing. One that is saved would be served, so it is FP16.
+void do_without_calibration(Flags flags, BuildOptions& options) {
   if (!flags.input_formats.empty()) flags.input_files.clear();  // they are not what the model itself takes
   const Engine plain = survey(flags, options);
   const auto quantises = [](const Layer& layer) {
     return layer.detail.starts_with("cast ") && size_of(layer.type) == 1 && layer.type != DataType::boolean;
   };
   if (std::ranges::any_of(plain.layers(), quantises)) return;
+  if (!flags.save_engine.empty()) {
+    say("warning", fmt::format("the model is not quantised and there is no --calib, so the engine that is saved and "
+                               "timed is fp16, not {}; `propfan calibrate` writes the scales for --calib",
+                               to_string(options.precision)));
+    options.precision = Precision::fp16;
+    return;
+  }
   say("warning", fmt::format("the model is not quantised and there is no --calib, so the scales come from one run on "
                              "{} inputs: the engine is good for timing only",
                              flags.input_files.empty() ? "random" : "the given"));
@@ -150,16 +157,20 @@ void calibrate_unless_quantised(Flags flags, BuildOptions& options) {
 Engine build(const Flags& flags, BuildOptions options) {
   if (file_kind(flags.onnx) == FileKind::engine) refuse("'{}' is an engine; give it as --loadEngine", flags.onnx);
   const Signature signature = read_signature(flags.onnx);
-  options.precision = asked_precision(flags);
+  const Precision asked = asked_precision(flags);
+  options.precision = asked;
   const bool is_8_bit = options.precision == Precision::int8 || options.precision == Precision::fp8;
   if (!flags.calibration.empty() && !is_8_bit) notice("--calib has no effect without --int8 or --fp8");
   if (!flags.calibration.empty() && is_8_bit) options.calibration = read_calibration(flags.calibration);
   options.workspace_bytes = flags.workspace_bytes.value_or(options.workspace_bytes);
   set_shapes(flags, signature.inputs, options);
 
-  if (is_8_bit && flags.calibration.empty()) calibrate_unless_quantised(flags, options);
+  if (is_8_bit && flags.calibration.empty()) do_without_calibration(flags, options);
   if (options.precision != Precision::model) {
     options.node_precisions = flags.layer_precisions;
+    for (auto& [pattern, precision] : options.node_precisions) {
+      if (precision == asked) precision = options.precision;
+    }
   } else {
     if (!flags.layer_precisions.empty()) notice("--layerPrecisions has no effect: the file's types are kept");
     // TF32 is trtexec's default, but here it would also widen a model that is in 16 bits.
