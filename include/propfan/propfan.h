@@ -17,6 +17,7 @@
 #include "propfan/logging_allocator.h"
 #include "propfan/network.h"
 #include "propfan/options.h"
+#include "propfan/printable.h"
 #include "propfan/tensor.h"
 #include "propfan/tensor_files.h"
 #include "propfan/value.h"

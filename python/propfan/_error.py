@@ -11,7 +11,9 @@ class Error(Exception):
     __module__ = "propfan"
 
     def __init__(self, code: str, message: str) -> None:
-        super().__init__(code, message)
+        # A name from a model must not steer the terminal that shows the traceback.
+        shown = (each if each.isprintable() or each in "\n\t" else repr(each)[1:-1] for each in message)
+        super().__init__(code, "".join(shown))
         self.code = code
 
     def __str__(self) -> str:

@@ -18,7 +18,7 @@ std::string abridged(const std::vector<std::string>& names) {
 }
 
 Exit report(const char* message, Exit status = Exit::error) {
-  static_cast<void>(std::fprintf(stderr, "propfan: error: %s\n", message));
+  say("error", message);
   return status;
 }
 
@@ -31,14 +31,15 @@ Exit reporting_errors(const std::function<Exit()>& work) {
   } catch (const Error& error) {
     return report(error.what(), error.code() == ErrorCode::unsupported ? Exit::no : Exit::error);
   } catch (const std::bad_alloc&) {
-    return report("out of memory");
+    static_cast<void>(std::fputs("propfan: error: out of memory\n", stderr));  // `say` would need some
+    return Exit::error;
   } catch (const std::exception& error) {
     return report(error.what());
   }
 }
 
 void say(std::string_view label, std::string_view message) {
-  static_cast<void>(std::fputs(fmt::format("propfan: {}: {}\n", label, message).c_str(), stderr));
+  static_cast<void>(std::fputs(fmt::format("propfan: {}: {}\n", label, printable(message, true)).c_str(), stderr));
 }
 
 decltype(LoadOptions::progress) progress_printer() {
@@ -50,9 +51,10 @@ decltype(LoadOptions::progress) progress_printer() {
   };
 }
 
-std::string format_table(const Table& rows, std::string_view separator, std::size_t widest) {
+std::string format_table(Table rows, std::string_view separator, std::size_t widest) {
   std::vector<std::size_t> widths;
-  for (const auto& row : rows) {
+  for (Row& row : rows) {
+    for (std::string& cell : row) cell = printable(cell);
     widths.resize(std::max(widths.size(), row.size()));
     for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], std::min(row[i].size(), widest));
   }

@@ -35,8 +35,8 @@ decltype(LoadOptions::progress) progress_printer();
 using Row = std::vector<std::string>;
 using Table = std::vector<Row>;
 
-/// With aligned columns. A cell above `widest` moves only the rest of its own row.
-std::string format_table(const Table& rows, std::string_view separator, std::size_t widest);
+/// With aligned columns and printable cells. A cell above `widest` moves only the rest of its own row.
+std::string format_table(Table rows, std::string_view separator, std::size_t widest);
 /// Prints that to stdout.
 void print_table(const Table& rows);
 

@@ -98,8 +98,8 @@ void print_as_text(const Engine& engine, bool with_layers) {
   fmt::print("precision {}, weights {}{}, workspace up to {}\n", to_string(engine.precision()),
              describe_bytes(engine.weight_bytes()), scratch ? ", scratch " + describe_bytes(*scratch) : "",
              describe_bytes(info.workspace_bytes));
-  fmt::print("built by {}{}{}\n\n", info.built_by, info.tuned_for.empty() ? "" : ", with tuning for ",
-             fmt::join(info.tuned_for, " and "));
+  fmt::print("built by {}{}{}\n\n", printable(info.built_by), info.tuned_for.empty() ? "" : ", with tuning for ",
+             printable(fmt::format("{}", fmt::join(info.tuned_for, " and "))));
   std::map<std::string, std::vector<std::string>> ranges;
   for (std::size_t profile = 0; profile < info.profiles; ++profile) {
     for (const Port& port : engine.inputs(profile)) ranges[port.name].push_back(range_text(port.range));

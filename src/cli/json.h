@@ -10,9 +10,9 @@ namespace propfan::cli {
 
 using Json = nlohmann::ordered_json;
 
-/// Names from a model need not be valid UTF-8; bad bytes are replaced.
+/// Names from a model need not be valid UTF-8; bad bytes are replaced. In ASCII, none can steer a terminal.
 inline std::string json_text(const Json& json) {
-  return json.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
+  return json.dump(2, ' ', true, Json::error_handler_t::replace) + '\n';
 }
 
 inline void print_json(const Json& json) { fmt::print("{}", json_text(json)); }

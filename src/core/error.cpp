@@ -3,6 +3,8 @@
 
 #include <fmt/format.h>
 
+#include "propfan/printable.h"
+
 namespace propfan {
 
 const char* to_string(ErrorCode code) {
@@ -38,7 +40,7 @@ std::string format_arguments(fmt::string_view pattern, fmt::format_args argument
 }
 
 void fail_with(ErrorCode code, fmt::string_view pattern, fmt::format_args arguments) {
-  throw Error(code, fmt::vformat(pattern, arguments));
+  throw Error(code, printable(fmt::vformat(pattern, arguments), true));
 }
 
 void rethrow_within(const Error& error, std::string_view context) {

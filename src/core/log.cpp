@@ -10,6 +10,7 @@
 
 #include "core/files.h"
 #include "core/log_recorder.h"
+#include "propfan/printable.h"
 
 namespace propfan {
 namespace {
@@ -57,12 +58,13 @@ bool log_enabled(Severity severity) { return is_wanted(severity) || is_recorded(
 void log_message(Severity severity, std::string_view message) {
   if (is_recorded(severity)) recorder->messages.push_back({severity, std::string(message)});
   if (!is_wanted(severity)) return;
+  const std::string shown = printable(message, true);
   const std::scoped_lock lock(state().mutex);
   if (state().logger) {
-    state().logger(severity, message);
+    state().logger(severity, shown);
     return;
   }
-  const std::string line = text("propfan: {}: {}\n", severity_names.at(static_cast<std::size_t>(severity)), message);
+  const std::string line = text("propfan: {}: {}\n", severity_names.at(static_cast<std::size_t>(severity)), shown);
   static_cast<void>(std::fputs(line.c_str(), stderr));
 }
 

@@ -8,11 +8,13 @@
 
 #include "core/error.h"
 #include "core/files.h"
+#include "core/log.h"
 #include "formats/npy.h"
 #include "formats/polygraphy.h"
 #include "formats/zip.h"
 #include "onnx/identify.h"
 #include "onnx/tensor_proto.h"
+#include "propfan/printable.h"
 
 namespace propfan {
 namespace {
@@ -59,6 +61,26 @@ std::optional<std::size_t> number_in(std::string_view name, std::string_view pre
 
 std::optional<std::size_t> position_of(const std::string& name, const std::vector<Port>& ports) {
   const auto port = std::ranges::find(ports, name, &Port::name);
+  return port == ports.end() ? std::nullopt : std::optional<std::size_t>(port - ports.begin());
+}
+
+/// What an .npz calls a tensor: its name, unless unpacking that could leave the folder or listing it steer a terminal.
+std::string array_name(const std::string& name) {
+  std::string path = "/" + name;
+  std::ranges::replace(path, '\\', '/');
+  const bool is_absolute = path.starts_with("//") || path.find(":/") == 2;
+  if (!is_absolute && path.find("/../") == std::string::npos && printable(name) == name) return name;
+  std::string encoded;
+  for (const unsigned char byte : name) {
+    const bool is_plain = byte >= ' ' && byte <= '~' && byte != '/' && byte != '\\' && byte != '%';
+    encoded += is_plain ? std::string(1, static_cast<char>(byte)) : text("%{:02X}", byte);
+  }
+  return encoded;
+}
+
+std::optional<std::size_t> position_of_array(const std::string& name, const std::vector<Port>& ports) {
+  if (const auto position = position_of(name, ports)) return position;
+  const auto port = std::ranges::find(ports, name, [](const Port& each) { return array_name(each.name); });
   return port == ports.end() ? std::nullopt : std::optional<std::size_t>(port - ports.begin());
 }
 
@@ -126,9 +148,9 @@ Sample parse_arrays(const std::vector<formats::ZipEntry>& entries, const Signatu
       add(found, position, within(text("array '{}'", name), parse), ports);
     };
     const std::vector<Port>& ports = default_ports(signature);
-    if (const auto input = position_of(name, signature.inputs)) {
+    if (const auto input = position_of_array(name, signature.inputs)) {
       read_into(inputs, *input, signature.inputs);
-    } else if (const auto output = position_of(name, signature.outputs)) {
+    } else if (const auto output = position_of_array(name, signature.outputs)) {
       read_into(outputs, *output, signature.outputs);
     } else if (const auto number = number_in(name, "arr_", ""); number && *number < ports.size()) {
       read_into(signature.inputs.empty() ? outputs : inputs, *number, ports);
@@ -183,6 +205,24 @@ std::string serialize_array(const std::string& name, const Value& value) {
          name);
   }
   return within(text("output '{}'", name), [&] { return formats::serialize_npy(value.tensor().to(Device::cpu())); });
+}
+
+std::string serialize_arrays(const Named<Value>& values) {
+  std::vector<formats::ZipEntry> entries;
+  std::map<std::string, std::string> owners;
+  for (const auto& [name, value] : values) {
+    if (value.kind() == Value::Kind::none) continue;
+    const std::string array = array_name(name);
+    const auto [owner, is_new] = owners.try_emplace(array, name);
+    if (owner->second != name) {
+      fail(ErrorCode::invalid_argument, "an .npz would call both '{}' and '{}' '{}'; write to a folder instead",
+           owner->second, name, array);
+    }
+    if (!is_new) continue;  // a model may list an output twice
+    if (array != name) log_at(Severity::notice, "output '{}' is called '{}' in the .npz", name, array);
+    entries.push_back({array + ".npy", serialize_array(name, value)});
+  }
+  return formats::serialize_zip(entries);
 }
 
 std::string serialize_proto(const Named<Value>& values, const Port& port) {
@@ -240,14 +280,7 @@ std::vector<Sample> read_runs(const std::string& path, const Signature& signatur
 
 void write_outputs(const std::string& path, const Named<Value>& values, const std::vector<Port>& ports) {
   if (path.ends_with(".npz")) {
-    std::vector<formats::ZipEntry> entries;
-    for (const auto& [name, value] : values) {
-      // A model may list an output twice, and an empty optional is left out.
-      const bool written = std::ranges::count(entries, name + ".npy", &formats::ZipEntry::name) > 0;
-      if (!written && value.kind() != Value::Kind::none)
-        entries.push_back({name + ".npy", serialize_array(name, value)});
-    }
-    write_file(path, bytes_of(formats::serialize_zip(entries)));
+    write_file(path, bytes_of(serialize_arrays(values)));
   } else if (path.ends_with(".npy") || path.ends_with(".pb")) {
     if (ports.size() != 1) {
       fail(ErrorCode::invalid_argument, "'{}' can hold one output, but there are {}; write an .npz or a folder", path,

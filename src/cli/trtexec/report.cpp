@@ -100,7 +100,7 @@ void inform(std::string_view line) {
   std::tm local = {};
   std::array<char, 32> date = {};
   static_cast<void>(std::strftime(date.data(), date.size(), "%m/%d/%Y-%H:%M:%S", ::localtime_r(&now, &local)));
-  fmt::print("[{}] [I] {}\n", date.data(), line);
+  fmt::print("[{}] [I] {}\n", date.data(), printable(line));
   static_cast<void>(std::fflush(stdout));
 }
 
