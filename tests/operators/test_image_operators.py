@@ -23,6 +23,14 @@ def test_resize_by_scales(device, mode, transformation, scales):
     check_operator(device, "Resize", images(), None, scales, mode=mode, coordinate_transformation_mode=transformation)
 
 
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize("transformation", ["align_corners", "tf_crop_and_resize"])
+def test_corners_meet_where_the_new_size_is_rounded(device, mode, transformation):
+    x, region = randoms((1, 2, 9, 7), (2, 2, 13, 11)), np.float32([0, 0, 0.125, 0, 1, 1, 0.75, 1])
+    attributes = {"mode": mode, "coordinate_transformation_mode": transformation}
+    check_operator(device, "Resize", x, region, np.float32([1, 1, 0.5, 1.5]), **attributes)
+
+
 @pytest.mark.parametrize("rounding", ["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"])
 @pytest.mark.parametrize("transformation", ["half_pixel", "asymmetric"])
 @pytest.mark.parametrize("scales", [[2, 4], [0.5, 1]])

@@ -16,7 +16,6 @@ struct ResizedAxis {
   int axis = 0;
   Dim size;
   Fraction scale;
-  Fraction length;  // the new size before it is rounded
   Expr crop_start;
   Expr crop_end;
 };
@@ -49,8 +48,7 @@ std::vector<ResizedAxis> from_scales(Expr x, const Ints& axes, const std::vector
   std::vector<ResizedAxis> result;
   for (std::size_t index = 0; index < axes.size(); ++index) {
     const Fraction scale = to_fraction(scales[index]);
-    const Fraction length{x.dim(axes[index]) * scale.above, scale.below};
-    result.push_back({static_cast<int>(axes[index]), floor_div(length.above, length.below), scale, length});
+    result.push_back({static_cast<int>(axes[index]), floor_div(x.dim(axes[index]) * scale.above, scale.below), scale});
   }
   return result;
 }
@@ -59,7 +57,7 @@ std::vector<ResizedAxis> from_sizes(Expr x, const Ints& axes, const Dims& sizes,
   if (sizes.size() != axes.size()) invalid("there are {} sizes for {} axes", sizes.size(), axes.size());
   std::vector<ResizedAxis> result;
   for (std::size_t index = 0; index < axes.size(); ++index) {
-    result.push_back({static_cast<int>(axes[index]), sizes[index], {sizes[index], x.dim(axes[index])}, {sizes[index]}});
+    result.push_back({static_cast<int>(axes[index]), sizes[index], {sizes[index], x.dim(axes[index])}});
   }
   if (policy == "stretch" || result.empty()) return result;
 
@@ -71,8 +69,7 @@ std::vector<ResizedAxis> from_sizes(Expr x, const Ints& axes, const Dims& sizes,
   }
   for (ResizedAxis& resized : result) {
     resized.scale = common;
-    resized.length = {x.dim(resized.axis) * common.above, common.below};
-    resized.size = floor_div(2 * resized.length.above + common.below, 2 * common.below);
+    resized.size = floor_div(2 * x.dim(resized.axis) * common.above + common.below, 2 * common.below);
   }
   return result;
 }
@@ -93,7 +90,8 @@ Expr source_coordinates(ir::Graph& graph, const ResizedAxis& resized, const Dim&
   if (name == "half_pixel_symmetric") {
     return line(2 * below, (old_size - 1) * above - (resized.size - 1) * below, 2 * above);
   }
-  const Expr stretched = line((old_size - 1) * resized.length.below, 0, resized.length.above - resized.length.below);
+  // By the rounded size, as in PyTorch and ONNX Runtime. ONNX's reference has the unrounded one, and misses the corner.
+  const Expr stretched = line(old_size - 1, 0, resized.size - 1);
   if (name == "align_corners") return stretched;
   const Expr middle = real((old_size - 1) * equal(resized.size, 1)) / 2;
   const Expr start = cast(resized.crop_start, type);
@@ -236,7 +234,7 @@ Expr resize(Call& call) {
 
 const Family family("Resizing", [](Registry& registry) {
   registry.add("Resize", 10, upsample);
-  registry.add("Resize", 11, resize).note = "align_corners with scales uses the unrounded size, as in ONNX's tests";
+  registry.add("Resize", 11, resize).note = "align_corners with scales uses the rounded size, as ONNX Runtime does";
   registry.add("Upsample", 1, upsample);
 });
 
