@@ -50,6 +50,18 @@ def test_rotary_embedding_from_an_offset(device):
     check_microsoft(device, "RotaryEmbedding", tokens(24), Dynamic([7], [0]), *angles(4))
 
 
+@pytest.mark.parametrize("interleaved", [0, 1])
+def test_rotary_embedding_of_fewer_features_than_the_tables_have(device, interleaved):
+    operands = tokens(24), Dynamic(integers(0, 20, 2, 5), integers(0, 20, 1, 3)), *angles(4)
+    check_microsoft(device, "RotaryEmbedding", *operands, num_heads=3, rotary_embedding_dim=4, interleaved=interleaved)
+
+
+def test_rotary_embedding_of_more_features_than_the_tables_have(device):
+    operands = tokens(24), Dynamic([7], [0]), *angles(2)
+    with pytest.raises(propfan.Error, match="needs 4 angles, but the tables have 2"):
+        run_operator(device, "RotaryEmbedding", *operands, num_heads=3, rotary_embedding_dim=8, domain="com.microsoft")
+
+
 def padding_mask(kind):
     return {
         "none": None,
@@ -89,6 +101,16 @@ def test_multi_head_attention_with_a_past(device):
     check_microsoft(device, "MultiHeadAttention", *operands, num_heads=2, unidirectional=1, outputs=3)
 
 
+@pytest.mark.parametrize("past", [0, 2])
+def test_unidirectional_attention_with_other_numbers_of_keys_than_queries(device, past):
+    def sequences(*lengths):
+        return randoms(*((2, length, 16) for length in lengths))
+
+    caches = [None] * 3 + [randoms(*[(2, 2, past, 8)] * 4) for _ in range(2)] if past else []
+    operands = sequences(1, 3, 4, 3), sequences(4, 5, 2, 3), sequences(4, 5, 2, 3), *caches
+    check_microsoft(device, "MultiHeadAttention", *operands, num_heads=2, unidirectional=1, outputs=3 if past else 1)
+
+
 def test_multi_head_attention_to_cached_keys(device):
     operands = tokens(16), cache(2, 8, (4, 7)), cache(2, 8, (4, 7)), random_array(48)
     check_microsoft(device, "MultiHeadAttention", *operands, num_heads=2)
@@ -118,6 +140,31 @@ def test_group_query_attention_for_a_prompt_then_tokens(device, attributes, pack
     total = Dynamic(np.int32(5), np.int32(7), np.int32(7))
     operands = *parts, past(), past(), last, total, *(angles(8) if "do_rotary" in attributes else ())
     check_microsoft(device, "GroupQueryAttention", *operands, num_heads=4, kv_num_heads=2, outputs=3, **attributes)
+
+
+@pytest.mark.parametrize("attributes", [{}, {"do_rotary": 1}, {"local_window_size": 2}])
+@pytest.mark.parametrize("is_constant", [False, True])
+def test_group_query_attention_on_the_cache_of_another_layer(device, attributes, is_constant):
+    def nothing():
+        return np.zeros((2, 0, 32), np.float32) if is_constant else randoms((2, 0, 32), (2, 0, 32), (2, 1, 32))
+
+    def filled():
+        return randoms((2, 2, 5, 16), (2, 2, 6, 16), (2, 2, 9, 16))
+
+    last = Dynamic(np.int32([4, 4]), np.int32([5, 3]), np.int32([6, 2]))
+    total = Dynamic(np.int32(5), np.int32(6), np.int32(7))
+    operands = randoms((2, 5, 64), (2, 1, 64), (2, 1, 64)), nothing(), nothing(), filled(), filled(), last, total
+    operands += angles(8) if "do_rotary" in attributes else ()
+    check_microsoft(device, "GroupQueryAttention", *operands, num_heads=4, kv_num_heads=2, outputs=3, **attributes)
+
+
+def test_group_query_attention_with_position_ids(device):
+    parts = [randoms((2, 3, 16), (2, 1, 16), (1, 2, 16)) for _ in range(3)]
+    caches = [randoms((2, 1, 0, 16), (2, 1, 3, 16), (1, 1, 4, 16)) for _ in range(2)]
+    last = Dynamic(np.int32([2, 2]), np.int32([3, 3]), np.int32([5]))
+    total = Dynamic(np.int32(3), np.int32(4), np.int32(6))
+    operands = *parts, *caches, last, total, *angles(8), Dynamic([[5, 1, 9], [2, 8, 3]], [[7], [4]], [[11, 6]])
+    check_microsoft(device, "GroupQueryAttention", *operands, num_heads=1, kv_num_heads=1, do_rotary=1, outputs=3)
 
 
 def test_a_shared_buffer_is_reported_as_unsupported(device):

@@ -53,6 +53,17 @@ Exprs projected_attention(Call& call) {
   return {merge_heads(attend(call, operands)), present};
 }
 
+/// With more new keys than queries, ONNX Runtime's causal mask still hides nothing from the last query.
+void show_all_keys_to_last_query(AttentionOperands& operands) {
+  ir::Graph& graph = operands.q.graph();
+  const Dim queries = operands.q.dim(1);
+  const Expr query = iota_along(graph, queries, 0, 2);
+  const Expr is_earlier = iota(graph, operands.k.dim(1)) <= query + dim_scalar(graph, *operands.causal_offset);
+  const Expr allowed = map(Scalar::bit_or, is_earlier, query >= dim_scalar(graph, queries - 1));
+  operands.mask = add_masks(operands.mask, additive_mask(allowed, -HUGE_VAL));
+  operands.causal_offset.reset();
+}
+
 Exprs multi_head_attention(Call& call) {
   if (call.has_input(8) || call.has_input(9)) unsupported("a buffer that past and present share is not supported");
   if (call.has_output(3)) unsupported("the output qk is not supported");
@@ -81,19 +92,32 @@ Exprs multi_head_attention(Call& call) {
   operands.k = append_to_cache(call, call.optional_input(6), parts[1], "past_key");
   operands.v = append_to_cache(call, call.optional_input(7), parts[2], "past_value");
   read_masking(call, operands, call.optional_input(4), call.optional_input(5), operands.k.dim(1) - parts[1].dim(1));
+  if (operands.causal_offset && parts[1].dim(1) != operands.q.dim(1)) show_all_keys_to_last_query(operands);
   return {merge_heads(attend(call, operands)), swap_heads(operands.k), swap_heads(operands.v)};
 }
 
-Expr rotate_to(const Call& call, Expr x, Expr positions, std::size_t cosines, bool interleaved) {
-  const Expr angles = gather(call.input(cosines, 2), positions, 0);
-  return rotate(call, x, angles, gather(call.input(cosines + 1, 2), positions, 0), interleaved);
+/// A table [position, pair] for `turned` features, or for as many as it has if that is 0. ONNX Runtime steps through a
+/// wider table by the narrower rows, so it takes the first elements, not the first columns.
+Expr table_for(const Call& call, Expr table, std::int64_t turned) {
+  if (turned <= 0) return table;
+  const Dims shape = {table.dim(0), divide_evenly(call, turned, 2, "rotary_embedding_dim")};
+  call.require(less_equal(shape[1], table.dim(1)), "rotary_embedding_dim needs {} angles, but the tables have {}",
+               {shape[1], table.dim(1)});
+  return reshape(slice_axis(reshape(table, {product(table.shape())}), 0, 0, product(shape)), shape);
+}
+
+Expr rotate_to(const Call& call, Expr x, Expr positions, std::size_t cosines, bool interleaved,
+               std::int64_t turned = 0) {
+  const auto angles = [&](std::size_t index) {
+    return gather(table_for(call, call.input(index, 2), turned), positions, 0);
+  };
+  const Expr first = angles(cosines);
+  return rotate(call, x, first, angles(cosines + 1), interleaved);
 }
 
 Expr rotary_embedding(Call& call) {
   if (call.flag("is_packed_batching")) unsupported("packed batches are not supported");
   if (call.real("scale", 1) != 1) unsupported("a scale other than 1 is not supported");
-  // The tables' width says the same.
-  call.ignore("rotary_embedding_dim");
   const Expr input = call.input(0);
   std::int64_t heads = call.integer("num_heads", 0);
   if (heads <= 0 && input.rank() == 3) {
@@ -102,7 +126,8 @@ Expr rotary_embedding(Call& call) {
   const Expr x = input.rank() == 3 ? split_heads(call, input, heads) : swap_heads(call.input(0, 4));
   const Expr positions =
       call.input(1).rank() == 2 ? call.input(1) : call.scalar_input(1) + iota_along(call.graph(), x.dim(1), 1, 2);
-  const Expr result = rotate_to(call, x, positions, 2, call.flag("interleaved"));
+  const Expr result =
+      rotate_to(call, x, positions, 2, call.flag("interleaved"), call.integer("rotary_embedding_dim", 0));
   return input.rank() == 3 ? merge_heads(result) : swap_heads(result);
 }
 
@@ -127,6 +152,14 @@ void add_sink(AttentionOperands& operands, Expr sink) {
   for (Expr* x : {&operands.k, &operands.v}) *x = pad(*x, {0, 0, 0, 0}, {0, 1, 0, 0});
 }
 
+/// From `position_ids`. A first prompt counts on from the very first of them, in all its sequences.
+Expr stated_positions(Expr ids, const Dims& shape, const Dim& is_prompt) {
+  ir::Graph& graph = ids.graph();
+  const Expr flat = reshape(cast(ids, DataType::int64), {product(ids.shape())});
+  const Expr places = reshape(iota(graph, product(shape)), shape) * dim_scalar(graph, 1 - is_prompt);
+  return gather(flat, places, 0) + iota(graph, shape[1]) * dim_scalar(graph, is_prompt);
+}
+
 Exprs group_query_attention(Call& call) {
   ir::Graph& graph = call.graph();
   for (std::size_t index = 12; index < call.input_count(); ++index) {
@@ -147,15 +180,21 @@ Exprs group_query_attention(Call& call) {
   const Expr ends = cast(reshape(call.input(5), {q.dim(0), 1}), DataType::int64) + 1;
   const Expr past = (ends - dim_scalar(graph, queries)) * dim_scalar(graph, 1 - equal(total, queries));
   const Expr positions = past + iota(graph, queries);
+  // A layer that reads another's cache brings no keys, and finds its queries' own among those of the past.
+  const Dim added = k.dim(1);
+  call.require(max(equal(added, queries), equal(added, 0)),
+               "there are {} new keys for {} queries; expected as many, or none", {added, queries});
+  const Expr kept = added == queries ? past : select(dim_scalar(graph, equal(added, 0), DataType::boolean), ends, past);
   const bool interleaved = call.flag("rotary_interleaved");
   if (call.flag("do_rotary")) {
-    const Expr turns = call.has_input(9) ? call.input(9, 2) : positions;
+    const Expr turns =
+        call.has_input(9) ? stated_positions(call.input(9, 2), positions.shape(), equal(total, queries)) : positions;
     q = rotate_to(call, q, turns, 7, interleaved);
-    k = rotate_to(call, k, turns, 7, interleaved);
+    k = rotate_to(call, k, slice_axis(turns, 1, 0, added), 7, interleaved);
   }
   const Dim length = call.has_input(3) ? max(total, call.input(3, 4).dim(2)) : total;
-  const Expr keys = write_after(call, call.optional_input(3), k, past, length);
-  const Expr values = write_after(call, call.optional_input(4), v, past, length);
+  const Expr keys = write_after(call, call.optional_input(3), k, kept, length);
+  const Expr values = write_after(call, call.optional_input(4), v, kept, length);
 
   const Expr key = iota(graph, total);
   const Expr behind = reshape(positions, {q.dim(0), 1, queries, 1}) - key;
@@ -181,7 +220,7 @@ Exprs group_query_attention(Call& call) {
 const Family family("ONNX Runtime's attention", [](Registry& registry) {
   registry.add("com.microsoft.Attention", 1, projected_attention).note = "no shared buffer or built-in rotation";
   registry.add("com.microsoft.GroupQueryAttention", 1, group_query_attention).note =
-      "no quantised or sliding cache, or output_qk; a prompt uses all its position_ids";
+      "no quantised or sliding cache, or output_qk";
   registry.add("com.microsoft.MultiHeadAttention", 1, multi_head_attention).note = "no shared buffer or output qk";
   registry.add("com.microsoft.RotaryEmbedding", 1, rotary_embedding).note = "no packed batches, or scale other than 1";
 });
