@@ -218,3 +218,13 @@ def test_efficient_nms(device, agnostic, with_anchors):
     attributes = {"score_threshold": 0.6, "iou_threshold": 0.3, "max_output_boxes": 12, "background_class": 1}
     attributes |= {"score_activation": 1, "class_agnostic": agnostic, "box_coding": int(with_anchors)}
     check_operator(device, "EfficientNMS_TRT", *operands, outputs=4, domain="TRT", using=expected, **attributes)
+
+
+@pytest.mark.parametrize("threshold", [0.0, 0.5])
+def test_efficient_nms_ranks_logits_whose_sigmoids_are_all_1(device, threshold):
+    boxes = np.float32([[[0, 0, 4, 4], [0, 0, 4, 4.1], [9, 9, 12, 12]]])
+    attributes = {"score_threshold": threshold, "iou_threshold": 0.5, "max_output_boxes": 3, "score_activation": 1}
+    operands = Dynamic(boxes), Dynamic(np.float32([[[20], [30], [40]]]))
+    count, found, scores, _ = run_operator(device, "EfficientNMS_TRT", *operands, outputs=4, domain="TRT", **attributes)
+    assert count.item() == 2 and scores.tolist() == [[1, 1, 0]]
+    assert found[0, :2].tolist() == boxes[0, [2, 1]].tolist()

@@ -94,6 +94,10 @@ Expr decode_boxes(Call& call, Expr order) {
   return centres ? centres_to_corners(boxes) : boxes;
 }
 
+double logit(double probability) {
+  return probability <= 0 ? -HUGE_VAL : probability >= 1 ? HUGE_VAL : std::log(probability / (1 - probability));
+}
+
 Exprs efficient_nms(Call& call) {
   // Like the plugin, this looks only at the highest scores of an image.
   constexpr std::int64_t most_candidates = 5000;
@@ -104,11 +108,12 @@ Exprs efficient_nms(Call& call) {
   call.ignore("plugin_namespace");
   Expr scores = cast(call.input(1, 3), DataType::float32);
   const Dim batch = scores.dim(0), classes = scores.dim(2);
-  if (call.flag("score_activation")) scores = map(Scalar::sigmoid, scores);
+  // Logits are compared and sorted as they are, since the sigmoid makes all large ones 1.
+  const bool has_logits = call.flag("score_activation");
+  const double threshold = has_logits ? logit(call.real("score_threshold")) : call.real("score_threshold");
   const Expr is_background =
       map(Scalar::equal, iota(graph, classes), dim_scalar(graph, call.integer("background_class", -1)));
-  const Expr passes =
-      map(Scalar::bit_and, scores >= call.real("score_threshold"), map(Scalar::logical_not, is_background));
+  const Expr passes = map(Scalar::bit_and, scores >= threshold, map(Scalar::logical_not, is_background));
   scores = flatten_at(select(passes, scores, scalar_like(scores, -HUGE_VAL)), 1);
   const auto [best, order] = sort(scores, min(scores.dim(1), most_candidates), true);
   const Expr labels = map(Scalar::mod, order, dim_scalar(graph, classes));
@@ -129,7 +134,8 @@ Exprs efficient_nms(Call& call) {
     return cast(gather_per_image(pad(table, {0, 0, 0}, {0, 1, 0}), source), as);
   };
   const Expr found = reduce(cast(source < dim_scalar(graph, kept.dim(1)), DataType::int32), {1}, "add");
-  return {found, detections(boxes, type), squeeze(detections(unsqueeze(best, 2), type), 2),
+  return {found, detections(boxes, type),
+          squeeze(detections(unsqueeze(has_logits ? map(Scalar::sigmoid, best) : best, 2), type), 2),
           squeeze(detections(unsqueeze(labels, 2), DataType::int32), 2)};
 }
 
