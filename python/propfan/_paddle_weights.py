@@ -6,69 +6,35 @@ from collections.abc import Iterator
 from typing import Any
 
 from propfan._error import Error
+from propfan._protobuf import Reader, fields
 
 # By the numbers of VarType in Paddle's framework.proto.
 _ELEMENT_BYTES = {0: 1, 1: 2, 2: 4, 3: 8, 4: 2, 5: 4, 6: 8, 20: 1, 21: 1, 22: 2, 23: 8, 24: 16, 32: 1, 33: 1}
 _DENSE_TENSOR = 7
 
 
-class _Reader:
-    """Raises ValueError at the end of the data."""
-
-    def __init__(self, data: bytes | memoryview) -> None:
-        self.rest = memoryview(data)
-
-    def take(self, size: int) -> memoryview:
-        if size > len(self.rest):
-            raise ValueError("it ends too early")
-        taken, self.rest = self.rest[:size], self.rest[size:]
-        return taken
-
-    def number(self, size: int) -> int:
-        return int.from_bytes(self.take(size), "little")
-
-    def varint(self) -> int:
-        value = 0
-        for shift in range(0, 64, 7):
-            byte = self.number(1)
-            value |= (byte & 127) << shift
-            if byte < 128:
-                return value
-        raise ValueError("a number is too long")
-
-
-def _fields(message: bytes | memoryview, number: int, kind: type) -> Iterator[Any]:
-    """The values of one field of a protobuf message, which are of the `kind` int or memoryview."""
-    reader = _Reader(message)
-    while reader.rest:
-        field, wire_type = divmod(reader.varint(), 8)
-        value = reader.varint() if wire_type == 0 else reader.take({1: 8, 5: 4}.get(wire_type) or reader.varint())
-        if field == number and isinstance(value, kind):
-            yield value
-
-
 def _stored_count(weights: bytes) -> int:
-    reader, count = _Reader(weights), 0
+    reader, count = Reader(weights), 0
     while reader.rest:
         reader.take(4)  # a version
         for _ in range(reader.number(8)):  # levels of sequence offsets
             reader.take(reader.number(8))
         reader.take(4)  # another version
         description = reader.take(reader.number(4))
-        element_type = next(_fields(description, 1, int), None)
+        element_type = next(fields(description, 1, int), None)
         if element_type not in _ELEMENT_BYTES:
             raise ValueError(f"tensor {count} has no known type")
-        reader.take(_ELEMENT_BYTES[element_type] * math.prod(_fields(description, 2, int)))
+        reader.take(_ELEMENT_BYTES[element_type] * math.prod(fields(description, 2, int)))
         count += 1
     return count
 
 
 def _names_in_pdmodel(program: bytes) -> Iterator[bytes]:
-    for block in _fields(program, 1, memoryview):
-        for variable in _fields(block, 3, memoryview):
-            kinds = [kind for part in _fields(variable, 2, memoryview) for kind in _fields(part, 1, int)]
-            if kinds == [_DENSE_TENSOR] and any(_fields(variable, 3, int)):  # persistable
-                yield from map(bytes, _fields(variable, 1, memoryview))
+    for block in fields(program, 1, memoryview):
+        for variable in fields(block, 3, memoryview):
+            kinds = [kind for part in fields(variable, 2, memoryview) for kind in fields(part, 1, int)]
+            if kinds == [_DENSE_TENSOR] and any(fields(variable, 3, int)):  # persistable
+                yield from map(bytes, fields(variable, 1, memoryview))
 
 
 def _names_in_json(program: bytes) -> list[str]:

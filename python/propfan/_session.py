@@ -1,5 +1,7 @@
 """An engine behind the interface of ONNX Runtime's InferenceSession."""
 
+import os
+import pathlib
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +11,7 @@ from propfan import _arguments
 from propfan._build import ModelProto, build_or_load, is_engine, model_source
 from propfan._descriptions import Port, devices
 from propfan._error import Error
+from propfan._session_options import is_session_options, with_overrides
 from propfan._tensors import Tensor
 from propfan._types import Buffer, Path
 
@@ -38,7 +41,8 @@ class InferenceSession:
 
     Args:
         path_or_bytes: what `build` or `load` takes.
-        sess_options: ONNX Runtime's, of which `intra_op_num_threads` counts.
+        sess_options: ONNX Runtime's, of which `intra_op_num_threads`, `add_initializer` and the overrides of
+            dimensions count.
         providers: the first one that this machine can serve chooses the device. Of their options, `device_id` and
             `trt_fp16_enable` count.
         options: those of `build`, which beat all the above.
@@ -58,6 +62,10 @@ class InferenceSession:
         implied = _choose(_with_options(providers, provider_options)) if providers else {}
         if is_engine(source):
             implied.pop("precision", None)
+        elif is_session_options(sess_options):
+            if isinstance(source, str):
+                implied["external_data_dir"] = os.path.dirname(os.path.join(os.getcwd(), source))
+            source = _overridden(source, sess_options)
         implied["threads"] = getattr(sess_options, "intra_op_num_threads", 0)
         self.engine = build_or_load(source, **(implied | options))
 
@@ -85,6 +93,15 @@ class InferenceSession:
     def get_providers(self) -> list[str]:
         """ONNX Runtime's names for the device in use."""
         return [_CUDA, _CPU] if self.engine.device.startswith("cuda") else [_CPU]
+
+
+def _overridden(source: str | bytes, sess_options: object) -> str | bytes:
+    try:
+        model = source if isinstance(source, bytes) else pathlib.Path(source).read_bytes()
+    except OSError:
+        return source  # `build` says what is wrong
+    can_read_again = isinstance(source, str) and os.path.isfile(source)
+    return with_overrides(model, sess_options) or (source if can_read_again else model)
 
 
 def _with_options(
