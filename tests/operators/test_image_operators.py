@@ -23,6 +23,14 @@ def test_resize_by_scales(device, mode, transformation, scales):
     check_operator(device, "Resize", images(), None, scales, mode=mode, coordinate_transformation_mode=transformation)
 
 
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize("transformation", ["align_corners", "tf_crop_and_resize"])
+def test_corners_meet_where_the_new_size_is_rounded(device, mode, transformation):
+    x, region = randoms((1, 2, 9, 7), (2, 2, 13, 11)), np.float32([0, 0, 0.125, 0, 1, 1, 0.75, 1])
+    attributes = {"mode": mode, "coordinate_transformation_mode": transformation}
+    check_operator(device, "Resize", x, region, np.float32([1, 1, 0.5, 1.5]), **attributes)
+
+
 @pytest.mark.parametrize("rounding", ["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"])
 @pytest.mark.parametrize("transformation", ["half_pixel", "asymmetric"])
 @pytest.mark.parametrize("scales", [[2, 4], [0.5, 1]])
@@ -210,3 +218,13 @@ def test_efficient_nms(device, agnostic, with_anchors):
     attributes = {"score_threshold": 0.6, "iou_threshold": 0.3, "max_output_boxes": 12, "background_class": 1}
     attributes |= {"score_activation": 1, "class_agnostic": agnostic, "box_coding": int(with_anchors)}
     check_operator(device, "EfficientNMS_TRT", *operands, outputs=4, domain="TRT", using=expected, **attributes)
+
+
+@pytest.mark.parametrize("threshold", [0.0, 0.5])
+def test_efficient_nms_ranks_logits_whose_sigmoids_are_all_1(device, threshold):
+    boxes = np.float32([[[0, 0, 4, 4], [0, 0, 4, 4.1], [9, 9, 12, 12]]])
+    attributes = {"score_threshold": threshold, "iou_threshold": 0.5, "max_output_boxes": 3, "score_activation": 1}
+    operands = Dynamic(boxes), Dynamic(np.float32([[[20], [30], [40]]]))
+    count, found, scores, _ = run_operator(device, "EfficientNMS_TRT", *operands, outputs=4, domain="TRT", **attributes)
+    assert count.item() == 2 and scores.tolist() == [[1, 1, 0]]
+    assert found[0, :2].tolist() == boxes[0, [2, 1]].tolist()
