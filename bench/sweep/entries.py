@@ -78,8 +78,9 @@ class Entry:
     part: str = ""  # the submodule or method to call, if not the whole model
     arguments: Mapping[str, Any] = field(default_factory=dict)  # those of the call that are no tensors
     outputs: tuple[str, ...] = ()  # the default is every float tensor that is returned
-    # The outputs are rows in the order of a ranking, which near ties upset. Each column is compared sorted.
-    ranked: bool = False
+    # Outputs whose rows a ranking has chosen. Near ties upset its order, so each column is compared sorted. In FP16
+    # they upset the choice too, so there these outputs need only be finite.
+    ranked: tuple[str, ...] = ()
     dynamo: bool = False  # which exporter is tried first
     tuned: bool = False  # whether tactics are timed
     cost: Cost = Cost.LIGHT

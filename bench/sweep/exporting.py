@@ -17,6 +17,9 @@ from bench.sweep.entries import Input, Sizes
 @contextmanager
 def gpu_hidden() -> Iterator[None]:
     """Libraries ask whether there is a GPU. That starts CUDA, which is slow and costs forked children the GPU."""
+    if torch.cuda.is_initialized():
+        yield
+        return
     with (
         mock.patch.object(torch._C, "_cuda_getDeviceCount", lambda: 0, create=True),
         mock.patch.object(torch._C, "_ensureCUDADeviceGuardSet", lambda: None, create=True),

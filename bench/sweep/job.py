@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -67,13 +66,17 @@ def _check(task: Task, path: Path, precision: str, references: References) -> It
         if outcome.verdict == REFUSED:
             yield Step("judge", REFUSED)
             if references.onnx_runtime is None:
-                outcome = replace(outcome, note=f"{outcome.note}; ONNX Runtime cannot run the file either")
+                # Both find fault with the file: its exporter has fixed a size or misspelt an operator.
+                verdict = NOT_EXPORTED if error.code in ("invalid_model", "invalid_input") else REFUSED
+                outcome = Outcome(verdict, f"{outcome.note}; ONNX Runtime cannot run the file either")
         yield outcome
         return
     # Only a result that is beyond the plain bound takes this phase into other libraries.
     yield Step("judge", WRONG)
     rounded_otherwise = functools.partial(references.rounded_otherwise, precision)
-    yield judge(precision, actual, references.expected, rounded_otherwise, lambda: references.onnx_runtime)
+    yield judge(
+        precision, actual, references.expected_in(precision), rounded_otherwise, lambda: references.onnx_runtime
+    )
 
 
 def examine(task: Task) -> Iterator[Step | Outcome]:

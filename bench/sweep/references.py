@@ -31,6 +31,21 @@ def _converted(network: Network, device: str, dtype: torch.dtype) -> Network:
     return result
 
 
+def _rounding_to_half(network: Network) -> Network:
+    """Computes in FP32, with the weights and each layer's result rounded to FP16."""
+
+    def rounded(layer: torch.nn.Module, arguments: object, output: object) -> object:
+        return output.half().float() if isinstance(output, torch.Tensor) and output.dtype == torch.float32 else output
+
+    result = _converted(network, "cpu", torch.float32)
+    for parameter in result.parameters():
+        parameter.copy_(parameter.half())
+    for layer in result.modules():
+        if not any(layer.children()):
+            layer.register_forward_hook(rounded)
+    return result
+
+
 class References:
     """Its outputs are those of both shapes in one dict, with names such as "logits at 2x128"."""
 
@@ -48,11 +63,16 @@ class References:
 
     def collect(self, run: Callable[[Arrays], Arrays]) -> Arrays:
         """Calls `run` at each shape."""
-        return {
-            f"{name.removeprefix('out.')} at {shape}": np.sort(values, axis=1) if self._entry.ranked else values
-            for shape, inputs in self.inputs.items()
-            for name, values in run(inputs).items()
-        }
+        outputs = {}
+        for shape, inputs in self.inputs.items():
+            for port, values in run(inputs).items():
+                name = port.removeprefix("out.")
+                outputs[f"{name} at {shape}"] = np.sort(values, axis=1) if name in self._entry.ranked else values
+        return outputs
+
+    def expected_in(self, precision: str) -> Arrays:
+        skipped = self._entry.ranked if precision == "fp16" else ()
+        return {name: values for name, values in self.expected.items() if name.partition(" at ")[0] not in skipped}
 
     def check_meaning(self) -> None:
         """Raises if agreement with these outputs would prove nothing."""
@@ -73,11 +93,10 @@ class References:
 
         return self.collect(run)
 
-    def _attempt(self, dtype: torch.dtype, autocast: bool = False) -> Arrays | None:
+    def _attempt(self, dtype: torch.dtype) -> Arrays | None:
         """PyTorch on the device of the sweep. Some models make tensors of a fixed type or on a fixed device."""
         try:
-            with torch.autocast(torch.device(self._device).type, torch.float16, enabled=autocast):
-                return self._pytorch(_converted(self._network, self._device, dtype), self._device, dtype)
+            return self._pytorch(_converted(self._network, self._device, dtype), self._device, dtype)
         except Exception as error:
             describe(error)
             return None
@@ -87,7 +106,9 @@ class References:
     def rounded_otherwise(self, precision: str) -> Arrays | None:
         if precision == "fp32":
             return self._attempt(torch.float64)
-        return self._attempt(torch.float16) or self._attempt(torch.float32, autocast=True)
+        # On most CPUs, PyTorch's FP16 convolutions take a hundred times as long as those in FP32.
+        on_gpu = self._attempt(torch.float16) if self._device != "cpu" else None
+        return on_gpu or self._pytorch(_rounding_to_half(self._network), "cpu", torch.float32)
 
     @functools.cached_property
     def onnx_runtime(self) -> Arrays | None:

@@ -95,9 +95,10 @@ def is_batch_norm(module: nn.Module) -> bool:
 
 
 def _set_statistics(norm: nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
-    # Taking off all of the mean would make a random network chaotic, and leave nothing of a pooled feature.
+    # With exact statistics each ReLU cuts half of its values, and a random network amplifies rounding errors a
+    # hundredfold. Here it cuts about a fifth. Some of the mean stays, or nothing would be left of a pooled feature.
     channels = arguments[0].transpose(0, 1).flatten(1)
-    mean = channels.mean(1) / 2
+    mean = 0.75 * (channels.mean(1) - channels.std(1, correction=0))
     variance = (channels - mean[:, None]).square().mean(1)
     norm.running_mean.copy_(mean)
     norm.running_var.copy_((variance + variance.mean()) / 2)

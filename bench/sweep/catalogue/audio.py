@@ -29,6 +29,7 @@ RECOGNISERS = (
         signal("input_features", 80, 3000),
         tokens("decoder_input_ids", "target"),
         axes={"target": (32, 7)},
+        dynamo=True,
         tuned=True,
     ),
     _entry(
@@ -37,6 +38,7 @@ RECOGNISERS = (
         signal("input_values", "samples"),
         tokens("decoder_input_ids", "target"),
         axes=SAMPLES | {"target": (32, 7)},
+        dynamo=True,
     ),
     _entry(
         "speech_to_text",
@@ -72,6 +74,7 @@ FORECASTERS = (
         signal("past_values", 512, 7),
         config={"num_input_channels": 7, "context_length": 512, "patch_length": 12, "patch_stride": 12},
         outputs=("prediction_outputs",),
+        dynamo=True,
     ),
     _entry(
         "patchtsmixer",

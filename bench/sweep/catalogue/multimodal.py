@@ -23,6 +23,15 @@ ENTRIES = (
     _entry("siglip", "SiglipModel", TEXT[0], _pixels(224), lengths=(64, 20), outputs=TOWERS),
     _entry("blip", "BlipForConditionalGeneration", *TEXT, _pixels(384)),
     _entry("git", "GitForCausalLM", TEXT[0], _pixels(224)),
+    _entry(
+        "owlvit",
+        "OwlViTForObjectDetection",
+        *TEXT,
+        _pixels(768),
+        lengths=(16, 9),
+        outputs=("logits", "pred_boxes", "class_embeds"),
+        cost=Cost.MEDIUM,
+    ),
     _entry("lilt", "LiltModel", *TEXT, lengths=(128, 77)),
     _entry(
         "lxmert",

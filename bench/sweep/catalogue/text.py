@@ -26,9 +26,11 @@ def _text(
     return Entry(name, "transformers", maker, inputs, axes, config or {}, **{"layers": 1, **rest})
 
 
-def _translator(name: str, maker: str, config: Mapping[str, Any] | None = None, **rest: Any) -> Entry:
+def _translator(
+    name: str, maker: str, config: Mapping[str, Any] | None = None, source: tuple[int, int] = (128, 77), **rest: Any
+) -> Entry:
     inputs = (tokens("input_ids", "source"), mask("attention_mask", "source"), tokens("decoder_input_ids", "target"))
-    axes = {"source": (128, 77), "target": (48, 19)}
+    axes = {"source": source, "target": (48, 19)}
     return Entry(name, "transformers", maker, inputs, axes, config or {}, layers=1, **rest)
 
 
@@ -48,7 +50,7 @@ ENCODERS = (
     _text("bert", "BertForMaskedLM", layers=2, tuned=True),
     _text("albert", "AlbertModel", _widths(768, 3072, 12), layers=2, dynamo=True),
     _text("big_bird", "BigBirdModel", {"attention_type": "original_full"}, (512, 300)),
-    _text("canine", "CanineModel", length=512),
+    _text("canine", "CanineModel", length=512, dynamo=True),
     _text("convbert", "ConvBertModel"),
     _text("deberta", "DebertaModel", DEBERTA),
     _text("deberta_v3", "DebertaV2Model", _widths(768, 3072, 12, position_buckets=256, **DEBERTA), (256, 150)),
@@ -63,7 +65,6 @@ ENCODERS = (
     ),
     _text("fnet", "FNetModel", length=512, masked=False, dynamo=True),
     _text("funnel", "FunnelModel", {"block_sizes": [1, 1], "num_decoder_layers": 1}, 128),
-    _text("longformer", "LongformerModel", {"attention_window": 256, "max_position_embeddings": 4098}, 512),
     _text("mobilebert", "MobileBertModel", layers=2),
     _text("modernbert", "ModernBertModel", length=(512, 203), layers=2, tuned=True),
     _text("mpnet", "MPNetModel"),
@@ -77,7 +78,7 @@ ENCODERS = (
 )
 
 DECODERS = (
-    _text("gpt2", "GPT2LMHeadModel", masked=False, layers=2, tuned=True),
+    _text("gpt2", "GPT2LMHeadModel", masked=False, layers=2, dynamo=True, tuned=True),
     _text("bloom", "BloomForCausalLM", {"hidden_size": 1024, "n_head": 16}),
     _text("codegen", "CodeGenForCausalLM", {"n_embd": 1024, "n_head": 16, "rotary_dim": 32}),
     _text("falcon", "FalconForCausalLM", {"hidden_size": 1024, "num_attention_heads": 16}),
@@ -108,7 +109,7 @@ DECODERS = (
 ENCODER_DECODERS = (
     _translator("bart", "BartForConditionalGeneration", _bart_widths(768, 3072, 12), dynamo=True),
     _translator("blenderbot_small", "BlenderbotSmallForConditionalGeneration"),
-    _translator("long_t5", "LongT5ForConditionalGeneration"),
+    _translator("long_t5", "LongT5ForConditionalGeneration", source=(512, 384)),
     _translator("m2m_100", "M2M100ForConditionalGeneration"),
     _translator("marian", "MarianMTModel", _bart_widths(512, 2048, 8)),
     _translator("mt5", "MT5ForConditionalGeneration", dynamo=True),

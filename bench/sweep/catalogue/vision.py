@@ -58,7 +58,14 @@ DETECTION = (
         outputs=BOXES,
         cost=Cost.MEDIUM,
     ),
-    _image("rt_detr", "RTDetrForObjectDetection", 640, outputs=BOXES, ranked=True, cost=Cost.MEDIUM),
+    _image(
+        "rt_detr",
+        "RTDetrForObjectDetection",
+        640,
+        outputs=(*BOXES, "enc_outputs_class"),
+        ranked=BOXES,
+        cost=Cost.MEDIUM,
+    ),
     _image(
         "yolos",
         "YolosForObjectDetection",
@@ -89,6 +96,15 @@ SEGMENTATION = (
         "MaskFormerForInstanceSegmentation",
         384,
         config={"backbone_config": RESNET | {"out_features": STAGES}, "num_labels": 150},
+        outputs=("class_queries_logits", "masks_queries_logits"),
+        cost=Cost.MEDIUM,
+    ),
+    _image(
+        "mask2former",
+        "Mask2FormerForUniversalSegmentation",
+        384,
+        # With one decoder layer it predicts from its queries alone.
+        config={"backbone_config": RESNET | {"out_features": STAGES}, "num_labels": 150, "decoder_layers": 2},
         outputs=("class_queries_logits", "masks_queries_logits"),
         cost=Cost.MEDIUM,
     ),
@@ -146,7 +162,7 @@ DEPTH_AND_RESTORATION = (
 )
 
 BACKBONES = (
-    _image("cvt", "CvtModel", 224, config={"depth": [1, 1, 3]}),
+    _image("cvt", "CvtModel", 224, config={"depth": [1, 2, 3]}),
     _image("dinov3", "DINOv3ViTModel", 224, (256, 320), layers=2, dynamo=True),
 )
 
