@@ -145,3 +145,17 @@ def test_the_program_that_lists_gpus_answers_for_the_library(compile_for):
     gpu = propfan.devices()[1]
     listing = subprocess.check_output([BUILD / "lib/propfan-list-gpus"], env=os.environ, text=True)
     assert listing.split("\0") == [gpu.name, gpu.details, str(gpu.memory_bytes), "", "\n"]
+
+
+@pytest.mark.parametrize("is_constant", [True, False])
+def test_only_a_constant_bias_may_be_read_before_the_wait(compile_for, cli, tmp_path, is_constant):
+    compile_for("sm_90", parse_model("g (float[2] x) => (float[2] y) { y = Relu(x) }"))
+    ports = "float16[64, 64] x" + ("" if is_constant else ", float16[64] b")
+    constants = {"w": random_array(64, 64, dtype=np.float16)}
+    constants |= {"b": random_array(64, dtype=np.float16)} if is_constant else {}
+    model = parse_model(f"g ({ports}) => (float16[64, 64] y) {{ p = MatMul(x, w)  y = Add(p, b) }}", constants)
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    cli("build", "model.onnx", "-o", "engine", "--device", "cuda", env={"PROPFAN_DUMP": str(tmp_path / "dump")})
+    sources = [path.read_text() for path in (tmp_path / "dump").glob("*product.cu")]
+    computed_inputs = 0b001 if is_constant else 0b101
+    assert sources and all(f"InputOf<({computed_inputs} >> Number & 1) == 0, T>" in source for source in sources)
