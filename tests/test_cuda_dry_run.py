@@ -1,7 +1,6 @@
 """Takes models through the whole CUDA compile path with no GPU, for each generation, and checks what fused."""
 
 import functools
-import os
 import shutil
 import subprocess
 import sys
@@ -143,8 +142,8 @@ def test_plain_loops_on_a_large_product_are_announced(compile_for, messages, row
 def test_the_program_that_lists_gpus_answers_for_the_library(compile_for):
     compile_for("sm_90", parse_model("g (float[2] x) => (float[2] y) { y = Relu(x) }"))
     gpu = propfan.devices()[1]
-    listing = subprocess.check_output([BUILD / "lib/propfan-list-gpus"], env=os.environ, text=True)
-    assert listing.split("\0") == [gpu.name, gpu.details, str(gpu.memory_bytes), "", "\n"]
+    listing = subprocess.check_output([BUILD / "lib/propfan-list-gpus"], text=True)
+    assert listing.split("\0") == [gpu.name, gpu.details.partition(", NVRTC")[0], str(gpu.memory_bytes), "", "\n"]
 
 
 @pytest.mark.parametrize("is_constant", [True, False])

@@ -179,13 +179,18 @@ def test_results_come_and_go_without_a_wait_for_other_streams(torch):
     assert len(addresses) == 1
 
 
-def test_a_dropped_result_is_not_overwritten_while_another_stream_reads_it(torch):
+@pytest.mark.parametrize("shares_first", [False, True])
+def test_a_dropped_result_is_not_overwritten_while_another_stream_reads_it(torch, shares_first):
     engine, ones, twos = relu(), torch.ones(1024, device="cuda"), torch.full((1024,), 2.0, device="cuda")
     for _ in range(2):
         result = engine.run({"x": ones})["y"]
     copy = torch.zeros(1024, device="cuda")
-    with torch.cuda.stream(busy_stream(torch)):
-        copy.copy_(torch.from_dlpack(result))
+    stream = busy_stream(torch)
+    if shares_first:
+        result.record_stream(stream)
+        result = torch.from_dlpack(result)
+    with torch.cuda.stream(stream):
+        copy.copy_(result if shares_first else torch.from_dlpack(result))
     del result
     later = [engine.run({"x": twos}) for _ in range(4)]
     torch.cuda.synchronize()

@@ -42,3 +42,12 @@ def by_name(name: str, value: Mapping[str, Any]) -> Mapping[str, Any]:
         if not isinstance(key, str):
             raise refuse(name, "names as keys", key)
     return value
+
+
+def stream_handle(stream: object) -> int:
+    if stream is None:
+        return 0
+    for attribute in ("cuda_stream", "ptr"):
+        if (handle := getattr(stream, attribute, None)) is not None:
+            return count("stream", handle, 64)
+    return count("stream", stream, 64)

@@ -64,7 +64,7 @@ class Context:
         stream of PyTorch or CuPy, or a handle as an int; None is the legacy default stream. `timeout` and `cancel`
         are as for `run`, and hold until this call returns.
         """
-        handle = _stream_handle(stream)
+        handle = _arguments.stream_handle(stream)
         sources = self._borrow(inputs, handle)
         targets = {n: borrow_output(n, buffer, handle) for n, buffer in _arguments.by_name("outputs", outputs).items()}
         with self._lock:
@@ -158,12 +158,3 @@ def _stop(timeout: object, cancel: Event | None) -> "_native.Stop":
     if cancel is not None and cancel.is_set():
         raise Error("cancelled", "the run was cancelled")
     return None if timeout is None else float(timeout), None if cancel is None else cancel.is_set
-
-
-def _stream_handle(stream: object) -> int:
-    if stream is None:
-        return 0
-    for attribute in ("cuda_stream", "ptr"):
-        if (handle := getattr(stream, attribute, None)) is not None:
-            return _arguments.count("stream", handle, 64)
-    return _arguments.count("stream", stream, 64)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from propfan import _native
+from propfan import _arguments, _native
 from propfan._error import Error
 from propfan._types import DTYPES, STRING, TYPE_NUMBERS, WIDENED, Array, Shape
 
@@ -38,6 +38,14 @@ class Tensor:
     def numpy(self) -> Array:
         """A copy on the host."""
         return to_array(self._tensor.to_host())
+
+    def record_stream(self, stream: object) -> None:
+        """Keeps later runs from using its memory while work on `stream` may still read it after it is dropped.
+
+        `from_dlpack` does this for the stream that is current. PyTorch's own `record_stream` has no effect on memory
+        that PyTorch did not allocate.
+        """
+        self._tensor.record_stream(_arguments.stream_handle(stream))
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return (DLPACK_CUDA, self._tensor.gpu)

@@ -63,6 +63,13 @@ runtime::DeviceModule& require_cuda_module(Device device) {
   return *cuda.module;
 }
 
+std::vector<DeviceInfo> with_libraries_checked(std::vector<DeviceInfo> gpus) {
+  if (runtime::DeviceModule* const module = cuda_module().module) {
+    for (DeviceInfo& gpu : gpus) module->check_libraries(gpu);
+  }
+  return gpus;
+}
+
 Tensor transfer(const Tensor& tensor, Device device) {
   const Device gpu = device.kind == Device::Kind::cuda ? device : tensor.device();
   return api::guarded([&] { return require_cuda_module(gpu).transfer(tensor, device); });
@@ -83,7 +90,7 @@ Device requested_device(const LoadOptions& options) {
 std::unique_ptr<runtime::Backend> open_first_usable_gpu(runtime::BackendOptions& options) {
   // A worker that fell back to the CPU would be slow for a reason that its owner can mend.
   if (runtime::DeviceModule* const module = cuda_module().module) module->check_not_forked();
-  for (DeviceInfo& gpu : api::gpus()) {
+  for (DeviceInfo& gpu : with_libraries_checked(api::gpus())) {
     if (gpu.problem.empty()) {
       try {
         options.load.device = gpu.device;
@@ -113,7 +120,7 @@ std::vector<DeviceInfo> devices() {
     std::optional<std::vector<DeviceInfo>> listed;
     if (module != nullptr && module->is_driver_asleep())
       listed = api::list_gpus_with(library_folder() / "propfan-list-gpus");
-    std::vector<DeviceInfo> all = listed ? std::move(*listed) : api::gpus();
+    std::vector<DeviceInfo> all = with_libraries_checked(listed ? std::move(*listed) : api::gpus());
     all.insert(all.begin(), cpu::device_info());
     return all;
   });

@@ -8,7 +8,7 @@ namespace propfan::api {
 /// Sets `options.load.device` to the device in use. Returns null for Device::Kind::none.
 std::unique_ptr<runtime::Backend> open_backend(runtime::BackendOptions& options);
 
-/// Asks the driver, which starts it in this process.
+/// As the driver sees them. Asking starts it in this process.
 std::vector<DeviceInfo> gpus();
 
 /// What an engine file keeps a device's tuning under, such as "NVIDIA H100".

@@ -168,6 +168,8 @@ class DeviceModule {
   virtual ~DeviceModule() = default;
   /// Empty on a machine with no GPU. Never throws: a GPU that cannot be used has a `problem`.
   virtual std::vector<DeviceInfo> devices() = 0;
+  /// Adds what depends on the libraries that this process finds, which `devices` leaves out. Starts no driver.
+  virtual void check_libraries(DeviceInfo& /*gpu*/) {}
   /// Whether `devices` would start the driver, and so cost the children that this process forks their GPU.
   virtual bool is_driver_asleep() { return false; }
   /// Throws ErrorCode::device if this process is such a child.

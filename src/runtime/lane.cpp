@@ -80,7 +80,7 @@ void* Lane::arena(std::size_t bytes) {
   return hold_if_captured(arena_).get();
 }
 
-const std::shared_ptr<void>& Lane::hold_if_captured(const std::shared_ptr<void>& memory) {
+std::shared_ptr<void> Lane::hold_if_captured(std::shared_ptr<void> memory) {
   if (is_captured_) captured_.insert(memory);
   return memory;
 }
@@ -158,7 +158,7 @@ void Lane::set_arena(void* data, std::size_t bytes) {
 void* Lane::on_device(Slot& slot) {
   if (shared_ && !slot.device) slot.device = slot.host;
   if (slot.device ? !is_aligned(slot.device.get()) : slot.host != nullptr) stage(slot);
-  return slot.device.get();
+  return hold_if_captured(slot.device).get();
 }
 
 void Lane::stage(Slot& slot) {
@@ -207,7 +207,7 @@ void Lane::copy_out(const Slot& slot, void* to, bool to_host) {
     std::copy_n(static_cast<const std::string*>(slot.host.get()), element_count(slot.shape),
                 static_cast<std::string*>(to));
   } else if (slot.device) {
-    copy(to, slot.device.get(), bytes, to_host ? Direction::to_host : Direction::within_device);
+    copy(to, hold_if_captured(slot.device).get(), bytes, to_host ? Direction::to_host : Direction::within_device);
   } else if (to_host) {
     refuse_capture("has an output that the host writes");
     // An earlier run may still be copying into the same buffer.

@@ -90,7 +90,7 @@ class Lane {
   };
 
   std::shared_ptr<void> allocate(std::size_t bytes);
-  const std::shared_ptr<void>& hold_if_captured(const std::shared_ptr<void>& memory);
+  std::shared_ptr<void> hold_if_captured(std::shared_ptr<void> memory);
   void drop_idle_memory();
   void drop_arena();
   void drop_blocks(std::uint64_t unused_since);

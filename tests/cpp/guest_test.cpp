@@ -93,5 +93,18 @@ TEST_F(Guests, MemoryThatACaptureHasSeenStays) {
   EXPECT_EQ(gpu.bytes_in_use(), bytes);
 }
 
+TEST_F(Guests, ABoundValueThatACaptureHasSeenStays) {
+  Context context = load_chain().make_context();
+  context.bind("x", floats({1, 2}));
+  const Tensor y = on_gpu(floats({0, 0}));
+  int stream = 0;
+  gpu.captured_streams = {&stream};
+  context.enqueue({}, {{"y", y}}, {&stream});
+  context.bind("x", floats({3, 4}));
+  const std::size_t bytes = gpu.bytes_in_use();
+  context.release_memory();
+  EXPECT_EQ(gpu.bytes_in_use(), bytes);
+}
+
 }  // namespace
 }  // namespace propfan::testing

@@ -17,7 +17,7 @@ ROUNDING = {"model": (1e-6, 1e-4), "fp16": (1e-3, 2e-2)}
 
 
 def generate(seed, largest=None):
-    """The builder with the seed's graph, and that graph's outputs. With `largest`, tensors have up to so many elements."""
+    """The builder with the seed's graph, and its outputs. With `largest`, tensors have up to so many elements."""
     if largest:
         b, steps = real_sizes.RealBuilder(seed, largest), STEPS | real_sizes.STEPS
         b.offer(real_sizes.first_input(b))

@@ -45,7 +45,6 @@ DeviceInfo device_info(int index) {
         text("compute capability {}.{}, {} multiprocessors, driver for CUDA {}.{}", gpu.architecture / 10,
              gpu.architecture % 10, gpu.multiprocessors, gpu.driver_version / 1000, gpu.driver_version % 1000 / 10);
     check_usable(gpu);
-    info.details += ", NVRTC " + compiler_version();
   } catch (const Error& error) {
     info.problem = error.what();
   }
@@ -66,6 +65,14 @@ class Module final : public runtime::DeviceModule {
     all.reserve(static_cast<std::size_t>(count));
     for (int index = 0; index < count; ++index) all.push_back(device_info(index));
     return all;
+  }
+
+  void check_libraries(DeviceInfo& gpu) override {
+    try {
+      if (gpu.problem.empty()) gpu.details += ", NVRTC " + compiler_version();
+    } catch (const Error& error) {
+      gpu.problem = error.what();
+    }
   }
 
   bool is_driver_asleep() override { return cuda::is_driver_asleep(); }

@@ -116,7 +116,9 @@ class Selection {
     choice.chosen = recall(choice);
     const Tuning tuning = session_.options.load.tuning;
     if (!choice.chosen && tuning == Tuning::fail) {
-      fail(ErrorCode::invalid_engine, "the engine is not tuned for {}; add that with `propfan build ENGINE -o FILE`",
+      fail(ErrorCode::invalid_engine,
+           "the engine is not tuned for {}; add that with `propfan build ENGINE -o FILE`, and mend what it warns of: "
+           "no choice is stored for a layer with a tactic that fails",
            session_.gpu.name);
     }
     if (!choice.chosen && tuning == Tuning::never) choice.chosen = 0;
