@@ -156,6 +156,7 @@ def test_ctrl_c_stops_a_build(device, tmp_path):
     """The model comes through a pipe, so the signal arrives inside the library, which has let go of the GIL."""
     program = f"""
 import os, signal, sys, threading, propfan
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background starts with it ignored
 def feed(model=sys.stdin.buffer.read()):
     with open("pipe", "wb") as pipe:
         signal.pthread_kill(threading.get_ident(), signal.SIGINT)

@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import onnx
+from onnx.reference import ReferenceEvaluator
 
 import propfan
 from random_graphs import operators, patterns, real_sizes
@@ -36,6 +37,13 @@ def generate(seed, largest=None):
     return b, [*outputs, b.values[-1]]
 
 
+def with_constants(model, change):
+    copy = onnx.ModelProto.FromString(model.SerializeToString())
+    for tensor in copy.graph.initializer:
+        tensor.CopyFrom(onnx.numpy_helper.from_array(change(onnx.numpy_helper.to_array(tensor)), tensor.name))
+    return copy
+
+
 def sensitivity(model, inputs, outputs, index, rounding):
     """By output: how far errors of the size of `rounding` in the inputs and weights move it."""
     noise = np.random.default_rng(0)
@@ -45,14 +53,29 @@ def sensitivity(model, inputs, outputs, index, rounding):
             return array
         return (array * (1 + rounding * noise.normal(size=array.shape))).astype(np.float32)
 
-    copy = onnx.ModelProto.FromString(model.SerializeToString())
-    for tensor in copy.graph.initializer:
-        tensor.CopyFrom(onnx.numpy_helper.from_array(shaken(onnx.numpy_helper.to_array(tensor)), tensor.name))
+    copy = with_constants(model, shaken)
     with contextlib.suppress(Exception):  # a size that depends on the data may have changed
         results = make_session(copy).run(None, {name: shaken(array) for name, array in inputs.items()})
         pairs = zip(results, outputs, strict=True)
         return {v.name: float(np.max(np.abs(1.0 * r - v.arrays[index]), initial=0)) for r, v in pairs}
     return {}
+
+
+def in_float64(model, inputs, name):
+    """That output from ONNX's own evaluator; None where it cannot. ONNX Runtime sums millions of numbers in float32."""
+
+    def widened(array):
+        return array.astype(np.float64) if array.dtype == np.float32 else array
+
+    with contextlib.suppress(Exception):  # such as for a Cast to float32
+        copy = with_constants(model, widened)
+        return ReferenceEvaluator(copy).run([name], {key: widened(array) for key, array in inputs.items()})[0]
+    return None
+
+
+def largest_difference(actual, expected):
+    wide = np.float32 if expected.dtype == np.float32 else np.float64
+    return float(np.max(np.abs(np.subtract(actual, expected, dtype=wide)), initial=0))
 
 
 def find_fault(b, outputs, device, precision):
@@ -72,11 +95,12 @@ def find_fault(b, outputs, device, precision):
             where = f"{value.name} with the shapes { {name: array.shape for name, array in inputs.items()} }"
             if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
                 return f"{where} is {actual.dtype}{actual.shape}, not {expected.dtype}{expected.shape}"
-            wide = np.float32 if expected.dtype == np.float32 else np.float64
-            error = float(np.max(np.abs(np.subtract(actual, expected, dtype=wide)), initial=0))
+            error = largest_difference(actual, expected)
             limit = accepted * np.max(np.abs(expected), initial=1) if expected.dtype == np.float32 else 0
             if limit and not error <= limit:
                 limit += 10 * sensitivity(model, inputs, outputs, index, rounding).get(value.name, 0)
+            if limit and not error <= limit and (exact := in_float64(model, inputs, value.name)) is not None:
+                error = largest_difference(actual, exact)
             if not error <= limit:
                 return f"{where} is off by {error:.3g}, where {limit:.3g} is allowed"
     return None
