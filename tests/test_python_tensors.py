@@ -188,3 +188,16 @@ def test_enqueue_fills_a_buffer_whose_shape_is_a_capacity():
 def test_enqueue_refuses_a_buffer_that_it_cannot_fill(buffer):
     with pytest.raises(propfan.Error, match="'y'"):
         engine_of("Neg").make_context().enqueue({"x": random_array(2, 3)}, {"y": buffer})
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_any_byte_but_zero_is_true(device, step):
+    model = parse_model(
+        """g (bool[3] x, bool[3] t) => (float[3] y, bool[3] both, bool[3] one, bool[3] same) {
+          y = Cast<to = 1>(x)  both = And(x, t)  one = Xor(x, t)  same = Equal(x, t)
+        }"""
+    )
+    mask = np.uint8([0, 255, 2]).repeat(step)
+    results = propfan.build(model, device=device).run({"x": mask.view(bool)[::step], "t": np.ones(3, bool)})
+    assert [value.tolist() for value in results.values()] == [[0, 1, 1], [0, 1, 1], [1, 0, 0], [0, 1, 1]]
+    assert mask.max() == 255

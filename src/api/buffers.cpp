@@ -12,6 +12,15 @@ using runtime::is_borrowed;
 using runtime::Lane;
 using runtime::Slot;
 
+/// The host's kernels rely on 0 and 1, but a mask of bytes that is viewed as booleans can hold anything.
+void make_plain_booleans(Slot& slot) {
+  const std::span bytes(static_cast<const std::uint8_t*>(slot.host.get()), slot.bytes());
+  if (std::ranges::all_of(bytes, [](std::uint8_t byte) { return byte <= 1; })) return;
+  const Tensor plain(slot.type, slot.shape);
+  std::ranges::transform(bytes, plain.data<std::uint8_t>(), [](std::uint8_t byte) { return byte != 0 ? 1 : 0; });
+  slot.assign(plain);
+}
+
 Tensor hand_over_tensor(Slot& slot, Lane& lane, bool to_host, std::vector<Tensor>& keep) {
   if (slot.fresh && slot.device.use_count() == (slot.host == slot.device ? 2 : 1)) {
     return {slot.type, slot.shape, slot.device, lane.memory_device()};
@@ -72,6 +81,7 @@ void attach(const TensorView& view, Slot& slot, StridedCopier& strided) {
   } else {
     slot.assign(Tensor::copy_of(view));
   }
+  if (view.type == DataType::boolean && slot.host) make_plain_booleans(slot);
 }
 
 void detach(Slot& slot, Lane& lane) {
