@@ -21,7 +21,7 @@ void check_names(const Map& given, const std::vector<ir::Port>& ports, const cha
 Context::Impl::Impl(std::shared_ptr<Engine::Impl> shared)
     : engine(std::move(shared)),
       graph(engine->runnable()->portable()),
-      // Contexts that nobody has seeded draw different numbers from each other.
+      // Even with a seed in the model, an engine's contexts draw different numbers from each other.
       lane(engine->target->backend(), hash_combine(0, engine->contexts++),
            engine->pools_results() ? engine->results : nullptr),
       runner(engine->routine, lane),

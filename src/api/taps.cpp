@@ -50,7 +50,9 @@ BuildOptions in_fp32(BuildOptions options) {
 TappedEngine::TappedEngine(const formats::Durable& durable, const ir::Exprs& taps, LoadOptions options)
     : first_tap_(durable.graph->outputs().size()),
       engine_(load_with_taps(durable, taps, std::move(options))),
-      context_(engine_.make_context()) {}
+      context_(engine_.make_context()) {
+  context_.seed(0);  // so that scales repeat, and two precisions differ by rounding alone
+}
 
 std::vector<Tensor> TappedEngine::run(const std::map<std::string, Value>& inputs) {
   const Named<Value> outputs = context_.run_values(inputs);

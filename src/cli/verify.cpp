@@ -105,14 +105,20 @@ Exit verify(const Arguments& arguments) {
 
   const Tolerance tolerance = {arguments.relative_tolerance.value_or(default_tolerance(engine)),
                                arguments.absolute_tolerance};
-  Context context = make_context(engine, arguments);
+  // Random operators must draw alike in both.
+  const auto seeded_context = [&](const Engine& of) {
+    Context seeded = make_context(of, arguments);
+    seeded.seed(0);
+    return seeded;
+  };
+  Context context = seeded_context(engine);
   std::optional<Context> oracle;
   Table table;
   std::size_t mismatches = 0;
   for (Check& check : checks) {
     const Named<Value> outputs = context.run_values(check.inputs);
     if (check.expected.empty()) {
-      if (!oracle) oracle = make_context(model.oracle(), arguments);
+      if (!oracle) oracle = seeded_context(model.oracle());
       check.expected = oracle->run_values(check.inputs);
     } else if (check.expected.size() < outputs.size()) {
       notice("{}: only {} of the {} outputs are stored", check.label, check.expected.size(), outputs.size());

@@ -54,7 +54,7 @@ std::int64_t checked_index(const ir::Node& node, std::int64_t index, std::int64_
 // element_wise.cpp
 void map(const Call& call);
 void iota(const Call& call);
-void random(const Call& call, std::uint64_t key);
+void random(const Call& call, ir::RandomKeys keys);
 
 // movement.cpp
 void transpose(const Call& call);

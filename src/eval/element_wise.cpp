@@ -141,10 +141,11 @@ void iota(const Call& call) {
   store(call, values);
 }
 
-void random(const Call& call, std::uint64_t key) {
+void random(const Call& call, ir::RandomKeys keys) {
   const bool normal = call.attributes().flag("normal");
   const std::int64_t count = element_count(call.output_shape());
-  key += static_cast<std::uint64_t>(call.attributes().integer("stream"));
+  const std::int64_t stream = call.attributes().integer("stream");
+  const std::uint64_t key = (stream < 0 ? keys.seeded : keys.unseeded) + static_cast<std::uint64_t>(stream);
   auto* result = static_cast<float*>(call.outputs[0]);
   for (std::int64_t index = 0; index < count; ++index) result[index] = scalar::random(key, index, normal);
 }

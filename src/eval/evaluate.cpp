@@ -21,7 +21,7 @@ bool can_be_constant(const ir::Node& node) {
 }  // namespace
 
 void evaluate(const ir::Node& node, SymbolValues symbols, std::span<const void* const> inputs,
-              std::span<void* const> outputs, std::uint64_t random_key) {
+              std::span<void* const> outputs, ir::RandomKeys random_keys) {
   const Call call{node, symbols, inputs, outputs};
   const DataType type = call.output_type();
   const std::int64_t count = element_count(call.output_shape());
@@ -32,7 +32,7 @@ void evaluate(const ir::Node& node, SymbolValues symbols, std::span<const void* 
     case Op::Dims: return convert(call.numbers("values").data(), DataType::int64, outputs[0], type, count);
     case Op::Map: return map(call);
     case Op::Iota: return iota(call);
-    case Op::Random: return random(call, random_key);
+    case Op::Random: return random(call, random_keys);
     case Op::Reshape:
       PROPFAN_ASSERT(element_count(call.input_shape(0)) == count);
       return copy_elements(type, inputs[0], outputs[0], count);

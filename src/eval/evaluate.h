@@ -12,9 +12,9 @@ namespace propfan::eval {
 
 /// Computes one node that is neither dynamic, an Input, a View nor Fused (composites are fine). Inputs and outputs are
 /// dense host memory with the node's types and shapes; a null input is null. Sums are wide, and each result is rounded
-/// once. An index out of range throws ErrorCode::invalid_input. `random_key` is the run's key for Random.
+/// once. An index out of range throws ErrorCode::invalid_input.
 void evaluate(const ir::Node& node, SymbolValues symbols, std::span<const void* const> inputs,
-              std::span<void* const> outputs, std::uint64_t random_key = 0);
+              std::span<void* const> outputs, ir::RandomKeys random_keys = {});
 
 /// The same, allocating the results.
 std::vector<Tensor> evaluate(const ir::Node& node, SymbolValues symbols, std::span<const Tensor> inputs);

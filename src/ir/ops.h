@@ -16,7 +16,7 @@ enum class Op : std::uint8_t {
 
   Map,     // (operands of one shape) {op: a Scalar's name}
   Iota,    // {size: dim, type}: 0, 1, 2, …
-  Random,  // {shape: dims, normal: 0|1, stream: int}: float32; scalar::random(the run's key + stream, index, normal)
+  Random,  // {shape: dims, normal: 0|1, stream: int}: float32; scalar::random(its key + stream, index, normal)
 
   Reshape,    // (x) {shape: dims}
   Transpose,  // (x) {permutation: ints}: axis i of the result is axis permutation[i] of x
@@ -86,5 +86,11 @@ constexpr bool is_dynamic(Op op) { return op >= Op::ReadDims && op <= Op::Custom
 /// Whether its graph is the code of one kernel, in the symbols of the graph around it.
 constexpr bool has_inline_body(Op op) { return op == Op::Fused || op == Op::Recurrence; }
 constexpr bool is_device_only(Op op) { return op >= Op::View; }
+
+/// A run's keys for Random nodes.
+struct RandomKeys {
+  std::uint64_t unseeded = 0;
+  std::uint64_t seeded = 0;  // for a negative stream, which stands for a seed in the model
+};
 
 }  // namespace propfan::ir

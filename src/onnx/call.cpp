@@ -1,6 +1,7 @@
 // A lowering's view of its node's inputs and attributes.
 #include <algorithm>
 
+#include "core/hash.h"
 #include "eval/evaluate.h"
 #include "onnx/lowering.h"
 #include "onnx/scope.h"
@@ -217,7 +218,11 @@ void Call::require(const Dim& condition, std::string_view message, Dims argument
   graph().require(condition, message, std::move(arguments));
 }
 
-std::int64_t Call::random_stream() const { return scope_.import().next_stream(); }
+std::int64_t Call::random_stream(std::optional<double> seed) const {
+  // Taken in any case, so that a seed on one node leaves the others' streams as they are.
+  const std::int64_t unique = scope_.import().next_stream();
+  return seed ? ~static_cast<std::int64_t>(hash_combine(0, std::bit_cast<std::uint64_t>(*seed)) >> 2U) : unique;
+}
 
 void Call::check_attributes_read() const {
   for (std::size_t i = 0; i < read_.size(); ++i) {

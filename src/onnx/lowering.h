@@ -131,8 +131,8 @@ class Call {
   /// A condition on sizes, checked now if it is constant and else when the sizes are known. Each "{}" in the message
   /// stands for the next of `arguments`.
   void require(const Dim& condition, std::string_view message, Dims arguments = {}) const;
-  /// A number for ir::random that no other node of the model gets.
-  [[nodiscard]] std::int64_t random_stream() const;
+  /// A number for ir::random: a negative one that follows from `seed`, or one that no other node of the model gets.
+  [[nodiscard]] std::int64_t random_stream(std::optional<double> seed) const;
 
   // For the importer and for control flow.
   [[nodiscard]] Scope& scope() const { return scope_; }

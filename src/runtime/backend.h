@@ -101,9 +101,9 @@ class Queue {
   virtual void copy(void* to, const void* from, std::size_t bytes, Direction direction);
   /// Waits for all work so far, and throws errors that were found on the device.
   virtual void synchronize() {}
-  /// Sets the key of Random nodes for the work that follows.
-  virtual void set_random_key(std::uint64_t key) { random_key_ = key; }
-  [[nodiscard]] std::uint64_t random_key() const { return random_key_; }
+  /// Sets the keys of Random nodes for the work that follows.
+  virtual void set_random_keys(ir::RandomKeys keys) { random_keys_ = keys; }
+  [[nodiscard]] ir::RandomKeys random_keys() const { return random_keys_; }
 
   /// Milliseconds that the work which `enqueue` starts takes on the device; waits for it.
   virtual double time(const std::function<void()>& enqueue);
@@ -112,7 +112,7 @@ class Queue {
   Stopper stopper;
 
  private:
-  std::uint64_t random_key_ = 0;
+  ir::RandomKeys random_keys_;
 };
 
 /// Tactic choices and compiled kernels: an engine file's disposable part, with the disk cache behind it. A key holds

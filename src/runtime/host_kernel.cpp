@@ -9,7 +9,7 @@ namespace propfan::runtime {
 namespace {
 
 void evaluate_region(const ir::Graph& body, SymbolValues symbols, std::span<const void* const> inputs, void* output,
-                     std::uint64_t random_key) {
+                     ir::RandomKeys random_keys) {
   std::vector<const void*> values(body.nodes().size());
   std::vector<Tensor> storage;
   for (const ir::Node* node : body.nodes()) {
@@ -20,7 +20,7 @@ void evaluate_region(const ir::Graph& body, SymbolValues symbols, std::span<cons
     std::vector<const void*> operands;
     for (const ir::Expr input : node->inputs) operands.push_back(input ? values[input->id] : nullptr);
     void* const result = storage.emplace_back(node->type().element, evaluate(node->type().shape, symbols)).data();
-    eval::evaluate(*node, symbols, operands, {&result, 1}, random_key);
+    eval::evaluate(*node, symbols, operands, {&result, 1}, random_keys);
     values[node->id] = result;
   }
   const ir::Expr result = body.outputs().at(0).value;
@@ -33,7 +33,7 @@ class HostLaunch final : public Launch {
   HostLaunch(const ir::Node& node, SymbolValues symbols) : node_(node), symbols_(symbols.begin(), symbols.end()) {}
 
   void run(Queue& queue, const Arguments& arguments) const override {
-    evaluate_on_host(node_, symbols_, arguments, queue.random_key());
+    evaluate_on_host(node_, symbols_, arguments, queue.random_keys());
   }
 
  private:
@@ -57,7 +57,7 @@ class HostKernel final : public Kernel {
 }  // namespace
 
 void evaluate_on_host(const ir::Node& node, SymbolValues symbols, const Arguments& arguments,
-                      std::uint64_t random_key) {
+                      ir::RandomKeys random_keys) {
   std::vector<const void*> inputs(arguments.inputs.begin(), arguments.inputs.end());
   std::vector<Tensor> gathered;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
@@ -68,9 +68,9 @@ void evaluate_on_host(const ir::Node& node, SymbolValues symbols, const Argument
     inputs[i] = gathered.emplace_back(Tensor::copy_of(view)).data();
   }
   if (node.op == ir::Op::Fused) {
-    evaluate_region(*node.graphs.at(0), symbols, inputs, arguments.outputs[0], random_key);
+    evaluate_region(*node.graphs.at(0), symbols, inputs, arguments.outputs[0], random_keys);
   } else {
-    eval::evaluate(node, symbols, inputs, arguments.outputs, random_key);
+    eval::evaluate(node, symbols, inputs, arguments.outputs, random_keys);
   }
 }
 

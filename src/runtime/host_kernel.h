@@ -6,7 +6,8 @@
 namespace propfan::runtime {
 
 /// eval::evaluate, extended to Fused nodes and to inputs that are Views. The addresses are on the host.
-void evaluate_on_host(const ir::Node& node, SymbolValues symbols, const Arguments& arguments, std::uint64_t random_key);
+void evaluate_on_host(const ir::Node& node, SymbolValues symbols, const Arguments& arguments,
+                      ir::RandomKeys random_keys);
 
 /// The same as a Kernel, for a back end that shares host memory.
 std::unique_ptr<Kernel> make_host_kernel(const ir::Node& node);

@@ -1,9 +1,12 @@
 // A context's queue and memory, and copies between host and device.
 #include "runtime/lane.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <random>
 
 namespace propfan::runtime {
 namespace {
@@ -16,6 +19,15 @@ std::size_t block_size(std::size_t bytes) {
   const std::size_t power = std::bit_ceil(std::max(bytes, memory_alignment));
   const std::size_t step = power <= std::size_t{1} << 20U ? power : power / 8;
   return (bytes + step - 1) / step * step;
+}
+
+/// SplitMix64: kernels add stream numbers to a key, so the keys of two runs must be far apart.
+std::uint64_t next_key(std::uint64_t& state) {
+  state += 0x9e3779b97f4a7c15ULL;
+  std::uint64_t key = state;
+  key = (key ^ (key >> 30U)) * 0xbf58476d1ce4e5b9ULL;
+  key = (key ^ (key >> 27U)) * 0x94d049bb133111ebULL;
+  return key ^ (key >> 31U);
 }
 
 }  // namespace
@@ -33,7 +45,7 @@ Lane::Lane(Backend& backend, std::uint64_t seed, std::shared_ptr<ResultPool> res
       memory_device_(shared_ ? Device::cpu() : backend.device()),
       results_(std::move(results)),
       queue_(backend.make_queue()),
-      random_state_(seed) {}
+      random_state_{.seeded = seed} {}
 
 Queue& Lane::work() {
   busy_ = true;
@@ -218,14 +230,20 @@ void Lane::copy_out(const Slot& slot, void* to, bool to_host) {
   }
 }
 
-std::uint64_t Lane::next_random_key() {
+ir::RandomKeys Lane::next_random_keys() {
   refuse_capture("draws random numbers, which a replay would repeat");
-  // SplitMix64: kernels add small stream numbers to a key, so the keys of two runs must be far apart.
-  random_state_ += 0x9e3779b97f4a7c15ULL;
-  std::uint64_t key = random_state_;
-  key = (key ^ (key >> 30U)) * 0xbf58476d1ce4e5b9ULL;
-  key = (key ^ (key >> 27U)) * 0x94d049bb133111ebULL;
-  return key ^ (key >> 31U);
+  // A forked worker inherits its parent's contexts.
+  if (!is_seeded_ && drawing_process_ != ::getpid()) {
+    std::random_device system;
+    random_state_.unseeded = std::uniform_int_distribution<std::uint64_t>()(system);
+    drawing_process_ = ::getpid();
+  }
+  return {next_key(random_state_.unseeded), next_key(random_state_.seeded)};
+}
+
+void Lane::seed(std::uint64_t seed) {
+  random_state_ = {seed, seed};
+  is_seeded_ = true;
 }
 
 }  // namespace propfan::runtime

@@ -30,6 +30,7 @@ class Lane {
     Lane& lane_;
   };
 
+  /// `seed` is for the nodes that have one in the model.
   Lane(Backend& backend, std::uint64_t seed, std::shared_ptr<ResultPool> results = nullptr);
 
   [[nodiscard]] Backend& backend() const { return backend_; }
@@ -78,8 +79,9 @@ class Lane {
   /// Uses the caller's memory as the arena of every segment that fits in it.
   void set_arena(void* data, std::size_t bytes);
 
-  void seed(std::uint64_t seed) { random_state_ = seed; }
-  std::uint64_t next_random_key();
+  /// Without it, the draws of nodes that have no seed in the model start from the system's randomness.
+  void seed(std::uint64_t seed);
+  ir::RandomKeys next_random_keys();
 
   Profiler* profiler = nullptr;
 
@@ -110,7 +112,9 @@ class Lane {
   bool busy_ = false;         // work may be pending
   bool is_captured_ = false;  // the present Scope's stream
   bool started_ = false;      // the present Scope has started work
-  std::uint64_t random_state_;
+  ir::RandomKeys random_state_;
+  bool is_seeded_ = false;
+  int drawing_process_ = 0;  // that last took randomness from the system
 };
 
 }  // namespace propfan::runtime

@@ -44,7 +44,7 @@ class Runner::Frame {
 
   void run(std::span<const Destination> destinations) {
     std::ranges::copy(runner_.symbols_, symbols_.begin());
-    if (program_.draws_random_numbers()) random_key_ = lane_.next_random_key();
+    if (program_.draws_random_numbers()) random_keys_ = lane_.next_random_keys();
     try {
       for (std::size_t i = 0; i < phases_.size(); ++i) run_phase(i, destinations);
       const std::vector<ir::Port>& ports = program_.graph().outputs();
@@ -155,7 +155,7 @@ class Runner::Frame {
     if (plan.arena_bytes != 0) bases_[Segment::arena_base] = lane_.arena(plan.arena_bytes);
     lane_.work().mark_undefined(bases_[Segment::arena_base], plan.arena_bytes);
 
-    if (segment.draws_random_numbers()) lane_.work().set_random_key(random_key_);
+    if (segment.draws_random_numbers()) lane_.work().set_random_keys(random_keys_);
     if (lane_.profiler != nullptr) {
       lane_.profiler->time_on_device(segment, plan, bases_);
     } else if (!plan.schedule.empty()) {
@@ -193,7 +193,7 @@ class Runner::Frame {
       outputs.push_back(tensor.data());
       all_empty = all_empty && tensor.size() == 0;
     }
-    if (!all_empty) evaluate_on_host(node, symbols_, {inputs, outputs}, random_key_);
+    if (!all_empty) evaluate_on_host(node, symbols_, {inputs, outputs}, random_keys_);
     release_around(node, node.id);
   }
 
@@ -215,7 +215,7 @@ class Runner::Frame {
   std::vector<Slot> storage_;
   std::vector<Slot*> slots_;  // by value: into `storage_`, or the runner's inputs
   std::vector<PhaseState> phases_;
-  std::uint64_t random_key_ = 0;
+  ir::RandomKeys random_keys_;
   PlanKey key_;
   std::vector<void*> bases_;
 };

@@ -119,7 +119,7 @@ class MockGpu::Launch final : public runtime::Launch {
     std::vector<const void*> all(arguments.inputs.begin(), arguments.inputs.end());
     all.insert(all.end(), arguments.outputs.begin(), arguments.outputs.end());
     all.push_back(arguments.workspace);
-    queue.push(all, [this, &queue, all, key = queue.random_key()] {
+    queue.push(all, [this, &queue, all, key = queue.random_keys()] {
       try {
         compute(all, key);
       } catch (const Error&) {
@@ -129,7 +129,7 @@ class MockGpu::Launch final : public runtime::Launch {
   }
 
  private:
-  void compute(const std::vector<const void*>& addresses, std::uint64_t key) const {
+  void compute(const std::vector<const void*>& addresses, ir::RandomKeys key) const {
     ir::Exprs operands = node_.inputs;
     for (const ir::Expr result : node_.results()) operands.push_back(result);
     // First, as a real kernel may: whatever shares memory with the workspace or a result is lost.

@@ -33,14 +33,14 @@ class Launch final : public runtime::Launch {
       // NaN shows what a kernel leaves out.
       if (extent.is_writable) std::fill(const_cast<char*>(extent.begin), const_cast<char*>(extent.end), '\xff');
     }
-    const std::uint64_t random_key = queue.random_key();
+    const ir::RandomKeys random_keys = queue.random_keys();
     int error_word = 0;
     for (std::size_t i = 0; i < threads_.size(); ++i) {
       const cuda::GeneratedKernel& kernel = generated_.kernels[i];
       std::vector<long long> words = {site_.node.id % 2};  // whether it walks backwards
       for (const cuda::Request& request : kernel.requests) {
         words.push_back(request.size ? request.size->evaluate(symbols_)
-                                     : request.parameter.resolve(arguments, &error_word, &random_key));
+                                     : request.parameter.resolve(arguments, &error_word, &random_keys));
       }
       const Block launch{.threads = {kernel.threads, 1},
                          .blocks = {cuda::blocks(kernel.blocks.evaluate(symbols_)).grid[0], kernel.slices},

@@ -27,7 +27,7 @@ class EvaluatedLaunch final : public runtime::Launch {
   EvaluatedLaunch(const ir::Node& node, SymbolValues symbols) : node_(node), symbols_(symbols.begin(), symbols.end()) {}
 
   void run(runtime::Queue& queue, const Arguments& arguments) const override {
-    eval::evaluate(node_, symbols_, arguments.inputs, arguments.outputs, queue.random_key());
+    eval::evaluate(node_, symbols_, arguments.inputs, arguments.outputs, queue.random_keys());
   }
 
  private:

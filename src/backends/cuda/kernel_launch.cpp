@@ -38,7 +38,7 @@ std::int64_t Parameter::resolve(const runtime::Arguments& arguments, int* fault_
       return word(arguments.workspace) + value;
     case Kind::error_word:
       return word(fault_word);
-    case Kind::random_key:
+    case Kind::random_keys:
       return word(key);
     case Kind::number:
       break;
@@ -58,7 +58,7 @@ void KernelCall::run(Queue& queue, const runtime::Arguments& arguments) const {
     pointers.push_back(&encoded[i]);
   }
   for (std::size_t i = 0; i < parameters.size(); ++i) {
-    words[i] = parameters[i].resolve(arguments, queue.error_word(), queue.random_key_address());
+    words[i] = parameters[i].resolve(arguments, queue.error_word(), queue.random_keys_address());
     pointers.push_back(&words[i]);
   }
   queue.launch(*function, geometry, pointers.data());

@@ -10,7 +10,7 @@ namespace propfan::cuda {
 
 /// A kernel's parameter of up to 8 bytes. A narrower one takes the low bytes.
 struct Parameter {
-  enum class Kind : std::uint8_t { number, input, output, workspace, error_word, random_key };
+  enum class Kind : std::uint8_t { number, input, output, workspace, error_word, random_keys };
 
   // NOLINTNEXTLINE(google-explicit-constructor): most parameters are plain numbers
   Parameter(std::int64_t number) : value(number) {}
@@ -23,7 +23,7 @@ struct Parameter {
   static Parameter output(std::size_t index = 0) { return {Kind::output, static_cast<std::int64_t>(index)}; }
   static Parameter workspace(std::int64_t offset = 0) { return {Kind::workspace, offset}; }
   static Parameter error_word() { return {Kind::error_word, 0}; }
-  static Parameter random_key() { return {Kind::random_key, 0}; }
+  static Parameter random_keys() { return {Kind::random_keys, 0}; }
 
   /// The word that the kernel gets in a call.
   [[nodiscard]] std::int64_t resolve(const runtime::Arguments& arguments, int* fault_word, const void* key) const;

@@ -2,6 +2,7 @@
 #include "backends/cuda/queue.h"
 
 #include <atomic>
+#include <bit>
 
 namespace propfan::cuda {
 namespace {
@@ -37,7 +38,7 @@ Queue::Queue(Session& session)
   // In host memory, so that looking at it needs no copy.
   check(driver().cuMemHostAlloc(error_word_.put(), sizeof(int), CU_MEMHOSTALLOC_DEVICEMAP), "allocate the error word");
   *error_word() = 0;
-  random_key_ = session.allocate(sizeof(std::uint64_t));
+  random_keys_ = session.allocate(sizeof(ir::RandomKeys));
   stream_ = own_stream_.get();
 }
 
@@ -118,12 +119,13 @@ void Queue::synchronize() {
   }
 }
 
-void Queue::set_random_key(std::uint64_t key) {
-  runtime::Queue::set_random_key(key);
-  for (const unsigned half : {0U, 1U}) {
-    const auto word = static_cast<unsigned>(key >> (32 * half));
-    check(driver().cuMemsetD32Async(address_of(random_key_.get()) + (half * sizeof(word)), word, 1, stream_for_work()),
-          "set the random key");
+void Queue::set_random_keys(ir::RandomKeys keys) {
+  runtime::Queue::set_random_keys(keys);
+  // A copy from the host could wait for the stream.
+  CUdeviceptr address = address_of(random_keys_.get());
+  for (const unsigned word : std::bit_cast<std::array<unsigned, 4>>(keys)) {
+    check(driver().cuMemsetD32Async(address, word, 1, stream_for_work()), "set the random keys");
+    address += sizeof(word);
   }
 }
 

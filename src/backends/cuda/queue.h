@@ -22,7 +22,7 @@ class Queue final : public runtime::Queue {
   std::unique_ptr<runtime::Replay> prepare(const runtime::Schedule& schedule) override;
   void copy(void* to, const void* from, std::size_t bytes, runtime::Direction direction) override;
   void synchronize() override;
-  void set_random_key(std::uint64_t key) override;
+  void set_random_keys(ir::RandomKeys keys) override;
   double time(const std::function<void()>& enqueue) override;
   Stream custom_stream() override { return {stream_for_work()}; }
   [[nodiscard]] bool is_captured() const noexcept override;
@@ -37,8 +37,8 @@ class Queue final : public runtime::Queue {
   [[nodiscard]] Session& session() const { return session_; }
   /// Where kernels write the number of a fault.
   [[nodiscard]] int* error_word() const { return static_cast<int*>(error_word_.get()); }
-  /// Where kernels read the run's key.
-  [[nodiscard]] void* random_key_address() const { return random_key_.get(); }
+  /// Where kernels read the run's keys.
+  [[nodiscard]] void* random_keys_address() const { return random_keys_.get(); }
 
   /// Inside `call_library`. A cuDNN handle has streams of its own, so calls that are captured have another.
   Shared& cudnn() { return graph_ != nullptr ? captured_cudnn_ : cudnn_; }
@@ -54,7 +54,7 @@ class Queue final : public runtime::Queue {
   Shared captured_cudnn_;
   Owned<CUevent> finished_;  // marks the work of earlier calls
   Owned<void*> error_word_;
-  std::shared_ptr<void> random_key_;
+  std::shared_ptr<void> random_keys_;
   CUstream stream_ = nullptr;
   bool has_unmarked_work_ = false;
   bool has_marked_work_ = false;                  // that may still be running

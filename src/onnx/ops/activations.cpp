@@ -76,14 +76,15 @@ Exprs dropout(Call& call) {
   }
   const Expr given = call.has_input(1) ? call.scalar_input(1) : ir::scalar(graph, DataType::float32, 0.5);
   const Expr ratio = select(training, cast(given, DataType::float32), ir::scalar(graph, DataType::float32, 0));
-  const Expr kept = random(graph, x.shape(), false, call.random_stream()) >= ratio;
+  const std::optional<double> seed = call.has("seed") ? std::optional<double>(call.integer("seed")) : std::nullopt;
+  const Expr kept = random(graph, x.shape(), false, call.random_stream(seed)) >= ratio;
   const Expr wide = widen(x);
   return {cast(select(kept, wide / cast(1 - ratio, wide.element()), scalar_like(wide, 0)), x.element()), kept};
 }
 
 const Family family("Activations", [](Registry& registry) {
   registry.add("Celu", 12, widened<celu>);
-  registry.add("Dropout", 1, dropout).note = "in training mode it draws from the context's generator, not from `seed`";
+  registry.add("Dropout", 1, dropout);
   registry.add("Elu", 1, widened<elu>);
   registry.add("Gelu", 20, gelu);
   registry.add("HardSigmoid", 1, widened<hard_sigmoid>);

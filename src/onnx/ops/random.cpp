@@ -1,12 +1,12 @@
-// Random tensors. All draw from the context's generator, so the attribute `seed` has no effect.
+// Random tensors. All draw from the context's generator.
 #include "onnx/ops/operands.h"
 
 namespace propfan::onnx {
 namespace {
 
 Expr draw(Call& call, const Dims& shape, bool normal) {
-  call.ignore("seed");
-  return random(call.graph(), shape, normal, call.random_stream());
+  const std::optional<double> seed = call.has("seed") ? std::optional(call.real("seed")) : std::nullopt;
+  return random(call.graph(), shape, normal, call.random_stream(seed));
 }
 
 Expr distribution(Call& call, bool normal) {
@@ -38,15 +38,14 @@ Expr multinomial(Call& call) {
 }
 
 const Family family("Random numbers", [](Registry& registry) {
-  constexpr const char* note = "seeded by the context, not by the attribute";
   const auto normal = [](Call& call) { return distribution(call, true); };
   const auto uniform = [](Call& call) { return distribution(call, false); };
-  registry.add("Bernoulli", 15, bernoulli).note = note;
-  registry.add("Multinomial", 7, multinomial).note = note;
-  registry.add("RandomNormal", 1, normal).note = note;
-  registry.add("RandomNormalLike", 1, normal).note = note;
-  registry.add("RandomUniform", 1, uniform).note = note;
-  registry.add("RandomUniformLike", 1, uniform).note = note;
+  registry.add("Bernoulli", 15, bernoulli);
+  registry.add("Multinomial", 7, multinomial);
+  registry.add("RandomNormal", 1, normal);
+  registry.add("RandomNormalLike", 1, normal);
+  registry.add("RandomUniform", 1, uniform);
+  registry.add("RandomUniformLike", 1, uniform);
 });
 
 }  // namespace

@@ -247,8 +247,9 @@ std::string ValueWriter::leaf(const ir::Node& node, const Lane& lane) {
   const Index place = join_position(lane.position, node.type().shape);
   if (node.op == Op::Iota) return converted(code_.index(place), DataType::int64, type, true);
   if (node.op == Op::Random) {
-    const std::string key = code_.request_pointer("const uint64", "random_key", Parameter::random_key());
-    return text("scalar::random(*{} + {}, {}, {})", key, code_.number(node.attributes.integer("stream")),
+    const std::string key = code_.request_pointer("const uint64", "random_keys", Parameter::random_keys());
+    const std::int64_t stream = node.attributes.integer("stream");
+    return text("scalar::random({}[{}] + {}, {}, {})", key, stream < 0 ? 1 : 0, code_.number(stream),
                 code_.index(place), node.attributes.flag("normal"));
   }
   PROPFAN_ASSERT(node.op == Op::Dims);
