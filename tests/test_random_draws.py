@@ -63,3 +63,14 @@ def test_a_forked_worker_draws_differently_from_a_context_that_it_inherits():
 def test_verify_draws_alike_on_both_devices(cli, tmp_path):
     (tmp_path / "model.onnx").write_bytes(MODEL.SerializeToString())
     cli("verify", "model.onnx", "--device", "cpu", status=0)
+
+
+def test_the_command_takes_a_seed(cli, tmp_path):
+    (tmp_path / "model.onnx").write_bytes(MODEL.SerializeToString())
+
+    def draws(*options):
+        cli("run", "model.onnx", "--device", "cpu", "--outputs", "outputs.npz", *options)
+        return np.load(tmp_path / "outputs.npz")["free"].tolist()
+
+    assert draws("--seed", 5) == draws("--seed", 5) != draws("--seed", 6)
+    assert draws() != draws()

@@ -197,6 +197,7 @@ class Parser {
     text(app, "--inputs", "PATH", arguments_.inputs, "An .npz, a folder of input_N.pb or Polygraphy's JSON");
     repeated(app, "--input", "NAME=FILE", arguments_.named_inputs, "One input from .npy, .pb or raw bytes");
     app.add_flag("--strict-shapes", arguments_.model.strict_shapes, "Refuse shapes outside the engine's ranges");
+    app.add_option("--seed", arguments_.seed, "Make the draws of random operators repeat")->type_name("N");
     app.add_option("--timeout", arguments_.timeout, "Stop a run that takes longer")
         ->type_name("SECONDS")
         ->check(CLI::PositiveNumber.description(""));

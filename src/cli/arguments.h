@@ -51,6 +51,7 @@ struct Arguments {
   std::optional<double> relative_tolerance;
   std::optional<double> absolute_tolerance;
   std::optional<double> timeout;
+  std::optional<std::uint64_t> seed;
   std::vector<std::string> plugins;
   std::string cache_action;
   std::string cache_size;

@@ -180,6 +180,7 @@ Session open_session(const Arguments& arguments) {
 Context make_context(const Engine& engine, const Arguments& arguments) {
   Context context = engine.make_context();
   context.set_timeout(arguments.timeout);
+  if (arguments.seed) context.seed(*arguments.seed);
   return context;
 }
 

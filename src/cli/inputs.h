@@ -42,7 +42,7 @@ struct Session {
 /// The command's engine, and the inputs that it names or else seeded ones.
 Session open_session(const Arguments& arguments);
 
-/// With the command's --timeout.
+/// With the command's --timeout and --seed.
 Context make_context(const Engine& engine, const Arguments& arguments);
 
 /// Throws if an input is not a tensor.

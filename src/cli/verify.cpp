@@ -108,7 +108,7 @@ Exit verify(const Arguments& arguments) {
   // Random operators must draw alike in both.
   const auto seeded_context = [&](const Engine& of) {
     Context seeded = make_context(of, arguments);
-    seeded.seed(0);
+    seeded.seed(arguments.seed.value_or(0));
     return seeded;
   };
   Context context = seeded_context(engine);

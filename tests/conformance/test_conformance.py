@@ -43,11 +43,12 @@ def mark_known_failure(request):
 @pytest.mark.parametrize("case", CASES)
 def test_onnx(case, device):
     portable = propfan.build(DATA / case / "model.onnx", device="none", cache=False)
-    engine = propfan.load(portable.to_bytes(), device=device)
+    context = propfan.load(portable.to_bytes(), device=device).make_context()
+    context.seed(0)  # or a few Bernoulli draws would match by chance
     runs = list(data_sets(DATA / case))
     assert runs
     for inputs, expected in runs:
-        assert_close(engine.run(inputs), expected, RTOL, ATOL)
+        assert_close(context.run(inputs), expected, RTOL, ATOL)
 
 
 @pytest.mark.slow
@@ -57,7 +58,7 @@ def test_onnx_from_the_command_line(case, device, cli, tmp_path):
     model = DATA / case / "model.onnx"
     (tmp_path / "model.onnx").symlink_to(model)
     for data in sorted(model.parent.glob("test_data_set_*")):
-        cli("run", model, "--device", device, "--inputs", data, "--outputs", tmp_path / data.name)
+        cli("run", model, "--device", device, "--seed", 0, "--inputs", data, "--outputs", tmp_path / data.name)
         for file in data.glob("input_*.pb"):
             (tmp_path / data.name / file.name).symlink_to(file)
     for (_, actual), (_, expected) in zip(data_sets(tmp_path), data_sets(model.parent), strict=True):
