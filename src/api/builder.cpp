@@ -20,6 +20,7 @@
 #include "onnx/custom.h"
 #include "onnx/external_data.h"
 #include "onnx/import.h"
+#include "passes/overflows.h"
 #include "passes/precision.h"
 #include "propfan/engine.h"
 
@@ -41,6 +42,7 @@ formats::Durable make_durable(Bytes model, const std::string& folder, const std:
                               .values = check_value_ranges(*converted.graph, options.values),
                               .io = options.io,
                               .built_by = text("Propfan {}", version())};
+  if (passes::has_float16(options.precision)) durable.model_halves = passes::find_model_halves(*graph);
   graph.reset();
   report(options, "simplifying");
   durable.graph = passes::make_portable(

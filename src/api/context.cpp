@@ -34,13 +34,7 @@ Named<Tensor> Context::run(const Bindings& inputs) {
 }
 
 Named<Value> Context::run_values(const std::map<std::string, Value>& inputs) {
-  return guarded([&] {
-    Bindings tensors;
-    for (const auto& [name, value] : inputs) {
-      if (value.kind() == Value::Kind::tensor) tensors.emplace(name, value.tensor());
-    }
-    return impl_->run(tensors, &inputs);
-  });
+  return guarded([&] { return impl_->run_values(inputs); });
 }
 
 void Context::enqueue(const Bindings& inputs, const Bindings& outputs, Stream stream) {
@@ -49,7 +43,7 @@ void Context::enqueue(const Bindings& inputs, const Bindings& outputs, Stream st
 
 Named<Shape> Context::wait() {
   return guarded([&] {
-    impl_->lane.finish();
+    impl_->check_enqueued();
     if (!impl_->enqueued)
       fail(ErrorCode::invalid_argument, "there are no output shapes: the last enqueue failed, or there was none");
     Named<Shape> shapes;
@@ -68,6 +62,7 @@ std::vector<double> Context::time(const Bindings& inputs, int runs, int warmups)
     std::vector<double> times;
     times.reserve(runs);
     impl_->repeat(inputs, [&](const std::function<void()>& run_once) {
+      times.clear();  // of an attempt that has overflowed
       for (int i = 0; i < warmups; ++i) run_once();
       impl_->lane.synchronize();
       for (int i = 0; i < runs; ++i) times.push_back(impl_->lane.work().time(run_once));

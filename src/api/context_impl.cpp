@@ -5,6 +5,7 @@
 
 #include "api/guard.h"
 #include "core/hash.h"
+#include "passes/precision.h"
 
 namespace propfan {
 namespace {
@@ -20,11 +21,12 @@ void check_names(const Map& given, const std::vector<ir::Port>& ports, const cha
 
 Context::Impl::Impl(std::shared_ptr<Engine::Impl> shared)
     : engine(std::move(shared)),
-      graph(engine->runnable()->portable()),
+      graph(*engine->graph),
+      revision(engine->revision),
       // Even with a seed in the model, an engine's contexts draw different numbers from each other.
-      lane(engine->target->backend(), hash_combine(0, engine->contexts++),
+      lane(engine->runnable()->first_program().target().backend(), hash_combine(0, engine->contexts++),
            engine->pools_results() ? engine->results : nullptr),
-      runner(engine->routine, lane),
+      runner(engine->runnable(), lane),
       strided(engine->strided, *engine->target, lane),
       inputs(graph.inputs().size()),
       outputs(graph.outputs().size()),
@@ -176,6 +178,23 @@ void Context::Impl::copy_state(Impl& from) {
 
 Named<Value> Context::Impl::run(const Bindings& tensors, const Values* others) {
   const runtime::Stopper::Scope watched(lane.stopper());
+  if (has_unchecked_run) check_enqueued();
+  Named<Value> results;
+  const auto attempt = [&] { results = run_once(tensors, others); };
+  until_in_range(tensors, others, std::cref(attempt));
+  advance_carried_values();
+  return results;
+}
+
+Named<Value> Context::Impl::run_values(const Values& values) {
+  Bindings tensors;
+  for (const auto& [name, value] : values) {
+    if (value.kind() == Value::Kind::tensor) tensors.emplace(name, value.tensor());
+  }
+  return run(tensors, &values);
+}
+
+Named<Value> Context::Impl::run_once(const Bindings& tensors, const Values* others) {
   const bool on_gpu = accept(tensors, others);
   Named<Value> results;
   results.reserve(outputs.size());
@@ -199,7 +218,6 @@ Named<Value> Context::Impl::run(const Bindings& tensors, const Values* others) {
       rethrow_with_shapes(error);
     }
   });
-  advance_carried_values();
   return results;
 }
 
@@ -266,8 +284,19 @@ void Context::Impl::accept_buffers(const Bindings& buffers) {
 void Context::Impl::enqueue(const Bindings& tensors, const Bindings& buffers, Stream stream) {
   const runtime::Stopper::Scope watched(lane.stopper());
   enqueued = false;
+  bool has_waited = false;
+  const auto attempt = [&] { has_waited = enqueue_once(tensors, buffers, stream); };
+  until_in_range(tensors, nullptr, std::cref(attempt));
+  advance_carried_values();
+  enqueued = true;
+  has_unchecked_run = !has_waited && passes::has_float16(engine->options.precision);
+  must_wait = must_wait && !has_waited;
+}
+
+bool Context::Impl::enqueue_once(const Bindings& tensors, const Bindings& buffers, Stream stream) {
   accept(tensors);
   accept_buffers(buffers);
+  bool waits = false;
   with_inputs(stream, [&] {
     if (std::ranges::any_of(outputs, &Output::carried))
       lane.refuse_capture("carries values, which a replay would not advance");
@@ -289,15 +318,16 @@ void Context::Impl::enqueue(const Bindings& tensors, const Bindings& buffers, St
       if (result.device.get() != view->data) lane.copy_out(result, view->data, !api::is_on_gpu(*view));
     }
     keep_carried_values();
-    if (lane.shares_host_memory()) lane.synchronize();
+    waits = lane.shares_host_memory() || (must_wait && !lane.is_captured());
+    if (waits) lane.synchronize();
   });
-  advance_carried_values();
-  enqueued = true;
+  return waits;
 }
 
 void Context::Impl::repeat(const Bindings& tensors, const std::function<void(const std::function<void()>&)>& measure) {
   const runtime::Stopper::Scope watched(lane.stopper());
-  with_inputs(api::stream_for(accept(tensors)), [&] {
+  if (has_unchecked_run) check_enqueued();
+  const auto work = [&] {
     for (Slot& input : runner.inputs) {
       if (input.type != DataType::string) lane.on_device(input);
     }
@@ -312,7 +342,8 @@ void Context::Impl::repeat(const Bindings& tensors, const std::function<void(con
     } catch (const Error& error) {
       rethrow_with_shapes(error);
     }
-  });
+  };
+  until_in_range(tensors, nullptr, [&] { with_inputs(api::stream_for(accept(tensors)), work); });
 }
 
 }  // namespace propfan

@@ -42,9 +42,25 @@ struct Context::Impl {
   [[noreturn]] void rethrow_with_shapes(const Error& error) const;
 
   Named<Value> run(const Bindings& tensors, const Values* others);
+  Named<Value> run_values(const Values& values);
   void enqueue(const Bindings& tensors, const Bindings& buffers, Stream stream);
   /// Calls `measure` with a function that runs the model once, on inputs that are on the device already.
   void repeat(const Bindings& tensors, const std::function<void(const std::function<void()>&)>& measure);
+
+  // One attempt at each. They leave the carried values to be advanced.
+  Named<Value> run_once(const Bindings& tensors, const Values* others);
+  /// Returns whether it has waited for the run.
+  bool enqueue_once(const Bindings& tensors, const Bindings& buffers, Stream stream);
+
+  // The guard against overflow, in overflow.cpp.
+
+  /// Repeats an attempt to run these inputs, and widens the engine in between, until nothing is seen to overflow.
+  void until_in_range(const Bindings& tensors, const Values* others, const std::function<void()>& attempt);
+  /// Waits for what has been enqueued. If that has overflowed, widens the engine and throws.
+  void check_enqueued();
+  /// Returns false, and tolerates `first` from now on, if nothing can be wider. The engine's `widening` is locked.
+  bool widen(const std::vector<ir::Site>& sites, const ir::Site& first);
+  void follow_engine();
 
   /// Copies the bound and carried values of a context of the same model, and what it carries where.
   void copy_state(Impl& from);
@@ -57,6 +73,8 @@ struct Context::Impl {
 
   std::shared_ptr<Engine::Impl> engine;
   const ir::Graph& graph;
+  int revision;  // of the engine; the runner's is no older
+  std::vector<std::shared_ptr<const runtime::Routine>> captured_routines;
   runtime::Lane lane;
   runtime::Runner runner;
   api::StridedCopier strided;
@@ -67,6 +85,8 @@ struct Context::Impl {
   std::optional<std::vector<std::int64_t>> admitted;  // the symbols that last passed the checks of ranges and scratch
   std::optional<std::size_t> scratch_bytes;           // of the caller's
   bool enqueued = false;
+  bool has_unchecked_run = false;  // that was enqueued, and may have overflowed
+  bool must_wait = false;          // an enqueued run has overflowed, and may do so again further on
 };
 
 }  // namespace propfan

@@ -7,6 +7,8 @@
 #include "api/devices.h"
 #include "api/engine_impl.h"
 #include "api/guard.h"
+#include "core/log.h"
+#include "passes/overflows.h"
 #include "runtime/layers.h"
 #include "runtime/runner.h"
 
@@ -35,10 +37,7 @@ std::shared_ptr<Engine::Impl> load_engine(SharedBytes content, const std::string
 }
 
 formats::EngineFile to_file(const Engine::Impl& engine) {
-  if (engine.target) engine.target->backend().restore_weights();
-  return {{engine.graph, engine.options.precision, engine.options.workspace_bytes, engine.ranges.profiles(),
-           engine.ranges.values(), engine.io, engine.built_by},
-          engine.store.to_save(api::device_name(engine.device()))};
+  return {engine.durable(), engine.store.to_save(api::device_name(engine.device()))};
 }
 
 /// `size_of_dim` gives -1 for a size that it does not know.
@@ -96,7 +95,8 @@ Engine::Impl::Impl(formats::EngineFile file, const LoadOptions& load, bool owns_
       built_by(file.durable.built_by),
       ranges(*graph, file.durable.profiles, api::check_value_ranges(*graph, file.durable.values), load.strict_shapes),
       store(std::move(file.disposable), load),
-      options{load, file.durable.precision, file.durable.workspace_bytes, &store} {
+      options{load, file.durable.precision, file.durable.workspace_bytes, &store, file.durable.model_halves},
+      latest_graph_(graph) {
   if (load.threads < 0) {
     fail(ErrorCode::invalid_argument, "the number of threads must not be negative, but it is {}", load.threads);
   }
@@ -113,16 +113,35 @@ Engine::Impl::Impl(formats::EngineFile file, const LoadOptions& load, bool owns_
   target = std::make_unique<runtime::Target>(std::move(backend));
   report(load, "compiling");
   const api::DataSizes data(graph, ranges.values());
-  std::vector<runtime::TunedSizes> profiles;
-  for (const auto& profile : file.durable.profiles) profiles.push_back(api::tuned_sizes(*graph, profile, data));
-  routine = std::make_shared<runtime::Routine>(graph, std::move(profiles), *target, owns_weights);
+  for (const auto& profile : file.durable.profiles) profiles_.push_back(api::tuned_sizes(*graph, profile, data));
+  routine_ = std::make_shared<runtime::Routine>(graph, profiles_, *target, owns_weights);
 }
 
-const std::shared_ptr<const runtime::Routine>& Engine::Impl::runnable() const {
-  if (!routine) {
+std::shared_ptr<const runtime::Routine> Engine::Impl::runnable() const {
+  if (!target) {
     fail(ErrorCode::invalid_argument, "an engine on the device 'none' cannot run; load it on 'auto', 'cpu' or 'cuda'");
   }
-  return routine;
+  const std::scoped_lock lock(mutex_);
+  return routine_;
+}
+
+formats::Durable Engine::Impl::durable() const {
+  if (target) target->backend().restore_weights();
+  const std::scoped_lock lock(mutex_);
+  return {latest_graph_,   options.precision, options.workspace_bytes, ranges.profiles(),
+          ranges.values(), io,                built_by,                options.model_halves};
+}
+
+bool Engine::Impl::widen(const ir::Sites& sites) {
+  ir::GraphPtr wider = passes::widen_overflows(*durable().graph, sites, options.model_halves);
+  if (!wider) return false;
+  if (dump_enabled()) dump("widen_overflows.txt", ir::to_string(*wider));
+  auto routine = std::make_shared<const runtime::Routine>(wider, profiles_, *target);
+  const std::scoped_lock lock(mutex_);
+  latest_graph_ = std::move(wider);
+  routine_ = std::move(routine);
+  ++revision;
+  return true;
 }
 
 FileKind file_kind(const std::string& path) {
@@ -207,7 +226,7 @@ std::vector<Port> Engine::outputs() const { return describe(impl_->graph->output
 
 std::vector<Layer> Engine::layers() const {
   return api::guarded([&] {
-    return impl_->routine ? runtime::list_layers(impl_->routine->first_program()) : runtime::list_layers(*impl_->graph);
+    return impl_->target ? runtime::list_layers(impl_->runnable()->first_program()) : runtime::list_layers(*impl_->graph);
   });
 }
 

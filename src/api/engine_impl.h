@@ -20,19 +20,30 @@ struct Engine::Impl {
     return !target->backend().shares_host_memory() && !options.load.allocator;
   }
   /// Throws if the engine has no device.
-  [[nodiscard]] const std::shared_ptr<const runtime::Routine>& runnable() const;
+  [[nodiscard]] std::shared_ptr<const runtime::Routine> runnable() const;
+  /// As it would be saved now.
+  [[nodiscard]] formats::Durable durable() const;
+  /// Makes the next revision, in which these values are float32, unless no type would change. `widening` is locked.
+  bool widen(const ir::Sites& sites);
 
-  const ir::GraphPtr graph;  // portable
+  const ir::GraphPtr graph;  // portable; later revisions have the same inputs, outputs and symbols
   const std::map<std::string, IoFormat> io;
   const std::string built_by;
   api::Ranges ranges;
   formats::TuningStore store;
   runtime::BackendOptions options;
-  std::unique_ptr<runtime::Target> target;  // these two are null for Device::Kind::none
-  std::shared_ptr<const runtime::Routine> routine;
+  std::unique_ptr<runtime::Target> target;  // null for Device::Kind::none
   api::StridedRoutines strided;
   const std::shared_ptr<runtime::ResultPool> results = std::make_shared<runtime::ResultPool>();
   std::atomic<std::uint64_t> contexts = 0;  // how many were made
+  std::atomic<int> revision = 0;
+  std::mutex widening;
+
+ private:
+  std::vector<runtime::TunedSizes> profiles_;
+  mutable std::mutex mutex_;  // for these two
+  ir::GraphPtr latest_graph_;
+  std::shared_ptr<const runtime::Routine> routine_;
 };
 
 }  // namespace propfan

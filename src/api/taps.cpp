@@ -5,6 +5,7 @@
 #include <filesystem>
 
 #include "api/builder.h"
+#include "api/observed_engine.h"
 
 namespace propfan::api {
 namespace {
@@ -18,10 +19,7 @@ Engine load_with_taps(const formats::Durable& durable, const ir::Exprs& taps, Lo
   std::vector<std::byte> bytes;
   formats::write_engine_file(
       {durable, {}}, [&](std::span<const std::byte> part) { bytes.insert(bytes.end(), part.begin(), part.end()); });
-  // It runs too few times to repay tuning, and it must run even if the engine is only to be stored.
-  options.tuning = Tuning::never;
-  if (options.device && options.device->kind == Device::Kind::none) options.device = Device::cpu();
-  return Engine::load(bytes, options);
+  return Engine::load(bytes, for_few_runs(std::move(options)));
 }
 
 }  // namespace
@@ -51,7 +49,7 @@ TappedEngine::TappedEngine(const formats::Durable& durable, const ir::Exprs& tap
     : first_tap_(durable.graph->outputs().size()),
       engine_(load_with_taps(durable, taps, std::move(options))),
       context_(engine_.make_context()) {
-  context_.seed(0);  // so that scales repeat, and two precisions differ by rounding alone
+  context_.seed(0);  // so that two precisions differ by rounding alone
 }
 
 std::vector<Tensor> TappedEngine::run(const std::map<std::string, Value>& inputs) {

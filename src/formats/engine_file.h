@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <map>
+#include <set>
 
 #include "core/files.h"
 #include "ir/graph.h"
@@ -20,6 +21,7 @@ struct Durable {
   std::map<std::string, ShapeRange> values = {};
   std::map<std::string, IoFormat> io = {};  // already written into the graph
   std::string built_by = {};
+  std::set<std::string> model_halves = {};  // the ONNX nodes whose float16 is not the builder's choice
 };
 
 /// Tactic choices and compiled kernels: by the name of a device, then by key.

@@ -325,6 +325,7 @@ std::string encode(const Durable& durable, std::vector<Weight>& weights) {
                     {"more_ranges", cbor::array(std::span(durable.profiles).subspan(1), profile)},
                     {"values", cbor::array(durable.values, values)},
                     {"io", cbor::array(durable.io, io)},
+                    {"model_halves", cbor::array(durable.model_halves, cbor::name)},
                     {"graph", Encoder(weights).graph(*durable.graph)}})
       .bytes;
 }
@@ -354,6 +355,7 @@ Durable decode_durable(std::span<const std::byte> description, const SharedBytes
     durable.profiles.push_back(read_list(item.items(), read_range));
   for (const Item& item : list_at(stored, "values")) durable.values[read_text(item.at(0))] = read_range(item.at(1));
   for (const Item& item : list_at(stored, "io")) durable.io[read_text(item.at(0))] = IoFormat::parse(item.at(1).name());
+  for (const Item& item : list_at(stored, "model_halves")) durable.model_halves.insert(read_text(item));
   for (const std::vector<ShapeRange>& ranges : durable.profiles) {
     if (!std::ranges::equal(ranges, durable.graph->inputs(), fits)) malformed("its ranges do not fit its inputs");
   }

@@ -17,7 +17,7 @@ constexpr std::size_t any_number = std::numeric_limits<std::size_t>::max();
 struct Form {
   Op op;
   std::size_t most_inputs;
-  std::array<std::string_view, 6> attributes;
+  std::array<std::string_view, 10> attributes;
 };
 
 /// Host and Custom nodes have the attributes of their functions.
@@ -51,7 +51,7 @@ constexpr Form forms[] = {
     {Op::ReadDims, 1, {"symbols"}},
     {Op::If, any_number, {}},
     {Op::Loop, any_number, {"carried"}},
-    {Op::Deferred, any_number, {"model", "static_inputs", "shape_of", "stream", "group_levels"}},
+    {Op::Deferred, any_number, {"model", "static_inputs", "shape_of", "stream", "group_levels", "precision", "pins", "calibrated", "ranges", "wide"}},
 };
 
 void expect(bool condition, std::string_view otherwise) {

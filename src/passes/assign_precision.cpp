@@ -2,7 +2,7 @@
 //
 // Half precision starts at the operands of matrix products and at embedding tables, and spreads forwards through the
 // operations that cannot leave its range. Anything else is float32 until the next matrix operand. So is
-// a node that is pinned, or whose calibrated range is beyond float16.
+// a node that is pinned, that its readers are sensitive to, or whose calibrated range is beyond float16.
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -10,9 +10,12 @@
 
 #include "core/log.h"
 #include "core/types.h"
+#include "passes/fragments.h"
+#include "passes/magnitudes.h"
 #include "passes/match.h"
 #include "passes/precision.h"
 #include "passes/rewrites.h"
+#include "passes/sensitivity.h"
 
 namespace propfan::passes {
 
@@ -22,37 +25,31 @@ namespace {
 
 constexpr double unbounded = std::numeric_limits<double>::infinity();
 constexpr double largest_float16 = 65504;
-/// Leaves room for data that is somewhat beyond the samples.
-constexpr double largest_measured = largest_float16 / 2;
 constexpr double smallest_normal_float16 = 6.103515625e-5;
 /// Larger terms are masks or offsets, and float16 has no fractions beside them.
 constexpr double largest_term = 1024;
 /// A factor up to this leaves a product in range; the square root of a model's width is one.
 constexpr double largest_factor = 64;
+/// Training has given up on a channel whose weights are smaller.
+constexpr double smallest_live_weight = 1e-12;
 constexpr std::int64_t smallest_table = 1024;
 
-bool is_matrix(Op op) { return op == Op::MatMul || op == Op::Conv || op == Op::ConvTranspose || op == Op::Attention; }
-
-/// Copies a node onto operands of the types that it had.
-Exprs copy_unchanged(Rewriter& rewriter, const Node& node) {
-  Exprs inputs = rewriter.inputs(node);
-  for (std::size_t i = 0; i < inputs.size(); ++i) {
-    if (inputs[i] && inputs[i].type().is_tensor()) inputs[i] = cast(inputs[i], node.inputs[i].element());
+/// The ONNX nodes of the products that have a type of that kind, in subgraphs too.
+void find_products(const Graph& graph, const std::function<bool(DataType)>& is_of_kind, std::set<std::string>& found) {
+  for (const Node* node : graph.nodes()) {
+    for (const GraphPtr& inner : node->graphs) find_products(*inner, is_of_kind, found);
+    if (is_product(*node) && is_of_kind(node->type().element)) found.insert(node->sources.begin(), node->sources.end());
   }
-  return rewriter.copy(node, std::move(inputs));
 }
 
-Expr restore_output(const Port& port, Expr value) {
-  return value.type().is_tensor() ? cast(value, port.value.element()) : value;
-}
-
-/// Computes in float32 whatever the graph has in a 16-bit type other than `spared`.
-GraphPtr widen(const Graph& graph, DataType spared) {
+/// Computes in float32 whatever the graph has in a 16-bit type other than `spared`, and leaves the plan to fragments.
+GraphPtr widen(const Graph& graph, DataType spared, const PrecisionPlan& plan) {
   const auto is_narrow = [&](DataType type) { return is_half(type) && type != spared; };
   const Rule rule = [&](Rewriter& rewriter, const Node& node) {
+    if (node.op == Op::Deferred) return FragmentPlan{plan}.attach(rewriter, node);
     if (node.op == Op::Input || node.op == Op::Constant) return Exprs{};
     if (is_dynamic(node.op) || (node.op == Op::Map && node.scalar == Scalar::bitcast))
-      return copy_unchanged(rewriter, node);
+      return copy_with_old_types(rewriter, node);
     Exprs inputs = rewriter.inputs(node);
     for (Expr& input : inputs) {
       if (input && is_narrow(input.element())) input = cast(input, DataType::float32);
@@ -61,17 +58,43 @@ GraphPtr widen(const Graph& graph, DataType spared) {
     return Exprs{
         emit(rewriter.graph(), node.op, inputs, Attributes(node.attributes).set_type("type", DataType::float32))};
   };
-  return rewrite(graph, {.rule = rule, .output = restore_output});
+  const auto enter = [&](const Graph& inner) { return widen(inner, spared, plan); };
+  return fold_for_storage(*rewrite(graph, {.rule = rule, .subgraph = enter, .output = restore_output}));
+}
+
+/// What holds for a graph and all its subgraphs.
+struct Choices {
+  DataType half;
+  const PrecisionPlan& plan;
+  std::unordered_set<const Node*> sensitive;
+  std::set<std::string> kept_by_author;        // ONNX nodes
+  std::vector<std::string> overflowing = {};  // for the notice
+};
+
+/// Whether the weights of one input channel all are tiny, or one is huge, as they are for a quantity in odd units.
+bool has_extreme_channel(const Node& node) {
+  const Tensor* weights = node.op == Op::Attention ? nullptr : tensor_of(node.input(1));
+  if (!weights || weights->type() != DataType::float32 || weights->size() == 0) return false;
+  const Shape& shape = weights->shape();
+  const std::int64_t run = node.op == Op::MatMul ? shape.back() : 1;
+  std::vector<float> largest(node.op == Op::MatMul ? shape[shape.size() - 2] : shape.back());
+  for (std::int64_t i = 0; i < weights->size(); i += run) {
+    float& of_channel = largest[i / run % largest.size()];
+    for (const float weight : std::span(weights->data<float>() + i, run)) of_channel = std::max(of_channel, std::abs(weight));
+  }
+  return std::ranges::any_of(largest, [](float weight) {
+    return weight > largest_term || (weight > smallest_live_weight && weight < smallest_normal_float16 / 8);
+  });
 }
 
 class Narrower {
  public:
-  Narrower(const Graph& graph, DataType half, const PrecisionPlan& plan)
-      : graph_(graph), half_(half), plan_(plan), facts_(graph.nodes().size()) {
+  Narrower(const Graph& graph, Choices& choices)
+      : graph_(graph), choices_(choices), half_(choices.half), plan_(choices.plan), facts_(graph.nodes().size()) {
     for (const Node* node : graph.nodes()) learn(*node);
     for (auto node = graph.nodes().rbegin(); node != graph.nodes().rend(); ++node) {
       spread_overflow(**node);
-      if (!is_matrix((*node)->op) && !facts_[(*node)->id].feeds_matrix) continue;
+      if (is_product(**node) ? is_chosen_wide(**node) : !facts_[(*node)->id].feeds_matrix) continue;
       for (const Expr input : (*node)->inputs) {
         if (input && is_float(input.element())) facts_[input->id].feeds_matrix = true;
       }
@@ -80,11 +103,8 @@ class Narrower {
 
   GraphPtr run() {
     const Rule rule = [&](Rewriter& rewriter, const Node& node) { return convert(rewriter, node); };
-    GraphPtr result = rewrite(graph_, {.rule = rule, .output = restore_output});
-    if (!kept_wide_.empty()) {
-      log_at(Severity::notice, "these tensors would overflow float16, and stay float32: {}", join(kept_wide_));
-    }
-    return result;
+    const auto enter = [&](const Graph& inner) { return Narrower(inner, choices_).run(); };
+    return rewrite(graph_, {.rule = rule, .subgraph = enter, .output = restore_output});
   }
 
  private:
@@ -96,6 +116,7 @@ class Narrower {
     bool feeds_matrix = false;
     bool is_measured = false;
     bool overflows = false;  // by its calibrated range
+    bool is_unscaled = false;  // data that no product or norm has been applied to
   };
 
   /// A value with no range of its own, such as a product before its bias, is about as large as what it is added to.
@@ -107,22 +128,29 @@ class Narrower {
     }
   }
 
+  [[nodiscard]] bool is_chosen_wide(const Node& node) const {
+    return plan_.of(node) == Precision::fp32 || choices_.sensitive.contains(&node) ||
+           (is_product(node) && stands_only_for(node, choices_.kept_by_author));
+  }
+
   /// For a node that could be half: whether it must not be.
   bool must_stay_wide(const Node& node) {
     const auto overflows = [&](Expr x) { return x && facts_[x->id].overflows; };
     if (overflows(node.result())) {
       const std::string name = node.names[0].empty() ? "the result of " + describe(node) : text("'{}'", node.names[0]);
-      if (std::ranges::count(kept_wide_, name) == 0) kept_wide_.push_back(name);
+      if (std::ranges::count(choices_.overflowing, name) == 0) choices_.overflowing.push_back(name);
       return true;
     }
     const auto operands = std::span(node.inputs).first(node.op == Op::Attention ? 3 : node.inputs.size());
-    return plan_.of(node) == Precision::fp32 || (is_matrix(node.op) && std::ranges::any_of(operands, overflows));
+    return is_chosen_wide(node) || (is_product(node) && std::ranges::any_of(operands, overflows));
   }
 
   void learn(const Node& node) {
     Facts& facts = facts_[node.id];
     facts.has_data = node.op == Op::Input || node.op == Op::Random ||
                      std::ranges::any_of(node.inputs, [&](Expr x) { return x && facts_[x->id].has_data; });
+    facts.is_unscaled = node.op == Op::Input || (!is_product(node) && node.op != Op::Norm &&
+                                                 std::ranges::any_of(node.inputs, [&](Expr x) { return x && facts_[x->id].is_unscaled; }));
     const auto range = node.names.empty() ? plan_.calibration.end() : plan_.calibration.find(node.names[0]);
     facts.is_measured = range != plan_.calibration.end();
     facts.overflows = facts.is_measured && half_ == DataType::float16 &&
@@ -235,6 +263,7 @@ class Narrower {
   /// A product that no input feeds works on positions or sizes, which need all their digits.
   [[nodiscard]] bool is_half_matrix(const Node& node) const {
     if (!facts_[node.id].has_data) return false;
+    if (half_ == DataType::float16 && facts_[node.input(0)->id].is_unscaled && has_extreme_channel(node)) return false;
     return std::ranges::none_of(std::span(node.inputs).first(node.op == Op::Attention ? 3 : 2), [&](Expr x) {
       return half_ == DataType::float16 && facts_[x->id].is_weight && facts_[x->id].bound > largest_float16;
     });
@@ -268,7 +297,7 @@ class Narrower {
 
   Exprs convert(Rewriter& rewriter, const Node& node) {
     if (node.inputs.empty()) return {};
-    if (is_dynamic(node.op)) return copy_unchanged(rewriter, node);
+    if (is_dynamic(node.op)) return copy_with_old_types(rewriter, node);
     Exprs inputs = rewriter.inputs(node);
     if (node.result().is(Scalar::cast)) {
       // An input that is given in half need not be widened first.
@@ -281,7 +310,7 @@ class Narrower {
       const bool fits =
           std::ranges::all_of(std::span(node.inputs).subspan(1), [&](Expr x) { return !x || can_follow(x); });
       if (node.type().element != DataType::float32) return {result};
-      if (!fits || must_stay_wide(node)) return copy_unchanged(rewriter, node);
+      if (!fits || must_stay_wide(node)) return copy_with_old_types(rewriter, node);
       return {facts_[node.id].feeds_matrix && facts_[node.id].has_data ? cast(result, half_) : result};
     }
 
@@ -293,17 +322,17 @@ class Narrower {
     const auto can_be_narrow = [&](std::size_t i) { return is_narrow(i) || can_follow(node.inputs[i]); };
     const bool stays_half =
         is_tame(node) && std::ranges::any_of(open, is_narrow) && std::ranges::all_of(open, can_be_narrow);
-    if (!(is_matrix(node.op) ? is_half_matrix(node) : stays_half || is_half_table(node)) || must_stay_wide(node))
-      return copy_unchanged(rewriter, node);
-    if (has_inexact_factor(node)) return {cast(copy_unchanged(rewriter, node)[0], half_)};
+    if (!(is_product(node) ? is_half_matrix(node) : stays_half || is_half_table(node)) || must_stay_wide(node))
+      return copy_with_old_types(rewriter, node);
+    if (has_inexact_factor(node)) return {cast(copy_with_old_types(rewriter, node)[0], half_)};
     for (const std::size_t i : open) inputs[i] = to_half(rewriter, node.inputs[i]);
     return rewriter.copy(node, std::move(inputs));
   }
 
   const Graph& graph_;
+  Choices& choices_;
   DataType half_;
   const PrecisionPlan& plan_;
-  std::vector<std::string> kept_wide_;
   std::vector<Facts> facts_;
   std::unordered_map<const Node*, Expr> halves_;
 };
@@ -313,9 +342,25 @@ class Narrower {
 GraphPtr assign_precision(const Graph& graph, const PrecisionPlan& plan) {
   const Precision precision = plan.precision;
   if (precision == Precision::model) return rewrite(graph, {});
-  if (precision == Precision::fp32 || precision == Precision::tf32) return widen(graph, DataType::undefined);
+  if (precision == Precision::fp32 || precision == Precision::tf32) return widen(graph, DataType::undefined, plan);
   const DataType half = precision == Precision::bf16 ? DataType::bfloat16 : DataType::float16;
-  return Narrower(*fold_for_storage(*widen(graph, half)), half, plan).run();
+
+  // An author who has put some products into 16 bits has kept the others out for a reason.
+  std::set<std::string> in_half;
+  std::set<std::string> in_other_half;
+  std::set<std::string> kept;
+  find_products(graph, [&](DataType type) { return type == half; }, in_half);
+  find_products(graph, [&](DataType type) { return is_half(type) && type != half; }, in_other_half);
+  if (!in_other_half.empty()) find_products(graph, [](DataType type) { return type == DataType::float32; }, kept);
+  if (!in_half.empty() && in_other_half.empty()) return widen(graph, half, {});
+
+  const GraphPtr wide = widen(graph, half, plan);
+  Choices choices{half, plan, find_sensitive_nodes(*wide, plan.is_for_fragment), std::move(kept)};
+  GraphPtr result = Narrower(*wide, choices).run();
+  if (!choices.overflowing.empty()) {
+    log_at(Severity::notice, "these tensors would overflow float16, and stay float32: {}", join(choices.overflowing));
+  }
+  return result;
 }
 
 }  // namespace propfan::passes

@@ -71,6 +71,18 @@ Expr rebuild(const Node& old, Exprs inputs) {
   return emit(graph, old.op, std::move(inputs), old.attributes);
 }
 
+Exprs copy_with_old_types(Rewriter& rewriter, const Node& old) {
+  Exprs inputs = rewriter.inputs(old);
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (inputs[i] && inputs[i].type().is_tensor()) inputs[i] = cast(inputs[i], old.inputs[i].element());
+  }
+  return rewriter.copy(old, std::move(inputs));
+}
+
+Expr restore_output(const Port& old, Expr value) {
+  return value.type().is_tensor() ? cast(value, old.value.element()) : value;
+}
+
 void absorb_sources(Graph& graph, Expr old) {
   std::vector<std::string> sources = old->sources;
   std::erase_if(sources,

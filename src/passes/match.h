@@ -36,6 +36,12 @@ double largest_finite(const Tensor& tensor);
 /// The one result of `old`, built on other inputs.
 ir::Expr rebuild(const ir::Node& old, ir::Exprs inputs);
 
+/// Copies a node onto operands of the types that it had.
+ir::Exprs copy_with_old_types(ir::Rewriter& rewriter, const ir::Node& old);
+
+/// For `Rewrite::output`: gives an output the type that it had.
+ir::Expr restore_output(const ir::Port& old, ir::Expr value);
+
 /// Adds the old value's sources to those that the nodes built next stand for.
 void absorb_sources(ir::Graph& graph, ir::Expr old);
 

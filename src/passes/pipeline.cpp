@@ -16,8 +16,7 @@ struct Step {
 };
 
 /// Holds one graph at a time, so that weights which a step has replaced are freed.
-GraphPtr run_steps(const Graph& first, std::initializer_list<Step> steps) {
-  GraphPtr graph;
+GraphPtr run_steps(const Graph& first, std::initializer_list<Step> steps, GraphPtr graph = nullptr) {
   for (const Step& step : steps) {
     try {
       graph = after(step.name, step.run(graph ? *graph : first));
@@ -29,11 +28,10 @@ GraphPtr run_steps(const Graph& first, std::initializer_list<Step> steps) {
   return graph;
 }
 
-GraphPtr portable_form(const Graph& graph, const PrecisionPlan& plan, const std::map<std::string, DataType>& io_types) {
-  const Rewrite enter_subgraphs{.subgraph = [&](const Graph& inner) { return portable_form(inner, plan, {}); }};
+GraphPtr before_precision(const Graph& graph) {
   // clang-format off
   return run_steps(graph, {
-      {"subgraphs",             [&](const Graph& old) { return rewrite(old, enter_subgraphs); }},
+      {"subgraphs",             [&](const Graph& old) { return rewrite(old, {.subgraph = before_precision}); }},
       {"fold_for_storage",      fold_for_storage},
       {"simplify",              simplify},
       {"recognise_activations", recognise_activations},
@@ -44,15 +42,23 @@ GraphPtr portable_form(const Graph& graph, const PrecisionPlan& plan, const std:
       {"recognise_norms",       recognise_norms},  // those over channels are now over the last axis
       {"fold_scales",           fold_scales},
       {"fold_padding",          fold_padding},
-      {"convert_ports",         [&](const Graph& old) { return convert_ports(old, io_types); }},
-      {"assign_precision",      [&](const Graph& old) { return assign_precision(old, plan); }},
+  });
+  // clang-format on
+}
+
+/// `owned` is null, or is `graph` and is let go of as soon as can be.
+GraphPtr after_precision(const Graph& graph, const PrecisionPlan& plan, GraphPtr owned = nullptr) {
+  const Rewrite enter_subgraphs{.subgraph = [&](const Graph& inner) { return after_precision(inner, plan); }};
+  // clang-format off
+  return run_steps(graph, {
+      {"subgraphs",             [&](const Graph& old) { return rewrite(old, enter_subgraphs); }},
       {"simplify",              simplify},
       {"fold_for_storage",      fold_for_storage},
       {"merge_products",        merge_products},  // here, so that loading an engine copies no weights
       {"integer_products",      [&](const Graph& old) { return dequantise_integer_products(old, plan); }},
       {"quantise",              [&](const Graph& old) { return quantise(old, plan); }},
       {"arrange_codes",         arrange_codes},
-  });
+  }, std::move(owned));
   // clang-format on
 }
 
@@ -66,7 +72,11 @@ GraphPtr after(std::string_view pass, GraphPtr graph) {
 
 GraphPtr make_portable(const Graph& graph, const PrecisionPlan& plan, const std::map<std::string, DataType>& io_types) {
   check_plan(graph, plan);
-  return portable_form(graph, plan, io_types);
+  // Precision is chosen for all graphs at once, since a reader can be in another than what it reads.
+  GraphPtr typed = after("convert_ports", convert_ports(*before_precision(graph), io_types));
+  typed = after("assign_precision", assign_precision(*typed, plan));
+  const Graph& first = *typed;
+  return after_precision(first, plan, std::move(typed));
 }
 
 GraphPtr make_portable(const Graph& graph, Precision precision, const std::map<std::string, DataType>& io_types) {

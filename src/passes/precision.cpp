@@ -23,11 +23,13 @@ int bits_of(Precision precision) {
 struct Names {
   std::set<std::string> nodes;
   std::set<std::string> tensors;
+  std::vector<const Node*> fragments;
   bool has_codes = false;  // an 8-bit constant, as the weights of a quantised model are
 
   void add(const Graph& graph) {
     for (const Node* node : graph.nodes()) {
       nodes.insert(node->sources.begin(), node->sources.end());
+      if (node->op == Op::Deferred) fragments.push_back(node);
       for (const Expr result : node->results()) {
         if (!node->names[result.index].empty()) tensors.insert(node->names[result.index]);
         has_codes |= is_code_type(result.element()) && (result.is(Op::Constant) || result.is(Scalar::cast));
@@ -71,7 +73,8 @@ void check_calibration(const PrecisionPlan& plan, const Names& names) {
       fail(ErrorCode::invalid_argument, "the range of '{}' is {} to {}; expected finite numbers in ascending order",
            name, range.low, range.high);
     }
-    if (!names.tensors.contains(name)) unknown.insert(name);
+    const auto has_it = [&](const Node* deferred) { return may_name(*deferred, name); };
+    if (!names.tensors.contains(name) && std::ranges::none_of(names.fragments, has_it)) unknown.insert(name);
   }
   if (!unknown.empty() && unknown.size() == plan.calibration.size()) {
     fail(ErrorCode::invalid_argument,
@@ -91,6 +94,11 @@ void check_calibration(const PrecisionPlan& plan, const Names& names) {
 }
 
 }  // namespace
+
+bool may_name(const Node& deferred, const std::string& tensor) {
+  // Protobuf holds names as they are.
+  return deferred.attributes.text("model").find(tensor) != std::string::npos;
+}
 
 bool matches_pattern(std::string_view pattern, std::string_view name) {
   std::size_t star = pattern.find('*');
@@ -127,6 +135,7 @@ const TensorRange* PrecisionPlan::range_of(Expr x) const {
 }
 
 void check_plan(const Graph& graph, const PrecisionPlan& plan) {
+  if (plan.is_for_fragment) return;
   if (plan.node_precisions.empty() && plan.calibration.empty() && bits_of(plan.precision) != 8) return;
   Names names;
   names.add(graph);

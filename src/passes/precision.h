@@ -9,12 +9,24 @@ struct PrecisionPlan {
   Precision precision = Precision::model;
   std::map<std::string, Precision> node_precisions = {};
   Calibration calibration = {};
+  bool is_for_fragment = false;  // of a Deferred node, whose engine has checked the plan
 
   /// The precision of a node: the widest that is asked for any ONNX node that it stands for.
   [[nodiscard]] Precision of(const ir::Node& node) const;
   /// The calibrated range of a value, or of another that holds all its elements. Null if there is none.
   [[nodiscard]] const TensorRange* range_of(ir::Expr x) const;
 };
+
+/// What a tensor may reach in samples and yet be float16. It leaves room for data that is somewhat beyond them.
+constexpr double largest_measured = 65504.0 / 2;
+
+/// Whether the builder narrows values to float16 for that precision.
+constexpr bool has_float16(Precision precision) {
+  return precision == Precision::fp16 || precision == Precision::int8 || precision == Precision::fp8;
+}
+
+/// False only if the fragment of a Deferred node has no tensor of that name.
+bool may_name(const ir::Node& deferred, const std::string& tensor);
 
 /// Whether `name` fits a pattern in which `*` is any text.
 bool matches_pattern(std::string_view pattern, std::string_view name);
@@ -27,7 +39,7 @@ ir::GraphPtr make_portable(const ir::Graph& graph, const PrecisionPlan& plan,
 
 // Steps of the pipelines.
 
-/// Chooses the type of every floating-point value. Inputs and outputs keep theirs.
+/// Chooses the type of every floating-point value, in subgraphs too. Inputs and outputs keep theirs.
 ir::GraphPtr assign_precision(const ir::Graph& graph, const PrecisionPlan& plan);
 
 /// For int8 and fp8: quantises the operands of products with constant weights, where their ranges are known.

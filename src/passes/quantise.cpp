@@ -80,6 +80,12 @@ class Quantiser {
     return scale >= std::numeric_limits<float>::min() ? std::optional(scale) : std::nullopt;
   }
 
+  /// What float16 is too coarse for, 8 bits are too. A range beyond it is no matter, since codes have a scale.
+  [[nodiscard]] bool needs_float32(const Node& node) const {
+    const auto is_large = [&](Expr x) { return scale_of(x).value_or(0) * largest_code(type_) > largest_measured; };
+    return node.type().element == DataType::float32 && !is_large(node.input(0)) && !is_large(node.result());
+  }
+
   void choose_products() {
     std::vector<const Node*> open;
     std::size_t given = 0;
@@ -87,7 +93,7 @@ class Quantiser {
       if (!is_plain_product(*node) || plan_.of(*node) != plan_.precision) continue;
       if (is_quantised_already(*node)) {
         ++given;
-      } else if (tensor_of(node->input(1))) {
+      } else if (tensor_of(node->input(1)) && !needs_float32(*node)) {
         open.push_back(node);
       }
     }

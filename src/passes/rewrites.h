@@ -34,9 +34,6 @@ ir::GraphPtr fold_padding(const ir::Graph& graph);
 /// Gives the named inputs and outputs other floating-point types.
 ir::GraphPtr convert_ports(const ir::Graph& graph, const std::map<std::string, DataType>& types);
 
-/// Chooses the type of every floating-point value. Inputs and outputs keep theirs.
-ir::GraphPtr assign_precision(const ir::Graph& graph, Precision precision);
-
 /// Turns softmax(scale * Q K + mask) V into an Attention node.
 ir::GraphPtr recognise_attention(const ir::Graph& graph);
 

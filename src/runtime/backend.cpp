@@ -5,6 +5,8 @@
 #include <chrono>
 #include <cstring>
 
+#include "passes/precision.h"
+
 namespace propfan::runtime {
 namespace {
 
@@ -52,6 +54,15 @@ double Queue::time(const std::function<void()>& enqueue) {
   enqueue();
   synchronize();
   return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
+}
+
+void Queue::report_overflow(ir::Site site) {
+  if (std::ranges::count(overflows, site) == 0) overflows.push_back(std::move(site));
+}
+
+bool BackendOptions::guards(const ir::Node& node) const {
+  return passes::has_float16(precision) && node.type().element == DataType::float16 &&
+         !ir::stands_only_for(node, model_halves);
 }
 
 }  // namespace propfan::runtime

@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "ir/graph.h"
+#include "ir/site.h"
 #include "propfan/options.h"
 #include "runtime/stopper.h"
 
@@ -105,11 +105,17 @@ class Queue {
   virtual void set_random_keys(ir::RandomKeys keys) { random_keys_ = keys; }
   [[nodiscard]] ir::RandomKeys random_keys() const { return random_keys_; }
 
+  /// Adds a site to `overflows`, once.
+  void report_overflow(ir::Site site);
+
   /// Milliseconds that the work which `enqueue` starts takes on the device; waits for it.
   virtual double time(const std::function<void()>& enqueue);
 
   /// Checked before each phase of a program, and by the default Replay before each call.
   Stopper stopper;
+  /// The results of guarded nodes that were finite until they were rounded, first things first. It is up to date
+  /// after `synchronize`, even if that throws.
+  std::vector<ir::Site> overflows;
 
  private:
   ir::RandomKeys random_keys_;
@@ -130,6 +136,11 @@ struct BackendOptions {
   Precision precision = Precision::model;
   std::size_t workspace_bytes = 0;
   Store* store = nullptr;
+  std::set<std::string> model_halves = {};  // see passes::find_model_halves
+
+  /// Whether float16 for the node's result is the builder's choice. It must then not overflow unnoticed: a back end
+  /// keeps the value wider, or reports it in Queue::overflows.
+  [[nodiscard]] bool guards(const ir::Node& node) const;
 };
 
 /// One engine's device. Thread-safe, and it outlives all that it makes except memory.

@@ -8,7 +8,8 @@
 #include "eval/host_ops.h"
 #include "onnx/custom.h"
 #include "onnx/import.h"
-#include "passes/passes.h"
+#include "passes/fragments.h"
+#include "passes/observe.h"
 
 namespace propfan::runtime {
 namespace {
@@ -156,6 +157,10 @@ void DynamicNode::read_dims(std::span<std::int64_t> symbols) {
 }
 
 void DynamicNode::run_host() {
+  if (passes::is_observation(node_)) {
+    outputs[0] = inputs[0];
+    return lane_.observer(node_, lane_.to_value(inputs[1], false).tensor());
+  }
   std::vector<Value> values;
   values.reserve(inputs.size());
   for (std::size_t i = 0; i < inputs.size(); ++i) {
@@ -219,8 +224,7 @@ void DynamicNode::run_deferred() {
 
   if (const auto* known = lowerings_.find(key)) return call(**known, 0);
   const auto routine = program_.lowering(phase_, key, [&] {
-    // The fragment's neighbours have their precision already, and the types at its edge are stated.
-    ir::GraphPtr graph = passes::make_portable(*onnx::lower_deferred(node_, values), Precision::model, {});
+    ir::GraphPtr graph = passes::make_portable_fragment(*onnx::lower_deferred(node_, values), node_);
     std::vector<std::int64_t> symbols(graph->symbol_count(), 1);
     bind_inputs(*graph, inputs, symbols);
     return std::make_shared<const Routine>(std::move(graph), std::move(symbols), program_.target());
@@ -249,7 +253,8 @@ void DynamicNode::run_loop(std::span<std::int64_t> symbols) {
     body.inputs[0].assign(make_integers(DataType::int64, {}, {iteration}));
     body.bind();
     body.run();
-    going = read_one(body.outputs[0], lane_, "condition") != 0;
+    // After an overflow the run is lost, and a NaN could keep the condition true for ever.
+    going = read_one(body.outputs[0], lane_, "condition") != 0 && !lane_.has_overflowed();
     for (std::size_t i = 0; i < stacks.size(); ++i) stacks[i].push(body.outputs[1 + carried + i], lane_);
     for (std::size_t i = 1; i <= carried; ++i) std::swap(body.inputs[i], body.outputs[i]);
     std::ranges::for_each(body.outputs, &Slot::release);

@@ -8,6 +8,8 @@
 #include <cstring>
 #include <random>
 
+#include "ir/scalar_math.h"
+
 namespace propfan::runtime {
 namespace {
 
@@ -23,11 +25,7 @@ std::size_t block_size(std::size_t bytes) {
 
 /// SplitMix64: kernels add stream numbers to a key, so the keys of two runs must be far apart.
 std::uint64_t next_key(std::uint64_t& state) {
-  state += 0x9e3779b97f4a7c15ULL;
-  std::uint64_t key = state;
-  key = (key ^ (key >> 30U)) * 0xbf58476d1ce4e5b9ULL;
-  key = (key ^ (key >> 27U)) * 0x94d049bb133111ebULL;
-  return key ^ (key >> 31U);
+  return scalar::mix(state += 0x9e3779b97f4a7c15ULL);
 }
 
 }  // namespace
@@ -40,12 +38,22 @@ Lane::Scope::Scope(Lane& lane, std::optional<Stream> stream) : lane_(lane) {
 }
 
 Lane::Lane(Backend& backend, std::uint64_t seed, std::shared_ptr<ResultPool> results)
-    : backend_(backend),
+    : generator{.state = {.seeded = seed}},
+      backend_(backend),
       shared_(backend.shares_host_memory()),
       memory_device_(shared_ ? Device::cpu() : backend.device()),
       results_(std::move(results)),
-      queue_(backend.make_queue()),
-      random_state_{.seeded = seed} {}
+      queue_(backend.make_queue()) {}
+
+bool Lane::has_overflowed() const {
+  return std::ranges::any_of(queue_->overflows, [&](const ir::Site& site) { return !tolerated.contains(site); });
+}
+
+std::vector<ir::Site> Lane::take_overflows() {
+  std::vector<ir::Site> sites = std::exchange(queue_->overflows, {});
+  std::erase_if(sites, [&](const ir::Site& site) { return tolerated.contains(site); });
+  return sites;
+}
 
 Queue& Lane::work() {
   busy_ = true;
@@ -233,17 +241,14 @@ void Lane::copy_out(const Slot& slot, void* to, bool to_host) {
 ir::RandomKeys Lane::next_random_keys() {
   refuse_capture("draws random numbers, which a replay would repeat");
   // A forked worker inherits its parent's contexts.
-  if (!is_seeded_ && drawing_process_ != ::getpid()) {
+  if (!generator.is_seeded && generator.process != ::getpid()) {
     std::random_device system;
-    random_state_.unseeded = std::uniform_int_distribution<std::uint64_t>()(system);
-    drawing_process_ = ::getpid();
+    generator.state.unseeded = std::uniform_int_distribution<std::uint64_t>()(system);
+    generator.process = ::getpid();
   }
-  return {next_key(random_state_.unseeded), next_key(random_state_.seeded)};
+  return {next_key(generator.state.unseeded), next_key(generator.state.seeded)};
 }
 
-void Lane::seed(std::uint64_t seed) {
-  random_state_ = {seed, seed};
-  is_seeded_ = true;
-}
+void Lane::seed(std::uint64_t seed) { generator = {{seed, seed}, true}; }
 
 }  // namespace propfan::runtime

@@ -40,6 +40,13 @@ class Lane {
 
   [[nodiscard]] Stopper& stopper() const { return queue_->stopper; }
 
+  /// As far as the device has been waited for.
+  [[nodiscard]] bool has_overflowed() const;
+  /// The same, as a list; they are then forgotten.
+  std::vector<ir::Site> take_overflows();
+  /// Whether a graph of the caller's holds work of this lane.
+  [[nodiscard]] bool was_captured() const { return !captured_.empty(); }
+
   // Inside a Scope.
 
   /// The queue, for starting work.
@@ -50,6 +57,7 @@ class Lane {
   /// Waits for the work of the present Scope, if it has started any, and drops its errors.
   void abandon() noexcept;
 
+  [[nodiscard]] bool is_captured() const { return is_captured_; }
   /// Throws if the caller is capturing the stream. `reason` completes "this run …".
   void refuse_capture(const char* reason) const;
 
@@ -83,7 +91,18 @@ class Lane {
   void seed(std::uint64_t seed);
   ir::RandomKeys next_random_keys();
 
+  struct Generator {
+    ir::RandomKeys state;
+    bool is_seeded = false;
+    int process = 0;  // that last took randomness from the system
+  };
+
+  Generator generator;  // a run that is repeated puts it back
   Profiler* profiler = nullptr;
+  /// Gets what the nodes of passes/observe.h show.
+  std::function<void(const ir::Node&, const Tensor&)> observer;
+  /// Overflows that no wider type can mend.
+  ir::Sites tolerated;
 
  private:
   struct Block {
@@ -112,9 +131,6 @@ class Lane {
   bool busy_ = false;         // work may be pending
   bool is_captured_ = false;  // the present Scope's stream
   bool started_ = false;      // the present Scope has started work
-  ir::RandomKeys random_state_;
-  bool is_seeded_ = false;
-  int drawing_process_ = 0;  // that last took randomness from the system
 };
 
 }  // namespace propfan::runtime

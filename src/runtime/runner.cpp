@@ -242,6 +242,12 @@ Runner::Runner(std::shared_ptr<const Routine> routine, Lane& lane)
 
 Runner::~Runner() = default;
 
+void Runner::switch_to(std::shared_ptr<const Routine> routine) {
+  frame_ = nullptr;
+  frames_.clear();
+  routine_ = std::move(routine);
+}
+
 void Runner::bind() { bind_inputs(routine_->portable(), inputs, symbols_); }
 
 const Program& Runner::select() {

@@ -29,6 +29,10 @@ class Runner {
   /// Lets go of the memory of the inputs and outputs.
   void release() noexcept;
 
+  [[nodiscard]] const std::shared_ptr<const Routine>& routine() const { return routine_; }
+  /// To one with the same inputs, outputs and symbols. The lane must be idle.
+  void switch_to(std::shared_ptr<const Routine> routine);
+
   /// After `bind`: the symbols of the inputs.
   [[nodiscard]] SymbolValues symbols() const { return symbols_; }
 

@@ -55,6 +55,7 @@ class MockGpu::Queue final : public runtime::Queue {
     if (!active_) breach("synchronize was called outside begin and end");
     ++gpu_.counts.synchronisations;
     gpu_.flush(working_stream_);
+    for (ir::Site& site : std::exchange(found, {})) report_overflow(std::move(site));
     if (error) std::rethrow_exception(std::exchange(error, nullptr));
   }
 
@@ -65,6 +66,7 @@ class MockGpu::Queue final : public runtime::Queue {
   }
 
   std::exception_ptr error;
+  std::vector<ir::Site> found;  // overflows that no wait has seen
 
  private:
   class Watched final : public runtime::Replay {
@@ -107,8 +109,8 @@ class MockGpu::Queue final : public runtime::Queue {
 
 class MockGpu::Launch final : public runtime::Launch {
  public:
-  Launch(MockGpu& gpu, const ir::Node& node, SymbolValues symbols)
-      : gpu_(gpu), node_(node), symbols_(symbols.begin(), symbols.end()) {}
+  Launch(MockGpu& gpu, const ir::Node& node, SymbolValues symbols, bool is_guarded)
+      : gpu_(gpu), node_(node), symbols_(symbols.begin(), symbols.end()), is_guarded_(is_guarded) {}
 
   [[nodiscard]] std::size_t workspace_bytes() const override { return 100; }
 
@@ -122,6 +124,7 @@ class MockGpu::Launch final : public runtime::Launch {
     queue.push(all, [this, &queue, all, key = queue.random_keys()] {
       try {
         compute(all, key);
+        if (is_guarded_ && has_infinity(all[node_.inputs.size()])) queue.found.push_back(ir::Site::of(node_));
       } catch (const Error&) {
         if (!queue.error) queue.error = std::current_exception();
       }
@@ -129,6 +132,12 @@ class MockGpu::Launch final : public runtime::Launch {
   }
 
  private:
+  [[nodiscard]] bool has_infinity(const void* result) const {
+    const auto count = static_cast<std::size_t>(element_count(evaluate(node_.type().shape, symbols_)));
+    const std::span bits(static_cast<const std::uint16_t*>(gpu_.content(result, count * 2)), count);
+    return std::ranges::any_of(bits, [](unsigned half) { return (half & 0x7fffU) == 0x7c00U; });
+  }
+
   void compute(const std::vector<const void*>& addresses, ir::RandomKeys key) const {
     ir::Exprs operands = node_.inputs;
     for (const ir::Expr result : node_.results()) operands.push_back(result);
@@ -153,18 +162,19 @@ class MockGpu::Launch final : public runtime::Launch {
   MockGpu& gpu_;
   const ir::Node& node_;
   std::vector<std::int64_t> symbols_;
+  bool is_guarded_;
 };
 
 class MockGpu::Kernel final : public runtime::Kernel {
  public:
-  Kernel(MockGpu& gpu, const ir::Node& node, std::string tactic, SymbolValues typical)
-      : gpu_(gpu), node_(node), tactic_(std::move(tactic)), typical_(typical.empty() ? 0 : typical[0]) {}
+  Kernel(MockGpu& gpu, const ir::Node& node, std::string tactic, SymbolValues typical, bool is_guarded)
+      : gpu_(gpu), node_(node), tactic_(std::move(tactic)), typical_(typical.empty() ? 0 : typical[0]), is_guarded_(is_guarded) {}
 
   [[nodiscard]] std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const override {
     const std::scoped_lock lock(gpu_.mutex_);
     ++gpu_.counts.plans;
     gpu_.planned_with_typical = typical_;
-    return std::make_unique<Launch>(gpu_, node_, symbols);
+    return std::make_unique<Launch>(gpu_, node_, symbols, is_guarded_);
   }
   [[nodiscard]] std::string tactic() const override { return tactic_; }
 
@@ -173,11 +183,12 @@ class MockGpu::Kernel final : public runtime::Kernel {
   const ir::Node& node_;
   std::string tactic_;
   std::int64_t typical_;
+  bool is_guarded_;
 };
 
 class MockGpu::Backend final : public runtime::Backend {
  public:
-  Backend(MockGpu& gpu, runtime::Store& store) : gpu_(gpu), store_(store), name_(gpu.name) {}
+  Backend(MockGpu& gpu, const runtime::BackendOptions& options) : gpu_(gpu), options_(options), store_(*options.store), name_(gpu.name) {}
 
   [[nodiscard]] Device device() const override { return Device::cuda(); }
   [[nodiscard]] bool shares_host_memory() const override { return false; }
@@ -196,7 +207,7 @@ class MockGpu::Backend final : public runtime::Backend {
       const std::string key = name_ + digest(to_string(*node));
       if (!store_.find(key)) store_.put(key, text("mock {}", ++gpu_.counts.compilations));
       const bool left = gpu_.left_to_host.contains(node->op);
-      kernels.push_back(left ? nullptr : std::make_unique<Kernel>(gpu_, *node, store_.find(key).value(), typical));
+      kernels.push_back(left ? nullptr : std::make_unique<Kernel>(gpu_, *node, store_.find(key).value(), typical, options_.guards(*node)));
     }
     return kernels;
   }
@@ -214,6 +225,7 @@ class MockGpu::Backend final : public runtime::Backend {
 
  private:
   MockGpu& gpu_;
+  const runtime::BackendOptions& options_;
   runtime::Store& store_;
   std::string name_;
 };
@@ -222,7 +234,7 @@ std::vector<DeviceInfo> MockGpu::devices() { return {{Device::cuda(), name, "", 
 
 std::unique_ptr<runtime::Backend> MockGpu::make_backend(const runtime::BackendOptions& options) {
   if (!problem.empty()) throw Error(ErrorCode::device, problem);
-  return std::make_unique<Backend>(*this, *options.store);
+  return std::make_unique<Backend>(*this, options);
 }
 
 Tensor MockGpu::transfer(const Tensor& tensor, Device device) {

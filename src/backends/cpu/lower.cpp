@@ -84,14 +84,14 @@ bool has_float_kernel(const Node& node) {
   return node.op != Op::Reduce || (node.attributes.text("op") != "mul" && are_neighbours(node.attributes.ints("axes")));
 }
 
-GraphPtr lower(const Routines& simd, const Graph& graph) {
+GraphPtr lower(const Routines& simd, const Graph& graph, const runtime::BackendOptions& options) {
   const auto fusible = [&](const Node& node) {
     if (node.op == Op::Map) return can_map(simd, node);
     return is_movement(node.op) && node.op != Op::Pad && node.op != Op::Concat;
   };
   GraphPtr lowered = passes::fuse_recurrences(graph, true);
   lowered = passes::fuse_quantised(*lowered, [&](const Node& node) { return has_byte_kernel(simd, node); });
-  lowered = split_phases(*widen_halves(*lowered));
+  lowered = split_phases(*widen_halves(*lowered, options));
   lowered = passes::decompose_composites(*lowered, has_float_kernel);
   lowered = rewrite_values(*lowered, [](Rewriter& rewriter, const Node& node) {
     return node.op == Op::Reduce ? split_reduce(rewriter, node) : merge_shifts(rewriter, node);

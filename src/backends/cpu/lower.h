@@ -2,14 +2,15 @@
 #pragma once
 
 #include "backends/cpu/simd/routines.h"
-#include "ir/graph.h"
+#include "runtime/backend.h"
 
 namespace propfan::cpu {
 
-ir::GraphPtr lower(const Routines& simd, const ir::Graph& graph);
+ir::GraphPtr lower(const Routines& simd, const ir::Graph& graph, const runtime::BackendOptions& options);
 
-/// Makes arithmetic on float16 and bfloat16 work on float32. Explicit casts still round, and outputs keep their types.
-ir::GraphPtr widen_halves(const ir::Graph& graph);
+/// Makes arithmetic on float16 and bfloat16 work on float32. Casts still round, except those that the options guard
+/// against overflow, and outputs keep their types.
+ir::GraphPtr widen_halves(const ir::Graph& graph, const runtime::BackendOptions& options);
 
 /// Turns each strided ConvTranspose into a Conv with more output channels, and a rearrangement.
 ir::GraphPtr split_phases(const ir::Graph& graph);

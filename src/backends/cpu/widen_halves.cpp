@@ -32,11 +32,16 @@ Exprs widen_result(Rewriter& rewriter, const Node& node) {
 
 /// The new value of a half is a float32 once arithmetic has touched it. Until then it is moved about as it is, so that
 /// an embedding table or a cache of keys is never widened as a whole.
-Exprs widen_node(Rewriter& rewriter, const Node& node) {
+Exprs widen_node(Rewriter& rewriter, const Node& node, const runtime::BackendOptions& options) {
   if (passes::is_8_bit_product(node)) return widen_result(rewriter, node);
+  if (node.op == Op::Map && node.scalar == Scalar::cast && options.guards(node)) {
+    return {cast(rewriter[node.input(0)], DataType::float32)};
+  }
   if (std::ranges::none_of(node.inputs, is_half_tensor)) return {};
   const auto is_widened = [&](Expr old) { return is_half_tensor(old) && !is_half_tensor(rewriter[old]); };
-  const bool moves = is_movement(node.op) || node.op == Op::Gather;
+  const bool picks = node.op == Op::Sort || node.op == Op::ArgReduce || node.op == Op::Scatter;
+  const bool moves =
+      is_movement(node.op) || node.op == Op::Gather || (picks && options.guards(*node.input(0).node));
   const bool wide = is_arithmetic(node) || (moves && std::ranges::any_of(node.inputs, is_widened));
   Exprs inputs = rewriter.inputs(node);
   for (std::size_t index = 0; index < inputs.size(); ++index) {
@@ -48,11 +53,12 @@ Exprs widen_node(Rewriter& rewriter, const Node& node) {
 
 }  // namespace
 
-GraphPtr widen_halves(const Graph& graph) {
+GraphPtr widen_halves(const Graph& graph, const runtime::BackendOptions& options) {
+  const Rule rule = [&](Rewriter& rewriter, const Node& node) { return widen_node(rewriter, node, options); };
   const auto restore = [](const Port& old, Expr value) {
     return is_half_tensor(old.value) ? cast(value, old.value.element()) : value;
   };
-  return rewrite(graph, {.rule = widen_node, .output = restore});
+  return rewrite(graph, {.rule = rule, .output = restore});
 }
 
 }  // namespace propfan::cpu
