@@ -15,11 +15,8 @@
 #include <system_error>
 #include <thread>
 
+#include "backends/cpu/float_mode.h"
 #include "backends/cpu/machine.h"
-
-#ifdef __x86_64__
-#include <xmmintrin.h>
-#endif
 
 namespace propfan::cpu {
 namespace {
@@ -28,18 +25,6 @@ using Clock = std::chrono::steady_clock;
 
 constexpr std::chrono::microseconds spin_within_run{2000};
 constexpr std::chrono::microseconds spin_after_run{50};  // about what it costs to wake a thread
-
-/// While it lives: denormals are flushed, rounding is to nearest, and nothing traps.
-class FloatMode {
- public:
-#ifdef __x86_64__
-  FloatMode() { _mm_setcsr(0x9fc0); }
-  ~FloatMode() { _mm_setcsr(saved_); }
-
- private:
-  unsigned saved_ = _mm_getcsr();
-#endif
-};
 
 /// One slot's tasks, on a cache line of their own. Its owner takes them from the front and helpers from the back, so
 /// that each runs neighbouring tasks.
@@ -78,6 +63,7 @@ class Job {
   }
 
   std::atomic<int> finished_workers = 0;
+  const bool keeps_denormals = FloatMode::keeps_denormals();
 
  private:
   static bool claim(Share& share) {
@@ -175,12 +161,12 @@ class Pool {
   void serve(Worker& worker) {
     pthread_setname_np(pthread_self(), "propfan");
     adopt_process_affinity();
-    [[maybe_unused]] const FloatMode mode;
     Posting busy{};
     while (true) {
       Posting* posting = await(worker);
       if (!worker.mailbox.compare_exchange_strong(posting, &busy)) continue;
       Job& job = *posting->job;
+      const FloatMode mode(job.keeps_denormals);
       job.work(posting->slot);
       worker.mailbox.store(nullptr, std::memory_order_release);
       job.finished_workers.fetch_add(1, std::memory_order_release);  // the job may be gone after this
@@ -221,7 +207,7 @@ RunScope::RunScope() : open_runs_(Pool::get().open_runs) { ++open_runs_; }
 RunScope::~RunScope() { --open_runs_; }
 
 void run_tasks(int threads, std::int64_t count, TaskFunction function, const void* context) {
-  [[maybe_unused]] const FloatMode mode;
+  const FloatMode mode;
   if (threads > 1 && count > 1) return Pool::get().run(std::min(threads, max_threads), count, function, context);
   for (std::int64_t task = 0; task < count; ++task) function(context, task, 0);
 }

@@ -24,8 +24,8 @@ void run_tasks(int threads, std::int64_t count, TaskFunction function, const voi
 
 /// Calls `function(task, slot)` for each task in [0, count), on the calling thread and on as many free workers as
 /// `threads` allows. No two tasks run at once with the same slot, which is below both `threads` and `count`. Each
-/// thread works through its own share in order, then helps the others. Tasks run with denormals flushed and rounding to
-/// nearest. The first exception is thrown again here.
+/// thread works through its own share in order, then helps the others. Tasks run in the caller's FloatMode, which by
+/// default flushes denormals. The first exception is thrown again here.
 template <class Function>
 void parallel_for(int threads, std::int64_t count, const Function& function) {
   const TaskFunction call = [](const void* context, std::int64_t task, int slot) {
