@@ -165,6 +165,13 @@ def test_transposed_convolution(x, weights, attributes):
     compare_node("ConvTranspose", {"x": random_array(*x)}, {"w": random_array(*weights)}, "direct", **attributes)
 
 
+@pytest.mark.parametrize(("weights", "group"), [((40, 32, 24, 3), 1), ((80, 16, 24, 3), 2)])
+def test_long_integer_convolution(weights, group):
+    x, w = (255 - random_array(*shape, dtype=np.uint8) for shape in ((1, 32, 40, 20), weights))
+    engine = compare_node("ConvInteger", {"x": x}, {"w": w}, group=group)
+    assert {layer.tactic for layer in engine.layers if layer.kind == "Conv"} == {"direct"}
+
+
 @pytest.mark.parametrize("causal", [0, 1])
 @pytest.mark.parametrize(
     ("queries", "keys", "heads", "groups", "key_size", "value_size", "mask"),

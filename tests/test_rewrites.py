@@ -133,3 +133,25 @@ def test_sizes_that_break_an_assumption_still_run(device):
     for first, second in [(8, 8), (1, 1), (3, 1), (1, 3), (0, 1), (5, 5)]:
         a, b = random_array(first, 4), random_array(second, 4)
         assert_close(engine.run({"a": a, "b": b})["y"], a - b)
+
+
+SPELLED_OUT = "t = Transpose<perm = [{}]>(k)  s = MatMul(q, t)  p = Softmax(s)  y = MatMul(p, v)"
+
+
+@FAST
+@pytest.mark.parametrize(
+    ("leading", "body"),
+    [
+        ([1], SPELLED_OUT.format("0, 2, 1")),
+        ([1, 1], SPELLED_OUT.format("0, 1, 3, 2")),
+        ([2, 3], "y = Attention<is_causal = 1>(q, k, v)"),
+    ],
+)
+def test_attention_needs_no_memory_for_each_pair_of_tokens(device, leading, body):
+    port = f"float[{', '.join(map(str, leading))}, n, 16]"
+    model = parse_model(f"g ({port} q, {port} k, {port} v) => ({port} y) {{ {body} }}", opset=23)
+    engine = check(model, {name: random_array(*leading, 50, 16) for name in "qkv"}, device, threads=1)
+    assert engine.scratch_bytes({name: [*leading, 32768, 16] for name in "qkv"}) < 128 << 20
+    # A name is only a hint.
+    inputs = {name: random_array(*leading, 7 if name == "q" else 12, 16) for name in "qkv"}
+    assert_close(engine.run(inputs), oracle(model, inputs))

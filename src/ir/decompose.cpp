@@ -45,7 +45,11 @@ Expr decompose_attention(const Node& node, const Exprs& inputs) {
   const Dim keys = inputs[1].dim(1);
   Expr scores = matmul(by_head(inputs[0], heads), transpose(by_head(inputs[1], heads), {0, 1, 3, 2})) *
                 node.attributes.real("scale");
-  if (inputs.size() > 3 && inputs[3]) scores = scores + cast(inputs[3], scores.element());
+  if (inputs.size() > 3 && inputs[3]) {
+    const Expr mask = cast(inputs[3], scores.element());
+    scores = scores + mask;
+    if (node.attributes.has("replacing")) scores = select(mask <= node.attributes.real("replacing"), mask, scores);
+  }
   if (node.attributes.flag("causal")) {
     const Expr last_seen = iota_along(graph, queries, 0, 2) + dim_scalar(graph, keys - queries);
     scores = select(iota(graph, keys) <= last_seen, scores, scalar_like(scores, minus_infinity));
@@ -53,7 +57,9 @@ Expr decompose_attention(const Node& node, const Exprs& inputs) {
   const Expr largest = reduce(scores, {-1}, "max");
   const Expr powers = map(Scalar::exp, scores - largest);
   Expr weights = powers / reduce(powers, {-1}, "add");
-  if (node.attributes.flag("zero_empty_rows")) {
+  if (node.attributes.has("zero_nan_rows")) {
+    weights = select(map(Scalar::is_nan, weights), scalar_like(weights, 0), weights);
+  } else if (node.attributes.flag("zero_empty_rows")) {
     weights = select(map(Scalar::equal, largest, minus_infinity), scalar_like(weights, 0), weights);
   }
   return transpose(matmul(weights, by_head(inputs[2], heads)), {0, 2, 1, 3});

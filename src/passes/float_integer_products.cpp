@@ -1,5 +1,7 @@
 // Computes products of 8-bit integers with the float32 kernels, which every device has tuned. The results are exact:
 // the sums are taken in runs so short that no partial sum passes 2^24, and the runs are added as integers.
+#include "passes/float_integer_products.h"
+
 #include <algorithm>
 #include <cmath>
 
@@ -56,9 +58,9 @@ struct Factors {
   std::int64_t column_stride = 0;
 };
 
-/// Where each run of the inner axis ends.
-Ints run_ends(const Factors& factors) {
-  constexpr std::int64_t step = 16;  // keeps each run's rows aligned
+/// Where each run of the inner axis ends; nothing if a single step is too long. The default step always fits, and keeps
+/// each run's rows aligned.
+Ints run_ends(const Factors& factors, std::int64_t step = 16) {
   const std::int64_t columns = factors.weights != nullptr ? factors.weights->size() / factors.depth : 1;
   std::vector<double> totals(columns), added(columns);
   Ints ends;
@@ -71,6 +73,7 @@ Ints run_ends(const Factors& factors) {
         added[column] +=
             factors.weights != nullptr ? std::abs(factors.weights->data<std::int32_t>()[place]) : factors.right;
       }
+      if (added[column] * factors.left > largest_exact_sum) return {};
       totals[column] += added[column];
       fits = fits && totals[column] * factors.left <= largest_exact_sum;
     }
@@ -156,7 +159,49 @@ Expr in_floats(Rewriter& rewriter, const Node& node) {
   return ends.size() <= most_runs ? product_in_runs(a, b, ends) : Expr{};
 }
 
+/// A run is a range of taps along the first spatial axis.
+Expr convolve_in_runs(Rewriter& rewriter, const Node& node) {
+  if (node.op != Op::Conv || node.type().element != DataType::int32 || node.inputs.size() != 2) return {};
+  const Expr right = node.input(1);
+  if (!is_static(right.shape()) || product(right.shape()) == 0) return {};
+  const std::int64_t depth = product(right.shape()).constant() / right.dim(0).constant();
+  const Factors factors{.left = range_of(node.input(0)).magnitude(),
+                        .right = range_of(right).magnitude(),
+                        .depth = depth,
+                        .weights = tensor_of(right),
+                        .row_stride = 1,
+                        .column_stride = depth};
+  const std::int64_t taps = right.dim(1).constant();
+  const Ints ends = std::max(factors.left, factors.right) <= largest_operand ? run_ends(factors, depth / taps) : Ints{};
+  if (ends.empty() || ends.size() > most_runs) return {};
+
+  const Expr x = cast(rewriter[node.input(0)], DataType::float32);
+  const Expr weights = cast(rewriter[right], DataType::float32);
+  Sliding sliding = Sliding::of(node);
+  Dims before(x.rank());
+  Dims after(x.rank());
+  std::swap(before[1], sliding.before[0]);
+  std::swap(after[1], sliding.after[0]);
+  const Expr padded = pad(x, before, after);
+  Attributes attributes = sliding.attributes();
+  attributes.set_int("groups", node.attributes.integer("groups")).set_int("plain_sums", 1);
+  Expr total;
+  std::int64_t first = 0;
+  for (const std::int64_t end : ends) {
+    const std::int64_t count = end / (depth / taps) - first;
+    const std::int64_t dilation = sliding.dilations[0];
+    const Expr pixels = slice_axis(padded, 1, first * dilation, padded.dim(1) - (taps - count) * dilation);
+    const Expr sums = emit(x.graph(), Op::Conv, {pixels, slice_axis(weights, 1, first, count)}, attributes);
+    const Expr run = reshape(cast(sums, DataType::int32), node.type().shape);
+    total = total ? total + run : run;
+    first += count;
+  }
+  return total;
+}
+
 }  // namespace
+
+GraphPtr float_integer_convolutions(const Graph& graph) { return rewrite_values(graph, convolve_in_runs); }
 
 GraphPtr float_integer_products(const Graph& graph) { return rewrite_values(graph, in_floats); }
 

@@ -30,8 +30,16 @@ struct Step {
 struct Match {
   Expr scores;              // the first product
   std::vector<Step> steps;  // from the second product back to it
-  bool zero_empty_rows = false;
+  bool clears_nan = false;
 };
+
+/// Whether it is a plain MatMul with a right operand for each matrix of the left. A batch of one has lost its axes.
+bool pairs_matrices(const Node& node) {
+  if (node.op != Op::MatMul || node.inputs.size() != 2) return false;
+  const Dims& shape = node.type().shape;
+  return node.input(1).rank() == std::ssize(shape) ||
+         (product(std::span(shape).first(shape.size() - 2)) == 1 && !node.input(1).is(Op::Constant));
+}
 
 bool keeps_matrices(Expr x) {
   const Expr source = x.is(Op::Reshape) ? x->input(0) : Expr{};
@@ -63,7 +71,7 @@ bool find_scores(const Uses& uses, Expr x, Match& match) {
   if (!only_reader(uses, x) || match.steps.size() > most_steps) return false;
   if (x.is(Op::MatMul)) {
     match.scores = x;
-    return x->inputs.size() == 2 && x->input(1).rank() == x.rank();
+    return pairs_matrices(*x.node);
   }
   for (const int operand : ways_back(x)) {
     match.steps.push_back({x, operand});
@@ -74,9 +82,7 @@ bool find_scores(const Uses& uses, Expr x, Match& match) {
 }
 
 std::optional<Match> find_attention(const Uses& uses, const Node& node) {
-  if (node.op != Op::MatMul || node.inputs.size() != 2 || !is_arithmetic_float(node.type().element))
-    return std::nullopt;
-  if (node.input(1).rank() != node.result().rank()) return std::nullopt;
+  if (!pairs_matrices(node) || !is_arithmetic_float(node.type().element)) return std::nullopt;
   Match match;
   Expr x = node.input(0);
   for (std::size_t readers = 1; match.steps.size() < most_steps; x = x->input(match.steps.back().operand)) {
@@ -86,7 +92,7 @@ std::optional<Match> find_attention(const Uses& uses, const Node& node) {
                             x->input(0)->input(0) == x->input(2);
     if (!clears_nan && !is_float_cast(x) && !keeps_matrices(x)) break;
     match.steps.push_back({x, clears_nan ? 2 : 0});
-    match.zero_empty_rows |= clears_nan;
+    match.clears_nan |= clears_nan;
     readers = clears_nan ? 2 : 1;
   }
   if (!x.is(Op::Softmax) || x->attributes.flag("log") || x->attributes.integer("axis") != x.rank() - 1)
@@ -129,6 +135,7 @@ class Builder {
       if (const auto scaled = scaling(step->value)) {
         scale *= scaled->first;
         if (mask) mask = widened(mask) * scaled->first;
+        if (replacing) *replacing *= scaled->first;
       } else if (step->value.is(Scalar::select)) {
         // A replaced score is gone, but one with a number added is only lost if the number is huge. A single such
         // number can be exchanged for a huge one: the weights only depend on which scores are replaced.
@@ -138,6 +145,7 @@ class Builder {
         const Expr condition = by_head(rewriter_[step->value->input(0)]);
         const Expr kept = mask ? widened(mask) : ir::scalar(condition.graph(), DataType::float32, 0);
         const Expr hidden = scalar_like(kept, std::min(fill, absorbing));
+        replacing = std::max(replacing.value_or(-HUGE_VAL), absorbing / 2);
         mask = step->operand == 1 ? select(condition, kept, hidden) : select(condition, hidden, kept);
       } else if (is_mask(*step)) {
         Expr term = by_head(rewriter_[step->beside()]);
@@ -169,6 +177,7 @@ class Builder {
 
   Expr mask;
   double scale = 1;
+  std::optional<double> replacing;  // the mask is no higher where it replaces a score
 
  private:
   static Expr widened(Expr x) { return x.element() == DataType::float64 ? x : cast(x, DataType::float32); }
@@ -194,14 +203,28 @@ Expr distinct_heads(Expr x) {
 
 GraphPtr recognise_attention(const Graph& graph) {
   std::unordered_map<const Node*, std::optional<Expr>> causal_masks;  // all layers share one
+  const auto beside_causal_part = [&](Expr mask) -> std::optional<Expr> {
+    if (!mask) return std::nullopt;
+    if (!causal_masks.contains(mask.node)) causal_masks[mask.node] = without_causal_part(mask);
+    return causal_masks.at(mask.node);
+  };
   return rewrite_values(graph, [&](Rewriter& rewriter, const Node& node) {
+    // Whether an operator's mask is causal can show only now, when its queries are known to be as many as its keys.
+    if (node.op == Op::Attention && !node.attributes.flag("causal")) {
+      const Exprs inputs = rewriter.inputs(node);
+      const Expr mask = rewriter[node.input(3)];
+      if (!mask || mask.dim(2) != inputs[0].dim(1) || mask.dim(3) != inputs[1].dim(1)) return Expr{};
+      const std::optional<Expr> rest = beside_causal_part(mask);
+      if (!rest) return Expr{};
+      return attention(inputs[0], inputs[1], inputs[2], *rest, node.attributes.real("scale"), true,
+                       node.attributes.flag("zero_empty_rows"));
+    }
     const std::optional<Match> match = find_attention(rewriter.uses(), node);
     if (!match) return Expr{};
     Builder builder(rewriter, *match);
     if (!builder.collect_mask(*match)) return Expr{};
     Expr mask = builder.mask;
-    if (mask && !causal_masks.contains(mask.node)) causal_masks[mask.node] = without_causal_part(mask);
-    const std::optional<Expr> beside_causal = mask ? causal_masks.at(mask.node) : std::nullopt;
+    const std::optional<Expr> beside_causal = beside_causal_part(mask);
     mask = beside_causal.value_or(mask);
     if (mask && is_number(mask, 0)) mask = {};
 
@@ -215,8 +238,12 @@ GraphPtr recognise_attention(const Graph& graph) {
     for (const Step& step : match->steps) absorb_sources(rewriter.graph(), step.value);
     absorb_sources(rewriter.graph(), match->scores);
     const auto swap = [](Expr x) { return transpose(x, {0, 2, 1, 3}); };
-    const Expr result =
-        attention(swap(q), swap(k), swap(v), mask, builder.scale, beside_causal.has_value(), match->zero_empty_rows);
+    const Expr plain =
+        attention(swap(q), swap(k), swap(v), mask, builder.scale, beside_causal.has_value(), match->clears_nan);
+    Attributes attributes = plain->attributes;
+    if (match->clears_nan) attributes.set_int("zero_nan_rows", 1);
+    if (mask && builder.replacing) attributes.set_real("replacing", *builder.replacing);
+    const Expr result = plain.is(Op::Attention) ? emit(plain.graph(), Op::Attention, plain->inputs, attributes) : plain;
     return reshape(swap(result), node.type().shape);
   });
 }

@@ -80,6 +80,22 @@ def test_deep_and_depthwise_integer_convolutions_are_exact(device, channels, gro
     check_operator(device, "ConvInteger", x, weights, np.uint8(3), np.uint8(1), group=group, **attributes)
 
 
+@pytest.mark.parametrize(
+    ("shape", "attributes"),
+    [
+        ((8, 24, 128), {"group": 2, "pads": [64, 63]}),
+        ((80, 24, 70), {"group": 2, "strides": [3], "dilations": [2], "pads": [5, 0]}),
+        ((16, 48, 24, 3), {"pads": [1, 1, 0, 2]}),
+        ((48, 1, 67), {"group": 48}),
+    ],
+)
+def test_grouped_and_long_integer_convolutions_are_exact(device, shape, attributes):
+    sizes = [(150,), (161,)] if len(shape) == 3 else [(30, 9), (24, 4)]
+    x = Dynamic(*(integers(200, 256, 1 + i, 48, *size, dtype=np.uint8) for i, size in enumerate(sizes)))
+    weights = integers(200, 256, *shape, dtype=np.uint8)
+    check_operator(device, "ConvInteger", x, weights, np.uint8(3), np.uint8(1), **attributes)
+
+
 def test_integer_convolution(device):
     x = Dynamic(integers(0, 256, 1, 4, 5, 6, dtype=np.uint8), integers(0, 256, 2, 4, 3, 3, dtype=np.uint8))
     weights = integers(0, 256, 6, 2, 3, 2, dtype=np.uint8)

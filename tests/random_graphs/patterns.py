@@ -65,8 +65,6 @@ def softmax(b):
     x = b.take(lambda value: value.rank > 0 and all(array.size for array in value.arrays))
     powers = b.maybe_offer(b("Exp", b("Sub", x, b("ReduceMax", x, b.ints([b.pick(-1, -1, 0)])))))
     sums = b("ReduceSum", powers, b.ints([-1]))
-    # The CPU takes denormal numbers for 0, and a near miss could divide one by another.
-    b.need(all(array.min() > 1e-30 for array in sums.arrays))
     return b("Div", powers, sums)
 
 

@@ -1,4 +1,6 @@
 // Attention, a few queries at a time, so that their scores never leave the cache. All inputs may be Views.
+#include <cmath>
+
 #include "backends/cpu/strided.h"
 
 namespace propfan::cpu {
@@ -12,6 +14,7 @@ class AttentionLaunch final : public runtime::Launch {
       : simd_(resources.simd),
         scale_(static_cast<float>(node.attributes.real("scale"))),
         causal_(node.attributes.flag("causal")),
+        zero_nan_rows_(node.attributes.has("zero_nan_rows")),
         q_strides_(strides_of(node.input(0), symbols)),
         k_strides_(strides_of(node.input(1), symbols)),
         v_strides_(strides_of(node.input(2), symbols)) {
@@ -26,6 +29,7 @@ class AttentionLaunch final : public runtime::Launch {
     value_size_ = v[3];
     zero_empty_rows_ = node.attributes.flag("zero_empty_rows") || keys_ == 0;
     if (const ir::Expr mask = node.input(3)) {
+      if (node.attributes.has("replacing")) replacing_ = static_cast<float>(node.attributes.real("replacing"));
       mask_strides_ = strides_of(mask, symbols);
       for (int axis = 0; axis < 4; ++axis) mask_strides_[axis] *= mask.dim(axis).evaluate(symbols) == 1 ? 0 : 1;
     }
@@ -125,8 +129,10 @@ class AttentionLaunch final : public runtime::Launch {
       const Index visible = visible_keys(first + row);
       const float* mask =
           mask_row(floats(arguments, 3), batch, head, first + row, scores + block_queries * score_stride_);
-      sums[row] = simd_.weigh_scores(weights, mask, visible, scale_);
-      std::fill(weights + visible, weights + keys, 0.0F);
+      sums[row] = simd_.weigh_scores(weights, mask, visible, scale_, replacing_);
+      const bool is_cleared = zero_nan_rows_ && std::isnan(sums[row]);
+      if (is_cleared) sums[row] = 0;
+      std::fill(weights + (is_cleared ? 0 : visible), weights + keys, 0.0F);
       rows[row] = weights;
     }
 
@@ -141,7 +147,9 @@ class AttentionLaunch final : public runtime::Launch {
   const Routines& simd_;
   float scale_;
   bool causal_;
+  bool zero_nan_rows_;
   bool zero_empty_rows_;
+  std::optional<float> replacing_;
   Shape q_strides_;
   Shape k_strides_;
   Shape v_strides_;

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "backends/cpu/conv.h"
+#include "backends/cpu/denormals.h"
 #include "backends/cpu/lower.h"
 #include "backends/cpu/machine.h"
 #include "backends/cpu/memory.h"
@@ -41,8 +42,10 @@ class CpuBackend final : public runtime::Backend {
     Tuner tuner(resources_, options_, nodes, typical);
     std::vector<KernelPtr> kernels;
     kernels.reserve(nodes.size());
+    const std::vector<bool> keepers = nodes.empty() ? std::vector<bool>() : find_denormal_keepers(*nodes[0]->graph);
     for (const ir::Node* node : nodes) {
-      kernels.push_back(compile_node(*node, typical, tuner));
+      KernelPtr kernel = compile_node(*node, typical, tuner);
+      kernels.push_back(keepers[node->id] ? keep_denormals(std::move(kernel)) : std::move(kernel));
       if (options_.load.progress) options_.load.progress("tuning", kernels.size(), nodes.size());
     }
     return kernels;
@@ -67,7 +70,10 @@ class CpuBackend final : public runtime::Backend {
     if (node.op == Op::Gather) return make_gather(resources_, node);
     if (has_float_kernel(node)) {
       if (node.op == Op::MatMul) return make_matmul(resources_, node);
-      if (node.op == Op::Conv) return tuner.choose(node, conv_tactics(resources_.simd, node, typical));
+      if (node.op == Op::Conv) {
+        KernelPtr kernel = tuner.choose(node, conv_tactics(resources_.simd, node, typical));
+        return has_filler_taps(node) ? skip_filler_taps(resources_, node, std::move(kernel)) : std::move(kernel);
+      }
       if (node.op == Op::Attention) return make_attention(resources_, node);
       if (node.op == Op::Norm) return make_norm(resources_, node);
       if (node.op == Op::Softmax) return make_softmax(resources_, node);

@@ -49,4 +49,10 @@ bool suits_winograd(const ir::Node& node);
 /// `size` is 2 or 4: the side of a tile of results.
 KernelPtr make_winograd(const Resources& resources, const ir::Node& node, Index size);
 
+/// Whether `split_phases` has filled its kernel up with zeros. Along each axis, of "phases" the first "full_phases"
+/// have none. Such a Conv takes no epilogue.
+bool has_filler_taps(const ir::Node& node);
+/// Makes any tactic give the results that it would without those taps. It reads the plain weights.
+KernelPtr skip_filler_taps(const Resources& resources, const ir::Node& node, KernelPtr kernel);
+
 }  // namespace propfan::cpu

@@ -4,11 +4,12 @@
 #include <algorithm>
 #include <cmath>
 
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/conv.h"
 #include "backends/cpu/maps.h"
 #include "ir/build.h"
 #include "ir/recurrence.h"
 #include "ir/rewrite.h"
+#include "passes/float_integer_products.h"
 #include "passes/fuse_quantised.h"
 #include "passes/passes.h"
 
@@ -91,12 +92,13 @@ GraphPtr lower(const Routines& simd, const Graph& graph, const runtime::BackendO
   };
   GraphPtr lowered = passes::fuse_recurrences(graph, true);
   lowered = passes::fuse_quantised(*lowered, [&](const Node& node) { return has_byte_kernel(simd, node); });
-  lowered = split_phases(*widen_halves(*lowered, options));
+  lowered = split_phases(*widen_halves(*passes::float_integer_convolutions(*lowered), options));
   lowered = passes::decompose_composites(*lowered, has_float_kernel);
   lowered = rewrite_values(*lowered, [](Rewriter& rewriter, const Node& node) {
     return node.op == Op::Reduce ? split_reduce(rewriter, node) : merge_shifts(rewriter, node);
   });
-  lowered = passes::fuse_epilogues(*lowered, has_float_kernel);
+  lowered = passes::fuse_epilogues(*lowered,
+                                   [](const Node& node) { return has_float_kernel(node) && !has_filler_taps(node); });
   lowered = passes::make_views(*lowered, accepts_view);
   return passes::fuse_regions(*lowered, {.fusible = fusible, .fuse_reductions = false});
 }

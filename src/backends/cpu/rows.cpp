@@ -1,4 +1,5 @@
 // Norm and Softmax, a row at a time.
+#include "backends/cpu/float_mode.h"
 #include "backends/cpu/kernels.h"
 
 namespace propfan::cpu {
@@ -39,7 +40,9 @@ LaunchPtr plan_column_softmax(const Resources& resources, Index outer, Index len
         const Index columns = std::min(width, inner - column);
         const Index at = band / bands * length * inner + column;
         simd.transpose(floats(arguments, 0) + at, inner, x, length, length, columns);
-        for (Index row = 0; row < columns; ++row) simd.softmax(x + row * length, y + row * length, length, log);
+        for (Index row = 0; row < columns; ++row) {
+          simd.softmax(x + row * length, y + row * length, length, log, FloatMode::keeps_denormals());
+        }
         simd.transpose(y, length, result_floats(arguments) + at, inner, columns, length);
       }
     });
@@ -59,7 +62,8 @@ LaunchPtr plan_softmax(const Resources& resources, const ir::Node& node, SymbolV
   return make_launch([=, &simd = resources.simd](const Arguments& arguments) {
     split.run([&](Index begin, Index end, int /*slot*/) {
       for (Index at = begin * length; at < end * length; at += length) {
-        simd.softmax(floats(arguments, 0) + at, result_floats(arguments) + at, length, log);
+        simd.softmax(floats(arguments, 0) + at, result_floats(arguments) + at, length, log,
+                     FloatMode::keeps_denormals());
       }
     });
   });

@@ -57,12 +57,23 @@ Expr split_node(Rewriter& rewriter, const Node& node) {
   const Ints ones(rank, 1);
   // With one channel in a group, the plain decomposition is depthwise, which is faster for all its zeros.
   if (sliding.strides == ones || sliding.dilations != ones || node.input(1).dim(-1) == 1) return {};
+  // The evaluator, which takes float64, would not skip the zeros that fill up a short phase.
+  const auto kernel = std::span(node.input(1).shape()).subspan(1, rank);
+  if (node.type().element != DataType::float32 || !std::ranges::all_of(kernel, &Dim::is_constant)) return {};
 
   const Index groups = node.attributes.integer("groups");
   const Expr weights = phase_weights(rewriter[node.input(1)], sliding.strides, groups);
   Dims reach;
   for (Index axis = 0; axis < rank; ++axis) reach.push_back(weights.dim(axis + 1) - 1);
-  const Expr phases = conv(rewriter[node.input(0)], weights, {ones, ones, reach, reach}, groups);
+  Attributes attributes = Sliding{ones, ones, reach, reach}.attributes();
+  attributes.set_int("groups", groups);
+  Ints full_phases;
+  for (Index axis = 0; axis < rank; ++axis) {
+    full_phases.push_back((kernel[axis].constant() - 1) % sliding.strides[axis] + 1);
+  }
+  if (full_phases != sliding.strides)
+    attributes.set_ints("phases", sliding.strides).set_ints("full_phases", full_phases);
+  const Expr phases = emit(rewriter.graph(), Op::Conv, {rewriter[node.input(0)], weights}, attributes);
   const Expr full = interleave(phases, sliding.strides, groups, node.result().dim(-1));
 
   Dims before(rank + 2);

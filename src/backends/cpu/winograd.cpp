@@ -2,6 +2,7 @@
 // in a tile is then one matrix product over the channels, and a last transform gives the tile's results.
 #include "backends/cpu/conv.h"
 #include "backends/cpu/weights.h"
+#include "backends/cpu/winograd_guard.h"
 
 namespace propfan::cpu {
 namespace {
@@ -40,6 +41,8 @@ class WinogradLaunch final : public runtime::Launch {
       : simd_(resources.simd),
         geometry_(node, symbols),
         activation_(find_activation(simd_, node)),
+        weights_(constant_floats(node.input(1))),
+        has_filler_taps_(has_filler_taps(node)),
         packed_(packed),
         size_(size),
         places_((size + 2) * (size + 2)),
@@ -95,8 +98,9 @@ class WinogradLaunch final : public runtime::Launch {
     const Index count = tiles_ * (block + 1) / blocks_ - first;
     float* outputs = inputs + places_ * input_stride_;
     const Destination to = destination(arguments, activation_);
+    std::array<bool, most_tiles> is_done;
     parallel_for(threads, count, [&](Index tile, int /*slot*/) {
-      transform_input(corner_of(first + tile), floats(arguments, 0), inputs + tile * depth_);
+      is_done[tile] = start_tile(corner_of(first + tile), floats(arguments, 0), inputs + tile * depth_, to);
     });
     const Index panels = divide_up(geometry_.output_channels, simd_.panel_width);
     parallel_for(threads, places_ * panels, [&](Index task, int /*slot*/) {
@@ -105,11 +109,23 @@ class WinogradLaunch final : public runtime::Launch {
                outputs + place * output_stride_);
     });
     parallel_for(threads, count, [&](Index tile, int /*slot*/) {
-      transform_output(corner_of(first + tile), outputs + tile * width_, to);
+      if (!is_done[tile]) transform_output(corner_of(first + tile), outputs + tile * width_, to);
     });
   }
 
-  void transform_input(const Corner& corner, const float* input, float* to) const {
+  [[nodiscard]] Index row_stride() const { return geometry_.output[1] * geometry_.output_channels; }
+  [[nodiscard]] Index result_offset(const Corner& corner) const {
+    return (corner.image * geometry_.output[0] + corner.y) * row_stride() + corner.x * geometry_.output_channels;
+  }
+  [[nodiscard]] Index rows_inside(const Corner& corner) const {
+    return std::min(size_, geometry_.output[0] - corner.y);
+  }
+  [[nodiscard]] Index columns_inside(const Corner& corner) const {
+    return std::min(size_, geometry_.output[1] - corner.x);
+  }
+
+  /// Transforms the tile's input. If that holds an outlier, it computes the results another way, and returns true.
+  bool start_tile(const Corner& corner, const float* input, float* transformed, const Destination& to) const {
     const Index height = geometry_.input[0];
     const Index width = geometry_.input[1];
     const Index channels = geometry_.input_channels;
@@ -123,7 +139,13 @@ class WinogradLaunch final : public runtime::Launch {
         *pixel++ = inside ? input + ((corner.image * height + y) * width + x) * channels : zeros_.data();
       }
     }
-    transforms(simd_, size_).transform_input(pixels.data(), channels, to, input_stride_);
+    const TileEnergies bounds =
+        transforms(simd_, size_).transform_input(pixels.data(), channels, transformed, input_stride_);
+    const WinogradTile tile{pixels.data(),          channels,        size_, rows_inside(corner),
+                            columns_inside(corner), has_filler_taps_};
+    if (is_clearly_even(tile, bounds) || !has_outlier(simd_, tile)) return false;
+    convolve_plainly(simd_, tile, weights_, geometry_.output_channels, to.at(result_offset(corner), 0), row_stride());
+    return true;
   }
 
   void multiply(Index place, Index column, Index count, const float* inputs, float* outputs) const {
@@ -146,18 +168,17 @@ class WinogradLaunch final : public runtime::Launch {
   }
 
   void transform_output(const Corner& corner, const float* from, const Destination& to) const {
-    const Index height = geometry_.output[0];
-    const Index width = geometry_.output[1];
     const Index channels = geometry_.output_channels;
-    const Index offset = ((corner.image * height + corner.y) * width + corner.x) * channels;
     transforms(simd_, size_)
-        .transform_output(from, output_stride_, channels, to.at(offset, 0), std::min(size_, height - corner.y),
-                          std::min(size_, width - corner.x), width * channels, channels);
+        .transform_output(from, output_stride_, channels, to.at(result_offset(corner), 0), rows_inside(corner),
+                          columns_inside(corner), row_stride(), channels);
   }
 
   const Routines& simd_;
   Geometry geometry_;
   Activation activation_;
+  const float* weights_;
+  bool has_filler_taps_;
   const float* packed_;
   Index size_;
   Index places_;
@@ -179,9 +200,10 @@ class WinogradLaunch final : public runtime::Launch {
 bool suits_winograd(const ir::Node& node) {
   const ir::Expr weights = node.input(1);
   const ir::Ints ones = {1, 1};
-  return weights.is(ir::Op::Constant) && node.attributes.ints("strides") == ones &&
-         node.attributes.ints("dilations") == ones && node.attributes.integer("groups") == 1 && weights.dim(1) == 3 &&
-         weights.dim(2) == 3 && weights.dim(0).constant() >= 16 && weights.dim(3).constant() >= 16;
+  return !node.attributes.has("plain_sums") && weights.is(ir::Op::Constant) &&
+         node.attributes.ints("strides") == ones && node.attributes.ints("dilations") == ones &&
+         node.attributes.integer("groups") == 1 && weights.dim(1) == 3 && weights.dim(2) == 3 &&
+         weights.dim(0).constant() >= 16 && weights.dim(3).constant() >= 16;
 }
 
 KernelPtr make_winograd(const Resources& resources, const ir::Node& node, Index size) {

@@ -17,6 +17,7 @@ namespace {
 HWY_INLINE Index whole_vector(Index channel, Index channels) { return std::min(channel, channels - lanes); }
 
 HWY_INLINE Vector times_plus(float factor, Vector x, Vector y) { return hn::MulAdd(splat(factor), x, y); }
+HWY_INLINE Vector plus_square(Vector sum, Vector x) { return hn::MulAdd(x, x, sum); }
 
 /// The one-dimensional transforms that give `Size` results of a window of 3 from `Size + 2` products.
 template <int Size>
@@ -99,15 +100,40 @@ HWY_INLINE void transform_square(const Read& read, const Write& write) {
   }
 }
 
+/// Each pixel has a part in one of the four corner places, of which a 4x4 tile's get over half of its energy. In a 2x2
+/// tile equal pixels cancel there, so the places of sums count too.
 template <int Size>
-void transform_input(const float* const* pixels, Index channels, float* to, Index stride) {
+constexpr bool is_watched(int place) {
+  return place == 0 || place == Size + 1 || (Size == 2 && place == 1);
+}
+
+template <int Size>
+TileEnergies transform_input(const float* const* pixels, Index channels, float* to, Index stride) {
   constexpr int side = Size + 2;
+  Vector watched = splat(0);
   for (Index channel = 0; channel < channels; channel += lanes) {
     const Index at = whole_vector(channel, channels);
-    transform_square<side, side, Winograd<Size>::input>(
-        [&](int row, int column) HWY_ATTR { return load(pixels[row * side + column] + at); },
-        [&](int row, int column, Vector x) HWY_ATTR { store(x, to + (row * side + column) * stride + at); });
+    transform_square<side, side, Winograd<Size>::input>([&](int row, int column)
+                                                            HWY_ATTR { return load(pixels[row * side + column] + at); },
+                                                        [&](int row, int column, Vector x) PROPFAN_INLINED {
+                                                          store(x, to + (row * side + column) * stride + at);
+                                                          if (is_watched<Size>(row) && is_watched<Size>(column))
+                                                            watched = plus_square(watched, x);
+                                                        });
   }
+  TileEnergies energies{.strongest_pixel = 2 * hn::ReduceSum(floats, watched)};
+  if constexpr (Size == 4) {
+    // Each window holds one of the four middle pixels.
+    Vector middles[4] = {splat(0), splat(0), splat(0), splat(0)};
+    for (Index at = 0; at + lanes <= channels; at += lanes) {
+      PROPFAN_UNROLLED for (int i = 0; i < 4; ++i) {
+        middles[i] = plus_square(middles[i], load(pixels[(2 + i / 2) * side + 2 + i % 2] + at));
+      }
+    }
+    energies.weakest_window = std::min(std::min(hn::ReduceSum(floats, middles[0]), hn::ReduceSum(floats, middles[1])),
+                                       std::min(hn::ReduceSum(floats, middles[2]), hn::ReduceSum(floats, middles[3])));
+  }
+  return energies;
 }
 
 template <int Size>
@@ -145,6 +171,16 @@ void transform_output(const float* from, Index stride, Index channels, const Des
   for (Index row = 0; row < height; ++row) {
     to.activation.function(to.data + row * row_stride, width, channels, pixel_stride);
   }
+}
+
+float energy(const float* x, Index size) {
+  Vector sums[2] = {splat(0), splat(0)};
+  Index at = 0;
+  for (; at + 2 * lanes <= size; at += 2 * lanes) {
+    PROPFAN_UNROLLED for (int i = 0; i < 2; ++i) sums[i] = plus_square(sums[i], load(x + at + i * lanes));
+  }
+  for (; at < size; at += lanes) sums[0] = plus_square(sums[0], load(x + at, std::min(lanes, size - at)));
+  return hn::ReduceSum(floats, hn::Add(sums[0], sums[1]));
 }
 
 /// The pixels that a depthwise convolution sums at once.
@@ -239,6 +275,7 @@ void depthwise(const DepthwiseRow& row) {
 void add_convolve(Routines& routines) {
   routines.winograd[0] = {transform_input<2>, transform_output<2>, transform_weights<2>};
   routines.winograd[1] = {transform_input<4>, transform_output<4>, transform_weights<4>};
+  routines.energy = energy;
   routines.depthwise = depthwise;
 }
 

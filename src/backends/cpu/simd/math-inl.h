@@ -69,7 +69,7 @@ HWY_INLINE Vector with_exponent(Vector rounded) {
 }
 
 /// Results below 2e-38 are 0.
-HWY_INLINE Vector exp(Vector x) {
+HWY_INLINE Vector normal_exp(Vector x) {
   x = at_most(at_least(x, -87.5F), 88.8F);
   // The power of two is halved and the polynomial doubled, which reaches the largest floats.
   const Vector rounded = hn::MulAdd(x, splat(1.44269504F), splat(rounder + 126));
@@ -77,6 +77,14 @@ HWY_INLINE Vector exp(Vector x) {
   const Vector rest = hn::MulAdd(whole, splat(2.12194440e-4F), hn::MulAdd(whole, splat(-0.693359375F), x));
   return hn::Mul(with_exponent(rounded), polynomial(rest, 2 * 0.00138436537F, 2 * 0.0083741555F, 2 * 0.0416680016F,
                                                     2 * 0.166664317F, 2 * 0.49999994F, 2.0F, 2.0F));
+}
+
+/// With denormal results, unless the thread flushes them.
+HWY_INLINE Vector exp(Vector x) {
+  const auto is_low = hn::Lt(x, splat(-80));
+  if (hn::AllFalse(floats, is_low)) return normal_exp(x);
+  const Vector raised = normal_exp(hn::IfThenElse(is_low, hn::Add(x, splat(17)), x));
+  return hn::Mul(raised, hn::IfThenElse(is_low, splat(4.13993772e-8F), splat(1)));  // exp(-17)
 }
 
 /// 2^x for x in [-0.5, 0.5].
@@ -105,13 +113,14 @@ HWY_INLINE Vector tanh(Vector x) {
   const Vector square = hn::Mul(x, x);
   const Vector small =
       hn::Mul(x, polynomial(square, -0.00590586802F, 0.020805385F, -0.0537866838F, 0.133319587F, -0.333332986F, 1.0F));
-  const Vector large = hn::Sub(splat(1), hn::Div(splat(2), hn::Add(exp(hn::Add(size, size)), splat(1))));
+  const Vector large = hn::Sub(splat(1), hn::Div(splat(2), hn::Add(normal_exp(hn::Add(size, size)), splat(1))));
   return hn::IfThenElse(hn::Gt(size, splat(0.6F)), hn::CopySignToAbs(large, x), small);
 }
 
 /// x * sigmoid(gate). At the limits of the gate, the power of two is infinity and 0.
 HWY_INLINE Vector gated(Vector x, Vector gate) {
-  if (!HWY_NATIVE_FMA) return hn::Div(x, hn::Add(splat(1), exp(hn::Neg(gate))));  // the short way needs exact products
+  if (!HWY_NATIVE_FMA)
+    return hn::Div(x, hn::Add(splat(1), normal_exp(hn::Neg(gate))));  // the short way needs exact products
   gate = at_most(at_least(gate, -88.7F), 88.0F);
   const Vector rounded = hn::MulAdd(gate, splat(-1.44269502F), splat(rounder + 127));
   const Vector rest = hn::MulAdd(gate, splat(-1.44269502F), hn::Sub(splat(rounder + 127), rounded));

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "propfan/data_type.h"
@@ -122,10 +123,16 @@ struct ByteRoutines {
                          Excess* to) = nullptr;
 };
 
+/// Estimates of sums of squares over the channels, which cost next to nothing.
+struct TileEnergies {
+  float strongest_pixel = 0;  // from above
+  float weakest_window = 0;   // from below
+};
+
 /// One tile of a Winograd convolution whose windows are 3x3.
 struct WinogradRoutines {
   /// `pixels` has the tile's inputs, row by row. Its transformed numbers go `stride` apart.
-  void (*transform_input)(const float* const* pixels, Index channels, float* to, Index stride);
+  TileEnergies (*transform_input)(const float* const* pixels, Index channels, float* to, Index stride);
   /// Writes the top left `height` x `width` pixels of the tile.
   void (*transform_output)(const float* from, Index stride, Index channels, const Destination& to, Index height,
                            Index width, Index row_stride, Index pixel_stride);
@@ -170,6 +177,8 @@ struct Routines {
 
   // convolve.cpp
   std::array<WinogradRoutines, 2> winograd;  // for tiles of 2x2 and 4x4 results; they need at least `lanes` channels
+  /// The sum of the squares of `count` numbers.
+  float (*energy)(const float* x, Index count);
   void (*depthwise)(const DepthwiseRow& row);
 
   // vectors.cpp. The first four give null for what they have no vector code for.
@@ -186,10 +195,11 @@ struct Routines {
   /// `scale` and `bias` may be null.
   void (*normalise)(const float* x, const float* scale, const float* bias, float* y, Index count, float epsilon,
                     bool centre);
-  void (*softmax)(const float* x, float* y, Index count, bool log);
+  /// Without `denormals`, results below 2e-38 are 0.
+  void (*softmax)(const float* x, float* y, Index count, bool log, bool denormals);
   /// Turns scores into exp(score * scale + mask - largest) and returns their sum, which is 0 if all are -inf. The row
-  /// has room for whole vectors; the mask may be null.
-  float (*weigh_scores)(float* scores, const float* mask, Index count, float scale);
+  /// has room for whole vectors; the mask may be null. Where it is `replacing` or less, it stands in for the score.
+  float (*weigh_scores)(float* scores, const float* mask, Index count, float scale, std::optional<float> replacing);
   double (*reduce_row)(Reduction op, const float* x, Index count);
   /// Combines at least one row, element by element, and multiplies by `factor`. `y` may be one of the rows.
   void (*reduce_rows)(Reduction op, std::span<const float* const> rows, Index columns, float factor, float* y);

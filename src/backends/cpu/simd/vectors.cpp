@@ -281,18 +281,19 @@ void normalise(const float* x, const float* scale, const float* bias, float* y, 
 }
 
 /// Stores exp(x - largest), and returns its sum.
+template <Unary Exp = normal_exp>
 HWY_INLINE float exponentiate(const float* x, float* y, Index size, float largest) {
   return static_cast<float>(wide_sum(size, [=](Index at, Index count) HWY_ATTR {
-    const Vector weight = exp(hn::Sub(load(x + at, count), splat(largest)));
+    const Vector weight = Exp(hn::Sub(load(x + at, count), splat(largest)));
     store(weight, y + at, count);
     return weight;
   }));
 }
 
-void softmax(const float* x, float* y, Index size, bool log) {
+void softmax(const float* x, float* y, Index size, bool log, bool denormals) {
   const auto element = [=](Index at, Index count) HWY_ATTR { return load(x + at, count); };
   const float largest = hn::ReduceMax(floats, fold<fast_max>(size, -infinity, element));
-  const float sum = exponentiate(x, y, size, largest);
+  const float sum = denormals ? exponentiate<exp>(x, y, size, largest) : exponentiate(x, y, size, largest);
   if (!log) return scale(y, size, 1 / sum);
   const float log_sum = std::log(sum);
   for_each_vector(size, [=](Index at, Index count) HWY_ATTR {
@@ -300,10 +301,11 @@ void softmax(const float* x, float* y, Index size, bool log) {
   });
 }
 
-float weigh_scores(float* scores, const float* mask, Index size, float scale) {
+float weigh_scores(float* scores, const float* mask, Index size, float scale, std::optional<float> replacing) {
   const auto adjust = [=](Index at, Index count) HWY_ATTR {
-    const Vector score =
-        hn::MulAdd(load(scores + at), splat(scale), mask != nullptr ? load(mask + at, count) : splat(0));
+    const Vector term = mask != nullptr ? load(mask + at, count) : splat(0);
+    Vector score = hn::MulAdd(load(scores + at), splat(scale), term);
+    if (replacing) score = hn::IfThenElse(hn::Le(term, splat(*replacing)), term, score);
     store(score, scores + at);
     return score;
   };
