@@ -111,6 +111,8 @@ void attention(const Call& call) {
   const double scale = call.attributes().real("scale");
   const bool causal = call.attributes().flag("causal");
   const bool zero_empty_rows = call.attributes().flag("zero_empty_rows");
+  const bool zero_nan_rows = call.attributes().has("zero_nan_rows");
+  const double replacing = call.attributes().has("replacing") ? call.attributes().real("replacing") : NAN;
 
   const std::vector<double> q = load<double>(call, 0);
   const std::vector<double> k = load<double>(call, 1);
@@ -133,11 +135,13 @@ void attention(const Call& call) {
     for (std::int64_t key = 0; key < keys; ++key) {
       const double* k_row = k.data() + (first_key + key * groups) * key_size;
       scores[key] = scale * std::inner_product(q_row, q_row + key_size, k_row, 0.0);
-      if (!mask.empty()) scores[key] += mask[mask_row + key * mask_strides[3]];
+      const double term = mask.empty() ? 0 : mask[mask_row + key * mask_strides[3]];
+      scores[key] = term <= replacing ? term : scores[key] + term;
       if (causal && key > query + keys - queries) scores[key] = -HUGE_VAL;
     }
     if (zero_empty_rows && std::ranges::all_of(scores, [](double score) { return score == -HUGE_VAL; })) continue;
     softmax_row(scores, false);
+    if (zero_nan_rows) std::ranges::replace_if(scores, [](double weight) { return std::isnan(weight); }, 0);
     for (std::int64_t key = 0; key < keys; ++key) {
       add_multiple(scores[key], &v[(first_key + key * groups) * value_size], &result[row * value_size], value_size);
     }
