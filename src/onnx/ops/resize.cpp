@@ -144,7 +144,9 @@ Expr filtered(Expr x, Expr coordinates, const ResizedAxis& resized, const Method
 
   if (method.antialias) {
     weights = reshape(weights, joined(weights.shape(), Dims(x.rank() - axis - 1, 1)));
-    return reduce(gather(x, indices, axis) * weights, {axis + 1}, "add", false);
+    // The outer taps can lie beyond the filter, and 0 times an infinity there would be NaN.
+    const Expr taps = select(map(Scalar::equal, weights, 0), scalar_like(x, 0), gather(x, indices, axis));
+    return reduce(taps * weights, {axis + 1}, "add", false);
   }
   Exprs terms;
   for (std::int64_t tap = 0; tap < 2 * reach.constant(); ++tap) {
