@@ -178,3 +178,11 @@ def test_files_that_are_no_plugin(tmp_path):
 def test_interpreter_exits_cleanly_with_an_operator_registered():
     code = "import propfan; propfan.register_operator('test', 'Kept', shapes=print, cpu=print)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stderr == b""
+
+
+def test_any_byte_but_zero_in_a_boolean_result_is_true(name, device):
+    propfan.register_operator("test", name, shapes=same_shape, cpu=lambda *_: [np.uint8([0, 255, 2]).view(bool)])
+    nodes = [node(name, "t", "x", domain="test"), node("Xor", "x t", "y")]
+    model = make_model(nodes, {"t": (bool, [3])}, {"y": (bool, [3])}, opset={"": 21, "test": 1})
+    y = propfan.build(model, device=device).run({"t": np.ones(3, bool)})["y"]
+    assert y.view(np.uint8).tolist() == [1, 0, 0]

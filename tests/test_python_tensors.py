@@ -4,6 +4,7 @@ import gc
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 
 import propfan
@@ -201,3 +202,34 @@ def test_any_byte_but_zero_is_true(device, step):
     results = propfan.build(model, device=device).run({"x": mask.view(bool)[::step], "t": np.ones(3, bool)})
     assert [value.tolist() for value in results.values()] == [[0, 1, 1], [0, 1, 1], [1, 0, 0], [0, 1, 1]]
     assert mask.max() == 255
+
+
+@pytest.mark.parametrize("source", ["sequence", "initializer", "npz", "pb"])
+def test_any_byte_but_zero_is_true_wherever_it_comes_from(device, source, cli, tmp_path):
+    mask = np.uint8([0, 255, 2]).view(bool)
+    ports, start, constants, inputs = {
+        "sequence": (", seq(bool[3]) s", "x = SequenceAt(s, first)", {"first": np.int64(0)}, {"s": [mask]}),
+        "initializer": ("", "", {"x": mask}, {}),
+    }.get(source, (", bool[3] x", "", {}, {"x": mask}))
+    model = parse_model(f"g (bool[3] t{ports}) => (bool[3] y) {{ {start}  y = Xor(x, t) }}", constants)
+    inputs = {"t": np.ones(3, bool)} | inputs
+    if source in ("npz", "pb"):
+        onnx.save(model, tmp_path / "m.onnx")
+        np.savez(tmp_path / "npz", **inputs)
+        (tmp_path / "pb").mkdir()
+        for number, (name, array) in enumerate(inputs.items()):
+            onnx.save_tensor(onnx.numpy_helper.from_array(array, name), tmp_path / f"pb/input_{number}.pb")
+        cli(
+            "run",
+            "m.onnx",
+            "--inputs",
+            "npz.npz" if source == "npz" else "pb",
+            "--outputs",
+            "out.npz",
+            "--device",
+            device,
+        )
+        y = np.load(tmp_path / "out.npz")["y"]
+    else:
+        y = propfan.build(model, device=device).run(inputs)["y"]
+    assert y.view(np.uint8).tolist() == [1, 0, 0] and mask.view(np.uint8).max() == 255

@@ -12,13 +12,15 @@ using runtime::is_borrowed;
 using runtime::Lane;
 using runtime::Slot;
 
-/// The host's kernels rely on 0 and 1, but a mask of bytes that is viewed as booleans can hold anything.
-void make_plain_booleans(Slot& slot) {
-  const std::span bytes(static_cast<const std::uint8_t*>(slot.host.get()), slot.bytes());
-  if (std::ranges::all_of(bytes, [](std::uint8_t byte) { return byte <= 1; })) return;
-  const Tensor plain(slot.type, slot.shape);
-  std::ranges::transform(bytes, plain.data<std::uint8_t>(), [](std::uint8_t byte) { return byte != 0 ? 1 : 0; });
-  slot.assign(plain);
+bool has_plain_booleans(const void* data, std::size_t size) {
+  return std::ranges::all_of(std::span(static_cast<const std::uint8_t*>(data), size),
+                             [](auto byte) { return byte <= 1; });
+}
+
+Tensor plain_booleans(const void* data, const Shape& shape) {
+  Tensor plain(DataType::boolean, shape);
+  convert(data, DataType::uint8, plain.data(), DataType::boolean, plain.size());
+  return plain;
 }
 
 Tensor hand_over_tensor(Slot& slot, Lane& lane, bool to_host, std::vector<Tensor>& keep) {
@@ -81,7 +83,17 @@ void attach(const TensorView& view, Slot& slot, StridedCopier& strided) {
   } else {
     slot.assign(Tensor::copy_of(view));
   }
-  if (view.type == DataType::boolean && slot.host) make_plain_booleans(slot);
+  make_plain_booleans(slot);
+}
+
+void make_plain_booleans(Slot& slot) {
+  if (slot.type == DataType::boolean && slot.host && !has_plain_booleans(slot.host.get(), slot.bytes())) {
+    slot.assign(plain_booleans(slot.host.get(), slot.shape));
+  }
+  for (Tensor& item : slot.sequence) {
+    if (item.type() != DataType::boolean || is_on_gpu(item) || has_plain_booleans(item.data(), item.bytes())) continue;
+    item = plain_booleans(item.data(), item.shape());
+  }
 }
 
 void detach(Slot& slot, Lane& lane) {

@@ -18,6 +18,10 @@ void check_view(const TensorView& view, const runtime::Lane& lane, const char* w
 /// Gives a slot that describes `view` its memory: the view's own if it is dense, else a dense copy.
 void attach(const TensorView& view, runtime::Slot& slot, StridedCopier& strided);
 
+/// The host's kernels rely on 0 and 1, but a mask of bytes that is viewed as booleans can hold anything. This gives the
+/// slot copies of such tensors, if they are on the host.
+void make_plain_booleans(runtime::Slot& slot);
+
 /// Makes the slot independent of the caller's memory.
 void detach(runtime::Slot& slot, runtime::Lane& lane);
 

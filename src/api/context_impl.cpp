@@ -69,6 +69,7 @@ bool Context::Impl::accept(const Bindings& tensors, const Values* others) {
         api::check_view(item, lane, "input", port.name);
         on_gpu = on_gpu || api::is_on_gpu(item);
       }
+      api::make_plain_booleans(slot);
     } else {
       slot = input.carried.kind != Value::Kind::none ? input.carried : input.bound;
       if (slot.kind == Value::Kind::none && !port.value.type().optional && missing == nullptr) missing = &port;

@@ -169,6 +169,13 @@ std::vector<TensorType> BoundOperator::shapes(const std::vector<TensorType>& inp
 void BoundOperator::run(std::vector<TensorView> inputs, std::vector<TensorView> outputs, Stream stream) const {
   const OperatorCall call{std::move(inputs), std::move(outputs), attributes_, stream};
   guarded(ErrorCode::invalid_input, "its function", [&] { (on_gpu_ ? custom_->cuda : custom_->cpu)(call); });
+  // The host's kernels rely on 0 and 1.
+  for (const TensorView& output : call.outputs) {
+    if (on_gpu_ || output.type != DataType::boolean) continue;
+    const std::span bytes(static_cast<std::uint8_t*>(output.data),
+                          static_cast<std::size_t>(element_count(output.shape)));
+    std::ranges::replace_if(bytes, [](std::uint8_t byte) { return byte > 1; }, 1);
+  }
 }
 
 }  // namespace onnx
