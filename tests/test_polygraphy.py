@@ -42,10 +42,11 @@ def make_runs():
     return [{"x": random_array(n, 4, seed=seed), "ids": np.arange(n)[::-1]} for seed, n in enumerate([2, 5, 2])]
 
 
-def test_every_run_is_a_sample(cli, tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_every_run_is_a_sample(cli, tmp_path, encoding):
     runs = make_runs()
     content = [{name: encoded(array) for name, array in each.items()} for each in runs]
-    (tmp_path / "inputs.json").write_text(json.dumps(content))
+    (tmp_path / "inputs.json").write_text(json.dumps(content), encoding)
     check_use_of(cli, runs)
 
 

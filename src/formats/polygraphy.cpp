@@ -34,7 +34,9 @@ std::string npy_of(const std::string& name, const Json& value) {
 }  // namespace
 
 bool looks_like_json(std::span<const std::byte> bytes) {
-  const std::string_view content = text_of(bytes);
+  constexpr std::string_view byte_order_mark = "\xef\xbb\xbf";  // the parser skips it too
+  std::string_view content = text_of(bytes);
+  if (content.starts_with(byte_order_mark)) content.remove_prefix(byte_order_mark.size());
   const std::size_t first = content.find_first_not_of(" \t\r\n");
   return first != std::string_view::npos && (content[first] == '[' || content[first] == '{');
 }
