@@ -33,6 +33,10 @@ MODELS = {
         {"table": TABLE, "zero": np.int64(0)},
     ),
     "text": parse_model("g (string[n, 2] words) => (string[n, 2] twice) { twice = StringConcat(words, words) }"),
+    "centred": parse_model(
+        "g (float[n, 2] x) => (float[n, 2] y) { top = ReduceMax(x)  y = Sub(x, top) }",
+    ),
+    "flags": parse_model("g (bool[n, 3] x) => (bool[n, 3] y) { y = Not(x) }"),
     "whole": parse_model(
         """g (float[n] x, float limit) => (int64[1, m] places, float total) {
             above = Greater(x, limit)  places = NonZero(above)  total = ReduceSum<keepdims = 0>(x)
@@ -58,6 +62,8 @@ def repository(tmp_path_factory):
         onnx.save(model, folder / f"{name}.onnx")
         run(*deploy, folder / f"{name}.onnx")
 
+    run(*deploy, folder / "centred.onnx", "--name", "centred_by_8", "--max-batch-size", "8")
+
     plugin = folder / "libquantile.so"
     flags = ["-std=c++20", "-shared", "-fPIC", f"-I{ROOT}/include", f"-L{BUILD}/lib", "-lpropfan"]
     run(os.environ["CXX"], ROOT / "examples/plugin/quantile.cpp", *flags, "-o", plugin)
@@ -74,31 +80,43 @@ def repository(tmp_path_factory):
     return folder / "repo"
 
 
-def server_variables(folder):
-    """Triton's Python ignores PYTHONPATH: it is the first on the PATH, which gets this process's packages."""
+@pytest.fixture(scope="module", params=[1, 2], ids=["numpy1", "numpy2"])
+def numpy_version(request):
+    return request.param
+
+
+def server_variables(folder, numpy_version):
+    """Triton's Python ignores PYTHONPATH: it is the first on the PATH, which gets this process's packages.
+
+    Those of this environment bring NumPy 1, and those of the one under it NumPy 2.
+    """
+    paths = [path for path in sys.path if path and (numpy_version == 1 or not Path(path).is_relative_to(sys.prefix))]
     venv.create(folder, symlinks=True)
-    (folder / f"lib/python{VERSION}/site-packages/tests.pth").write_text("\n".join(filter(None, sys.path)))
+    (folder / f"lib/python{VERSION}/site-packages/tests.pth").write_text("\n".join(paths))
     library = f"lib/libpython{VERSION}.so.1.0"
     (folder / library).symlink_to(Path(sys.base_prefix, library))
+    assert run(folder / "bin/python", "-c", "import numpy; print(numpy.__version__)").startswith(f"{numpy_version}.")
     return variables_of(folder / "bin/python") | {"LD_LIBRARY_PATH": str(folder / "lib")}
 
 
 @pytest.fixture(scope="module")
-def server(repository):
+def server(repository, numpy_version, tmp_path_factory):
     """The address for each protocol, and the log."""
     home = Path(importlib.util.find_spec("pytriton").origin).parent / "tritonserver"
     # The wheel has a stub for each Python, and leaves it to its user to put one beside the back end.
-    backend = repository.with_name("backends") / "python"
+    folder = tmp_path_factory.mktemp("server")
+    backend = folder / "backends/python"
     backend.mkdir(parents=True)
     for file in (*home.glob("backends/python/*"), *home.glob(f"python_backend_stubs/{VERSION}/*")):
         (backend / file.name).symlink_to(file)
-    variables = server_variables(repository.with_name("python"))
+    variables = server_variables(folder / "python", numpy_version)
 
     ports = dict(zip(("http", "grpc"), free_ports(2), strict=True))
     command = [home / "bin/tritonserver", f"--model-repository={repository}", f"--backend-directory={backend.parent}"]
     command += [f"--{name}-{key}" for name, port in ports.items() for key in (f"port={port}", "address=127.0.0.1")]
     command += [f"--allow-{service}=false" for service in ("metrics", "sagemaker", "vertex-ai")]
-    log = repository.with_name("server.log")
+    command += ["--exit-on-error=false"]  # with NumPy 2, one model must fail to load
+    log = folder / "server.log"
     with log.open("w") as file:
         process = subprocess.Popen(command, env=variables, stdout=file, stderr=file)
     try:
@@ -133,9 +151,15 @@ def client(request, server):
     return Client(request.param, server[request.param])
 
 
-def executions(server, model):
+def executions(server, model, at_least=0):
+    """Triton counts a batch just after it has sent the responses, so this waits for a count that is due."""
+    deadline = time.monotonic() + 30
     with tritonclient.http.InferenceServerClient(server["http"]) as client:
-        return client.get_inference_statistics(model)["model_stats"][0]["execution_count"]
+        while True:
+            count = client.get_inference_statistics(model)["model_stats"][0]["execution_count"]
+            if count >= at_least or time.monotonic() > deadline:
+                return count
+            time.sleep(0.05)
 
 
 def test_bert_gives_pytorchs_result(client, server):
@@ -169,11 +193,7 @@ def test_requests_share_a_batch_and_a_bad_one_fails_alone(client, server, last):
         else:
             assert future.exception().status() in ("400", "StatusCode.INVALID_ARGUMENT")
             assert "out of range" in future.exception().message()
-    # Triton counts a batch just after it has sent the responses.
-    deadline = time.monotonic() + 30
-    while executions(server, "patient") == before and time.monotonic() < deadline:
-        time.sleep(0.05)
-    assert executions(server, "patient") == before + 1
+    assert executions(server, "patient", at_least=before + 1) == before + 1
 
 
 @pytest.mark.parametrize(
@@ -191,9 +211,29 @@ def test_bad_requests_leave_the_server_working(client, server, model, inputs, me
     assert_close(client.infer("lookup", {"ids": np.array([[2]])}, "rows")["rows"], TABLE[[2]])
 
 
-def test_strings(client):
+def test_strings_work_or_name_the_cure(client, server, numpy_version):
     words = np.array([["naïve".encode(), b""], [b"\xff\0", b"b"]], object)
-    assert client.infer("text", {"words": words}, "twice")["twice"].tolist() == (words + words).tolist()
+    if numpy_version == 1:
+        assert client.infer("text", {"words": words}, "twice")["twice"].tolist() == (words + words).tolist()
+        return
+    assert "'words' holds strings: pip install 'numpy<2'" in server["log"].read_text()
+    with pytest.raises(InferenceServerException, match="text"):
+        client.infer("text", {"words": words}, "twice")
+
+
+def test_booleans(client):
+    x = np.array([[True, False, False], [False, True, False]])
+    assert_close(client.infer("flags", {"x": x}, "y")["y"], ~x)
+
+
+@pytest.mark.parametrize("model", ["centred", "centred_by_8"])
+def test_clients_of_a_model_whose_rows_mix_never_share_a_run(client, server, model):
+    requests = [random_array(2, 2, seed=number) + 100 * number for number in range(100)]
+    before = executions(server, model)
+    with ThreadPoolExecutor(16) as pool:
+        results = list(pool.map(lambda x: client.infer(model, {"x": x}, "y")["y"], requests))
+    assert_close(results, [x - x.max() for x in requests], 0, 0)
+    assert executions(server, model, at_least=before + len(requests)) == before + len(requests)
 
 
 @pytest.mark.parametrize(("limit", "places"), [(1.5, [[0, 2]]), (9, [[]])])
@@ -201,6 +241,11 @@ def test_a_model_that_does_not_batch(client, limit, places):
     inputs = {"x": np.array([2, 1, 3], np.float32), "limit": np.array([limit], np.float32)}
     result = client.infer("whole", inputs, "places", "total")
     assert (result["places"].tolist(), result["total"].tolist()) == (places, [6])
+
+
+def test_an_empty_input(client):
+    inputs = {"x": np.zeros(0, np.float32), "limit": np.zeros(1, np.float32)}
+    assert client.infer("whole", inputs, "total")["total"].tolist() == [0]
 
 
 def test_a_plugin_travels_with_its_model(client):
