@@ -60,6 +60,42 @@ def test_external_initializers_are_refused(options):
     assert error.value.code == "unsupported"
 
 
+@pytest.mark.parametrize(("by", "key"), [("name", "n"), ("denotation", "DATA_BATCH")])
+def test_an_engine_file_refuses_an_overridden_dimension(options, tmp_path, by, key):
+    propfan.build(MODEL, device="cpu").save(tmp_path / "m.engine")
+    options.add_free_dimension_override_by_name("of another model", 4)
+    assert propfan.InferenceSession(tmp_path / "m.engine", options).get_inputs()[0].shape == ["n", 300]
+    getattr(options, f"add_free_dimension_override_by_{by}")(key, 4)
+    with pytest.raises(propfan.Error, match=f"'{key}' cannot be fixed"):
+        propfan.InferenceSession(tmp_path / "m.engine", options)
+
+
+@pytest.fixture
+def with_external_data(tmp_path):
+    copy = onnx.load_from_string(MODEL.SerializeToString())
+    onnx.save(copy, tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
+    return tmp_path / "m.onnx"
+
+
+def test_external_data_in_memory_is_refused(options, with_external_data):
+    data = NEW.tobytes() + BIAS.tobytes()
+    options.add_external_initializers_from_files_in_memory(["m.data"], [data], [len(data)])
+    assert_close(onnxruntime.InferenceSession(with_external_data, options).run(None, {"x": X})[0], X * NEW + BIAS)
+    for source in (with_external_data, with_external_data.read_bytes()):
+        with pytest.raises(propfan.Error, match="add_external_initializers_from_files_in_memory"):
+            propfan.InferenceSession(source, options)
+
+
+def test_the_folder_of_external_data_is_honoured(options, with_external_data, tmp_path, capfd):
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other/m.data").write_bytes(NEW.tobytes() + BIAS.tobytes())
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(tmp_path / "other"))
+    for kind in (onnxruntime.InferenceSession, propfan.InferenceSession):
+        for source in (with_external_data, with_external_data.read_bytes()):
+            assert_close(kind(source, options).run(None, {"x": X})[0], X * NEW + BIAS)
+    assert "onnxruntime" not in capfd.readouterr().err
+
+
 def test_other_options_write_nothing_and_leave_a_file_in_the_cache(options, tmp_path, monkeypatch, messages, capfd):
     monkeypatch.chdir(tmp_path)
     onnx.save(MODEL, "m.onnx")

@@ -11,7 +11,7 @@ from propfan import _arguments
 from propfan._build import ModelProto, build_or_load, is_engine, model_source
 from propfan._descriptions import Port, devices
 from propfan._error import Error
-from propfan._session_options import is_session_options, with_overrides
+from propfan._session_options import external_data_folder, is_session_options, refuse_sizes_for_engine, with_overrides
 from propfan._tensors import Tensor
 from propfan._types import Buffer, Path
 
@@ -60,14 +60,19 @@ class InferenceSession:
     ) -> None:
         source = model_source(path_or_bytes)
         implied = _choose(_with_options(providers, provider_options)) if providers else {}
-        if is_engine(source):
+        is_built = is_engine(source)
+        if is_built:
             implied.pop("precision", None)
         elif is_session_options(sess_options):
-            if isinstance(source, str):
+            if folder := external_data_folder(sess_options):
+                implied["external_data_dir"] = folder
+            elif isinstance(source, str):
                 implied["external_data_dir"] = os.path.dirname(os.path.join(os.getcwd(), source))
             source = _overridden(source, sess_options)
         implied["threads"] = getattr(sess_options, "intra_op_num_threads", 0)
         self.engine = build_or_load(source, **(implied | options))
+        if is_built and is_session_options(sess_options):
+            refuse_sizes_for_engine(self.engine.inputs, sess_options)
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from propfan._descriptions import Port
 from propfan._error import Error
 from propfan._protobuf import Message, edited, field, nested, split
 
@@ -23,6 +24,10 @@ _TENSOR_NAME = 8
 _FLOAT = 1
 
 _PLACEHOLDER_SHAPE = [0, 0, 0]
+_LOCATION = field(1, b"location")  # the key under which a tensor names its file
+_DENOTATIONS = (
+    b"DATA_BATCH DATA_CHANNEL DATA_TIME DATA_FEATURE FILTER_IN_CHANNEL FILTER_OUT_CHANNEL FILTER_SPATIAL".split()
+)
 
 _lock = threading.Lock()
 
@@ -39,10 +44,44 @@ def with_overrides(model: bytes, options: Any) -> bytes | None:
     except (ValueError, RecursionError):
         return None  # `build` says what is wrong with it
     weights, sizes = _ask(options, names, dimensions)
+    if _LOCATION in model:
+        _refuse_files_in_memory(options)
     if not weights and not sizes:
         return None
     resized = edited(model, _INPUT_DIMENSIONS, lambda dimension: sizes.get(bytes(dimension), dimension))
     return bytes(edited(resized, [_GRAPH], lambda graph: _with_weights(graph, weights)))
+
+
+def refuse_sizes_for_engine(inputs: Sequence[Port], options: Any) -> None:
+    """An engine's dimensions cannot change. It keeps their names but not their denotations, so all of ONNX's count."""
+    sizes = [size for port in inputs for size in port.shape or () if not isinstance(size, int)]
+    labels = {field(2, name.encode(errors="replace")): name for name in sizes if name}
+    labels |= {field(3, denotation): denotation.decode() for denotation in _DENOTATIONS if sizes}
+    if overridden := [labels[dimension] for dimension in _ask(options, [], list(labels))[1]]:
+        advice = "pass the ONNX model, or leave the override out"
+        raise Error(
+            "unsupported", f"cannot apply sess_options: a built engine's {overridden[0]!r} cannot be fixed; {advice}"
+        )
+
+
+def external_data_folder(options: Any) -> str | None:
+    """Where the options have a model look for its external data."""
+    try:
+        return str(options.get_session_config_entry("session.model_external_initializers_file_folder_path"))
+    except RuntimeError:
+        return None
+
+
+def _refuse_files_in_memory(options: Any) -> None:
+    """With such files, ONNX Runtime reads no others. So it fails on an empty weight that is stored anywhere else."""
+    external = field(13, _LOCATION + field(2, b".")) + field(14, 1)
+    weight = field(1, 0) + field(2, _FLOAT) + field(_TENSOR_NAME, b".") + external
+    try:
+        _open(_model(field(2, b"probe") + field(_INITIALIZER, weight) + field(_OUTPUT, field(1, b"."))), options)
+    except Exception as error:  # those of ONNX Runtime have no narrower base
+        if "FromFilesInMemory" in str(error):
+            advice = "in place of add_external_initializers_from_files_in_memory, pass external_data_dir"
+            raise Error("unsupported", f"cannot apply sess_options; {advice}") from None
 
 
 def _weight_name(number: int, value: int | memoryview) -> str:
@@ -81,8 +120,12 @@ def _probe(names: Sequence[str], inputs: Mapping[str, bytes]) -> bytes:
     for name in names:
         parts.append(field(_INITIALIZER, _tensor(name, _FLOAT, _PLACEHOLDER_SHAPE, b"")))
         parts.append(field(_OUTPUT, field(1, name.encode())))
+    return _model(b"".join(parts))
+
+
+def _model(graph: bytes) -> bytes:
     ir_version, opset = field(1, 8), field(8, field(2, 17))
-    return ir_version + opset + field(_GRAPH, b"".join(parts))
+    return ir_version + opset + field(_GRAPH, graph)
 
 
 def _open(probe: bytes, options: Any) -> Any:
