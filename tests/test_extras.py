@@ -1,7 +1,10 @@
 """Paddle models and TensorRT plans, with and without the packages that they need."""
 
 import importlib.util
+import os
+import subprocess
 import sys
+import time
 
 import pytest
 
@@ -64,3 +67,34 @@ def test_a_missing_package_is_named(python, cli, tmp_path):
     for extra, command in {"paddle": ["build", "model.json"], "tensorrt": plan}.items():
         assert f"propfan[{extra}]" in cli(*command, "-o", "out", status=2, env={"PROPFAN_PYTHON": python}).stderr
         assert not (tmp_path / "out").exists()
+
+
+STAND_IN = """
+import os, pathlib, signal, tempfile
+
+def export(model, params, opset_version):
+    content = pathlib.Path(model).read_bytes()
+    assert os.path.realpath(model).startswith("/memfd:")
+    pathlib.Path(tempfile.mkdtemp(), "copy").write_bytes(content)
+    if os.environ["ENDING"] == "killed":
+        os.killpg(0, signal.SIGKILL)
+    return content if os.environ["ENDING"] == "converted" else os._exit(1)
+"""
+
+
+@pytest.mark.parametrize(("ending", "status"), [("converted", 0), ("failed", 1), ("killed", -9)])
+def test_a_conversion_leaves_nothing_behind(tmp_path, ending, status):
+    (tmp_path / "paddle2onnx.py").write_text(STAND_IN)
+    (tmp_path / "paddle2onnx-2.0.dist-info").mkdir()
+    (tmp_path / "paddle2onnx-2.0.dist-info/METADATA").write_text("Name: paddle2onnx\nVersion: 2.0\n")
+    (temporary := tmp_path / "temporary").mkdir()
+    command = [sys.executable, "-c", f"import propfan; assert propfan.from_paddle({PIR}, b'') == {PIR}"]
+    variables = os.environ | {"TMPDIR": str(temporary), "ENDING": ending}
+    result = subprocess.run(
+        command, cwd=tmp_path, env=variables, start_new_session=True, capture_output=True, text=True
+    )
+    assert result.returncode == status and (ending != "failed" or "could not convert" in result.stderr), result.stderr
+    deadline = time.monotonic() + 30
+    while ending == "killed" and os.listdir(temporary) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    assert os.listdir(temporary) == []

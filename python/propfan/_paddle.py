@@ -1,12 +1,17 @@
 """Turns Paddle's inference models into ONNX, with paddle2onnx."""
 
+import contextlib
+import ctypes
 import importlib.metadata
 import os
 import pathlib
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from typing import BinaryIO
 
 from propfan import _arguments
 from propfan._error import Error
@@ -21,6 +26,7 @@ _CONVERT = """
 import pathlib, sys, paddle2onnx
 pathlib.Path("out.onnx").write_bytes(paddle2onnx.export(sys.argv[1], sys.argv[2], opset_version=17))
 """
+_REMOVE = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1])"
 
 
 def from_paddle(model: Path | Buffer, params: Path | Buffer | None = None) -> bytes:
@@ -43,20 +49,59 @@ def from_paddle(model: Path | Buffer, params: Path | Buffer | None = None) -> by
     check_weights(program, is_json, weights)
     _check_converter(is_json)
 
-    with tempfile.TemporaryDirectory(prefix="propfan-") as name:
-        folder = pathlib.Path(name)
-        files = ["model.json" if is_json else "model.pdmodel", "model.pdiparams" if weights else ""]
-        (folder / files[0]).write_bytes(program)
-        if weights:
-            (folder / files[1]).write_bytes(weights)
+    files = ["model.json" if is_json else "model.pdmodel", "model.pdiparams" if weights else ""]
+    with _private_folder() as (folder, lease), contextlib.ExitStack() as stack:
+        # The converter wants paths with these suffixes. They lead to files in memory, so the weights stay off the disk.
+        handles = [lease]
+        for name, content in ((files[0], program), ("model.pdiparams", weights), ("out.onnx", b"")):
+            file = stack.enter_context(_file_in_memory())
+            file.write(content)
+            file.flush()
+            handles.append(file.fileno())
+            (folder / name).symlink_to(f"/proc/self/fd/{file.fileno()}")
         command = [sys.executable, "-P", "-W", "ignore", "-c", _CONVERT, *files]
-        variables = os.environ | {"TMPDIR": name, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        variables = os.environ | {"TMPDIR": str(folder), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         result = subprocess.run(
-            command, cwd=folder, env=variables, stdin=subprocess.DEVNULL, capture_output=True, check=False
+            command,
+            cwd=folder,
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            pass_fds=handles,
+            check=False,
         )
         if result.returncode != 0 or (folder / "out.onnx").stat().st_size == 0:
             raise _failure((result.stdout + result.stderr).decode(errors="replace"))
         return (folder / "out.onnx").read_bytes()
+
+
+def _file_in_memory() -> BinaryIO:
+    """Pythons that are built for old C libraries, as conda's are, lack `os.memfd_create`."""
+    close_on_exec = 1
+    handle = ctypes.CDLL(None, use_errno=True).memfd_create(b"propfan", close_on_exec)
+    if handle < 0:
+        raise Error("io", f"cannot make a file in memory: {os.strerror(ctypes.get_errno())}")
+    return os.fdopen(handle, "wb")
+
+
+@contextlib.contextmanager
+def _private_folder() -> Iterator[tuple[pathlib.Path, int]]:
+    """A folder and a file handle. If the processes that hold the handle are killed, another removes the folder.
+
+    paddle2onnx 2 saves a temporary copy of a .pdmodel and its weights, which must not outlast the call.
+    """
+    with tempfile.TemporaryDirectory(prefix="propfan-") as name:
+        command = [sys.executable, "-I", "-S", "-c", _REMOVE, name]
+        quiet = subprocess.DEVNULL
+        with subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
+        ) as guard:
+            assert guard.stdin is not None
+            try:
+                yield pathlib.Path(name), guard.stdin.fileno()
+            finally:
+                shutil.rmtree(name, ignore_errors=True)
+                guard.kill()  # a child that another thread has forked could hold the handle for long
 
 
 def _read(name: str, source: object) -> bytes:
