@@ -101,3 +101,8 @@ def test_multinomial(device):
     shares = np.array([np.bincount(row, minlength=3) / 20000 for row in samples])
     assert shares == pytest.approx(chances, abs=0.025)
     assert not shares[chances == 0].any()
+
+
+def test_short_time_transform_of_a_signal_with_no_last_axis(device):
+    operands = randoms((2, 70), (1, 45)), np.int64(5), np.hanning(20).astype(np.float32), np.int64(20)
+    check_operator(device, "STFT", *operands, atol=1e-4)

@@ -108,7 +108,9 @@ Expr dft(Call& call) {
 
 Expr stft(Call& call) {
   ir::Graph& graph = call.graph();
-  const Expr input = call.input(0, 3);
+  // Exporters leave out a real signal's last axis.
+  const bool is_bare = call.input(0).rank() == 2;
+  const Expr input = is_bare ? call.input(0) : call.input(0, 3);
   const Dim step = size_input(call, 1);
   const Dim length = call.has_input(2)   ? call.input(2, 1).dim(0)
                      : call.has_input(3) ? size_input(call, 3)
@@ -117,7 +119,8 @@ Expr stft(Call& call) {
   call.require(less(0, step) * less(0, length) * less_equal(length, input.dim(1)),
                "frames of length {} at steps of {} do not fit a signal of length {}", {length, step, input.dim(1)});
   const Expr starts = iota_along(graph, floor_div(input.dim(1) - length, step) + 1, 0, 2) * dim_scalar(graph, step);
-  const Complex frames = to_complex(call).each([&](Expr part) {
+  const Complex signal = is_bare ? Complex{widen(input), {}} : to_complex(call);
+  const Complex frames = signal.each([&](Expr part) {
     const Expr samples = gather(part, starts + iota(graph, length), 1);
     return call.has_input(2) ? samples * widen(call.input(2)) : samples;
   });
