@@ -49,6 +49,11 @@ class Frame {
           entry.since, opset);
     }
   }
+  if (node.domain == "com.microsoft.nchwc") {
+    unsupported(
+        "its layout depends on the processor that optimised the model, which the file does not name; use the original "
+        "model, or save it with ORT_ENABLE_EXTENDED");
+  }
   unsupported("the operator is not supported");
 }
 
