@@ -5,7 +5,8 @@
 #include <functional>
 
 #include "eval/evaluate.h"
-#include "onnx/ops/operands.h"
+#include "onnx/ops/codes.h"
+#include "onnx/ops/microsoft.h"
 #include "onnx/subgraphs.h"
 
 namespace propfan::onnx {
@@ -46,7 +47,7 @@ struct Direction {
   bool backwards = false;
   std::vector<Activation> activations;
   Expr inputs;     // [time, batch, gates * hidden]: the products of all steps, with the biases
-  Expr weights;    // [hidden, gates * hidden]
+  Quantised weights;  // [hidden, gates * hidden]; with no scale, the codes are the weights themselves
   Expr late_bias;  // of a GRU: [hidden], added before the reset gate applies; may be null
   Expr peepholes;  // of an LSTM: [3 * hidden]; may be null
   Exprs states;    // hidden, then for an LSTM the cell
@@ -57,11 +58,15 @@ struct Layer {
   std::optional<double> clip;
   bool linear_before_reset = false;
   bool input_forget = false;
+  bool is_quantised = false;  // the weights are codes, and transposed
   Expr lengths;  // int64 [batch, 1]; may be null
   std::vector<Direction> directions;
 };
 
+Expr real_values(const Quantised& weights) { return weights.scale ? weights.decoded() : weights.codes; }
+
 Exprs next_states(const Layer& layer, const Direction& direction, Expr input) {
+  const Expr matrix = real_values(direction.weights);
   const Expr hidden = direction.states[0];
   const Dim& size = hidden.dim(1);
   const auto gates = [&](Expr x, int first, int count = 1) { return slice_axis(x, -1, first * size, count * size); };
@@ -69,19 +74,19 @@ Exprs next_states(const Layer& layer, const Direction& direction, Expr input) {
   const auto activate = [&](std::size_t which, Expr x) {
     return direction.activations[which](layer.clip ? clamp(x, -*layer.clip, *layer.clip) : x);
   };
-  if (layer.gates == 1) return {activate(0, input + project(hidden, direction.weights))};
+  if (layer.gates == 1) return {activate(0, input + project(hidden, matrix))};
 
   if (layer.gates == 3) {
-    const Expr recurrent = project(hidden, gates(direction.weights, 0, layer.linear_before_reset ? 3 : 2));
+    const Expr recurrent = project(hidden, gates(matrix, 0, layer.linear_before_reset ? 3 : 2));
     const Expr update = activate(0, gates(input, 0) + gates(recurrent, 0));
     const Expr reset = activate(0, gates(input, 1) + gates(recurrent, 1));
-    const Expr memory = !layer.linear_before_reset ? project(reset * hidden, gates(direction.weights, 2))
+    const Expr memory = !layer.linear_before_reset ? project(reset * hidden, gates(matrix, 2))
                         : direction.late_bias      ? reset * (gates(recurrent, 2) + direction.late_bias)
                                                    : reset * gates(recurrent, 2);
     return {(1 - update) * activate(1, gates(input, 2) + memory) + update * hidden};
   }
 
-  const Expr sums = input + project(hidden, direction.weights);
+  const Expr sums = input + project(hidden, matrix);
   const auto open = [&](int gate, Expr cell) {
     const Expr sum = gates(sums, gate);
     return activate(0, direction.peepholes ? sum + gates(direction.peepholes, gate) * cell : sum);
@@ -105,7 +110,7 @@ Exprs take_step(Layer& layer, Expr step) {
     for (std::size_t index = 0; index < next.size(); ++index) {
       direction.states[index] = if_running(next[index], direction.states[index]);
     }
-    outputs.push_back(cast(if_running(next[0], scalar_like(next[0], 0)), direction.weights.element()));
+    outputs.push_back(cast(if_running(next[0], scalar_like(next[0], 0)), direction.inputs.element()));
   }
   return outputs;
 }
@@ -121,7 +126,7 @@ std::vector<Expr*> states_of(Layer& layer) {
 std::vector<Expr*> parameters_of(Layer& layer) {
   std::vector<Expr*> parameters{&layer.lengths};
   for (Direction& each : layer.directions) {
-    parameters.insert(parameters.end(), {&each.inputs, &each.weights, &each.late_bias, &each.peepholes});
+    parameters.insert(parameters.end(), {&each.inputs, &each.weights.codes, &each.weights.scale, &each.weights.zero_point, &each.late_bias, &each.peepholes});
   }
   return parameters;
 }
@@ -185,13 +190,21 @@ void read_direction(Call& call, Layer& layer, std::int64_t index, Expr x, bool b
   Direction& direction = layer.directions[index];
   const Dim count = std::ssize(layer.directions);
   const Dim& batch = x.dim(1);
-  const Dim size = call.has("hidden_size") ? Dim(positive_integer(call, "hidden_size")) : call.input(2, 3).dim(2);
+  const Dim size = call.has("hidden_size") ? Dim(positive_integer(call, "hidden_size")) : call.input(2, 3).dim(layer.is_quantised ? 1 : 2);
   const Dim width = layer.gates * size;
   const auto read = [&](std::size_t input, const Dims& shape, std::string_view name) {
     return take(with_shape(call, call.input(input), joined({count}, shape), name), 0, index);
   };
-  direction.inputs = matmul(x, transpose(read(1, {width, x.dim(2)}, "W"), {1, 0}));
-  direction.weights = transpose(read(2, {width, size}, "R"), {1, 0});
+  const auto matrix = [&](std::size_t input, const Dim& depth, std::string_view name, std::size_t scale) -> Quantised {
+    if (!layer.is_quantised) return {.codes = transpose(read(input, {width, depth}, name), {1, 0})};
+    const auto by_column = [&](std::size_t which) {
+      return read(which, call.input(which).rank() == 1 ? Dims{} : Dims{width}, "a scale or zero point");
+    };
+    return {read(input, {depth, width}, name), by_column(scale), by_column(scale + 1)};
+  };
+  direction.inputs = matmul(x, real_values(matrix(1, x.dim(2), "W", 8)));
+  // Each step decodes these, so that an engine file keeps the codes. That is folded when the engine is loaded.
+  direction.weights = matrix(2, size, "R", 10);
   if (call.has_input(3)) {
     const Expr biases = read(3, {2 * width}, "B");
     Expr recurrent = slice_axis(biases, 0, width, width);
@@ -211,13 +224,16 @@ void read_direction(Call& call, Layer& layer, std::int64_t index, Expr x, bool b
   }
 }
 
-Exprs recurrent(Call& call, int gates, const std::vector<std::string>& default_activations) {
+Exprs recurrent(Call& call, int gates, const std::vector<std::string>& default_activations, bool is_quantised = false) {
   const bool batch_first = call.flag("layout");
-  const Expr x = batch_first ? transpose(call.input(0, 3), {1, 0, 2}) : call.input(0, 3);
+  Expr x = batch_first ? transpose(call.input(0, 3), {1, 0, 2}) : call.input(0, 3);
+  // ONNX Runtime also rounds the state at each step, by the range of whichever sequences share a thread. We do not.
+  if (is_quantised) x = quantise_to_range(x).decoded();
   Layer layer{.gates = gates,
               .clip = call.has("clip") ? std::optional(call.real("clip")) : std::nullopt,
               .linear_before_reset = gates == 3 && call.flag("linear_before_reset"),
-              .input_forget = gates == 4 && call.flag("input_forget")};
+              .input_forget = gates == 4 && call.flag("input_forget"),
+              .is_quantised = is_quantised};
   call.ignore("output_sequence");
   const std::string way = call.choice("direction", {"forward", "reverse", "bidirectional"});
   layer.directions.resize(way == "bidirectional" ? 2 : 1);
@@ -246,10 +262,14 @@ Exprs recurrent(Call& call, int gates, const std::vector<std::string>& default_a
   return results;
 }
 
+Exprs quantised_lstm(Call& call) { return recurrent(call, 4, {"Sigmoid", "Tanh", "Tanh"}, true); }
+
 const Family family("Recurrent layers", [](Registry& registry) {
   registry.add("GRU", 3, [](Call& call) { return recurrent(call, 3, {"Sigmoid", "Tanh"}); });
   registry.add("LSTM", 1, [](Call& call) { return recurrent(call, 4, {"Sigmoid", "Tanh", "Tanh"}); });
   registry.add("RNN", 1, [](Call& call) { return recurrent(call, 1, {"Tanh"}); });
+  registry.add("com.microsoft.DynamicQuantizeLSTM", 1, with_inputs<12, quantised_lstm>).note =
+      "the hidden state is not rounded to 8 bits";
 });
 
 }  // namespace
