@@ -1,4 +1,4 @@
-"""Attention, QAttention, MultiHeadAttention and RotaryEmbedding."""
+"""Attention, QAttention, MultiHeadAttention and the rotary embeddings."""
 
 import numpy as np
 
@@ -124,7 +124,11 @@ def rotary_embedding():
         "scale": {"scale": 2.0, "refused": "scale"},
         "packed": {"is_packed_batching": 1, "refused": "packed"},
     }
-    return vary("RotaryEmbedding", base, changes)
+    multimodal = {"position_ids": wholes(0, 20, (3, 2, 5), (3, 1, 3), dtype=np.int64), "mrope_section": [1, 1, 2]}
+    sections = {label: changes[label] for label in ("interleaved", "heads", "by head", "scale", "packed")}
+    sections["every third"] = {"mrope_layout": 1, "mrope_section": [2, 1, 1]}
+    sections["a part"] = changes["a part"] | {"mrope_section": [1, 0, 1]}
+    return vary("RotaryEmbedding", base, changes) + vary("MRotaryEmbedding", base | multimodal | {"num_heads": 3}, sections)
 
 
 CASES = attention() + quantised_attention() + multi_head_attention() + rotary_embedding()

@@ -26,7 +26,7 @@ def check_layer(device, op_type, *operands, **options):
 def test_sequences_of_different_lengths(device, op_type, direction):
     count = 2 if direction == "bidirectional" else 1
     x = randoms((6, 3, FEATURES), (1, 1, FEATURES), (9, 2, FEATURES))
-    lengths = Dynamic(np.int32([6, 2, 4]), np.int32([1]), np.int32([3, 7]))
+    lengths = Dynamic(np.int32([6, 0, 4]), np.int32([1]), np.int32([3, 7]))
     states = [randoms(*[(count, batch, HIDDEN) for batch in (3, 1, 2)]) for _ in range(2 if op_type == "LSTM" else 1)]
     check_layer(device, op_type, x, *weights(op_type, count), lengths, *states, direction=direction)
 

@@ -128,30 +128,64 @@ Expr table_for(const Call& call, Expr table, std::int64_t turned) {
   return reshape(slice_axis(reshape(table, {product(table.shape())}), 0, 0, product(shape)), shape);
 }
 
-Expr rotary_embedding(Call& call) {
+/// Input 0 of the rotary embeddings, by head.
+Expr read_rotated(Call& call) {
   if (call.flag("is_packed_batching")) unsupported("packed batches are not supported");
   if (call.real("scale", 1) != 1) unsupported("a scale other than 1 is not supported");
-  const Expr input = call.input(0);
   std::int64_t heads = call.integer("num_heads", 0);
-  if (heads <= 0 && input.rank() == 3) {
-    heads = call.static_size(0, 2) / std::max<std::int64_t>(2 * call.static_size(2, -1), 1);
-  }
-  const Expr x = input.rank() == 3 ? split_heads(call, input, heads) : swap_heads(call.input(0, 4));
+  if (call.input(0).rank() != 3) return swap_heads(call.input(0, 4));
+  if (heads <= 0) heads = call.static_size(0, 2) / std::max<std::int64_t>(2 * call.static_size(2, -1), 1);
+  return split_heads(call, call.input(0), heads);
+}
+
+/// `look_up` gives the angles [batch, sequence, pair] from a table of cosines or sines.
+template <class LookUp>
+Expr rotate_by_tables(Call& call, Expr x, const LookUp& look_up) {
+  const std::int64_t turned = call.integer("rotary_embedding_dim", 0);
+  const Expr cosines = look_up(table_for(call, call.input(2, 2), turned));
+  const Expr sines = look_up(table_for(call, call.input(3, 2), turned));
+  const Expr result = rotate(call, x, cosines, sines, call.flag("interleaved"));
+  return call.input(0).rank() == 3 ? merge_heads(result) : swap_heads(result);
+}
+
+Expr rotary_embedding(Call& call) {
+  const Expr x = read_rotated(call);
   const Expr positions =
       call.input(1).rank() == 2 ? call.input(1) : call.scalar_input(1) + iota_along(call.graph(), x.dim(1), 1, 2);
-  const std::int64_t turned = call.integer("rotary_embedding_dim", 0);
-  const auto angles = [&](std::size_t index) { return gather(table_for(call, call.input(index, 2), turned), positions, 0); };
-  const Expr cosines = angles(2);
-  const Expr result = rotate(call, x, cosines, angles(3), call.flag("interleaved"));
-  return input.rank() == 3 ? merge_heads(result) : swap_heads(result);
+  return rotate_by_tables(call, x, [&](Expr table) { return gather(table, positions, 0); });
+}
+
+/// A token has positions in time, height and width, and each turns some of the pairs: a run of them, or every third.
+Expr multimodal_rotary_embedding(Call& call) {
+  ir::Graph& graph = call.graph();
+  const Dims counts = to_dims(call.ints("mrope_section"));
+  if (counts.size() != 3) invalid("mrope_section has {} values; expected 3", counts.size());
+  const bool alternates = call.flag("mrope_layout");
+  const Expr x = read_rotated(call);
+  const Expr positions = with_shape(call, call.input(1), {3, x.dim(0), x.dim(1)}, "position_ids");
+  return rotate_by_tables(call, x, [&](Expr table) {
+    call.require(equal(counts[0] + counts[1] + counts[2], table.dim(1)), "mrope_section does not add up to {}", {table.dim(1)});
+    const Expr pair = iota(graph, table.dim(1));
+    Expr angles = gather(table, take(positions, 0, 0), 0);
+    Dim start = 0;
+    for (int axis = 1; axis < 3; ++axis) {
+      start = start + counts[axis - 1];
+      const Expr is_its = alternates ? map(Scalar::bit_and, map(Scalar::equal, map(Scalar::mod, pair, 3), axis), pair < dim_scalar(graph, 3 * counts[axis]))
+                                     : pair >= dim_scalar(graph, start);
+      angles = select(is_its, gather(table, take(positions, 0, axis), 0), angles);
+    }
+    return angles;
+  });
 }
 
 const Family family("ONNX Runtime's attention", [](Registry& registry) {
   constexpr const char* limits = "no shared buffer or built-in rotation";
+  constexpr const char* rotary_limits = "no packed batches, or scale other than 1";
   registry.add("com.microsoft.Attention", 1, with_inputs<7, projected_attention>).note = limits;
+  registry.add("com.microsoft.MRotaryEmbedding", 1, with_inputs<4, multimodal_rotary_embedding>).note = rotary_limits;
   registry.add("com.microsoft.MultiHeadAttention", 1, with_inputs<10, multi_head_attention>).note = "no shared buffer";
   registry.add("com.microsoft.QAttention", 1, with_inputs<9, quantised_attention>).note = limits;
-  registry.add("com.microsoft.RotaryEmbedding", 1, with_inputs<4, rotary_embedding>).note = "no packed batches, or scale other than 1";
+  registry.add("com.microsoft.RotaryEmbedding", 1, with_inputs<4, rotary_embedding>).note = rotary_limits;
 });
 
 }  // namespace

@@ -256,7 +256,11 @@ Exprs recurrent(Call& call, int gates, const std::vector<std::string>& default_a
   Exprs results{batch_first ? transpose(stack(outputs, 1), {2, 0, 1, 3}) : stack(outputs, 1)};
   for (std::size_t index = 0; index < layer.directions[0].states.size(); ++index) {
     Exprs states;
-    for (const Direction& direction : layer.directions) states.push_back(cast(direction.states[index], x.element()));
+    for (const Direction& direction : layer.directions) {
+      const Expr last = cast(direction.states[index], x.element());
+      // ONNX does not say what an empty sequence ends in, and ONNX Runtime gives zeros.
+      states.push_back(layer.lengths ? select(layer.lengths > 0, last, scalar_like(last, 0)) : last);
+    }
     results.push_back(stack(states, batch_first ? 1 : 0));
   }
   return results;
