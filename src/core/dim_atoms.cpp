@@ -12,29 +12,23 @@ namespace {
 using Kind = Dim::Kind;
 using std::int64_t;
 
-bool is_before(const Dim& a, const Dim& b) { return DimAccess::compare(a, b) < 0; }
+constexpr auto is_before = DimAccess::is_before;
+/// Beyond this many operands a broadcast is one operand of the next, so that a sum of n inputs does not take n^2 room.
+constexpr std::size_t most_broadcast_sizes = 64;
 
 Dim unordered_atom(Kind kind, const Dim& a, const Dim& b) {
   return DimAccess::atom(kind, is_before(a, b) ? Dims{a, b} : Dims{b, a});
 }
 
-/// Huge constants stand for "to the end" in slices, and a difference with one would wrap.
-bool is_moderate(const Dim& dim) {
-  constexpr int64_t limit = int64_t{1} << 60;
-  return std::ranges::all_of(DimAccess::terms_of(dim),
-                             [](const Term& term) { return term.coefficient < limit && term.coefficient > -limit; });
-}
-
-/// Whether `a + gap <= b` always holds, for a gap of 0 or 1.
-bool always_below(const Dim& a, const Dim& b, int gap) {
-  if (a.upper() < b.lower() || (gap == 0 && (a == b || a.upper() == b.lower()))) return true;
-  if (is_moderate(a) && is_moderate(b) && (b - a).lower() >= gap) return true;
-  const auto below_b = [&](const Dim& part) { return always_below(part, b, gap); };
-  const auto above_a = [&](const Dim& part) { return always_below(a, part, gap); };
-  return (a.kind() == Kind::min && std::ranges::any_of(a.operands(), below_b)) ||
-         (b.kind() == Kind::max && std::ranges::any_of(b.operands(), above_a)) ||
-         (a.kind() == Kind::max && std::ranges::all_of(a.operands(), below_b)) ||
-         (b.kind() == Kind::min && std::ranges::all_of(b.operands(), above_a));
+/// For a product that was not multiplied out.
+std::optional<Dim> without_factor(const Dim& dim, const Dim& factor) {
+  std::vector<Term> terms = DimAccess::terms_of(dim);
+  for (Term& term : terms) {
+    const auto found = std::ranges::find(term.factors, factor);
+    if (found == term.factors.end()) return std::nullopt;
+    term.factors.erase(found);
+  }
+  return DimAccess::from_terms(std::move(terms));
 }
 
 /// Long division by leading terms.
@@ -87,6 +81,39 @@ Dim divide_by_positive(const Dim& a, int64_t divisor) {
   return outside + DimAccess::atom(Kind::floor_div, {inner + offset, divisor});
 }
 
+/// Whether `size` is among those that `whole` broadcasts.
+bool takes_part(const Dim& size, const Dim& whole) {
+  // Only the newest full broadcasts are searched: to miss a size costs one operand more.
+  const Dim* next = &whole;
+  for (int level = 0; level < 16 && next != nullptr && next->kind() == Kind::broadcast; ++level) {
+    const Dims& sizes = next->operands();
+    if (std::ranges::binary_search(sizes, size, is_before)) return true;
+    const auto inner = std::ranges::find(sizes, Kind::broadcast, &Dim::kind);
+    next = inner != sizes.end() ? &*inner : nullptr;
+  }
+  return false;
+}
+
+Dim broadcast_all(const Dims& all) {
+  // A size that cannot be 1 is the result.
+  const auto fixed = std::ranges::find_if(all, [](const Dim& size) { return size.is_constant() && size != 1; });
+  if (fixed != all.end()) return *fixed;
+  const auto large = std::ranges::find_if(all, [](const Dim& size) { return size.lower() > 1; });
+  if (large != all.end()) return *large;
+  Dims sizes;
+  for (const Dim& size : all) {
+    if (size.kind() == Kind::broadcast && size.operands().size() < most_broadcast_sizes) {
+      sizes.insert(sizes.end(), size.operands().begin(), size.operands().end());
+    } else if (size != 1) {
+      sizes.push_back(size);
+    }
+  }
+  std::ranges::sort(sizes, is_before);
+  sizes.erase(std::ranges::unique(sizes).begin(), sizes.end());
+  if (sizes.size() < 2) return sizes.empty() ? 1 : sizes[0];
+  return DimAccess::atom(Kind::broadcast, std::move(sizes));
+}
+
 }  // namespace
 
 Dim floor_div(const Dim& a, const Dim& b) {
@@ -95,6 +122,7 @@ Dim floor_div(const Dim& a, const Dim& b) {
   if (a.is_constant() && b.is_constant()) return floor_quotient(a.constant(), b.constant());
   if (is_moderate(a) && is_moderate(b)) {
     if (b.is_constant()) return b.constant() > 0 ? divide_by_positive(a, b.constant()) : floor_div(-a, -b);
+    if (const std::optional<Dim> quotient = without_factor(a, b)) return *quotient;
     if (const std::optional<Dim> quotient = exact_quotient(a, b)) return *quotient;
   }
   return DimAccess::atom(Kind::floor_div, {a, b});
@@ -118,18 +146,8 @@ Dim max(const Dim& a, const Dim& b) {
 }
 
 Dim broadcast(const Dim& a, const Dim& b) {
-  if (a == b || b == 1) return a;
-  if (a == 1) return b;
-  if (a.is_constant() || b.is_constant()) return a.is_constant() ? a : b;
-  if (a.lower() > 1 || b.lower() > 1) return a.lower() > 1 ? a : b;
-  Dims sizes;
-  for (const Dim* side : {&a, &b}) {
-    for (const Dim& size : side->kind() == Kind::broadcast ? side->operands() : Dims{*side}) {
-      const auto place = std::ranges::lower_bound(sizes, size, is_before);
-      if (place == sizes.end() || *place != size) sizes.insert(place, size);
-    }
-  }
-  return DimAccess::atom(Kind::broadcast, std::move(sizes));
+  if (a == b || b == 1 || takes_part(b, a)) return a;
+  return a == 1 || takes_part(a, b) ? b : broadcast_all({a, b});
 }
 
 Dim equal(const Dim& a, const Dim& b) {
@@ -165,7 +183,7 @@ Dim DimAccess::apply(Kind kind, const Dims& operands) {
       return select(operands.at(0), operands.at(1), operands.at(2));
     default:
       PROPFAN_ASSERT(kind == Kind::broadcast);
-      return std::accumulate(operands.begin(), operands.end(), Dim(1), broadcast);
+      return broadcast_all(operands);
   }
 }
 

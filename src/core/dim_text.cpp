@@ -1,8 +1,10 @@
 // The written form of a Dim, such as "2*s0*min(512,s1)+3". Engine files store it.
+#include "core/dim_text.h"
+
 #include <array>
 #include <charconv>
 
-#include "core/dim_terms.h"
+#include "core/dim_walk.h"
 #include "core/error.h"
 #include "core/limits.h"
 
@@ -27,7 +29,8 @@ constexpr std::array<Function, 7> functions = {{{Kind::floor_div, "div", 2},
 
 class Parser {
  public:
-  explicit Parser(std::string_view text) : whole_(text), rest_(text) {}
+  Parser(std::string_view text, const Dims& definitions, Dims& symbols)
+      : whole_(text), rest_(text), definitions_(definitions), symbols_(symbols) {}
 
   Dim whole() {
     Dim result = sum(0);
@@ -64,54 +67,111 @@ class Parser {
       expect(accept(")") && (function.operands == 0 || operands.size() == function.operands));
       return DimAccess::apply(function.kind, operands);
     }
+    if (accept("d")) {
+      const auto index = number<std::size_t>();
+      expect(index < definitions_.size());
+      return definitions_[index];
+    }
     const bool is_value = accept("v");
     if (!is_value && !accept("s")) return number<std::int64_t>();
     const int symbol = number<int>();
     expect(symbol >= 0);
-    return Dim::symbol(symbol, is_value);
+    return symbols_.emplace_back(Dim::symbol(symbol, is_value));
   }
 
   /// A minus sign is the start of the next term's coefficient.
   Dim sum(int depth) {
     expect(depth <= limits::dim_depth);
-    Dim total;
+    std::vector<Term> terms;
     for (bool more = true; more; more = accept("+") || rest_.starts_with('-')) {
       Dim term = factor(depth);
       while (accept("*")) term = term * factor(depth);
-      total = total + term;
+      std::ranges::move(DimAccess::terms_of(term), std::back_inserter(terms));
     }
-    return total;
+    return DimAccess::from_terms(std::move(terms));
   }
 
   std::string_view whole_;
   std::string_view rest_;
+  const Dims& definitions_;
+  Dims& symbols_;
 };
 
-std::string joined(const Dims& dims, std::string_view separator) {
-  std::vector<std::string> parts;
-  for (const Dim& dim : dims) parts.push_back(to_string(dim));
-  return join(parts, separator);
-}
+constexpr auto is_short = DimAccess::is_short;
 
-}  // namespace
-
-Dim Dim::parse(std::string_view text) { return Parser(text).whole(); }
-
-std::string to_string(const Dim& dim) {
+/// The top of a formula. `name` gives the text for the parts that are not written out.
+std::string spell(const Dim& dim, const std::function<std::string(const Dim&)>& name) {
   if (dim.is_constant()) return std::to_string(dim.constant());
   if (dim.is_symbol()) return text("{}{}", dim.kind() == Kind::size ? 's' : 'v', dim.symbol_number());
   for (const Function& function : functions) {
-    if (function.kind == dim.kind()) return text("{}({})", function.name, joined(dim.operands(), ","));
+    if (function.kind != dim.kind()) continue;
+    std::vector<std::string> operands;
+    for (const Dim& operand : dim.operands()) operands.push_back(is_short(operand) ? spell(operand, name) : name(operand));
+    return text("{}({})", function.name, join(operands, ","));
   }
   std::string result;
-  for (Term& term : DimAccess::terms_of(dim)) {
+  for (const Term& term : DimAccess::inside(dim).sum) {
     if (!result.empty() && term.coefficient > 0) result += '+';
-    if (term.coefficient != 1 || term.factors.empty()) term.factors.insert(term.factors.begin(), term.coefficient);
-    result += joined(term.factors, "*");
+    std::vector<std::string> factors;
+    if (term.coefficient != 1 || term.factors.empty()) factors.push_back(std::to_string(term.coefficient));
+    for (const Dim& factor : term.factors) {
+      factors.push_back(is_short(factor) && factor.kind() != Kind::polynomial ? spell(factor, name) : name(factor));
+    }
+    result += join(factors, "*");
   }
   return result;
 }
 
-std::string to_string(const Dims& dims) { return text("[{}]", joined(dims, ", ")); }
+std::string nickname(const Dim& dim) { return text("size_{:06x}", dim.hash() & 0xffffffU); }
+
+}  // namespace
+
+std::string DimWriter::name(const Dim& dim) {
+  auto found = numbers_.find(dim);
+  if (found == numbers_.end()) found = define(dim);
+  return style_ == Style::numbers ? text("d{}", found->second) : nickname(dim);
+}
+
+DimWriter::Numbers::iterator DimWriter::define(const Dim& dim) {
+  const std::string written = spell(dim, [&](const Dim& part) { return name(part); });
+  definitions_.push_back(style_ == Style::numbers ? written : text("{} = {}", nickname(dim), written));
+  return numbers_.emplace(dim, definitions_.size() - 1).first;
+}
+
+std::string DimWriter::write(const Dim& dim) {
+  if (is_short(dim)) return spell(dim, {});
+  // From the bottom, so that `name` never has far to go.
+  walk(dim, [&](const Dim& part) { return is_short(part) || numbers_.contains(part); },
+       [&](const Dim& part) { define(part); });
+  return name(dim);
+}
+
+Dim DimReader::read(std::string_view text) { return Parser(text, definitions_, symbols_).whole(); }
+
+void DimReader::define(std::string_view text) { definitions_.push_back(read(text)); }
+
+Dim Dim::parse(std::string_view text) {
+  DimReader reader;
+  for (std::size_t end = text.find(';'); end != std::string_view::npos; end = text.find(';')) {
+    reader.define(text.substr(0, end));
+    text.remove_prefix(end + 1);
+  }
+  return reader.read(text);
+}
+
+std::string to_string(const Dim& dim) {
+  DimWriter writer;
+  const std::string whole = writer.write(dim);
+  return writer.definitions().empty() ? whole : join(writer.definitions(), ";");
+}
+
+std::string brief(const Dim& dim) { return is_short(dim) ? spell(dim, {}) : nickname(dim); }
+
+std::string to_string(const Dims& dims) {
+  std::vector<std::string> sizes;
+  sizes.reserve(dims.size());
+  for (const Dim& dim : dims) sizes.push_back(brief(dim));
+  return text("[{}]", join(sizes));
+}
 
 }  // namespace propfan

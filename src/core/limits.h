@@ -23,9 +23,7 @@ constexpr std::size_t nesting = 64;
 constexpr std::size_t expanded_nodes = 1'000'000;
 /// In all graphs of an engine file together.
 constexpr std::size_t symbols = 4'000'000;
-/// The symbols and operations of one size's expression, written out in full.
-constexpr std::size_t dim_parts = 1'000'000;
-/// How deep functions such as min and div nest in one.
+/// How deep functions such as min and div nest in one text of an engine file. A deeper size is written in parts.
 constexpr int dim_depth = 200;
 /// Of a sparse tensor, once it is dense.
 constexpr std::size_t sparse_bytes = std::size_t{1} << 31U;

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <unordered_map>
 
+#include "core/dim_text.h"
 #include "core/hash.h"
 #include "core/limits.h"
 #include "core/types.h"
@@ -47,14 +48,19 @@ Shape read_integers(const Item& list) { return read_list(list.items(), std::mem_
 Encoded write_texts(std::span<const std::string> texts) { return cbor::array(texts, cbor::name); }
 Encoded write_integers(const Shape& numbers) { return cbor::array(numbers, cbor::integer); }
 Encoded write_element(DataType type) { return cbor::integer(static_cast<int>(type)); }
-Encoded write_dim(const Dim& dim) {
-  return dim.is_constant() ? cbor::integer(dim.constant()) : cbor::name(to_string(dim));
+
+Encoded write_dim(const Dim& dim, DimWriter& sizes) {
+  return dim.is_constant() ? cbor::integer(dim.constant()) : cbor::name(sizes.write(dim));
 }
 
-Encoded write_type(const ir::Type& type) {
+Encoded write_dims(const Dims& dims, DimWriter& sizes) {
+  return cbor::array(dims, [&](const Dim& dim) { return write_dim(dim, sizes); });
+}
+
+Encoded write_type(const ir::Type& type, DimWriter& sizes) {
   return cbor::map({{"kind", cbor::name(kind_names.at(static_cast<std::size_t>(type.kind)))},
                     {"element", write_element(type.element)},
-                    {"shape", cbor::array(type.shape, write_dim)},
+                    {"shape", write_dims(type.shape, sizes)},
                     {"optional", cbor::boolean(type.optional)}});
 }
 
@@ -65,10 +71,10 @@ Encoded write_port(const ir::Port& port) {
       {{"name", cbor::name(port.name)}, {"value", write_expr(port.value)}, {"dim_names", write_texts(port.dim_names)}});
 }
 
-Encoded write_requirement(const ir::Requirement& requirement) {
-  return cbor::map({{"condition", write_dim(requirement.condition)},
+Encoded write_requirement(const ir::Requirement& requirement, DimWriter& sizes) {
+  return cbor::map({{"condition", write_dim(requirement.condition, sizes)},
                     {"message", cbor::name(requirement.message)},
-                    {"arguments", cbor::array(requirement.arguments, write_dim)},
+                    {"arguments", write_dims(requirement.arguments, sizes)},
                     {"source", cbor::name(requirement.source)}});
 }
 
@@ -86,23 +92,28 @@ class Encoder {
   explicit Encoder(std::vector<Weight>& weights) : weights_(weights) {}
 
   Encoded graph(const ir::Graph& graph) {
-    return cbor::map({{"symbols", cbor::integer(graph.symbol_count())},
-                      {"nodes", cbor::array(graph.nodes(), [&](const ir::Node* item) { return node(*item); })},
-                      {"inputs", cbor::array(graph.inputs(), write_port)},
-                      {"outputs", cbor::array(graph.outputs(), write_port)},
-                      {"requirements", cbor::array(graph.requirements(), write_requirement)}});
+    DimWriter sizes;
+    const auto requirement = [&](const ir::Requirement& item) { return write_requirement(item, sizes); };
+    cbor::Fields fields = {
+        {"symbols", cbor::integer(graph.symbol_count())},
+        {"nodes", cbor::array(graph.nodes(), [&](const ir::Node* item) { return node(*item, sizes); })},
+        {"inputs", cbor::array(graph.inputs(), write_port)},
+        {"outputs", cbor::array(graph.outputs(), write_port)},
+        {"requirements", cbor::array(graph.requirements(), requirement)}};
+    if (!sizes.definitions().empty()) fields.emplace_back("sizes", write_texts(sizes.definitions()));
+    return cbor::map(fields);
   }
 
  private:
-  Encoded node(const ir::Node& node) {
+  Encoded node(const ir::Node& node, DimWriter& sizes) {
     PROPFAN_ASSERT(!ir::is_device_only(node.op));
     cbor::Fields attributes;
     for (const auto& [name, value] : node.attributes.items())
-      attributes.emplace_back(name, cbor::map({attribute(value)}));
+      attributes.emplace_back(name, cbor::map({attribute(value, sizes)}));
     cbor::Fields fields = {{"op", cbor::name(to_string(node.op))}, {"attributes", cbor::map(attributes)}};
     if (!node.inputs.empty()) fields.emplace_back("inputs", cbor::array(node.inputs, write_expr));
     if (node.op == ir::Op::Input || ir::is_dynamic(node.op)) {
-      fields.emplace_back("types", cbor::array(node.types, write_type));
+      fields.emplace_back("types", cbor::array(node.types, [&](const ir::Type& type) { return write_type(type, sizes); }));
     }
     if (!node.graphs.empty()) {
       fields.emplace_back("graphs", cbor::array(node.graphs, [&](const ir::GraphPtr& inner) { return graph(*inner); }));
@@ -114,12 +125,12 @@ class Encoder {
     return cbor::map(fields);
   }
 
-  cbor::Fields::value_type attribute(const ir::Attribute& value) {
+  cbor::Fields::value_type attribute(const ir::Attribute& value, DimWriter& sizes) {
     if (const auto* number = std::get_if<std::int64_t>(&value)) return {"int", cbor::integer(*number)};
     if (const auto* number = std::get_if<double>(&value)) return {"real", cbor::real(*number)};
     if (const auto* text = std::get_if<std::string>(&value)) return {"text", cbor::name(*text)};
     if (const auto* numbers = std::get_if<ir::Ints>(&value)) return {"ints", write_integers(*numbers)};
-    if (const auto* dims = std::get_if<Dims>(&value)) return {"dims", cbor::array(*dims, write_dim)};
+    if (const auto* dims = std::get_if<Dims>(&value)) return {"dims", write_dims(*dims, sizes)};
     return {"tensor", tensor(std::get<Tensor>(value))};
   }
 
@@ -173,6 +184,7 @@ class Decoder {
     symbols_left_ -= symbols;
     graph_->reserve_symbols(static_cast<int>(symbols));
     kinds_.resize(symbols, Dim::Kind::constant);
+    for (const Item& item : list_at(stored_, "sizes")) reader_.define(item.name());
     // Before the nodes, whose shape rules state some of them again without their sources.
     for (const Item& item : stored_.at("requirements").items()) {
       graph_->require({dim(item.at("condition")), read_text(item.at("message")), dims(item.at("arguments")),
@@ -229,11 +241,8 @@ class Decoder {
   Dim dim(const Item& item) {
     if (!item.is_name()) return item.integer();
     if (const auto known = sizes_.find(item.name()); known != sizes_.end()) return known->second;
-    const Dim result = Dim::parse(item.name());
-    static_cast<void>(result.transform([&](const Dim& atom) {
-      if (atom.is_symbol()) note_symbol(atom);
-      return atom;
-    }));
+    const Dim result = reader_.read(item.name());
+    for (const Dim& symbol : reader_.take_symbols()) note_symbol(symbol);
     return sizes_[item.name()] = result;
   }
 
@@ -298,6 +307,7 @@ class Decoder {
   const SharedBytes& weights_;
   std::size_t& symbols_left_;
   ir::GraphPtr graph_ = std::make_shared<ir::Graph>();
+  DimReader reader_;
   std::unordered_map<std::string_view, Dim> sizes_;
   std::vector<Dim::Kind> kinds_;  // by symbol; `constant` until it is used
   std::vector<ir::Node*> nodes_;  // by their number in the file

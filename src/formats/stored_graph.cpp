@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 
+#include "core/dim_walk.h"
 #include "core/types.h"
 #include "eval/host_ops.h"
 
@@ -134,11 +135,10 @@ void check_stored_graph(const ir::Graph& graph) {
       rethrow_within(error, ir::describe(*node));
     }
   }
+  SymbolFinder finder([&](int symbol) { check_defined(graph, {symbol}, std::numeric_limits<int>::max()); });
   for (const ir::Requirement& requirement : graph.requirements()) {
-    std::vector<int> symbols;
-    requirement.condition.collect_symbols(symbols);
-    for (const Dim& argument : requirement.arguments) argument.collect_symbols(symbols);
-    check_defined(graph, symbols, std::numeric_limits<int>::max());
+    finder.search(requirement.condition);
+    for (const Dim& argument : requirement.arguments) finder.search(argument);
   }
 }
 

@@ -3,7 +3,9 @@
 
 #include <algorithm>
 #include <unordered_map>
+#include <unordered_set>
 
+#include "core/dim_walk.h"
 #include "core/hash.h"
 #include "core/limits.h"
 #include "ir/scalar_ops.h"
@@ -20,8 +22,19 @@ std::uint64_t hash_of(Op op, const Exprs& inputs, const Attributes& attributes) 
   return hash;
 }
 
-void collect_symbols(const Dims& dims, std::vector<int>& symbols) {
-  for (const Dim& dim : dims) dim.collect_symbols(symbols);
+void find_symbols(const Node& node, SymbolFinder& finder) {
+  const auto search = [&](const Dims& dims) {
+    for (const Dim& dim : dims) finder.search(dim);
+  };
+  for (const auto& item : node.attributes.items()) {
+    if (const auto* dims = std::get_if<Dims>(&item.second)) search(*dims);
+  }
+  for (const Type& type : node.types) search(type.shape);
+  for (const Expr& input : node.inputs) {
+    if (input) search(input.shape());
+  }
+  if (!has_inline_body(node.op)) return;
+  for (const Node* inner : node.graphs.at(0)->nodes()) find_symbols(*inner, finder);
 }
 
 void check_size(const Dims& shape) {
@@ -64,7 +77,7 @@ Exprs Node::results() const {
 struct Graph::Storage {
   std::vector<std::unique_ptr<Node>> nodes;
   std::unordered_multimap<std::uint64_t, Node*> by_content;
-  std::unordered_multimap<std::uint64_t, Dim> conditions;
+  std::unordered_set<Dim, DimHash> conditions;
 };
 
 Graph::Graph() : storage_(std::make_unique<Storage>()) {}
@@ -155,11 +168,7 @@ void Graph::require(Requirement requirement) {
   const Dim& condition = requirement.condition;
   if (condition == 0) throw Error(ErrorCode::invalid_model, requirement.explain({}));
   if (condition.is_constant() || condition.lower() > 0) return;
-  for (auto [match, end] = storage_->conditions.equal_range(condition.hash()); match != end; ++match) {
-    if (match->second == condition) return;
-  }
-  storage_->conditions.emplace(condition.hash(), condition);
-  requirements_.push_back(std::move(requirement));
+  if (storage_->conditions.insert(condition).second) requirements_.push_back(std::move(requirement));
 }
 
 std::vector<bool> Graph::live_nodes() const {
@@ -169,19 +178,18 @@ std::vector<bool> Graph::live_nodes() const {
   };
   for (const Port& port : inputs_) keep(port.value.node);
   for (const Port& port : outputs_) keep(port.value.node);
-  std::vector<int> required;
-  for (const Requirement& requirement : requirements_) {
-    requirement.condition.collect_symbols(required);
-    collect_symbols(requirement.arguments, required);
-  }
-  for (const int symbol : required) keep(definer(symbol));
   const bool has_late_symbols =
       std::ranges::any_of(definers_, [](const Node* node) { return node != nullptr && node->op != Op::Input; });
+  SymbolFinder finder([&](int symbol) { keep(definer(symbol)); });
+  for (const Requirement& requirement : requirements_) {
+    if (!has_late_symbols) break;
+    finder.search(requirement.condition);
+    for (const Dim& argument : requirement.arguments) finder.search(argument);
+  }
   for (std::size_t id = nodes_.size(); id-- > 0;) {
     if (!live[id]) continue;
     for (const Expr& input : nodes_[id]->inputs) keep(input.node);
-    if (!has_late_symbols) continue;
-    for (const int symbol : symbols_used(*nodes_[id])) keep(definer(symbol));
+    if (has_late_symbols) find_symbols(*nodes_[id], finder);
   }
   return live;
 }
@@ -200,18 +208,8 @@ void Graph::prune() {
 
 std::vector<int> symbols_used(const Node& node) {
   std::vector<int> symbols;
-  for (const auto& item : node.attributes.items()) {
-    if (const auto* dims = std::get_if<Dims>(&item.second)) collect_symbols(*dims, symbols);
-  }
-  for (const Type& type : node.types) collect_symbols(type.shape, symbols);
-  for (const Expr& input : node.inputs) {
-    if (input) collect_symbols(input.shape(), symbols);
-  }
-  if (has_inline_body(node.op)) {
-    for (const Node* inner : node.graphs.at(0)->nodes()) {
-      for (const int symbol : symbols_used(*inner)) Dim::symbol(symbol).collect_symbols(symbols);
-    }
-  }
+  SymbolFinder finder([&](int symbol) { symbols.push_back(symbol); });
+  find_symbols(node, finder);
   return symbols;
 }
 

@@ -23,7 +23,7 @@ bool can_be_known(const Type& type) {
 
 Dim truncating_div(const Dim& a, const Dim& b) {
   // Exporters write a strided size as (size - kernel) / stride + 1. With a select, Reshape would have to allow for it
-  // being -1, and the expressions would multiply in every layer.
+  // being -1, and no later size would cancel against it.
   if (b.is_constant() && b.constant() > 0) return max(floor_div(a, b), 0) + min(-floor_div(-a, b), 0);
   const Dim same_sign = equal(less(a, 0), less(b, 0));
   return select(same_sign, floor_div(a, b), -floor_div(-a, b));
@@ -193,8 +193,7 @@ Expr fold_known_values(const Proposal& node) {
   Shape position(shape.size());
   for (int64_t place = 0; place < element_count(shape); ++place) {
     const std::optional<Dim> value = node.op == Op::Iota ? Dim(place) : folder.at(position);
-    // Long expressions cost more to carry than to compute on the device.
-    if (!value || (!value->is_constant() && to_string(*value).size() > 2000)) return {};
+    if (!value) return {};
     values.push_back(*value);
     for (size_t axis = shape.size(); axis-- > 0;) {
       if (++position[axis] < shape[axis]) break;

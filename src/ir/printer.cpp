@@ -1,6 +1,7 @@
 // Graphs and requirements as text.
 #include <algorithm>
 
+#include "core/dim_text.h"
 #include "core/types.h"
 #include "ir/graph.h"
 
@@ -30,12 +31,23 @@ std::string attribute_text(const Attribute& value) {
 }
 
 void print(const Graph& graph, const std::string& indent, std::string& out) {
+  DimWriter sizes(DimWriter::Style::brief);
+  const auto define = [&](const Dims& dims) {
+    const std::size_t before = sizes.definitions().size();
+    for (const Dim& dim : dims) sizes.write(dim);
+    for (const std::string& line : std::span(sizes.definitions()).subspan(before)) out += indent + line + '\n';
+  };
   for (const Node* node : graph.nodes()) {
+    for (const auto& [name, value] : node->attributes.items()) {
+      if (const auto* dims = std::get_if<Dims>(&value)) define(*dims);
+    }
+    for (const Type& type : node->types) define(type.shape);
     out += indent + to_string(*node) + '\n';
     for (const GraphPtr& inner : node->graphs) print(*inner, indent + "    ", out);
   }
   for (const Requirement& requirement : graph.requirements()) {
-    out += text("{}require {}\n", indent, to_string(requirement.condition));
+    define({requirement.condition});
+    out += text("{}require {}\n", indent, brief(requirement.condition));
   }
   std::vector<std::string> outputs;
   for (const Port& port : graph.outputs()) outputs.push_back(name_of(port.value));
@@ -50,7 +62,7 @@ std::string Requirement::explain(SymbolValues values) const {
   for (const Dim& argument : arguments) {
     place = result.find("{}", place);
     if (place == std::string::npos) break;
-    result.replace(place, 2, to_string(values.empty() ? argument : argument.evaluate(values)));
+    result.replace(place, 2, brief(values.empty() ? argument : argument.evaluate(values)));
   }
   return result;
 }

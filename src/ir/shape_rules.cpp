@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "core/dim_text.h"
 #include "core/limits.h"
 #include "core/types.h"
 #include "ir/scalar_ops.h"
@@ -278,8 +279,8 @@ class Rules {
   [[nodiscard]] Expr input(size_t index, int rank = -1) const {
     check(index < inputs_.size() && inputs_[index], "{} lacks operand {}", to_string(op_), index);
     const Expr x = inputs_[index];
-    check(rank < 0 || x.rank() == rank, "expected rank {}, but got the shape {}", rank, to_string(x.shape()));
-    return x;
+    if (rank < 0 || x.rank() == rank) return x;
+    fail(ErrorCode::invalid_model, "expected rank {}, but got the shape {}", rank, to_string(x.shape()));
   }
 
   [[nodiscard]] size_t axis() const {
@@ -321,7 +322,9 @@ class Rules {
 
   Dims sizes(Dims shape) {
     for (const Dim& size : shape) {
-      check(size.lower() <= limits::axis_size, "a size would be {}; the limit is 2^48", to_string(size));
+      if (size.lower() > limits::axis_size) {
+        fail(ErrorCode::invalid_model, "a size would be {}; the limit is 2^48", brief(size));
+      }
       graph_.require(less_equal(0, size), "a size would be {}", {size});
     }
     return shape;

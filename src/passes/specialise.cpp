@@ -5,7 +5,9 @@
 // is decided only if it falls the same way at every probe: other sizes, large and small, that the model accepts.
 #include <algorithm>
 #include <unordered_map>
+#include <unordered_set>
 
+#include "core/dim_walk.h"
 #include "ir/rewrite.h"
 #include "passes/rewrites.h"
 
@@ -15,9 +17,8 @@ using namespace ir;
 
 namespace {
 
-struct DimHash {
-  std::size_t operator()(const Dim& dim) const { return dim.hash(); }
-};
+/// Each probe is a pass over all sizes, so more free symbols than this are varied in as many groups.
+constexpr std::size_t most_probed_groups = 32;
 
 class Specialiser {
  public:
@@ -41,26 +42,22 @@ class Specialiser {
     unify_by_name();
     do {
       changed_ = false;
-      surveyed_.clear();
+      simplify_ = DimRewriter([&](const Dim& atom) { return verdicts_[atom] = decide(atom); });
       verdicts_.clear();
       decisions_.clear();
+      decided_.clear();
       make_probes();
       survey();
     } while (changed_);
-    const auto verdict = [&](const Dim& atom) {
-      return verdicts_.contains(atom) ? verdicts_.at(atom) : representative(atom);
-    };
-    Specialised result{rewrite(graph_, {.dim = [&](const Dim& dim) { return dim.transform(verdict); }}), equalities_};
+    DimRewriter apply_verdicts(
+        [&](const Dim& atom) { return verdicts_.contains(atom) ? verdicts_.at(atom) : representative(atom); });
+    Specialised result{rewrite(graph_, {.dim = std::ref(apply_verdicts)}), equalities_};
     result.guards.insert(result.guards.end(), decisions_.begin(), decisions_.end());
     return result;
   }
 
  private:
-  [[nodiscard]] bool is_guardable(const Dim& dim) const {
-    std::vector<int> symbols;
-    dim.collect_symbols(symbols);
-    return std::ranges::all_of(symbols, [&](int symbol) { return from_input_[symbol]; });
-  }
+  bool is_guardable(const Dim& dim) { return is_late_(dim) == 0; }
 
   [[nodiscard]] bool is_valid(const Shape& values) const {
     return std::ranges::all_of(conditions_, [&](const Dim& condition) { return condition.evaluate(values) != 0; });
@@ -109,10 +106,12 @@ class Specialiser {
       for (const int symbol : varied) values[symbol] = values[symbol] * times + plus;
       for (const auto& [symbol, replacement] : replacements_)
         values[symbol] = representative(replacement).evaluate(values);
-      if (is_valid(values)) probes_.push_back(std::move(values));
+      if (is_valid(values)) probes_.emplace_back(std::move(values));
     };
+    std::vector<std::vector<int>> groups(std::min(free.size(), most_probed_groups));
+    for (std::size_t i = 0; i < free.size(); ++i) groups[i % groups.size()].push_back(free[i]);
     for (const auto& [times, plus] : {std::pair{0, 1}, {0, 2}, {1, 1}, {2, 0}, {3, 2}, {8, 0}, {64, 0}, {4096, 0}}) {
-      for (const int& symbol : free) probe({&symbol, 1}, times, plus);
+      for (const std::vector<int>& group : groups) probe(group, times, plus);
       if (free.size() > 1 && times <= 64) probe(free, times, plus);
     }
   }
@@ -138,19 +137,14 @@ class Specialiser {
     }
   }
 
-  Dim simplify(const Dim& dim) {
-    if (dim.is_constant()) return dim;
-    if (const auto found = surveyed_.find(dim); found != surveyed_.end()) return found->second;
-    Dim result = dim.transform([&](const Dim& atom) { return verdicts_[atom] = decide(atom); });
-    surveyed_[dim] = result;
-    return result;
-  }
+  Dim simplify(const Dim& dim) { return simplify_(dim); }
 
   /// Adds the guard if the condition is true at the typical sizes and, unless `likely`, at every probe.
   bool assume(const Dim& condition, bool likely = false) {
-    const auto holds = [&](const Shape& values) { return condition.evaluate(values) != 0; };
-    if (!is_guardable(condition) || !holds(typical_) || !(likely || std::ranges::all_of(probes_, holds))) return false;
-    if (!condition.is_constant() && std::ranges::count(decisions_, condition) == 0) decisions_.push_back(condition);
+    const auto holds = [&](DimEvaluator& probe) { return probe(condition) != 0; };
+    if (!is_guardable(condition) || condition.evaluate(typical_) == 0) return false;
+    if (!likely && !std::ranges::all_of(probes_, holds)) return false;
+    if (!condition.is_constant() && decided_.insert(condition).second) decisions_.push_back(condition);
     return true;
   }
 
@@ -196,12 +190,14 @@ class Specialiser {
   Shape typical_;
   std::vector<bool> from_input_;
   std::map<int, Dim> replacements_;
-  std::vector<Shape> probes_;
-  std::unordered_map<Dim, Dim, DimHash> surveyed_;
+  LargestOverSymbols is_late_{[this](int symbol) { return from_input_[symbol] ? 0 : 1; }};
+  std::vector<DimEvaluator> probes_;
+  DimRewriter simplify_{nullptr};  // anew in each round
   std::unordered_map<Dim, Dim, DimHash> verdicts_;  // by atom; those that only requirements have are left undecided
   Dims conditions_;
   Dims equalities_;
   Dims decisions_;
+  std::unordered_set<Dim, DimHash> decided_;
   bool changed_ = false;
 };
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "core/dim_walk.h"
 #include "onnx/custom.h"
 #include "runtime/host_kernel.h"
 #include "runtime/routine.h"
@@ -56,12 +57,9 @@ void Program::cut_into_phases() {
       random_ = random_ || runtime::draws_random_numbers(*node);
     }
   }
+  LargestOverSymbols first_phase([&](int symbol) { return static_cast<std::int64_t>(known_from.at(symbol)); });
   for (const ir::Requirement& requirement : graph_->requirements()) {
-    std::vector<int> symbols;
-    requirement.condition.collect_symbols(symbols);
-    std::size_t phase = 0;
-    for (const int symbol : symbols) phase = std::max(phase, known_from.at(symbol));
-    phases_[phase].requirements.push_back(&requirement);
+    phases_[first_phase(requirement.condition)].requirements.push_back(&requirement);
   }
 }
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/dim_text.h"
 #include "core/log.h"
 #include "passes/passes.h"
 
@@ -83,7 +84,7 @@ const Program& Routine::program_for(SymbolValues symbols) const {
   const std::scoped_lock lock(mutex_);
   if (!general_) {
     log_at(Severity::info, "compiling the general program, since {} does not hold for some inputs",
-           to_string(*first_failed(variants_.front().guards, symbols)));
+           brief(*first_failed(variants_.front().guards, symbols)));
     target_.backend().restore_weights();
     general_ = compile(*portable_, variants_.front().sizes);
   }

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/dim_terms.h"
+#include "core/dim_walk.h"
 
 namespace propfan::runtime {
 namespace {
@@ -56,8 +56,9 @@ bool depends_on_data(const ir::Graph& graph, const Dim& dim) {
 
 Requirements input_requirements(const ir::Graph& graph) {
   Requirements result;
+  LargestOverSymbols is_late([&](int symbol) { return depends_on_data(graph, {&symbol, 1}) ? 1 : 0; });
   for (const ir::Requirement& requirement : graph.requirements()) {
-    if (!depends_on_data(graph, requirement.condition)) result.push_back(&requirement);
+    if (is_late(requirement.condition) == 0) result.push_back(&requirement);
   }
   return result;
 }

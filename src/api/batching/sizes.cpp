@@ -67,17 +67,16 @@ std::optional<Dim> per_row(const Dim& size) {
   return size == row_count() * share ? std::optional(share) : std::nullopt;
 }
 
+Sizes::Sizes()
+    : translate_([this](const Dim& atom) {
+        return atom.is_symbol() ? meanings_.at(atom.symbol_number()) : factor_out_rows(atom);
+      }) {}
+
 void Sizes::define(const Dim& symbol, const Dim& meaning) {
   if (symbol.is_symbol()) meanings_.try_emplace(symbol.symbol_number(), meaning);
 }
 
-Dim Sizes::operator()(const Dim& size) {
-  if (const auto found = translated_.find(size); found != translated_.end()) return found->second;
-  const auto translate = [&](const Dim& atom) {
-    return atom.is_symbol() ? meanings_.at(atom.symbol_number()) : factor_out_rows(atom);
-  };
-  return translated_.emplace(size, size.transform(translate)).first->second;
-}
+Dim Sizes::operator()(const Dim& size) { return translate_(size); }
 
 Dims Sizes::operator()(Dims sizes) {
   for (Dim& size : sizes) size = (*this)(size);

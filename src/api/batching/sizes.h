@@ -3,9 +3,8 @@
 
 #include <map>
 #include <optional>
-#include <unordered_map>
 
-#include "core/dim.h"
+#include "core/dim_walk.h"
 
 namespace propfan::api::batching {
 
@@ -19,6 +18,10 @@ std::optional<Dim> per_row(const Dim& size);
 /// Translates the sizes of one graph.
 class Sizes {
  public:
+  Sizes();
+  Sizes(const Sizes&) = delete;
+  Sizes& operator=(const Sizes&) = delete;
+
   /// Has no effect on anything but a symbol that has no meaning yet.
   void define(const Dim& symbol, const Dim& meaning);
 
@@ -27,11 +30,8 @@ class Sizes {
   Dims operator()(Dims sizes);
 
  private:
-  struct Hash {
-    std::size_t operator()(const Dim& dim) const { return dim.hash(); }
-  };
   std::map<int, Dim> meanings_;
-  std::unordered_map<Dim, Dim, Hash> translated_;
+  DimRewriter translate_;
 };
 
 }  // namespace propfan::api::batching
