@@ -160,7 +160,7 @@ void Context::Impl::copy_state(Impl& from) {
     }
     const runtime::Lane::Scope scope(lane, std::nullopt);
     if (slot.kind == Value::Kind::sequence) {
-      for (Tensor& item : slot.sequence) item = Tensor::copy_of(item);
+      for (const Tensor& item : std::exchange(slot.sequence, {})) slot.sequence.push_back(Tensor::copy_of(item));
     } else if (slot.type != DataType::string) {
       const Slot source = slot;  // keeps the memory until it is copied
       lane.stage(slot);

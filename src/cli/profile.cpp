@@ -1,5 +1,6 @@
 // `propfan profile`
 #include <algorithm>
+#include <chrono>
 #include <filesystem>
 
 #include "cli/console.h"
@@ -10,6 +11,27 @@
 
 namespace propfan::cli {
 namespace {
+
+/// What the layers' times leave out, in milliseconds.
+struct WholeRun {
+  double plan = 0;   // on the host, for shapes that the engine has not met: checks of the sizes, and the launches
+  double first = 0;  // after that; it lowers Deferred nodes, plans what depends on data and touches new memory
+  double later = 0;  // the median
+};
+
+/// The engine must not have run yet.
+WholeRun time_whole_runs(const Session& session, Context& context, int runs) {
+  const Bindings inputs = bindings_of(session.inputs);
+  std::map<std::string, Shape> shapes;
+  for (const auto& [name, value] : session.inputs) shapes[name] = value.tensor().shape();
+  const auto start = std::chrono::steady_clock::now();
+  static_cast<void>(session.engine.scratch_bytes(shapes));
+  const std::chrono::duration<double, std::milli> plan = std::chrono::steady_clock::now() - start;
+  const double first = context.time(inputs, 1, 0).front();
+  std::vector<double> later = context.time(inputs, runs, 2);
+  std::ranges::sort(later);
+  return {plan.count(), first, later[later.size() / 2]};
+}
 
 /// Chrome's trace format, in microseconds, with the layers' times laid end to end.
 Json trace_of(const std::vector<LayerTime>& times) {
@@ -35,7 +57,12 @@ double total_of(const std::vector<LayerTime>& times) {
   return total;
 }
 
-Json profile_json(const std::vector<LayerTime>& times, Device device) {
+/// Layers that are timed one by one can add up to more than a run.
+double between_layers(const std::vector<LayerTime>& times, const WholeRun& whole) {
+  return std::max(whole.later - total_of(times), 0.0);
+}
+
+Json profile_json(const std::vector<LayerTime>& times, const WholeRun& whole, Device device) {
   Json layers = Json::array();
   for (const LayerTime& time : times) {
     layers.push_back(layer_json(time.layer));
@@ -47,7 +74,7 @@ Json profile_json(const std::vector<LayerTime>& times, Device device) {
                                           {"is_workspace", block.is_workspace}});
     }
   }
-  return {{"device", to_string(device)}, {"total_ms", total_of(times)}, {"layers", layers}};
+  return {{"device", to_string(device)}, {"total_ms", total_of(times)}, {"host_ms", between_layers(times, whole)}, {"run_ms", whole.later}, {"plan_ms", whole.plan}, {"first_run_ms", whole.first}, {"layers", layers}};
 }
 
 /// The page reads its data as JSON, in which no text from a model can close the element that holds it.
@@ -61,23 +88,19 @@ std::string page_of(const Json& data) {
   return page.replace(page.find(mark), mark.size(), json);
 }
 
-Json page_data(const Arguments& arguments, const Session& session, const std::vector<LayerTime>& times, int runs) {
-  std::vector<double> whole = make_context(session.engine, arguments).time(bindings_of(session.inputs), runs, 3);
-  std::ranges::sort(whole);
-  Json data = profile_json(times, session.engine.device());
+Json page_data(const Arguments& arguments, const Session& session, Json data, int runs) {
   data.update({{"model", std::filesystem::path(arguments.model.path).filename().string()},
                {"version", version()},
                {"precision", to_string(session.engine.precision())},
                {"weight_bytes", session.engine.weight_bytes()},
                {"runs", runs},
-               {"run_ms", whole[whole.size() / 2]},
                {"inputs", Json::array()}});
   data["device"] = describe(session.engine.device());
   for (const auto& [name, value] : session.inputs) data["inputs"].push_back(Json::array({name, describe(value)}));
   return data;
 }
 
-void print_as_text(const std::vector<LayerTime>& times) {
+void print_as_text(const std::vector<LayerTime>& times, const WholeRun& whole) {
   const double total = total_of(times);
   const auto share = [&](const std::vector<LayerTime>& part) -> Row {
     int calls = 0;
@@ -99,6 +122,14 @@ void print_as_text(const std::vector<LayerTime>& times) {
   kinds.emplace_back("all layers", times);
   Table summary = {{}, header};
   for (const auto& [kind, part] : kinds) summary.emplace_back(share(part)).push_back(kind);
+  summary.emplace_back();
+  const auto add = [&](double milliseconds, const char* what) {
+    summary.push_back({fmt::format("{:9.4f}", milliseconds), "", "", what});
+  };
+  add(between_layers(times, whole), "host, between the layers");
+  add(whole.later, "one run");
+  add(whole.plan, "host, once for each new shape");
+  add(whole.first, "the first run after that");
   print_table(summary);
 }
 
@@ -110,16 +141,18 @@ Exit profile(const Arguments& arguments) {
   const Session session = open_session(arguments);
   check_destinations({trace, arguments.html});  // against the sources that the build found, before either is written
   const int runs = arguments.runs > 0 ? arguments.runs : 10;
-  const std::vector<LayerTime> times =
-      make_context(session.engine, arguments).profile(bindings_of(session.inputs), runs);
+  Context context = make_context(session.engine, arguments);
+  const WholeRun whole = time_whole_runs(session, context, runs);
+  const std::vector<LayerTime> times = context.profile(bindings_of(session.inputs), runs);
+  const Json report = profile_json(times, whole, session.engine.device());
   if (!arguments.html.empty()) {
-    write_whole(arguments.html, page_of(page_data(arguments, session, times, runs)));
+    write_whole(arguments.html, page_of(page_data(arguments, session, report, runs)));
   }
   if (!trace.empty()) write_whole(trace, json_text(trace_of(times)));
   if (arguments.json) {
-    print_json(profile_json(times, session.engine.device()));
+    print_json(report);
   } else {
-    print_as_text(times);
+    print_as_text(times, whole);
   }
   return Exit::success;
 }

@@ -9,6 +9,7 @@
 
 #include "eval/evaluate.h"
 #include "onnx/custom.h"
+#include "onnx/deferred_shapes.h"
 #include "onnx/import.h"
 #include "onnx/schemas.h"
 #include "onnx/scope.h"
@@ -29,6 +30,7 @@ std::optional<Tensor> small_constant(Expr value) {
 
 std::vector<ir::Type> result_types(const Call& call) {
   std::vector<ir::Type> types = signature_types(call.node(), call.opset(), call.values());
+  if (std::optional<Dims> shape = deferred_shape(call)) types.at(0) = {call.value(0).element(), std::move(*shape)};
   for (std::size_t i = 0; i < types.size(); ++i) {
     const TypeDef* declared = call.scope().declared_type(call.node().outputs[i], false);
     if (declared == nullptr || !declared->unsupported.empty()) continue;

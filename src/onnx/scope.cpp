@@ -7,6 +7,7 @@
 #include "onnx/custom.h"
 #include "onnx/deferred.h"
 #include "onnx/schemas.h"
+#include "onnx/worklist.h"
 
 namespace propfan::onnx {
 namespace {
@@ -145,28 +146,7 @@ Exprs Scope::lower(const GraphDef& definition) {
     name_value(value, initializer.name);
   }
 
-  std::vector<const NodeDef*> group;
-  std::unordered_set<std::string> held;  // the outputs of the group's nodes
-  const auto hold = [&](const NodeDef& node) {
-    group.push_back(&node);
-    held.insert(node.outputs.begin(), node.outputs.end());
-  };
-  for (const NodeDef& node : definition.nodes) {
-    if (!held.empty() && std::ranges::any_of(node.reads(), [&](const auto& name) { return held.contains(name); })) {
-      hold(node);
-      continue;
-    }
-    try {
-      lower_node(node);
-    } catch (const Defer&) {
-      hold(node);
-    }
-  }
-  std::vector<std::string> held_outputs;
-  for (const ValueDef& output : definition.outputs) {
-    if (!output.name.empty() && held.erase(output.name) > 0) held_outputs.push_back(output.name);
-  }
-  if (!group.empty()) defer_group(group, held_outputs);
+  Worklist(*this, definition).lower_all();
 
   Exprs outputs;
   for (const ValueDef& output : definition.outputs) {
@@ -189,29 +169,6 @@ Exprs Scope::lower_subgraph(const GraphDef& definition, ir::Graph& graph, const 
   return outputs;
 }
 
-void Scope::defer_group(const std::vector<const NodeDef*>& nodes, const std::vector<std::string>& outputs) {
-  // A rehearsal, node by node in a graph that is thrown away, finds their faults now and the types of their results.
-  ir::Graph scratch;
-  Scope rehearsal = nested(scratch);
-  rehearsal.group_levels_ = 0;
-  rehearsal.output_types_ = output_types_;
-  for (const NodeDef* node : nodes) {
-    for (const std::string& name : node->reads()) {
-      const auto outer = values_.find(name);
-      if (outer == values_.end() || rehearsal.values_.contains(name)) continue;
-      rehearsal.bind(name, stand_in_for(outer->second, scratch));
-    }
-    rehearsal.lower_node(*node);
-  }
-  std::vector<ir::Type> types;
-  for (const Expr value : rehearsal.find(outputs)) types.push_back(make_type(graph_, declare_type(value.type())));
-  const Exprs results = defer_together(*this, nodes, outputs, std::move(types));
-  for (std::size_t i = 0; i < outputs.size(); ++i) {
-    bind(outputs[i], results[i]);
-    name_value(results[i], outputs[i]);
-  }
-}
-
 void Scope::lower_node(const NodeDef& node) {
   if (import_.nodes_left == 0) refuse_expansion();
   --import_.nodes_left;
@@ -219,7 +176,7 @@ void Scope::lower_node(const NodeDef& node) {
   const Frame frame(import_, graph_, node, source_of(node));
   if (import_.failures != nullptr && of_the_model) return lower_node_or_note(node);
   try {
-    bind_results(node, dispatch(node));
+    bind_results(node.outputs, dispatch(node));
   } catch (const Error& error) {
     rethrow_within(error, of_the_model ? text("{} (node '{}')", node.qualified_type(), node.label())
                                        : text("in its definition, {}", node.qualified_type()));
@@ -230,7 +187,7 @@ void Scope::lower_node_or_note(const NodeDef& node) {
   const std::size_t failures_before = import_.failures->size();
   for (const std::string& name : node.reads()) import_.guessing = import_.guessing || guessed_.contains(name);
   try {
-    bind_results(node, dispatch(node));
+    bind_results(node.outputs, dispatch(node));
   } catch (const Error& error) {
     const bool is_fault = error.code() == ErrorCode::internal || error.code() == ErrorCode::out_of_memory;
     // A function that expands without bound is one failure, of its outermost call.
@@ -242,9 +199,9 @@ void Scope::lower_node_or_note(const NodeDef& node) {
   }
 }
 
-void Scope::bind_results(const NodeDef& node, const Exprs& results) {
-  for (std::size_t i = 0; i < node.outputs.size(); ++i) {
-    const std::string& name = node.outputs[i];
+void Scope::bind_results(const std::vector<std::string>& names, const Exprs& results) {
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    const std::string& name = names[i];
     if (name.empty()) continue;
     if (i >= results.size() || !results[i]) invalid("it has no value for output {} ('{}')", i, name);
     bind(name, results[i]);
@@ -348,7 +305,7 @@ void Scope::note_failure(const NodeDef& node, const Error& error) {
     const TypeDef* declared = declared_type(output, true);
     types.push_back(make_type(graph_, declared != nullptr && declared->unsupported.empty() ? *declared : TypeDef{}));
   }
-  bind_results(node, stand_in(graph_, std::move(types)));
+  bind_results(node.outputs, stand_in(graph_, std::move(types)));
 }
 
 }  // namespace propfan::onnx

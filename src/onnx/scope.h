@@ -74,12 +74,13 @@ class Scope {
   [[nodiscard]] const TypeDef* declared_type(const std::string& name, bool hints) const;
 
  private:
+  friend class Worklist;
+
   /// One for a subgraph, with the same names for its nodes.
   [[nodiscard]] Scope nested(ir::Graph& graph) const;
-  void defer_group(const std::vector<const NodeDef*>& nodes, const std::vector<std::string>& outputs);
   void lower_node(const NodeDef& node);
   void lower_node_or_note(const NodeDef& node);
-  void bind_results(const NodeDef& node, const Exprs& results);
+  void bind_results(const std::vector<std::string>& names, const Exprs& results);
   Exprs dispatch(const NodeDef& node);
   Exprs lower_built_in(Call& call);
   Exprs call_function(const FunctionDef& function, const NodeDef& node, const Exprs& inputs, bool standard);

@@ -72,6 +72,38 @@ class Stack {
   std::vector<std::string> strings_;
 };
 
+/// The place that the operand `index` names in the sequence that is the first, or else `fallback`. It may be invalid.
+std::int64_t read_place(std::span<Slot> inputs, std::size_t index, std::int64_t fallback, Lane& lane) {
+  if (index >= inputs.size() || inputs[index].kind == Value::Kind::none) return fallback;
+  const std::int64_t place = read_one(inputs[index], lane, "position");
+  return place < 0 ? place + std::ssize(inputs[0].sequence) : place;
+}
+
+/// What a Loop's body does with a list, at a cost that does not grow with it. The rest, errors included, is left to the
+/// host's functions, which copy the list.
+bool run_on_shared_sequence(const std::string& function, std::span<Slot> inputs, Slot& result, Lane& lane) {
+  if (inputs.empty() || inputs[0].kind != Value::Kind::sequence) return false;
+  const Sequence& sequence = inputs[0].sequence;
+  const std::int64_t count = std::ssize(sequence);
+  if (function == "sequence_length") {
+    result.assign(make_integers(DataType::int64, {}, {count}));
+  } else if (function == "sequence_at") {
+    const std::int64_t place = read_place(inputs, 1, count - 1, lane);
+    if (place < 0 || place >= count) return false;
+    result.assign(sequence.begin()[place]);
+  } else if (function == "sequence_insert" && inputs.size() > 1 && inputs[1].kind == Value::Kind::tensor) {
+    if (read_place(inputs, 2, count, lane) != count || !sequence.holds_only(inputs[1].type)) return false;
+    result = inputs[0];
+    result.sequence.push_back(lane.to_value(inputs[1], true).tensor());
+  } else if (function == "sequence_erase" && count > 0 && read_place(inputs, 1, count - 1, lane) == count - 1) {
+    result = inputs[0];
+    result.sequence.pop_back();
+  } else {
+    return false;
+  }
+  return true;
+}
+
 /// What the lowering of a Deferred node depends on, for one of its inputs.
 void append_to_key(std::string& key, const Tensor& tensor, bool is_static) {
   key += text("{}:{};", static_cast<int>(tensor.type()), tensor.shape().size());
@@ -161,6 +193,7 @@ void DynamicNode::run_host() {
     outputs[0] = inputs[0];
     return lane_.observer(node_, lane_.to_value(inputs[1], false).tensor());
   }
+  if (outputs.size() == 1 && run_on_shared_sequence(node_.attributes.text("name"), inputs, outputs[0], lane_)) return;
   std::vector<Value> values;
   values.reserve(inputs.size());
   for (std::size_t i = 0; i < inputs.size(); ++i) {

@@ -15,6 +15,7 @@ namespace {
 
 /// A block that this many runs have not used is given back when another has to be allocated.
 constexpr std::uint64_t idle_runs = 64;
+constexpr std::size_t few_blocks = 256;
 
 /// Powers of two up to 1 MiB, then four sizes to each doubling.
 std::size_t block_size(std::size_t bytes) {
@@ -108,7 +109,15 @@ std::shared_ptr<void> Lane::hold_if_captured(std::shared_ptr<void> memory) {
 std::shared_ptr<void> Lane::acquire(std::size_t bytes) {
   if (bytes == 0) return nullptr;
   const std::size_t size = block_size(bytes);
-  for (Block& block : blocks_[size]) {
+  Blocks& same = blocks_[size];
+  // A sequence holds a block for each item. Among many, the search goes on where it stopped, and starts over seldom
+  // enough to cost a few steps for each call, but often enough that at most a quarter of them is free.
+  if (same.scope != scopes_ || same.all.size() <= few_blocks || 4 * same.calls >= same.all.size()) {
+    same.scope = scopes_;
+    same.next = same.calls = 0;
+  }
+  for (++same.calls; same.next < same.all.size(); ++same.next) {
+    Block& block = same.all[same.next];
     if (block.memory.use_count() == 1) {
       block.last_used = scopes_;
       return hold_if_captured(block.memory);
@@ -120,7 +129,7 @@ std::shared_ptr<void> Lane::acquire(std::size_t bytes) {
   }
   // The count of references must be the lane's alone, whatever the back end keeps.
   const auto owner = std::make_shared<std::shared_ptr<void>>(allocate(size));
-  return hold_if_captured(blocks_[size].emplace_back(Block{{owner, owner->get()}, scopes_}).memory);
+  return hold_if_captured(same.all.emplace_back(Block{{owner, owner->get()}, scopes_}).memory);
 }
 
 std::shared_ptr<void> Lane::allocate_result(std::size_t bytes) {
@@ -152,9 +161,9 @@ void Lane::drop_blocks(std::uint64_t unused_since) {
     return block.memory.use_count() == 1 && block.last_used <= unused_since;
   };
   for (auto& [size, blocks] : blocks_) {
-    if (std::ranges::none_of(blocks, idle)) continue;
+    if (std::ranges::none_of(blocks.all, idle)) continue;
     synchronize();
-    std::erase_if(blocks, idle);
+    std::erase_if(blocks.all, idle);
   }
 }
 
@@ -206,13 +215,14 @@ void* Lane::on_host(Slot& slot) {
 Value Lane::to_value(Slot& slot, bool anywhere) {
   if (slot.kind == Value::Kind::none) return {};
   if (slot.kind == Value::Kind::sequence) {
-    for (Tensor& tensor : slot.sequence) {
+    std::vector<Tensor> items(slot.sequence.begin(), slot.sequence.end());
+    for (Tensor& tensor : items) {
       if (anywhere || tensor.device().kind != Device::Kind::cuda) continue;
       Slot item;
       item.assign(tensor);
       tensor = to_value(item, false).tensor();
     }
-    return slot.sequence;
+    return items;
   }
   if (slot.bytes() == 0) return Tensor(slot.type, slot.shape);
   if (anywhere && slot.device) return Tensor(slot.type, slot.shape, slot.device, memory_device_);

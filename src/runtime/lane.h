@@ -110,6 +110,14 @@ class Lane {
     std::uint64_t last_used = 0;   // in Scopes
   };
 
+  struct Blocks {
+    std::vector<Block> all;
+    // The search for a free one: its place, and its calls and Scope since it last started over.
+    std::size_t next = 0;
+    std::size_t calls = 0;
+    std::uint64_t scope = 0;
+  };
+
   std::shared_ptr<void> allocate(std::size_t bytes);
   std::shared_ptr<void> hold_if_captured(std::shared_ptr<void> memory);
   void drop_idle_memory();
@@ -122,7 +130,7 @@ class Lane {
   std::shared_ptr<void> arena_;
   std::size_t arena_bytes_ = 0;
   std::span<std::byte> callers_arena_;
-  std::map<std::size_t, std::vector<Block>> blocks_;  // by size
+  std::map<std::size_t, Blocks> blocks_;  // by size
   std::shared_ptr<ResultPool> results_;
   std::set<std::shared_ptr<void>> captured_;  // a graph of the caller's may hold their addresses
   std::unique_ptr<Queue> queue_;

@@ -76,7 +76,7 @@ void Slot::assign(const Value& value) {
   }
   reset(DataType::undefined, {});
   kind = value.kind();
-  if (kind == Value::Kind::sequence) sequence = value.sequence();
+  if (kind == Value::Kind::sequence) sequence = Sequence(value.sequence());
 }
 
 void Slot::release() {
@@ -95,9 +95,8 @@ bool fits(const Slot& value, const ir::Type& type, SymbolValues symbols) {
   if (type.kind == Kind::unknown) return true;
   if (value.kind == Value::Kind::none) return type.optional;
   if (type.kind == Kind::sequence) {
-    return value.kind == Value::Kind::sequence && std::ranges::all_of(value.sequence, [&](const Tensor& tensor) {
-             return element_fits(tensor.type(), type.element);
-           });
+    return value.kind == Value::Kind::sequence &&
+           (type.element == DataType::undefined || value.sequence.holds_only(type.element));
   }
   if (value.kind != Value::Kind::tensor || !element_fits(value.type, type.element)) return false;
   return type.kind == Kind::unranked ||

@@ -8,6 +8,7 @@
 
 #include "ir/graph.h"
 #include "propfan/value.h"
+#include "runtime/sequence.h"
 
 namespace propfan::runtime {
 
@@ -19,7 +20,7 @@ struct Slot {
   Shape shape;
   std::shared_ptr<void> host;
   std::shared_ptr<void> device;
-  std::vector<Tensor> sequence;
+  Sequence sequence;
   bool fresh = false;  // `device` was allocated for a result, and its last holder may hand it to the caller
 
   /// Makes it a tensor with no memory yet.

@@ -68,7 +68,8 @@ function drawSummary() {
   }
   byId("footer").textContent =
     `Made by Propfan ${profile.version}. Layers are timed one by one, so their sum of ${duration(profile.total_ms)} ` +
-    "can differ from the time of one run.";
+    "can differ from the time of one run. " +
+    `The host takes ${duration(profile.host_ms)} between the layers, and ${duration(profile.plan_ms)} once for each new shape.`;
 }
 
 // Round values from 0 to just below `end`, in multiples of `unit`.

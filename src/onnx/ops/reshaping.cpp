@@ -1,6 +1,7 @@
 // Operators that rearrange or repeat the whole of a tensor.
 #include <algorithm>
 
+#include "core/dim_terms.h"
 #include "onnx/ops/common.h"
 
 namespace propfan::onnx {
@@ -9,12 +10,9 @@ namespace {
 /// Whether a requested size may turn out to be one of Reshape's codes, 0 and -1. Plain arithmetic on the sizes of
 /// tensors is meant literally; were it negative, the run would be refused.
 bool may_be_a_code(const Dim& size) {
-  bool found = size.is_constant();
-  static_cast<void>(size.transform([&](const Dim& atom) {
-    found = found || atom.kind() == Dim::Kind::value || (atom.kind() == Dim::Kind::select && size.lower() < 0);
-    return atom;
-  }));
-  return found;
+  if (size.is_constant()) return true;
+  const Dim::Terms& formula = DimAccess::inside(size);
+  return formula.has_value_symbol || (formula.has_select && size.lower() < 0);
 }
 
 bool shares_a_symbol(const Dim& size, const Dims& shape) {
@@ -87,7 +85,7 @@ Expr squeeze_axes(Call& call) {
   const Ints axes = normalise_axes(given.value_or(Ints{}), x.rank());
   Dims shape;
   for (int axis = 0; axis < x.rank(); ++axis) {
-    if (given ? std::ranges::count(axes, axis) == 0 : call.static_size(0, axis) != 1) {
+    if (given ? std::ranges::count(axes, axis) == 0 : (equal(x.dim(axis), 1) == 0 || call.static_size(0, axis) != 1)) {
       shape.push_back(x.dim(axis));
     } else {
       call.require(equal(x.dim(axis), 1), "cannot squeeze axis {}, which has size {}", {axis, x.dim(axis)});
