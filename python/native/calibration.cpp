@@ -3,6 +3,8 @@
 
 #include <propfan/calibration.h>
 
+#include "gil.h"
+
 namespace propfan::python {
 namespace {
 
@@ -20,13 +22,13 @@ Calibrator make_calibrator(nb::handle source, const nb::dict& given) {
   const BuildOptions options = to_build_options(given);
   const bool is_path = nb::isinstance<nb::str>(source);
   const std::string content = to_text(source);
-  const nb::gil_scoped_release released;
+  const WithoutGil released;
   return is_path ? Calibrator(content, options) : Calibrator(std::as_bytes(std::span(content)), options);
 }
 
 void add(Calibrator& calibrator, const nb::dict& inputs) {
   const std::map<std::string, Value> values = to_values(inputs);
-  const nb::gil_scoped_release released;
+  const WithoutGil released;
   calibrator.add(values);
 }
 

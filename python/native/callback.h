@@ -4,7 +4,7 @@
 #include <memory>
 #include <stdexcept>
 
-#include "bindings.h"
+#include "gil.h"
 
 namespace propfan::python {
 
@@ -13,14 +13,14 @@ class Callback {
   explicit Callback(nb::handle function)
       : function_(function.inc_ref().ptr(), [](PyObject* object) {
           if (!nb::is_alive()) return;
-          const nb::gil_scoped_acquire held;
+          const WithGil held;
           Py_DECREF(object);
         }) {}
 
   // `use` gets the function, with the interpreter's lock held.
   template <class Use>
   auto with(Use use) const {
-    const nb::gil_scoped_acquire held;
+    const WithGil held;
     try {
       return use(nb::handle(function_.get()));
     } catch (const nb::python_error& error) {

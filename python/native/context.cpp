@@ -7,7 +7,7 @@ namespace {
 
 template <class Function>
 auto without_gil(Function function) {
-  const nb::gil_scoped_release released;
+  const WithoutGil released;
   return function();
 }
 

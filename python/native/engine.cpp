@@ -30,7 +30,7 @@ class ProgressRelay {
   Engine watch(const Make& make) {
     std::optional<Engine> engine;
     try {
-      const nb::gil_scoped_release released;
+      const WithoutGil released;
       engine = make();
     } catch (...) {
       if (!failure_) throw;
@@ -41,7 +41,8 @@ class ProgressRelay {
 
  private:
   void report(std::string_view stage, std::size_t done, std::size_t total) {
-    const nb::gil_scoped_acquire acquired;
+    const SafePoint safe;
+    const WithGil acquired;
     try {
       if (PyErr_CheckSignals() != 0) throw nb::python_error();
       if (!failure_ && !callback_.is_none()) callback_(to_python(stage), done, total);
@@ -166,20 +167,20 @@ Engine load(nb::handle source, const nb::dict& given) {
 
 void save(const Engine& engine, nb::handle path) {
   const std::string text = to_text(path);
-  const nb::gil_scoped_release released;
+  const WithoutGil released;
   engine.save(text);
 }
 
 Engine clone(const Engine& engine, nb::handle device) {
   const Device parsed = Device::parse(to_text(device));
-  const nb::gil_scoped_release released;
+  const WithoutGil released;
   return engine.clone(parsed);
 }
 
 nb::bytes to_bytes(const Engine& engine) {
   std::vector<std::byte> bytes;
   {
-    const nb::gil_scoped_release released;
+    const WithoutGil released;
     bytes = engine.to_bytes();
   }
   return nb::bytes(bytes.data(), bytes.size());
@@ -226,7 +227,7 @@ nb::dict output_shapes(const Engine& engine, const nb::dict& inputs) {
 
 std::size_t scratch_bytes(const Engine& engine, const nb::dict& inputs) {
   const std::map<std::string, Shape> shapes = to_shapes(inputs);
-  const nb::gil_scoped_release released;
+  const WithoutGil released;
   return engine.scratch_bytes(shapes);
 }
 
@@ -254,7 +255,7 @@ void bind_engine(nb::module_& module) {
       .def("to_bytes", to_bytes)
       .def(
           "make_context", [](const Engine& self) { return self.make_context(); },
-          nb::call_guard<nb::gil_scoped_release>())
+          nb::call_guard<WithoutGil>())
       .def("device", [](const Engine& self) { return to_python(to_string(self.device())); })
       .def("precision", [](const Engine& self) { return to_string(self.precision()); })
       .def("inputs", [](const Engine& self, std::size_t profile) { return describe(self.inputs(profile)); })

@@ -30,7 +30,7 @@ void use_logger(nb::handle function, int least) {
     };
   }
   // Another thread can be inside the old logger, waiting for the GIL.
-  const nb::gil_scoped_release released;
+  const WithoutGil released;
   set_logger(std::move(logger), static_cast<Severity>(least));
 }
 
@@ -41,6 +41,7 @@ NB_MODULE(_native, module) {
   // Engines that a program still holds when it exits are no leak worth a message.
   nanobind::set_leak_warnings(false);
   nanobind::register_exception_translator(propfan::python::translate);
+  propfan::python::register_fork_and_exit_hooks();
   module.def("version", [] { return propfan::version(); });
   module.def("set_logger", propfan::python::use_logger, nanobind::arg().none(), nanobind::arg());
   propfan::python::bind_tensors(module);

@@ -13,7 +13,7 @@ nb::tuple examine(nb::handle source, bool partition, nb::handle external_data_di
   const std::string text = to_text(source);
   Capability report;
   {
-    const nb::gil_scoped_release released;
+    const WithoutGil released;
     report = is_path ? capability(text, options) : capability(std::as_bytes(std::span(text)), options);
   }
   nb::list problems;
@@ -75,6 +75,7 @@ void add_operator(nb::handle domain, nb::handle name, nb::handle shapes, nb::han
   const auto runner = [](nb::handle given) -> std::function<void(const OperatorCall&)> {
     if (given.is_none()) return {};
     return [callback = Callback(given)](const OperatorCall& call) {
+      const SafePoint safe;
       callback.with([&](nb::handle function) {
         function(describe(call.inputs), describe(call.outputs), describe(call.attributes),
                  reinterpret_cast<std::uintptr_t>(call.stream.handle));

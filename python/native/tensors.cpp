@@ -1,5 +1,5 @@
 // Moves tensors, shapes and text between Python and C++.
-#include "bindings.h"
+#include "gil.h"
 
 namespace propfan::python {
 namespace {
@@ -79,7 +79,7 @@ void bind_tensors(nb::module_& module) {
           "gpu", [](const Tensor& self) { return self.device().kind == Device::Kind::cuda ? self.device().index : -1; })
       .def(
           "to_host", [](const Tensor& self) { return self.to(Device::cpu()); },
-          nb::call_guard<nb::gil_scoped_release>())
+          nb::call_guard<WithoutGil>())
       .def("record_stream",
            [](const Tensor& self, std::uintptr_t stream) {
              // NOLINTNEXTLINE(performance-no-int-to-ptr): Python passes handles as integers

@@ -5,7 +5,7 @@
 #include <exception>
 #include <optional>
 
-#include "bindings.h"
+#include "gil.h"
 
 namespace propfan::python {
 
@@ -25,7 +25,7 @@ class Watch {
   template <class Run>
   auto over(const Run& run) {
     try {
-      const nb::gil_scoped_release released;
+      const WithoutGil released;
       return run();
     } catch (const Error&) {
       if (failure_) std::rethrow_exception(failure_);
@@ -39,7 +39,8 @@ class Watch {
   bool should_stop() {
     // Taking the GIL from a busy thread costs 5 ms.
     if (Clock::now() - last_asked_ < std::chrono::milliseconds(is_cancelled_ ? 25 : 250)) return false;
-    const nb::gil_scoped_acquire held;
+    const SafePoint safe;
+    const WithGil held;
     last_asked_ = Clock::now();
     try {
       if (PyErr_CheckSignals() != 0) throw nb::python_error();

@@ -1,6 +1,8 @@
 """One caller's way to run an engine."""
 
+import os
 import threading
+import weakref
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any, Protocol
@@ -31,6 +33,7 @@ class Context:
         self._sequences = {port.name for port in inputs if port.kind == "sequence"}
         self._tensors_only = all(port.kind == "tensor" and not port.optional for port in (*inputs, *outputs))
         self._in_use: object = None
+        _contexts.add(self)
 
     def run(
         self, inputs: Mapping[str, Any], *, timeout: float | None = None, cancel: Event | None = None
@@ -146,6 +149,18 @@ class Context:
         if not isinstance(value, list | tuple):
             raise Error("invalid_input", f"input '{name}': expected a list of tensors, got {type(value).__name__}")
         return [borrow_input(name, item, self._dtypes[name]) for item in value]
+
+
+_contexts: "weakref.WeakSet[Context]" = weakref.WeakSet()
+
+
+def _unlock_contexts() -> None:
+    """A forked child lacks the threads that were using them."""
+    for context in _contexts:
+        context._lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_unlock_contexts)
 
 
 def _stop(timeout: object, cancel: Event | None) -> "_native.Stop":

@@ -7,6 +7,7 @@ from typing import Any
 
 from propfan import _arguments, _native
 from propfan._context import Context, Event
+from propfan._context_pool import ContextPool
 from propfan._descriptions import EngineInfo, Layer, Port, to_port
 from propfan._types import Shape
 
@@ -19,20 +20,17 @@ class Engine:
     def __init__(self, engine: _native.Engine, load: Callable[..., "Engine"]) -> None:
         self._engine = engine
         self._load = load
-        self._idle_contexts: list[Context] = []
+        self._pool = ContextPool()
 
     def run(
         self, inputs: Mapping[str, Any], *, timeout: float | None = None, cancel: Event | None = None
     ) -> dict[str, Any]:
         """As `Context.run`, on a context that no other thread is using."""
-        try:
-            context = self._idle_contexts.pop()
-        except IndexError:
-            context = self.make_context()
-        try:
-            return context.run(inputs, timeout=timeout, cancel=cancel)
-        finally:
-            self._idle_contexts.append(context)
+        return self._pool.run(self.make_context, inputs, timeout, cancel)
+
+    def release_memory(self) -> None:
+        """Frees now what `run` keeps for later runs. `run` itself frees what recent runs have not needed."""
+        self._pool.release_memory()
 
     def make_context(self) -> Context:
         """New buffers and state over the same weights."""

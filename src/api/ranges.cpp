@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <set>
 
+#include "api/axis_formula.h"
+#include "api/default_sizes.h"
 #include "api/guard.h"
 #include "api/io_formats.h"
 #include "core/log.h"
@@ -141,6 +143,33 @@ void apply_samples(const ir::Graph& graph, const BuildOptions& options, std::vec
   spread_by_name(axes);
 }
 
+std::vector<NamedAxis> name_axes(const std::vector<Axis>& axes) {
+  std::map<std::size_t, int> lengths;  // by input
+  for (const Axis& axis : axes) lengths[axis.input] += axis.index > 0 ? 1 : 0;
+  std::vector<NamedAxis> named;
+  named.reserve(axes.size());
+  for (const Axis& axis : axes) named.push_back({axis.symbol, axis.name, !axis.range, lengths[axis.input] == 1});
+  return named;
+}
+
+/// An axis whose tuned size follows the formula in its name gets the range that the formula gives.
+void follow_formulas(const std::vector<Axis>& axes, const std::vector<NamedAxis>& named,
+                     std::vector<ShapeRange>& ranges) {
+  for (std::size_t i = 0; i < axes.size(); ++i) {
+    const auto at = [&](Shape ShapeRange::* end) {
+      return evaluate_axis_formula(axes[i].name, [&](std::string_view name) {
+        const auto other = std::ranges::find(axes, name, &Axis::name);
+        return other == axes.end() ? std::nullopt : std::optional((ranges[other->input].*end)[other->index]);
+      });
+    };
+    ShapeRange& range = ranges[axes[i].input];
+    const std::int64_t size = range.opt[axes[i].index];
+    if (!named[i].is_free || at(&ShapeRange::opt) != size) continue;
+    std::tie(range.min[axes[i].index], range.max[axes[i].index]) =
+        std::minmax({at(&ShapeRange::min).value_or(size), size, at(&ShapeRange::max).value_or(size)});
+  }
+}
+
 std::vector<ShapeRange> choose_ranges(const ir::Graph& graph, const Profile& profile, const BuildOptions& options) {
   if (options.max_batch_size < 0) {
     fail(ErrorCode::invalid_argument, "the maximum batch size must be positive, but it is {}", options.max_batch_size);
@@ -154,18 +183,16 @@ std::vector<ShapeRange> choose_ranges(const ir::Graph& graph, const Profile& pro
   if (options.max_batch_size > 0) fill_first_axes(axes, {1, options.max_batch_size, options.max_batch_size});
   apply_samples(graph, options, axes);
 
-  std::vector<int> guessed;
+  const std::vector<NamedAxis> named = name_axes(axes);
   std::set<std::size_t> guessed_inputs;
   for (const Axis& axis : axes) {
-    if (axis.range) continue;
-    guessed.push_back(axis.symbol);
-    guessed_inputs.insert(axis.input);
+    if (!axis.range) guessed_inputs.insert(axis.input);
   }
   fill_first_axes(axes, {default_first_size, default_first_size, default_first_size});
   std::vector<std::int64_t> symbols(graph.symbol_count(), 1);
   for (const Axis& axis : axes) symbols[axis.symbol] = axis.range ? axis.range->opt : default_other_size;
   const runtime::Requirements requirements = runtime::input_requirements(graph);
-  if (!runtime::satisfy(requirements, guessed, symbols) && guessed.empty()) {
+  if (!find_sizes(requirements, named, symbols) && guessed_inputs.empty()) {
     log_at(Severity::warning, "the model cannot take the shapes to tune for, so others are used: {}",
            runtime::first_unmet(requirements, symbols)->explain(symbols));
   }
@@ -175,11 +202,14 @@ std::vector<ShapeRange> choose_ranges(const ir::Graph& graph, const Profile& pro
     const Shape shape = evaluate(port.value.shape(), symbols);
     ranges.push_back({shape, shape, shape});
   }
-  for (const Axis& axis : axes) {
-    if (std::ranges::count(guessed, axis.symbol) != 0) continue;
+  for (std::size_t i = 0; i < axes.size(); ++i) {
+    if (named[i].is_free) continue;
+    const Axis& axis = axes[i];
     ranges[axis.input].min[axis.index] = axis.range->min;
     ranges[axis.input].max[axis.index] = axis.range->max;
   }
+
+  follow_formulas(axes, named, ranges);
 
   std::vector<std::string> choices;
   for (const std::size_t input : guessed_inputs) {

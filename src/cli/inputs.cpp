@@ -163,16 +163,10 @@ Inputs seeded_inputs(const std::vector<Port>& ports, unsigned seed) {
   return inputs;
 }
 
-Inputs seeded_inputs(const Engine& engine) {
-  Inputs inputs = seeded_inputs(engine.inputs());
-  if (!inputs.empty()) notice("no inputs were given; using seeded random ones");
-  return inputs;
-}
-
 Session open_session(const Arguments& arguments) {
   Model model(arguments.model);
   const std::optional<Sample> given = read_given(arguments, model.signature());
-  if (!given) return {model.engine(), seeded_inputs(model.engine())};
+  if (!given) return {model.engine(), seeded_inputs(model.engine(), arguments)};
   const Inputs inputs = fit_inputs(given->inputs, model.signature().inputs);
   return {model.engine({inputs}), inputs};
 }

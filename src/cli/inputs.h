@@ -31,8 +31,9 @@ void read_samples(const std::string& place, const Signature& signature,
 
 /// The same values on every call, at the ports' `opt` shapes.
 Inputs seeded_inputs(const std::vector<Port>& ports, unsigned seed = 0);
-/// Those of the engine's ports, with a notice.
-Inputs seeded_inputs(const Engine& engine);
+/// Those of the engine's ports, with a notice. Where nobody gave the sizes and a run refuses them, it tries others, and
+/// at last throws an error that says which options to give.
+Inputs seeded_inputs(const Engine& engine, const Arguments& arguments);
 
 struct Session {
   Engine engine;

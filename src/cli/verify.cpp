@@ -97,7 +97,7 @@ Exit verify(const Arguments& arguments) {
     notice("the CPU computes {} in float32; --device reference shows what a GPU would lose",
            to_string(engine.precision()));
   }
-  if (checks.empty()) checks.push_back({"seeded inputs", seeded_inputs(engine), {}});
+  if (checks.empty()) checks.push_back({"seeded inputs", seeded_inputs(engine, arguments), {}});
   if (arguments.layers) {
     if (examples.empty()) examples.push_back(checks[0].inputs);
     print_layer_errors(compare_layers(model.path(), model.options(), examples));

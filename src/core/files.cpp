@@ -128,8 +128,7 @@ void AtomicFile::write(std::span<const std::byte> bytes) {
   }
 }
 
-void AtomicFile::commit(bool durable) {
-  if (durable && !temporary_.empty() && ::fsync(descriptor_) != 0) fail_io("write", path_);
+void AtomicFile::close() {
   // A link cannot replace a file, so an unnamed one gets the temporary name first.
   if (!temporary_.empty() && ::access(temporary_.c_str(), F_OK) != 0 &&
       ::linkat(AT_FDCWD, link_to(descriptor_).c_str(), AT_FDCWD, temporary_.c_str(), AT_SYMLINK_FOLLOW) != 0) {
@@ -138,6 +137,11 @@ void AtomicFile::commit(bool durable) {
   const int descriptor = descriptor_;
   descriptor_ = -1;
   if (::close(descriptor) != 0) fail_io("write", path_);
+}
+
+void AtomicFile::commit(bool durable) {
+  if (durable && !temporary_.empty() && ::fsync(descriptor_) != 0) fail_io("write", path_);
+  if (descriptor_ >= 0) close();
   if (!temporary_.empty() && ::rename(temporary_.c_str(), path_.c_str()) != 0) fail_io("write", path_);
   temporary_.clear();
 }

@@ -66,8 +66,10 @@ void concat(const Call& call);
 // indexing.cpp
 void gather(const Call& call);
 void scatter(const Call& call);
+
+// ordering.cpp
 void sort(const Call& call);
-void suppress(const Call& call);
+void suppress(const Call& call, const std::function<void()>& checkpoint);
 
 // reductions.cpp
 void reduce(const Call& call);

@@ -21,7 +21,7 @@ bool can_be_constant(const ir::Node& node) {
 }  // namespace
 
 void evaluate(const ir::Node& node, SymbolValues symbols, std::span<const void* const> inputs,
-              std::span<void* const> outputs, ir::RandomKeys random_keys) {
+              std::span<void* const> outputs, ir::RandomKeys random_keys, const std::function<void()>& checkpoint) {
   const Call call{node, symbols, inputs, outputs};
   const DataType type = call.output_type();
   const std::int64_t count = element_count(call.output_shape());
@@ -50,7 +50,7 @@ void evaluate(const ir::Node& node, SymbolValues symbols, std::span<const void* 
     case Op::MatMul: return matmul(call);
     case Op::Conv: return conv(call);
     case Op::Sort: return sort(call);
-    case Op::Suppress: return suppress(call);
+    case Op::Suppress: return suppress(call, checkpoint);
     case Op::Norm: return norm(call);
     case Op::Softmax: return softmax(call);
     case Op::Attention: return attention(call);

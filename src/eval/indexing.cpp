@@ -1,6 +1,5 @@
-// The primitives that pick or order elements: Gather, Scatter, Sort and Suppress.
+// The primitives that pick elements: Gather and Scatter.
 #include <algorithm>
-#include <numeric>
 
 #include "eval/copy.h"
 #include "eval/wide.h"
@@ -14,18 +13,51 @@ std::vector<std::int64_t> load_indices(const Call& call, std::int64_t size) {
   return indices;
 }
 
-struct Box {
-  float top, left, bottom, right;
+/// Combines a Scatter's updates into its first operand, with both widened as a whole.
+template <class T>
+void combine_all(const Call& call, const std::vector<std::int64_t>& rows, std::int64_t width) {
+  const Combiner<T> combiner(call);
+  std::vector<T> result = load<T>(call, 0);
+  const std::vector<T> updates = load<T>(call, 2);
+  for (std::int64_t update = 0; update < std::ssize(rows); ++update) {
+    T* row = &result[rows[update] * width];
+    std::transform(row, row + width, &updates[update * width], row, combiner.combine);
+  }
+  store(call, result);
+}
 
-  [[nodiscard]] float area() const { return (bottom - top) * (right - left); }
-};
-
-bool overlap_exceeds(const Box& a, const Box& b, float limit) {
-  const float height = std::min(a.bottom, b.bottom) - std::max(a.top, b.top);
-  const float width = std::min(a.right, b.right) - std::max(a.left, b.left);
-  if (height <= 0 || width <= 0) return false;
-  const float shared = height * width;
-  return shared / (a.area() + b.area() - shared) > limit;
+/// The same for long rows, in the result, which holds the first operand.
+template <class T>
+void combine_rows(const Call& call, const std::vector<std::int64_t>& rows, std::int64_t width) {
+  const DataType type = call.output_type();
+  // Only the rows that change are widened, each once, so that it is rounded once.
+  std::vector<std::int64_t> places(call.output_shape()[0], -1);
+  std::int64_t changed = 0;
+  for (const std::int64_t row : rows) {
+    if (places[row] < 0) places[row] = changed++;
+  }
+  const ir::Scalar op = ir::find_scalar(call.attributes().text("op")).value_or(ir::Scalar::add);
+  // A band of columns at a time, which stays in the cache.
+  const std::int64_t band = std::min<std::int64_t>(width, 256);
+  std::vector<T> totals(changed * band), update(band);
+  for (std::int64_t first = 0; first < width; first += band) {
+    const std::int64_t count = std::min(band, width - first);
+    const auto in_result = [&](std::int64_t row) { return element_at(call.outputs[0], type, row * width + first); };
+    std::int64_t started = 0;
+    for (std::int64_t index = 0; index < std::ssize(rows); ++index) {
+      T* total = &totals[places[rows[index]] * band];
+      if (places[rows[index]] == started) {
+        convert(in_result(rows[index]), type, total, type_of<T>, count);
+        ++started;
+      }
+      convert(element_at(call.inputs[2], type, index * width + first), type, update.data(), type_of<T>, count);
+      apply(op, total, update.data(), total, count);
+    }
+    std::int64_t stored = 0;
+    for (const std::int64_t row : rows) {
+      if (places[row] == stored) convert(&totals[stored++ * band], type_of<T>, in_result(row), type, count, false);
+    }
+  }
 }
 
 }  // namespace
@@ -58,65 +90,15 @@ void scatter(const Call& call) {
   const Shape shape = call.output_shape();
   const std::int64_t width = shape[1];
   const std::vector<std::int64_t> rows = load_indices(call, shape[0]);
+  copy_elements(type, call.inputs[0], call.outputs[0], element_count(shape));
   if (call.attributes().text("op") == "assign") {
-    copy_elements(type, call.inputs[0], call.outputs[0], element_count(shape));
     for (std::int64_t update = 0; update < std::ssize(rows); ++update) {
       copy_elements(type, element_at(call.inputs[2], type, update * width),
                     element_at(call.outputs[0], type, rows[update] * width), width);
     }
     return;
   }
-  with_wide_type(type, [&]<class T>(T) {
-    const Combiner<T> combiner(call);
-    std::vector<T> result = load<T>(call, 0);
-    const std::vector<T> updates = load<T>(call, 2);
-    for (std::int64_t update = 0; update < std::ssize(rows); ++update) {
-      T* row = &result[rows[update] * width];
-      std::transform(row, row + width, &updates[update * width], row, combiner.combine);
-    }
-    store(call, result);
-  });
-}
-
-void sort(const Call& call) {
-  const DataType type = call.output_type();
-  const std::int64_t length = call.input_shape(0).back();
-  const std::int64_t count = call.output_shape().back();
-  const bool descending = call.attributes().flag("descending");
-  PROPFAN_ASSERT(count <= length);
-  with_wide_type(type, [&]<class T>(T) {
-    const std::vector<T> values = load<T>(call, 0);
-    const auto is_less = [](T a, T b) { return a < b || (scalar::is_nan(b) && !scalar::is_nan(a)); };
-    std::vector<std::int64_t> order(length);
-    for (std::int64_t row = 0; row * length < std::ssize(values); ++row) {
-      const T* keys = &values[row * length];
-      std::iota(order.begin(), order.end(), 0);
-      std::partial_sort(order.begin(), order.begin() + count, order.end(), [&](std::int64_t a, std::int64_t b) {
-        return is_less(keys[a], keys[b]) ? !descending : is_less(keys[b], keys[a]) ? descending : a < b;
-      });
-      std::copy_n(order.begin(), count, static_cast<std::int64_t*>(call.outputs[1]) + row * count);
-      for (std::int64_t place = 0; place < count; ++place) {
-        copy_elements(type, element_at(call.inputs[0], type, row * length + order[place]),
-                      element_at(call.outputs[0], type, row * count + place), 1);
-      }
-    }
-  });
-}
-
-void suppress(const Call& call) {
-  const Shape shape = call.output_shape();
-  const auto* boxes = static_cast<const Box*>(call.inputs[0]);
-  const auto* valid = static_cast<const std::uint8_t*>(call.inputs[1]);
-  const float limit = *static_cast<const float*>(call.inputs[2]);
-  auto* result = static_cast<std::uint8_t*>(call.outputs[0]);
-  for (std::int64_t group = 0; group < shape[0]; ++group) {
-    std::vector<Box> kept;
-    for (std::int64_t index = group * shape[1]; index < (group + 1) * shape[1]; ++index) {
-      const auto hides = [&](const Box& earlier) { return overlap_exceeds(earlier, boxes[index], limit); };
-      result[index] = valid[index] != 0 && std::ranges::none_of(kept, hides) ? 1 : 0;
-      if (result[index] != 0) kept.push_back(boxes[index]);
-    }
-  }
+  with_wide_type(type, [&]<class T>(T) { (width < 64 ? combine_all<T> : combine_rows<T>)(call, rows, width); });
 }
 
 }  // namespace propfan::eval

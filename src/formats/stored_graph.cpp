@@ -44,7 +44,7 @@ constexpr Form forms[] = {
     {Op::MatMul, 2, {}},
     {Op::Conv, 2, {"groups", "strides", "dilations", "before", "after"}},
     {Op::Sort, 1, {"count", "descending"}},
-    {Op::Suppress, 3, {}},
+    {Op::Suppress, 3, {"wanted", "margin"}},
     {Op::Norm, 3, {"epsilon", "centre"}},
     {Op::Softmax, 1, {"axis", "log"}},
     {Op::Attention, 4, {"scale", "causal", "zero_empty_rows"}},

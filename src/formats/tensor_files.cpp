@@ -230,6 +230,7 @@ std::string serialize_proto(const Named<Value>& values, const Port& port) {
 }
 
 void write_folder(const std::string& folder, const Named<Value>& values, const std::vector<Port>& ports) {
+  constexpr std::size_t most_open = 64;  // a process often has only 1,024 file handles
   std::error_code problem;
   const bool created = fs::create_directory(folder, problem);
   if (problem) fail(ErrorCode::io, "cannot create the folder '{}': {}", folder, problem.message());
@@ -237,6 +238,7 @@ void write_folder(const std::string& folder, const Named<Value>& values, const s
     std::deque<AtomicFile> files;
     for (std::size_t i = 0; i < ports.size(); ++i) {
       files.emplace_back(text("{}/output_{}.pb", folder, i)).write(bytes_of(serialize_proto(values, ports[i])));
+      if (files.size() > most_open) files.back().close();
     }
     for (AtomicFile& file : files) file.commit(false);
   } catch (...) {

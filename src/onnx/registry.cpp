@@ -51,9 +51,9 @@ const std::vector<Operator>& Registry::all() {
 
 const Operator* Registry::find(std::string_view domain, std::string_view name, int opset) {
   const auto after = std::ranges::upper_bound(all(), Key{domain, name, opset}, {}, key_of);
-  if (after == all().begin()) return nullptr;
-  const Operator& entry = *(after - 1);
-  return entry.domain == domain && entry.name == name ? &entry : nullptr;
+  if (after != all().begin() && after[-1].domain == domain && after[-1].name == name) return &after[-1];
+  // TensorRT finds a plugin by its name alone, so exporters choose any domain. Such an operator has the domain "*".
+  return domain == "*" ? nullptr : find("*", name, opset);
 }
 
 }  // namespace propfan::onnx

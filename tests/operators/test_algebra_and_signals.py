@@ -53,7 +53,25 @@ def test_complex_transform(device, length, inverse):
     check_operator(device, "DFT", *operands, inverse=inverse, using=expected, atol=2e-4)
 
 
-@pytest.mark.parametrize("length", [9, 16, 1024])
+@pytest.mark.parametrize("onesided", [0, 1])
+def test_transform_of_any_length_that_shows_at_run_time(device, onesided):
+    def expected(x):
+        return as_pairs((np.fft.rfft if onesided else np.fft.fft)(x[..., 0].astype(np.float64)))
+
+    signals = randoms(*((2, length, 1) for length in (1000, 1, 512, 513, 4099)))
+    engine = check_operator(device, "DFT", signals, onesided=onesided, using=expected, atol=1e-3)
+    assert engine.scratch_bytes({"x0": (2, 100_000, 1)}) < 2000 * 100_000
+
+
+def test_transform_whose_length_is_an_input(device):
+    def expected(x, length):
+        return as_pairs(np.fft.fft(x[..., 0].astype(np.float64), length))
+
+    signals, lengths = randoms(*((1, count, 1) for count in (3000, 5, 700, 0))), Dynamic(600, 2000, 9, 800)
+    check_operator(device, "DFT", signals, lengths, using=expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("length", [9, 16, 1024, 2 * 523])
 def test_real_signal_from_one_side(device, length):
     def expected(x):
         return np.fft.irfft(x[..., 0] + 1j * x[..., 1], length)[..., None].astype(np.float32)

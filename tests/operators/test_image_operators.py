@@ -1,11 +1,11 @@
-"""Resizing, sampling, transposed convolution, channel norms and detection, with dynamic sizes."""
+"""Resizing, sampling, transposed convolution and channel norms, with dynamic sizes."""
 
 import numpy as np
 import pytest
 
 import propfan
 from support import random_array
-from support.operators import Dynamic, check_operator, integers, randoms, run_operator
+from support.operators import Dynamic, check_operator, randoms, run_operator
 
 
 def images(channels=3):
@@ -73,24 +73,6 @@ def test_grid_sample(device, mode, padding, align):
     check_operator(device, "GridSample", images(), grid, mode=mode, padding_mode=padding, align_corners=align)
 
 
-def regions(count):
-    corners = random_array(count, 2) * 3 + 4
-    return np.concatenate([corners, corners + np.abs(random_array(count, 2)) * 9], axis=1)
-
-
-@pytest.mark.parametrize("mode", ["avg", "max"])
-@pytest.mark.parametrize("ratio", [0, 2])
-@pytest.mark.parametrize("transformation", ["half_pixel", "output_half_pixel"])
-def test_roi_align(device, mode, ratio, transformation):
-    x = randoms((1, 3, 4, 6), (2, 3, 10, 8), (2, 3, 10, 8))
-    boxes = Dynamic(regions(3), regions(7), regions(0))
-    owners = Dynamic(integers(0, 1, 3), integers(0, 2, 7), integers(0, 2, 0))
-    attributes = {"mode": mode, "sampling_ratio": ratio, "coordinate_transformation_mode": transformation}
-    check_operator(
-        device, "RoiAlign", x, boxes, owners, output_height=2, output_width=3, spatial_scale=0.5, **attributes
-    )
-
-
 @pytest.mark.parametrize("align", [0, 1])
 @pytest.mark.parametrize("sizes", [([2, 3, 4, 5], [1, 1, 2, 3]), ([2, 1, 3, 4, 2], [1, 1, 2, 2, 5])], ids=["2d", "3d"])
 def test_affine_grid(device, align, sizes):
@@ -117,11 +99,6 @@ def test_mean_variance_norm_far_from_zero(device):
 
     x = Dynamic(*(image + 1000 for image in images().arrays))
     check_operator(device, "MeanVarianceNormalization", x, using=expected, atol=1e-3)
-
-
-def test_max_roi_pool(device):
-    boxes = [np.concatenate([integers(0, batch, 6, 1, dtype=np.float32), regions(6)], axis=1) for batch in (1, 2)]
-    check_operator(device, "MaxRoiPool", images(), Dynamic(*boxes), pooled_shape=[2, 3], spatial_scale=0.5)
 
 
 def test_deformable_convolution(device):
@@ -165,66 +142,3 @@ def test_operators_of_one_image(device, op_type, attributes):
 def test_instance_and_group_norms(device):
     check_operator(device, "InstanceNormalization", images(6), random_array(6), random_array(6))
     check_operator(device, "GroupNormalization", images(6), random_array(6), random_array(6), num_groups=2)
-
-
-@pytest.mark.parametrize("centres", [0, 1])
-@pytest.mark.parametrize("threshold", [None, np.float32([0.5]), np.float32([99])])
-def test_non_max_suppression(device, centres, threshold):
-    boxes = Dynamic(regions(300)[None], regions(18).reshape(2, 9, 4), regions(0)[None])
-    scores = randoms((1, 3, 300), (2, 2, 9), (1, 2, 0))
-    limits = np.array([20]), np.float32([0.3]), threshold
-    check_operator(device, "NonMaxSuppression", boxes, scores, *limits, center_point_box=centres)
-
-
-def overlap(a, b):
-    shared = np.prod(np.maximum(np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2]), 0))
-    return shared / (np.prod(a[2:] - a[:2]) + np.prod(b[2:] - b[:2]) - shared)
-
-
-def greedy_detections(corners, scores, agnostic, most):
-    """Per image: the best boxes of the classes other than 1 with a score of at least 0.6 and overlaps below 0.3."""
-    counts = np.zeros((len(scores), 1), np.int32)
-    boxes, best = np.zeros((len(scores), most, 4), np.float32), np.zeros((len(scores), most), np.float32)
-    labels = np.zeros((len(scores), most), np.int32)
-    for image, table in enumerate(scores):
-        for box, label in sorted(np.ndindex(table.shape), key=lambda index: -table[index]):
-            count = counts[image, 0]
-            rivals = [boxes[image, slot] for slot in range(count) if agnostic or labels[image, slot] == label]
-            hidden = any(overlap(rival, corners[image, box]) >= 0.3 for rival in rivals)
-            if count < most and label != 1 and table[box, label] >= 0.6 and not hidden:
-                boxes[image, count], best[image, count] = corners[image, box], table[box, label]
-                labels[image, count] = label
-                counts[image] += 1
-    return counts, boxes, best, labels
-
-
-@pytest.mark.parametrize("agnostic", [0, 1])
-@pytest.mark.parametrize("with_anchors", [False, True])
-def test_efficient_nms(device, agnostic, with_anchors):
-    def expected(boxes, logits, anchors=None):
-        if with_anchors:
-            centre, size = (
-                boxes[..., :2] * anchors[..., 2:] + anchors[..., :2],
-                np.exp(boxes[..., 2:]) * anchors[..., 2:],
-            )
-            boxes = np.concatenate([centre - size / 2, centre + size / 2], axis=-1)
-        return greedy_detections(boxes, 1 / (1 + np.exp(-logits)), agnostic, 12)
-
-    scores = randoms((1, 60, 4), (2, 3, 3))
-    if with_anchors:
-        operands = randoms((1, 60, 4), (2, 3, 4)), scores, Dynamic(abs(regions(60))[None], abs(regions(3))[None])
-    else:
-        operands = Dynamic(regions(60)[None], regions(6).reshape(2, 3, 4)), scores
-    attributes = {"score_threshold": 0.6, "iou_threshold": 0.3, "max_output_boxes": 12, "background_class": 1}
-    attributes |= {"score_activation": 1, "class_agnostic": agnostic, "box_coding": int(with_anchors)}
-    check_operator(device, "EfficientNMS_TRT", *operands, outputs=4, domain="TRT", using=expected, **attributes)
-
-
-@pytest.mark.parametrize("threshold", [0.0, 0.5])
-def test_efficient_nms_ranks_logits_whose_sigmoids_are_all_1(device, threshold):
-    boxes = np.float32([[[0, 0, 4, 4], [0, 0, 4, 4.1], [9, 9, 12, 12]]])
-    attributes = {"score_threshold": threshold, "iou_threshold": 0.5, "max_output_boxes": 3, "score_activation": 1}
-    operands = Dynamic(boxes), Dynamic(np.float32([[[20], [30], [40]]]))
-    count, found, scores, _ = run_operator(device, "EfficientNMS_TRT", *operands, outputs=4, domain="TRT", **attributes)
-    assert count.item() == 2 and scores.tolist() == [[1, 1, 0]]
-    assert found[0, :2].tolist() == boxes[0, [2, 1]].tolist()

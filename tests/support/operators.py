@@ -69,3 +69,9 @@ def integers(low, high, *shape, dtype=np.int64):
     """Random whole numbers from `low` up to but not including `high`."""
     seeds = random_array(4, dtype=np.int64).tolist()
     return np.asarray(np.random.default_rng(seeds).integers(low, high, shape)).astype(dtype)
+
+
+def regions(count):
+    """Random boxes, as two corners."""
+    corners = random_array(count, 2) * 3 + 4
+    return np.concatenate([corners, corners + np.abs(random_array(count, 2)) * 9], axis=1)

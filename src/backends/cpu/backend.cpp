@@ -5,6 +5,7 @@
 
 #include "backends/cpu/conv.h"
 #include "backends/cpu/denormals.h"
+#include "backends/cpu/gather_sum.h"
 #include "backends/cpu/lower.h"
 #include "backends/cpu/machine.h"
 #include "backends/cpu/memory.h"
@@ -62,6 +63,7 @@ class CpuBackend final : public runtime::Backend {
 
  private:
   KernelPtr compile_node(const ir::Node& node, SymbolValues typical, Tuner& tuner) const {
+    if (is_gather_sum(node)) return make_gather_sum(resources_, node);
     if (node.op == Op::Fused) return make_region(resources_, node);
     if (node.op == Op::Recurrence) return make_recurrence(resources_, node);
     if (has_byte_kernel(resources_.simd, node)) return make_byte_product(resources_, node, typical);

@@ -27,7 +27,8 @@ class EvaluatedLaunch final : public runtime::Launch {
   EvaluatedLaunch(const ir::Node& node, SymbolValues symbols) : node_(node), symbols_(symbols.begin(), symbols.end()) {}
 
   void run(runtime::Queue& queue, const Arguments& arguments) const override {
-    eval::evaluate(node_, symbols_, arguments.inputs, arguments.outputs, queue.random_keys());
+    eval::evaluate(node_, symbols_, arguments.inputs, arguments.outputs, queue.random_keys(),
+                   [&] { queue.stopper.check(); });
   }
 
  private:

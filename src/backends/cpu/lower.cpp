@@ -5,6 +5,8 @@
 #include <cmath>
 
 #include "backends/cpu/conv.h"
+#include "backends/cpu/gather_sum.h"
+#include "backends/cpu/kernels.h"
 #include "backends/cpu/maps.h"
 #include "ir/build.h"
 #include "ir/recurrence.h"
@@ -97,7 +99,7 @@ GraphPtr lower(const Routines& simd, const Graph& graph, const runtime::BackendO
   lowered = rewrite_values(*lowered, [](Rewriter& rewriter, const Node& node) {
     return node.op == Op::Reduce ? split_reduce(rewriter, node) : merge_shifts(rewriter, node);
   });
-  lowered = passes::fuse_epilogues(*lowered,
+  lowered = passes::fuse_epilogues(*fuse_gather_sums(*lowered),
                                    [](const Node& node) { return has_float_kernel(node) && !has_filler_taps(node); });
   lowered = passes::make_views(*lowered, accepts_view);
   return passes::fuse_regions(*lowered, {.fusible = fusible, .fuse_reductions = false});

@@ -48,8 +48,10 @@ std::shared_ptr<float> WeightCache::allocate(Index count) {
     return std::static_pointer_cast<float>(allocate_memory(size * sizeof(float), allocator_));
   };
   if (allocator_ || count < slab_floats / 1024 || count > slab_floats / 4) return fresh(count);
-  if (!slab_ || slab_used_ + count > slab_floats) {
-    slab_ = fresh(slab_floats);
+  if (!slab_ || slab_used_ + count > slab_floats_) {
+    // Slabs grow with the weights, so that an engine reserves addresses in proportion to those.
+    slab_floats_ = std::min(std::max(2 * slab_floats_, count), slab_floats);
+    slab_ = fresh(slab_floats_);
     slab_used_ = 0;
   }
   // With a count of its own, so that its entry expires with its kernels: another constant may get the same address.

@@ -45,6 +45,7 @@ class WeightCache {
 
   std::shared_ptr<Allocator> allocator_;
   std::shared_ptr<float> slab_;
+  Index slab_floats_ = 0;
   Index slab_used_ = 0;
   std::mutex mutex_;
   std::map<std::pair<const void*, std::string>, std::weak_ptr<const float>> entries_;

@@ -76,6 +76,25 @@ Exprs interpolation_terms(Expr images, Expr image, const Exprs& coordinates, Fil
   return terms;
 }
 
+Taps linear_taps(Expr coordinates, Expr size, int axis) {
+  const Expr offsets = iota_along(coordinates.graph(), 2, axis, coordinates.rank(), coordinates.element());
+  const Expr base = map(Scalar::floor, coordinates);
+  const Expr place = base + offsets;
+  return {.rows = map(Scalar::min, map(Scalar::max, cast(place, DataType::int64), 0), size - 1),
+          .weights = filter_weight(Filter::linear, map(Scalar::abs, coordinates - base - offsets)),
+          .used = map(Scalar::bit_and, place >= 0, place < cast(size, place.element()))};
+}
+
+Expr reduce_taps(Expr table, const Taps& down, const Taps& across, int axes, std::string_view op) {
+  const auto of_both = [&](Scalar how, Expr Taps::* part) {
+    return map(how, unsqueeze(down.*part, -1), unsqueeze(across.*part, -1));
+  };
+  Expr terms = gather(table, down.rows + across.rows, 0);
+  if (down.weights) terms = cast(terms, down.weights.element()) * of_both(Scalar::mul, &Taps::weights);
+  terms = select(of_both(Scalar::bit_and, &Taps::used), terms, scalar_like(terms, 0));
+  return reduce(terms, axis_range(terms.rank() - 1 - axes, terms.rank() - 1), op, false);
+}
+
 Expr combine(Scalar op, const Exprs& terms) {
   Expr result;
   for (const Expr term : terms) result = both(op, result, term);

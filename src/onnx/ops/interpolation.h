@@ -20,6 +20,21 @@ Expr clamped_index(Expr coordinates, const Dim& size);
 /// Each term of the result is one neighbouring pixel times its weight, in the type of the coordinates.
 Exprs interpolation_terms(Expr images, Expr image, const Exprs& coordinates, Filter filter, Border border);
 
+/// Pixels along one axis of an image. The three broadcast together, and with those of the other axis.
+struct Taps {
+  Expr rows;     // int64: this axis's share of the pixel's row in a table
+  Expr weights;  // null for 1
+  Expr used;     // where false, the pixel counts as 0
+};
+
+/// The two pixels around each of `coordinates`, along an `axis` on which those have the size 1. The rows are positions,
+/// kept within the int64 `size`, and only those that are inside without that are used.
+Taps linear_taps(Expr coordinates, Expr size, int axis);
+
+/// Reduces the weighted rows of `table` [pixels, C] over the taps' last `axes` axes, which go away. A device can do
+/// this without storing the rows.
+Expr reduce_taps(Expr table, const Taps& down, const Taps& across, int axes, std::string_view op);
+
 /// Combines at least one term with a binary operation.
 Expr combine(Scalar op, const Exprs& terms);
 

@@ -1,74 +1,14 @@
-// Fourier transforms as products with matrices of roots of unity, and the mel filter bank.
-#include <cmath>
-#include <numbers>
-
-#include "onnx/ops/operands.h"
+// DFT, STFT and the mel filter bank.
+#include "onnx/ops/fourier.h"
 
 namespace propfan::onnx {
 namespace {
-
-struct Complex {
-  Expr real;
-  Expr imaginary;  // null for 0
-
-  template <class Function>
-  Complex each(const Function& function) const {
-    return {function(real), imaginary ? function(imaginary) : Expr{}};
-  }
-};
 
 Complex to_complex(const Call& call) {
   const std::int64_t parts = call.static_size(0, -1);
   if (parts != 1 && parts != 2) invalid("the last axis has size {}; expected 1 for real or 2 for complex data", parts);
   const Expr x = widen(call.input(0));
   return {take(x, -1, 0), parts == 2 ? take(x, -1, 1) : Expr{}};
-}
-
-/// The complex product, where `times` is that of real tensors.
-Complex multiply(const Complex& a, const Complex& b, Expr (*times)(Expr, Expr)) {
-  if (!a.imaginary) return {times(a.real, b.real), times(a.real, b.imaginary)};
-  return {times(a.real, b.real) - times(a.imaginary, b.imaginary),
-          times(a.real, b.imaginary) + times(a.imaginary, b.real)};
-}
-
-/// [rows, columns] with exp(sign * 2 pi i * row * column / length), in the type of `like`.
-Complex roots(Expr like, const Dim& rows, const Dim& columns, const Dim& length, double sign) {
-  ir::Graph& graph = like.graph();
-  const Expr turns = map(Scalar::mod, iota_along(graph, rows, 0, 2) * iota(graph, columns), dim_scalar(graph, length));
-  const Expr angles =
-      cast(turns, DataType::float64) * (sign * 2 * std::numbers::pi) / dim_scalar(graph, length, DataType::float64);
-  return {cast(map(Scalar::cos, angles), like.element()), cast(map(Scalar::sin, angles), like.element())};
-}
-
-/// The factor of a long, constant length that is nearest its square root; 1 if one product is better.
-std::int64_t split_factor(const Dim& length) {
-  constexpr std::int64_t longest_direct = 512;
-  if (!length.is_constant() || length.constant() <= longest_direct) return 1;
-  auto factor = static_cast<std::int64_t>(std::sqrt(static_cast<double>(length.constant())));
-  while (length.constant() % factor != 0) --factor;
-  return factor;
-}
-
-/// The first `bins` frequencies of the last axis, which is cut or padded with zeros to `length`.
-Complex transform(Complex x, const Dim& length, const Dim& bins, double sign) {
-  const Dim samples = min(x.real.dim(-1), length);
-  x = x.each([&](Expr part) { return slice_axis(part, -1, 0, samples); });
-  const std::int64_t columns = split_factor(length);
-  if (columns == 1) return multiply(x, roots(x.real, samples, bins, length, sign), ir::matmul);
-
-  // Cooley and Tukey: with the samples as a matrix, transform its columns, turn each element, and transform its rows.
-  const Dim rows = floor_div(length, columns);
-  const Dims batch = dims_between(x.real, 0, x.real.rank() - 1);
-  const auto flip = [](Expr part) { return move_axis(part, -1, -2); };
-  x = x.each([&](Expr part) {
-    const Dims none(batch.size(), 0);
-    return flip(
-        reshape(pad(part, joined(none, {0}), joined(none, {length - samples})), joined(batch, {rows, columns})));
-  });
-  x = multiply(transform(x, rows, rows, sign), roots(x.real, columns, rows, length, sign), ir::operator*);
-  return transform(x.each(flip), columns, columns, sign).each([&](Expr part) {
-    return slice_axis(reshape(flip(part), joined(batch, {length})), -1, 0, bins);
-  });
 }
 
 Dim one_sided(const Dim& length) { return floor_div(length, 2) + 1; }
@@ -147,10 +87,9 @@ Expr mel_weight_matrix(Call& call) {
 }
 
 const Family family("Signals", [](Registry& registry) {
-  constexpr const char* note = "takes quadratic time if the length is prime or known only at run time";
-  registry.add("DFT", 17, dft).note = note;
+  registry.add("DFT", 17, dft);
   registry.add("MelWeightMatrix", 17, mel_weight_matrix);
-  registry.add("STFT", 17, stft).note = note;
+  registry.add("STFT", 17, stft);
 });
 
 }  // namespace

@@ -30,6 +30,7 @@ std::unique_ptr<runtime::Launch> plan_suppress(const ir::Node& node, const Funct
 void offer_scans(const Site& site, Tactics& tactics) {
   const ir::Node& node = site.node;
   if (node.op != ir::Op::PrefixScan && node.op != ir::Op::ArgReduce && node.op != ir::Op::Suppress) return;
+  if (node.attributes.has("margin")) return;
   const DataType type = node.inputs[0].element();
   std::string definitions = text("using Type = {};\n", type_name(type));
   std::string name = "suppress";
