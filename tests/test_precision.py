@@ -13,6 +13,7 @@ from support.models import make_model, node
 from support.precision import (
     dense_layers,
     images,
+    product_types,
     quantised_by_onnx_runtime,
     residual_network,
     rows,
@@ -27,12 +28,6 @@ TOLERANCES = {"fp16": 3e-3, "int8": 3e-2, "fp8": 8e-2}
 def error_of(engine, model, inputs):
     ((name, expected),) = oracle(model, inputs).items()
     return relative_error(engine.run(inputs)[name], expected)
-
-
-def product_types(engine):
-    """The result type of each product of an engine on the reference device or on none, by its first node."""
-    products = [layer for layer in engine.layers if layer.kind in ("Conv", "MatMul")]
-    return {layer.sources[0]: re.search(r"-> (\w+)", layer.detail)[1] for layer in products}
 
 
 @pytest.mark.parametrize("precision", ["int8", "fp8"])
@@ -152,8 +147,6 @@ def test_samples_keep_wide_what_would_overflow(device, messages):
 
 def test_only_the_products_beside_an_overflow_are_wide():
     model, samples = dense_layers(1, 3e4, 1e-3, 1), rows(2)
-    blind = propfan.build(model, device="reference", precision="fp16")
-    assert not np.isfinite(blind.run(samples[0])["y"]).all()
     engine = propfan.build(model, device="none", precision="fp16", samples=samples)
     assert list(product_types(engine).values()) == ["float16", "float32", "float32", "float16"]
 

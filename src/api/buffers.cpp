@@ -90,9 +90,12 @@ void make_plain_booleans(Slot& slot) {
   if (slot.type == DataType::boolean && slot.host && !has_plain_booleans(slot.host.get(), slot.bytes())) {
     slot.assign(plain_booleans(slot.host.get(), slot.shape));
   }
-  for (Tensor& item : slot.sequence) {
-    if (item.type() != DataType::boolean || is_on_gpu(item) || has_plain_booleans(item.data(), item.bytes())) continue;
-    item = plain_booleans(item.data(), item.shape());
+  const auto is_plain = [](const Tensor& item) {
+    return item.type() != DataType::boolean || is_on_gpu(item) || has_plain_booleans(item.data(), item.bytes());
+  };
+  if (std::ranges::all_of(slot.sequence, is_plain)) return;
+  for (const Tensor& item : std::exchange(slot.sequence, {})) {
+    slot.sequence.push_back(is_plain(item) ? item : plain_booleans(item.data(), item.shape()));
   }
 }
 

@@ -45,6 +45,7 @@ std::vector<ir::Site> find_large_values(Context::Impl& context, const Bindings& 
       context.lane.stopper().check();
       return false;
     };
+    const runtime::Stopper::Scope watched(twin.context.lane.stopper());
     twin.context.run_once(tensors, others);
   } catch (const Error& error) {
     if (is_stop(error)) throw;

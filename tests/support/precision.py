@@ -1,5 +1,7 @@
 """Small models and samples for the tests of reduced precision."""
 
+import re
+
 import numpy as np
 import onnx
 
@@ -107,3 +109,9 @@ def save_case(folder, model, samples):
     (folder / "samples").mkdir()
     for index, sample in enumerate(samples):
         np.savez(folder / "samples" / f"{index}.npz", **sample)
+
+
+def product_types(engine):
+    """The result type of each product of an engine on the reference device or on none, by its first node."""
+    products = [layer for layer in engine.layers if layer.kind in ("Conv", "MatMul")]
+    return {layer.sources[0]: re.search(r"-> (\w+)", layer.detail)[1] for layer in products}

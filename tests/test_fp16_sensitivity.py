@@ -1,0 +1,102 @@
+"""With no samples, reduced precision keeps wide what a later operator would magnify, and no more."""
+
+import numpy as np
+import pytest
+
+import propfan
+from support import oracle, parse_model, random_array, relative_error
+from support.precision import product_types
+
+WIDTH = 24
+NUMBERS = {"zero": 0, "one": 1, "two": 2, "tiny": 1e-10, "low": 1e-4, "high": 0.9999, "turn": 2 * np.pi, "big": 700}
+
+
+def matrix(rows=WIDTH, columns=WIDTH, gain=1.0):
+    return random_array(rows, columns) * np.float32(gain / rows**0.5)
+
+
+def model_of(body, output="float", **constants):
+    constants = {name: np.float32(number) for name, number in NUMBERS.items()} | constants
+    constants |= {"first": np.int64(0), "last": np.int64([1])}
+    return parse_model(f"g (float[n, {WIDTH}] x) => ({output}[a, b] y) {{ {body} }}", constants)
+
+
+def error_in(precision, model, x, device, **options):
+    engine = propfan.build(model, device=device, precision=precision, **options)
+    return relative_error(engine.run({"x": x})["y"], oracle(model, {"x": x})["y"])
+
+
+@pytest.mark.parametrize(
+    ("body", "gain"),
+    [
+        ("p = Softmax(h)  y = Log(p)", 8),
+        ("p = Sigmoid(h)  y = Log(p)", 7),
+        ("p = Sigmoid(h)  c = Clip(p, low, high)  q = Sub(one, c)  r = Div(c, q)  y = Log(r)", 6),
+        ("t = Tanh(h)  c = Clip(t, low, high)  y = Atanh(c)", 4),
+        ("p = Softmax(h)  y = Div(one, p)", 5),
+        ("s = Mul(h, big)  y = Sin(s)", 1),
+        ("s = Mul(h, big)  y = Mod<fmod = 1>(s, one)", 1),
+        ("a = Abs(h)  s = CumSum(a, first)  r = Mul(s, turn)  y = Cos(r)", 1),
+    ],
+)
+def test_a_reader_that_magnifies_rounding_gets_float32(device, body, gain):
+    model = model_of(f"h = MatMul(x, w)  {body}", w=matrix(gain=gain))
+    assert error_in("fp16", model, random_array(400, WIDTH), device) < 1e-2
+
+
+def test_an_index_that_a_product_predicts(device):
+    body = "h = MatMul(x, w)  a = Abs(h)  s = Mul(a, big)  i = Cast<to = 7>(s)  y = Gather(table, i)"
+    model, x = model_of(body, w=matrix(), table=random_array(8000)), random_array(50, WIDTH)
+    result = propfan.build(model, device=device, precision="fp16").run({"x": x})["y"]
+    assert np.mean(result == oracle(model, {"x": x})["y"]) > 0.99
+
+
+def test_a_distance_by_its_expansion(device):
+    points = random_array(WIDTH, 40) + 10
+    body = """s = ReduceSumSquare(x, last)  p = MatMul(x, points)  d = Mul(p, two)  e = Sub(s, d)  f = Add(e, norms)
+              m = Max(f, zero)  r = Sqrt(m)  y = ReduceMin(r, last)"""
+    model = model_of(body, points=points, norms=(points**2).sum(0))
+    assert error_in("fp16", model, points.T + random_array(40, WIDTH) / 10, device) < 2e-2
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8", "fp8"])
+def test_a_filter_bank_before_a_logarithm(device, precision):
+    body = "p = Mul(x, x)  m = MatMul(p, bank)  c = Max(m, tiny)  l = Log(c)  y = MatMul(l, w)"
+    bank = (np.eye(WIDTH) + np.eye(WIDTH, k=1)).astype(np.float32)
+    model = model_of(body, bank=bank, w=matrix())
+    x = random_array(64, WIDTH) * np.logspace(0, -4.5, WIDTH, dtype=np.float32)
+    samples = {} if precision == "fp16" else {"samples": [{"x": x}]}
+    assert error_in(precision, model, x, device, **samples) < (2e-3 if precision == "fp16" else 0.1)
+
+
+def test_a_reader_inside_a_branch(device):
+    branches = "then_branch = t () => (float[a, b] u) { u = Log(p) }, else_branch = e () => (float[a, b] v) { v = Neg(p) }"
+    body = f"h = MatMul(x, w)  p = Softmax(h)  m = ReduceMax(x)  c = Greater(m, zero)  y = If(c) <{branches}>"
+    assert error_in("fp16", model_of(body, w=matrix(gain=8)), random_array(50, WIDTH), device) < 1e-2
+
+
+def test_only_the_last_layers_before_such_a_reader_are_wide():
+    size = 1024
+    constants = {name: matrix(size, size) for name in ("u", "v")} | {"w": matrix(size, 10)}
+    body = "[first] a = MatMul(x, u)  b = Relu(a)  [second] c = MatMul(b, v)  d = Relu(c)  [head] e = MatMul(d, w)"
+    model = parse_model(f"g (float[n, {size}] x) => (float[n, 10] y) {{ {body}  p = Softmax(e)  y = Log(p) }}", constants)
+    types = product_types(propfan.build(model, device="none", precision="fp16"))
+    assert (types["first"], types["second"]) == ("float16", "float16")
+
+
+def test_a_file_in_float16_keeps_what_its_author_left_in_float32(device):
+    body = """n = Cast<to = 10>(x)  [narrow] h = MatMul(n, u)  b = Cast<to = 1>(h)  [wide] y = MatMul(b, w)"""
+    model = model_of(body, u=matrix().astype(np.float16), w=matrix(gain=1e5) / 2)
+    assert product_types(propfan.build(model, device="none", precision="fp16")) == {
+        "narrow": "float16",
+        "wide": "float32",
+    }
+    assert error_in("fp16", model, random_array(8, WIDTH), device) < 2e-3
+
+
+def test_an_input_in_odd_units(device):
+    """One feature is in millions, and its weights make up for that."""
+    w, x = matrix(), random_array(30, WIDTH)
+    w[3] *= 1e-7
+    x[:, 3] *= 1e7
+    assert error_in("fp16", model_of("y = MatMul(x, w)", w=w), x, device) < 2e-3
