@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import propfan
-from support import parse_model
+from support import oracle, parse_model, random_array, relative_error
 from support.precision import images, residual_network, save_case
 
 NEGATION = parse_model("g (float[N] x) => (float[N] y) { y = Neg(x) }")
@@ -118,3 +118,16 @@ def test_the_command_explains_what_is_missing(cli, tmp_path, arguments, words):
     (tmp_path / "other").write_text("elsewhere 1.5\n")
     assert words in cli(*arguments, "model.onnx", "-o", "result", status=2).stderr
     assert not (tmp_path / "result").exists()
+
+
+def test_a_product_in_a_branch_is_calibrated_and_quantised(device):
+    model = parse_model(
+        """g (float[n, 32] x, bool c) => (float[n, 32] y) { y = If(c) <
+          then_branch = t () => (float[n, 32] a) { inner = Tanh(x)  a = MatMul(inner, w) },
+          else_branch = e () => (float[n, 32] b) { b = Neg(x) }> }""",
+        {"w": random_array(32, 32)},
+    )
+    inputs = {"x": random_array(16, 32), "c": np.array(True)}
+    assert propfan.calibrate(model, [inputs], device=device)["inner"][1] == pytest.approx(np.tanh(inputs["x"].max()))
+    engine = propfan.build(model, device=device, precision="int8", samples=[inputs])
+    assert 2e-3 < relative_error(engine.run(inputs)["y"], oracle(model, inputs)["y"]) < 3e-2

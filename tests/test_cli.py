@@ -159,7 +159,10 @@ def test_profile(cli, device, tmp_path):
     assert report["total_ms"] == pytest.approx(sum(layer["ms"] for layer in report["layers"]))
     last = json.loads((tmp_path / "trace.json").read_text())["traceEvents"][-1]
     assert last["ts"] + last["dur"] == pytest.approx(report["total_ms"] * 1000)
-    assert "all layers" in cli(*arguments).stdout
+    assert report["host_ms"] == pytest.approx(max(report["run_ms"] - report["total_ms"], 0))
+    assert report["plan_ms"] > 0
+    table = cli(*arguments).stdout
+    assert "all layers" in table and "host, once for each new shape" in table
 
 
 def test_cache(cli, cache_dir):

@@ -281,3 +281,25 @@ def test_loop_that_never_runs_makes_up_no_size(device):
         }>
     }""")
     check_each(model, [{"n": np.array(n), "x": random_array(6), "d": np.array([2])} for n in (0, 1, 0)], device)
+
+
+def test_sequences_that_share_a_start_stay_apart(device):
+    """Appending and erasing at the end copy nothing, so the versions of a list share their items."""
+    model = parse_model(
+        """g (int64 n, float[2] x) => (float[?, 2] all, float[?, 2] left, float[?, 2] right, float[?, 2] cut) {
+          empty = SequenceEmpty()
+          last, list = Loop(n, yes, x, empty) <body = b (int64 i, bool c, float[2] v, seq(float[2]) s)
+              => (bool d, float[2] w, seq(float[2]) t) { d = Identity(c)  w = Add(v, x)  t = SequenceInsert(s, w) }>
+          minus = Neg(x)
+          a = SequenceInsert(list, x)
+          b = SequenceInsert(list, minus)
+          e = SequenceErase(list)
+          f = SequenceInsert(e, minus)
+          left = ConcatFromSequence<axis = 0, new_axis = 1>(a)
+          right = ConcatFromSequence<axis = 0, new_axis = 1>(b)
+          cut = ConcatFromSequence<axis = 0, new_axis = 1>(f)
+          all = ConcatFromSequence<axis = 0, new_axis = 1>(list)
+        }""",
+        {"yes": np.bool_(True)},
+    )
+    check_each(model, [{"n": np.array(n), "x": np.float32([1, 2])} for n in (1, 700, 3)], device)

@@ -81,7 +81,7 @@ def test_precision_applies_in_a_deferred_node():
 
 
 def test_one_run_finds_every_overflow_and_widens_no_more(messages):
-    model, (inputs,) = dense_layers(1, 300, 300, 1e-2, 1e-2, 1, 300, 300, 1e-2, 1e-2, 1), rows(1)
+    model, (inputs,) = dense_layers(1, 300, 300, 3e-3, 3e-3, 1, 300, 300, 3e-3, 3e-3, 1), rows(1)
     engine = propfan.build(model, device="reference", precision="fp16")
     assert error_of(engine, model, inputs) < 5e-3
     (notice,) = notices(messages)

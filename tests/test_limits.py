@@ -121,7 +121,7 @@ REQUESTS = {
     ),
     "a size that is squared 64 times": (lambda: size_arithmetic("@ = Mul(@a, @a)  @b = Add(@, one)", 64), None),
     "a size that doubles its formula": (lambda: size_arithmetic("@ = Mul(@a, three)  @b = Mod(@, prime)", 300), None),
-    "a product of 32 sums": (lambda: product_of_sums(32), "over 1000000 parts"),
+    "a product of 32 sums": (lambda: product_of_sums(32), None),
 }
 
 

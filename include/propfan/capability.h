@@ -18,6 +18,8 @@ struct Signature {
 
 /// The inputs and outputs as the file declares them. Cheap: no node is looked at.
 Signature read_signature(const std::string& onnx_path);
+/// The same, and after the other inputs those among `fed` that have a default. Others of that kind are constants.
+Signature read_signature(const std::string& onnx_path, const std::vector<std::string>& fed);
 
 /// A node that keeps a model from being built.
 struct Problem {

@@ -64,6 +64,7 @@ class Context {
   /// a dense buffer of its type; the buffer's shape only states its capacity.
   void enqueue(const Bindings& inputs, const Bindings& outputs, Stream stream = {});
   /// Waits for the last `enqueue` and returns its outputs' shapes. Throws errors that were found on the device.
+  /// One is an overflow of float16, after which the engine is wider and the run can be enqueued again.
   Named<Shape> wait();
 
   /// Milliseconds for each of `runs` runs after `warmups` untimed ones, with inputs and outputs on the device.

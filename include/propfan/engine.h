@@ -26,6 +26,7 @@ struct Port {
   ShapeRange range;                     // of an input: what the engine is tuned for
   ShapeRange values = {};               // likewise for the elements of an input that holds sizes, if they were given
   std::optional<IoFormat> format = {};  // if it differs from the model's; `type`, `shape` and `range` follow it
+  bool has_default = false;             // an input that may be left out, since the model has a value for it
 };
 
 /// How an engine was made.

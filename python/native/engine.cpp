@@ -206,7 +206,8 @@ nb::list describe(const std::vector<Port>& ports) {
     const nb::object shape = port.shape ? nb::object(to_python(*port.shape)) : nb::none();
     result.append(nb::make_tuple(to_python(port.name), port.kind == Value::Kind::sequence, port.optional,
                                  static_cast<int>(port.type), shape, describe(port.dim_names), describe(port.range),
-                                 describe(port.values), to_python(port.format ? to_string(*port.format) : "")));
+                                 describe(port.values), to_python(port.format ? to_string(*port.format) : ""),
+                                 port.has_default));
   }
   return result;
 }
@@ -254,8 +255,7 @@ void bind_engine(nb::module_& module) {
       .def("save", save)
       .def("to_bytes", to_bytes)
       .def(
-          "make_context", [](const Engine& self) { return self.make_context(); },
-          nb::call_guard<WithoutGil>())
+          "make_context", [](const Engine& self) { return self.make_context(); }, nb::call_guard<WithoutGil>())
       .def("device", [](const Engine& self) { return to_python(to_string(self.device())); })
       .def("precision", [](const Engine& self) { return to_string(self.precision()); })
       .def("inputs", [](const Engine& self, std::size_t profile) { return describe(self.inputs(profile)); })

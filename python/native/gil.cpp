@@ -132,7 +132,8 @@ void register_fork_and_exit_hooks() {
       nb::arg("before") = nb::cpp_function(before_fork),
       nb::arg("after_in_parent") = nb::cpp_function([] { after_fork(false); }),
       nb::arg("after_in_child") = nb::cpp_function([] { after_fork(true); }));
-  nb::module_::import_("atexit").attr("register")(nb::cpp_function([] { exiting_thread = std::this_thread::get_id(); }));
+  nb::module_::import_("atexit").attr("register")(
+      nb::cpp_function([] { exiting_thread = std::this_thread::get_id(); }));
   // This runs when Python is gone, and before the destructors of static objects.
   Py_AtExit([] { gate()->close(longest_wait_to_exit); });
 }

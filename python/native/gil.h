@@ -1,7 +1,7 @@
 // Releasing and taking the GIL in ways that let the process fork and exit while other threads use the library.
 //
-// A thread is *inside* while it runs the library's code without the GIL, and so may hold the library's locks and use its
-// static objects. `os.fork` and the interpreter's exit wait until no other thread is.
+// A thread is *inside* while it runs the library's code without the GIL, and so may hold the library's locks and use
+// its static objects. `os.fork` and the interpreter's exit wait until no other thread is.
 #pragma once
 
 #include "bindings.h"
@@ -20,8 +20,8 @@ class WithoutGil {
   PyThreadState* state_;
 };
 
-// In place of nb::gil_scoped_acquire. A daemon thread that wants the GIL once the interpreter is ending sleeps for good:
-// Python would unwind its stack, which aborts the process at the first destructor.
+// In place of nb::gil_scoped_acquire. A daemon thread that wants the GIL once the interpreter is ending sleeps for
+// good: Python would unwind its stack, which aborts the process at the first destructor.
 class WithGil {
  public:
   WithGil();

@@ -78,8 +78,7 @@ void bind_tensors(nb::module_& module) {
       .def_prop_ro(
           "gpu", [](const Tensor& self) { return self.device().kind == Device::Kind::cuda ? self.device().index : -1; })
       .def(
-          "to_host", [](const Tensor& self) { return self.to(Device::cpu()); },
-          nb::call_guard<WithoutGil>())
+          "to_host", [](const Tensor& self) { return self.to(Device::cpu()); }, nb::call_guard<WithoutGil>())
       .def("record_stream",
            [](const Tensor& self, std::uintptr_t stream) {
              // NOLINTNEXTLINE(performance-no-int-to-ptr): Python passes handles as integers

@@ -26,6 +26,8 @@ class Port:
     """Likewise for the elements of an input that holds sizes."""
     format: str | None = None
     """If it differs from the model's; `dtype`, `shape` and `range` follow it."""
+    has_default: bool = False
+    """Whether an input may be left out, since the model has a value for it."""
 
 
 @dataclass(frozen=True)
@@ -84,9 +86,11 @@ def devices() -> list[DeviceInfo]:
 
 
 def to_port(fields: "_native.PortFields") -> Port:
-    name, is_sequence, optional, type_number, sizes, dim_names, shape_range, values, io_format = fields
+    name, is_sequence, optional, type_number, sizes, dim_names, shape_range, values, io_format, has_default = fields
     names = dict(enumerate(dim_names))
     shape = None if sizes is None else tuple(n if n >= 0 else names.get(axis) or None for axis, n in enumerate(sizes))
     kind: Literal["tensor", "sequence"] = "sequence" if is_sequence else "tensor"
     ranges = [given if any(given) else None for given in (shape_range, values)]
-    return Port(name, kind, optional, DTYPES.get(type_number), shape, ranges[0], ranges[1], io_format or None)
+    return Port(
+        name, kind, optional, DTYPES.get(type_number), shape, ranges[0], ranges[1], io_format or None, has_default
+    )

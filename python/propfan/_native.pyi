@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 Shape: TypeAlias = tuple[int, ...]
 Range: TypeAlias = tuple[Shape, Shape, Shape]
-PortFields: TypeAlias = tuple[str, bool, bool, int, Shape | None, tuple[str, ...], Range, Range, str]
+PortFields: TypeAlias = tuple[str, bool, bool, int, Shape | None, tuple[str, ...], Range, Range, str, bool]
 RangeFields: TypeAlias = tuple[float, float, tuple[float, ...]]
 LayerFields: TypeAlias = tuple[str, str, str, tuple[str, ...], bool]
 Stop: TypeAlias = tuple[()] | tuple[float | None, Callable[[], object] | None]

@@ -50,7 +50,11 @@ class Predictor:
         for port in self.engine.outputs:
             if port.name in kept:
                 raise Error("invalid_input", f"output '{port.name}' would replace the column of that name; rename that")
-        ports = [port for port in self._inputs if not port.optional or self._columns[port.name] in batch]
+        ports = [
+            port
+            for port in self._inputs
+            if not (port.optional or port.has_default) or self._columns[port.name] in batch
+        ]
         columns = [(port, self._column(port, batch)) for port in ports]
         if not any(_is_ragged(column) for _, column in columns):
             return kept | self._run({port.name: _typed(port, column) for port, column in columns})

@@ -29,11 +29,25 @@ namespace {
 
 using Bytes = std::span<const std::byte>;
 
+std::set<std::string> named_inputs(const BuildOptions& options) {
+  std::set<std::string> names;
+  const auto add = [&](const auto& by_name) {
+    for (const auto& item : by_name) names.insert(item.first);
+  };
+  add(options.shapes);
+  add(options.values);
+  for (const Profile& profile : options.profiles) add(profile.shapes);
+  std::ranges::for_each(options.samples, add);
+  return names;
+}
+
 formats::Durable make_durable(Bytes model, const std::string& folder, const std::string& label,
                               const BuildOptions& options) {
   report(options, "reading the model");
   // With no owner, constants are copied, and the engine does not depend on the file staying as it is.
-  ir::GraphPtr graph = onnx::import_model({nullptr, model}, folder, label);
+  auto [graph, defaults] = onnx::import_model({nullptr, model}, folder, label, named_inputs(options));
+  // A default is in the model's own format.
+  for (const auto& item : options.io) defaults.values.erase(item.first);
   if (dump_enabled()) dump("imported.txt", ir::to_string(*graph));
   Converted converted = convert_io(graph, options.io);
   formats::Durable durable = {.precision = options.precision,
@@ -41,7 +55,8 @@ formats::Durable make_durable(Bytes model, const std::string& folder, const std:
                               .profiles = choose_profiles(*graph, options),
                               .values = check_value_ranges(*converted.graph, options.values),
                               .io = options.io,
-                              .built_by = text("Propfan {}", version())};
+                              .built_by = text("Propfan {}", version()),
+                              .defaults = std::move(defaults)};
   if (passes::has_float16(options.precision)) durable.model_halves = passes::find_model_halves(*graph);
   graph.reset();
   report(options, "simplifying");

@@ -89,23 +89,7 @@ std::vector<LayerTime> Context::profile(const Bindings& inputs, int runs) {
 }
 
 void Context::bind(std::string_view input, const TensorView& tensor) {
-  guarded([&] {
-    const std::size_t index = api::find_port(impl_->graph.inputs(), input, "input", ErrorCode::invalid_input);
-    const ir::Port& port = impl_->graph.inputs()[index];
-    runtime::Lane& lane = impl_->lane;
-    api::check_view(tensor, lane, "input", port.name);
-    Slot slot;
-    slot.reset(tensor.type, tensor.shape);
-    std::vector<std::int64_t> symbols(impl_->graph.symbol_count());
-    runtime::bind_symbols(port.value.type(), slot.shape, symbols, [](int) { return true; });
-    runtime::check_input(port, slot, symbols);
-
-    const runtime::Lane::Scope scope(lane, api::stream_for(api::is_on_gpu(tensor)));
-    api::attach(tensor, slot, impl_->strided);
-    api::detach(slot, lane);
-    lane.synchronize();
-    impl_->inputs[index].bound = std::move(slot);
-  });
+  guarded([&] { impl_->bind(input, tensor); });
 }
 
 void Context::carry(std::string_view output, std::string_view input) {

@@ -39,6 +39,7 @@ Context::Impl::Impl(std::shared_ptr<Engine::Impl> shared)
     const auto late = [&](const Dim& dim) { return runtime::depends_on_data(graph, dim); };
     outputs[i].known_early = type.is_tensor() && std::ranges::none_of(type.shape, late);
   }
+  for (const auto& [name, tensor] : engine->defaults.values) bind(name, tensor);
 }
 
 Context::Impl::~Impl() {
@@ -46,6 +47,23 @@ Context::Impl::~Impl() {
     lane.finish();
   } catch (...) {  // NOLINT(bugprone-empty-catch): nobody waited for the run, so nobody wants its error
   }
+}
+
+void Context::Impl::bind(std::string_view input, const TensorView& tensor) {
+  const std::size_t index = api::find_port(graph.inputs(), input, "input", ErrorCode::invalid_input);
+  const ir::Port& port = graph.inputs()[index];
+  api::check_view(tensor, lane, "input", port.name);
+  Slot slot;
+  slot.reset(tensor.type, tensor.shape);
+  std::vector<std::int64_t> symbols(graph.symbol_count());
+  runtime::bind_symbols(port.value.type(), slot.shape, symbols, [](int) { return true; });
+  runtime::check_input(port, slot, symbols);
+
+  const runtime::Lane::Scope scope(lane, api::stream_for(api::is_on_gpu(tensor)));
+  api::attach(tensor, slot, strided);
+  api::detach(slot, lane);
+  lane.synchronize();
+  inputs[index].bound = std::move(slot);
 }
 
 bool Context::Impl::accept(const Bindings& tensors, const Values* others) {
@@ -74,6 +92,11 @@ bool Context::Impl::accept(const Bindings& tensors, const Values* others) {
       slot = input.carried.kind != Value::Kind::none ? input.carried : input.bound;
       if (slot.kind == Value::Kind::none && !port.value.type().optional && missing == nullptr) missing = &port;
     }
+  }
+  for (const auto& [name, view] : tensors) {
+    if (found == tensors.size() || !engine->defaults.built_in.contains(name)) continue;
+    fail(ErrorCode::invalid_input,
+         "input '{}' has a default, which was built into the engine; to feed it, give the build its shape", name);
   }
   if (found != tensors.size()) check_names(tensors, graph.inputs(), "input");
   if (others != nullptr) check_names(*others, graph.inputs(), "input");

@@ -41,6 +41,7 @@ struct Context::Impl {
   /// Adds the inputs' shapes to an error that they may have caused.
   [[noreturn]] void rethrow_with_shapes(const Error& error) const;
 
+  void bind(std::string_view input, const TensorView& tensor);
   Named<Value> run(const Bindings& tensors, const Values* others);
   Named<Value> run_values(const Values& values);
   void enqueue(const Bindings& tensors, const Bindings& buffers, Stream stream);

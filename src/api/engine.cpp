@@ -62,7 +62,9 @@ std::vector<Port> describe(const std::vector<ir::Port>& ports, const std::map<st
 }
 
 /// The symbols for inputs of these shapes, which are checked as a run would check them.
-std::vector<std::int64_t> symbols_for(const ir::Graph& graph, const std::map<std::string, Shape>& shapes) {
+std::vector<std::int64_t> symbols_for(const Engine::Impl& engine, std::map<std::string, Shape> shapes) {
+  const ir::Graph& graph = *engine.graph;
+  for (const auto& [name, tensor] : engine.defaults.values) shapes.try_emplace(name, tensor.shape());
   for (const auto& item : shapes) api::find_port(graph.inputs(), item.first, "input", ErrorCode::invalid_input);
   std::vector<runtime::Slot> inputs(graph.inputs().size());
   for (std::size_t i = 0; i < inputs.size(); ++i) {
@@ -93,6 +95,7 @@ Engine::Impl::Impl(formats::EngineFile file, const LoadOptions& load, bool owns_
     : graph(file.durable.graph),
       io(file.durable.io),
       built_by(file.durable.built_by),
+      defaults(file.durable.defaults),
       ranges(*graph, file.durable.profiles, api::check_value_ranges(*graph, file.durable.values), load.strict_shapes),
       store(std::move(file.disposable), load),
       options{load, file.durable.precision, file.durable.workspace_bytes, &store, file.durable.model_halves},
@@ -128,8 +131,9 @@ std::shared_ptr<const runtime::Routine> Engine::Impl::runnable() const {
 formats::Durable Engine::Impl::durable() const {
   if (target) target->backend().restore_weights();
   const std::scoped_lock lock(mutex_);
-  return {latest_graph_,   options.precision, options.workspace_bytes, ranges.profiles(),
-          ranges.values(), io,                built_by,                options.model_halves};
+  return {latest_graph_,     options.precision,    options.workspace_bytes,
+          ranges.profiles(), ranges.values(),      io,
+          built_by,          options.model_halves, defaults};
 }
 
 bool Engine::Impl::widen(const ir::Sites& sites) {
@@ -218,6 +222,7 @@ std::vector<Port> Engine::inputs(std::size_t profile) const {
   for (std::size_t i = 0; i < ports.size(); ++i) {
     ports[i].range = profiles[profile][i];
     ports[i].values = values[ports[i].name];
+    ports[i].has_default = impl_->defaults.values.contains(ports[i].name);
   }
   return ports;
 }
@@ -226,7 +231,8 @@ std::vector<Port> Engine::outputs() const { return describe(impl_->graph->output
 
 std::vector<Layer> Engine::layers() const {
   return api::guarded([&] {
-    return impl_->target ? runtime::list_layers(impl_->runnable()->first_program()) : runtime::list_layers(*impl_->graph);
+    return impl_->target ? runtime::list_layers(impl_->runnable()->first_program())
+                         : runtime::list_layers(*impl_->graph);
   });
 }
 
@@ -235,7 +241,7 @@ std::size_t Engine::weight_bytes() const { return formats::weight_bytes(*impl_->
 Named<std::optional<Shape>> Engine::output_shapes(const std::map<std::string, Shape>& inputs) const {
   return api::guarded([&] {
     const ir::Graph& graph = *impl_->graph;
-    const std::vector<std::int64_t> symbols = symbols_for(graph, inputs);
+    const std::vector<std::int64_t> symbols = symbols_for(*impl_, inputs);
     const api::DataSizes data(impl_->graph, impl_->ranges.values());
     const auto size = [&](const Dim& dim) {
       return runtime::depends_on_data(graph, dim) ? data.upper_bound(dim, symbols).value_or(-1) : dim.evaluate(symbols);
@@ -248,7 +254,7 @@ Named<std::optional<Shape>> Engine::output_shapes(const std::map<std::string, Sh
 
 std::size_t Engine::scratch_bytes(const std::map<std::string, Shape>& inputs) const {
   return api::guarded([&] {
-    const std::vector<std::int64_t> symbols = symbols_for(*impl_->graph, inputs);
+    const std::vector<std::int64_t> symbols = symbols_for(*impl_, inputs);
     return impl_->runnable()->program_for(symbols).arena_bytes(symbols);
   });
 }

@@ -17,7 +17,7 @@ struct Engine::Impl {
   [[nodiscard]] Device device() const { return options.load.device.value_or(Device{}); }
   /// The host's memory is cheap to free, and the caller's allocator is a pool of its own.
   [[nodiscard]] bool pools_results() const {
-    return !target->backend().shares_host_memory() && !options.load.allocator;
+    return target && !target->backend().shares_host_memory() && !options.load.allocator;
   }
   /// Throws if the engine has no device.
   [[nodiscard]] std::shared_ptr<const runtime::Routine> runnable() const;
@@ -29,6 +29,7 @@ struct Engine::Impl {
   const ir::GraphPtr graph;  // portable; later revisions have the same inputs, outputs and symbols
   const std::map<std::string, IoFormat> io;
   const std::string built_by;
+  const ir::Defaults defaults;
   api::Ranges ranges;
   formats::TuningStore store;
   runtime::BackendOptions options;

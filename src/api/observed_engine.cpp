@@ -10,7 +10,8 @@ LoadOptions for_few_runs(LoadOptions options) {
 }
 
 ObservedEngine::ObservedEngine(formats::Durable durable, LoadOptions options, Observer observer)
-    : context(std::make_shared<Engine::Impl>(formats::EngineFile{std::move(durable)}, for_few_runs(std::move(options)))) {
+    : context(
+          std::make_shared<Engine::Impl>(formats::EngineFile{std::move(durable)}, for_few_runs(std::move(options)))) {
   context.lane.observer = std::move(observer);
 }
 

@@ -11,7 +11,9 @@
 namespace propfan {
 namespace {
 
-bool is_stop(const Error& error) { return error.code() == ErrorCode::cancelled || error.code() == ErrorCode::timed_out; }
+bool is_stop(const Error& error) {
+  return error.code() == ErrorCode::cancelled || error.code() == ErrorCode::timed_out;
+}
 
 std::string list(const std::vector<ir::Site>& sites) {
   constexpr std::size_t most_names = 8;
@@ -78,7 +80,8 @@ bool Context::Impl::widen(const std::vector<ir::Site>& sites, const ir::Site& fi
   return false;
 }
 
-void Context::Impl::until_in_range(const Bindings& tensors, const Values* others, const std::function<void()>& attempt) {
+void Context::Impl::until_in_range(const Bindings& tensors, const Values* others,
+                                   const std::function<void()>& attempt) {
   std::vector<ir::Site> widened;
   for (const runtime::Lane::Generator draws = lane.generator;; lane.generator = draws) {
     follow_engine();
@@ -104,7 +107,8 @@ void Context::Impl::until_in_range(const Bindings& tensors, const Values* others
     if (widen(sites, first)) widened.insert(widened.end(), sites.begin(), sites.end());
   }
   if (widened.empty()) return;
-  log_at(Severity::notice, "float16 overflowed, so these tensors are float32 from now on: {}; save the engine to keep that",
+  log_at(Severity::notice,
+         "float16 overflowed, so these tensors are float32 from now on: {}; save the engine to keep that",
          list(widened));
 }
 

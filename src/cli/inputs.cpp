@@ -94,7 +94,7 @@ Inputs fit_inputs(const Named<Value>& values, const std::vector<Port>& ports) {
   for (const auto& [name, value] : values) inputs[name] = value;
   for (const Port& port : ports) {
     const auto found = inputs.find(port.name);
-    if (found == inputs.end() && !port.optional) {
+    if (found == inputs.end() && !port.optional && !port.has_default) {
       refuse("input '{}' ({} {}) is missing; the model's inputs are {}", port.name, to_string(port.type),
              describe_shape(port), list_names(ports));
     }
@@ -158,7 +158,7 @@ Inputs seeded_inputs(const std::vector<Port>& ports, unsigned seed) {
   std::mt19937 random(std::mt19937::default_seed + seed);  // NOLINT(bugprone-random-generator-seed): it must repeat
   Inputs inputs;
   for (const Port& port : ports) {
-    if (!port.optional) inputs[port.name] = seeded_tensor(port, random);
+    if (!port.optional && !port.has_default) inputs[port.name] = seeded_tensor(port, random);
   }
   return inputs;
 }

@@ -36,6 +36,7 @@ Json ports_json(const std::vector<Port>& ports) {
                  {"type", to_string(port.type)},
                  {"shape", port.shape ? Json(*port.shape) : Json()},
                  {"dim_names", port.dim_names}};
+    if (port.has_default) item["has_default"] = true;
     if (!port.range.opt.empty()) item["range"] = range_json(port.range);
     if (!port.values.opt.empty()) item["values"] = range_json(port.values);
     if (port.format) item["format"] = to_string(*port.format);

@@ -85,7 +85,13 @@ void Model::need_onnx(std::string_view action) const {
 const Signature& Model::signature() {
   if (signature_) return *signature_;
   if (!onnx_) return signature_.emplace(Signature{engine().inputs(), engine().outputs()});
-  signature_ = read_signature(arguments_.path);
+  std::vector<std::string> named;
+  for (const auto& item : options_.shapes) named.push_back(item.first);
+  for (const auto& item : options_.values) named.push_back(item.first);
+  for (const Profile& profile : options_.profiles) {
+    for (const auto& item : profile.shapes) named.push_back(item.first);
+  }
+  signature_ = read_signature(arguments_.path, named);
   for (Port& port : signature_->inputs) {
     if (options_.shapes.contains(port.name)) port.range = options_.shapes.at(port.name);
     if (options_.io.contains(port.name)) apply_format(options_.io.at(port.name), port);

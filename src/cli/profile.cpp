@@ -74,7 +74,13 @@ Json profile_json(const std::vector<LayerTime>& times, const WholeRun& whole, De
                                           {"is_workspace", block.is_workspace}});
     }
   }
-  return {{"device", to_string(device)}, {"total_ms", total_of(times)}, {"host_ms", between_layers(times, whole)}, {"run_ms", whole.later}, {"plan_ms", whole.plan}, {"first_run_ms", whole.first}, {"layers", layers}};
+  return {{"device", to_string(device)},
+          {"total_ms", total_of(times)},
+          {"host_ms", between_layers(times, whole)},
+          {"run_ms", whole.later},
+          {"plan_ms", whole.plan},
+          {"first_run_ms", whole.first},
+          {"layers", layers}};
 }
 
 /// The page reads its data as JSON, in which no text from a model can close the element that holds it.

@@ -45,8 +45,9 @@ std::string blocks(const char* field, const std::vector<Port>& ports, bool batch
     const std::string dims = !shape.empty() ? fmt::format("{}", shape)
                              : batched      ? "[1]\n  reshape: { shape: [] }"
                                             : "[1]";
-    text += fmt::format("{} {{\n  name: {}\n  data_type: TYPE_{}\n  dims: {}\n{}}}\n", field, quoted(port.name), type,
-                        dims, port.optional && field == std::string_view("input") ? "  optional: true\n" : "");
+    text += fmt::format(
+        "{} {{\n  name: {}\n  data_type: TYPE_{}\n  dims: {}\n{}}}\n", field, quoted(port.name), type, dims,
+        (port.optional || port.has_default) && field == std::string_view("input") ? "  optional: true\n" : "");
   }
   return text;
 }

@@ -214,7 +214,8 @@ class Table {
   std::uint64_t serials_ = 0;
 };
 
-/// The first handler to be registered is the last to run before a fork, so no other waits for a thread that needs a Dim.
+/// The first handler to be registered is the last to run before a fork, so no other waits for a thread that needs a
+/// Dim.
 [[gnu::constructor]] void make_table_at_load() { Table::instance(); }
 
 }  // namespace

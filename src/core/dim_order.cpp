@@ -64,8 +64,8 @@ class Proof {
     std::erase_if(terms, [](const Term& term) { return term.factors.size() != 1; });
     // The outermost first, since what it is made of may cancel against the others.
     std::ranges::stable_sort(terms, std::greater(), [](const Term& term) { return DimAccess::parts(term.factors[0]); });
-    return std::ranges::any_of(
-        terms, [&](const Term& term) { return holds_without(sum, term.coefficient, term.factors[0]); });
+    return std::ranges::any_of(terms,
+                               [&](const Term& term) { return holds_without(sum, term.coefficient, term.factors[0]); });
   }
 
   bool holds_without(const Dim& sum, int64_t weight, const Dim& atom) {

@@ -106,7 +106,8 @@ std::string spell(const Dim& dim, const std::function<std::string(const Dim&)>& 
   for (const Function& function : functions) {
     if (function.kind != dim.kind()) continue;
     std::vector<std::string> operands;
-    for (const Dim& operand : dim.operands()) operands.push_back(is_short(operand) ? spell(operand, name) : name(operand));
+    for (const Dim& operand : dim.operands())
+      operands.push_back(is_short(operand) ? spell(operand, name) : name(operand));
     return text("{}({})", function.name, join(operands, ","));
   }
   std::string result;
@@ -141,8 +142,9 @@ DimWriter::Numbers::iterator DimWriter::define(const Dim& dim) {
 std::string DimWriter::write(const Dim& dim) {
   if (is_short(dim)) return spell(dim, {});
   // From the bottom, so that `name` never has far to go.
-  walk(dim, [&](const Dim& part) { return is_short(part) || numbers_.contains(part); },
-       [&](const Dim& part) { define(part); });
+  walk(
+      dim, [&](const Dim& part) { return is_short(part) || numbers_.contains(part); },
+      [&](const Dim& part) { define(part); });
   return name(dim);
 }
 

@@ -85,8 +85,9 @@ Dim DimRewriter::rebuild(const Dim& dim) const {
 
 Dim DimRewriter::operator()(const Dim& dim) {
   if (dim.is_constant()) return dim;
-  walk(dim, [&](const Dim& part) { return results_.contains(part); },
-       [&](const Dim& part) { results_.emplace(part, rebuild(part)); });
+  walk(
+      dim, [&](const Dim& part) { return results_.contains(part); },
+      [&](const Dim& part) { results_.emplace(part, rebuild(part)); });
   return result(dim);
 }
 

@@ -38,7 +38,8 @@ class AtomicFile {
   ~AtomicFile();
 
   void write(std::span<const std::byte> bytes);
-  /// Gives up the file handle before a `commit` that is not durable. If the process then dies, the temporary file is left behind.
+  /// Gives up the file handle before a `commit` that is not durable. If the process then dies, the temporary file is
+  /// left behind.
   void close();
   /// A file that can be made again, such as a cache entry, need not be `durable` across a power cut.
   void commit(bool durable = true);

@@ -12,8 +12,8 @@ namespace propfan::eval {
 
 /// Computes one node that is neither dynamic, an Input, a View nor Fused (composites are fine). Inputs and outputs are
 /// dense host memory with the node's types and shapes; a null input is null. Sums are wide, and each result is rounded
-/// once. An index out of range throws ErrorCode::invalid_input. Suppress, whose time can be quadratic, calls `checkpoint`
-/// every few milliseconds, which may throw.
+/// once. An index out of range throws ErrorCode::invalid_input. Suppress, whose time can be quadratic, calls
+/// `checkpoint` every few milliseconds, which may throw.
 void evaluate(const ir::Node& node, SymbolValues symbols, std::span<const void* const> inputs,
               std::span<void* const> outputs, ir::RandomKeys random_keys = {},
               const std::function<void()>& checkpoint = {});

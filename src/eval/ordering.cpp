@@ -24,7 +24,9 @@ struct Entry {
   std::uint64_t key;
   std::int64_t index;
 
-  friend bool operator<(const Entry& a, const Entry& b) { return a.key < b.key || (a.key == b.key && a.index < b.index); }
+  friend bool operator<(const Entry& a, const Entry& b) {
+    return a.key < b.key || (a.key == b.key && a.index < b.index);
+  }
 };
 
 /// Finds the first entries of a row in time that is linear in its length.

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "core/files.h"
+#include "ir/defaults.h"
 #include "ir/graph.h"
 #include "propfan/options.h"
 
@@ -22,6 +23,7 @@ struct Durable {
   std::map<std::string, IoFormat> io = {};  // already written into the graph
   std::string built_by = {};
   std::set<std::string> model_halves = {};  // the ONNX nodes whose float16 is not the builder's choice
+  ir::Defaults defaults = {};
 };
 
 /// Tactic choices and compiled kernels: by the name of a device, then by key.

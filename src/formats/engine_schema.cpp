@@ -104,6 +104,18 @@ class Encoder {
     return cbor::map(fields);
   }
 
+  Encoded tensor(const Tensor& tensor) {
+    cbor::Fields fields = {{"element", write_element(tensor.type())}, {"shape", write_integers(tensor.shape())}};
+    if (tensor.type() == DataType::string) {
+      fields.emplace_back("strings", write_texts(std::span(tensor.data<std::string>(), tensor.size())));
+    } else if (tensor.bytes() <= inline_bytes) {
+      fields.emplace_back("data", cbor::bytes({tensor.data<char>(), tensor.bytes()}));
+    } else {
+      fields.emplace_back("offset", cbor::count(store(tensor)));
+    }
+    return cbor::map(fields);
+  }
+
  private:
   Encoded node(const ir::Node& node, DimWriter& sizes) {
     PROPFAN_ASSERT(!ir::is_device_only(node.op));
@@ -113,7 +125,8 @@ class Encoder {
     cbor::Fields fields = {{"op", cbor::name(to_string(node.op))}, {"attributes", cbor::map(attributes)}};
     if (!node.inputs.empty()) fields.emplace_back("inputs", cbor::array(node.inputs, write_expr));
     if (node.op == ir::Op::Input || ir::is_dynamic(node.op)) {
-      fields.emplace_back("types", cbor::array(node.types, [&](const ir::Type& type) { return write_type(type, sizes); }));
+      fields.emplace_back("types",
+                          cbor::array(node.types, [&](const ir::Type& type) { return write_type(type, sizes); }));
     }
     if (!node.graphs.empty()) {
       fields.emplace_back("graphs", cbor::array(node.graphs, [&](const ir::GraphPtr& inner) { return graph(*inner); }));
@@ -132,18 +145,6 @@ class Encoder {
     if (const auto* numbers = std::get_if<ir::Ints>(&value)) return {"ints", write_integers(*numbers)};
     if (const auto* dims = std::get_if<Dims>(&value)) return {"dims", write_dims(*dims, sizes)};
     return {"tensor", tensor(std::get<Tensor>(value))};
-  }
-
-  Encoded tensor(const Tensor& tensor) {
-    cbor::Fields fields = {{"element", write_element(tensor.type())}, {"shape", write_integers(tensor.shape())}};
-    if (tensor.type() == DataType::string) {
-      fields.emplace_back("strings", write_texts(std::span(tensor.data<std::string>(), tensor.size())));
-    } else if (tensor.bytes() <= inline_bytes) {
-      fields.emplace_back("data", cbor::bytes({tensor.data<char>(), tensor.bytes()}));
-    } else {
-      fields.emplace_back("offset", cbor::count(store(tensor)));
-    }
-    return cbor::map(fields);
   }
 
   /// Equal content is stored once: the branches of an If often hold the same weights.
@@ -170,6 +171,35 @@ DataType read_element(const Item& item) {
   const std::int64_t number = item.integer();
   if (number != 0 && !is_data_type(number)) malformed(text("it has the unknown element type {}", number));
   return static_cast<DataType>(number);
+}
+
+Tensor read_tensor(const Item& item, const SharedBytes& weights) {
+  const DataType element = read_element(item.at("element"));
+  const Shape shape = read_integers(item.at("shape"));
+  const auto count = static_cast<std::size_t>(element_count(shape));
+  if (element == DataType::undefined) malformed("a constant has no element type");
+  if (element == DataType::string) {
+    std::vector<std::string> strings = read_texts(item.at("strings").items());
+    if (strings.size() != count) malformed("a constant's shape and content differ in size");
+    Tensor result(element, shape);
+    std::ranges::move(strings, result.data<std::string>());
+    return result;
+  }
+  if (const Item* inlined = item.find("data")) {
+    const std::string_view data = inlined->name();
+    if (count > data.size() || count * size_of(element) != data.size()) {
+      malformed("a constant's shape and content differ in size");
+    }
+    Tensor result(element, shape);
+    std::ranges::copy(data, result.data<char>());
+    return result;
+  }
+  const std::size_t offset = item.at("offset").count();
+  const std::size_t size = weights.bytes.size();
+  if (offset % weight_alignment != 0 || offset >= size || count > (size - offset) / size_of(element)) {
+    malformed("a constant lies outside the weights");
+  }
+  return {element, shape, std::shared_ptr<void>(weights.owner, const_cast<std::byte*>(weights.bytes.data() + offset))};
 }
 
 /// Reads one graph. Types are inferred again as the nodes are added, which also checks that their operands fit.
@@ -270,37 +300,7 @@ class Decoder {
     if (const Item* value = item.find("text")) return read_text(*value);
     if (const Item* value = item.find("ints")) return read_integers(*value);
     if (const Item* value = item.find("dims")) return dims(*value);
-    return tensor(item.at("tensor"));
-  }
-
-  [[nodiscard]] Tensor tensor(const Item& item) const {
-    const DataType element = read_element(item.at("element"));
-    const Shape shape = read_integers(item.at("shape"));
-    const auto count = static_cast<std::size_t>(element_count(shape));
-    if (element == DataType::undefined) malformed("a constant has no element type");
-    if (element == DataType::string) {
-      std::vector<std::string> strings = read_texts(item.at("strings").items());
-      if (strings.size() != count) malformed("a constant's shape and content differ in size");
-      Tensor result(element, shape);
-      std::ranges::move(strings, result.data<std::string>());
-      return result;
-    }
-    if (const Item* inlined = item.find("data")) {
-      const std::string_view data = inlined->name();
-      if (count > data.size() || count * size_of(element) != data.size()) {
-        malformed("a constant's shape and content differ in size");
-      }
-      Tensor result(element, shape);
-      std::ranges::copy(data, result.data<char>());
-      return result;
-    }
-    const std::size_t offset = item.at("offset").count();
-    const std::size_t size = weights_.bytes.size();
-    if (offset % weight_alignment != 0 || offset >= size || count > (size - offset) / size_of(element)) {
-      malformed("a constant lies outside the weights");
-    }
-    return {element, shape,
-            std::shared_ptr<void>(weights_.owner, const_cast<std::byte*>(weights_.bytes.data() + offset))};
+    return read_tensor(item.at("tensor"), weights_);
   }
 
   const Item& stored_;
@@ -328,6 +328,10 @@ std::string encode(const Durable& durable, std::vector<Weight>& weights) {
   const auto io = [](const auto& item) {
     return cbor::array({cbor::name(item.first), cbor::name(to_string(item.second))});
   };
+  Encoder encoder(weights);
+  const auto with_default = [&](const auto& item) {
+    return cbor::array({cbor::name(item.first), encoder.tensor(item.second)});
+  };
   return cbor::map({{"written_by", cbor::name(durable.built_by)},
                     {"precision", cbor::name(to_string(durable.precision))},
                     {"workspace_bytes", cbor::count(durable.workspace_bytes)},
@@ -336,7 +340,9 @@ std::string encode(const Durable& durable, std::vector<Weight>& weights) {
                     {"values", cbor::array(durable.values, values)},
                     {"io", cbor::array(durable.io, io)},
                     {"model_halves", cbor::array(durable.model_halves, cbor::name)},
-                    {"graph", Encoder(weights).graph(*durable.graph)}})
+                    {"defaults", cbor::array(durable.defaults.values, with_default)},
+                    {"built_in", cbor::array(durable.defaults.built_in, cbor::name)},
+                    {"graph", encoder.graph(*durable.graph)}})
       .bytes;
 }
 
@@ -366,6 +372,10 @@ Durable decode_durable(std::span<const std::byte> description, const SharedBytes
   for (const Item& item : list_at(stored, "values")) durable.values[read_text(item.at(0))] = read_range(item.at(1));
   for (const Item& item : list_at(stored, "io")) durable.io[read_text(item.at(0))] = IoFormat::parse(item.at(1).name());
   for (const Item& item : list_at(stored, "model_halves")) durable.model_halves.insert(read_text(item));
+  for (const Item& item : list_at(stored, "built_in")) durable.defaults.built_in.insert(read_text(item));
+  for (const Item& item : list_at(stored, "defaults")) {
+    durable.defaults.values[read_text(item.at(0))] = read_tensor(item.at(1), weights);
+  }
   for (const std::vector<ShapeRange>& ranges : durable.profiles) {
     if (!std::ranges::equal(ranges, durable.graph->inputs(), fits)) malformed("its ranges do not fit its inputs");
   }

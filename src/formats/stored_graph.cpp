@@ -52,7 +52,10 @@ constexpr Form forms[] = {
     {Op::ReadDims, 1, {"symbols"}},
     {Op::If, any_number, {}},
     {Op::Loop, any_number, {"carried"}},
-    {Op::Deferred, any_number, {"model", "static_inputs", "shape_of", "stream", "group_levels", "precision", "pins", "calibrated", "ranges", "wide"}},
+    {Op::Deferred,
+     any_number,
+     {"model", "static_inputs", "shape_of", "stream", "group_levels", "precision", "pins", "calibrated", "ranges",
+      "wide"}},
 };
 
 void expect(bool condition, std::string_view otherwise) {

@@ -47,7 +47,9 @@ enum class Op : std::uint8_t {
   Sort,      // (x) {count: dim, descending: 0|1} -> the first values and int64 indices along the last axis; stable;
              // NaN is largest
   Suppress,  // (float32 boxes [G, N, 4] as low y, low x, high y, high x; boolean valid [G, N]; float32 limit, rank 0)
-             // -> boolean [G, N]: valid, and no earlier kept box has an intersection over union above the limit
+             // -> boolean [G, N]: valid, and no earlier kept box has an intersection over union above the limit.
+             // {wanted: dim?, margin: real?}: a group's results after its first `wanted` kept boxes may be false; the
+             // margin is added to the sides of a box for its area
 
   // Composites: a back end claims one whole or gets its decomposition (ir/decompose.h).
   Norm,       // (x, scale [C]?, bias [C]?) {epsilon: real, centre: 0|1}: LayerNorm or RMSNorm on the last axis;
@@ -56,7 +58,8 @@ enum class Op : std::uint8_t {
   Attention,  // (q [B, Sq, H, D], k [B, Sk, G, D], v [B, Sk, G, E], mask?) -> [B, Sq, H, E]; G divides H, and head h
               // reads group h / (H / G). The mask, of any float type, is added to the scaled scores; each of its sizes
               // is that of [B, H, Sq, Sk] or the constant 1. {scale: real, causal: 0|1 (key j <= query i + Sk - Sq),
-              // zero_empty_rows: 0|1 (a row whose scores are all -inf gives 0 rather than NaN)}
+              // zero_empty_rows: 0|1 (a row whose scores are all -inf gives 0 rather than NaN)}. A device's own:
+              // {zero_nan_rows: 1 (so does any row with a NaN), replacing: real (a mask this low replaces its score)}
   ConvTranspose,  // (x [N, spatial…, C], w [O, kernel…, C / groups]) {strides, dilations, before, after, groups}: input
                   // i and tap k add to output i * stride + k * dilation - before; the crops may be negative
 
@@ -67,7 +70,7 @@ enum class Op : std::uint8_t {
              // graph: (int64 iteration of rank 0, carried…, captures…) -> (condition, carried…, items to stack…)
   Host,      // (any values) {name, …}: a function from eval/host_ops.h, for strings, sequences and rare operators
   Deferred,  // (any values) {model: text, static_inputs: ints}: an ONNX fragment that is lowered when its inputs' types
-             // and ranks, and the values of the static inputs, are known
+             // and ranks, and the values of the static inputs, are known; passes/fragments.h adds its precision
   Custom,    // (tensors) {domain, name, …}: a registered operator
 
   // Only in a device's program, never in an engine file.

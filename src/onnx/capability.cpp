@@ -43,10 +43,15 @@ Capability examine(std::span<const std::byte> bytes, const std::string& folder, 
 
 }  // namespace
 
-Signature read_signature(const std::string& onnx_path) {
-  const onnx::ModelDef model =
-      onnx::read_model(map_file(onnx_path).bytes, "", text("'{}'", onnx_path), onnx::Parts::ports);
-  return {to_ports(model.graph.inputs), to_ports(model.graph.outputs)};
+Signature read_signature(const std::string& onnx_path) { return read_signature(onnx_path, {}); }
+
+Signature read_signature(const std::string& onnx_path, const std::vector<std::string>& fed) {
+  onnx::ModelDef model = onnx::read_model(map_file(onnx_path).bytes, "", text("'{}'", onnx_path), onnx::Parts::ports);
+  const std::size_t required = model.graph.inputs.size();
+  model.graph.release_defaults({fed.begin(), fed.end()});
+  Signature signature{to_ports(model.graph.inputs), to_ports(model.graph.outputs)};
+  for (Port& port : std::span(signature.inputs).subspan(required)) port.has_default = true;
+  return signature;
 }
 
 Capability capability(const std::string& onnx_path, const CapabilityOptions& options) {

@@ -36,8 +36,11 @@ void lower_model(Scope& scope) {
   }
 }
 
-ir::GraphPtr import_model(const SharedBytes& bytes, const std::string& external_data_dir, const std::string& label) {
-  const ModelDef model = read_model(bytes.bytes, external_data_dir, label);
+Imported import_model(const SharedBytes& bytes, const std::string& external_data_dir, const std::string& label,
+                      const std::set<std::string>& fed) {
+  ModelDef model = read_model(bytes.bytes, external_data_dir, label);
+  ir::Defaults defaults{.values = model.graph.release_defaults(fed)};
+  for (const ValueDef& input : model.graph.defaulted) defaults.built_in.insert(input.name);
   auto graph = std::make_shared<ir::Graph>();
   Import import(model);
   Scope scope(import, *graph, model.opsets);
@@ -48,7 +51,7 @@ ir::GraphPtr import_model(const SharedBytes& bytes, const std::string& external_
     fail(error.code(), "{}: {}; `propfan capability` lists all that the model lacks", label, error.what());
   }
   graph->prune();
-  return graph;
+  return {graph, std::move(defaults)};
 }
 
 }  // namespace propfan::onnx

@@ -98,6 +98,22 @@ std::vector<std::string> NodeDef::reads() const {
   return names.take();
 }
 
+std::map<std::string, Tensor> GraphDef::release_defaults(const std::set<std::string>& names) {
+  std::map<std::string, Tensor> released;
+  for (const ValueDef& input : std::exchange(defaulted, {})) {
+    if (!names.contains(input.name)) {
+      defaulted.push_back(input);
+      continue;
+    }
+    inputs.push_back(input);
+    const auto initializer = std::ranges::find(initializers, input.name, &Initializer::name);
+    if (initializer == initializers.end()) continue;  // only the ports were read
+    released[input.name] = initializer->tensor;
+    initializers.erase(initializer);
+  }
+  return released;
+}
+
 void GraphDef::link() {
   const auto writers = find_writers(*this);
   NameList outside;

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <variant>
@@ -83,11 +84,14 @@ struct GraphDef {
   std::vector<ValueDef> outputs;
   std::vector<ValueDef> value_info;
   std::vector<Initializer> initializers;
+  std::vector<ValueDef> defaulted;    // the inputs that have an initializer
   std::vector<NodeDef> nodes;         // in an order in which they can run
   std::vector<std::string> captures;  // the names that it reads and does not define
 
   /// Sorts the nodes and finds the captures. Throws on a cycle or a name that is defined twice.
   void link();
+  /// Moves those of `defaulted` that are among `names` to the end of the inputs, and gives up their initializers.
+  std::map<std::string, Tensor> release_defaults(const std::set<std::string>& names);
 };
 
 /// By domain.

@@ -124,7 +124,9 @@ GraphDef read_ports(const pb::GraphProto& proto) {
   std::unordered_set<std::string_view> constants;
   for (const auto& tensor : proto.initializer()) constants.insert(tensor.name());
   for (const auto& tensor : proto.sparse_initializer()) constants.insert(tensor.values().name());
-  std::erase_if(graph.inputs, [&](const ValueDef& input) { return constants.contains(input.name); });
+  for (ValueDef& input : std::exchange(graph.inputs, {})) {
+    (constants.contains(input.name) ? graph.defaulted : graph.inputs).push_back(std::move(input));
+  }
   return graph;
 }
 

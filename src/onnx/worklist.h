@@ -42,10 +42,10 @@ class Worklist {
   /// A node with several cases, and the nodes that have been tried after it.
   struct Fork {
     const NodeDef& node;
-    std::list<Trial> trials = {};             // of the cases that fit so far
+    std::list<Trial> trials = {};               // of the cases that fit so far
     std::vector<ir::Requirement> misfits = {};  // rule out the others
     Nodes followers = {};
-    Names results = {};        // of the node and its followers
+    Names results = {};       // of the node and its followers
     std::size_t horizon = 0;  // the place of the last node that reads a result on whose rank the cases differ
   };
 

@@ -67,7 +67,7 @@ struct Choices {
   DataType half;
   const PrecisionPlan& plan;
   std::unordered_set<const Node*> sensitive;
-  std::set<std::string> kept_by_author;        // ONNX nodes
+  std::set<std::string> kept_by_author;       // ONNX nodes
   std::vector<std::string> overflowing = {};  // for the notice
 };
 
@@ -80,7 +80,8 @@ bool has_extreme_channel(const Node& node) {
   std::vector<float> largest(node.op == Op::MatMul ? shape[shape.size() - 2] : shape.back());
   for (std::int64_t i = 0; i < weights->size(); i += run) {
     float& of_channel = largest[i / run % largest.size()];
-    for (const float weight : std::span(weights->data<float>() + i, run)) of_channel = std::max(of_channel, std::abs(weight));
+    for (const float weight : std::span(weights->data<float>() + i, run))
+      of_channel = std::max(of_channel, std::abs(weight));
   }
   return std::ranges::any_of(largest, [](float weight) {
     return weight > largest_term || (weight > smallest_live_weight && weight < smallest_normal_float16 / 8);
@@ -115,7 +116,7 @@ class Narrower {
     bool has_data = false;     // depends on the elements of an input
     bool feeds_matrix = false;
     bool is_measured = false;
-    bool overflows = false;  // by its calibrated range
+    bool overflows = false;    // by its calibrated range
     bool is_unscaled = false;  // data that no product or norm has been applied to
   };
 
@@ -149,8 +150,9 @@ class Narrower {
     Facts& facts = facts_[node.id];
     facts.has_data = node.op == Op::Input || node.op == Op::Random ||
                      std::ranges::any_of(node.inputs, [&](Expr x) { return x && facts_[x->id].has_data; });
-    facts.is_unscaled = node.op == Op::Input || (!is_product(node) && node.op != Op::Norm &&
-                                                 std::ranges::any_of(node.inputs, [&](Expr x) { return x && facts_[x->id].is_unscaled; }));
+    facts.is_unscaled = node.op == Op::Input ||
+                        (!is_product(node) && node.op != Op::Norm &&
+                         std::ranges::any_of(node.inputs, [&](Expr x) { return x && facts_[x->id].is_unscaled; }));
     const auto range = node.names.empty() ? plan_.calibration.end() : plan_.calibration.find(node.names[0]);
     facts.is_measured = range != plan_.calibration.end();
     facts.overflows = facts.is_measured && half_ == DataType::float16 &&

@@ -53,7 +53,8 @@ FragmentPlan FragmentPlan::of(const Node& deferred) {
   plan.precision.calibration = calibration_of(deferred);
   plan.precision.is_for_fragment = true;
   const std::span<const std::string> pins = strings_of(deferred, "pins", 2);
-  for (std::size_t i = 0; i < pins.size(); i += 2) plan.precision.node_precisions[pins[i]] = parse_precision(pins[i + 1]);
+  for (std::size_t i = 0; i < pins.size(); i += 2)
+    plan.precision.node_precisions[pins[i]] = parse_precision(pins[i + 1]);
   const std::span<const std::string> wide = strings_of(deferred, "wide", 2);
   for (std::size_t i = 0; i < wide.size(); i += 2) plan.wide.insert({wide[i], wide[i + 1]});
   return plan;

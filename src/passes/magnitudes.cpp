@@ -20,7 +20,9 @@ constexpr double typical_logarithm = 16;
 /// Keeps quotients of two magnitudes finite.
 constexpr double extreme = 1e30;
 
-double length_of(const Dim& size) { return size.is_constant() ? static_cast<double>(size.constant()) : Magnitude::unknown; }
+double length_of(const Dim& size) {
+  return size.is_constant() ? static_cast<double>(size.constant()) : Magnitude::unknown;
+}
 
 double reduced_length(const Node& node) {
   double length = 1;
@@ -93,7 +95,8 @@ class Guesser {
         return of_reduce(node);
       case Op::PrefixScan: {
         Magnitude result = of(node.input(0));
-        if (node.attributes.text("op") == "add") result.typical *= length_of(node.result().dim(node.attributes.integer("axis")));
+        if (node.attributes.text("op") == "add")
+          result.typical *= length_of(node.result().dim(node.attributes.integer("axis")));
         return result;
       }
       case Op::Gather:
@@ -162,7 +165,8 @@ class Guesser {
     const Magnitude& a = of(node.input(0));
     const Magnitude& b = of(node.input(1));
     Magnitude result = any_of(node.inputs);
-    result.typical = node.scalar == Scalar::mul ? a.typical * b.typical : a.typical / (b.least > 0 ? b.least : b.typical);
+    result.typical =
+        node.scalar == Scalar::mul ? a.typical * b.typical : a.typical / (b.least > 0 ? b.least : b.typical);
     result.spans_decades = a.spans_decades || b.spans_decades;
     if (node.input(0) == node.input(1)) result.is_positive = result.spans_decades = true;
     return result;

@@ -48,7 +48,9 @@ bool is_observation(const Node& node) { return node.op == Op::Host && node.attri
 
 Site observed_site(const Node& node) { return {node.attributes.text("tensor"), node.attributes.text("node")}; }
 
-std::size_t observed_channels(const Node& node) { return static_cast<std::size_t>(node.attributes.integer("channels")); }
+std::size_t observed_channels(const Node& node) {
+  return static_cast<std::size_t>(node.attributes.integer("channels"));
+}
 
 GraphPtr observe_tensors(const Graph& graph) {
   const std::map<std::string, Expr> chosen = values_by_name(graph);

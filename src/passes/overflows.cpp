@@ -73,7 +73,8 @@ class Widener {
       }
       return results;
     };
-    return rewrite(graph, {.rule = rule, .subgraph = [&](const Graph& inner) { return run(inner); }, .output = restore_output});
+    return rewrite(
+        graph, {.rule = rule, .subgraph = [&](const Graph& inner) { return run(inner); }, .output = restore_output});
   }
 
   /// Narrows `sites` down to those that are not in the graph, and so must be in a fragment if anywhere.

@@ -192,7 +192,7 @@ class Specialiser {
   std::map<int, Dim> replacements_;
   LargestOverSymbols is_late_{[this](int symbol) { return from_input_[symbol] ? 0 : 1; }};
   std::vector<DimEvaluator> probes_;
-  DimRewriter simplify_{nullptr};  // anew in each round
+  DimRewriter simplify_{nullptr};                   // anew in each round
   std::unordered_map<Dim, Dim, DimHash> verdicts_;  // by atom; those that only requirements have are left undecided
   Dims conditions_;
   Dims equalities_;

@@ -25,9 +25,7 @@ std::size_t block_size(std::size_t bytes) {
 }
 
 /// SplitMix64: kernels add stream numbers to a key, so the keys of two runs must be far apart.
-std::uint64_t next_key(std::uint64_t& state) {
-  return scalar::mix(state += 0x9e3779b97f4a7c15ULL);
-}
+std::uint64_t next_key(std::uint64_t& state) { return scalar::mix(state += 0x9e3779b97f4a7c15ULL); }
 
 }  // namespace
 

@@ -168,7 +168,11 @@ class MockGpu::Launch final : public runtime::Launch {
 class MockGpu::Kernel final : public runtime::Kernel {
  public:
   Kernel(MockGpu& gpu, const ir::Node& node, std::string tactic, SymbolValues typical, bool is_guarded)
-      : gpu_(gpu), node_(node), tactic_(std::move(tactic)), typical_(typical.empty() ? 0 : typical[0]), is_guarded_(is_guarded) {}
+      : gpu_(gpu),
+        node_(node),
+        tactic_(std::move(tactic)),
+        typical_(typical.empty() ? 0 : typical[0]),
+        is_guarded_(is_guarded) {}
 
   [[nodiscard]] std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const override {
     const std::scoped_lock lock(gpu_.mutex_);
@@ -188,7 +192,8 @@ class MockGpu::Kernel final : public runtime::Kernel {
 
 class MockGpu::Backend final : public runtime::Backend {
  public:
-  Backend(MockGpu& gpu, const runtime::BackendOptions& options) : gpu_(gpu), options_(options), store_(*options.store), name_(gpu.name) {}
+  Backend(MockGpu& gpu, const runtime::BackendOptions& options)
+      : gpu_(gpu), options_(options), store_(*options.store), name_(gpu.name) {}
 
   [[nodiscard]] Device device() const override { return Device::cuda(); }
   [[nodiscard]] bool shares_host_memory() const override { return false; }
@@ -207,7 +212,9 @@ class MockGpu::Backend final : public runtime::Backend {
       const std::string key = name_ + digest(to_string(*node));
       if (!store_.find(key)) store_.put(key, text("mock {}", ++gpu_.counts.compilations));
       const bool left = gpu_.left_to_host.contains(node->op);
-      kernels.push_back(left ? nullptr : std::make_unique<Kernel>(gpu_, *node, store_.find(key).value(), typical, options_.guards(*node)));
+      kernels.push_back(
+          left ? nullptr
+               : std::make_unique<Kernel>(gpu_, *node, store_.find(key).value(), typical, options_.guards(*node)));
     }
     return kernels;
   }

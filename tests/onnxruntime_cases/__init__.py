@@ -2,4 +2,6 @@
 
 from onnxruntime_cases import attention, group_query, layers, linear_attention, products, quantised
 
-CASES = [case for family in (attention, group_query, layers, linear_attention, products, quantised) for case in family.CASES]
+CASES = [
+    case for family in (attention, group_query, layers, linear_attention, products, quantised) for case in family.CASES
+]

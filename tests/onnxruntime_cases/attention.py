@@ -128,7 +128,9 @@ def rotary_embedding():
     sections = {label: changes[label] for label in ("interleaved", "heads", "by head", "scale", "packed")}
     sections["every third"] = {"mrope_layout": 1, "mrope_section": [2, 1, 1]}
     sections["a part"] = changes["a part"] | {"mrope_section": [1, 0, 1]}
-    return vary("RotaryEmbedding", base, changes) + vary("MRotaryEmbedding", base | multimodal | {"num_heads": 3}, sections)
+    return vary("RotaryEmbedding", base, changes) + vary(
+        "MRotaryEmbedding", base | multimodal | {"num_heads": 3}, sections
+    )
 
 
 CASES = attention() + quantised_attention() + multi_head_attention() + rotary_embedding()

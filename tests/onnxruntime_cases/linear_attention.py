@@ -15,7 +15,9 @@ def causal_conv():
         "channels last": last,
         "state updates": {"outputs": ["present_state", "state_update"], "refused": "state_update"},
     }
-    others = "ndim input_channel_offset input_channels state_channels_last state_length state_update_capacity state_window"
+    others = (
+        "ndim input_channel_offset input_channels state_channels_last state_length state_update_capacity state_window"
+    )
     return vary("CausalConvWithState", base, changes | {name: {name: 2, "refused": name} for name in others.split()})
 
 

@@ -96,7 +96,10 @@ def backwards(A, B, absmax, transB, **attributes):
 
 def bnb4():
     base = {"A": tokens(21), "B": packed(74), "absmax": real(10), "K": 21, "N": 7, "block_size": 16, "quant_type": 1}
-    changes = {"fp4": {"quant_type": 0, "training_mode": 1}, "backwards": {"A": tokens(7), "transB": 0, "expected": backwards}}
+    changes = {
+        "fp4": {"quant_type": 0, "training_mode": 1},
+        "backwards": {"A": tokens(7), "transB": 0, "expected": backwards},
+    }
     return vary("MatMulBnb4", base, changes)
 
 

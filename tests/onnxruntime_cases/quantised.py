@@ -142,7 +142,9 @@ def products():
         "a scale for each row": {"a_scale": reals((2, 5, 1), (1, 3, 1))},
         "scales that changed places": {"a_scale": real(6) / 99},
     }
-    return cases + vary("MatMulIntegerToFloat", {"A": codes((2, 5, 8), (1, 3, 8))} | encoding("a", 0.03) | right, changes)
+    return cases + vary(
+        "MatMulIntegerToFloat", {"A": codes((2, 5, 8), (1, 3, 8))} | encoding("a", 0.03) | right, changes
+    )
 
 
 def lstm():

@@ -25,12 +25,27 @@ def test_roi_align(device, mode, ratio, transformation):
 
 def test_max_roi_pool(device):
     boxes = [np.concatenate([integers(0, batch, 6, 1, dtype=np.float32), regions(6)], axis=1) for batch in (1, 2)]
-    check_operator(device, "MaxRoiPool", randoms((1, 3, 4, 6), (2, 3, 10, 8)), Dynamic(*boxes), pooled_shape=[2, 3], spatial_scale=0.5)
+    check_operator(
+        device,
+        "MaxRoiPool",
+        randoms((1, 3, 4, 6), (2, 3, 10, 8)),
+        Dynamic(*boxes),
+        pooled_shape=[2, 3],
+        spatial_scale=0.5,
+    )
 
 
 def uneven_regions():
     """Small ones among a large, a tall, a wide and an empty one, and some that reach outside or lie there."""
-    odd = [WHOLE, [5, 0, 6, 49], [0, 7, 83, 8], [9, 9, 9, 9], [-30, -30, 20, 20], [60, 40, 130, 90], [200, 200, 240, 230]]
+    odd = [
+        WHOLE,
+        [5, 0, 6, 49],
+        [0, 7, 83, 8],
+        [9, 9, 9, 9],
+        [-30, -30, 20, 20],
+        [60, 40, 130, 90],
+        [200, 200, 240, 230],
+    ]
     return Dynamic(*(np.float32(boxes) for boxes in ([*regions(20), *odd], [WHOLE], [WHOLE, [1, 1, 2, 2]])))
 
 
@@ -94,7 +109,9 @@ def apart(count):
 
 
 @pytest.mark.parametrize("threshold", [None, np.float32([-1])])
-@pytest.mark.parametrize("most", [Dynamic([5], [0], [700]), np.array([5]), np.array([2**63 - 1])], ids=["fed", "5", "all"])
+@pytest.mark.parametrize(
+    "most", [Dynamic([5], [0], [700]), np.array([5]), np.array([2**63 - 1])], ids=["fed", "5", "all"]
+)
 def test_suppression_looks_beyond_the_best_boxes_where_those_are_too_few(device, threshold, most):
     boxes, scores = apart(600).repeat(2, axis=0), random_array(2, 3, 600)
     boxes[1, :400] = boxes[1, 0]

@@ -37,7 +37,9 @@ class CpuBackend final : public runtime::Backend {
                    options.workspace_bytes} {}
 
   [[nodiscard]] Device device() const override { return Device::cpu(); }
-  [[nodiscard]] ir::GraphPtr lower(const ir::Graph& graph) const override { return cpu::lower(resources_.simd, graph, options_); }
+  [[nodiscard]] ir::GraphPtr lower(const ir::Graph& graph) const override {
+    return cpu::lower(resources_.simd, graph, options_);
+  }
 
   std::vector<KernelPtr> compile(std::span<const ir::Node* const> nodes, SymbolValues typical) override {
     Tuner tuner(resources_, options_, nodes, typical);

@@ -32,7 +32,8 @@ std::optional<Match> match(const Node& node) {
   const Ints& axes = node.attributes.ints("axes");
   const std::string& op = node.attributes.text("op");
   Expr x = node.input(0);
-  if (axes.empty() || axes.back() != x.rank() - 2 || axes.front() != x.rank() - 1 - std::ssize(axes)) return std::nullopt;
+  if (axes.empty() || axes.back() != x.rank() - 2 || axes.front() != x.rank() - 1 - std::ssize(axes))
+    return std::nullopt;
   if (op != "add" && op != "max") return std::nullopt;
   Match found;
   if (x.is(Scalar::select) && uniform_value(x->input(2)) == 0 && is_same_for_row(x->input(0))) {

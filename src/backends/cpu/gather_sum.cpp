@@ -111,7 +111,8 @@ class GatherSum {
     Offsets start{};
     for (std::size_t axis = points_.size(); axis-- > 0; point /= points_[axis]) {
       const Index position = point % points_[axis];
-      for (std::size_t factor = 0; factor < factor_count; ++factor) start[factor] += position * point_strides_[axis][factor];
+      for (std::size_t factor = 0; factor < factor_count; ++factor)
+        start[factor] += position * point_strides_[axis][factor];
     }
     return start;
   }

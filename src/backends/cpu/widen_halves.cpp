@@ -40,8 +40,7 @@ Exprs widen_node(Rewriter& rewriter, const Node& node, const runtime::BackendOpt
   if (std::ranges::none_of(node.inputs, is_half_tensor)) return {};
   const auto is_widened = [&](Expr old) { return is_half_tensor(old) && !is_half_tensor(rewriter[old]); };
   const bool picks = node.op == Op::Sort || node.op == Op::ArgReduce || node.op == Op::Scatter;
-  const bool moves =
-      is_movement(node.op) || node.op == Op::Gather || (picks && options.guards(*node.input(0).node));
+  const bool moves = is_movement(node.op) || node.op == Op::Gather || (picks && options.guards(*node.input(0).node));
   const bool wide = is_arithmetic(node) || (moves && std::ranges::any_of(node.inputs, is_widened));
   Exprs inputs = rewriter.inputs(node);
   for (std::size_t index = 0; index < inputs.size(); ++index) {

@@ -25,9 +25,9 @@ struct Suppression {
 
   /// Whether each box is kept, which is to be trusted only up to the last wanted one.
   [[nodiscard]] Expr kept(Expr boxes, Expr valid) const;
-  /// The places [G, wanted] in `scores` [G, N] of the boxes that are kept among the best `count` of each group, then -1.
-  /// A group's boxes are the N rows of `boxes` from `first_box` [G, 1] on. Only scores above `threshold` take part, if
-  /// there is one. `count` is from `wanted` to N.
+  /// The places [G, wanted] in `scores` [G, N] of the boxes that are kept among the best `count` of each group, then
+  /// -1. A group's boxes are the N rows of `boxes` from `first_box` [G, 1] on. Only scores above `threshold` take part,
+  /// if there is one. `count` is from `wanted` to N.
   [[nodiscard]] Expr choose(Expr boxes, Expr first_box, Expr scores, Expr threshold, const Dim& count) const;
 };
 

@@ -68,7 +68,8 @@ Expr unpack(Expr bytes, std::int64_t bits) {
 }
 
 Expr packed_pairs(Expr table) {
-  if (!table.is(ir::Op::Constant) || (table.element() != DataType::int4 && table.element() != DataType::uint4)) return {};
+  if (!table.is(ir::Op::Constant) || (table.element() != DataType::int4 && table.element() != DataType::uint4))
+    return {};
   if (table.rank() == 0 || table.dim(-1).constant() % 2 != 0) return {};
   const Tensor& codes = table->attributes.tensor("value");
   Shape shape = codes.shape();

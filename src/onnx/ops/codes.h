@@ -34,8 +34,8 @@ Expr requantised_convolution(Call& call, Expr x);
 
 /// The int32 codes of 2, 4 or 8 bits along the last axis of uint8 `bytes`, each of which holds its lowest bits first.
 Expr unpack(Expr bytes, std::int64_t bits);
-/// A tensor of int4 or uint4 takes a byte for each. This is half as large, with pairs along the last axis in uint8. Null
-/// unless `table` is such a constant, of an even width.
+/// A tensor of int4 or uint4 takes a byte for each. This is half as large, with pairs along the last axis in uint8.
+/// Null unless `table` is such a constant, of an even width.
 Expr packed_pairs(Expr table);
 /// The float32 codes in such pairs, or some rows of them, which came from a table of `type`.
 Expr unpack_pairs(Expr pairs, DataType type);

@@ -61,7 +61,8 @@ Expr non_max_suppression(Call& call) {
   return stack({group / class_count, map(Scalar::mod, group, class_count), gather(chosen, found, 0)}, 1);
 }
 
-const Family family("Detection", [](Registry& registry) { registry.add("NonMaxSuppression", 10, non_max_suppression); });
+const Family family("Detection",
+                    [](Registry& registry) { registry.add("NonMaxSuppression", 10, non_max_suppression); });
 
 }  // namespace
 }  // namespace propfan::onnx

@@ -91,7 +91,8 @@ Complex by_convolution(const Complex& x, const Dim& length, const Dim& bins, dou
   const Dims factors = covering_factors(max(samples + bins - 1, max(bins, 1)));
   const Dim points = product(factors), reach = max(samples, bins);
   const Expr place = iota(graph, reach);
-  const Complex chirp = phasor(x.real, map(Scalar::mod, place * place, dim_scalar(graph, 2 * length)), 2 * length, sign);
+  const Complex chirp =
+      phasor(x.real, map(Scalar::mod, place * place, dim_scalar(graph, 2 * length)), 2 * length, sign);
 
   // Distances k - j below 0 lie at the end. No wanted bin reads the points between those and the others.
   const Expr point = iota(graph, points);
@@ -102,7 +103,8 @@ Complex by_convolution(const Complex& x, const Dim& length, const Dim& bins, dou
   const Complex response =
       by_factors(filter, factors, -1).each([&](Expr part) { return part / dim_scalar(graph, points, part.element()); });
 
-  const Complex spectrum = by_factors(resized(multiply(x, first_of(chirp, samples), ir::operator*), points), factors, -1);
+  const Complex spectrum =
+      by_factors(resized(multiply(x, first_of(chirp, samples), ir::operator*), points), factors, -1);
   const Complex sums = by_factors(multiply(spectrum, response, ir::operator*), factors, 1);
   return multiply(first_of(sums, bins), first_of(chirp, bins), ir::operator*);
 }

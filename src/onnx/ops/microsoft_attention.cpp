@@ -21,7 +21,8 @@ Expr allowed_keys(const Call& call, Expr mask, const AttentionOperands& operands
   const Dim has_starts = equal(count, 2 * batch), used = batch + batch * has_starts;
   call.require(max(max(equal(count, batch), has_starts), equal(count, 3 * batch + 2)),
                "the mask has {} elements; expected {}, {} or {}", {count, batch, 2 * batch, 3 * batch + 2});
-  const Expr bounds = pad(slice_axis(cast(reshape(mask, {count}), DataType::int64), 0, 0, used), {0}, {2 * batch - used});
+  const Expr bounds =
+      pad(slice_axis(cast(reshape(mask, {count}), DataType::int64), 0, 0, used), {0}, {2 * batch - used});
   const Expr key = iota(graph, keys);
   const Expr before_end = key < along_axis(slice_axis(bounds, 0, 0, batch), 0, 4);
   return map(Scalar::bit_and, before_end, key >= along_axis(slice_axis(bounds, 0, batch, batch), 0, 4));
@@ -164,13 +165,15 @@ Expr multimodal_rotary_embedding(Call& call) {
   const Expr x = read_rotated(call);
   const Expr positions = with_shape(call, call.input(1), {3, x.dim(0), x.dim(1)}, "position_ids");
   return rotate_by_tables(call, x, [&](Expr table) {
-    call.require(equal(counts[0] + counts[1] + counts[2], table.dim(1)), "mrope_section does not add up to {}", {table.dim(1)});
+    call.require(equal(counts[0] + counts[1] + counts[2], table.dim(1)), "mrope_section does not add up to {}",
+                 {table.dim(1)});
     const Expr pair = iota(graph, table.dim(1));
     Expr angles = gather(table, take(positions, 0, 0), 0);
     Dim start = 0;
     for (int axis = 1; axis < 3; ++axis) {
       start = start + counts[axis - 1];
-      const Expr is_its = alternates ? map(Scalar::bit_and, map(Scalar::equal, map(Scalar::mod, pair, 3), axis), pair < dim_scalar(graph, 3 * counts[axis]))
+      const Expr is_its = alternates ? map(Scalar::bit_and, map(Scalar::equal, map(Scalar::mod, pair, 3), axis),
+                                           pair < dim_scalar(graph, 3 * counts[axis]))
                                      : pair >= dim_scalar(graph, start);
       angles = select(is_its, gather(table, take(positions, 0, axis), 0), angles);
     }

@@ -32,9 +32,11 @@ Expr decode_by_owner(Expr codes, Expr zero, Expr scales, Expr owners) {
   // GPTQ only reorders the rows. With them put back into blocks, constant folding decodes the weights once.
   const auto [sorted, order] = sort(cast(owners, DataType::int64), depth, false);
   const Expr in_place = map(Scalar::equal, sorted, iota(graph, depth) / dim_scalar(graph, codes.dim(2)));
-  const std::optional<Tensor> only_reordered = eval::constant_value(reduce(cast(in_place, DataType::int32), {0}, "min"));
+  const std::optional<Tensor> only_reordered =
+      eval::constant_value(reduce(cast(in_place, DataType::int32), {0}, "min"));
   if (only_reordered && to_integers(*only_reordered)[0] == 1) {
-    const Expr blocks = reshape(pad(gather(rows, order, 1), {0, 0}, {0, codes.dim(1) * codes.dim(2) - depth}), codes.shape());
+    const Expr blocks =
+        reshape(pad(gather(rows, order, 1), {0, 0}, {0, codes.dim(1) * codes.dim(2) - depth}), codes.shape());
     return gather(flatten_at((blocks - zero) * scales, 1), sort(order, depth, false).second, 1);
   }
   const auto by_row = [&](Expr x) { return gather(flatten_at(broadcast_to(x, scales.shape()), 1), owners, 1); };
@@ -61,8 +63,9 @@ Expr matmul_n_bits(Call& call) {
   }
   const Expr codes = by_block(unpack_rows(call, call.input(1), columns, blocks * block, bits), block);
   const Expr scales = by_block(call.input(2), 1);
-  const Expr weights = call.has_input(4) ? decode_by_owner(codes, zero, scales, slice_axis(call.input(4, 1), 0, 0, depth))
-                                         : slice_axis(flatten_at((codes - zero) * scales, 1), 1, 0, depth);
+  const Expr weights = call.has_input(4)
+                           ? decode_by_owner(codes, zero, scales, slice_axis(call.input(4, 1), 0, 0, depth))
+                           : slice_axis(flatten_at((codes - zero) * scales, 1), 1, 0, depth);
   return plus_optional(matmul(a, transpose(weights, {1, 0})), call.optional_input(5));
 }
 
@@ -70,9 +73,9 @@ Expr matmul_n_bits(Call& call) {
 /// of a normal distribution.
 double bnb4_level(bool is_normal, int code) {
   constexpr std::array<double, 8> fp4 = {0, 0.0625, 8, 12, 4, 6, 2, 3};
-  constexpr std::array<double, 16> nf4 = {-1,          -0.69619280, -0.52507305, -0.39491749, -0.28444138, -0.18477343,
-                                          -0.09105004, 0,           0.07958030,  0.16093020,  0.24611230,  0.33791524,
-                                          0.44070983,  0.56261700,  0.72295684,  1};
+  constexpr std::array<double, 16> nf4 = {
+      -1,         -0.69619280, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.09105004, 0,
+      0.07958030, 0.16093020,  0.24611230,  0.33791524,  0.44070983,  0.56261700,  0.72295684,  1};
   return is_normal ? nf4[code] : fp4[code % 8] / (code < 8 ? 12 : -12);
 }
 
@@ -110,7 +113,8 @@ Expr gather_codes(Expr table, Expr indices, int axis, std::int64_t bits) {
 Expr gather_block_quantized(Call& call) {
   ir::Graph& graph = call.graph();
   const Expr table = call.input(0), given = cast(call.input(1), DataType::int64);
-  const int rank = table.rank(), axis = call.axis("gather_axis", 0, rank), blocked = call.axis("quantize_axis", 1, rank);
+  const int rank = table.rank(), axis = call.axis("gather_axis", 0, rank),
+            blocked = call.axis("quantize_axis", 1, rank);
   const bool is_packed = table.element() == DataType::uint8;
   call.ignore("bits");
   const std::int64_t bits = is_packed ? read_bits(call) : 8;

@@ -9,8 +9,24 @@ namespace propfan::onnx {
 namespace {
 
 enum Input : std::uint8_t {
-  kQuery, kKey, kValue, kPastKey, kPastValue, kLastPositions, kTotalLength, kCosines, kSines, kPositionIds, kBias, kSink,
-  kKeyScale, kValueScale, kQueryGain, kKeyGain, kQueryLengths, kInputCount,
+  kQuery,
+  kKey,
+  kValue,
+  kPastKey,
+  kPastValue,
+  kLastPositions,
+  kTotalLength,
+  kCosines,
+  kSines,
+  kPositionIds,
+  kBias,
+  kSink,
+  kKeyScale,
+  kValueScale,
+  kQueryGain,
+  kKeyGain,
+  kQueryLengths,
+  kInputCount,
 };
 
 /// Of `x` [batch, sequence, head, feature], the `rows` [batch, count] of each sequence; those past its end are zeros.
@@ -170,7 +186,8 @@ Caches update_caches(Call& call, AttentionOperands& operands, const Places& plac
   Expr remaining;
   if (slides) {
     if (window < 1) invalid("sliding_window_cache needs a local_window_size");
-    if (call.has_input(kBias) || call.has_output(3)) unsupported("a sliding cache with attention_bias or output_qk is not supported");
+    if (call.has_input(kBias) || call.has_output(3))
+      unsupported("a sliding cache with attention_bias or output_qk is not supported");
     call.require(less_equal(window, capacity), "the cache holds {} tokens, but the window has {}", {capacity, window});
     const Expr first = first_resident(kept, capacity, window);
     remaining = first_resident(places.ends, capacity, window) - first + iota(graph, capacity);
@@ -179,7 +196,8 @@ Caches update_caches(Call& call, AttentionOperands& operands, const Places& plac
   }
   const auto update = [&](Expr& x, Input cache, Input scale, std::string_view attribute) {
     const CacheFormat format(call, x, cache, scale, attribute);
-    const Expr all = write_after(call, call.optional_input(cache), format.store(x), kept, slides ? seen : max(seen, capacity));
+    const Expr all =
+        write_after(call, call.optional_input(cache), format.store(x), kept, slides ? seen : max(seen, capacity));
     caches.present.push_back(swap_heads(slides ? rows_or_zeros(all, remaining) : all));
     x = format.load(slice_axis(all, 1, 0, seen));
   };

@@ -21,7 +21,8 @@ Exprs simplified_norm(Call& call) {
   const int axis = call.axis("axis", -1, x.rank());
   const double epsilon = call.real("epsilon", 1e-5F);
   call.ignore("stash_type");
-  const Expr result = lower_as(call, "RMSNormalization", {x, call.input(1)}, take_attributes(call, {"axis", "epsilon"}), 23);
+  const Expr result =
+      lower_as(call, "RMSNormalization", {x, call.input(1)}, take_attributes(call, {"axis", "epsilon"}), 23);
   if (!call.has_output(1)) return {result};
   return {result, map(Scalar::rsqrt, reduce(widen(x) * widen(x), axis_range(axis, x.rank()), "mean") + epsilon)};
 }
@@ -49,18 +50,22 @@ template <class Real>
 Exprs embed_and_normalise(Call& call, Expr positions, const Real& real) {
   ir::Graph& graph = call.graph();
   const Expr tokens = call.input(0, 2);
-  const auto rows = [&](std::size_t table, Expr indices) { return real(table, gather(call.input(table, 2), indices, 0)); };
+  const auto rows = [&](std::size_t table, Expr indices) {
+    return real(table, gather(call.input(table, 2), indices, 0));
+  };
   Expr sum = plus_optional(rows(2, tokens), rows(3, positions ? positions : iota(graph, tokens.dim(1))));
   if (call.has_input(1)) sum = plus_optional(sum, rows(4, call.input(1, 2)));
   const Expr counted = call.has_input(7) ? cast(map(Scalar::equal, call.input(7, 2), 1), DataType::int32)
                                          : broadcast_to(dim_scalar(graph, 0, DataType::int32), {tokens.dim(0), 1});
   const Expr shift = call.has_input(6) ? real(6, call.input(6)) : Expr{};
-  return {norm(sum, real(5, call.input(5)), shift, call.real("epsilon", 1e-12F)), reduce(counted, {1}, "add", false), sum};
+  return {norm(sum, real(5, call.input(5)), shift, call.real("epsilon", 1e-12F)), reduce(counted, {1}, "add", false),
+          sum};
 }
 
 Exprs embed_norm(Call& call) {
   call.ignore("mask_index_type");
-  return embed_and_normalise(call, call.has_input(8) ? call.input(8, 2) : Expr{}, [](std::size_t, Expr x) { return x; });
+  return embed_and_normalise(call, call.has_input(8) ? call.input(8, 2) : Expr{},
+                             [](std::size_t, Expr x) { return x; });
 }
 
 Exprs quantised_embed_norm(Call& call) {

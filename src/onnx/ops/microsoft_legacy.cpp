@@ -28,7 +28,8 @@ Expr crop(Call& call) {
   const Expr x = call.input(0, 4);
   const Ints border = call.ints("border");
   const Ints sizes = call.ints("scale", {});
-  if (border.size() != 4 || (!sizes.empty() && sizes.size() != 2)) invalid("expected 4 values in border, and 2 in scale");
+  if (border.size() != 4 || (!sizes.empty() && sizes.size() != 2))
+    invalid("expected 4 values in border, and 2 in scale");
   const Dim left = border[0], top = border[1];
   const Dim height = sizes.empty() ? x.dim(2) - top - border[3] : sizes[0];
   const Dim width = sizes.empty() ? x.dim(3) - left - border[2] : sizes[1];

@@ -12,13 +12,15 @@ void require_default(Call& call, std::string_view name, std::int64_t usual) {
 }
 
 Exprs causal_conv(Call& call) {
-  for (const char* name : {"input_channel_offset", "input_channels", "state_length", "state_update_capacity", "state_window"}) {
+  for (const char* name :
+       {"input_channel_offset", "input_channels", "state_length", "state_update_capacity", "state_window"}) {
     require_default(call, name, 0);
   }
   require_default(call, "ndim", 1);
   require_default(call, "state_channels_last", -1);
   if (call.has_output(2)) unsupported("the output state_update is not supported");
-  const bool is_last = call.flag("channels_last"), has_silu = call.choice("activation", {"none", "silu", "swish"}) != "none";
+  const bool is_last = call.flag("channels_last"),
+             has_silu = call.choice("activation", {"none", "silu", "swish"}) != "none";
   const std::int64_t dilation = positive_integer(call, "dilation", 1);
 
   // [batch, time, channel axes…]
@@ -28,10 +30,12 @@ Exprs causal_conv(Call& call) {
   const Dim taps = call.static_size(1, -1), reach = (taps - 1) * dilation;
   const Dims state = joined({batch, reach}, channel_axes);
   const Expr past = !call.has_input(3) ? broadcast_to(scalar_like(given, 0), state)
-                    : with_shape(call, is_last ? call.input(3) : channels_last(call.input(3, 3)), state, "past_state");
+                                       : with_shape(call, is_last ? call.input(3) : channels_last(call.input(3, 3)),
+                                                    state, "past_state");
   const Expr all = ir::concat({past, given}, 1);
   const Expr weights = channels_last(with_shape(call, call.input(1), {channels, 1, taps}, "weight"));
-  Expr y = conv(reshape(all, {batch, reach + steps, channels}), weights, {{1}, {dilation}, {0}, {0}}, call.static_size(1, 0));
+  Expr y = conv(reshape(all, {batch, reach + steps, channels}), weights, {{1}, {dilation}, {0}, {0}},
+                call.static_size(1, 0));
   y = plus_optional(y, call.optional_input(2));
   y = reshape(has_silu ? map(Scalar::silu, y) : y, given.shape());
   const Expr present = slice_axis(all, 1, steps, reach);
@@ -80,7 +84,8 @@ Exprs linear_attention(Call& call) {
     state = state + key * news;
     return LoopStep{.carried = {state}, .items = {matmul(query, state)}};
   };
-  const Exprs results = build_loop(call.graph(), dim_scalar(call.graph(), steps), {}, {widen(first)}, {q, k, v, decay, rate}, body);
+  const Exprs results =
+      build_loop(call.graph(), dim_scalar(call.graph(), steps), {}, {widen(first)}, {q, k, v, decay, rate}, body);
   const Expr y = reshape(move_axis(results[1], 0, 1), {batch, steps, readers * groups * v.dim(4)});
   return {cast(y, call.input(0).element()), cast(results[0], first.element())};
 }
@@ -93,8 +98,10 @@ Exprs linear_attention_gate(Call& call) {
 
 Expr gated_rms_norm(Call& call) {
   const Expr x = call.input(0), scale = call.input(1, 1);
-  const Scalar op = call.choice("activation", {"silu", "swish", "sigmoid"}) == "sigmoid" ? Scalar::sigmoid : Scalar::silu;
-  const Dims rows = joined(dims_between(x, 0, x.rank() - 1), {divide_evenly(call, x.dim(-1), scale.dim(0), "the last axis"), scale.dim(0)});
+  const Scalar op =
+      call.choice("activation", {"silu", "swish", "sigmoid"}) == "sigmoid" ? Scalar::sigmoid : Scalar::silu;
+  const Dims rows = joined(dims_between(x, 0, x.rank() - 1),
+                           {divide_evenly(call, x.dim(-1), scale.dim(0), "the last axis"), scale.dim(0)});
   const Expr normal = reshape(norm(reshape(widen(x), rows), scale, {}, call.real("epsilon", 1e-5), false), x.shape());
   return cast(normal * map(op, widen(with_shape(call, call.input(2), x.shape(), "gate"))), x.element());
 }
@@ -102,10 +109,12 @@ Expr gated_rms_norm(Call& call) {
 Expr gated_add(Call& call) { return plus_optional(call.input(0), call.input(1) * call.input(2)); }
 
 const Family family("ONNX Runtime's linear attention", [](Registry& registry) {
-  registry.add("com.microsoft.CausalConvWithState", 1, with_inputs<4, causal_conv>).note = "one spatial axis, and only the last state";
+  registry.add("com.microsoft.CausalConvWithState", 1, with_inputs<4, causal_conv>).note =
+      "one spatial axis, and only the last state";
   registry.add("com.microsoft.GatedAdd", 1, with_inputs<3, gated_add>).note = "no gate_weight";
   registry.add("com.microsoft.GatedRMSNorm", 1, with_inputs<3, gated_rms_norm>);
-  registry.add("com.microsoft.LinearAttention", 1, with_inputs<6, linear_attention>).note = "only the last state; one step for each token";
+  registry.add("com.microsoft.LinearAttention", 1, with_inputs<6, linear_attention>).note =
+      "only the last state; one step for each token";
   registry.add("com.microsoft.LinearAttentionGate", 1, with_inputs<4, linear_attention_gate>);
 });
 

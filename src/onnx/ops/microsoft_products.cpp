@@ -28,7 +28,8 @@ Expr fused_conv(Call& call) {
   AttributeDefs attributes;
   for (std::size_t i = 0; i < names.size(); ++i) attributes.push_back({names[i], values[i]});
 
-  const Expr y = lower_as(call, "Conv", {call.input(0), call.input(1), call.optional_input(2)}, convolution_attributes(call));
+  const Expr y =
+      lower_as(call, "Conv", {call.input(0), call.input(1), call.optional_input(2)}, convolution_attributes(call));
   return activate(call, activation, plus_optional(y, call.optional_input(3)), attributes);
 }
 

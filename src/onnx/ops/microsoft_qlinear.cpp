@@ -47,7 +47,8 @@ Expr qlinear_concat(Call& call) {
   Exprs parts;
   for (std::size_t first = 2; first < call.input_count(); first += 3) parts.push_back(decoded(call, first));
   if (parts.empty()) invalid("there is nothing to join");
-  return encode(concat(parts, call.integer("axis")) / call.scalar_input(0), call.scalar_input(1), call.input(1).element());
+  return encode(concat(parts, call.integer("axis")) / call.scalar_input(0), call.scalar_input(1),
+                call.input(1).element());
 }
 
 Expr qlinear_average_pool(Call& call) {
@@ -57,9 +58,9 @@ Expr qlinear_average_pool(Call& call) {
   const Ints kernel = call.ints("kernel_shape");
   const ir::Sliding sliding = apply_ceil_mode(call, read_sliding(call, sizes, kernel), sizes, kernel);
   // Unlike in AveragePool, the padding that ceil_mode adds counts too.
-  const Expr y = call.flag("count_include_pad")
-                     ? window(x, "add", kernel, sliding) / dim_scalar(call.graph(), product(to_dims(kernel)), x.element())
-                     : window(x, "mean", kernel, sliding);
+  const Expr y = call.flag("count_include_pad") ? window(x, "add", kernel, sliding) /
+                                                      dim_scalar(call.graph(), product(to_dims(kernel)), x.element())
+                                                : window(x, "mean", kernel, sliding);
   return encoded(call, is_last ? y : channels_first(y), 3);
 }
 
@@ -70,7 +71,8 @@ Expr qlinear_global_average_pool(Call& call) {
 }
 
 Expr qlinear_reduce_mean(Call& call) {
-  return encoded(call, lower_as(call, "ReduceMean", {decoded(call, 0)}, take_attributes(call, {"axes", "keepdims"}), 13), 3);
+  return encoded(call,
+                 lower_as(call, "ReduceMean", {decoded(call, 0)}, take_attributes(call, {"axes", "keepdims"}), 13), 3);
 }
 
 Expr qlinear_conv(Call& call) {

@@ -11,7 +11,8 @@ namespace {
 /// No schema checks a plugin's inputs.
 Expr floats(const Call& call, std::size_t index) {
   const Expr x = call.input(index);
-  if (!is_float(x.element()) || bit_width(x.element()) < 16) invalid("input {} is {}; expected floats", index, x.element());
+  if (!is_float(x.element()) || bit_width(x.element()) < 16)
+    invalid("input {} is {}; expected floats", index, x.element());
   return x;
 }
 

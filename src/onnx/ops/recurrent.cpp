@@ -46,11 +46,11 @@ Activation make_activation(std::string name, Parameters& alphas, Parameters& bet
 struct Direction {
   bool backwards = false;
   std::vector<Activation> activations;
-  Expr inputs;     // [time, batch, gates * hidden]: the products of all steps, with the biases
+  Expr inputs;        // [time, batch, gates * hidden]: the products of all steps, with the biases
   Quantised weights;  // [hidden, gates * hidden]; with no scale, the codes are the weights themselves
-  Expr late_bias;  // of a GRU: [hidden], added before the reset gate applies; may be null
-  Expr peepholes;  // of an LSTM: [3 * hidden]; may be null
-  Exprs states;    // hidden, then for an LSTM the cell
+  Expr late_bias;     // of a GRU: [hidden], added before the reset gate applies; may be null
+  Expr peepholes;     // of an LSTM: [3 * hidden]; may be null
+  Exprs states;       // hidden, then for an LSTM the cell
 };
 
 struct Layer {
@@ -59,7 +59,7 @@ struct Layer {
   bool linear_before_reset = false;
   bool input_forget = false;
   bool is_quantised = false;  // the weights are codes, and transposed
-  Expr lengths;  // int64 [batch, 1]; may be null
+  Expr lengths;               // int64 [batch, 1]; may be null
   std::vector<Direction> directions;
 };
 
@@ -126,7 +126,8 @@ std::vector<Expr*> states_of(Layer& layer) {
 std::vector<Expr*> parameters_of(Layer& layer) {
   std::vector<Expr*> parameters{&layer.lengths};
   for (Direction& each : layer.directions) {
-    parameters.insert(parameters.end(), {&each.inputs, &each.weights.codes, &each.weights.scale, &each.weights.zero_point, &each.late_bias, &each.peepholes});
+    parameters.insert(parameters.end(), {&each.inputs, &each.weights.codes, &each.weights.scale,
+                                         &each.weights.zero_point, &each.late_bias, &each.peepholes});
   }
   return parameters;
 }
@@ -190,7 +191,8 @@ void read_direction(Call& call, Layer& layer, std::int64_t index, Expr x, bool b
   Direction& direction = layer.directions[index];
   const Dim count = std::ssize(layer.directions);
   const Dim& batch = x.dim(1);
-  const Dim size = call.has("hidden_size") ? Dim(positive_integer(call, "hidden_size")) : call.input(2, 3).dim(layer.is_quantised ? 1 : 2);
+  const Dim size = call.has("hidden_size") ? Dim(positive_integer(call, "hidden_size"))
+                                           : call.input(2, 3).dim(layer.is_quantised ? 1 : 2);
   const Dim width = layer.gates * size;
   const auto read = [&](std::size_t input, const Dims& shape, std::string_view name) {
     return take(with_shape(call, call.input(input), joined({count}, shape), name), 0, index);

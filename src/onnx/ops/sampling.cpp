@@ -69,8 +69,8 @@ Expr deform(const Call& call, const Deformation& how) {
   // What remains is an ordinary convolution whose kernel covers the taps of one place.
   samples = reshape(cast(samples, x.element()), {batch, parts, taps, product(places), part_channels});
   samples = reshape(transpose(samples, {0, 3, 2, 1, 4}), {batch * product(places), taps, x.dim(1)});
-  Expr result = conv(samples, reshape(weights, {weights.dim(0), taps, weights.dim(-1)}), {{1}, {1}, {0}, {0}},
-                     how.groups);
+  Expr result =
+      conv(samples, reshape(weights, {weights.dim(0), taps, weights.dim(-1)}), {{1}, {1}, {0}, {0}}, how.groups);
   if (how.bias) result = result + with_shape(call, how.bias, {weights.dim(0)}, "B");
   return channels_first(reshape(result, joined(joined({batch}, places), {weights.dim(0)})));
 }
