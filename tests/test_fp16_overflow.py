@@ -155,3 +155,11 @@ def test_enqueue_on_the_host_has_the_right_result():
     context.enqueue({"x": x}, {"y": y})
     context.wait()
     assert relative_error(y, oracle(model, {"x": x})["y"]) < 3e-3
+
+
+@GUARDED
+def test_the_other_operand_of_a_huge_one_does_not_underflow(device):
+    body = """e = Exp(x)  n = Neg(x)  f = Exp(n)  t = Transpose(f)  y = MatMul(e, t)"""
+    model = parse_model(f"g (float[n, 32] x) => (float[n, n] y) {{ {body} }}")
+    engine = propfan.build(model, device=device, precision="fp16")
+    assert error_of(engine, model, {"x": random_array(5, 32) - 20}) < 3e-3

@@ -104,3 +104,75 @@ def test_an_input_in_odd_units(device):
     w[3] *= 1e-7
     x[:, 3] *= 1e7
     assert error_in("fp16", model_of("y = MatMul(x, w)", w=w), x, device) < 2e-3
+
+
+LEVEL = 2000
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "h = MatMul(x, w)  y = Add(h, offset)",
+        "h = MatMul(x, means)  y = Sub(x, h)",
+        "h = MatMul(x, identity)  c = Less(h, level)  y = Cast<to = 1>(c)",
+        "u = Unsqueeze(x, last)  c = Conv(u, slope)  y = Squeeze(c, last)",
+    ],
+    ids=["bias", "trend", "threshold", "difference"],
+)
+def test_raw_data_whose_level_the_first_layer_takes_away(device, body):
+    w, identity = matrix(), np.eye(WIDTH, dtype=np.float32)
+    constants = {"w": w, "offset": -LEVEL * w.sum(0), "identity": identity, "level": np.float32(LEVEL)}
+    model = model_of(body, means=np.full_like(w, 1 / WIDTH), slope=np.float32([[[1, -2, 1]]]), **constants)
+    assert error_in("fp16", model, LEVEL + random_array(50, WIDTH), device) < 5e-3
+
+
+@pytest.mark.parametrize("second", ["x", "v"])
+def test_a_covariance_by_its_moments(device, second):
+    body = f"""v = Add(x, x)  p = Mul(x, {second})  e = MatMul(p, means)  a = MatMul(x, means)
+               b = MatMul({second}, means)  q = Mul(a, b)  y = Sub(e, q)"""
+    model = model_of(body, means=np.full((WIDTH, 2), 1 / WIDTH, np.float32))
+    assert error_in("fp16", model, 30 + random_array(50, WIDTH), device) < 2e-3
+
+
+@pytest.mark.parametrize("reader", ["y = Sqrt(m)", "y = Pow(m, third)", "y = Mul(m, big)"])
+def test_a_filter_bank_over_a_quiet_spectrum(device, reader):
+    model = model_of(f"p = Mul(x, x)  m = MatMul(p, bank)  {reader}", bank=abs(matrix()), third=np.float32(1 / 3))
+    assert error_in("fp16", model, random_array(50, WIDTH) * 1e-4, device) < 2e-3
+
+
+@pytest.mark.parametrize("body", ["y = MatMul(h, faint)", "y = Mul(h, units)"])
+def test_results_in_tiny_units(device, body):
+    model = model_of(f"h = MatMul(x, w)  {body}", w=matrix(), faint=matrix(gain=1e-7), units=random_array(WIDTH) * 1e-7)
+    assert error_in("fp16", model, random_array(50, WIDTH), device) < 2e-3
+
+
+def test_a_linear_recurrence(device):
+    angle = 0.01
+    turn = np.kron(np.eye(WIDTH // 2), [[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
+    body = f"""y = Loop(steps, , x) <body = b (int64 i, bool c, float[n, {WIDTH}] s) => (bool d, float[n, {WIDTH}] t) {{
+        d = Identity(c)  t = MatMul(s, turn) }}>"""
+    model, x = model_of(body, steps=np.int64(2000), turn=turn.astype(np.float32)), random_array(2, WIDTH)
+    result = propfan.build(model, device=device, precision="fp16").run({"x": x})["y"]
+    assert relative_error(result, x @ np.linalg.matrix_power(turn, 2000)) < 2e-3
+
+
+def test_a_reader_at_the_end_of_a_residual_stream_leaves_its_start_narrow():
+    blocks = "".join(f"[block{i}] p{i} = MatMul(s{i}, w)  s{i + 1} = Add(s{i}, p{i})  " for i in range(8))
+    model = model_of(f"s0 = Tanh(x)  {blocks}  y = Div(one, s8)", w=matrix())
+    types = list(product_types(propfan.build(model, device="none", precision="fp16")).values())
+    assert types[:5] == ["float16"] * 5 and types[-1] == "float32"
+
+
+@pytest.mark.parametrize("probability", ["Sigmoid", "Softmax"])
+def test_one_less_a_probability_near_one(device, probability):
+    body = f"h = MatMul(x, w)  s = Add(h, lead)  p = {probability}(s)  q = Sub(one, p)  y = Gather<axis = 1>(q, last)"
+    model = model_of(body, w=matrix(gain=0.3), lead=np.float32(np.arange(WIDTH) == 1) * 9.5)
+    assert error_in("fp16", model, random_array(50, WIDTH), device) < 2e-2
+
+
+def test_a_table_of_large_terms_keeps_its_fractions(device):
+    table = np.arange(1, 9, dtype=np.float32)[:, None] * 100 + random_array(8, WIDTH)
+    model = model_of(
+        "t = Tanh(x)  a = MatMul(t, w)  h = MatMul(a, w)  s = Add(h, table)  y = Softmax(s)", w=matrix(), table=table
+    )
+    assert error_in("fp16", model, random_array(8, WIDTH), device) < 5e-3

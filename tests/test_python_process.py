@@ -24,6 +24,7 @@ ENDLESS = parse_model(
 PROLOGUE = """
 import os, signal, sys, threading, time, warnings, numpy, propfan
 warnings.simplefilter("ignore")
+os.environ["PROPFAN_LOG"] = "error"
 engine = propfan.build("model.onnx", device="cpu")
 def image(height, width): return {"x": numpy.ones((1, 32, height, width), "f")}
 def trips(count): return {"trips": numpy.array(count), "x": numpy.array(1, "f")}
@@ -53,7 +54,7 @@ def test_the_memory_of_a_burst_goes_back(by_call):
         blocks[id(block)] = block
         return block
 
-    engine = propfan.build(CONV, device="cpu", allocator=allocate)
+    engine = propfan.build(CONV, device="cpu", allocator=allocate, tuning="never")
     burst = [threading.Thread(target=engine.run, args=[{"x": random_array(1, 32, 128, 128)}]) for _ in range(4)]
     for thread in burst:
         thread.start()
@@ -75,7 +76,8 @@ def test_steady_runs_keep_their_memory():
         sizes.append(size)
         return np.empty(size, np.uint8)
 
-    engine = propfan.build(CONV, device="cpu", allocator=allocate)
+    engine = propfan.build(CONV, device="cpu", allocator=allocate, tuning="never")
+    sizes.clear()
     for step in range(600):
         engine.run({"x": np.ones((1, 32, 4, 4 if step % 100 else 64), np.float32)})
     assert sum(size > 32 * 4 * 64 * 4 for size in sizes) == 1

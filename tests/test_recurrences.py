@@ -117,7 +117,7 @@ def test_no_steps_and_no_rows(device):
     model, sample = recurrent_layer("GRU", 20, direction="bidirectional")
     engine = propfan.build(model, device=device)
     inputs = sample(0, 3)
-    assert_close(engine.run(inputs), {"y": np.zeros((0, 2, 3, 20), np.float32), "last": inputs["first"]})
+    assert_close(engine.run(inputs), {"y": np.zeros((0, 2, 3, 20), np.float32), "last": np.zeros_like(inputs["first"])})
     assert engine.run(sample(5, 0))["y"].shape == (5, 2, 0, 20)
 
 

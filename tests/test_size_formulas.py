@@ -28,7 +28,9 @@ BLOCKS = {
 
 
 def stack_of(block, count):
-    layers = (BLOCKS[block].replace("@a", f"x{i}").replace("@b", f"x{i + 1}").replace("@", f"t{i}") for i in range(count))
+    layers = (
+        BLOCKS[block].replace("@a", f"x{i}").replace("@b", f"x{i + 1}").replace("@", f"t{i}") for i in range(count)
+    )
     ports = f"(float[2, n] x0, float[2, m] other) => (float[2, k] x{count})"
     return parse_model(f"g {ports} {{ {'  '.join(layers)} }}", INTEGERS)
 

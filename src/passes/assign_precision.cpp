@@ -71,6 +71,19 @@ struct Choices {
   std::vector<std::string> overflowing = {};  // for the notice
 };
 
+/// Float16 has few digits left for such a weight.
+bool is_tiny(double weight) { return weight > smallest_live_weight && weight < smallest_normal_float16 / 8; }
+
+/// Whether it is a table of large terms, such as positions or ALiBi's, that would lose their fractions in `half`.
+bool is_coarse_table(Expr term, DataType half) {
+  constexpr double largest_error = 0.01;
+  const Tensor* table = tensor_of(unbroadcast(term));
+  if (!table || std::ranges::count_if(table->shape(), [](std::int64_t size) { return size > 1; }) < 2) return false;
+  if (largest_finite(*table) <= 32) return false;
+  return !std::ranges::equal(to_doubles(*table), to_doubles(table->converted(half)),
+                             [](double a, double b) { return a == b || std::abs(a - b) <= largest_error; });
+}
+
 /// Whether the weights of one input channel all are tiny, or one is huge, as they are for a quantity in odd units.
 bool has_extreme_channel(const Node& node) {
   const Tensor* weights = node.op == Op::Attention ? nullptr : tensor_of(node.input(1));
@@ -83,9 +96,7 @@ bool has_extreme_channel(const Node& node) {
     for (const float weight : std::span(weights->data<float>() + i, run))
       of_channel = std::max(of_channel, std::abs(weight));
   }
-  return std::ranges::any_of(largest, [](float weight) {
-    return weight > largest_term || (weight > smallest_live_weight && weight < smallest_normal_float16 / 8);
-  });
+  return std::ranges::any_of(largest, [](float weight) { return weight > largest_term || is_tiny(weight); });
 }
 
 class Narrower {
@@ -255,10 +266,10 @@ class Narrower {
     }
   }
 
-  /// Whether a float32 operand can become half beside one that is. A small scalar, such as an epsilon, would vanish.
+  /// Whether a float32 operand can become half beside one that is. A small constant, such as an epsilon, would vanish.
   [[nodiscard]] bool can_follow(Expr old) const {
     const Facts& facts = facts_[old->id];
-    if (facts.is_scalar && facts.bound > 0 && facts.bound < smallest_normal_float16) return false;
+    if ((facts.is_scalar || facts.is_weight) && facts.bound > 0 && facts.bound < smallest_normal_float16) return false;
     return facts.is_weight ? facts.bound <= largest_term : facts.bound <= 1 && old.is(Op::Broadcast);
   }
 
@@ -267,7 +278,8 @@ class Narrower {
     if (!facts_[node.id].has_data) return false;
     if (half_ == DataType::float16 && facts_[node.input(0)->id].is_unscaled && has_extreme_channel(node)) return false;
     return std::ranges::none_of(std::span(node.inputs).first(node.op == Op::Attention ? 3 : 2), [&](Expr x) {
-      return half_ == DataType::float16 && facts_[x->id].is_weight && facts_[x->id].bound > largest_float16;
+      const Facts& facts = facts_[x->id];
+      return half_ == DataType::float16 && facts.is_weight && (facts.bound > largest_float16 || is_tiny(facts.bound));
     });
   }
 
@@ -321,7 +333,10 @@ class Narrower {
       if (inputs[i] && node.inputs[i].element() == DataType::float32) open.push_back(i);
     }
     const auto is_narrow = [&](std::size_t i) { return inputs[i].element() == half_; };
-    const auto can_be_narrow = [&](std::size_t i) { return is_narrow(i) || can_follow(node.inputs[i]); };
+    const bool is_sum = node.result().is(Scalar::add) || node.result().is(Scalar::sub);
+    const auto can_be_narrow = [&](std::size_t i) {
+      return is_narrow(i) || (can_follow(node.inputs[i]) && !(is_sum && is_coarse_table(node.inputs[i], half_)));
+    };
     const bool stays_half =
         is_tame(node) && std::ranges::any_of(open, is_narrow) && std::ranges::all_of(open, can_be_narrow);
     if (!(is_product(node) ? is_half_matrix(node) : stays_half || is_half_table(node)) || must_stay_wide(node))

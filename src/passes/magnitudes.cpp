@@ -14,6 +14,8 @@ using namespace ir;
 
 namespace {
 
+using Form = Magnitude::Form;
+
 constexpr double long_reduction = 16;
 constexpr double typical_exponential = 64;
 constexpr double typical_logarithm = 16;
@@ -47,13 +49,16 @@ std::vector<double> sample_of(const Tensor& tensor) {
 
 Magnitude of_constant(const Tensor& tensor) {
   Magnitude result{.typical = 0, .least = extreme, .is_raw = false, .is_positive = true};
-  for (const double number : sample_of(tensor)) {
-    result.typical = std::max(result.typical, std::abs(number));
+  const std::vector<double> sample = sample_of(tensor);
+  for (const double number : sample) {
+    result.typical = std::hypot(result.typical, number / std::sqrt(static_cast<double>(sample.size())));
     result.least = std::min(result.least, std::abs(number));
     result.is_positive = result.is_positive && number >= 0;
   }
   return result;
 }
+
+Form summed(Form form) { return form == Form::other ? form : Form::moment; }
 
 class Guesser {
  public:
@@ -99,8 +104,9 @@ class Guesser {
           result.typical *= length_of(node.result().dim(node.attributes.integer("axis")));
         return result;
       }
-      case Op::Gather:
       case Op::Window:
+        return of_combination(node);
+      case Op::Gather:
       case Op::Sort:
         return of(node.input(0));
       default:
@@ -113,7 +119,7 @@ class Guesser {
     Magnitude result{.typical = 0, .is_raw = false, .is_positive = true};
     const auto are_all = [&](bool Magnitude::* trait) {
       const auto has = [&](Expr x) { return of(x).*trait; };
-      const auto suits = [&](Expr x) { return has(x) || (unbroadcast(x).is(Op::Constant) && of(x).is_positive); };
+      const auto suits = [&](Expr x) { return has(x) || (is_weight(x) && of(x).is_positive); };
       return std::ranges::any_of(parts, has) && std::ranges::all_of(parts, suits);
     };
     for (const Expr part : parts) {
@@ -122,7 +128,20 @@ class Guesser {
       result.is_positive = result.is_positive && of(part).is_positive;
     }
     result.spans_decades = are_all(&Magnitude::spans_decades);
-    result.is_energy = are_all(&Magnitude::is_energy);
+    for (const Expr part : parts) {
+      if (is_weight(part)) continue;
+      result.form = of(part).form == Form::other ? Form::other : std::max(result.form, of(part).form);
+      if (result.form == Form::other) break;
+    }
+    return result;
+  }
+
+  /// A layer's result that is added to raw data is of that data's size, so the sum counts as a layer's too.
+  [[nodiscard]] Magnitude of_sum(const Node& node) const {
+    Magnitude result = any_of(node.inputs);
+    result.is_raw =
+        result.is_raw && std::ranges::all_of(node.inputs, [&](Expr x) { return of(x).is_raw || is_weight(x); });
+    if (node.scalar == Scalar::sub) result.is_positive = result.spans_decades = false;
     return result;
   }
 
@@ -133,6 +152,7 @@ class Guesser {
                              ? length_of(node.input(0).dim(-1))
                              : length_of(product(Dims(node.input(1).shape().begin() + 1, node.input(1).shape().end())));
     bool has_raw_operand = false;
+    const Magnitude operands = any_of({node.input(0), node.input(1)});
     for (const Expr x : {node.input(0), node.input(1)}) {
       if (const Tensor* weights = tensor_of(unbroadcast(x))) {
         const std::vector<double> sample = sample_of(*weights);
@@ -145,19 +165,28 @@ class Guesser {
       }
     }
     if (!has_raw_operand) result.typical = std::max(result.typical, 1.0);
-    const Magnitude operands = any_of({node.input(0), node.input(1)});
     result.is_positive = operands.is_positive;
     result.spans_decades = operands.spans_decades;
+    const Expr a = node.input(0), b = node.input(1);
+    if (is_weight(a) || is_weight(b)) {
+      if (of(is_weight(a) ? a : b).is_positive) result.form = summed(operands.form);
+    } else if (!of(a).spans_decades && !of(b).spans_decades) {
+      result.form = Form::moment;  // not if one holds weights, such as probabilities
+    }
+    return result;
+  }
+
+  /// Of a Reduce or a Window.
+  [[nodiscard]] Magnitude of_combination(const Node& node) const {
+    Magnitude result = of(node.input(0));
+    const std::string& op = node.attributes.text("op");
+    result.form = op == "add" || op == "mean" ? summed(result.form) : Form::other;
     return result;
   }
 
   [[nodiscard]] Magnitude of_reduce(const Node& node) const {
-    Magnitude result = of(node.input(0));
-    const std::string& op = node.attributes.text("op");
-    if (op == "add") result.typical *= std::sqrt(reduced_length(node));
-    const Expr x = node.input(0);
-    const bool is_square = (x.is(Scalar::mul) && x->input(0) == x->input(1)) || operand_beside(x, Scalar::pow, 2);
-    result.is_energy = is_square && (op == "add" || op == "mean");
+    Magnitude result = of_combination(node);
+    if (node.attributes.text("op") == "add") result.typical *= std::sqrt(reduced_length(node));
     return result;
   }
 
@@ -168,6 +197,9 @@ class Guesser {
     result.typical =
         node.scalar == Scalar::mul ? a.typical * b.typical : a.typical / (b.least > 0 ? b.least : b.typical);
     result.spans_decades = a.spans_decades || b.spans_decades;
+    if (std::ranges::none_of(node.inputs, is_weight)) {
+      result.form = node.scalar == Scalar::mul ? Form::quadratic : Form::other;
+    }
     if (node.input(0) == node.input(1)) result.is_positive = result.spans_decades = true;
     return result;
   }
@@ -180,7 +212,8 @@ class Guesser {
         if (node.input(0).element() != DataType::boolean) return result;
         return {.typical = 1, .is_raw = false, .is_positive = true};
       case Scalar::add:
-        return any_of(node.inputs);
+      case Scalar::sub:
+        return of_sum(node);
       case Scalar::select:
         return any_of({node.input(1), node.input(2)});
       case Scalar::max:
@@ -193,9 +226,6 @@ class Guesser {
           if (of(x).least > 0) result.typical = of(x).typical;  // a clip
         }
         return result;
-      case Scalar::sub:
-        result = any_of(node.inputs);
-        return {.typical = result.typical, .is_raw = result.is_raw};
       case Scalar::mul:
       case Scalar::div:
         return of_factors(node);
@@ -206,13 +236,15 @@ class Guesser {
         return {.typical = std::pow(result.typical, uniform_value(node.input(1)).value_or(1)),
                 .is_raw = result.is_raw,
                 .is_positive = true,
-                .spans_decades = true};
+                .spans_decades = true,
+                .form = uniform_value(node.input(1)) == 2 ? Form::quadratic : Form::other};
       case Scalar::sqrt:
       case Scalar::rsqrt:
         return {.typical = std::pow(result.typical, node.scalar == Scalar::sqrt ? 0.5 : -0.5),
                 .is_raw = result.is_raw,
                 .is_positive = true,
-                .spans_decades = result.spans_decades};
+                .spans_decades = result.spans_decades,
+                .form = node.scalar == Scalar::sqrt ? result.form : Form::other};
       case Scalar::abs:
       case Scalar::softplus:
         result.is_positive = result.spans_decades = true;
@@ -245,6 +277,8 @@ class Guesser {
 }  // namespace
 
 std::vector<Magnitude> guess_magnitudes(const Graph& graph) { return Guesser(graph).all; }
+
+bool is_weight(Expr x) { return unbroadcast(x).is(Op::Constant); }
 
 bool is_product(const Node& node) {
   return node.op == Op::MatMul || node.op == Op::Conv || node.op == Op::ConvTranspose || node.op == Op::Attention;

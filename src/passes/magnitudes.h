@@ -9,16 +9,28 @@ struct Magnitude {
   /// What inputs, sizes and positions are taken to reach.
   static constexpr double unknown = 1024;
 
+  enum class Form : std::uint8_t {
+    other,
+    quadratic,  // data times data
+    moment,     // many of those, summed or averaged
+  };
+
   double typical = unknown;
   double least = 0;            // of a constant; else 0
   bool is_raw = true;          // no product or norm has brought it to about 1
   bool is_positive = false;    // or zero
   bool spans_decades = false;  // as squares, exponentials and probabilities do
-  bool is_energy = false;      // a long sum of squares
+  Form form = Form::other;
+
+  /// A sum of squares.
+  [[nodiscard]] bool is_energy() const { return form == Form::moment && is_positive; }
 };
 
 /// By node id.
 std::vector<Magnitude> guess_magnitudes(const ir::Graph& graph);
+
+/// A constant, which may be broadcast.
+bool is_weight(ir::Expr x);
 
 /// MatMul, Conv, ConvTranspose and Attention.
 bool is_product(const ir::Node& node);

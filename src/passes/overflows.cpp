@@ -127,7 +127,10 @@ class Widener {
       return {cast(rewriter.copy(node, {cast(x / scale, DataType::float16), inputs[1]})[0], DataType::float32) * scale};
     }
     for (Expr& input : inputs) {
-      if (is_float16(input)) input = cast(input, DataType::float32);
+      if (!is_float16(input)) continue;
+      // What is multiplied by a huge number is often tiny, and has underflowed on its way here.
+      const bool was_narrowed = input.is(Scalar::cast) && !stands_only_for(*input.node, model_halves_);
+      input = cast(was_narrowed ? input->input(0) : input, DataType::float32);
     }
     if (node.result().is(Scalar::cast) && is_float16(node.result())) return {cast(inputs[0], DataType::float32)};
     Exprs results = rewriter.copy(node, std::move(inputs));

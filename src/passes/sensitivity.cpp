@@ -31,6 +31,10 @@ constexpr double high_floor = 1 / tolerable;
 constexpr std::int64_t many_weights = 1 << 18;
 /// A running sum of more steps turns any bias in them into a phase that is simply wrong.
 constexpr std::int64_t many_steps = 256;
+/// Behind this many sums of layers' results, as on a residual stream, one more rounding changes nothing.
+constexpr int most_sums = 2;
+/// A convolution with fewer output channels in a group is a filter, and not a network's stem.
+constexpr std::int64_t fewest_stem_channels = 8;
 /// Bounds the time that nested Loops take.
 constexpr int most_visits = 4;
 
@@ -47,24 +51,69 @@ struct Need {
   double far = 0;   // the same where that is worth only a cheap product
   Small small = Small::not_at_all;
   bool is_phase = false;  // of a sine
+  bool offsets = false;   // it is set against a number of its own size, if it comes straight from raw data
+  int sums = 0;           // those passed since `small` was asked for
 
-  [[nodiscard]] Need scaled(double factor) const { return {near * factor, far * factor, small, is_phase}; }
-  [[nodiscard]] Need with(Small other) const { return {near, far, other, is_phase}; }
+  [[nodiscard]] Need scaled(double factor) const {
+    return {near * factor, far * factor, small, is_phase, offsets, sums};
+  }
+  [[nodiscard]] Need with(Small other) const { return {near, far, other, is_phase, offsets, other > small ? 0 : sums}; }
   /// Behind a product, a norm or a long sum, the errors of all earlier layers are as large as that of rounding.
   [[nodiscard]] Need distant() const { return {.far = std::max(near, far) / 2}; }
 
   Need& operator|=(const Need& other) {
-    return *this = {std::max(near, other.near), std::max(far, other.far), std::max(small, other.small),
-                    is_phase || other.is_phase};
+    return *this = {std::max(near, other.near),   std::max(far, other.far),
+                    std::max(small, other.small), is_phase || other.is_phase,
+                    offsets || other.offsets,     std::min(sums_if_each(), other.sums_if_each())};
   }
+  [[nodiscard]] int sums_if_each() const { return small >= Small::each ? sums : most_sums; }
   friend bool operator==(const Need&, const Need&) = default;
 };
 
 constexpr Need of_unseen_readers = {.far = intolerable, .small = Small::all_together};
 
+/// The other of two operands, which may be the same value.
+Expr beside(const Node& node, Expr x) { return node.input(node.input(0) == x ? 1 : 0); }
+
+/// An element-wise node that is linear in each operand.
+bool is_linear(const Node& node) {
+  return node.op == Op::Map && (node.scalar == Scalar::add || node.scalar == Scalar::sub ||
+                                node.scalar == Scalar::mul || node.scalar == Scalar::neg);
+}
+
 bool is_cheap(const Node& node) {
   const Dim weights = product(node.input(1).shape());
   return node.op != Op::Attention && weights.is_constant() && weights.constant() < many_weights;
+}
+
+/// Whether the taps of each output channel add up to 0, so that it leaves only what is small beside the data's level.
+bool is_difference_filter(const Node& node) {
+  const Tensor* weights = node.op == Op::Conv ? tensor_of(node.input(1)) : nullptr;
+  if (!weights || weights->size() == 0 || !is_cheap(node)) return false;
+  const std::int64_t channels = weights->shape()[0];
+  if (channels / node.attributes.integer("groups") >= fewest_stem_channels) return false;
+  const std::vector<double> taps = to_doubles(*weights);
+  std::vector<double> sums(channels), sizes(channels);
+  for (std::int64_t i = 0; i < std::ssize(taps); ++i) {
+    sums[i * channels / std::ssize(taps)] += taps[i];
+    sizes[i * channels / std::ssize(taps)] += std::abs(taps[i]);
+  }
+  return std::ranges::equal(sums, sizes, [](double sum, double size) { return std::abs(sum) <= size * 1e-4; });
+}
+
+/// Whether a Loop's next `state` comes from the last through a product, with nothing on the way that limits it.
+bool is_linear_recurrence(Expr next, Expr state) {
+  enum class Path : std::uint8_t { none, plain, through_product };
+  std::vector<Path> paths(next.graph().nodes().size(), Path::none);
+  paths[state->id] = Path::plain;
+  for (const Node* node : next.graph().nodes()) {
+    if (!is_linear(*node) && !is_movement(node->op) && node->op != Op::MatMul) continue;
+    for (const Expr input : node->inputs) {
+      if (!input || paths[input->id] == Path::none) continue;
+      paths[node->id] = std::max(paths[node->id], node->op == Op::MatMul ? Path::through_product : paths[input->id]);
+    }
+  }
+  return paths[next->id] == Path::through_product;
 }
 
 class Analysis {
@@ -109,8 +158,16 @@ class Analysis {
   [[nodiscard]] bool is_sensitive(const Node& node) const {
     const Need need = need_of(node);
     if (need.small >= Small::each || need.near > tolerable) return true;
-    if (is_product(node)) return need.far == unbounded || (need.far > tolerable && is_cheap(node));
+    if (is_product(node)) return is_sensitive_product(node, need);
     return need.far > tolerable || (need.small == Small::all_together && magnitudes_[node.id].spans_decades);
+  }
+
+  [[nodiscard]] bool is_sensitive_product(const Node& node, const Need& need) const {
+    if (need.far == unbounded || (need.far > tolerable && is_cheap(node))) return true;
+    if (!tensor_of(node.input(1))) return false;
+    // A bank of filters over a power spectrum underflows, whatever reads it.
+    if (magnitudes_[node.id].is_energy()) return true;
+    return magnitude(node.input(0)).is_raw && (need.offsets || is_difference_filter(node));
   }
 
   void pass_on(const Node& node) {
@@ -155,28 +212,47 @@ class Analysis {
     }
   }
 
+  /// A distance as |a|² + |b|² - 2ab, or a covariance as the mean product less the product of the means.
+  [[nodiscard]] bool cancels(const Node& sum, Expr term, Expr other) const {
+    using Form = Magnitude::Form;
+    if (magnitude(other).is_energy()) return !magnitudes_[sum.id].is_positive;
+    const auto [low, high] = std::minmax(magnitude(term).form, magnitude(other).form);
+    return sum.scalar == Scalar::sub && low != Form::other && high == Form::moment;
+  }
+
   /// For one operand of a sum, a clip or a choice.
   [[nodiscard]] Need of_term(const Node& node, Expr term, Need need) const {
-    const Expr other = node.inputs.size() == 2 ? other_operand(node, term) : Expr{};
+    const Expr other = node.inputs.size() == 2 ? beside(node, term) : Expr{};
     const bool is_sum = node.scalar == Scalar::add || node.scalar == Scalar::sub;
     if (other && magnitude(other).is_positive && magnitude(other).least >= high_floor &&
         (node.scalar == Scalar::max || (node.scalar == Scalar::add && magnitude(term).is_positive)) &&
         !(need.small == Small::each_in_decibels && magnitude(term).spans_decades)) {
       need.small = Small::not_at_all;
     }
-    // A distance as |a|² + |b|² - 2ab, or a variance as the mean square less the squared mean.
-    const bool cancels = is_sum && other && magnitude(other).is_energy && !magnitudes_[node.id].is_positive;
-    if (cancels) need |= {.small = Small::each};
+    if (is_sum && cancels(node, term, other)) {
+      need |= {.small = Small::each};
+    } else if (is_sum && need.small >= Small::each && !magnitudes_[node.id].is_positive && !is_weight(other) &&
+               ++need.sums > most_sums) {
+      need.small = Small::not_at_all;
+    }
+    // 1 - p, or a difference of probabilities, is small where they are near 1.
+    if (node.scalar == Scalar::sub && (is_weight(other) || magnitude(other).spans_decades)) {
+      need |= {.small = Small::all_together};
+    }
+    // A layer's result is near 1, so a large bias makes up for an offset in the data.
+    if (is_sum && is_weight(other)) need.offsets |= magnitude(other).typical > tolerable;
+    if (node.scalar == Scalar::sub) need.offsets |= magnitude(other).is_raw;
     return is_sum ? need.scaled(magnitude(term).typical / magnitudes_[node.id].typical) : need;
   }
 
   [[nodiscard]] Need of_base(Expr base, double exponent, Need need) const {
     // A root is steep at 0, and that is where a difference loses its digits.
-    if (exponent < 0 || (exponent < 1 && !magnitude(base).spans_decades)) need |= {.small = Small::each};
+    if (exponent < 0 || (exponent < (magnitude(base).spans_decades ? 0.5 : 1))) need |= {.small = Small::each};
     return need;
   }
 
-  void pass_through_map(const Node& node, const Need& need) {
+  void pass_through_map(const Node& node, Need need) {
+    need.offsets = need.offsets && (is_linear(node) || node.scalar == Scalar::div || node.scalar == Scalar::cast);
     const Expr x = node.input(0);
     const Need digits = {need.near, need.far};
     const Need index = {std::max(magnitude(x).typical, intolerable), need.far == unbounded ? unbounded : 0};
@@ -199,6 +275,9 @@ class Analysis {
         return ask(x, of_base(x, node.scalar == Scalar::sqrt ? 0.5 : -0.5, need));
       case Scalar::log:
         return ask(x, digits.with(Small::each_in_decibels));
+      case Scalar::atan:  // of a quotient, it is a phase
+        if (x.is(Scalar::div)) ask(x->input(0), {.small = Small::each});
+        return ask(x, need);
       case Scalar::asin:
       case Scalar::acos:
       case Scalar::atanh:
@@ -222,7 +301,11 @@ class Analysis {
       case Scalar::equal:
       case Scalar::less:
       case Scalar::less_equal:
-        for (const Expr side : node.inputs) ask(side, {.small = Small::all_together});
+        for (const Expr side : node.inputs) {
+          const Expr other = beside(node, side);
+          ask(side,
+              {.small = Small::all_together, .offsets = is_weight(other) && magnitude(other).typical > tolerable});
+        }
         return;
       case Scalar::sigmoid:
       case Scalar::tanh:
@@ -253,6 +336,8 @@ class Analysis {
       inner->visit(outputs);
       for (std::size_t i = 1; i <= carried; ++i) {
         outputs[i] |= of_input(i);
+        if (is_linear_recurrence(graph->outputs()[i].value, graph->inputs()[i].value))
+          outputs[i] |= {.far = intolerable};
         // What is carried into a sine is a running sum.
         if (outputs[i].is_phase && graph->outputs()[i].value.is(Scalar::add)) outputs[i].far = unbounded;
       }

@@ -15,7 +15,7 @@ TEST_F(Passes, HalfSpreadsThroughTameOperations) {
 
 TEST_F(Passes, WhatCanOverflowIsFloat32) {
   const Expr x = matmul(input({n, 8}), weights({8, 8}));
-  EXPECT_EQ(steps(in_half(returning(matmul(x * x / reduce(x, {1}, "add"), weights({8, 8}))))).substr(0, 16),
+  EXPECT_EQ(steps(in_half(returning(matmul(x * x * reduce(x, {1}, "add"), weights({8, 8}))))).substr(0, 16),
             "cast MatMul cast");
 }
 
