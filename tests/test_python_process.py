@@ -151,3 +151,27 @@ subprocess.run([sys.executable, "-m", "propfan", "run", "model.onnx", "--outputs
 """
     run_script(tmp_path, model, script)
     assert {path.name for path in (tmp_path / "out").iterdir()} == {f"output_{index}.pb" for index in range(300)}
+
+
+def test_a_tensor_that_grows_in_a_loop_leaves_no_trail_and_settles():
+    model = parse_model(
+        """g (int64 trips, float[1, 262144] x) => (float y) {
+          all = Loop(trips, , x) <body = b (int64 i, bool c, float[n, 262144] v) => (bool d, float[m, 262144] w) {
+            d = Identity(c)  w = Concat<axis = 0>(v, x) }>
+          y = ReduceSum<keepdims = 0>(all)
+        }"""
+    )
+    blocks, sizes = weakref.WeakValueDictionary(), []
+
+    def allocate(size, _device):
+        sizes.append(size)
+        block = blocks[len(sizes)] = np.empty(size, np.uint8)
+        return block
+
+    context = propfan.build(model, device="cpu", allocator=allocate).make_context()
+    inputs = {"trips": np.array(39), "x": np.ones((1, 262144), np.float32)}
+    for _ in range(3):
+        before = len(sizes)
+        assert context.run(inputs)["y"] == 40 * 262144
+        assert sum(block.size for block in blocks.values()) < 3 * 40 << 20
+    assert max(sizes[before:], default=0) < 1 << 20

@@ -69,3 +69,37 @@ def test_hundreds_of_inputs_that_may_broadcast(device):
     assert_close(engine.run(inputs)["y"], sum(inputs.values()), 1e-4, 1e-4)
     with pytest.raises(propfan.Error, match="broadcast"):
         engine.run(inputs | {"x200": random_array(4, 2)})
+
+
+FLOATS = {"f1": 1, "f2": 2, "f3": 3, "f7": 7, "f320": 320, "half": 0.5, "tenth": 0.1, "more": 1.5, "f0": 0}
+# Each makes `r` of `h` and `w`, which are sizes as float32; and whether the build finds its formula.
+IN_FLOATS = [
+    (
+        "q = Div(h, f2)  c = Ceil(q)  d = Sub(c, f1)  m = Mul(d, f2)  s = Add(m, f3)  p = Sub(s, h)  r = Max(p, f0)",
+        True,
+    ),
+    ("d = Sub(h, f7)  q = Div(d, f320)  s = Add(q, f1)  c = Ceil(s)  r = Mul(c, f320)", True),
+    ("q = Div(h, f7)  c = Ceil(q)  m = Mul(c, f7)  a = Mul(m, w)  d = Div(a, f7)  r = Div(d, w)", True),
+    ("r = Mul(h, more)", True),
+    ("q = Div(h, w)  r = Floor(q)", True),
+    ("m = Mul(h, half)  n = Neg(w)  s = Sub(m, n)  r = Ceil(s)", True),
+    ("r = Identity(h)", True),
+    ("r = Mul(h, tenth)", False),
+    ("q = Div(h, f3)  r = Mul(q, f3)", False),
+    ("q = Div(h, f7)  p = Div(w, f3)  s = Add(q, p)  r = Ceil(s)", False),
+]
+
+
+@pytest.mark.parametrize(("steps", "is_found"), IN_FLOATS)
+def test_sizes_that_are_computed_in_floats(device, steps, is_found):
+    body = f"""s0 = Shape<end = 2>(x)  s1 = Cast<to = 1>(s0)  h, w = Split<num_outputs = 2>(s1)  {steps}
+        both = Concat<axis = 0>(r, f0)  size = Cast<to = 7>(both)  y = ConstantOfShape(size)"""
+    constants = {name: np.float32([number]) for name, number in FLOATS.items()}
+    model = parse_model(f"g (float[m, n, 0] x) => (float[k, 0] y) {{ {body} }}", constants)
+    engine = propfan.build(model, device=device)
+    if device != "reference":  # which is not specialised
+        assert ("ReadDims" not in [layer.kind for layer in engine.layers]) == is_found
+    # Beyond 2^24, float32 rounds the sizes themselves.
+    for m in (*range(7, 50), 327, 2**22 - 1, 2**22, 2**24 - 1, 2**24 + 1, 2**24 + 3, 10**9 + 7):
+        inputs = {"x": np.zeros((m, 1 + m % 11, 0), np.float32)}
+        assert engine.run(inputs)["y"].shape == oracle(model, inputs)["y"].shape

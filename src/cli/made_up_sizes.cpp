@@ -80,7 +80,7 @@ Inputs seeded_inputs(const Engine& engine, const Arguments& arguments) {
   const std::optional<std::string> reason = refusal(engine, arguments, inputs);
   if (!reason) return inputs;
 
-  for (const std::int64_t size : {64, 16, 4, 512, 4096}) {
+  for (const std::int64_t size : {64, 16, 4, 224, 512, 4096}) {
     const std::optional<std::vector<Port>> others = model.dims.empty() ? resized(ports, size) : std::nullopt;
     if (!others) break;
     inputs = seeded_inputs(*others);

@@ -4,6 +4,7 @@
 #include "core/dim_terms.h"
 #include "core/types.h"
 #include "ir/build.h"
+#include "ir/float_sizes.h"
 #include "ir/simplify.h"
 
 namespace propfan::ir {
@@ -83,6 +84,23 @@ class Folder {
  public:
   Folder(const Proposal& node, std::vector<Dims> operands) : node_(node), operands_(std::move(operands)) {}
 
+  [[nodiscard]] std::optional<Dims> all() const {
+    const Shape shape = evaluate(node_.type.shape, {});
+    Dims values;
+    Shape position(shape.size());
+    for (int64_t place = 0; place < element_count(shape); ++place) {
+      const std::optional<Dim> value = node_.op == Op::Iota ? Dim(place) : at(position);
+      if (!value) return std::nullopt;
+      values.push_back(*value);
+      for (size_t axis = shape.size(); axis-- > 0;) {
+        if (++position[axis] < shape[axis]) break;
+        position[axis] = 0;
+      }
+    }
+    return values;
+  }
+
+ private:
   [[nodiscard]] std::optional<Dim> at(Shape position) const {
     const Attributes& attributes = node_.attributes;
     const size_t place = place_of(position, node_.type.shape);
@@ -118,7 +136,6 @@ class Folder {
     }
   }
 
- private:
   [[nodiscard]] const Dim& element(size_t input, const Shape& position) const {
     return operands_[input].at(place_of(position, node_.inputs[input].shape()));
   }
@@ -162,6 +179,23 @@ class Folder {
   std::vector<Dims> operands_;
 };
 
+Dims read_at_run_time(Expr x, bool may_be_negative) {
+  Graph& graph = x.graph();
+  const int64_t count = product(x.shape()).constant();
+  if (count > 4096) fail(ErrorCode::unsupported, "{} values are too many to be sizes", count);
+  // Reading a value once spares a synchronisation, and shows that the sizes are equal.
+  for (int symbol = 0; symbol < graph.symbol_count(); ++symbol) {
+    const Node* reader = graph.definer(symbol);
+    if (reader != nullptr && reader->op == Op::ReadDims && reader->inputs[0] == x) {
+      return reader->attributes.dims("symbols");
+    }
+  }
+  Dims symbols;
+  for (int64_t i = 0; i < count; ++i) symbols.push_back(graph.new_symbol(may_be_negative));
+  if (count > 0) graph.add_typed(Op::ReadDims, {x}, Attributes().set_dims("symbols", symbols), {});
+  return symbols;
+}
+
 }  // namespace
 
 std::optional<Dims> known_values(Expr x) {
@@ -188,19 +222,15 @@ Expr fold_known_values(const Proposal& node) {
     if (!values) return {};
     operands.push_back(std::move(*values));
   }
-  const Folder folder(node, std::move(operands));
-  Dims values;
-  Shape position(shape.size());
-  for (int64_t place = 0; place < element_count(shape); ++place) {
-    const std::optional<Dim> value = node.op == Op::Iota ? Dim(place) : folder.at(position);
-    if (!value) return {};
-    values.push_back(*value);
-    for (size_t axis = shape.size(); axis-- > 0;) {
-      if (++position[axis] < shape[axis]) break;
-      position[axis] = 0;
-    }
-  }
-  return dims_tensor(node.graph, values, node.type.element, shape);
+  const std::optional<Dims> values = Folder(node, std::move(operands)).all();
+  return values ? dims_tensor(node.graph, *values, node.type.element, shape) : Expr{};
+}
+
+std::optional<Dim> apply_to_dims(Scalar op, DataType type, const Dims& operands) { return apply(op, type, operands); }
+
+std::optional<Dims> move_values(const Node& node, std::vector<Dims> operands) {
+  const Proposal same{*node.graph, node.op, node.inputs, node.attributes, node.type()};
+  return Folder(same, std::move(operands)).all();
 }
 
 Dims read_dims(Expr x, bool may_be_negative) {
@@ -209,20 +239,14 @@ Dims read_dims(Expr x, bool may_be_negative) {
     fail(ErrorCode::invalid_model, "expected integers of a fixed shape, but got {}", to_string(x.type()));
   }
   if (x.is(Op::Constant)) return to_dims(to_integers(x->attributes.tensor("value")));
-  Graph& graph = x.graph();
-  const int64_t count = product(x.shape()).constant();
-  if (count > 4096) fail(ErrorCode::unsupported, "{} values are too many to be sizes", count);
-  // Reading a value once spares a synchronisation, and shows that the sizes are equal.
-  for (int symbol = 0; symbol < graph.symbol_count(); ++symbol) {
-    const Node* reader = graph.definer(symbol);
-    if (reader != nullptr && reader->op == Op::ReadDims && reader->inputs[0] == x) {
-      return reader->attributes.dims("symbols");
-    }
+  Dims sizes = read_at_run_time(x, may_be_negative);
+  // A specialised program assumes that the formulas are exact, and then reads nothing.
+  const std::vector<std::optional<Formula>> formulas = trace_formulas(x);
+  for (size_t i = 0; i < formulas.size(); ++i) {
+    if (const std::optional<Formula>& formula = formulas[i])
+      sizes[i] = select(formula->is_exact, formula->value, sizes[i]);
   }
-  Dims symbols;
-  for (int64_t i = 0; i < count; ++i) symbols.push_back(graph.new_symbol(may_be_negative));
-  if (count > 0) graph.add_typed(Op::ReadDims, {x}, Attributes().set_dims("symbols", symbols), {});
-  return symbols;
+  return sizes;
 }
 
 }  // namespace propfan::ir

@@ -8,6 +8,7 @@
 #include <unordered_set>
 
 #include "core/dim_walk.h"
+#include "ir/float_sizes.h"
 #include "ir/rewrite.h"
 #include "passes/rewrites.h"
 
@@ -159,7 +160,8 @@ class Specialiser {
         return assume(less_equal(operands[1], operands[0])) ? operands[is_min ? 1 : 0] : atom;
       }
       case Dim::Kind::less:
-        return assume(atom) ? 1 : assume(1 - atom) ? 0 : atom;
+        // Probes go far beyond the sizes that are likely.
+        return assume(atom, operands[1] == exact_in_float32) ? 1 : assume(1 - atom) ? 0 : atom;
       case Dim::Kind::equal: {
         // Probes cannot show that a size is never one particular number, but sizes are rarely 0.
         const auto is_unusual = [](const Dim& side) { return side.upper() <= 0; };

@@ -16,6 +16,9 @@ namespace {
 /// A block that this many runs have not used is given back when another has to be allocated.
 constexpr std::uint64_t idle_runs = 64;
 constexpr std::size_t few_blocks = 256;
+/// From this size on, a free block serves any smaller request. A tensor that grows in a Loop would otherwise leave a
+/// block of each size behind.
+constexpr std::size_t large_block = std::size_t{1} << 20U;
 
 /// Powers of two up to 1 MiB, then four sizes to each doubling.
 std::size_t block_size(std::size_t bytes) {
@@ -121,6 +124,10 @@ std::shared_ptr<void> Lane::acquire(std::size_t bytes) {
       return hold_if_captured(block.memory);
     }
   }
+  if (size >= large_block) {
+    if (std::shared_ptr<void> larger = take_larger_block(size)) return hold_if_captured(std::move(larger));
+    drop_blocks(scopes_, large_block);
+  }
   if (scopes_ >= last_sweep_ + idle_runs) {
     last_sweep_ = scopes_;
     drop_blocks(scopes_ - idle_runs);
@@ -154,12 +161,23 @@ void Lane::drop_arena() {
   arena_bytes_ = 0;
 }
 
-void Lane::drop_blocks(std::uint64_t unused_since) {
+std::shared_ptr<void> Lane::take_larger_block(std::size_t size) {
+  for (auto larger = blocks_.upper_bound(size); larger != blocks_.end(); ++larger) {
+    for (Block& block : larger->second.all) {
+      if (block.memory.use_count() != 1) continue;
+      block.last_used = scopes_;
+      return block.memory;
+    }
+  }
+  return nullptr;
+}
+
+void Lane::drop_blocks(std::uint64_t unused_since, std::size_t least_bytes) {
   const auto idle = [&](const Block& block) {
     return block.memory.use_count() == 1 && block.last_used <= unused_since;
   };
   for (auto& [size, blocks] : blocks_) {
-    if (std::ranges::none_of(blocks.all, idle)) continue;
+    if (size < least_bytes || std::ranges::none_of(blocks.all, idle)) continue;
     synchronize();
     std::erase_if(blocks.all, idle);
   }

@@ -122,7 +122,8 @@ class Lane {
   std::shared_ptr<void> hold_if_captured(std::shared_ptr<void> memory);
   void drop_idle_memory();
   void drop_arena();
-  void drop_blocks(std::uint64_t unused_since);
+  std::shared_ptr<void> take_larger_block(std::size_t size);
+  void drop_blocks(std::uint64_t unused_since, std::size_t least_bytes = 0);
 
   Backend& backend_;
   bool shared_;

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import propfan
-from support import random_array
+from support import check, parse_model, random_array
 from support.operators import Dynamic, check_operator, operator_model, randoms, run_operator
 
 
@@ -124,3 +124,10 @@ def test_multinomial(device):
 def test_short_time_transform_of_a_signal_with_no_last_axis(device):
     operands = randoms((2, 70), (1, 45)), np.int64(5), np.hanning(20).astype(np.float32), np.int64(20)
     check_operator(device, "STFT", *operands, atol=1e-4)
+
+
+def test_gemm_takes_a_vector_for_a_row(device):
+    """ONNX Runtime does so where it cannot see the rank before the run."""
+    x, w = random_array(5), random_array(3, 5)
+    model = parse_model("g (float[5] x) => (float[1, 3] y) { y = Gemm<transB = 1>(x, w) }", {"w": w})
+    check(model, {"x": x}, device, {"y": x[None] @ w.T})

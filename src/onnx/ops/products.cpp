@@ -8,7 +8,8 @@ namespace {
 
 Expr gemm(Call& call) {
   const auto operand = [&](std::size_t index, const char* transposed) {
-    const Expr x = call.input(index, 2);
+    // ONNX Runtime takes a vector for one row, which is what a traced squeeze leaves of a batch of 1.
+    const Expr x = index == 0 && call.input(0).rank() == 1 ? unsqueeze(call.input(0), 0) : call.input(index, 2);
     return call.flag(transposed) ? transpose(x, {1, 0}) : x;
   };
   const double alpha = call.real("alpha", 1);
