@@ -176,3 +176,12 @@ def test_a_table_of_large_terms_keeps_its_fractions(device):
         "t = Tanh(x)  a = MatMul(t, w)  h = MatMul(a, w)  s = Add(h, table)  y = Softmax(s)", w=matrix(), table=table
     )
     assert error_in("fp16", model, random_array(8, WIDTH), device) < 5e-3
+
+
+def test_tiny_weights_on_a_residual_branch_and_tiny_terms_stay_narrow():
+    """As a vision transformer's LayerScale and class token are before training."""
+    body = """h = MatMul(x, w)  s = Add(h, token)  t = Tanh(s)  b = MatMul(t, faint)  g = Gelu(s)  c = Mul(g, units)
+              r = Add(s, b)  u = Add(r, c)  y = MatMul(u, w)"""
+    faint = {"faint": matrix(gain=1e-7), "token": random_array(WIDTH) * 1e-6, "units": random_array(WIDTH) * 1e-6}
+    layers = propfan.build(model_of(body, w=matrix(), **faint), device="none", precision="fp16").layers
+    assert ["float32" in layer.detail for layer in layers].count(True) == 1  # the output

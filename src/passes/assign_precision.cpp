@@ -106,6 +106,7 @@ class Narrower {
     for (const Node* node : graph.nodes()) learn(*node);
     for (auto node = graph.nodes().rbegin(); node != graph.nodes().rend(); ++node) {
       spread_overflow(**node);
+      spread_joining(**node);
       if (is_product(**node) ? is_chosen_wide(**node) : !facts_[(*node)->id].feeds_matrix) continue;
       for (const Expr input : (*node)->inputs) {
         if (input && is_float(input.element())) facts_[input->id].feeds_matrix = true;
@@ -126,6 +127,7 @@ class Narrower {
     bool is_scalar = false;    // a weight that is one number
     bool has_data = false;     // depends on the elements of an input
     bool feeds_matrix = false;
+    bool joins_data = false;  // it is added to other data, with nothing but weights and movement on the way
     bool is_measured = false;
     bool overflows = false;    // by its calibrated range
     bool is_unscaled = false;  // data that no product or norm has been applied to
@@ -137,6 +139,16 @@ class Narrower {
     for (const Expr input : node.inputs) {
       Facts& facts = facts_[input->id];
       if (!facts.is_measured && facts.has_data) facts.overflows = true;
+    }
+  }
+
+  void spread_joining(const Node& node) {
+    const auto has_data = [&](Expr x) { return x && facts_[x->id].has_data; };
+    const bool is_sum = node.result().is(Scalar::add) || node.result().is(Scalar::sub);
+    const bool passes_on = is_sum || node.result().is(Scalar::mul) || is_movement(node.op);
+    if (!(is_sum && std::ranges::all_of(node.inputs, has_data)) && !(passes_on && facts_[node.id].joins_data)) return;
+    for (const Expr input : node.inputs) {
+      if (input) facts_[input->id].joins_data = true;
     }
   }
 
@@ -154,7 +166,15 @@ class Narrower {
       return true;
     }
     const auto operands = std::span(node.inputs).first(node.op == Op::Attention ? 3 : node.inputs.size());
-    return is_chosen_wide(node) || (is_product(node) && std::ranges::any_of(operands, overflows));
+    return is_chosen_wide(node) || underflows(node) || (is_product(node) && std::ranges::any_of(operands, overflows));
+  }
+
+  /// Whether tiny weights make the result tiny. That is harmless on a residual branch, as LayerScale starts out.
+  [[nodiscard]] bool underflows(const Node& node) const {
+    if (half_ != DataType::float16 || facts_[node.id].joins_data) return false;
+    if (!node.result().is(Scalar::mul) && (!is_product(node) || node.op == Op::Attention)) return false;
+    return std::ranges::any_of(node.inputs,
+                               [&](Expr x) { return x && facts_[x->id].is_weight && is_tiny(facts_[x->id].bound); });
   }
 
   void learn(const Node& node) {
@@ -266,10 +286,10 @@ class Narrower {
     }
   }
 
-  /// Whether a float32 operand can become half beside one that is. A small constant, such as an epsilon, would vanish.
+  /// Whether a float32 operand can become half beside one that is. A small scalar, such as an epsilon, would vanish.
   [[nodiscard]] bool can_follow(Expr old) const {
     const Facts& facts = facts_[old->id];
-    if ((facts.is_scalar || facts.is_weight) && facts.bound > 0 && facts.bound < smallest_normal_float16) return false;
+    if (facts.is_scalar && facts.bound > 0 && facts.bound < smallest_normal_float16) return false;
     return facts.is_weight ? facts.bound <= largest_term : facts.bound <= 1 && old.is(Op::Broadcast);
   }
 
@@ -278,8 +298,7 @@ class Narrower {
     if (!facts_[node.id].has_data) return false;
     if (half_ == DataType::float16 && facts_[node.input(0)->id].is_unscaled && has_extreme_channel(node)) return false;
     return std::ranges::none_of(std::span(node.inputs).first(node.op == Op::Attention ? 3 : 2), [&](Expr x) {
-      const Facts& facts = facts_[x->id];
-      return half_ == DataType::float16 && facts.is_weight && (facts.bound > largest_float16 || is_tiny(facts.bound));
+      return half_ == DataType::float16 && facts_[x->id].is_weight && facts_[x->id].bound > largest_float16;
     });
   }
 

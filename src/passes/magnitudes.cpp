@@ -17,6 +17,8 @@ namespace {
 using Form = Magnitude::Form;
 
 constexpr double long_reduction = 16;
+/// An input with more channels holds another network's features, and not positions or measurements.
+constexpr double most_raw_terms = 256;
 constexpr double typical_exponential = 64;
 constexpr double typical_logarithm = 16;
 /// Keeps quotients of two magnitudes finite.
@@ -159,7 +161,7 @@ class Guesser {
         double squares = 0;
         for (const double number : sample) squares += number * number;
         result.typical *= std::sqrt(squares * depth / std::max(static_cast<double>(sample.size()), 1.0));
-      } else if (of(x).is_raw) {
+      } else if (of(x).is_raw && depth <= most_raw_terms) {
         result.typical *= of(x).typical;
         has_raw_operand = true;
       }

@@ -15,8 +15,7 @@ add_executable(fuzzer findings.cpp memory.cpp mutators.cpp targets.cpp ${sources
 
 # Conversions of floats that do not fit an integer are as undefined in ONNX as in C++.
 set(sanitizers -fsanitize=fuzzer,address,undefined -fno-sanitize=float-cast-overflow,vptr)
-# Unoptimised, it compiles in a third of the time.
-target_compile_options(fuzzer PRIVATE ${sanitizers} -O0 -gline-tables-only -w -fpch-instantiate-templates)
+target_compile_options(fuzzer PRIVATE ${sanitizers} -O1 -gline-tables-only -w -fpch-instantiate-templates)
 target_compile_definitions(fuzzer PRIVATE NDEBUG _GLIBCXX_ASSERTIONS PROPFAN_VERSION="0")
 target_precompile_headers(fuzzer PRIVATE <algorithm> <charconv> <chrono> <cmath> <filesystem> <functional> <map> <memory>
                           <mutex> <numeric> <optional> <set> <span> <string> <unordered_map> <variant> <vector>)
