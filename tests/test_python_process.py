@@ -18,7 +18,8 @@ CONV = parse_model(
 )
 ENDLESS = parse_model(
     """g (int64 trips, float x) => (float y) {
-        y = Loop(trips, , x) <body = step (int64 i, bool c, float v) => (bool d, float w) { d = Identity(c) w = Neg(v) }>
+        y = Loop(trips, , x) <body = step (int64 i, bool c, float v) => (bool d, float w) {
+            d = Identity(c)  w = Neg(v) }>
     }"""
 )
 PROLOGUE = """
@@ -147,7 +148,8 @@ def test_a_folder_of_outputs_needs_few_file_handles(tmp_path):
     script = """
 import resource, subprocess
 resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
-subprocess.run([sys.executable, "-m", "propfan", "run", "model.onnx", "--outputs", "out"], check=True, capture_output=True)
+command = [sys.executable, "-m", "propfan", "run", "model.onnx", "--outputs", "out"]
+subprocess.run(command, check=True, capture_output=True)
 """
     run_script(tmp_path, model, script)
     assert {path.name for path in (tmp_path / "out").iterdir()} == {f"output_{index}.pb" for index in range(300)}

@@ -71,8 +71,7 @@ class Parser {
     rest_.remove_prefix(word.size());
     if (word.empty()) return NAN;
     std::int64_t number = 0;
-    const char* const end = word.data() + word.size();
-    if (std::from_chars(word.data(), end, number).ptr == end) return static_cast<double>(number);
+    if (std::from_chars(word.begin(), word.end(), number).ptr == word.end()) return static_cast<double>(number);
     const std::optional<std::int64_t> size = size_of_name_(word);
     return size ? static_cast<double>(*size) : NAN;
   }

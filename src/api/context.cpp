@@ -9,7 +9,6 @@
 namespace propfan {
 
 using api::guarded;
-using runtime::Slot;
 
 Context Engine::make_context() const {
   return Context(guarded([&] { return std::make_unique<Context::Impl>(impl_); }));

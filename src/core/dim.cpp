@@ -131,6 +131,7 @@ Dim operator+(const Dim& a, const Dim& b) {
 Dim operator*(const Dim& a, const Dim& b) {
   if (a.is_constant() && b.is_constant()) return wrapping_multiply(a.constant(), b.constant());
   if (a == 1 || b == 1) return a == 1 ? b : a;
+  if (a == 0 || b == 0) return 0;
   std::vector<Term> left = DimAccess::terms_of(a);
   std::vector<Term> right = DimAccess::terms_of(b);
   if (left.size() * right.size() > most_terms ||

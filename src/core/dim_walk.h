@@ -104,7 +104,7 @@ class DimRewriter {
 
  private:
   [[nodiscard]] Dim rebuild(const Dim& dim) const;
-  [[nodiscard]] const Dim& result(const Dim& dim) const { return dim.is_constant() ? dim : results_.at(dim); }
+  [[nodiscard]] Dim result(const Dim& dim) const { return dim.is_constant() ? dim : results_.at(dim); }
 
   std::function<Dim(const Dim&)> replace_;
   std::unordered_map<Dim, Dim, DimHash> results_;

@@ -325,7 +325,7 @@ class Rules {
       if (size.lower() > limits::axis_size) {
         fail(ErrorCode::invalid_model, "a size would be {}; the limit is 2^48", brief(size));
       }
-      graph_.require(less_equal(0, size), "a size would be {}", {size});
+      if (size.lower() < 0) graph_.require(less_equal(0, size), "a size would be {}", {size});
     }
     return shape;
   }

@@ -16,6 +16,9 @@ add_executable(fuzzer findings.cpp memory.cpp mutators.cpp targets.cpp ${sources
 # Conversions of floats that do not fit an integer are as undefined in ONNX as in C++.
 set(sanitizers -fsanitize=fuzzer,address,undefined -fno-sanitize=float-cast-overflow,vptr)
 target_compile_options(fuzzer PRIVATE ${sanitizers} -O1 -gline-tables-only -w -fpch-instantiate-templates)
+# Tracing comparisons finds the magic numbers of a format, and only slows the code that comes after the readers.
+list(FILTER sources INCLUDE REGEX "/src/(core/dim|ir/|eval/|passes/|runtime/)")
+set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -fno-sanitize-coverage=trace-cmp)
 target_compile_definitions(fuzzer PRIVATE NDEBUG _GLIBCXX_ASSERTIONS PROPFAN_VERSION="0")
 target_precompile_headers(fuzzer PRIVATE <algorithm> <charconv> <chrono> <cmath> <filesystem> <functional> <map> <memory>
                           <mutex> <numeric> <optional> <set> <span> <string> <unordered_map> <variant> <vector>)

@@ -20,9 +20,9 @@ from fuzz.seeds import SEEDS  # noqa: E402
 
 FOLDER = ROOT / "build-fuzz"
 FINDINGS = FOLDER / "findings"
-ASAN = "allocator_may_return_null=1:detect_stack_use_after_return=0:quarantine_size_mb=32:malloc_context_size=8"
+ASAN = "allocator_may_return_null=1:detect_stack_use_after_return=0:quarantine_size_mb=8:malloc_context_size=4"
 MOST_CRASHES = 8
-# The entropic schedule spends most of the time on the many features of unoptimised code.
+# The entropic schedule spends most of the time on the slowest models, which have the most features.
 OPTIONS = ["-entropic=0", "-timeout=0", "-rss_limit_mb=3000", "-malloc_limit_mb=1000000000"]
 
 

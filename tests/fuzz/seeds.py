@@ -9,13 +9,52 @@ import numpy as np
 import onnx
 
 import propfan
-from support import ROOT
+from onnxruntime_cases import CASES
+from support import ROOT, parse_model
 from support.onnx_cases import DATA, case_names, data_sets
 
 LARGEST = 6000
 
 
+# What ONNX's tests lack: plugins, ranks that depend on sizes, and sizes in floats. Each is a graph
+# from float[n, 6, 4] x to y.
+OTHERS = (
+    "y, b, c, d = p.EfficientNMS_TRT<score_threshold = 0.1, iou_threshold = [0.5], max_output_boxes = 3>(x, x)",
+    """u = Unsqueeze(x, two)  y, b, c, d = p.BatchedNMSDynamic_TRT<numClasses = 4, topK = 5, keepTopK = 3, isNormalized = 0,
+       caffeSemantics = 0, scoreThreshold = 0.1, iouThreshold = 0.5>(u, x)""",
+    """u = Unsqueeze(x, two)  y, b = p.TRTBatchedNMS<num_classes = 4, topk = 5, keep_topk = 3, score_threshold = 0.1,
+       iou_threshold = 0.5>(u, x)""",
+    "u = Reshape(x, grid)  y = p.grid_sampler<interpolation_mode = 0, padding_mode = 1, align_corners = 1>(u, u)",
+    "u = Reshape(x, image)  m = Slice(u, one, two, one)  y = p.ModulatedDeformConv2d<stride = [1, 1]>(u, u, m, taps)",
+    """v = Reshape(x, image)  p = Reshape(x, points)  w = ReduceSum<keepdims = 0>(p, last)
+       y = p.MultiscaleDeformableAttnPlugin_TRT(v, levels, zero, p, w)""",
+    "q = p.TRT_FP8QuantizeLinear(x, half)  y = p.TRT_FP8DequantizeLinear(q, half)",
+    "s = Squeeze(x)  r = Relu(s)  y = Reshape(r, last)",
+    """n = Shape<end = 1>(x)  c = Equal(n, one)  s = If(c) <then_branch = t () => (a) { a = Squeeze(x, zero) },
+       else_branch = e () => (b) { b = Identity(x) }>  m = MatMul(s, square)  y = Softmax(m)""",
+    "n = Shape(x)  f = Cast<to = 1>(n)  d = Mul(f, half)  c = Ceil(d)  i = Cast<to = 7>(c)  y = ConstantOfShape(i)",
+    "n = Shape(x)  f = Cast<to = 1>(n)  d = Div(f, f)  r = Resize(x, , d)  y = MatMul(r, square)",
+    "a = MatMul(x, square)  b = MatMul(a, square)  c = MatMul(b, square)  s = Mul(c, c)  l = Log(s)  y = Sub(l, c)",
+)
+
+
+def other_models():
+    constants = {"zero": [0], "one": [1], "two": [2], "last": [-1], "grid": [0, 3, 4, 2], "image": [0, 2, 3, 4]}
+    constants |= {"points": [0, 1, 3, 1, 4, 2], "levels": [[1, 2]], "half": np.float32(0.5)}
+    constants |= {"taps": np.ones((1, 2, 1, 1), np.float32), "square": np.full((4, 4), 300, np.float32)}
+    for body in OTHERS:
+        used = {name: value for name, value in constants.items() if re.search(rf"\b{name}\b", body)}
+        yield parse_model(f"g (float[n, 6, 4] x) => (y) {{ {body} }}", used, {"": 21, "p": 1})
+    for case in CASES:
+        yield case.model()[0]
+
+
 def models():
+    yield from standard_models()
+    yield from (model.SerializeToString() for model in other_models() if model.ByteSize() <= LARGEST)
+
+
+def standard_models():
     """A few of ONNX's tests of each operator. Small integer inputs become constants, which the fuzzer can change."""
     counts = {}
     for name in case_names():

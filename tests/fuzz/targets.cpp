@@ -63,7 +63,9 @@ void run(const Engine& engine) {
 }
 
 void onnx_model(Bytes bytes) {
-  const std::vector<std::byte> saved = Engine::build(bytes, options_for(Device::Kind::none)).to_bytes();
+  BuildOptions options = options_for(Device::Kind::none);
+  if (bytes.size() % 2 == 0) options.precision = Precision::fp16;
+  const std::vector<std::byte> saved = Engine::build(bytes, options).to_bytes();
   try {
     formats::read_engine_file(saved, "the engine");
   } catch (const Error& error) {

@@ -26,7 +26,7 @@ Exprs causal_conv(Call& call) {
   // [batch, time, channel axes…]
   const Expr given = is_last ? call.input(0) : channels_last(call.input(0, 3));
   const Dims channel_axes = dims_between(given, 2, given.rank());
-  const Dim batch = given.dim(0), steps = given.dim(1), channels = product(channel_axes);
+  const Dim &batch = given.dim(0), &steps = given.dim(1), channels = product(channel_axes);
   const Dim taps = call.static_size(1, -1), reach = (taps - 1) * dilation;
   const Dims state = joined({batch, reach}, channel_axes);
   const Expr past = !call.has_input(3) ? broadcast_to(scalar_like(given, 0), state)
@@ -56,7 +56,7 @@ Exprs linear_attention(Call& call) {
   const std::string rule = call.choice("update_rule", {"gated_delta", "delta", "gated", "linear"});
   const std::int64_t heads = positive_integer(call, "q_num_heads"), groups = positive_integer(call, "kv_num_heads");
   const Expr given = split_heads(call, widen(call.input(0)), heads);
-  const Dim batch = given.dim(0), steps = given.dim(1), size = given.dim(3);
+  const Dim &batch = given.dim(0), &steps = given.dim(1), &size = given.dim(3);
   const auto by_step = [&](std::size_t index, std::string_view name) {
     return with_shape(call, widen(call.input(index)), {batch, steps, call.input(index, 3).dim(2)}, name);
   };

@@ -114,7 +114,7 @@ Detections batched_detections(Call& call, const BatchedSettings& settings, Expr 
   ir::Graph& graph = call.graph();
   const auto number = [&](const Dim& value) { return dim_scalar(graph, value); };
   const DataType type = type_of_boxes(call);
-  const Dim batch = compared.dim(0), anchors = compared.dim(1), sets = compared.dim(2), classes = settings.classes;
+  const Dim &batch = compared.dim(0), &anchors = compared.dim(1), &sets = compared.dim(2), classes = settings.classes;
   call.require(max(equal(sets, 1), equal(sets, classes)), "there are boxes for {} classes; expected 1 or {}",
                {sets, classes});
   const auto by_class = [&](Expr boxes) {
