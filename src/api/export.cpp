@@ -332,6 +332,10 @@ void export_model(const std::string& onnx_path, const std::string& destination, 
     };
     const bool is_fp8 = options.precision == Precision::fp8;
     if (options.precision == Precision::fp16) {
+      if (options.calibration.empty()) {
+        log_at(Severity::notice,
+               "with no samples, nothing shows which tensors overflow float16, and a file cannot widen them later");
+      }
       write_nodes(CastWriter(editor, *durable.graph));
     } else {
       write_nodes(CodeWriter(editor, *durable.graph, is_fp8 ? DataType::float8e4m3fn : DataType::int8));

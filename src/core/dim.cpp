@@ -153,9 +153,14 @@ Dim operator-(const Dim& a) { return a * -1; }
 Dim operator-(const Dim& a, const Dim& b) { return a + -b; }
 
 Dim product(std::span<const Dim> dims) {
-  Dim result = 1;
-  for (const Dim& dim : dims) result = result * dim;
-  return result;
+  // Constants apart, so that they make one new node and not one each.
+  Dim number = 1;
+  Dim rest = 1;
+  for (const Dim& dim : dims) {
+    Dim& part = dim.is_constant() ? number : rest;
+    part = part * dim;
+  }
+  return rest * number;
 }
 
 Dims dense_strides(const Dims& shape) {

@@ -33,11 +33,11 @@ Dims with_rank(Dims shape, size_t rank) {
 }  // namespace
 
 Expr emit(Graph& graph, Op op, Exprs inputs, Attributes attributes) {
-  const Type type = infer_types(graph, op, inputs, attributes).at(0);
-  const Proposal proposal{graph, op, inputs, attributes, type};
+  std::vector<Type> types = infer_types(graph, op, inputs, attributes);
+  const Proposal proposal{graph, op, inputs, attributes, types.at(0)};
   Expr result = fold_known_values(proposal);
   if (!result) result = op == Op::Map ? simplify_map(proposal) : simplify_movement(proposal);
-  return result ? result : graph.add(op, std::move(inputs), std::move(attributes)).result();
+  return result ? result : graph.add(op, std::move(inputs), std::move(attributes), std::move(types)).result();
 }
 
 int normalise_axis(int64_t axis, int rank) {

@@ -99,15 +99,15 @@ Node& Graph::append(Op op, Exprs inputs, Attributes attributes, std::vector<Type
   return node;
 }
 
-Node& Graph::add(Op op, Exprs inputs, Attributes attributes) {
+Node& Graph::add(Op op, Exprs inputs, Attributes attributes, std::vector<Type> inferred) {
   while (!inputs.empty() && !inputs.back()) inputs.pop_back();
   const std::uint64_t hash = hash_of(op, inputs, attributes);
   for (auto [match, end] = storage_->by_content.equal_range(hash); match != end; ++match) {
     Node& node = *match->second;
     if (node.op == op && node.inputs == inputs && node.attributes == attributes) return node;
   }
-  std::vector<Type> types = infer_types(*this, op, inputs, attributes);
-  Node& node = append(op, std::move(inputs), std::move(attributes), std::move(types));
+  if (inferred.empty()) inferred = infer_types(*this, op, inputs, attributes);
+  Node& node = append(op, std::move(inputs), std::move(attributes), std::move(inferred));
   if (op == Op::Map) node.scalar = find_scalar(node.attributes.text("op")).value_or(Scalar{});
   storage_->by_content.emplace(hash, &node);
   return node;

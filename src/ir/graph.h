@@ -107,8 +107,9 @@ class Graph {
   ~Graph();
 
   /// Adds a node exactly as given, or returns an equal one. Infers its types, and throws ErrorCode::invalid_model if
-  /// the operands do not fit. The functions of ir/build.h also simplify, so prefer them.
-  Node& add(Op op, Exprs inputs, Attributes attributes = {});
+  /// the operands do not fit. The functions of ir/build.h also simplify, so prefer them. A caller that has
+  /// inferred the types already passes them on.
+  Node& add(Op op, Exprs inputs, Attributes attributes = {}, std::vector<Type> inferred = {});
   /// Adds a node with stated types. A dynamic one defines the symbols that stand alone in `types` and that no node
   /// defines yet; ReadDims defines those in its attribute "symbols".
   Node& add_typed(Op op, Exprs inputs, Attributes attributes, std::vector<Type> types,
