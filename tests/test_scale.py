@@ -115,3 +115,67 @@ for runs in (10_000, 1_000_000):
     before, after = measure(tmp_path, script)
     print(f"\n{before >> 10} KiB after 10,000 runs, {after >> 10} KiB after a million more")
     assert after - before < MIB
+
+
+def boxes(count, side, largest):
+    corners = np.random.default_rng(0).uniform(0, side - largest, (count, 2))
+    return np.hstack([corners, corners + np.random.default_rng(1).uniform(7, largest, (count, 2))]).astype(np.float32)
+
+
+def roi_align(times):
+    regions = boxes(100 * times, 50, 28)
+    regions[0] = 0, 0, 84, 50
+    graph = """g (float[1, 256, 50, 84] x, float[n, 4] r, int64[n] i) => (y) {
+        y = RoiAlign<output_height = 7, output_width = 7>(x, r, i) }"""
+    return parse_model(graph), {"x": random_array(1, 256, 50, 84), "r": regions, "i": np.zeros(len(regions), np.int64)}
+
+
+def suppression(times):
+    graph = "g (float[1, n, 4] b, float[1, 80, n] s) => (y) { y = NonMaxSuppression(b, s, most, overlap) }"
+    model = parse_model(graph, {"most": [100], "overlap": np.float32([0.5])})
+    return model, {"b": boxes(8400 * times, 640, 64)[None], "s": random_array(1, 80, 8400 * times)}
+
+
+def attention(times):
+    port = "float[1, 1, n, 64]"
+    model = parse_model(
+        f"g ({port} q, {port} k, {port} v) => (y) {{ y = Attention<is_causal = 1>(q, k, v) }}", opset=23
+    )
+    return model, {name: random_array(1, 1, 2048 * times, 64) for name in "qkv"}
+
+
+def fourier(times):
+    model = parse_model("g (float[8, n, 1] x) => (y) { y = DFT<axis = 1>(x) }", opset=17)
+    return model, {"x": random_array(8, 16001 * times, 1)}
+
+
+def appending(times):
+    graph = """g (int64 n, float[64] x) => (y) { empty = SequenceEmpty()
+        all = Loop(n, , empty) <body = b (int64 i, bool c, seq(float[64]) s) => (bool d, seq(float[64]) t) {
+          d = Identity(c)  f = Cast<to = 1>(i)  v = Add(x, f)  t = SequenceInsert(s, v) }>
+        y = ConcatFromSequence<axis = 0>(all) }"""
+    return parse_model(graph), {"n": np.array(2000 * times), "x": random_array(64)}
+
+
+@pytest.mark.parametrize("make", [roi_align, suppression, attention, fourier, appending])
+def test_an_operators_memory_follows_its_operands(tmp_path, make):
+    script = """
+inputs = dict(numpy.load("inputs.npz"))
+engine = propfan.build("model.onnx", threads=1, cache=False)
+open("/proc/self/clear_refs", "w").write("5")
+before, times = memory(), []
+for _ in range(3):
+    began = time.process_time()
+    engine.run(inputs)
+    times.append(time.process_time() - began)
+result = min(times), memory("VmHWM") - before
+"""
+    peaks = []
+    for times in (1, 10):
+        model, inputs = make(times)
+        onnx.save(model, tmp_path / "model.onnx")
+        np.savez(tmp_path / "inputs.npz", **inputs)
+        seconds, peak = measure(tmp_path, script)
+        print(f"\n{make.__name__}, {times} times the size: {seconds * 1000:.1f} ms of CPU time, {peak / MIB:.0f} MiB")
+        peaks.append(peak)
+    assert peaks[1] < 15 * max(peaks[0], 2 * MIB)

@@ -41,7 +41,7 @@ def _error(actual: Results, expected: Results) -> float:
 
 def half(subject: Subject) -> Iterator[Row]:
     bound = 1e-2
-    yield Row("fp16", "error, no samples", f"{_error(subject.run('fp16', calibrated=False), subject.expected):.1e}")
+    yield _at_most("fp16", "error, no samples", _error(subject.run("fp16", calibrated=False), subject.expected), bound)
     results = subject.run("fp16")
     yield _at_most("fp16", "error, with samples", _error(results, subject.expected), bound)
     exported = subject.in_onnx_runtime(subject.export("fp16"), subject.judged)

@@ -83,6 +83,7 @@ class Convolution {
  private:
   void flush(std::int64_t tap) {
     const auto& pairs = pairs_[tap];
+    if (pairs.empty()) return;
     const std::int64_t count = std::ssize(pairs), depth = groups_ * inputs_, width = groups_ * outputs_;
     std::vector<T> pixels(count * depth);
     std::vector<T> products(count * width);

@@ -20,8 +20,8 @@ LARGEST = 6000
 # from float[n, 6, 4] x to y.
 OTHERS = (
     "y, b, c, d = p.EfficientNMS_TRT<score_threshold = 0.1, iou_threshold = [0.5], max_output_boxes = 3>(x, x)",
-    """u = Unsqueeze(x, two)  y, b, c, d = p.BatchedNMSDynamic_TRT<numClasses = 4, topK = 5, keepTopK = 3, isNormalized = 0,
-       caffeSemantics = 0, scoreThreshold = 0.1, iouThreshold = 0.5>(u, x)""",
+    """u = Unsqueeze(x, two)  y, b, c, d = p.BatchedNMSDynamic_TRT<numClasses = 4, topK = 5, keepTopK = 3,
+       isNormalized = 0, caffeSemantics = 0, scoreThreshold = 0.1, iouThreshold = 0.5>(u, x)""",
     """u = Unsqueeze(x, two)  y, b = p.TRTBatchedNMS<num_classes = 4, topk = 5, keep_topk = 3, score_threshold = 0.1,
        iou_threshold = 0.5>(u, x)""",
     "u = Reshape(x, grid)  y = p.grid_sampler<interpolation_mode = 0, padding_mode = 1, align_corners = 1>(u, u)",
