@@ -93,12 +93,14 @@ bool Context::Impl::accept(const Bindings& tensors, const Values* others) {
       if (slot.kind == Value::Kind::none && !port.value.type().optional && missing == nullptr) missing = &port;
     }
   }
-  for (const auto& [name, view] : tensors) {
-    if (found == tensors.size() || !engine->defaults.built_in.contains(name)) continue;
-    fail(ErrorCode::invalid_input,
-         "input '{}' has a default, which was built into the engine; to feed it, give the build its shape", name);
+  if (found != tensors.size()) {
+    for (const auto& [name, view] : tensors) {
+      if (!engine->defaults.built_in.contains(name)) continue;
+      fail(ErrorCode::invalid_input,
+           "input '{}' has a default, which was built into the engine; to feed it, give the build its shape", name);
+    }
+    check_names(tensors, graph.inputs(), "input");
   }
-  if (found != tensors.size()) check_names(tensors, graph.inputs(), "input");
   if (others != nullptr) check_names(*others, graph.inputs(), "input");
   if (missing != nullptr) {
     std::vector<std::string> names;

@@ -49,8 +49,9 @@ std::optional<Fraction> of_number(double number) {
 Fraction of_arithmetic(Scalar op, Fraction a, Fraction b) {
   // A constant is the number that it says, where a quotient has been rounded.
   const auto is_given = [](const Fraction& x) { return x.numerator.is_constant() && x.roundings == 0; };
+  const bool is_sum = op == Scalar::add || op == Scalar::sub;
   if (op == Scalar::sub) b.numerator = -b.numerator;
-  if (op == Scalar::add || op == Scalar::sub) {
+  if (is_sum) {
     if (a.denominator != 1) b = b.whole();
   } else {
     if (op == Scalar::mul && is_given(a)) std::swap(a, b);
@@ -58,7 +59,6 @@ Fraction of_arithmetic(Scalar op, Fraction a, Fraction b) {
     if (!is_given(b)) b = b.whole();
     if (op == Scalar::div) std::swap(b.numerator, b.denominator);
   }
-  const bool is_sum = op == Scalar::add || op == Scalar::sub;
   return {is_sum ? a.numerator * b.denominator + b.numerator * a.denominator : a.numerator * b.numerator,
           a.denominator * b.denominator, a.is_exact * b.is_exact, a.roundings + b.roundings + 1};
 }
@@ -104,9 +104,7 @@ class Tracer {
     const DataType element = type.element;
     const bool is_exact = element == DataType::float32 || element == DataType::float64 || element == DataType::int64 ||
                           element == DataType::int32 || element == DataType::boolean;
-    const auto is_small = [](const Dim& size) { return size.is_constant() && size.upper() <= most_known_values; };
-    return is_exact && type.is_tensor() && type.shape.size() <= 8 && std::ranges::all_of(type.shape, is_small) &&
-           is_small(product(type.shape));
+    return is_exact && has_few_elements(type);
   }
 
   Fractions trace(Expr x, int depth) {

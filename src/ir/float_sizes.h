@@ -19,6 +19,8 @@ constexpr std::int64_t exact_in_float32 = 1 << 22;
 
 // From known_values.cpp.
 
+/// Whether it is a tensor of fixed shape that is small enough to follow element by element.
+bool has_few_elements(const Type& type);
 /// A scalar operation with a result of an integer type, if Dims can express it.
 std::optional<Dim> apply_to_dims(Scalar op, DataType type, const Dims& operands);
 /// The elements of a node's result, given those of its operands, if it only moves them or gathers by known indices.

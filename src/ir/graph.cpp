@@ -181,10 +181,11 @@ std::vector<bool> Graph::live_nodes() const {
   const bool has_late_symbols =
       std::ranges::any_of(definers_, [](const Node* node) { return node != nullptr && node->op != Op::Input; });
   SymbolFinder finder([&](int symbol) { keep(definer(symbol)); });
-  for (const Requirement& requirement : requirements_) {
-    if (!has_late_symbols) break;
-    finder.search(requirement.condition);
-    for (const Dim& argument : requirement.arguments) finder.search(argument);
+  if (has_late_symbols) {
+    for (const Requirement& requirement : requirements_) {
+      finder.search(requirement.condition);
+      for (const Dim& argument : requirement.arguments) finder.search(argument);
+    }
   }
   for (std::size_t id = nodes_.size(); id-- > 0;) {
     if (!live[id]) continue;

@@ -16,10 +16,7 @@ using std::size_t;
 bool can_be_known(const Type& type) {
   const bool is_whole =
       type.element == DataType::int64 || type.element == DataType::int32 || type.element == DataType::boolean;
-  return is_whole && type.is_tensor() &&
-         std::ranges::all_of(type.shape,
-                             [](const Dim& size) { return size.is_constant() && size.upper() <= most_known_values; }) &&
-         type.shape.size() <= 8 && product(type.shape).constant() <= most_known_values;
+  return is_whole && has_few_elements(type);
 }
 
 Dim truncating_div(const Dim& a, const Dim& b) {
@@ -224,6 +221,12 @@ Expr fold_known_values(const Proposal& node) {
   }
   const std::optional<Dims> values = Folder(node, std::move(operands)).all();
   return values ? dims_tensor(node.graph, *values, node.type.element, shape) : Expr{};
+}
+
+bool has_few_elements(const Type& type) {
+  const auto is_small = [](const Dim& size) { return size.is_constant() && size.upper() <= most_known_values; };
+  return type.is_tensor() && type.shape.size() <= 8 && std::ranges::all_of(type.shape, is_small) &&
+         is_small(product(type.shape));
 }
 
 std::optional<Dim> apply_to_dims(Scalar op, DataType type, const Dims& operands) { return apply(op, type, operands); }

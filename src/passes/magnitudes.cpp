@@ -156,11 +156,8 @@ class Guesser {
     bool has_raw_operand = false;
     const Magnitude operands = any_of({node.input(0), node.input(1)});
     for (const Expr x : {node.input(0), node.input(1)}) {
-      if (const Tensor* weights = tensor_of(unbroadcast(x))) {
-        const std::vector<double> sample = sample_of(*weights);
-        double squares = 0;
-        for (const double number : sample) squares += number * number;
-        result.typical *= std::sqrt(squares * depth / std::max(static_cast<double>(sample.size()), 1.0));
+      if (is_weight(x)) {
+        result.typical *= of(unbroadcast(x)).typical * std::sqrt(depth);
       } else if (of(x).is_raw && depth <= most_raw_terms) {
         result.typical *= of(x).typical;
         has_raw_operand = true;

@@ -2,6 +2,7 @@
 #include <array>
 
 #include "core/limits.h"
+#include "onnx/ops/microsoft.h"
 #include "onnx/ops/plugin.h"
 #include "onnx/ops/sampling.h"
 
@@ -86,13 +87,10 @@ Expr deformable_attention(Call& call) {
   return cast(reduce_taps(flatten_at(values, 3), down, across, rank - 3, "add"), type);
 }
 
-/// Lowers the node as one of ONNX's operators with the same attributes.
+/// Lowers the node as one of ONNX's operators with the same axis.
 Expr as_standard(Call& call, std::string_view name, Exprs inputs) {
-  constexpr int opset = 21;
   const Plugin plugin(call);
-  call.ignore("axis");
-  Call standard(call.scope(), call.node(), opset, std::move(inputs));
-  return Registry::find("", name, opset)->lower(standard)[0];
+  return lower_as(call, name, std::move(inputs), take_attributes(call, {"axis"}));
 }
 
 Expr quantize_fp8(Call& call) {
