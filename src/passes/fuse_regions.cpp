@@ -33,6 +33,7 @@ class RegionBuilder {
     operands.reserve(node.inputs.size());
     for (const Expr input : node.inputs) operands.push_back(operand(input));
     if (node.op == Op::Reduce) form_ = reduces_rows(node) ? "row" : "reduce";
+    if (node.op == Op::Norm) form_ = "norm";
     return body_->add(node.op, std::move(operands), node.attributes).result();
   }
 

@@ -9,6 +9,13 @@ namespace propfan::passes {
 
 class Layout {
  public:
+  struct Run {
+    Dim size;
+    Dim stride;
+  };
+  /// Outermost first. An axis that a Reshape merged from others may need several, and one of size 1 has none.
+  using Runs = std::vector<Run>;
+
   Layout(const Dims& shape, const Dims& strides, Dim offset);
   static Layout dense(const Dims& shape) { return {shape, dense_strides(shape), 0}; }
 
@@ -20,18 +27,12 @@ class Layout {
 
   /// One stride per axis, if that describes it; 0 for an axis of size 1.
   [[nodiscard]] std::optional<Dims> strides() const;
+  [[nodiscard]] const std::vector<Runs>& axes() const { return axes_; }
   [[nodiscard]] const Dim& offset() const { return offset_; }
   /// Whether the elements follow each other in memory.
   [[nodiscard]] bool is_contiguous() const;
 
  private:
-  struct Run {
-    Dim size;
-    Dim stride;
-  };
-  /// Outermost first. An axis that a Reshape merged from others may need several, and one of size 1 has none.
-  using Runs = std::vector<Run>;
-
   static bool merge_last(Runs& runs);
   [[nodiscard]] Runs all_runs() const;
   bool slice(const ir::Node& node);

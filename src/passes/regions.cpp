@@ -3,9 +3,11 @@
 
 #include <algorithm>
 #include <array>
+#include <tuple>
 
 #include "core/types.h"
 #include "passes/match.h"
+#include "passes/norms_over_space.h"
 
 namespace propfan::passes {
 
@@ -34,6 +36,7 @@ struct Access {
   /// Broadcasts of their results lie between here and the root.
   int path = 0;
   bool repeats = false;  // an element may be read many times
+  bool in_order = true;  // only Maps and Reshapes lie between here and the root
 
   friend auto operator<=>(const Access&, const Access&) = default;
 };
@@ -42,6 +45,7 @@ struct Region {
   int nodes = 0;
   Exprs inputs;
   const Node* reduce = nullptr;  // fixes the form, and the shape of the rows
+  bool has_norm = false;         // over space, which fixes the form too
 };
 
 bool is_tiny(const Node& node) {
@@ -119,8 +123,8 @@ class Placer {
   };
 
   [[nodiscard]] bool is_fusible(const Node& node) const {
-    const bool by_kind =
-        (node.op >= Op::Dims && node.op <= Op::Gather) || node.op == Op::Reduce || node.op == Op::Window;
+    const bool by_kind = (node.op >= Op::Dims && node.op <= Op::Gather) || node.op == Op::Reduce ||
+                         node.op == Op::Window || is_norm_over_space(node);
     const auto is_text = [](Expr x) { return x.element() == DataType::string; };
     return by_kind && !is_text(node.result()) && std::ranges::none_of(node.inputs, is_text) && rules_.fusible(node);
   }
@@ -165,7 +169,9 @@ class Placer {
     State& state = states_[node.id];
     std::vector<Access> accesses = std::move(state.accesses);
     std::ranges::sort(accesses);
-    accesses.erase(std::ranges::unique(accesses).begin(), accesses.end());
+    // Of reads at equal indices the first stays, which is in order only if all are.
+    const auto indices = [](const Access& access) { return std::tuple(access.region, access.path, access.repeats); };
+    accesses.erase(std::ranges::unique(accesses, {}, indices).begin(), accesses.end());
 
     const bool can_inline = !accesses.empty() && suits(node, accesses);
     const bool stored = state.wanted_in_memory || !can_inline;
@@ -193,6 +199,8 @@ class Placer {
     if ((accesses.size() > 1 || accesses[0].repeats) && is_better_stored_than_operand(node)) return false;
     return std::ranges::all_of(accesses, [&](const Access& access) {
       const Region& region = regions_[access.region];
+      if (node.op == Op::Norm) return access.in_order && !region.reduce && !region.has_norm;
+      if (region.has_norm && (node.op == Op::Reduce || states_[node.id].row_reduce)) return false;
       if (node.op == Op::Reduce) return access.path == 0 && (!region.reduce || same_rows(*region.reduce, node));
       // Stored, a norm's result takes one row kernel. Inlined where its Reduces cannot follow, it takes one for each.
       if (const Node* reduce = states_[node.id].row_reduce; reduce && node.op == Op::Map) {
@@ -218,7 +226,9 @@ class Placer {
 
     Access inner = access;
     if (!keeps_index(node, access)) inner.path = ++paths_;
+    if (node.op != Op::Map && node.op != Op::Reshape) inner.in_order = false;
     if (node.op == Op::Reduce && !region.reduce) region.reduce = &node;
+    if (node.op == Op::Norm) region.has_norm = true;
     for (std::size_t index = 0; index < node.inputs.size(); ++index) {
       const Expr input = node.inputs[index];
       if (is_literal(input)) continue;

@@ -1,8 +1,11 @@
 // Rebuilds each node that reads a Transpose on that Transpose's operand, and transposes its result instead.
+#include "passes/sink_transposes.h"
+
 #include <algorithm>
 
 #include "passes/layout.h"
 #include "passes/match.h"
+#include "passes/norms_over_space.h"
 #include "passes/rewrites.h"
 #include "passes/simplify.h"
 
@@ -94,9 +97,10 @@ std::size_t aligned_inputs(const Node& node) {
     case Op::Reduce:
     case Op::ArgReduce:
     case Op::PrefixScan:
-    case Op::Norm:
     case Op::Softmax:
       return 1;
+    case Op::Norm:
+      return is_norm_over_space(node) ? 0 : 1;
     default:
       return 0;
   }
@@ -141,8 +145,13 @@ Expr sink_through_upsampling(Expr repeated, const Dims& shape) {
 }  // namespace
 
 GraphPtr sink_transposes(const Graph& graph) {
+  return sink_transposes_with(graph, [](Rewriter&, const Node&) { return Expr{}; });
+}
+
+GraphPtr sink_transposes_with(const Graph& graph, const std::function<Expr(Rewriter&, const Node&)>& rule) {
   const std::vector<bool> eager = leads_to_transpose(graph);
   return rewrite_values(graph, [&](Rewriter& rewriter, const Node& node) {
+    if (const Expr replaced = rule(rewriter, node)) return replaced;
     if (node.op == Op::Reshape) {
       const Expr upsampled = sink_through_upsampling(rewriter[node.input(0)], node.type().shape);
       return upsampled ? upsampled : simplified(rewriter.copy(node, rewriter.inputs(node))[0]);

@@ -39,7 +39,7 @@ std::vector<Thread> compile_for_host(const std::vector<Source>& sources) {
   static std::map<std::string, Thread> known;
   const std::scoped_lock lock(mutex);
   std::map<std::string, std::size_t> numbers;
-  std::string all = "#include \"shim.cuh\"\n#include \"common.cuh\"\n";
+  std::string all = "#include \"shim.cuh\"\n#include \"common.cuh\"\n#include \"moments.cuh\"\n";
   for (const Source& source : sources) {
     if (known.contains(source.text) || !numbers.emplace(source.text, numbers.size()).second) continue;
     all += text(

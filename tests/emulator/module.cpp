@@ -37,6 +37,7 @@ class Launch final : public runtime::Launch {
     int error_word = 0;
     for (std::size_t i = 0; i < threads_.size(); ++i) {
       const cuda::GeneratedKernel& kernel = generated_.kernels[i];
+      if (kernel.condition.evaluate(symbols_) == 0) continue;
       std::vector<long long> words = {site_.node.id % 2};  // whether it walks backwards
       for (const cuda::Request& request : kernel.requests) {
         words.push_back(request.size ? request.size->evaluate(symbols_)

@@ -26,9 +26,11 @@ class GeneratedTactic final : public ReversibleTactic {
 
   [[nodiscard]] std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const override {
     std::vector<KernelCall> calls;
-    for (const GeneratedKernel& kernel : generated_.kernels) {
+    for (std::size_t i = 0; i < typical_.size(); ++i) {
+      const GeneratedKernel& kernel = generated_.kernels[i];
+      if (kernel.condition.evaluate(symbols) == 0) continue;
       const bool is_as_typical = is_narrow_ && kernel.proof.fits_32_bits(symbols);
-      const Function& chosen = is_as_typical ? *typical_[calls.size()] : function(kernel, symbols);
+      const Function& chosen = is_as_typical ? *typical_[i] : function(kernel, symbols);
       calls.push_back(call_of(kernel, chosen, backwards(), symbols));
     }
     return make_launch(std::move(calls), generated_.workspace_bytes.evaluate(symbols));
@@ -50,6 +52,7 @@ class GeneratedTactic final : public ReversibleTactic {
 bool can_generate(const ir::Node& node) { return node.op == Op::Fused || node.op == Op::MatMul || node.op == Op::Conv; }
 
 Generated generate(const Site& site) {
+  if (norm_of(site.node) != nullptr) return generate_norm_kernels(site);
   const std::vector<const ir::Node*> reductions = reductions_of(site.node);
   if (reductions.empty()) return generate_element_kernel(site);
   if (site.node.attributes.text("form") != "row") return generate_reduce_kernel(site);

@@ -14,6 +14,7 @@ struct GeneratedKernel {
   unsigned threads = 256;
   Dim blocks;
   unsigned slices = 1;  // the grid's y
+  Dim condition = 1;    // it is left out at sizes that make this 0
 };
 
 /// Kernels that run in order.
@@ -36,6 +37,8 @@ int vector_width(const Site& site, const Dim& count);
 Lanes consecutive_lanes(const Index& first, int width, const Dims& shape, const Condition& guard = {});
 /// A region's Reduce nodes, each after those that it reads.
 std::vector<const ir::Node*> reductions_of(const ir::Node& node);
+/// A region's norm over space; null if it has none.
+const ir::Node* norm_of(const ir::Node& node);
 /// Turns a wide total of `count` elements into a Reduce's value.
 std::string finish_reduction(IndexWriter& code, const ir::Node& reduction, const std::string& total, const Dim& count);
 
@@ -48,5 +51,7 @@ Generated generate_element_kernel(const Site& site, bool only_finish = false);
 Generated generate_row_kernel(const Site& site);
 /// One Reduce over any axes. A long one with few results is cut into slices, which a second kernel combines.
 Generated generate_reduce_kernel(const Site& site);
+/// One to three kernels that read the operand of a norm over space twice at most.
+Generated generate_norm_kernels(const Site& site);
 
 }  // namespace propfan::cuda
