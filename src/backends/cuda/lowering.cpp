@@ -8,6 +8,7 @@
 #include "ir/recurrence.h"
 #include "passes/absorb_encodings.h"
 #include "passes/fuse_quantised.h"
+#include "passes/norms_over_space.h"
 #include "passes/passes.h"
 
 namespace propfan::cuda {
@@ -50,6 +51,7 @@ bool suits_8_bits(const ir::Node& node) {
 
 ir::GraphPtr lower(const ir::Graph& graph, Precision precision, int architecture) {
   ir::GraphPtr result = passes::fuse_recurrences(graph, false);
+  result = passes::keep_norms_in_place(*result);
   result =
       passes::fuse_quantised(*result, [&](const ir::Node& node) { return architecture == 90 && suits_8_bits(node); });
   result = passes::encode_in_attention(
