@@ -2,6 +2,9 @@
 #include "passes/layout.h"
 
 #include <algorithm>
+#include <utility>
+
+#include "passes/match.h"
 
 namespace propfan::passes {
 
@@ -131,6 +134,22 @@ bool Layout::broadcast(const Dims& from, const Dims& to) {
     if (to[axis] != 1) axes_[axis].push_back({to[axis], stride});
   }
   return true;
+}
+
+std::optional<Origin> origin_of(Expr x, bool through_broadcasts) {
+  Exprs chain;
+  while (x.is(Op::Reshape) || x.is(Op::Transpose) || is_float_cast(x) || (through_broadcasts && x.is(Op::Broadcast))) {
+    chain.push_back(std::exchange(x, x->input(0)));
+  }
+  Origin origin{x, Layout::dense(x.shape())};
+  for (auto step = chain.rbegin(); step != chain.rend(); ++step) {
+    if (step->is(Op::Map)) {
+      origin.source = cast(origin.source, step->element());
+    } else if (!origin.layout.follow(*step->node)) {
+      return std::nullopt;
+    }
+  }
+  return origin;
 }
 
 std::optional<Ints> memory_order(const Dims& shape, const Dims& strides) {

@@ -42,6 +42,16 @@ class Layout {
   Dim offset_;
 };
 
+/// A value as a layout of another's elements.
+struct Origin {
+  ir::Expr source;
+  Layout layout;
+};
+
+/// Follows `x` back through Reshapes, Transposes and, if asked, Broadcasts. Casts between floating-point types on the
+/// way are built again on the source.
+std::optional<Origin> origin_of(ir::Expr x, bool through_broadcasts);
+
 /// The axes from the outermost in memory to the innermost, if the strides are those of a transposed dense tensor.
 std::optional<ir::Ints> memory_order(const Dims& shape, const Dims& strides);
 

@@ -32,19 +32,11 @@ struct Arrangement {
 };
 
 std::optional<Arrangement> arrangement_of(Expr x) {
-  Exprs chain;
-  for (; x.is(Op::Reshape) || x.is(Op::Transpose) || is_float_cast(x); x = x->input(0)) chain.push_back(x);
-  Arrangement found{.source = x, .sizes = {}, .order = {}};
-  Layout layout = Layout::dense(x.shape());
-  for (auto step = chain.rbegin(); step != chain.rend(); ++step) {
-    if (step->is(Op::Map)) {
-      found.source = cast(found.source, step->element());
-    } else if (!layout.follow(*step->node)) {
-      return std::nullopt;
-    }
-  }
+  const std::optional<Origin> origin = origin_of(x, false);
+  if (!origin) return std::nullopt;
+  Arrangement found{.source = origin->source, .sizes = {}, .order = {}};
   Dims strides;
-  for (const Layout::Runs& runs : layout.axes()) {
+  for (const Layout::Runs& runs : origin->layout.axes()) {
     found.kept = found.sizes.size();
     for (const Layout::Run& run : runs) {
       found.sizes.push_back(run.size);
