@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "backends/cuda/convs/convs.h"
 #include "backends/cuda/tactic.h"
 #include "core/types.h"
 #include "ir/recurrence.h"
@@ -56,7 +57,7 @@ ir::GraphPtr lower(const ir::Graph& graph, Precision precision, int architecture
       passes::fuse_quantised(*result, [&](const ir::Node& node) { return architecture == 90 && suits_8_bits(node); });
   result = passes::encode_in_attention(
       *result, [](const ir::Node& node) { return is_fused_attention(node) && suits_tensor_cores(node); });
-  result = passes::decompose_composites(*result, is_fused_attention);
+  result = passes::decompose_composites(*reshape_convs(*result, precision), is_fused_attention);
   result = passes::fuse_epilogues(*result, takes_epilogue);
   // Decomposing again folds the rearranged weights.
   result = passes::decompose_composites(*block_narrow_convs(*result, precision), is_fused_attention);
