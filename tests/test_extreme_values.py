@@ -128,8 +128,6 @@ def attention_model(between, after, element="float"):
     return parse_model(f"g ({ports}) => ({element}[2, 2, n, 8] y) {{ {body} }}", constants), inputs
 
 
-# The GPU's attention kernels do neither of these two yet; see "How results can differ" in the manual.
-@pytest.mark.parametrize("device", ["reference", "cpu"])
 @pytest.mark.parametrize("element", ["float", "double"])
 def test_clearing_nan_after_attention_clears_every_nan(device, element):
     masking = "m = Where(seen, zero, hidden)  t = Add(s, m)"
@@ -142,7 +140,6 @@ def test_clearing_nan_after_attention_clears_every_nan(device, element):
     check(model, inputs, device, expected)
 
 
-@pytest.mark.parametrize("device", ["reference", "cpu"])
 @pytest.mark.parametrize("element", ["float", "double"])
 def test_a_score_that_a_mask_replaces_is_gone(device, element):
     model, inputs = attention_model("r = Where(seen, s, hidden)  t = Mul(r, half)", "w = Identity(p)", element)
@@ -152,3 +149,15 @@ def test_a_score_that_a_mask_replaces_is_gone(device, element):
         expected = oracle(model, inputs, using="onnx")
     assert np.isfinite(expected["y"]).all()
     check(model, inputs, device, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tactic", ["hopper", "flash"])
+def test_the_kernels_on_tensor_cores_clear_and_replace_alike(tactic, monkeypatch):
+    monkeypatch.setenv("PROPFAN_CUDA_TACTIC", tactic)
+    model, inputs = attention_model("t = Where(seen, s, hidden)", "bad = IsNaN(p)  w = Where(bad, zero, p)")
+    inputs["seen"][..., 20] = inputs["seen"][0, 0, 3] = False
+    inputs["k"][0, :, :, 20], inputs["q"][0, 1, 5, 2] = np.nan, np.nan
+    with np.errstate(invalid="ignore"):
+        expected = oracle(model, inputs, using="onnx")
+    assert_close(propfan.build(model, device="cuda", precision="fp16").run(inputs), expected, 1e-2, 1e-2)

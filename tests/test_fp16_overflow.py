@@ -9,9 +9,6 @@ import propfan
 from support import assert_close, oracle, parse_model, random_array, relative_error
 from support.precision import dense_layers, product_types, rows
 
-# The GPU's kernels do not report overflow; see "FP16" in the manual.
-GUARDED = pytest.mark.parametrize("device", ["reference", "cpu"])
-
 LAYERS = "h = MatMul(s, up)  {} = MatMul(h, down)"
 PLACES = {
     "plain": "s = Identity(x)  " + LAYERS.format("y"),
@@ -41,7 +38,6 @@ def notices(messages):
     return [message for message in messages if "overflowed" in message]
 
 
-@GUARDED
 @pytest.mark.parametrize("place", PLACES)
 def test_a_run_that_overflows_is_right(device, place, messages):
     model, x = overflowing(place), random_array(5, 32)
@@ -51,7 +47,7 @@ def test_a_run_that_overflows_is_right(device, place, messages):
     for scale in (100, 120, 1):
         assert error_of(engine, model, {"x": x * scale}) < 3e-3
     # The CPU computes in float32 to begin with.
-    assert ["'h'" in notice for notice in notices(messages)] == ([True] if device == "reference" else [])
+    assert ["'h'" in notice for notice in notices(messages)] == ([] if device == "cpu" else [True])
 
 
 @pytest.mark.parametrize("place", PLACES)
@@ -90,7 +86,6 @@ def test_one_run_finds_every_overflow_and_widens_no_more(messages):
     assert wide == ["dense2", "dense3", "dense7", "dense8"]
 
 
-@GUARDED
 def test_an_overflow_that_leaves_no_infinity_in_the_result(device):
     body = "h = MatMul(x, w)  s = Mul(h, small)  y = Tanh(s)"
     constants = {"w": random_array(32, 32) * 150, "small": np.float32([1e-5] * 32)}
@@ -99,7 +94,6 @@ def test_an_overflow_that_leaves_no_infinity_in_the_result(device):
     assert error_of(engine, model, {"x": random_array(5, 32) * 100}) < 3e-3
 
 
-@GUARDED
 def test_an_input_beyond_float16(device):
     model, (inputs,) = dense_layers(1e-2, 1e-2), rows(1)
     engine = propfan.build(model, device=device, precision="fp16")
@@ -157,7 +151,6 @@ def test_enqueue_on_the_host_has_the_right_result():
     assert relative_error(y, oracle(model, {"x": x})["y"]) < 3e-3
 
 
-@GUARDED
 def test_the_other_operand_of_a_huge_one_does_not_underflow(device):
     body = """e = Exp(x)  n = Neg(x)  f = Exp(n)  t = Transpose(f)  y = MatMul(e, t)"""
     model = parse_model(f"g (float[n, 32] x) => (float[n, n] y) {{ {body} }}")

@@ -112,6 +112,7 @@ void attention(const Call& call) {
   const bool causal = call.attributes().flag("causal");
   const bool zero_empty_rows = call.attributes().flag("zero_empty_rows");
   const bool zero_nan_rows = call.attributes().has("zero_nan_rows");
+  const double cap = call.attributes().has("cap") ? call.attributes().real("cap") : 0;
   const double replacing = call.attributes().has("replacing") ? call.attributes().real("replacing") : NAN;
 
   const std::vector<double> q = load<double>(call, 0);
@@ -135,6 +136,7 @@ void attention(const Call& call) {
     for (std::int64_t key = 0; key < keys; ++key) {
       const double* k_row = k.data() + (first_key + key * groups) * key_size;
       scores[key] = scale * std::inner_product(q_row, q_row + key_size, k_row, 0.0);
+      if (cap != 0) scores[key] = cap * std::tanh(scores[key] / cap);
       const double term = mask.empty() ? 0 : mask[mask_row + key * mask_strides[3]];
       scores[key] = term <= replacing ? term : scores[key] + term;
       if (causal && key > query + keys - queries) scores[key] = -HUGE_VAL;

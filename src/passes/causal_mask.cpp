@@ -115,7 +115,9 @@ bool is_minus_infinity(Expr x, int depth = 4) {
 
 }  // namespace
 
-bool is_masking(double number, DataType type) { return number <= (type == DataType::float16 ? -65504 : -1e9); }
+double hiding_value(DataType type) { return type == DataType::float16 ? -65504 : -1e9; }
+
+bool is_masking(double number, DataType type) { return number <= hiding_value(type); }
 
 std::optional<Expr> without_causal_part(Expr mask) {
   const Sides sides = Splitter(mask).split(mask, deepest_expression);

@@ -7,6 +7,9 @@
 
 namespace propfan::passes {
 
+/// The highest number of that type for which `is_masking` holds.
+double hiding_value(DataType type);
+
 /// Whether adding `number` to a score of that type leaves the key no weight beside one that is not masked.
 bool is_masking(double number, DataType type);
 

@@ -34,6 +34,7 @@ class RegionBuilder {
     for (const Expr input : node.inputs) operands.push_back(operand(input));
     if (node.op == Op::Reduce) form_ = reduces_rows(node) ? "row" : "reduce";
     if (node.op == Op::Norm) form_ = "norm";
+    body_->current_sources = node.sources;
     return body_->add(node.op, std::move(operands), node.attributes).result();
   }
 

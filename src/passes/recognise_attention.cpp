@@ -4,6 +4,7 @@
 #include <cmath>
 #include <unordered_map>
 
+#include "passes/capped_attention.h"
 #include "passes/causal_mask.h"
 #include "passes/match.h"
 #include "passes/rewrites.h"
@@ -15,7 +16,7 @@ using namespace ir;
 
 namespace {
 
-constexpr std::size_t most_steps = 12;
+constexpr std::size_t most_steps = 16;
 /// Any score added to a float32 of this size is lost in rounding.
 constexpr double absorbing = -1e30;
 
@@ -31,6 +32,7 @@ struct Match {
   Expr scores;              // the first product
   std::vector<Step> steps;  // from the second product back to it
   bool clears_nan = false;
+  bool with_caps = false;
 };
 
 /// Whether it is a plain MatMul with a right operand for each matrix of the left. A batch of one has lost its axes.
@@ -56,8 +58,8 @@ std::optional<std::pair<double, int>> scaling(Expr x) {
 }
 
 /// The operands of `x` that could be scores.
-std::vector<int> ways_back(Expr x) {
-  if (is_float_cast(x) || keeps_matrices(x)) return {0};
+std::vector<int> ways_back(Expr x, bool with_caps) {
+  if (is_float_cast(x) || keeps_matrices(x) || (with_caps && x.is(Scalar::tanh))) return {0};
   if (const auto scaled = scaling(x)) return {scaled->second};
   if (x.is(Scalar::add)) return {0, 1};
   if (x.is(Scalar::sub)) return {0};
@@ -73,7 +75,7 @@ bool find_scores(const Uses& uses, Expr x, Match& match) {
     match.scores = x;
     return pairs_matrices(*x.node);
   }
-  for (const int operand : ways_back(x)) {
+  for (const int operand : ways_back(x, match.with_caps)) {
     match.steps.push_back({x, operand});
     if (find_scores(uses, x->input(operand), match)) return true;
     match.steps.pop_back();
@@ -81,9 +83,9 @@ bool find_scores(const Uses& uses, Expr x, Match& match) {
   return false;
 }
 
-std::optional<Match> find_attention(const Uses& uses, const Node& node) {
+std::optional<Match> find_attention(const Uses& uses, const Node& node, bool with_caps) {
   if (!pairs_matrices(node) || !is_arithmetic_float(node.type().element)) return std::nullopt;
-  Match match;
+  Match match{.with_caps = with_caps};
   Expr x = node.input(0);
   for (std::size_t readers = 1; match.steps.size() < most_steps; x = x->input(match.steps.back().operand)) {
     // Weights that something else reads would have to be computed anyway.
@@ -134,8 +136,12 @@ class Builder {
     for (auto step = match.steps.end() - 1; step != softmax; --step) {
       if (const auto scaled = scaling(step->value)) {
         scale *= scaled->first;
+        if (cap) *cap *= scaled->first;
         if (mask) mask = widened(mask) * scaled->first;
         if (replacing) *replacing *= scaled->first;
+      } else if (step->value.is(Scalar::tanh)) {
+        if (mask || cap) return false;
+        cap = 1;
       } else if (step->value.is(Scalar::select)) {
         // A replaced score is gone, but one with a number added is only lost if the number is huge. A single such
         // number can be exchanged for a huge one: the weights only depend on which scores are replaced.
@@ -177,6 +183,7 @@ class Builder {
 
   Expr mask;
   double scale = 1;
+  std::optional<double> cap;        // scores are cap * tanh(product * scale / cap)
   std::optional<double> replacing;  // the mask is no higher where it replaces a score
 
  private:
@@ -199,9 +206,7 @@ Expr distinct_heads(Expr x) {
   return simplified(reshape(copies->input(0), {x.dim(0), copies == x ? 1 : shape[1], x.dim(2), x.dim(3)}));
 }
 
-}  // namespace
-
-GraphPtr recognise_attention(const Graph& graph) {
+GraphPtr recognise(const Graph& graph, bool with_caps) {
   std::unordered_map<const Node*, std::optional<Expr>> causal_masks;  // all layers share one
   const auto beside_causal_part = [&](Expr mask) -> std::optional<Expr> {
     if (!mask) return std::nullopt;
@@ -210,7 +215,7 @@ GraphPtr recognise_attention(const Graph& graph) {
   };
   return rewrite_values(graph, [&](Rewriter& rewriter, const Node& node) {
     // Whether an operator's mask is causal can show only now, when its queries are known to be as many as its keys.
-    if (node.op == Op::Attention && !node.attributes.flag("causal")) {
+    if (!with_caps && node.op == Op::Attention && !node.attributes.flag("causal")) {
       const Exprs inputs = rewriter.inputs(node);
       const Expr mask = rewriter[node.input(3)];
       if (!mask || mask.dim(2) != inputs[0].dim(1) || mask.dim(3) != inputs[1].dim(1)) return Expr{};
@@ -219,7 +224,7 @@ GraphPtr recognise_attention(const Graph& graph) {
       return attention(inputs[0], inputs[1], inputs[2], *rest, node.attributes.real("scale"), true,
                        node.attributes.flag("zero_empty_rows"));
     }
-    const std::optional<Match> match = find_attention(rewriter.uses(), node);
+    const std::optional<Match> match = find_attention(rewriter.uses(), node, with_caps);
     if (!match) return Expr{};
     Builder builder(rewriter, *match);
     if (!builder.collect_mask(*match)) return Expr{};
@@ -242,10 +247,17 @@ GraphPtr recognise_attention(const Graph& graph) {
         attention(swap(q), swap(k), swap(v), mask, builder.scale, beside_causal.has_value(), match->clears_nan);
     Attributes attributes = plain->attributes;
     if (match->clears_nan) attributes.set_int("zero_nan_rows", 1);
+    if (builder.cap) attributes.set_real("cap", *builder.cap);
     if (mask && builder.replacing) attributes.set_real("replacing", *builder.replacing);
     const Expr result = plain.is(Op::Attention) ? emit(plain.graph(), Op::Attention, plain->inputs, attributes) : plain;
     return reshape(swap(result), node.type().shape);
   });
 }
+
+}  // namespace
+
+GraphPtr recognise_attention(const Graph& graph) { return recognise(graph, false); }
+
+GraphPtr recognise_capped_attention(const Graph& graph) { return after("recognise_capped_attention", recognise(graph, true)); }
 
 }  // namespace propfan::passes

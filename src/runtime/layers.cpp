@@ -15,15 +15,30 @@ bool is_step(const ir::Node& node) {
   return node.op != ir::Op::Input && node.op != ir::Op::Constant && !is_alias(node);
 }
 
+bool is_product(const ir::Node& node) {
+  return node.op == ir::Op::MatMul || node.op == ir::Op::Conv || node.op == ir::Op::Attention;
+}
+
+/// The product inside a region, which the layer is named for; else the node itself.
+const ir::Node& core_of(const ir::Node& node) {
+  if (node.op != ir::Op::Fused) return node;
+  for (const ir::Node* inner : node.graphs.at(0)->nodes()) {
+    if (is_product(*inner)) return *inner;
+  }
+  return node;
+}
+
 std::string operation(const ir::Node& node) {
   const ir::Attributes& attributes = node.attributes;
   if (node.op == ir::Op::Map) return to_string(node.scalar);
   if (node.op == ir::Op::Host || node.op == ir::Op::Custom) return attributes.text("name");
   if (node.op == ir::Op::Fused) {
+    const ir::Node& core = core_of(node);
     std::vector<std::string> parts;
     for (const ir::Node* inner : node.graphs.at(0)->nodes()) {
-      if (is_step(*inner) && inner->op != ir::Op::Broadcast) parts.push_back(operation(*inner));
+      if (is_step(*inner) && inner->op != ir::Op::Broadcast && inner != &core) parts.push_back(operation(*inner));
     }
+    if (&core != &node) return text("{} + [{}]", operation(core), parts.empty() ? "copy" : join(parts, " "));
     return text("{}[{}]", attributes.text("form"), parts.empty() ? "copy" : join(parts, " "));
   }
   std::string result = to_string(node.op);
@@ -44,6 +59,7 @@ std::string operation(const ir::Node& node) {
     if (attributes.has("activation")) result += " + " + attributes.text("activation");
   }
   if (node.op == ir::Op::Attention) {
+    if (attributes.has("cap")) result += " + cap";
     if (node.input(3)) result += " + mask";
     if (attributes.flag("causal")) result += " + causal";
   }
@@ -58,21 +74,18 @@ void add_sources(const ir::Node& node, std::vector<std::string>& sources) {
   for (const std::string& source : node.sources) {
     if (std::ranges::count(sources, source) == 0) sources.push_back(source);
   }
-  if (node.op != ir::Op::Fused) return;
-  for (const ir::Node* inner : node.graphs.at(0)->nodes()) {
-    if (inner->op != ir::Op::Input && inner->op != ir::Op::Constant) add_sources(*inner, sources);
-  }
 }
 
 Layer describe_with(const ir::Node& node, std::string tactic, bool on_host) {
-  Layer layer = {to_string(node.op), operation(node), std::move(tactic), {}, on_host};
+  const ir::Node& core = core_of(node);
+  Layer layer = {to_string(core.op), operation(node), std::move(tactic), {}, on_host};
   std::vector<std::string> types;
   types.reserve(node.types.size());
   for (const ir::Type& type : node.types) types.push_back(to_string(type));
   if (!types.empty()) layer.detail += " -> " + join(types);
   add_sources(node, layer.sources);
-  if (node.op == ir::Op::MatMul || node.op == ir::Op::Conv || node.op == ir::Op::Attention) {
-    layer.type = node.inputs[0].element();
+  if (is_product(core)) {
+    layer.type = core.inputs[0].element();
   } else if (node.op == ir::Op::Recurrence) {
     layer.type = ir::Recurrence(node).products[0]->type().element;
   } else if (!node.types.empty()) {

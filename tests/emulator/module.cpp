@@ -34,14 +34,14 @@ class Launch final : public runtime::Launch {
       if (extent.is_writable) std::fill(const_cast<char*>(extent.begin), const_cast<char*>(extent.end), '\xff');
     }
     const ir::RandomKeys random_keys = queue.random_keys();
-    int error_word = 0;
+    cuda::Reports reports;
     for (std::size_t i = 0; i < threads_.size(); ++i) {
       const cuda::GeneratedKernel& kernel = generated_.kernels[i];
       if (kernel.condition.evaluate(symbols_) == 0) continue;
       std::vector<long long> words = {site_.node.id % 2};  // whether it walks backwards
       for (const cuda::Request& request : kernel.requests) {
         words.push_back(request.size ? request.size->evaluate(symbols_)
-                                     : request.parameter.resolve(arguments, &error_word, &random_keys));
+                                     : request.parameter.resolve(arguments, &reports, &random_keys));
       }
       const Block launch{.threads = {kernel.threads, 1},
                          .blocks = {cuda::blocks(kernel.blocks.evaluate(symbols_)).grid[0], kernel.slices},
@@ -52,7 +52,7 @@ class Launch final : public runtime::Launch {
         fail(ErrorCode::internal, "{} in the kernel of {}:\n{}", fault, describe(site_.node), kernel.source);
       }
     }
-    if (error_word != 0) throw Error(ErrorCode::invalid_input, site_.session.fault_message(error_word));
+    site_.session.deliver(reports, queue);
   }
 
  private:

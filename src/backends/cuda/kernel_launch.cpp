@@ -26,7 +26,7 @@ class KernelSequence final : public runtime::Launch {
 
 }  // namespace
 
-std::int64_t Parameter::resolve(const runtime::Arguments& arguments, int* fault_word, const void* key) const {
+std::int64_t Parameter::resolve(const runtime::Arguments& arguments, Reports* reports, const void* key) const {
   const auto word = [](const void* address) { return reinterpret_cast<std::intptr_t>(address); };
   const auto index = static_cast<std::size_t>(value);
   switch (kind) {
@@ -36,8 +36,8 @@ std::int64_t Parameter::resolve(const runtime::Arguments& arguments, int* fault_
       return word(arguments.outputs[index]);
     case Kind::workspace:
       return word(arguments.workspace) + value;
-    case Kind::error_word:
-      return word(fault_word);
+    case Kind::reports:
+      return word(reports);
     case Kind::random_keys:
       return word(key);
     case Kind::number:
@@ -57,8 +57,9 @@ void KernelCall::run(Queue& queue, const runtime::Arguments& arguments) const {
     maps[i](encoded.at(i), arguments);
     pointers.push_back(&encoded[i]);
   }
+  if (structure) pointers.push_back(const_cast<void*>(structure.get()));
   for (std::size_t i = 0; i < parameters.size(); ++i) {
-    words[i] = parameters[i].resolve(arguments, queue.error_word(), queue.random_keys_address());
+    words[i] = parameters[i].resolve(arguments, queue.reports(), queue.random_keys_address());
     pointers.push_back(&words[i]);
   }
   queue.launch(*function, geometry, pointers.data());

@@ -10,7 +10,7 @@ namespace propfan::cuda {
 
 /// A kernel's parameter of up to 8 bytes. A narrower one takes the low bytes.
 struct Parameter {
-  enum class Kind : std::uint8_t { number, input, output, workspace, error_word, random_keys };
+  enum class Kind : std::uint8_t { number, input, output, workspace, reports, random_keys };
 
   // NOLINTNEXTLINE(google-explicit-constructor): most parameters are plain numbers
   Parameter(std::int64_t number) : value(number) {}
@@ -22,11 +22,11 @@ struct Parameter {
   static Parameter input(std::size_t index) { return {Kind::input, static_cast<std::int64_t>(index)}; }
   static Parameter output(std::size_t index = 0) { return {Kind::output, static_cast<std::int64_t>(index)}; }
   static Parameter workspace(std::int64_t offset = 0) { return {Kind::workspace, offset}; }
-  static Parameter error_word() { return {Kind::error_word, 0}; }
+  static Parameter reports() { return {Kind::reports, 0}; }
   static Parameter random_keys() { return {Kind::random_keys, 0}; }
 
   /// The word that the kernel gets in a call.
-  [[nodiscard]] std::int64_t resolve(const runtime::Arguments& arguments, int* fault_word, const void* key) const;
+  [[nodiscard]] std::int64_t resolve(const runtime::Arguments& arguments, Reports* reports, const void* key) const;
 
   Kind kind = Kind::number;
   std::int64_t value = 0;
@@ -39,7 +39,8 @@ struct KernelCall {
   const Function* function = nullptr;
   Geometry geometry;
   std::vector<Parameter> parameters;
-  std::vector<MapEncoder> maps = {};  // at most three; they go before the other parameters
+  std::vector<MapEncoder> maps = {};           // at most three; they go before the other parameters
+  std::shared_ptr<const void> structure = {};  // one that the host and the kernel share; it follows the maps
 
   void run(Queue& queue, const runtime::Arguments& arguments = {}) const;
 };

@@ -4,10 +4,12 @@
 #include <algorithm>
 
 #include "backends/cuda/convs/convs.h"
-#include "backends/cuda/tactic.h"
+#include "backends/cuda/absorb_regions.h"
+#include "backends/cuda/tactics/attention.h"
 #include "core/types.h"
 #include "ir/recurrence.h"
 #include "passes/absorb_encodings.h"
+#include "passes/capped_attention.h"
 #include "passes/fuse_quantised.h"
 #include "passes/norms_over_space.h"
 #include "passes/passes.h"
@@ -51,18 +53,27 @@ bool suits_8_bits(const ir::Node& node) {
 }  // namespace
 
 ir::GraphPtr lower(const ir::Graph& graph, Precision precision, int architecture) {
+  const auto has_kernel = [&](const ir::Node& node) { return is_fused_attention(node, architecture); };
+  const auto is_on_tensor_cores = [&](const ir::Node& node) { return has_kernel(node) && suits_tensor_cores(node); };
+  const auto is_8_bit = [&](const ir::Node& node) { return architecture == 90 && suits_8_bits(node); };
+  const auto generates_code = [&](const ir::Node& node) {
+    return has_kernel(node) || (architecture == 90 && suits_hopper_product(node, precision));
+  };
   ir::GraphPtr result = passes::fuse_recurrences(graph, false);
+  result = passes::recognise_capped_attention(*result);
   result = passes::keep_norms_in_place(*result);
-  result =
-      passes::fuse_quantised(*result, [&](const ir::Node& node) { return architecture == 90 && suits_8_bits(node); });
-  result = passes::encode_in_attention(
-      *result, [](const ir::Node& node) { return is_fused_attention(node) && suits_tensor_cores(node); });
-  result = passes::decompose_composites(*reshape_convs(*result, precision), is_fused_attention);
+  result = passes::fuse_quantised(*result, is_8_bit);
+  result = fit_heads(*result, architecture);
+  result = passes::encode_in_attention(*result, is_on_tensor_cores);
+  result = passes::decompose_composites(*reshape_convs(*result, precision), has_kernel);
   result = passes::fuse_epilogues(*result, takes_epilogue);
+  result = pair_products(*result, generates_code);
+  result = add_mask_spans(*result);
   // Decomposing again folds the rearranged weights.
-  result = passes::decompose_composites(*block_narrow_convs(*result, precision), is_fused_attention);
+  result = passes::decompose_composites(*block_narrow_convs(*result, precision), has_kernel);
   result = passes::make_views(*result, accepts_view);
-  return passes::encode_in_rows(*passes::fuse_regions(*result, {.fusible = has_numbers_only}));
+  result = passes::fuse_regions(*result, {.fusible = has_numbers_only});
+  return absorb_regions(*passes::encode_in_rows(*result), generates_code);
 }
 
 }  // namespace propfan::cuda

@@ -8,6 +8,12 @@ namespace propfan::cuda {
 
 ir::GraphPtr lower(const ir::Graph& graph, Precision precision, int architecture);
 
+/// Pads the heads of attention in 16 bits to multiples of 8, and cuts values of more than 256 columns in two.
+ir::GraphPtr fit_heads(const ir::Graph& graph, int architecture);
+
+/// Gives an Attention whose heads share a mask a fifth input, with the span of keys that each query sees.
+ir::GraphPtr add_mask_spans(const ir::Graph& graph);
+
 /// Tensor cores want channels in multiples of 16 bytes, and images have three. A Conv on so few becomes one with no
 /// stride or padding on blocks of pixels, each block's pixels side by side as channels.
 ir::GraphPtr block_narrow_convs(const ir::Graph& graph, Precision precision);

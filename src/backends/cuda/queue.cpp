@@ -1,7 +1,6 @@
 // Launches, copies and waits on a stream.
 #include "backends/cuda/queue.h"
 
-#include <atomic>
 #include <bit>
 
 namespace propfan::cuda {
@@ -27,7 +26,7 @@ Queue::Queue(Session& session)
     : session_(session),
       own_stream_([](CUstream handle) { driver().cuStreamDestroy(handle); }),
       finished_([](CUevent handle) { driver().cuEventDestroy(handle); }),
-      error_word_([](void* word) { driver().cuMemFreeHost(word); }) {
+      reports_([](void* word) { driver().cuMemFreeHost(word); }) {
   if (session.gpu.context == nullptr) {
     fail(ErrorCode::device, "this engine was compiled in a dry run and cannot run; unset PROPFAN_CUDA_DRY_RUN");
   }
@@ -36,8 +35,8 @@ Queue::Queue(Session& session)
   own_stream_ = make_stream(CU_STREAM_DEFAULT);
   finished_ = make_event(CU_EVENT_DISABLE_TIMING);
   // In host memory, so that looking at it needs no copy.
-  check(driver().cuMemHostAlloc(error_word_.put(), sizeof(int), CU_MEMHOSTALLOC_DEVICEMAP), "allocate the error word");
-  *error_word() = 0;
+  check(driver().cuMemHostAlloc(reports_.put(), sizeof(Reports), CU_MEMHOSTALLOC_DEVICEMAP), "allocate pinned memory");
+  *reports() = {};
   random_keys_ = session.allocate(sizeof(ir::RandomKeys));
   stream_ = own_stream_.get();
 }
@@ -51,7 +50,7 @@ Queue::~Queue() {
   capture_.reset();
   finished_.reset();
   own_stream_.reset();
-  error_word_.reset();
+  reports_.reset();
 }
 
 void Queue::begin(std::optional<Stream> stream) {
@@ -114,9 +113,7 @@ void Queue::synchronize() {
   check(has_unmarked_work_ ? driver().cuStreamSynchronize(stream_) : driver().cuEventSynchronize(finished_.get()),
         "finish a run");
   has_unmarked_work_ = has_marked_work_ = false;
-  if (const int fault = std::atomic_ref(*error_word()).exchange(0)) {
-    throw Error(ErrorCode::invalid_input, session_.fault_message(fault));
-  }
+  if (!ignores_reports) session_.deliver(*reports(), *this);
 }
 
 void Queue::set_random_keys(ir::RandomKeys keys) {

@@ -35,13 +35,15 @@ class Queue final : public runtime::Queue {
   CUstream stream_for_work();
 
   [[nodiscard]] Session& session() const { return session_; }
-  /// Where kernels write the number of a fault.
-  [[nodiscard]] int* error_word() const { return static_cast<int*>(error_word_.get()); }
+  /// In memory that kernels can write.
+  [[nodiscard]] Reports* reports() const { return static_cast<Reports*>(reports_.get()); }
   /// Where kernels read the run's keys.
   [[nodiscard]] void* random_keys_address() const { return random_keys_.get(); }
 
   /// Inside `call_library`. A cuDNN handle has streams of its own, so calls that are captured have another.
   Shared& cudnn() { return graph_ != nullptr ? captured_cudnn_ : cudnn_; }
+
+  bool ignores_reports = false;  // for made-up operands
 
  private:
   friend class GraphReplay;
@@ -53,7 +55,7 @@ class Queue final : public runtime::Queue {
   Shared cudnn_;
   Shared captured_cudnn_;
   Owned<CUevent> finished_;  // marks the work of earlier calls
-  Owned<void*> error_word_;
+  Owned<void*> reports_;
   std::shared_ptr<void> random_keys_;
   CUstream stream_ = nullptr;
   bool has_unmarked_work_ = false;

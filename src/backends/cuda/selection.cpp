@@ -11,6 +11,7 @@
 #include "core/files.h"
 #include "core/hash.h"
 #include "core/log.h"
+#include "ir/scalar_ops.h"
 
 namespace propfan::cuda {
 namespace {
@@ -27,7 +28,8 @@ class PackedLaunch final : public runtime::Launch {
   PackedLaunch(std::unique_ptr<Launch> launch, void* packed) : launch_(std::move(launch)), packed_(packed) {}
 
   void run(runtime::Queue& queue, const runtime::Arguments& arguments) const override {
-    std::array<void*, 5> inputs{};
+    std::array<void*, 16> inputs{};
+    PROPFAN_ASSERT(arguments.inputs.size() <= inputs.size());
     std::ranges::copy(arguments.inputs, inputs.begin());
     inputs[1] = packed_;
     launch_->run(queue, {inputs, arguments.outputs, arguments.workspace});
@@ -51,8 +53,8 @@ double multiply_adds(const ir::Node& node, SymbolValues symbols) {
 class TacticKernel final : public runtime::Kernel {
  public:
   /// The chosen tactic, then those to fall back on at sizes that it cannot do.
-  TacticKernel(const Session& session, const ir::Node& node, Tactics tactics, std::shared_ptr<void> packed)
-      : session_(session), node_(node), tactics_(std::move(tactics)), packed_(std::move(packed)) {}
+  TacticKernel(const Session& session, std::shared_ptr<const ir::Node> core, Tactics tactics, std::shared_ptr<void> packed)
+      : session_(session), core_(std::move(core)), node_(*core_), tactics_(std::move(tactics)), packed_(std::move(packed)) {}
 
   [[nodiscard]] std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const override {
     if (session_.gpu.context == nullptr) return make_launch({});
@@ -82,14 +84,27 @@ class TacticKernel final : public runtime::Kernel {
   }
 
   const Session& session_;
+  std::shared_ptr<const ir::Node> core_;
   const ir::Node& node_;
   Tactics tactics_;
   mutable std::atomic<bool> has_warned_ = false;
   std::shared_ptr<void> packed_;
 };
 
+/// The node as its tactics see it: for a region with a core, that core on the region's operands.
+std::shared_ptr<const ir::Node> core_in_place(const ir::Node& node) {
+  const ir::Node* inner = core_of(node);
+  if (inner == nullptr) return {std::shared_ptr<void>(), &node};
+  const auto core = std::make_shared<ir::Node>(*inner);
+  for (size_t i = 0; i < core->inputs.size(); ++i) {
+    if (node.inputs[i]) core->inputs[i] = node.inputs[i];
+  }
+  return core;
+}
+
 struct Choice {
   const ir::Node* node = nullptr;
+  std::shared_ptr<const ir::Node> core;
   Tactics tactics;
   std::string key;  // equal for nodes that would tune alike
   std::optional<size_t> chosen;
@@ -100,8 +115,9 @@ class Selection {
   Selection(Session& session, SymbolValues typical) : session_(session), typical_(typical) {}
 
   void add(const ir::Node& node) {
-    Choice& choice = choices_.emplace_back(&node);
-    for (const auto offer : offers) offer({session_, node, typical_}, choice.tactics);
+    Choice& choice = choices_.emplace_back(&node, core_in_place(node));
+    const Site site{session_, *choice.core, typical_, choice.core.get() != &node ? &node : nullptr};
+    for (const auto offer : offers) offer(site, choice.tactics);
     const std::string wanted = environment("PROPFAN_CUDA_TACTIC");
     const auto is_other = [&](const auto& tactic) { return !tactic->name().starts_with(wanted); };
     if (!std::ranges::all_of(choice.tactics, is_other)) std::erase_if(choice.tactics, is_other);
@@ -159,6 +175,7 @@ class Selection {
     std::optional<Queue> queue;
     if (session_.gpu.context != nullptr && std::ranges::any_of(choices_, needs_gpu)) {
       queue.emplace(session_).begin(std::nullopt);
+      queue->ignores_reports = true;
       tune(*queue);
     }
     std::vector<std::unique_ptr<runtime::Kernel>> kernels;
@@ -176,7 +193,7 @@ class Selection {
                                    [&](const auto& other) { return packs || other->packed_bytes() != 0; }),
                     tactics.end());
       std::shared_ptr<void> packed = packs && queue ? pack(*queue, *choice.node, *tactics[0]) : nullptr;
-      auto kernel = std::make_unique<TacticKernel>(session_, *choice.node, std::move(tactics), std::move(packed));
+      auto kernel = std::make_unique<TacticKernel>(session_, choice.core, std::move(tactics), std::move(packed));
       kernel->warn_if_slow(typical_);
       kernels.push_back(std::move(kernel));
     }
@@ -196,7 +213,12 @@ class Selection {
         text("{} {} {} {} {} {}", session_.gpu.name, session_.gpu.multiprocessors, session_.compiler.tag(),
              options.precision == Precision::tf32, options.workspace_bytes, to_string(node.op));
     all += to_string(node.type().element);
-    for (const auto& [name, value] : node.attributes.items()) {
+    all += options.guards(node) ? " guarded" : "";
+    const std::vector<ir::Node*> none;
+    for (const ir::Node* member : node.graphs.empty() ? none : node.graphs[0]->nodes()) {
+      if (member->op == ir::Op::Map) all += to_string(member->scalar);
+    }
+    for (const auto& [name, value] : choice.core->attributes.items()) {
       if (name == "output_scale" || name == "residual_scale") continue;  // only arguments of the kernel
       all += text(" {}={}", name, ir::Attributes().set(name, value).hash());
     }

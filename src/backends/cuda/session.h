@@ -1,6 +1,7 @@
 // What the parts of one engine's CUDA back end share.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <mutex>
 #include <string>
@@ -11,7 +12,15 @@
 namespace propfan::cuda {
 
 /// Whether it is a MatMul or Conv of 8-bit operands, with a scale for each column.
-inline bool is_scaled_product(const ir::Node& node) { return static_cast<bool>(node.input(4)); }
+inline bool is_scaled_product(const ir::Node& node) {
+  return (node.op == ir::Op::MatMul || node.op == ir::Op::Conv) && node.input(4);
+}
+
+/// What kernels tell the host, as numbers from a Session; 0 is nothing. kernels/common.cuh has the other side.
+struct Reports {
+  int fault = 0;
+  std::array<int, 63> overflows = {};  // each at its number's remainder
+};
 
 /// An object that a tactic makes on first use and keeps in a Session or a Queue, such as a library's handle.
 class Shared {
@@ -43,17 +52,12 @@ class Session {
     cudnn.reset();
   }
 
-  /// The number that a kernel writes to the error word to have this message thrown; never 0.
-  int register_fault(std::string message) {
-    const std::scoped_lock lock(mutex_);
-    faults_.push_back(std::move(message));
-    return static_cast<int>(faults_.size());
-  }
-
-  std::string fault_message(int number) {
-    const std::scoped_lock lock(mutex_);
-    return faults_.at(static_cast<std::size_t>(number) - 1);
-  }
+  /// The number that a kernel reports to have this message thrown; never 0.
+  int register_fault(std::string message);
+  /// The number that a kernel reports when the node's result overflows float16; 0 if it is not to be guarded.
+  int register_guard(const ir::Node& node);
+  /// Clears the reports of work that has ended. Overflows go to the queue, and a fault is thrown.
+  void deliver(Reports& reports, runtime::Queue& queue);
 
   [[nodiscard]] std::shared_ptr<void> allocate(std::size_t bytes) const {
     return cuda::allocate(gpu, bytes, options.load.allocator);
@@ -69,6 +73,7 @@ class Session {
  private:
   std::mutex mutex_;
   std::vector<std::string> faults_;
+  std::vector<ir::Site> guarded_;
 };
 
 }  // namespace propfan::cuda

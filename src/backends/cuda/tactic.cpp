@@ -40,6 +40,14 @@ std::unique_ptr<Tactic> make_tactic(std::string name, std::vector<const Function
   return std::make_unique<PlannedTactic>(std::move(name), std::move(functions), std::move(plan));
 }
 
+const ir::Node* core_of(const ir::Node& node) {
+  if (node.op != ir::Op::Fused) return nullptr;
+  for (const ir::Node* inner : node.graphs[0]->nodes()) {
+    if (inner->op == ir::Op::MatMul || inner->op == ir::Op::Conv || inner->op == ir::Op::Attention) return inner;
+  }
+  return nullptr;
+}
+
 bool uses_tensor_cores(const ir::Node& node, Precision precision) {
   const DataType type = node.inputs[0].element();
   return is_half(type) || is_scaled_product(node) || (type == DataType::float32 && precision == Precision::tf32);

@@ -60,7 +60,14 @@ struct Site {
   Session& session;
   const ir::Node& node;
   SymbolValues typical;  // valid only while tactics are being offered
+  /// If `node` is the core of a region, with its operands outside: that region, all of which a tactic must compute.
+  const ir::Node* region = nullptr;
+
+  [[nodiscard]] Site whole() const { return {session, region != nullptr ? *region : node, typical}; }
 };
+
+/// The MatMul, Conv or Attention in a region that absorb_regions.h has made; null for any other node.
+const ir::Node* core_of(const ir::Node& node);
 
 /// A tactic with a fixed list of kernels, planned by a function.
 std::unique_ptr<Tactic> make_tactic(std::string name, std::vector<const Function*> functions,
@@ -80,21 +87,15 @@ void offer_sorting(const Site& site, Tactics& tactics);
 /// Fused nodes, and the MatMul and Conv that work for any type and size.
 void offer_generated(const Site& site, Tactics& tactics);
 
-/// Applies a MatMul's or Conv's bias, residual and activation to the bare product in its output, for a library that
-/// cannot.
-std::unique_ptr<Tactic> make_finisher(const Site& site);
+/// What has to follow a library's MatMul or Conv; null if nothing has to. That `is_finished` if it has its bias, residual
+/// and activation. It lies in the output, or for a region at the start of the workspace.
+std::unique_ptr<Tactic> make_finisher(const Site& site, bool is_finished);
+
+/// Whether the Hopper kernel takes this MatMul or Conv.
+bool suits_hopper_product(const ir::Node& node, Precision precision);
 
 /// Whether a MatMul's or Conv's operands are of a type that tensor cores may multiply.
 bool uses_tensor_cores(const ir::Node& node, Precision precision);
-
-/// Whether the fused kernel takes this Attention node.
-bool is_fused_attention(const ir::Node& node);
-/// Of such a node.
-bool suits_tensor_cores(const ir::Node& node);
-/// By which an Attention that stores codes multiplies its result; 1 for any other.
-double output_factor(const ir::Node& node);
-/// The definitions that all attention kernels take.
-std::string attention_definitions(const ir::Node& node, std::int64_t warps);
 
 /// Defines Input<number, T> of kernels/early_launch.cuh for a kernel of this node.
 std::string input_definition(const ir::Node& node);

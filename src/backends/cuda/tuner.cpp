@@ -5,9 +5,11 @@
 #include <cmath>
 
 #include "backends/cuda/codegen/value_writer.h"
+#include "backends/cuda/tactics/attention.h"
 #include "core/files.h"
 #include "core/log.h"
 #include "core/types.h"
+#include "ir/scalar_ops.h"
 
 namespace propfan::cuda {
 namespace {
@@ -32,6 +34,22 @@ class BorrowedLaunch final : public runtime::Launch {
   const Launch& launch_;
 };
 
+/// As `compare_results` writes it.
+struct Comparison {
+  float difference = 0;  // the largest
+  float largest = 0;     // of the expected magnitudes that are finite
+  unsigned outliers = 0;
+};
+
+/// Whether a region may turn a difference in rounding into a large one, as a threshold or a pole does.
+bool can_jump(const ir::Node& node) {
+  using enum ir::Scalar;
+  constexpr std::array smooth = {neg, abs, relu, relu6, gelu, gelu_tanh, silu, hard_swish, sigmoid, tanh, add, sub, mul, min, max, cast};
+  return !node.graphs.empty() && std::ranges::any_of(node.graphs[0]->nodes(), [&](const ir::Node* inner) {
+    return inner->op == ir::Op::Map && (std::ranges::count(smooth, inner->scalar) == 0 || !is_float(inner->type().element));
+  });
+}
+
 /// One node's operands, and what can be done with them.
 class Trial {
  public:
@@ -40,12 +58,13 @@ class Trial {
         stream_(queue.stream_for_work()),
         session_(queue.session()),
         node_(node),
+        core_(core_of(node) != nullptr ? *core_of(node) : node),
         typical_(typical),
         rotates_(weights_are_cold && node.inputs[1].is(ir::Op::Constant)),
         count_(product(node.type().shape).evaluate(typical)),
         output_(session_.allocate(output_bytes())),
         expected_(session_.allocate(output_bytes())),
-        largest_(session_.allocate(8)) {
+        largest_(session_.allocate(sizeof(Comparison))) {
     for (const ir::Expr& input : node.inputs) inputs_.push_back(input ? random_operand(input) : nullptr);
   }
 
@@ -71,21 +90,21 @@ class Trial {
     return queue_.time([&] { run_into(expected_.get()); });
   }
 
-  /// The largest difference from the expected result, and that result's largest magnitude.
-  std::array<float, 2> compare() {
+  /// With the expected result.
+  Comparison compare(double tolerance) {
     check(driver().cuMemsetD32Async(address_of(output_.get()), ~0U, output_bytes() / 4, queue_.stream_for_work()),
           "clear");
-    check(driver().cuMemsetD32Async(address_of(largest_.get()), 0, 2, queue_.stream_for_work()), "clear");
+    check(driver().cuMemsetD32Async(address_of(largest_.get()), 0, sizeof(Comparison) / 4, queue_.stream_for_work()), "clear");
     run_into(output_.get());
     const KernelCall comparison{&tuning_kernel(session_, "compare_results", node_.type().element),
                                 blocks(std::min<int64_t>(divide_up(count_, 256), 2048)),
                                 {Parameter::pointer(output_.get()), Parameter::pointer(expected_.get()), count_,
-                                 Parameter::pointer(largest_.get())}};
+                                 Parameter::real(tolerance), Parameter::pointer(largest_.get())}};
     comparison.run(queue_);
-    std::array<float, 2> largest{};
-    queue_.copy(largest.data(), largest_.get(), sizeof(largest), runtime::Direction::to_host);
+    Comparison found;
+    queue_.copy(&found, largest_.get(), sizeof(found), runtime::Direction::to_host);
     queue_.synchronize();
-    return largest;
+    return found;
   }
 
   /// Microseconds for one run in a chain. `prepare` comes before each timed chain. One that is clearly slower than
@@ -135,11 +154,13 @@ class Trial {
     Memory memory = session_.allocate(bytes_of(input));
     // Sums stay near 1, where a wrong bias or activation shows: either the weights or the scales see to that.
     const Shape weights = evaluate(node_.inputs[1].shape(), typical_);
-    const int64_t depth = node_.op == ir::Op::Conv ? element_count(weights) / weights[0] : weights[weights.size() - 2];
+    const int64_t depth = core_.op == ir::Op::Conv ? element_count(weights) / weights[0] : weights[weights.size() - 2];
     const double byte_range = 16;
     double scale = size_of(input.element()) == 1 ? byte_range : 1;
-    if (node_.op != ir::Op::Attention && inputs_.size() == (is_scaled_product(node_) ? 4 : 1)) {
-      scale = 3 / std::sqrt(depth) / (is_scaled_product(node_) ? byte_range * byte_range : 1);
+    // A mask of zeros has spans of zeros.
+    if (core_.op == ir::Op::Attention && core_.input(4) && inputs_.size() >= 3) scale = 0;
+    if (core_.op != ir::Op::Attention && inputs_.size() == (is_scaled_product(core_) ? 4 : 1)) {
+      scale = 3 / std::sqrt(depth) / (is_scaled_product(core_) ? byte_range * byte_range : 1);
       // Unless they are stored as codes with no further factor.
       const bool stores_int8 = is_scaled_product(node_) && node_.type().element == DataType::int8;
       if (stores_int8 && node_.attributes.real("output_scale") == 1) scale *= byte_range;
@@ -192,6 +213,7 @@ class Trial {
   CUstream stream_;
   Session& session_;
   const ir::Node& node_;
+  const ir::Node& core_;
   SymbolValues typical_;
   bool rotates_;
   int64_t count_;
@@ -210,6 +232,11 @@ class Trial {
 
 /// About two steps of the result's type at its largest magnitude.
 double tolerance(const ir::Node& node, Precision precision, double largest) {
+  // A region's result is no more exact than its core's.
+  if (const ir::Node* core = core_of(node)) {
+    const double own = node.type().element == DataType::bfloat16 ? 2e-2 : is_half(node.type().element) ? 4e-3 : 0;
+    return std::max(own * largest, tolerance(*core, precision, largest));
+  }
   const DataType type = node.type().element;
   if (type == DataType::int8) return node.op == ir::Op::Attention ? 1 + (4e-3 * output_factor(node)) : 1;
   if (type == DataType::float8e4m3fn) return (largest / 8) + 0.002;
@@ -255,8 +282,10 @@ Tuner::Outcome Tuner::choose(const ir::Node& node, const Tactics& tactics, Symbo
       const double time = trial.time(best, sweep);
       log_at(Severity::debug, "  {:8.2f} us  {}", time, name);
       if (time >= best && !checks_all) continue;
-      const auto [difference, largest] = trial.compare();
-      if (!(difference <= tolerance(node, session.options.precision, largest))) {
+      const auto [difference, largest, _] = trial.compare(0);
+      const double allowed = tolerance(node, session.options.precision, largest);
+      const auto few = static_cast<unsigned>((product(node.type().shape).evaluate(typical) / 100) + 2);
+      if (!(difference <= allowed) && !(can_jump(node) && trial.compare(allowed).outliers <= few)) {
         fail(ErrorCode::internal, "its result differs from that of '{}' by {:.2g}, among values up to {:.2g}",
              tactics[plainest]->name(), difference, largest);
       }

@@ -59,6 +59,7 @@ std::string CellWriter::load_input(size_t index, const Indices& position, const 
 
 void CellWriter::store(size_t index, const Cell& cell, const Index& step, const std::string& value) {
   const std::string pointer = output(index);
+  if (recurrence_.node.types[index].element == DataType::float16) writer_.check_range({value}, cell.is_real);
   const std::string place = code_.index((step * recurrence_.batch + cell.row) * recurrence_.hidden + cell.unit);
   code_.line(text("if ({}) {}[{}] = {}::encode({});", code_.holds(cell.is_real), pointer, place,
                   type_name(recurrence_.node.types[index].element), value));
@@ -105,7 +106,10 @@ Names CellWriter::compute(const Cell& cell, const Sums& sums, const ir::Exprs& v
 }
 
 std::string CellWriter::left_operand(const Cell& cell, const Sums& sums, size_t product) {
-  return compute(cell, sums, {recurrence_.products[product]->inputs[0]})[0];
+  const ir::Expr operand = recurrence_.products[product]->inputs[0];
+  const Names names = compute(cell, sums, {operand});
+  if (operand.element() == DataType::float16) writer_.check_range(names, cell.is_real);
+  return names[0];
 }
 
 void CellWriter::finish_step(const Cell& cell, const Sums& sums, const Index& step) {

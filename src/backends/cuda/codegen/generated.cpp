@@ -49,9 +49,13 @@ class GeneratedTactic final : public ReversibleTactic {
 
 }  // namespace
 
-bool can_generate(const ir::Node& node) { return node.op == Op::Fused || node.op == Op::MatMul || node.op == Op::Conv; }
+bool can_generate(const ir::Node& node) {
+  if (const ir::Node* core = core_of(node)) return can_generate(*core);
+  return node.op == Op::Fused || node.op == Op::MatMul || node.op == Op::Conv;
+}
 
 Generated generate(const Site& site) {
+  if (core_of(site.node) != nullptr) return generate_element_kernel(site);
   if (norm_of(site.node) != nullptr) return generate_norm_kernels(site);
   const std::vector<const ir::Node*> reductions = reductions_of(site.node);
   if (reductions.empty()) return generate_element_kernel(site);
@@ -121,39 +125,33 @@ std::string finish_reduction(IndexWriter& code, const ir::Node& reduction, const
   return code.define(wide_name(type), value);
 }
 
-Generated generate_element_kernel(const Site& site, bool only_finish) {
-  const ir::Node& node = site.node;
-  IndexWriter code;
-  ValueWriter writer(site.session, code, node);
-  const Dims& shape = writer.result().shape();
-  const bool runs_long_loop = node.op != Op::Fused && !only_finish;
-  const int width = runs_long_loop ? 1 : vector_width(site, product(shape));
+ElementThreads::ElementThreads(const Site& site, IndexWriter& code, int width) {
+  const Dims& shape = site.node.type().shape;
   const Dim count = floor_div(product(shape), width);
-  const unsigned threads = count.evaluate(site.typical) < 256L * site.session.gpu.multiprocessors ? 128 : 256;
-  const Dim blocks = ceil_div(count, threads);
-
+  threads = count.evaluate(site.typical) < 256L * site.session.gpu.multiprocessors ? 128 : 256;
+  blocks = ceil_div(count, threads);
   // The grid's first thread always goes on to the wait, which the next kernel relies on.
   const Index block = code.block(blocks);
-  const Index first = code.return_unless_below(block * threads + code.thread(threads), count) * width;
-  const Lanes lanes = consecutive_lanes(first, width, shape);
-  if (only_finish) {
-    Indices offsets;
-    for (int lane = 0; lane < width; ++lane) offsets.push_back(first + lane);
-    const Names sums =
-        writer.load(writer.output(), node.type().element, offsets, std::vector<Condition>(lanes.size()), false);
-    writer.store(first, writer.finish_product(node, lanes, sums));
-  } else {
-    writer.store_results(first, lanes);
-  }
-  return {{finish_kernel(code, runs_long_loop ? "loops" : "elements", threads, blocks)}};
+  first = code.return_unless_below(block * threads + code.thread(threads), count) * width;
+  lanes = consecutive_lanes(first, width, shape);
+}
+
+Generated generate_element_kernel(const Site& site) {
+  IndexWriter code;
+  ValueWriter writer(site.session, code, site.node);
+  const bool runs_long_loop = site.node.op != Op::Fused || core_of(site.node) != nullptr;
+  const ElementThreads own(site, code, runs_long_loop ? 1 : vector_width(site, product(site.node.type().shape)));
+  writer.store_results(own.first, own.lanes);
+  return {{finish_kernel(code, runs_long_loop ? "loops" : "elements", own.threads, own.blocks)}};
+}
+
+std::unique_ptr<Tactic> make_generated_tactic(const Site& site, Generated generated) {
+  return std::make_unique<GeneratedTactic>(site, std::move(generated));
 }
 
 void offer_generated(const Site& site, Tactics& tactics) {
-  if (can_generate(site.node)) tactics.push_back(std::make_unique<GeneratedTactic>(site, generate(site)));
-}
-
-std::unique_ptr<Tactic> make_finisher(const Site& site) {
-  return std::make_unique<GeneratedTactic>(site, generate_element_kernel(site, true));
+  const Site whole = site.whole();
+  if (can_generate(whole.node)) tactics.push_back(make_generated_tactic(whole, generate(whole)));
 }
 
 }  // namespace propfan::cuda

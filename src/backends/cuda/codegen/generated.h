@@ -35,6 +35,17 @@ KernelCall call_of(const GeneratedKernel& kernel, const Function& function, Para
 int vector_width(const Site& site, const Dim& count);
 /// The `width` consecutive elements from position `first` of a dense tensor.
 Lanes consecutive_lanes(const Index& first, int width, const Dims& shape, const Condition& guard = {});
+
+/// A grid with a thread for each `width` elements of the result, and what one thread has of it.
+struct ElementThreads {
+  ElementThreads(const Site& site, IndexWriter& code, int width);
+
+  unsigned threads;
+  Dim blocks;
+  Index first;
+  Lanes lanes;
+};
+
 /// A region's Reduce nodes, each after those that it reads.
 std::vector<const ir::Node*> reductions_of(const ir::Node& node);
 /// A region's norm over space; null if it has none.
@@ -45,8 +56,9 @@ std::string finish_reduction(IndexWriter& code, const ir::Node& reduction, const
 /// Whether it is a Fused node, or a MatMul or Conv, which get plain loops.
 bool can_generate(const ir::Node& node);
 Generated generate(const Site& site);
-/// A thread for each vector of the result. With `only_finish`, a product's sums are read from the result's memory.
-Generated generate_element_kernel(const Site& site, bool only_finish = false);
+std::unique_ptr<Tactic> make_generated_tactic(const Site& site, Generated generated);
+/// A thread for each vector of the result.
+Generated generate_element_kernel(const Site& site);
 /// A group of threads for each row, which stays in registers if its length is fixed and modest.
 Generated generate_row_kernel(const Site& site);
 /// One Reduce over any axes. A long one with few results is cut into slices, which a second kernel combines.

@@ -193,6 +193,16 @@ std::string IndexWriter::holds(const Condition& condition) {
   return define("bool", join(comparisons, " & "), condition.is_early());
 }
 
+std::string IndexWriter::inline_source(std::string_view name, std::string_view parameters) const {
+  std::string declarations;
+  for (const Request& request : requests_) declarations += ", " + request.declaration;
+  std::string statements;
+  for (const char letter : text("\n{}{}  const auto {} = [&]({}) {{\n{}  }}", early_, pointers_, name, parameters, body_)) {
+    statements += letter == '\n' ? " \\\n" : std::string(1, letter);
+  }
+  return text("#define GENERATED_PARAMETERS {}\n#define GENERATED_FUNCTION{}\n", declarations, statements);
+}
+
 std::string IndexWriter::source(std::string_view name, unsigned threads) const {
   std::vector<std::string> declarations = {"int backwards"};
   for (const Request& request : requests_) declarations.push_back(request.declaration);

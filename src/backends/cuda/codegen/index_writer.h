@@ -68,6 +68,10 @@ class IndexWriter {
   /// The kernel, for a source that defines Index before it. The parameter `backwards` comes before those requested.
   [[nodiscard]] std::string source(std::string_view name, unsigned threads) const;
 
+  /// Instead of a kernel, a function inside a hand-written one. It defines the macros GENERATED_PARAMETERS, which ends
+  /// that kernel's parameters, and GENERATED_FUNCTION, a statement for after its wait, which declares a lambda.
+  [[nodiscard]] std::string inline_source(std::string_view name, std::string_view parameters) const;
+
  private:
   struct Computed {
     std::string name;

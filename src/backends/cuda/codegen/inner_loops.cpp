@@ -52,7 +52,7 @@ Names ValueWriter::window(const ir::Node& node, const Lanes& lanes) {
 
 Names ValueWriter::matmul(const ir::Node& node, const Lanes& lanes) {
   Names sums = declare_sums(node, lanes.size(), "0");
-  const Index k = code_.open_loop(0, node.inputs[0].dim(-1), 1, 4);
+  const Index k = code_.open_loop(0, node.inputs[0].dim(-1), 1, lanes.size() == 1 ? 4 : 1);
   Lanes left = lanes;
   Lanes right = lanes;
   for (Lane& lane : left) lane.position.back() = k;
@@ -73,7 +73,7 @@ Names ValueWriter::conv(const ir::Node& node, const Lanes& lanes) {
   const std::int64_t groups = node.attributes.integer("groups");
   Names sums = declare_sums(node, lanes.size(), "0");
   const Indices tap = split_position(code_.open_loop(0, product(kernel), 1, 1), kernel);
-  const Index channel = code_.open_loop(0, weights.back(), 1, 4);
+  const Index channel = code_.open_loop(0, weights.back(), 1, lanes.size() == 1 ? 4 : 1);
   Lanes left = lanes;
   Lanes right = lanes;
   for (size_t i = 0; i < lanes.size(); ++i) {
@@ -91,6 +91,30 @@ Names ValueWriter::conv(const ir::Node& node, const Lanes& lanes) {
   code_.close();
   code_.close();
   return sums;
+}
+
+Names ValueWriter::product_at(const ir::Node& node, const Lanes& lanes) {
+  const auto by_loops = [&] {
+    return finish_product(node, lanes, node.op == ir::Op::MatMul ? matmul(node, lanes) : conv(node, lanes));
+  };
+  const auto& [pointer, is_finished] = stored_product_;
+  if (pointer.empty()) return by_loops();
+  Indices offsets;
+  std::vector<Condition> guards;
+  for (const Lane& lane : lanes) {
+    offsets.push_back(join_position(lane.position, node.type().shape));
+    guards.push_back(lane.guard);
+  }
+  const Names stored = load(pointer, node.type().element, offsets, guards, false);
+  Names names = is_finished ? stored : finish_product(node, lanes, stored);
+  if (!session_.options.guards(node)) return names;
+  // The library's rounding may have made the infinity, so the value is computed again.
+  for (std::string& name : names) name = code_.declare("float", name);
+  code_.open(text("if (has_infinity<{}>({{{}}}))", stored.size(), join(stored)));
+  const Names exact = by_loops();
+  for (size_t i = 0; i < names.size(); ++i) code_.line(text("{} = {};", names[i], exact[i]));
+  code_.close();
+  return names;
 }
 
 Names ValueWriter::finish_product(const ir::Node& node, const Lanes& lanes, Names sums) {

@@ -2,6 +2,7 @@
 #include "backends/cuda/codegen/value_writer.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 
 #include "core/types.h"
@@ -28,6 +29,12 @@ std::string narrowed(DataType type, const std::string& wide) {
   return bit_width(type) >= 32 ? wide : text("{0}::decode({0}::encode({1}))", type_name(type), wide);
 }
 
+/// A float that can be rounded again with no second error.
+std::string to_single(const std::string& x, DataType from) {
+  const bool is_exact = compute_type(from) == DataType::float32 || bit_width(from) <= 16;
+  return is_exact ? text("float({})", x) : text("narrow::round_to_odd(double({}))", x);
+}
+
 std::string converted(const std::string& x, DataType from, DataType to, bool saturate) {
   if (to == DataType::boolean) return text("{} != 0", x);
   if (is_integer(to)) {
@@ -35,8 +42,7 @@ std::string converted(const std::string& x, DataType from, DataType to, bool sat
     return narrowed(to, text("{}({}({}))", wide_name(to), truncate, x));
   }
   if (bit_width(to) >= 32) return text("{}({})", wide_name(to), x);
-  const bool is_exact = compute_type(from) == DataType::float32 || bit_width(from) <= 16;
-  const std::string single = is_exact ? text("float({})", x) : text("narrow::round_to_odd(double({}))", x);
+  const std::string single = to_single(x, from);
   return narrowed(to, is_half(to) ? single : text("{}, {}", single, saturate));
 }
 
@@ -47,6 +53,24 @@ Expr before_rounding(Expr codes) {
   const Expr whole =
       passes::operand_beside(passes::operand_beside(codes->input(0), Scalar::min, 127), Scalar::max, -128);
   return codes.element() == DataType::int8 && whole.is(Scalar::round) ? whole->input(0) : Expr{};
+}
+
+/// False if that result of a kernel is bounded, or is no larger than the values that the kernel loads.
+bool may_overflow(const ir::Node& node, size_t result) {
+  if (node.op != Op::Fused) return true;
+  constexpr std::array bounded = {Scalar::sigmoid, Scalar::tanh, Scalar::erf, Scalar::sin, Scalar::cos, Scalar::relu6};
+  constexpr std::array shrinking = {Scalar::neg, Scalar::abs,    Scalar::relu, Scalar::min,      Scalar::max,
+                                    Scalar::silu, Scalar::select, Scalar::gelu, Scalar::gelu_tanh};
+  std::vector<bool> grows;
+  for (const ir::Node* inner : node.graphs[0]->nodes()) {
+    const auto is_among = [&](const auto& ops) { return inner->op == Op::Map && std::ranges::count(ops, inner->scalar) != 0; };
+    const bool passes_on = is_movement(inner->op) || inner->op == Op::Gather || is_among(shrinking) ||
+                           (inner->op == Op::Window && inner->attributes.text("op") != "add");
+    const auto is_large = [&](Expr x) { return x.element() == DataType::float16 && grows[x->id]; };
+    grows.push_back(passes_on ? std::ranges::any_of(inner->inputs, is_large)
+                              : inner->op != Op::Input && inner->op != Op::Constant && !is_among(bounded));
+  }
+  return grows[node.graphs[0]->outputs()[result].value->id];
 }
 
 /// Where a Reshape, Transpose, Broadcast or Slice finds an element in its operand.
@@ -205,8 +229,16 @@ void ValueWriter::store_with(const char* function, size_t index, const Index& of
                              const Condition& guard) {
   const std::string condition = guard.always_holds() ? "" : text("if ({}) ", code_.holds(guard));
   const std::string place = code_.index(offset);
+  if (node_.types[index].element == DataType::float16 && may_overflow(node_, index)) check_range(names, guard);
   code_.line(text("{}{}<{}, {}>({} + {}, {{{}}});", condition, function, type_name(node_.types[index].element),
                   names.size(), output(index), place, join(names)));
+}
+
+void ValueWriter::check_range(const Names& names, const Condition& guard) {
+  const int site = session_.register_guard(node_);
+  if (site == 0) return;
+  code_.line(text("if ({}) check_range<{}>({{{}}}, {}, {});", code_.holds(guard), names.size(), join(names),
+                  code_.request_pointer("Reports", "reports", Parameter::reports()), code_.request("int", "site", site)));
 }
 
 Names ValueWriter::compute(const ir::Node& node, const Lanes& lanes) {
@@ -230,9 +262,8 @@ Names ValueWriter::compute(const ir::Node& node, const Lanes& lanes) {
     case Op::Window:
       return window(node, lanes);
     case Op::MatMul:
-      return finish_product(node, lanes, matmul(node, lanes));
     case Op::Conv:
-      return finish_product(node, lanes, conv(node, lanes));
+      return product_at(node, lanes);
     default:
       break;
   }
@@ -264,7 +295,7 @@ std::string ValueWriter::leaf(const ir::Node& node, const Lane& lane) {
 std::string ValueWriter::checked(const std::string& index, const std::string& size, const Condition& guard) {
   if (fault_ == 0) fault_ = session_.register_fault(text("{}: an index is out of range", describe(node_)));
   return text("checked_index({}, {}, {}, {}, {})", index, size, code_.holds(guard),
-              code_.request_pointer("int", "error_word", Parameter::error_word()),
+              code_.request_pointer("Reports", "reports", Parameter::reports()),
               code_.request("int", "fault", fault_));
 }
 
@@ -275,6 +306,9 @@ std::string ValueWriter::apply(const ir::Node& node, const Names& x, const Condi
     case Scalar::select:
       return text("{} ? {} : {}", x[0], x[1], x[2]);
     case Scalar::cast:
+      if (session_.options.guards(node) && (bit_width(from) > 8 || is_float(from))) {
+        return text("round_within_range({})", to_single(x[0], from));
+      }
       return converted(x[0], from, to, !node.attributes.has("saturate") || node.attributes.flag("saturate"));
     case Scalar::bitcast: {
       const std::string bits =

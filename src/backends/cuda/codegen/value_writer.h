@@ -27,8 +27,9 @@ class ValueWriter {
   Names values(ir::Expr value, const Lanes& lanes);
   /// From now on `value` is `names`: one for all lanes, or one for each.
   void fix(ir::Expr value, Names names) { fixed_[value.node] = std::move(names); }
-  /// Applies the bias, residual and activation of a MatMul or Conv.
-  Names finish_product(const ir::Node& node, const Lanes& lanes, Names sums);
+  /// From now on the kernel's MatMul or Conv is read from where a library has left it: `finished`, or still without its
+  /// bias, residual and activation.
+  void read_product(std::string pointer, bool finished) { stored_product_ = {std::move(pointer), finished}; }
 
   Names load(const std::string& pointer, DataType type, const Indices& offsets, const std::vector<Condition>& guards,
              bool is_constant);
@@ -37,6 +38,8 @@ class ValueWriter {
   /// Computes and stores each of the kernel's results at `lanes`, which are consecutive from such an offset.
   void store_results(const Index& offset, const Lanes& lanes, const Condition& guard = {});
   std::string output(std::size_t index = 0);
+  /// Reports values that are about to overflow float16, if the node is guarded. Stores do this by themselves.
+  void check_range(const Names& names, const Condition& guard);
 
  private:
   void store_with(const char* function, std::size_t index, const Index& offset, const Names& names,
@@ -52,6 +55,8 @@ class ValueWriter {
   Names gather(const ir::Node& node, const Lanes& lanes);
   // These run a loop in the thread; they are in inner_loops.cpp.
   Names window(const ir::Node& node, const Lanes& lanes);
+  Names product_at(const ir::Node& node, const Lanes& lanes);
+  Names finish_product(const ir::Node& node, const Lanes& lanes, Names sums);
   Names matmul(const ir::Node& node, const Lanes& lanes);
   Names conv(const ir::Node& node, const Lanes& lanes);
   Names declare_sums(const ir::Node& node, std::size_t count, const std::string& initial);
@@ -61,6 +66,7 @@ class ValueWriter {
   const ir::Node& node_;
   ir::Expr result_;
   std::map<const ir::Node*, Names> fixed_;
+  std::pair<std::string, bool> stored_product_;
   int fault_ = 0;
 };
 

@@ -1,8 +1,9 @@
 // Attention in 16 bits for any length, on tensor cores from Ampere on. A warp keeps 16 queries in registers and walks
 // over the keys 64 at a time with a running softmax, so the scores are never stored.
 //
-// The includer defines Type, MaskType, Result (Type, or 8-bit codes), MULTIPLY (the instruction), and the constants
-// depth and value_depth (multiples of 8), warps, has_mask, mask_by_query, mask_by_key, causal and zero_empty_rows.
+// The includer defines what attention_mask.cuh needs, and Type, Result (Type, or 8-bit codes), MULTIPLY (the instruction),
+// and the constants depth and value_depth (multiples of 8), warps, zero_empty_rows and zero_nan_rows.
+#include "attention_mask.cuh"
 
 using Stored = Type::Stored;
 
@@ -50,10 +51,9 @@ INLINE void fetch(Stored* to, const Stored* from, int64 stride, int count) {
 
 extern "C" __global__ void __launch_bounds__(32 * warps)
     attention(Late<const Stored> late_q, Late<const Stored> late_k, Late<const Stored> late_v,
-              Late<const MaskType::Stored> late_mask, Late<Result::Stored> late_out, int queries, int keys, int heads,
+              Late<const int2> late_spans, Late<Result::Stored> late_out, int queries, int keys, int heads,
               int heads_per_group, float scale, int64 q_batch, int64 q_row, int64 q_head, int64 k_batch, int64 k_row,
-              int64 k_head, int64 v_batch, int64 v_row, int64 v_head, int64 mask_batch, int64 mask_head, int64 mask_row,
-              float output_factor) {
+              int64 k_head, int64 v_batch, int64 v_row, int64 v_head, int64 spans_batch, float output_factor GENERATED_PARAMETERS) {
   extern __shared__ __align__(16) Stored shared[];
   constexpr int block_rows = 16 * warps;
   Stored* const key_tiles = shared;
@@ -72,17 +72,22 @@ extern "C" __global__ void __launch_bounds__(32 * warps)
   const int64 q_start = batch * q_batch + head * q_head + first_row * q_row;
   const int64 k_start = batch * k_batch + head / heads_per_group * k_head;
   const int64 v_start = batch * v_batch + head / heads_per_group * v_head;
-  const int64 mask_start = batch * mask_batch + head * mask_head;
   const int warp_row = first_row + warp * 16;
   const int own_row = warp_row + lane / 4;  // and the one eight below
-  const int end_key = causal ? min(keys, first_row + block_rows + keys - queries) : keys;
 
   const Waited waited = begin_kernel();
   auto* q = late_q.after(waited) + q_start;
   auto* k = late_k.after(waited) + k_start;
   auto* v = late_v.after(waited) + v_start;
-  auto* mask = late_mask.after(waited) + mask_start;
+  auto* spans = late_spans.after(waited) + batch * spans_batch;
   auto* out = late_out.after(waited);
+  GENERATED_FUNCTION;
+  const Span seen = keys_of_block<block_rows>(spans, first_row, queries, keys);
+  const int start_key = seen.first / keys_per_step * keys_per_step;
+  const int end_key = seen.end;
+  const RowSpans visible(spans, own_row, queries, keys);
+  const bool is_plain = has_spans ? visible.common.is_plain : !has_mask;
+  const int warp_end = __reduce_max_sync(~0U, max(visible.rows[0].end, visible.rows[1].end));
   const auto fetch_step = [&](int first_key) {
     if (first_key < end_key) {
       const int buffer = first_key / keys_per_step % 2 * keys_per_step;
@@ -94,37 +99,35 @@ extern "C" __global__ void __launch_bounds__(32 * warps)
     commit_copies();
   };
   if (end_key > 0) fetch<block_rows, depth, key_pitch>(query_tile, q, q_row, queries - first_row);
-  fetch_step(0);
+  fetch_step(start_key);
 
   unsigned query[key_steps][4];
   float result[2 * value_steps][4] = {};
   float largest[2] = {-infinity(), -infinity()};
   float total[2] = {};
   // Without a mask the scale, which the host makes sure is positive, goes into the exponent's factor.
-  const float to_exponent = has_mask ? log2_e : scale * log2_e;
+  const float to_exponent = is_plain ? scale * log2_e : log2_e;
 
-  for (int first_key = 0; first_key < end_key; first_key += keys_per_step) {
+  for (int first_key = start_key; first_key < end_key; first_key += keys_per_step) {
     fetch_step(first_key + keys_per_step);
     const auto key_of = [&](int tile, int i) { return first_key + tile * 8 + lane % 4 * 2 + i % 2; };
-    float added[8][mask_by_query ? 4 : 2];
-    if constexpr (has_mask) {
+    float2 added[8][2];
+    if (!is_plain) {
 #pragma unroll
-      for (int i = 0; i < (mask_by_query ? 32 : 16); ++i) {
-        const int64 row = mask_by_query ? min(own_row + i / 16 * 8, queries - 1) : 0;
-        added[i % 8][i / 8] =
-            MaskType::decode(mask[row * mask_row + (mask_by_key ? min(key_of(i % 8, i / 8), keys - 1) : 0)]);
+      for (int i = 0; i < 16; ++i) {
+        added[i % 8][i / 8] = mask_at(batch, head, min(own_row + i / 8 * 8, queries - 1), min(key_of(i % 8, 0), keys - 1) / 2);
       }
     }
     await_copies<1>();
     __syncthreads();
-    if (first_key == 0) {
+    if (first_key == start_key) {
 #pragma unroll
       for (int step = 0; step < key_steps; ++step) {
         load_matrices(query[step], query_tile + (warp * 16 + lane % 16) * key_pitch + step * 16 + lane / 16 * 8);
       }
     }
     // The keys of this step that some query of this warp sees.
-    const int live = (causal ? min(keys, warp_row + 16 + keys - queries) : keys) - first_key;
+    const int live = warp_end - first_key;
     if (warp_row < queries && live > 0) {
       const int buffer = first_key / keys_per_step % 2 * keys_per_step;
       float scores[8][4] = {};
@@ -140,17 +143,19 @@ extern "C" __global__ void __launch_bounds__(32 * warps)
           multiply(scores[2 * part + 1], query[step], key[2], key[3]);
         }
       }
-      if constexpr (has_mask) {
+#pragma unroll
+      for (int i = 0; i < 32; ++i) scores[i / 4][i % 4] = capped(scores[i / 4][i % 4]);
+      if (!is_plain) {
 #pragma unroll
         for (int i = 0; i < 32; ++i) {
-          scores[i / 4][i % 4] = scores[i / 4][i % 4] * scale + added[i / 4][mask_by_query ? i % 4 : i % 2];
+          const float2 pair = added[i / 4][i % 4 / 2];
+          scores[i / 4][i % 4] = with_mask(scores[i / 4][i % 4], scale, i % 2 == 0 ? pair.x : pair.y);
         }
       }
-      if (live < keys_per_step + (causal ? 16 : 0)) {
+      if (!visible.sees_all(first_key, keys_per_step)) {
 #pragma unroll
         for (int i = 0; i < 32; ++i) {
-          const int end = causal ? min(keys, own_row + i % 4 / 2 * 8 + 1 + keys - queries) : keys;
-          if (key_of(i / 4, i) >= end) scores[i / 4][i % 4] = -infinity();
+          if (!visible.sees(i % 4 / 2, key_of(i / 4, i))) scores[i / 4][i % 4] = -infinity();
         }
       }
 
@@ -170,7 +175,7 @@ extern "C" __global__ void __launch_bounds__(32 * warps)
         for (int i = 0; i < 16; ++i) {
           float& score = scores[i / 2][2 * half + i % 2];
           // A mask's huge numbers must cancel before they are multiplied.
-          score = power_of_two(has_mask ? (score - base) * log2_e : fmaf(score, to_exponent, -base * to_exponent));
+          score = power_of_two(has_mask ? (score - base) * to_exponent : fmaf(score, to_exponent, -base * to_exponent));
           total[half] += score;
         }
       }
@@ -205,7 +210,8 @@ extern "C" __global__ void __launch_bounds__(32 * warps)
     Result::Stored* const to = out + ((batch * queries + row) * heads + head) * value_depth + lane % 4 * 2;
 #pragma unroll
     for (int tile = 0; tile < value_depth / 8; ++tile) {
-      store_rounded<Result, 2>(to + tile * 8, {result[tile][2 * half] * factor, result[tile][2 * half + 1] * factor});
+      const auto value = [&](int i) { return zero_nan_rows && sum != sum ? 0 : result[tile][2 * half + i] * factor; };
+      store_rounded<Result, 2>(to + tile * 8, {value(0), value(1)});
     }
   }
 }

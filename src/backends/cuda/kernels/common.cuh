@@ -195,11 +195,45 @@ INLINE Index floor_div(Index a, Index b) {
   return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0));
 }
 
+/// As in session.h.
+struct Reports {
+  int fault;
+  int overflows[63];
+};
+
+/// A `site` of 0 is not guarded.
+INLINE void report_overflow(Reports* reports, int site) {
+  if (site != 0) reports->overflows[site % 63] = site;
+}
+
+/// Reports a finite value that float16 would round to an infinity.
+template <int Count>
+INLINE void check_range(const float (&values)[Count], Reports* reports, int site) {
+  float top = 0;
+  // This makes NaN of an infinity, and the maximum ignores NaN.
+#pragma unroll
+  for (const float value : values) top = fmaxf(top, fabsf(fmaf(value, 0.0F, value)));
+  if (top >= 65520.0F) report_overflow(reports, site);
+}
+
+/// Rounds to float16, but leaves a value as it is if that would overflow.
+INLINE float round_within_range(float x) {
+  return fabsf(x) < 65520.0F ? types::float16::decode(types::float16::encode(x)) : x;
+}
+
+template <int Count>
+INLINE bool has_infinity(const float (&values)[Count]) {
+  float top = 0;
+#pragma unroll
+  for (const float value : values) top = fmaxf(top, fabsf(value));
+  return top == infinity();
+}
+
 /// Wraps a negative index. One that is still out of range is reported, and gives 0.
-INLINE int64 checked_index(int64 index, int64 size, bool wanted, int* error_word, int fault) {
+INLINE int64 checked_index(int64 index, int64 size, bool wanted, Reports* reports, int fault) {
   if (index < 0) index += size;
   if (index >= 0 && index < size) return index;
-  if (wanted) *error_word = fault;
+  if (wanted) reports->fault = fault;
   return 0;
 }
 

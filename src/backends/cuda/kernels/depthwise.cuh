@@ -2,7 +2,7 @@
 // loads and widens each input once for all the outputs that use it.
 //
 // The includer defines Input, Type, activate(), and the constants channels, lanes (channels for each thread),
-// patch_width, patch_height, and for x and y the kernel_, stride_ and dilation_.
+// patch_width, patch_height, has_residual, guarded, and for x and y the kernel_, stride_ and dilation_.
 
 using Stored = Type::Stored;
 using Loaded = Elements<Type, lanes>;
@@ -14,7 +14,7 @@ extern "C" __global__ void __launch_bounds__(128)
     depthwise(Late<const Stored> late_input, Input<1, Stored> packed, Late<const Stored> late_bias,
               Late<const Stored> late_residual, Late<Stored> late_out, int64 patches, int patches_across,
               int patches_down, int width, int height, int out_width, int out_height, int pad_x, int pad_y,
-              int backwards) {
+              int backwards, Late<Reports> late_reports, int site) {
   release_successor();
   const int64 thread = static_cast<int64>(block_index(backwards)) * 128 + threadIdx.x;
   const int64 patch = thread / (channels / lanes);
@@ -86,6 +86,7 @@ extern "C" __global__ void __launch_bounds__(128)
       const Loaded added = Loaded::load(residual + first + x * channels, has_residual);
 #pragma unroll
       for (int i = 0; i < lanes; ++i) sums[y][x][i] = activate(has_residual ? sums[y][x][i] + added[i] : sums[y][x][i]);
+      if (guarded) check_range(sums[y][x], late_reports.after(waited), site);
       store_elements<Type, lanes>(out + first + x * channels, sums[y][x]);
     }
   }

@@ -1,7 +1,8 @@
 // Attention in FP32 arithmetic for any length and any head size up to 128, with a running softmax. Sixteen threads
 // share `rows` queries: each has four of a step's 64 keys for the scores, and a sixteenth of the result's columns.
 //
-// The includer defines what attention.cuh needs, with `rows` in the place of `warps`.
+// The includer defines what attention.cuh needs, with `rows` in the place of `warps`. It has no spans.
+#include "attention_mask.cuh"
 
 using Stored = Type::Stored;
 
@@ -36,10 +37,9 @@ INLINE void fetch(float* to, const Stored* from, int64 stride, int count) {
 
 extern "C" __global__ void __launch_bounds__(256)
     attention(Late<const Stored> late_q, Late<const Stored> late_k, Late<const Stored> late_v,
-              Late<const MaskType::Stored> late_mask, Late<Stored> late_out, int queries, int keys, int heads,
+              Late<const int2> /*spans*/, Late<Stored> late_out, int queries, int keys, int heads,
               int heads_per_group, float scale, int64 q_batch, int64 q_row, int64 q_head, int64 k_batch, int64 k_row,
-              int64 k_head, int64 v_batch, int64 v_row, int64 v_head, int64 mask_batch, int64 mask_head, int64 mask_row,
-              float /*output_factor*/) {
+              int64 k_head, int64 v_batch, int64 v_row, int64 v_head, int64 /*spans_batch*/, float /*output_factor*/ GENERATED_PARAMETERS) {
   extern __shared__ __align__(16) float shared[];
   float* const query_tile = shared;
   float* const value_tile = query_tile + block_rows * key_pitch;
@@ -54,14 +54,13 @@ extern "C" __global__ void __launch_bounds__(256)
   const int64 batch = blockIdx.x / row_blocks / heads;
   const int64 k_start = batch * k_batch + head / heads_per_group * k_head;
   const int64 v_start = batch * v_batch + head / heads_per_group * v_head;
-  const int64 mask_start = batch * mask_batch + head * mask_head;
   const int end_key = causal ? min(keys, first_row + block_rows + keys - queries) : keys;
 
   const Waited waited = begin_kernel();
   auto* q = late_q.after(waited) + batch * q_batch + head * q_head + first_row * q_row;
   auto* k = late_k.after(waited) + k_start;
   auto* v = late_v.after(waited) + v_start;
-  auto* mask = late_mask.after(waited) + mask_start;
+  GENERATED_FUNCTION;
   auto* out = late_out.after(waited);
   if (end_key > 0) fetch<block_rows, depth, padded_depth, key_pitch>(query_tile, q, q_row, queries - first_row);
   float result[rows][columns] = {};
@@ -97,9 +96,9 @@ extern "C" __global__ void __launch_bounds__(256)
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const int key = first_key + member + j * 16;
-        const float added =
-            has_mask && key < end ? MaskType::decode(mask[row * mask_row + (mask_by_key ? key : 0)]) : 0;
-        scores[i][j] = key < end ? scores[i][j] * scale + added : -infinity();
+        const float2 added = mask_at(batch, head, row, min(key, keys - 1) / 2);
+        const float score = cap_factor != 0 ? tanhf(scores[i][j] * cap_factor) : scores[i][j];
+        scores[i][j] = key < end ? with_mask(score, scale, key % 2 == 0 ? added.x : added.y) : -infinity();
         top = fmaxf(top, scores[i][j]);
       }
       top = reduce_across<16>(top, [](float a, float b) { return fmaxf(a, b); });
@@ -142,7 +141,7 @@ extern "C" __global__ void __launch_bounds__(256)
     for (int j = 0; j < columns; ++j) {
       const int column = (j / span * 16 + member) * span + j % span;
       if (row >= queries || column >= value_depth) continue;
-      out[((batch * queries + row) * heads + head) * value_depth + column] = Type::encode(result[i][j] * factor);
+      out[((batch * queries + row) * heads + head) * value_depth + column] = Type::encode(zero_nan_rows && sum != sum ? 0 : result[i][j] * factor);
     }
   }
 }

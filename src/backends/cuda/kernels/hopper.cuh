@@ -85,7 +85,24 @@ INLINE void copy_pixels(Waited, unsigned to, const TensorMap& map, int channel, 
       : "memory");
 }
 
-/// Describes rows of 128 bytes with the 128-byte swizzle, in groups of eight that are 1024 bytes apart.
+/// The same for a volume.
+INLINE void copy_voxels(Waited, unsigned to, const TensorMap& map, int channel, int x, int y, int z, int image,
+                        unsigned short tap_x, unsigned short tap_y, unsigned short tap_z, unsigned barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], {%8, %9, %10};" ::"r"(to),
+      "l"(&map), "r"(barrier), "r"(channel), "r"(x), "r"(y), "r"(z), "r"(image), "h"(tap_x), "h"(tap_y), "h"(tap_z)
+      : "memory");
+}
+
+/// The larger magnitude in each half of two pairs of float16, with any sign. It ignores NaN.
+INLINE unsigned larger_halves(unsigned a, unsigned b) {
+  asm("max.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+/// Describes rows of 128 bytes with the 128-byte swizzle, in groups of eight that are 1024 bytes apart. The swizzle
+/// goes by the address, so a matrix may start at any row of a tile.
 INLINE uint64 matrix_at(unsigned address) { return (address & 0x3ffff) >> 4 | 1ULL << 16 | 64ULL << 32 | 1ULL << 62; }
 
 INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -1,11 +1,12 @@
 // Attention in 16 bits on Hopper. Each warpgroup has 64 queries and walks over the keys with a running softmax, which
 // it computes while the tensor cores apply the weights of the step before. So stage i of the ring holds the keys of
 // step i and the values of step i - 1; the last warp to leave a stage has it filled again. A cluster can share out the
-// keys. A `persistent` block, which has neither that nor a causal mask, takes several tiles of queries, and fetches the
+// keys. A `persistent` block, which neither does that nor `skips` hidden keys, takes several tiles of queries, and fetches the
 // next while it finishes one.
 //
 // The includer defines what attention.cuh needs, and multiply(), multiply_held(), and the constants groups, step_keys,
-// persistent and resident (blocks that must fit on one multiprocessor).
+// persistent, skips, ping_pong (the groups take turns at the tensor cores) and resident (blocks that must fit on one multiprocessor).
+#include "attention_mask.cuh"
 #include "hopper.cuh"
 
 using Stored = Type::Stored;
@@ -29,10 +30,10 @@ struct Flag {
 
 extern "C" __global__ void __launch_bounds__(128 * groups, resident)
     attention(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k,
-              const __grid_constant__ TensorMap v, Late<const MaskType::Stored> late_mask,
+              const __grid_constant__ TensorMap v, Late<const int2> late_spans,
               Late<Result::Stored> late_out, int queries, int keys, int heads, int heads_per_group, float scale,
-              int64 mask_batch, int64 mask_head, int64 mask_row, int stages, int split, int tiles, int ring_offset,
-              int barrier_offset, int backwards, float output_factor) {
+              int64 spans_batch, int stages, int split, int tiles, int ring_offset,
+              int barrier_offset, int backwards, float output_factor GENERATED_PARAMETERS) {
   extern __shared__ __align__(1024) char shared[];
   const unsigned ring = shared_address(shared) + ring_offset;
   const unsigned full = shared_address(shared) + barrier_offset;
@@ -51,18 +52,23 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
     int batch;
   };
   const auto place_of = [&](unsigned tile) {
-    if (backwards && !causal) tile = tiles - 1 - tile;
+    constexpr bool is_uneven = causal || (skips && mask_by_query);
+    if (backwards && !is_uneven) tile = tiles - 1 - tile;
     // Under a causal mask the last queries have the most to do, so they start first.
     const int pairs = tiles / row_blocks;
-    const unsigned pair = causal ? tile % pairs : tile / row_blocks;
-    const int row_block = causal ? row_blocks - 1 - tile / pairs : tile % row_blocks;
+    const unsigned pair = is_uneven ? tile % pairs : tile / row_blocks;
+    const int row_block = is_uneven ? row_blocks - 1 - tile / pairs : tile % row_blocks;
     return Place{row_block * block_rows, static_cast<int>(pair % heads), static_cast<int>(pair / heads)};
   };
-  const int seen = causal ? min(keys, place_of(first_tile).first_row + block_rows + keys - queries) : keys;
-  const int all_steps = (max(seen, 0) + step_keys - 1) / step_keys;
-  const int first_step = rank * all_steps / split;
-  const int steps = (rank + 1) * all_steps / split - first_step;
-  const int all_fills = (tiles - first_tile + tile_step - 1) / tile_step * (steps + 1);
+  int start_key;
+  int steps;
+  const auto share_out = [&](int first, int end) {
+    const int all_steps = (max(end - first, 0) + step_keys - 1) / step_keys;
+    const int first_step = rank * all_steps / split;
+    start_key = first + first_step * step_keys;
+    steps = (rank + 1) * all_steps / split - first_step;
+  };
+  share_out(0, causal ? min(keys, place_of(first_tile).first_row + block_rows + keys - queries) : keys);
 
   // A fill is never more than one tile ahead, as the ring has no more stages than a tile uses. So two buffers of
   // queries are enough.
@@ -77,7 +83,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
     const unsigned query_tile = shared_address(shared) + (buffer ^ is_next) * query_bytes;
     const unsigned barrier = full + 8 * stage;
     const unsigned to = ring + stage * stage_bytes;
-    const int first_key = (first_step + step) * step_keys;
+    const int first_key = start_key + step * step_keys;
     barrier_expect(barrier, (step < steps ? key_panels * panel_bytes : 0) +
                                 (step > 0 ? value_panels * panel_bytes : key_panels * query_panel_bytes));
 #pragma unroll
@@ -104,9 +110,23 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
   }
   __syncthreads();
   const Waited waited = begin_kernel();
-  auto* mask = late_mask.after(waited);
+  auto* spans = late_spans.after(waited);
   auto* out = late_out.after(waited);
+  GENERATED_FUNCTION;
+  if constexpr (skips) {
+    const Span seen = keys_of_block<block_rows>(spans + place.batch * spans_batch, place.first_row, queries, keys);
+    share_out(seen.first, seen.end);
+  }
+  const int all_fills = (tiles - first_tile + tile_step - 1) / tile_step * (steps + 1);
   if (threadIdx.x < min(stages, all_fills) && steps > 0) fill(waited, threadIdx.x, threadIdx.x);
+
+  const auto take_turn = [&] {
+    if (ping_pong) asm volatile("bar.sync %0, 256;" ::"r"(1 + warp / 4) : "memory");
+  };
+  const auto pass_turn = [&] {
+    if (ping_pong) asm volatile("bar.arrive %0, 256;" ::"r"(1 + (warp / 4 + 1) % groups) : "memory");
+  };
+  if (warp / 4 == groups - 1) pass_turn();
 
   int stage = 0;
   unsigned parity = 0;
@@ -134,15 +154,9 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
     float scores[score_count];
     unsigned weights[step_keys / 16][4];
     // Without a mask the scale, which the host makes sure is positive, goes into the exponent's factor.
-    const float to_exponent = has_mask ? log2_e : scale * log2_e;
-    const MaskType::Stored* mask_rows[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      mask_rows[half] =
-          mask + place.batch * mask_batch + place.head * mask_head + min(own_row + half * 8, queries - 1) * mask_row;
-    }
-
-    if (mask_by_key && !mask_by_query && lane * 32 < keys) prefetch_line(mask_rows[0] + lane * 32);
+    const RowSpans visible(spans + place.batch * spans_batch, own_row, queries, keys);
+    const bool is_plain = has_spans ? visible.common.is_plain : !has_mask;
+    const float to_exponent = is_plain ? scale * log2_e : log2_e;
 
     const auto start_scores = [&](int stage) {
       const uint64 a = matrix_at(shared_address(own_queries) + warp / 4 * 64 * 128);
@@ -170,47 +184,54 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
 #pragma unroll
       for (auto& part : weights) pin(part);
     };
-    // Turns the scores into weights, in place. At an edge, some keys are past the end or in the future.
-    const auto softmax_of = [&](int first_key, auto at_edge) {
+    // Turns the scores into weights, in place. At an edge, some keys are not seen.
+    const auto softmax_of = [&](int first_key, auto at_edge, auto adds) {
       const int own_key = first_key + lane % 4 * 2;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int visible = (causal ? min(keys, own_row + half * 8 + 1 + keys - queries) : keys) - own_key;
-        const MaskType::Stored* const added = mask_rows[mask_by_query ? half : 0] + (mask_by_key ? own_key : 0);
         float tops[2] = {largest[half], largest[half]};
 #pragma unroll
-        for (int i = 0; i < score_count / 2; ++i) {
-          float& score = scores[i / 2 * 4 + half * 2 + i % 2];
-          const int key = i / 2 * 8 + i % 2;
-          if (at_edge.value && key >= visible) {
-            score = -infinity();
-          } else if (has_mask) {
-            score = score * scale + MaskType::decode(added[mask_by_key ? key : 0]);
+        for (int run = 0; run < step_keys / 8; ++run) {
+          const int pair = first_key / 8 * 4 + run * 4 + lane % 4;
+          float2 added{};
+          if constexpr (adds.value) {
+            added = mask_at(place.batch, place.head, min(own_row + half * 8, queries - 1), at_edge.value ? min(pair, (keys - 1) / 2) : pair);
           }
-          tops[i % 2] = fmaxf(tops[i % 2], score);
+#pragma unroll
+          for (int i = 0; i < 2; ++i) {
+            float& score = scores[run * 4 + half * 2 + i];
+            score = adds.value ? with_mask(capped(score), scale, i == 0 ? added.x : added.y) : capped(score);
+            if (at_edge.value && !visible.sees(half, own_key + run * 8 + i)) score = -infinity();
+            tops[i] = fmaxf(tops[i], score);
+          }
         }
-        const float top = reduce_across<4>(fmaxf(tops[0], tops[1]), [](float a, float b) { return fmaxf(a, b); });
+        float top = reduce_across<4>(fmaxf(tops[0], tops[1]), [](float a, float b) { return fmaxf(a, b); });
+        // Weights may grow to 256 before the sums are rescaled, which makes that rare.
+        if ((top - largest[half]) * to_exponent <= 8) top = largest[half];
         const float base = top == -infinity() ? 0 : top;
-        shrink[half] = power_of_two((largest[half] - base) * to_exponent);
+        shrink[half] = top == largest[half] ? 1 : power_of_two((largest[half] - base) * to_exponent);
         largest[half] = top;
         total[half] *= shrink[half];
 #pragma unroll
         for (int i = 0; i < score_count / 2; ++i) {
           float& score = scores[i / 2 * 4 + half * 2 + i % 2];
           // A mask's huge numbers must cancel before they are multiplied.
-          score = power_of_two(has_mask ? (score - base) * log2_e : fmaf(score, to_exponent, -base * to_exponent));
+          score = power_of_two(adds.value ? (score - base) * log2_e : fmaf(score, to_exponent, -base * to_exponent));
           total[half] += score;
         }
       }
     };
     const auto softmax = [&](int step) {
       pin(scores);
-      const int first_key = (first_step + step) * step_keys;
+      const int first_key = start_key + step * step_keys;
       if (warp_row >= queries) return;
-      if (first_key + step_keys > (causal ? min(keys, warp_row + 1 + keys - queries) : keys)) {
-        softmax_of(first_key, Flag<true>{});
+      const bool at_edge = !visible.sees_all(first_key, step_keys);
+      if (is_plain) {
+        at_edge ? softmax_of(first_key, Flag<true>{}, Flag<false>{}) : softmax_of(first_key, Flag<false>{}, Flag<false>{});
+      } else if (at_edge || has_spans) {
+        softmax_of(first_key, Flag<true>{}, Flag<has_mask>{});
       } else {
-        softmax_of(first_key, Flag<false>{});
+        softmax_of(first_key, Flag<false>{}, Flag<has_mask>{});
       }
     };
     // Rounds the weights, and waits for the next stage.
@@ -233,12 +254,15 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
 #pragma unroll 1
       for (int step = 1; step < steps; ++step) {
         move_on(step - 1);
+        take_turn();
         start_scores(stage);
         start_values(stage);
+        pass_turn();
         await_products<1>();
         softmax(step);
         await_products<0>();
         pin_values();
+        if (__all_sync(~0U, shrink[0] == 1 && shrink[1] == 1)) continue;
 #pragma unroll
         for (int i = 0; i < value_panels * panel_columns / 2; ++i) {
           result[i / (panel_columns / 2)][i % (panel_columns / 2)] *= shrink[i % 4 / 2];
@@ -300,8 +324,8 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
         const float factor = sum == 0 && zero_empty_rows ? 0 : __frcp_rn(sum);
 #pragma unroll
         for (int quad = 0; quad < quads; ++quad) {
-          reinterpret_cast<unsigned*>(staged(half * 8 + lane / 4, quad))[lane % 4] =
-              Type::encode_pair(quad_of(quad, 2 * half) * factor, quad_of(quad, 2 * half + 1) * factor);
+          const unsigned pair = Type::encode_pair(quad_of(quad, 2 * half) * factor, quad_of(quad, 2 * half + 1) * factor);
+          reinterpret_cast<unsigned*>(staged(half * 8 + lane / 4, quad))[lane % 4] = zero_nan_rows && sum != sum ? 0 : pair;
         }
       }
       __syncwarp();

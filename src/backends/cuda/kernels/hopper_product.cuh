@@ -1,4 +1,5 @@
-// Matrix product and implicit-GEMM convolution with packed weights on Hopper: out = activate(a w + bias + residual).
+// Matrix product and implicit-GEMM convolution with packed weights on Hopper:
+// out = epilogue(activate(a w + bias + residual)).
 //
 // One thread feeds a ring of stages, each 128 bytes of the depth, through the copy engine. It starts on the weights
 // before the kernel waits for its predecessor. Warpgroups multiply, and store straight from their accumulators: the
@@ -16,14 +17,28 @@
 //   has_residual, early_residual (load it before the products), ragged (rows are not 16-byte aligned), can_split
 //   resident                blocks that must fit on one multiprocessor
 //   lends                   the feeding thread has a whole warpgroup, which gives its registers to the others
+//   is_volume               a convolution has three spatial axes
+//   halo_taps, halo_step    a stage's pixels serve so many taps along x, which are so many pixels apart; see below
+//   has_epilogue            InlineFunction::epilogue follows, and PREFETCH_EXTRAS(prefetch) names what it will read
+//   gated                   it takes two columns for each result; runs of 32 from the weights' two halves alternate
+//   guarded                 a result that overflows float16 is reported
+//
+// With a halo, the rows of a tile are consecutive pixels of the padded image, and a stage has a few more. Each tap along
+// x multiplies the same stage from a later row, so the image is fetched once for all. The rows whose windows would run
+// past the end of a line are not stored:
+//
+//   pixels   _ a b c d _ _ e f g h _       tap 0 starts at the first, tap 1 at a, tap 2 at b
+//   rows     0 1 2 3 . . 4 5 6 7 . .
 #include "hopper.cuh"
+#include "product_params.cuh"
 
 using Stored = Type::Stored;
 
 constexpr int tile_rows = 64 * slabs * (alternate ? 1 : groups);
-constexpr int input_bytes = tile_rows * 128;
-constexpr int weight_bytes = columns * 128;
-constexpr int stage_bytes = input_bytes + weight_bytes;
+constexpr int input_bytes = (tile_rows + (halo_taps - 1) * halo_step) * 128;
+constexpr int weight_offset = (input_bytes + 1023) / 1024 * 1024;
+constexpr int weight_bytes = columns * 128;  // for one tap
+constexpr int stage_bytes = weight_offset + halo_taps * weight_bytes;
 constexpr int barrier_bytes = 512;
 constexpr int runs = columns / 32;  // of eight results, for each thread and row
 
@@ -53,16 +68,16 @@ INLINE Elements<From, 8> load_eight(const typename From::Stored* from, int count
   return narrow::bits_as<Elements<From, 8>>(stored);
 }
 
-// A cluster is either `split` blocks that share the depth of one tile, or a `pair` that shares the weights of two.
-// `kernel_width` is 0 for a plain matrix. If a block `holds` its weights, it stays in one column of tiles and the depth
-// divides the number of stages, so a stage always needs the weights that it already has.
 extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), resident)
-    product(const __grid_constant__ TensorMap input, Input<1, char> packed, Input<2, BiasType::Stored> bias_input,
-            Late<const ResidualType::Stored> late_residual, Input<4, float> scale_input, Late<Stored> late_out,
-            float residual_scale, float output_factor, int height, int width, int packed_width, int depth, int stages,
-            int split, int pair, int tiles_down, int tiles_across, int depth_per_tap, int kernel_width, int out_width,
-            int out_height, int stride_x, int stride_y, int pad_x, int pad_y, int dilation_x, int dilation_y,
-            int backwards, int holds) {
+    product(const __grid_constant__ TensorMap input, const ProductParams p, Input<1, char> packed,
+            Input<2, BiasType::Stored> bias_input, Late<const ResidualType::Stored> late_residual,
+            Input<4, float> scale_input, Late<Stored> late_out, Late<Reports> overflow_reports GENERATED_PARAMETERS) {
+  const int height = p.height;
+  const int width = p.width;
+  const int depth = p.depth;
+  const int stages = p.stages;
+  const int split = can_split ? p.split : 1;
+  const int pair = p.pair;
   extern __shared__ __align__(1024) char shared[];
   const unsigned ring = shared_address(shared);
   const unsigned full = ring + stages * stage_bytes;
@@ -70,22 +85,21 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), 
   char* const scratch = shared + stages * stage_bytes + barrier_bytes;
   const int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);
   const int lane = threadIdx.x % 32;
-  if (!can_split) split = 1;
   Predecessor predecessor;
 
   const int cluster = split * pair;
   const int rank = blockIdx.x % cluster;
   const int first_tile = blockIdx.x / cluster;
   const int tile_step = gridDim.x / cluster;
-  const int tiles = tiles_down * tiles_across;
+  const int tiles = p.tiles_down * p.tiles_across;
   const int first_block = split > 1 ? rank * depth / split : 0;
   const int end_block = split > 1 ? (rank + 1) * depth / split : depth;
   // Tiles that run together share the larger operand, so that it is read from memory once.
   const auto corner = [&](int tile) {
-    if (backwards) tile = tiles - 1 - tile;
+    if (p.backwards) tile = tiles - 1 - tile;
     const bool down_first = width > height;
-    const int down = down_first ? tile % tiles_down : tile / tiles_across;
-    const int across = down_first ? tile / tiles_down : tile % tiles_across;
+    const int down = down_first ? tile % p.tiles_down : tile / p.tiles_across;
+    const int across = down_first ? tile / p.tiles_down : tile % p.tiles_across;
     return int2{across * columns, (pair > 1 ? 2 * down + rank : down) * tile_rows};
   };
 
@@ -99,17 +113,21 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), 
   if (warp >= 4 * groups) {
     if constexpr (lends) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (warp != 4 * groups || lane != 0) return;
-    const auto weights_at = [&](int block, int column) {
-      return packed.early() + (static_cast<int64>(block) * packed_width + column) * 128;
+    const auto weights_at = [&](int block, int tap, int column) {
+      if (halo_taps > 1) block += (block / p.depth_per_tap * (halo_taps - 1) + tap) * p.depth_per_tap;
+      return packed.early() + (static_cast<int64>(block) * p.packed_width + column) * 128;
     };
     const auto start_stage = [&](int stage, int block, int column) {
-      const unsigned to = ring + stage * stage_bytes + input_bytes;
-      barrier_expect(full + 8 * stage, stage_bytes);
-      if (pair > 1) {
-        constexpr int half = weight_bytes / 2;
-        copy_bytes_to_pair(to + rank * half, weights_at(block, column) + rank * half, half, full + 8 * stage);
-      } else {
-        copy_bytes(to, weights_at(block, column), weight_bytes, full + 8 * stage);
+      barrier_expect(full + 8 * stage, input_bytes + halo_taps * weight_bytes);
+#pragma unroll
+      for (int tap = 0; tap < halo_taps; ++tap) {
+        const unsigned to = ring + stage * stage_bytes + weight_offset + tap * weight_bytes;
+        if (pair > 1) {
+          constexpr int half = weight_bytes / 2;
+          copy_bytes_to_pair(to + rank * half, weights_at(block, tap, column) + rank * half, half, full + 8 * stage);
+        } else {
+          copy_bytes(to, weights_at(block, tap, column), weight_bytes, full + 8 * stage);
+        }
       }
     };
     prefetch_map(input);
@@ -118,7 +136,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), 
     for (int stage = 0; stage < started; ++stage) start_stage(stage, first_block + stage, first.x);
     if (first.y == 0) {
       for (int block = first_block + started; block < end_block; ++block) {
-        prefetch_bytes(weights_at(block, first.x), weight_bytes);
+        for (int tap = 0; tap < halo_taps; ++tap) prefetch_bytes(weights_at(block, tap, first.x), weight_bytes);
       }
     }
 
@@ -126,14 +144,16 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), 
     bool has_weights = false;
     for (int tile = first_tile; tile < tiles; tile += tile_step) {
       const int2 at = corner(tile);
-      const int line = at.y / out_width;
-      const int x = at.y % out_width * stride_x - pad_x;
-      const int y = line % out_height * stride_y - pad_y;
-      const int image = line / out_height;
-      const int first_tap = first_block / depth_per_tap;
-      int part = first_block % depth_per_tap;
-      int tap_x = first_tap % max(kernel_width, 1);
-      int tap_y = first_tap / max(kernel_width, 1);
+      const int line = at.y / p.x.positions;
+      const int plane = line / p.y.positions;
+      const int x = at.y % p.x.positions * p.x.stride - p.x.padding;
+      const int y = line % p.y.positions * p.y.stride - p.y.padding;
+      const int z = plane % p.z.positions * p.z.stride - p.z.padding;
+      const int first_tap = first_block / p.depth_per_tap;
+      int part = first_block % p.depth_per_tap;
+      int tap_x = first_tap % p.x.taps;
+      int tap_y = is_volume ? first_tap / p.x.taps % p.y.taps : first_tap / p.x.taps;
+      int tap_z = first_tap / p.x.taps / p.y.taps;
       const Waited waited = predecessor.await();
       if (tile == first_tile) release_successor();
       for (int block = first_block; block < end_block; ++block) {
@@ -144,21 +164,29 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), 
           has_weights ? barrier_expect(full + 8 * cursor.stage, input_bytes) : start_stage(cursor.stage, block, at.x);
         }
         const unsigned to = ring + cursor.stage * stage_bytes;
-        if (kernel_width == 0) {
+        if (!p.is_image) {
           copy_tile(waited, to, input, block * block_depth, at.y, full + 8 * cursor.stage);
         } else {
-          copy_pixels(waited, to, input, part * block_depth, x, y, image, tap_x * dilation_x, tap_y * dilation_y,
-                      full + 8 * cursor.stage);
-          if (++part == depth_per_tap) {
+          if constexpr (is_volume) {
+            copy_voxels(waited, to, input, part * block_depth, x, y, z, plane / p.z.positions, tap_x * p.x.dilation,
+                        tap_y * p.y.dilation, tap_z * p.z.dilation, full + 8 * cursor.stage);
+          } else {
+            copy_pixels(waited, to, input, part * block_depth, x, y, plane, tap_x * p.x.dilation, tap_y * p.y.dilation,
+                        full + 8 * cursor.stage);
+          }
+          if (++part == p.depth_per_tap) {
             part = 0;
-            if (++tap_x == kernel_width) {
+            if (++tap_x == p.x.taps) {
               tap_x = 0;
-              ++tap_y;
+              if (++tap_y == p.y.taps && is_volume) {
+                tap_y = 0;
+                ++tap_z;
+              }
             }
           }
         }
         cursor.advance(stages);
-        has_weights |= holds && cursor.stage == 0;
+        has_weights |= p.holds && cursor.stage == 0;
       }
     }
     return;
@@ -183,9 +211,20 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), 
     }
     const int2 at = corner(tile);
     const int first_column = at.x + lane % 4 * adjacent;
-    // A thread has two rows in each slab, eight apart.
+    const auto is_inside = [&](int run) { return first_column + offset_of(run) < width; };
+    const auto column_of = [&](int run) {
+      return gated ? at.x / 2 + run / 2 * 32 + lane % 4 * 8 + run % 2 * (width / 2) : first_column + offset_of(run);
+    };
+    // How many columns there are from that one on.
+    const auto count_from = [&](int run) { return width - first_column - offset_of(run); };
+    const int result_width = gated ? width / 2 : width;
+    // A thread has two rows in each slab, eight apart. One that is not stored is `height` or more.
     const auto row_of = [&](int part) {
-      return at.y + group_row + part / 2 * 64 + warp % 4 * 16 + part % 2 * 8 + lane / 4;
+      const int row = at.y + group_row + part / 2 * 64 + warp % 4 * 16 + part % 2 * 8 + lane / 4;
+      if constexpr (halo_taps == 1) return row;
+      const int line = static_cast<unsigned>(row) / p.x.positions;
+      const int x = row - line * p.x.positions;
+      return x < p.line_width ? line * p.line_width + x : height;
     };
     const auto is_mine = [&](int part) { return split == 1 || ((warp * 2 + part) & (split - 1)) == rank; };
 
@@ -195,9 +234,8 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), 
     const auto place = [](int part, int run, int i) { return run * 16 + i / 2 * 4 + part % 2 * 2 + i % 2; };
 #pragma unroll
     for (int run = 0; run < runs; ++run) {
-      const int column = first_column + offset_of(run);
       const bool has_bias = !scaled && bias != nullptr && first_block == 0;
-      const auto start = load_eight<BiasType>(bias + column, has_bias ? width - column : 0);
+      const auto start = load_eight<BiasType>(bias + column_of(run), has_bias ? count_from(run) : 0);
 #pragma unroll
       for (int i = 0; i < 16 * slabs; ++i) sums[i / 16][place(i / 8, run, i % 8)] = start[i % 8];
     }
@@ -208,35 +246,45 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), 
     const Waited waited = predecessor.await();
     const ResidualType::Stored* const residual = late_residual.after(waited);
     Stored* const out = late_out.after(waited);
+    GENERATED_FUNCTION;
 
     Elements<ResidualType, 8> added[2 * slabs][runs];
     const auto load_residual = [&](int part) {
       const int row = row_of(part);
-      const ResidualType::Stored* from = residual + static_cast<int64>(row) * width + first_column;
+      const ResidualType::Stored* from = residual + static_cast<int64>(row) * width;
 #pragma unroll
       for (int run = 0; run < runs; ++run) {
-        const int count = row < height && is_mine(part) ? width - first_column - offset_of(run) : 0;
+        const int count = row < height && is_mine(part) ? count_from(run) : 0;
         if constexpr (adjacent == 8 || sizeof(ResidualType::Stored) > 1) {
-          added[part][run] = load_eight<ResidualType>(from + offset_of(run), count);
+          added[part][run] = load_eight<ResidualType>(from + column_of(run), count);
         } else if (run % 2 == 0) {
-          const auto both = Elements<ResidualType, 16>::load(from + offset_of(run), count > 0);
+          const auto both = Elements<ResidualType, 16>::load(from + column_of(run), count > 0);
 #pragma unroll
           for (int i = 0; i < 4; ++i) added[part][run + i / 2].raw.at[i % 2] = both.raw.at[i];
         }
       }
     };
+    // For a tensor of the result's shape that is read after the products.
+    const auto prefetch = [&](const auto* tensor) {
+      constexpr int line = 128 / sizeof(*tensor);
+#pragma unroll
+      for (int first = 0; first < (gated ? columns / 2 : columns); first += 4 * line) {
+#pragma unroll
+        for (int part = 0; part < 2 * slabs; ++part) {
+          const int offset = first + lane % 4 * line;
+          const int column = (gated ? at.x / 2 : at.x) + offset;
+          if (offset < (gated ? columns / 2 : columns) && row_of(part) < height && column < result_width) {
+            prefetch_line(tensor + static_cast<int64>(row_of(part)) * result_width + column);
+          }
+        }
+      }
+    };
+    PREFETCH_EXTRAS(prefetch);
     if constexpr (has_residual && early_residual) {
 #pragma unroll
       for (int part = 0; part < 2 * slabs; ++part) load_residual(part);
     } else if constexpr (has_residual) {
-#pragma unroll
-      for (int part = 0; part < 2 * slabs; ++part) {
-        constexpr int line = 128 / sizeof(ResidualType::Stored);
-        const int column = at.x + lane % 4 * line;
-        if (lane % 4 * line < columns && row_of(part) < height && column < width) {
-          prefetch_line(residual + static_cast<int64>(row_of(part)) * width + column);
-        }
-      }
+      prefetch(residual);
     }
 
     if (alternate && tile != first_tile) asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
@@ -249,12 +297,17 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), 
     do {
       barrier_wait(full + 8 * cursor.stage, cursor.parity);
       const uint64 a = matrix_at(ring + cursor.stage * stage_bytes + group_row * 128);
-      const uint64 b = matrix_at(ring + cursor.stage * stage_bytes + input_bytes);
+      const uint64 b = matrix_at(ring + cursor.stage * stage_bytes + weight_offset);
       begin_products();
 #pragma unroll
-      for (int step = 0; step < steps; ++step) {
+      for (int i = 0; i < halo_taps * steps; ++i) {
+        // Descriptors count in 16 bytes.
+        const int tap = i / steps;
+        const int step = i % steps * 2;
 #pragma unroll
-        for (int slab = 0; slab < slabs; ++slab) multiply(sums[slab], a + slab * 512 + step * 2, b + step * 2);
+        for (int slab = 0; slab < slabs; ++slab) {
+          multiply(sums[slab], a + (slab * 64 + tap * halo_step) * 8 + step, b + tap * (weight_bytes / 16) + step);
+        }
       }
       commit_products();
       await_products<1>();
@@ -273,7 +326,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), 
 #pragma unroll
     for (int run = 0; run < runs; ++run) {
       // Columns past the end are never stored, so any factors will do for them.
-      const int column = ragged ? first_column + offset_of(run) : min(first_column + offset_of(run), width - 8);
+      const int column = ragged ? column_of(run) : min(column_of(run), width - 8);
       const int count = !scaled ? 0 : ragged ? width - column : 8;
       const auto factors = load_eight<types::float32>(scale + column, count);
       const auto offsets = load_eight<BiasType>(bias + column, can_split && first_block != 0 ? 0 : count);
@@ -324,31 +377,59 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), 
       if (!is_mine(part)) continue;
       if constexpr (has_residual && !early_residual) load_residual(part);
       const int row = row_of(part);
-      Stored* const to = out + static_cast<int64>(row) * width + first_column;
+      // An infinity or NaN in the operand leaves no sum of its row finite.
+      const bool is_finite_row = fabsf(sum(part, 0, 0)) < infinity();
+      const auto activated = [&](int run, int i) {
+        float value = sum(part, run, i);
+        if constexpr (has_residual) value += added[part][run][i] * (scaled ? p.residual_scale : 1.0F);
+        return activate(value) * (rescales ? p.output_factor : 1.0F);
+      };
+      constexpr int runs_each = gated ? 2 : adjacent / 8;  // that are stored together
+      if constexpr (has_epilogue) {
+        // Before any store, so that its loads can all be on their way together.
+#pragma unroll
+        for (int run = 0; run < runs; run += runs_each) {
+          float operands[2][8];
+          float results[8];
+#pragma unroll
+          for (int i = 0; i < 8 * runs_each; ++i) operands[i / 8][i % 8] = activated(run + i / 8, i % 8);
+          epilogue(min(row, height - 1), min(column_of(run), result_width - 8) >> 3, operands[0], operands[1], results);
+#pragma unroll
+          for (int i = 0; i < 8; ++i) sum(part, run, i) = results[i];
+        }
+      }
+
+      Stored* const to = out + static_cast<int64>(row) * result_width;
       constexpr int staged_width = columns + 8;
       Stored* const staged = reinterpret_cast<Stored*>(scratch) + warp * 8 * staged_width;
+      unsigned top = 0;
 #pragma unroll
-      for (int run = 0; run < runs; run += adjacent / 8) {
+      for (int run = 0; run < runs; run += runs_each) {
         float results[adjacent];
 #pragma unroll
-        for (int i = 0; i < adjacent; ++i) {
-          float value = sum(part, run + i / 8, i % 8);
-          if constexpr (has_residual) value += added[part][run + i / 8][i % 8] * (scaled ? residual_scale : 1.0F);
-          results[i] = activate(value) * (rescales ? output_factor : 1.0F);
-        }
+        for (int i = 0; i < adjacent; ++i) results[i] = has_epilogue ? sum(part, run, i) : activated(run + i / 8, i % 8);
         if constexpr (ragged) {
           store_rounded<Type>(staged + lane / 4 * staged_width + run * 32 + lane % 4 * 8, results);
-        } else if (row < height && first_column + offset_of(run) < width) {
-          store_rounded<Type>(to + offset_of(run), results);
+        } else if (row < height && is_inside(run)) {
+          store_rounded<Type>(to + column_of(run), results);
         }
+        if (guarded && row < height && is_inside(run)) {
+#pragma unroll
+          for (int i = 0; i < 8; i += 2) top = larger_halves(top, types::float16::encode_pair(results[i], results[i + 1]));
+        }
+      }
+      // Adding to the exponents carries into the signs only from an infinity.
+      if (guarded && ((top & 0x7c007c00) + 0x04000400 & 0x80008000) != 0 && is_finite_row) {
+        report_overflow(overflow_reports.after(waited), p.guard);
       }
       if constexpr (ragged) {
         // Unaligned rows leave through shared memory, so that a warp still writes adjacent elements.
         __syncwarp();
-        const int top = row - lane / 4;
 #pragma unroll 2
-        for (int down = 0; down < min(8, height - top); ++down) {
-          Stored* const line = out + static_cast<int64>(top + down) * width + at.x + lane;
+        for (int down = 0; down < 8; ++down) {
+          const int its_row = halo_taps > 1 ? __shfl_sync(~0U, row, 4 * down) : row - lane / 4 + down;
+          if (its_row >= height) continue;
+          Stored* const line = out + static_cast<int64>(its_row) * width + at.x + lane;
 #pragma unroll
           for (int run = 0; run < runs; ++run) {
             if (at.x + lane + run * 32 < width) line[run * 32] = staged[down * staged_width + lane + run * 32];

@@ -26,7 +26,7 @@ INLINE Share own_share(int64 lines, int64 length, int64 inner, bool together) {
 // The includer also defines combine() and IDENTITY.
 extern "C" __global__ void __launch_bounds__(threads)
     prefix_scan(Late<const Stored> late_x, Late<Stored> late_out, int64 lines, int64 length, int64 inner,
-                int together) {
+                int together, Late<Reports> late_reports, int site) {
   __shared__ Wide totals[threads];
   const Waited waited = begin_kernel();
   auto* x = late_x.after(waited);
@@ -44,6 +44,7 @@ extern "C" __global__ void __launch_bounds__(threads)
   }
   for (int64 i = share.begin; i < share.end; ++i) {
     total = combine(total, Type::decode(x[share.first_element + i * inner]));
+    check_range({static_cast<float>(total)}, late_reports.after(waited), site);
     out[share.first_element + i * inner] = Type::encode(total);
   }
 }
@@ -92,7 +93,7 @@ extern "C" __global__ void __launch_bounds__(threads)
 /// A block for each group of boxes. It goes through them in order, and each one that is kept strikes out later ones.
 extern "C" __global__ void __launch_bounds__(1024)
     suppress(Late<const float4> late_boxes, Late<const unsigned char> late_valid, Late<const float> late_limit,
-             Late<unsigned char> late_kept, int64 count) {
+             Late<unsigned char> late_kept, int64 count, int64 wanted) {
   const Waited waited = begin_kernel();
   auto* boxes = late_boxes.after(waited);
   auto* valid = late_valid.after(waited);
@@ -107,6 +108,11 @@ extern "C" __global__ void __launch_bounds__(1024)
   const auto area = [](float height, float width) { return __fmul_rn(height, width); };
   for (int64 i = 0; i < count; ++i) {
     if (!kept[i]) continue;
+    if (--wanted <= 0) {
+      // The threads that are slower to get here read no later box.
+      for (int64 j = i + 1 + threadIdx.x; j < count; j += blockDim.x) kept[j] = 0;
+      return;
+    }
     const float4 a = boxes[i];
     for (int64 j = i + 1 + threadIdx.x; j < count; j += blockDim.x) {
       const float4 b = boxes[j];

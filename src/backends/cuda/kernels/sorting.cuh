@@ -95,14 +95,14 @@ extern "C" __global__ void sort_results(Late<const Type::Stored> late_x, Late<co
 
 #ifdef KERNEL_scatter_keys
 extern "C" __global__ void scatter_keys(Late<const int64> late_rows, Late<Entry> late_entries, int64 padded,
-                                        int64 count, int64 height, Late<int> late_error_word, int fault) {
+                                        int64 count, int64 height, Late<Reports> late_reports, int fault) {
   const Waited waited = begin_kernel();
   auto* rows = late_rows.after(waited);
   auto* entries = late_entries.after(waited);
-  auto* error_word = late_error_word.after(waited);
+  auto* reports = late_reports.after(waited);
   const int64 item = thread_index();
   if (item >= padded) return;
-  entries[item] = {item < count ? checked_index(rows[item], height, true, error_word, fault) : ~0ULL, item};
+  entries[item] = {item < count ? checked_index(rows[item], height, true, reports, fault) : ~0ULL, item};
 }
 #endif
 
@@ -110,7 +110,7 @@ extern "C" __global__ void scatter_keys(Late<const int64> late_rows, Late<Entry>
 // The includer defines `assigns` and combine().
 extern "C" __global__ void scatter_rows(Late<const Type::Stored> late_x, Late<const Type::Stored> late_updates,
                                         Late<const Entry> late_entries, Late<Type::Stored> late_out, int64 elements,
-                                        int64 width, int64 count) {
+                                        int64 width, int64 count, Late<Reports> late_reports, int site) {
   const Waited waited = begin_kernel();
   auto* x = late_x.after(waited);
   auto* updates = late_updates.after(waited);
@@ -136,6 +136,7 @@ extern "C" __global__ void scatter_rows(Late<const Type::Stored> late_x, Late<co
     for (int64 entry = first_of(row); entry < count && entries[entry].key == row; ++entry) {
       value = combine(value, Type::decode(update(entry)));
     }
+    check_range({static_cast<float>(value)}, late_reports.after(waited), site);
     out[item] = Type::encode(value);
   }
 }

@@ -10,23 +10,30 @@ extern "C" __global__ void fill_randomly(Late<Type::Stored> late_out, int64 coun
 #endif
 
 #ifdef KERNEL_compare_results
-/// Raises `largest` to the largest difference and the largest expected magnitude. As integers, floats that are not
-/// negative keep their order, and NaN is above them all.
+/// Raises `found` to the largest difference and the largest finite expected magnitude, and counts the differences above
+/// `tolerance`. As integers, floats that are not negative keep their order, and NaN is above them all.
 extern "C" __global__ void compare_results(Late<const Type::Stored> late_actual, Late<const Type::Stored> late_expected,
-                                           int64 count, Late<unsigned> late_largest) {
+                                           int64 count, float tolerance, Late<unsigned> late_found) {
   const Waited waited = begin_kernel();
   auto* actual = late_actual.after(waited);
   auto* expected = late_expected.after(waited);
-  auto* largest = late_largest.after(waited);
-  unsigned found[2] = {};
+  auto* found = late_found.after(waited);
+  unsigned largest[2] = {};
+  unsigned outliers = 0;
   for (int64 i = thread_index(); i < count; i += gridDim.x * blockDim.x) {
     const float wanted = Type::decode(expected[i]);
-    found[0] = max(found[0], __float_as_uint(static_cast<float>(Type::decode(actual[i])) - wanted) & 0x7fffffff);
-    found[1] = max(found[1], __float_as_uint(wanted) & 0x7fffffff);
+    // An epilogue may have no finite value for made-up operands.
+    if (!(fabsf(wanted) < infinity())) continue;
+    const float difference = fabsf(static_cast<float>(Type::decode(actual[i])) - wanted);
+    largest[0] = max(largest[0], __float_as_uint(difference) & 0x7fffffff);
+    largest[1] = max(largest[1], __float_as_uint(wanted) & 0x7fffffff);
+    outliers += !(difference <= tolerance);
   }
   for (int i = 0; i < 2; ++i) {
-    const unsigned most = __reduce_max_sync(~0U, found[i]);
-    if (threadIdx.x % 32 == 0) atomicMax(largest + i, most);
+    const unsigned most = __reduce_max_sync(~0U, largest[i]);
+    if (threadIdx.x % 32 == 0) atomicMax(found + i, most);
   }
+  outliers = __reduce_add_sync(~0U, outliers);
+  if (threadIdx.x % 32 == 0) atomicAdd(found + 2, outliers);
 }
 #endif

@@ -1,8 +1,10 @@
 // Tactics for kernels/attention.cuh and kernels/exact_attention.cuh.
+#include "backends/cuda/tactics/attention.h"
+
+#include <algorithm>
 #include <limits>
 
 #include "backends/cuda/codegen/value_writer.h"
-#include "backends/cuda/tactic.h"
 #include "core/types.h"
 
 namespace propfan::cuda {
@@ -28,7 +30,10 @@ std::vector<Variant> variants(const ir::Node& node) {
   if (suits_tensor_cores(node)) {
     const int64_t key_pitch = round_up(depth, 16) + 8;
     const int64_t tiles = 128 * (key_pitch + round_up(value_depth, 16) + 8);
-    for (const int64_t rows : {64, 128, 32}) {
+    for (const int64_t rows : {64, 128, 32, 16}) {
+      // Large heads are only for Hopper, whose own kernel needs just one to be compared with.
+      const bool is_large = std::max(depth, value_depth) > 128;
+      if (is_large != (rows == 16)) continue;
       all.push_back({"flash", "attention.cuh", rows, 2 * rows, 2 * (tiles + (rows * key_pitch))});
     }
     return all;
@@ -41,53 +46,92 @@ std::vector<Variant> variants(const ir::Node& node) {
   return all;
 }
 
-std::unique_ptr<runtime::Launch> plan(const ir::Node& node, const Function& function, const Variant& variant,
+std::unique_ptr<runtime::Launch> plan(const ir::Node& node, const AttentionFunction& function, const Variant& variant,
                                       SymbolValues symbols) {
   const Shape q = evaluate(node.inputs[0].shape(), symbols);
   const Shape k = evaluate(node.inputs[1].shape(), symbols);
   if (std::max(q[1], k[1]) > std::numeric_limits<int>::max() / 4) return nullptr;
-  KernelCall call{&function,
+  KernelCall call{nullptr,
                   blocks(q[0] * q[2] * divide_up(q[1], variant.rows), static_cast<unsigned>(variant.threads)),
-                  {Parameter::input(0), Parameter::input(1), Parameter::input(2), Parameter::input(3),
-                   Parameter::output(), q[1], k[1], q[2], q[2] / k[2], Parameter::real(node.attributes.real("scale"))}};
+                  {Parameter::input(0), Parameter::input(1), Parameter::input(2), Parameter::input(4),
+                   Parameter::output(), q[1], k[1], q[2], q[2] / k[2], Parameter::real(last_scale(node))}};
   call.geometry.shared_bytes = static_cast<unsigned>(variant.shared_bytes);
-  for (std::size_t input = 0; input < 4; ++input) {
+  for (std::size_t input = 0; input < 3; ++input) {
     const ir::Expr x = node.input(input);
     for (std::size_t axis = 0; axis < 3; ++axis) {
-      call.parameters.emplace_back(!x || x.shape()[axis] == 1 ? 0 : strides_of(x)[axis].evaluate(symbols));
+      call.parameters.emplace_back(x.shape()[axis] == 1 ? 0 : strides_of(x)[axis].evaluate(symbols));
     }
   }
-  call.parameters.push_back(Parameter::real(output_factor(node)));
+  call.parameters.insert(call.parameters.end(), {spans_stride(node, symbols), Parameter::real(output_factor(node))});
+  function.complete(call, symbols);
   return make_launch({std::move(call)});
+}
+
+std::string common_definitions(const ir::Node& node, int64_t warps) {
+  const ir::Attributes& attributes = node.attributes;
+  const DataType type = node.inputs[0].element();
+  const ir::Expr mask = node.input(3);
+  std::string all = text("using Type = {0};\nusing Result = {1};\n#define MULTIPLY \"mma.sync.aligned.m16n8k16.row.col.f32.{2}.{2}.f32\"\n",
+                         type_name(type), type_name(node.type().element), type == DataType::float16 ? "f16" : "bf16");
+  all += text("constexpr int depth = {0}, value_depth = {1}, warps = {2}, rows = {2};\n", depth_of(node, 0), depth_of(node, 2), warps);
+  const auto flag = [&](const char* name, bool value) { all += text("constexpr bool {} = {};\n", name, value); };
+  const auto real = [&](const char* name, double value) {
+    all += text("constexpr float {} = {:.9e};\n", name, std::clamp(value, -3e38, 3e38));
+  };
+  flag("has_mask", static_cast<bool>(mask));
+  flag("mask_by_query", mask && mask.dim(2) != 1);
+  flag("has_spans", static_cast<bool>(node.input(4)));
+  flag("causal", attributes.flag("causal"));
+  flag("zero_empty_rows", attributes.flag("zero_empty_rows"));
+  flag("zero_nan_rows", attributes.has("zero_nan_rows"));
+  flag("replaces", attributes.has("replacing"));
+  real("replacing", attributes.has("replacing") ? attributes.real("replacing") : 0);
+  real("cap_factor", attributes.has("cap") ? attributes.real("scale") / attributes.real("cap") : 0);
+  return all;
 }
 
 }  // namespace
 
-std::string attention_definitions(const ir::Node& node, int64_t warps) {
-  const DataType type = node.inputs[0].element();
-  const ir::Expr mask = node.input(3);
-  return text(
-      "using Type = {0};\nusing MaskType = {1};\nusing Result = {11};\n#define MULTIPLY "
-      "\"mma.sync.aligned.m16n8k16.row.col.f32.{2}.{2}.f32\"\n"
-      "constexpr int depth = {3}, value_depth = {4}, warps = {5}, rows = {5};\n"
-      "constexpr bool has_mask = {6}, mask_by_query = {7}, mask_by_key = {8}, causal = {9}, zero_empty_rows = {10};",
-      type_name(type), type_name(mask ? mask.element() : type), type == DataType::float16 ? "f16" : "bf16",
-      depth_of(node, 0), depth_of(node, 2), warps, static_cast<bool>(mask), mask && mask.dim(2) != 1,
-      mask && mask.dim(3) != 1, node.attributes.flag("causal"), node.attributes.flag("zero_empty_rows"),
-      type_name(node.type().element));
+AttentionFunction::AttentionFunction(const Site& site, std::shared_ptr<const InlineFunction> mask, const char* file,
+                                     int64_t warps, const std::string& definitions)
+    : compiler_(site.session.compiler),
+      mask_(std::move(mask)),
+      file_(file),
+      definitions_(common_definitions(site.node, warps) + definitions),
+      is_narrow_(mask_->fits_32_bits(site.typical)),
+      typical_(compile(site.typical)) {}
+
+const Function& AttentionFunction::compile(SymbolValues symbols) const {
+  return compiler_.from_file(file_, "attention", definitions_ + mask_->definitions(symbols));
+}
+
+void AttentionFunction::complete(KernelCall& call, SymbolValues symbols) const {
+  call.function = !is_narrow_ || mask_->fits_32_bits(symbols) ? &typical_ : &compile(symbols);
+  mask_->add_parameters(call, symbols);
+}
+
+double last_scale(const ir::Node& node) { return node.attributes.real(node.attributes.has("cap") ? "cap" : "scale"); }
+
+int64_t spans_stride(const ir::Node& node, SymbolValues symbols) {
+  const ir::Expr spans = node.input(4);
+  return spans && spans.dim(0) != 1 ? spans.dim(2).evaluate(symbols) : 0;
 }
 
 double output_factor(const ir::Node& node) {
   return node.attributes.has("output_scale") ? 1 / node.attributes.real("output_scale") : 1;
 }
 
-bool is_fused_attention(const ir::Node& node) {
+bool is_fused_attention(const ir::Node& node, int architecture) {
   if (node.op != ir::Op::Attention) return false;
-  const auto fits = [](const Dim& depth) {
-    return depth.is_constant() && depth.constant() > 0 && depth.constant() <= 128;
+  const auto fits = [&](int64_t most_depth, int64_t most_value_depth) {
+    const auto is_within = [](const Dim& depth, int64_t most) {
+      return depth.is_constant() && depth.constant() > 0 && depth.constant() <= most;
+    };
+    return is_within(node.inputs[0].dim(3), most_depth) && is_within(node.inputs[2].dim(3), most_value_depth);
   };
   const DataType type = node.inputs[0].element();
-  return (is_half(type) || type == DataType::float32) && fits(node.inputs[0].dim(3)) && fits(node.inputs[2].dim(3));
+  if (fits(128, 128)) return is_half(type) || type == DataType::float32;
+  return architecture == 90 && fits(512, 256) && suits_tensor_cores(node);
 }
 
 bool suits_tensor_cores(const ir::Node& node) {
@@ -97,14 +141,14 @@ bool suits_tensor_cores(const ir::Node& node) {
 
 void offer_attention(const Site& site, Tactics& tactics) {
   const ir::Node& node = site.node;
-  if (!is_fused_attention(node)) return;
+  if (!is_fused_attention(node, site.session.gpu.architecture)) return;
+  const auto mask = std::make_shared<const InlineFunction>(InlineFunction::mask(site));
   for (const Variant& variant : variants(node)) {
     if (variant.shared_bytes > site.session.gpu.shared_bytes) continue;
-    const Function& function =
-        site.session.compiler.from_file(variant.file, "attention", attention_definitions(node, variant.rows / 16));
+    const AttentionFunction function(site, mask, variant.file, variant.rows / 16);
     tactics.push_back(make_tactic(
-        text("{} {} queries", variant.name, variant.rows), {&function},
-        [&node, &function, variant](SymbolValues symbols) { return plan(node, function, variant, symbols); }));
+        text("{} {} queries", variant.name, variant.rows), {&function.typical()},
+        [&node, function, variant](SymbolValues symbols) { return plan(node, function, variant, symbols); }));
   }
 }
 

@@ -28,6 +28,7 @@ class Depthwise final : public ReversibleTactic {
         plane_(std::move(plane)),
         patch_(patch),
         channels_(node_.type().shape.back().constant()),
+        guard_(site.session.register_guard(node_)),
         function_(
             site.session.compiler.from_file("depthwise.cuh", "depthwise", input_definition(node_) + definitions())),
         packer_(site.session.compiler.from_file("pack.cuh", "pack_for_depthwise", type_definition())) {}
@@ -58,7 +59,7 @@ class Depthwise final : public ReversibleTactic {
           threads_for(patches * (channels_ / patch_.lanes), 128),
           {Parameter::input(0), Parameter::input(1), Parameter::input(2), Parameter::input(3), Parameter::output(),
            patches, across, down, value(plane_.x.input), value(plane_.y.input), value(plane_.x.output),
-           value(plane_.y.output), value(plane_.x.before), value(plane_.y.before), backwards()}}});
+           value(plane_.y.output), value(plane_.x.before), value(plane_.y.before), backwards(), Parameter::reports(), guard_}}});
   }
 
  private:
@@ -73,15 +74,16 @@ class Depthwise final : public ReversibleTactic {
     };
     return text(
         "{}{}{}constexpr int channels = {}, lanes = {}, patch_width = {}, patch_height = {};\n"
-        "constexpr bool has_residual = {};\nINLINE float activate(float x) {{ return {}(x); }}",
+        "constexpr bool has_residual = {}, guarded = {};\nINLINE float activate(float x) {{ return {}(x); }}",
         type_definition(), along('x', plane_.x), along('y', plane_.y), channels_, patch_.lanes, patch_.width,
-        patch_.height, static_cast<bool>(node_.input(3)), activation_function(node_));
+        patch_.height, static_cast<bool>(node_.input(3)), guard_ != 0, activation_function(node_));
   }
 
   const ir::Node& node_;
   Plane plane_;
   Patch patch_;
   int64_t channels_;
+  int guard_;
   const Function& function_;
   const Function& packer_;
 };
@@ -92,7 +94,7 @@ void offer_depthwise(const Site& site, Tactics& tactics) {
   const ir::Node& node = site.node;
   const std::optional<Plane> plane = plane_of(node);
   const DataType type = node.type().element;
-  if (!plane || is_scaled_product(node) || (!is_half(type) && type != DataType::float32)) return;
+  if (!plane || site.region != nullptr || is_scaled_product(node) || (!is_half(type) && type != DataType::float32)) return;
   const int64_t channels = node.attributes.integer("groups");
   const auto reach = [](const PlaneAxis& axis) { return (axis.kernel * axis.dilation) + axis.stride; };
   if (node.inputs[1].dim(0) != channels || node.inputs[1].dim(-1) != 1 || reach(plane->x) * reach(plane->y) > 200)

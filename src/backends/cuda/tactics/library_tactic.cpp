@@ -1,24 +1,29 @@
 // A library's call, and the kernel that may follow it.
 #include "backends/cuda/tactics/library_tactic.h"
 
+#include "core/types.h"
+
 namespace propfan::cuda {
 namespace {
 
 class FinishedLaunch final : public runtime::Launch {
  public:
-  FinishedLaunch(std::unique_ptr<Launch> call, std::unique_ptr<Launch> finish)
-      : call_(std::move(call)), finish_(std::move(finish)) {}
+  /// Unless `sums_bytes` is 0, the call's result takes so many at the start of the workspace.
+  FinishedLaunch(std::unique_ptr<Launch> call, std::unique_ptr<Launch> finish, std::size_t sums_bytes)
+      : call_(std::move(call)), finish_(std::move(finish)), sums_bytes_(sums_bytes) {}
 
   void run(runtime::Queue& queue, const runtime::Arguments& arguments) const override {
-    call_->run(queue, arguments);
+    const std::array sums = {sums_bytes_ != 0 ? arguments.workspace : arguments.outputs[0]};
+    call_->run(queue, {arguments.inputs, sums, static_cast<char*>(arguments.workspace) + sums_bytes_});
     finish_->run(queue, arguments);
   }
 
-  [[nodiscard]] std::size_t workspace_bytes() const override { return call_->workspace_bytes(); }
+  [[nodiscard]] std::size_t workspace_bytes() const override { return sums_bytes_ + call_->workspace_bytes(); }
 
  private:
   std::unique_ptr<Launch> call_;
   std::unique_ptr<Launch> finish_;
+  std::size_t sums_bytes_;
 };
 
 }  // namespace
@@ -28,12 +33,13 @@ LibraryTactic::LibraryTactic(const char* library, const Site& site, bool fused, 
       session_(site.session),
       node_(site.node),
       fused_(fused),
+      is_in_region_(site.region != nullptr),
       rank_(rank),
       typical_shapes_(operand_shapes(site.typical)),
-      finisher_(fused ? nullptr : make_finisher(site)) {}
+      finisher_(make_finisher(site, fused)) {}
 
 bool LibraryTactic::has_epilogue(const ir::Node& node) {
-  return node.inputs.size() > 2 || node.attributes.has("activation");
+  return node.input(2) || node.input(3) || node.attributes.has("activation");
 }
 
 std::vector<Shape> LibraryTactic::operand_shapes(SymbolValues symbols) const {
@@ -51,7 +57,9 @@ std::unique_ptr<runtime::Launch> LibraryTactic::plan(SymbolValues symbols) const
   if (element_count(shapes[0]) == 0 || element_count(shapes[1]) == 0) return nullptr;
   std::unique_ptr<runtime::Launch> call = plan_call(symbols, fused_, shapes == typical_shapes_ ? rank_ : 0);
   if (!call || !finisher_) return call;
-  return std::make_unique<FinishedLaunch>(std::move(call), finisher_->plan(symbols));
+  const std::int64_t sums = is_in_region_ ? product(node_.type().shape).evaluate(symbols) : 0;
+  const std::int64_t bytes = round_up(sums * static_cast<std::int64_t>(size_of(node_.type().element)), runtime::memory_alignment);
+  return std::make_unique<FinishedLaunch>(std::move(call), finisher_->plan(symbols), static_cast<std::size_t>(bytes));
 }
 
 }  // namespace propfan::cuda

@@ -6,7 +6,8 @@
 namespace propfan::cuda {
 
 /// The library's `rank`th suggestion. That ranking is timed only at the typical sizes; other sizes take its first.
-/// Unless it is `fused`, the library computes the bare product and a kernel of ours finishes it.
+/// Unless it is `fused`, the library computes the bare product and a kernel of ours finishes it. That kernel also does the rest of a
+/// region, and guards against overflow.
 class LibraryTactic : public Tactic {
  public:
   LibraryTactic(const char* library, const Site& site, bool fused, int rank);
@@ -31,6 +32,7 @@ class LibraryTactic : public Tactic {
   Session& session_;
   const ir::Node& node_;
   bool fused_;
+  bool is_in_region_;
   int rank_;
   std::vector<Shape> typical_shapes_;
   std::unique_ptr<Tactic> finisher_;

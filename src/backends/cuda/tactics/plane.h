@@ -22,6 +22,8 @@ struct Plane {
   PlaneAxis x;
 };
 
+/// Of a Conv whose weights have a static shape, outermost first.
+std::vector<PlaneAxis> axes_of(const ir::Node& node);
 /// Empty unless `node` is such a Conv, with constant weights.
 std::optional<Plane> plane_of(const ir::Node& node);
 

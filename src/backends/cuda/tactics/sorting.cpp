@@ -53,7 +53,7 @@ std::unique_ptr<runtime::Launch> plan_sort(const ir::Node& node, const Stages& s
   return make_launch(std::move(calls), lines * padded * entry_bytes);
 }
 
-std::unique_ptr<runtime::Launch> plan_scatter(const ir::Node& node, const Stages& stages, int fault,
+std::unique_ptr<runtime::Launch> plan_scatter(const ir::Node& node, const Stages& stages, int fault, int guard,
                                               SymbolValues symbols) {
   const Shape shape = evaluate(node.type().shape, symbols);
   const int64_t count = node.inputs[1].dim(0).evaluate(symbols);
@@ -61,12 +61,12 @@ std::unique_ptr<runtime::Launch> plan_scatter(const ir::Node& node, const Stages
   std::vector<KernelCall> calls = {
       {stages.keys,
        threads_for(padded),
-       {Parameter::input(1), Parameter::workspace(), padded, count, shape[0], Parameter::error_word(), fault}}};
+       {Parameter::input(1), Parameter::workspace(), padded, count, shape[0], Parameter::reports(), fault}}};
   append_network(calls, stages.network, padded, padded);
   calls.push_back({stages.results,
                    threads_for(element_count(shape)),
                    {Parameter::input(0), Parameter::input(2), Parameter::workspace(), Parameter::output(),
-                    element_count(shape), shape[1], count}});
+                    element_count(shape), shape[1], count, Parameter::reports(), guard}});
   return make_launch(std::move(calls), padded * entry_bytes);
 }
 
@@ -94,9 +94,10 @@ void offer_sorting(const Site& site, Tactics& tactics) {
       kernel("scatter_keys"), kernel("sort_entries"),
       kernel("scatter_rows", text("{}constexpr bool assigns = {};\n#define combine {}", typed, assigns, combine))};
   const int fault = site.session.register_fault(text("{}: an index is out of range", describe(node)));
+  const int guard = site.session.register_guard(node);
   tactics.push_back(
       make_tactic("sorted scatter", {stages.keys, stages.network, stages.results},
-                  [&node, stages, fault](SymbolValues symbols) { return plan_scatter(node, stages, fault, symbols); }));
+                  [&node, stages, fault, guard](SymbolValues symbols) { return plan_scatter(node, stages, fault, guard, symbols); }));
 }
 
 }  // namespace propfan::cuda

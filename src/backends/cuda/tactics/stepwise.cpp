@@ -148,6 +148,7 @@ class Stepwise final : public Tactic {
     std::call_once(prepared_, [&] {
       kernel_ = generate_cell_kernel({session_, recurrence_.node, {}});
       graph_.reserve_symbols(recurrence_.node.graph->symbol_count());
+      graph_.current_sources = recurrence_.node.sources;
       std::vector<const ir::Node*> nodes;
       for (size_t i = 0; i < recurrence_.products.size() * recurrence_.chains; ++i) {
         const ir::Expr weights = recurrence_.node.inputs[weights_input(i)];

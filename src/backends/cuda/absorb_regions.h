@@ -1,0 +1,25 @@
+// Makes one kernel of a product and the element-wise work after it, and of an Attention and that which makes its mask.
+//
+// Both become a Fused node with that core in its body, of the form "product" or "attention". Its first `core_inputs`
+// inputs are the core's own, null where the core has none or the body computes it; the region's others follow.
+#pragma once
+
+#include "passes/passes.h"
+
+namespace propfan::cuda {
+
+constexpr std::size_t core_inputs = 5;
+
+/// For a graph whose regions are fused. `accepts` is asked about each possible core.
+ir::GraphPtr absorb_regions(const ir::Graph& graph, const passes::NodePredicate& accepts);
+
+/// Makes one MatMul of two that read the same value and meet in a Map, as a gate's do. Their results are its halves.
+ir::GraphPtr pair_products(const ir::Graph& graph, const passes::NodePredicate& accepts);
+
+/// The Slices that take the first or the second half of each row of `x`, directly or after Reshapes.
+std::vector<const ir::Node*> halves_of(ir::Expr x);
+
+/// Whether a product's region makes each result of two columns, one from each half.
+bool is_gate(const ir::Node& region);
+
+}  // namespace propfan::cuda

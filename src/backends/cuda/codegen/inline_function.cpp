@@ -1,0 +1,69 @@
+// The writer of element-wise kernels, on positions that a hand-written kernel supplies.
+#include "backends/cuda/codegen/inline_function.h"
+
+#include "backends/cuda/absorb_regions.h"
+#include "backends/cuda/codegen/generated.h"
+
+namespace propfan::cuda {
+namespace {
+
+Names elements_of(const char* array) {
+  Names names;
+  for (int i = 0; i < 8; ++i) names.push_back(text("{}[{}]", array, i));
+  return names;
+}
+
+}  // namespace
+
+InlineFunction::InlineFunction(const IndexWriter& code, std::string_view name, std::string_view parameters)
+    : source_(code.inline_source(name, parameters)), requests_(code.requests()), proof_(code.proof()) {}
+
+InlineFunction InlineFunction::epilogue(const Site& site) {
+  IndexWriter code;
+  if (site.region != nullptr) {
+    ValueWriter writer(site.session, code, *site.region);
+    const ir::Node& core = *core_of(*site.region);
+    const Dims& shape = core.type().shape;
+    const std::int64_t width = shape.back().constant() / (is_gate(*site.region) ? 2 : 1);
+    if (is_gate(*site.region)) {
+      for (const ir::Node* half : halves_of(core.result())) {
+        writer.fix(half->result(), elements_of(half->attributes.dims("starts").back() == 0 ? "first" : "second"));
+      }
+    } else {
+      writer.fix(core.result(), elements_of("first"));
+    }
+    const Index row = code.variable("row", product(std::span(shape).first(shape.size() - 1)), false);
+    const Index start = row * width + code.variable("group", width / 8, false) * 8;
+    const Names results = writer.values(writer.result(), consecutive_lanes(start, 8, writer.result().shape()));
+    for (std::size_t i = 0; i < results.size(); ++i) code.line(text("results[{}] = {};", i, results[i]));
+  }
+  return {code, "epilogue", "int row, int group, const float* first, const float* second, float* results"};
+}
+
+InlineFunction InlineFunction::mask(const Site& site) {
+  IndexWriter code;
+  Names values = {"0", "0"};
+  if (const ir::Expr mask = site.region != nullptr ? core_of(*site.region)->input(3) : site.node.input(3)) {
+    ValueWriter writer(site.session, code, site.whole().node);
+    const Indices row = {code.variable("batch", mask.dim(0), false), code.variable("head", mask.dim(1), false),
+                         code.variable("query", mask.dim(2), false)};
+    const Index key = code.variable("pair", ceil_div(mask.dim(3), 2), false) * 2;
+    Lanes lanes = {{row}, {row}};
+    lanes[0].position.push_back(key);
+    lanes[1].position.push_back(mask.dim(3) == 1 ? key : key + 1);
+    if (mask.dim(3) != 1 && mask.dim(3).known_divisor() % 2 != 0) lanes[1].guard = is_below(key + 1, mask.dim(3));
+    values = writer.values(mask, lanes);
+  }
+  code.line(text("return float2{{float({}), float({})}};", values[0], values[1]));
+  return {code, "mask_at", "int batch, int head, int query, int pair"};
+}
+
+std::string InlineFunction::definitions(SymbolValues symbols) const { return prelude(!fits_32_bits(symbols)) + source_; }
+
+void InlineFunction::add_parameters(KernelCall& call, SymbolValues symbols) const {
+  for (const Request& request : requests_) {
+    call.parameters.push_back(request.size ? request.size->evaluate(symbols) : request.parameter);
+  }
+}
+
+}  // namespace propfan::cuda

@@ -1,0 +1,112 @@
+// Reading a node's geometry, within the limits of TMA's im2col mode.
+#include "backends/cuda/tactics/hopper_problem.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "backends/cuda/tactic.h"
+#include "backends/cuda/tactics/hopper.h"
+
+namespace propfan::cuda {
+namespace {
+
+using std::int64_t;
+
+std::optional<HopperProblem> conv_problem(const ir::Node& node, HopperProblem problem) {
+  if (node.attributes.integer("groups") != 1 || node.inputs[0].rank() > 5) return std::nullopt;
+  std::vector<PlaneAxis> axes = axes_of(node);
+  std::ranges::reverse(axes);
+  if (axes.size() == 1) axes.emplace_back();
+  const int64_t reach = axes.size() == 2 ? 128 : 16;
+  const auto fits = [&](const PlaneAxis& axis) {
+    return axis.before.is_constant() && axis.after.is_constant() && axis.before.constant() < reach &&
+           axis.after.constant() < reach && (axis.kernel - 1) * axis.dilation < reach && axis.stride <= 8;
+  };
+  if (!std::ranges::all_of(axes, fits)) return std::nullopt;
+  problem.channels = node.inputs[1].dim(-1).constant();
+  problem.row_stride = problem.channels;
+  const auto is_pointwise = [](const PlaneAxis& axis) {
+    return axis.kernel == 1 && axis.stride == 1 && axis.before == 0 && axis.after == 0;
+  };
+  if (std::ranges::all_of(axes, is_pointwise)) return problem;
+  PlaneAxis& x = axes[0];
+  problem.line_stride = x.input * problem.row_stride;
+  problem.images = node.inputs[0].dim(0);
+  // With few channels, a row of the kernel is read as one wide pixel that overlaps its neighbours.
+  if (problem.channels < problem.block_depth() && x.dilation == 1 && x.before == 0 && x.after == 0) {
+    problem.channels *= x.kernel;
+    x.input = x.input - (x.kernel - 1);
+    x.kernel = 1;
+  }
+  for (const PlaneAxis& axis : axes) problem.taps *= axis.kernel;
+  problem.axes = std::move(axes);
+  return problem;
+}
+
+std::optional<HopperProblem> matmul_problem(const ir::Node& node, HopperProblem problem) {
+  const std::optional<MatrixLayout> layout = matrix_layout(node, 0, strides_of(node.inputs[0]));
+  if (node.inputs[1].rank() != 2 || !layout || layout->column_stride != 1 || layout->row_stride == 0) return std::nullopt;
+  problem.channels = node.inputs[1].dim(0).constant();
+  problem.row_stride = layout->row_stride;
+  return problem;
+}
+
+}  // namespace
+
+std::optional<HopperProblem> HopperProblem::of(const ir::Node& node) {
+  if (node.op != ir::Op::MatMul && node.op != ir::Op::Conv) return std::nullopt;
+  const ir::Expr weights = node.inputs[1];
+  if (!weights.is(ir::Op::Constant) || product(weights.shape()) == 0) return std::nullopt;
+  if (is_scaled_product(node) && !node.input(2)) return std::nullopt;
+  const Dims& shape = node.type().shape;
+  const HopperProblem sizes{weights.element(), product(std::span(shape).first(shape.size() - 1)), shape.back().constant()};
+  std::optional<HopperProblem> problem = (node.op == ir::Op::Conv ? conv_problem : matmul_problem)(node, sizes);
+  if (problem && problem->row_stride.known_divisor() % (problem->block_depth() / 8) != 0) return std::nullopt;
+  return problem;
+}
+
+HopperProblem HopperProblem::with_halo() const {
+  HopperProblem result = *this;
+  PlaneAxis& x = result.axes[0];
+  x.output = x.input + x.before + x.after;
+  result.taps /= std::exchange(x.kernel, 1);
+  result.height = images;
+  for (const PlaneAxis& axis : result.axes) result.height = result.height * axis.output;
+  return result;
+}
+
+MapEncoder HopperProblem::encoder(int64_t rows, SymbolValues symbols) const {
+  if (axes.empty()) return tile_encoder(0, type, {channels, height.evaluate(symbols)}, {row_stride.evaluate(symbols)}, rows);
+  const auto value = [&](const Dim& dim) { return static_cast<cuuint64_t>(dim.evaluate(symbols)); };
+  std::array<cuuint64_t, 5> sizes = {static_cast<cuuint64_t>(channels)};
+  std::array<cuuint64_t, 4> strides = {size_of(type) * value(row_stride), size_of(type) * value(line_stride)};
+  std::array<cuuint32_t, 5> steps = {1, 1, 1, 1, 1};
+  // The corners of the box in which windows start, relative to the image's.
+  std::array<int, 3> lower{};
+  std::array<int, 3> upper{};
+  for (std::size_t i = 0; i < axes.size(); ++i) {
+    const PlaneAxis& axis = axes[i];
+    sizes.at(i + 1) = value(axis.input);
+    if (i > 0) strides.at(i + 1) = strides.at(i) * value(axis.input);
+    steps.at(i + 1) = static_cast<cuuint32_t>(axis.stride);
+    lower.at(i) = static_cast<int>(-axis.before.constant());
+    upper.at(i) = static_cast<int>(axis.after.constant() - ((axis.kernel - 1) * axis.dilation));
+  }
+  sizes.at(axes.size() + 1) = value(images);
+  const auto rank = static_cast<cuuint32_t>(axes.size() + 2);
+  const auto depth = static_cast<cuuint32_t>(block_depth());
+  return [=, element = copied_type(type)](CUtensorMap& map, const runtime::Arguments& arguments) {
+    check(driver().cuTensorMapEncodeIm2col(&map, element, rank, arguments.inputs[0], sizes.data(), strides.data(),
+                                           lower.data(), upper.data(), depth, static_cast<cuuint32_t>(rows), steps.data(),
+                                           CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                           CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+          "describe an image");
+  };
+}
+
+bool suits_hopper_product(const ir::Node& node, Precision precision) {
+  return HopperProblem::of(node) && uses_tensor_cores(node, precision);
+}
+
+}  // namespace propfan::cuda

@@ -1,0 +1,122 @@
+"""The GPU's attention with masks, biases, caps and head sizes as models write them."""
+
+import numpy as np
+import pytest
+
+import propfan
+from support import oracle, parse_model, random_array, relative_error
+from support.emulator import use_device
+
+LOWEST = np.finfo(np.float32).min
+KERNELS = pytest.mark.parametrize(("device", "tactic"), [("emulator", ""), ("cuda", "hopper"), ("cuda", "flash")])
+
+
+def attention(depth, between, ports="", constants=None):
+    operands = f"float[b, 3, m, {depth}] q, float[b, 3, {depth}, n] k, float[b, 3, n, {depth}] v{ports}"
+    body = f"r = MatMul(q, k)  s = Mul(r, scale)  {between}  p = Softmax(t)  y = MatMul(p, v)"
+    constants = {"scale": np.float32(depth**-0.5)} | (constants or {})
+    return parse_model(f"g ({operands}) => (float[b, 3, m, {depth}] y) {{ {body} }}", constants)
+
+
+def operands(depth, batch, queries, keys):
+    shapes = {"q": (queries, depth), "k": (depth, keys), "v": (keys, depth)}
+    return {name: random_array(batch, 3, *shape) for name, shape in shapes.items()}
+
+
+@pytest.fixture
+def check(device, tactic, monkeypatch):
+    """Tunes for the first sample, and returns the details of the Attention layers."""
+    monkeypatch.setenv("PROPFAN_CUDA_TACTIC", tactic)
+    monkeypatch.setenv("PROPFAN_CUDA_CHECK", "1")
+
+    def run(model, samples, precision="fp16"):
+        with use_device(device) as name:
+            shapes = {name: x.shape for name, x in samples[0].items()}
+            engine = propfan.build(model, device=name, precision=precision, shapes=shapes)
+            for i, sample in enumerate(samples):
+                error = relative_error(engine.run(sample)["y"], oracle(model, sample)["y"])
+                assert error < (3e-3 if precision == "fp16" else 1e-5), f"sample {i}"
+            assert "MatMul" not in [layer.kind for layer in engine.layers]
+            return [layer.detail for layer in engine.layers if layer.kind == "Attention"]
+
+    return run
+
+
+def patterns(queries, keys):
+    """Which keys are seen, for a batch of two."""
+    query, key = np.arange(queries)[:, None] + keys - queries, np.arange(keys)
+    lengths = np.array([keys, keys // 3 + 1])[:, None, None]
+    yield np.ones((queries, keys), bool)
+    yield key <= query
+    yield abs(key - query) <= 70
+    yield (key <= query) & (key >= keys - lengths)  # padded on the left, so that some queries see nothing
+    yield key < lengths
+    yield (abs(key - query) <= 9) | (key < 2)
+    yield key // 50 == query // 50
+    yield (key + query) % 3 != 0
+
+
+@KERNELS
+@pytest.mark.parametrize("by_query", [True, False])
+@pytest.mark.parametrize("length", [90, 531])
+def test_any_pattern_of_hidden_keys(device, check, by_query, length):
+    if device == "emulator":
+        length //= 4
+    model = attention(64, "t = Add(s, mask)", f", float[b, 1, {'m' if by_query else 1}, n] mask")
+    samples = []
+    for queries, keys in ((length, length), (3, length + 11)):
+        for seen in patterns(queries, keys):
+            seen = np.broadcast_to(seen, (2, queries, keys))[:, None, slice(None) if by_query else [-1]]
+            # Beside the plain mask, one that also adds to what it shows, and one that hides only nearly.
+            for shown, hidden in ((0, LOWEST), (random_array(*seen.shape), LOWEST), (0, -6)):
+                mask = np.where(seen, shown, hidden).astype(np.float32)
+                samples.append(operands(64, 2, queries, keys) | {"mask": mask})
+    check(model, samples)
+
+
+@KERNELS
+def test_padding_under_a_causal_mask_of_infinities(check):
+    between = """ones = Shape<start = 2>(s)  all = ConstantOfShape<value = float[1] {1}>(ones)  lower = Trilu<upper = 0>(all)
+        seen = Cast<to = 9>(lower)  causal = Where(seen, zero, hidden)  u = Add(s, causal)  t = Add(u, mask)"""
+    constants = {"zero": np.float32(0), "hidden": np.float32(-np.inf)}
+    model = attention(32, between, ", float[b, 1, 1, n] mask", constants)
+    key = np.arange(300)
+    mask = np.where([key >= 140, key < 100], 0, LOWEST).astype(np.float32)[:, None, None]
+    check(model, [operands(32, 2, 300, 300) | {"mask": mask}])
+
+
+@KERNELS
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+def test_a_bias_that_is_a_sum_of_small_tables_is_not_stored(check, precision):
+    between = "sum = Add(rows, columns)  size = Shape(s)  bias = Reshape(sum, size)  t = Add(s, bias)"
+    model = attention(40, between, ", float[b, 3, m, h, 1] rows, float[b, 3, m, 1, w] columns")
+    samples = [
+        operands(40, 2, m, h * w) | {"rows": random_array(2, 3, m, h, 1), "columns": random_array(2, 3, m, 1, w)}
+        for m, h, w in ((70, 14, 14), (5, 3, 7), (131, 1, 1))
+    ]
+    (detail,) = check(model, samples, precision)
+    assert "+ [" in detail
+
+
+@KERNELS
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+def test_soft_capping(check, precision):
+    between = "d = Div(s, cap)  h = Tanh(d)  c = Mul(h, cap)  t = Add(c, mask)"
+    model = attention(64, between, ", float[b, 1, m, n] mask", {"cap": np.float32(1.5)})
+    masks = [np.where(np.tri(77, dtype=bool), shown, LOWEST).astype(np.float32) for shown in (0, random_array(77, 77))]
+    (detail,) = check(model, [operands(64, 1, 77, 77) | {"mask": mask[None, None]} for mask in masks], precision)
+    assert "cap" in detail
+
+
+@pytest.mark.parametrize(("device", "tactic"), [("emulator", ""), ("cuda", "")])
+@pytest.mark.parametrize("depth", [20, 160, 256, 324, 512])
+def test_any_head_size(check, depth):
+    details = check(attention(depth, "t = Identity(s)"), [operands(depth, *size) for size in ((1, 150, 203), (2, 1, 1))])
+    assert len(details) == (2 if depth > 256 else 1)
+
+
+@KERNELS
+def test_scores_that_keep_growing(check):
+    inputs = operands(64, 1, 70, 700)
+    inputs["q"][..., 0], inputs["k"][:, :, 0] = 8, np.arange(700) / 16
+    check(attention(64, "t = Identity(s)"), [inputs])

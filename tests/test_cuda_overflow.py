@@ -1,0 +1,73 @@
+"""Each kind of GPU kernel notices that it rounds a finite value to an infinity, wherever in its result that is."""
+
+import numpy as np
+import pytest
+
+import propfan
+from support import oracle, parse_model, random_array, relative_error
+from support.emulator import use_device
+
+MATRIX, IMAGE = (301, 72), (2, 24, 19, 21)
+DENSE = "h = MatMul(x, w)"
+# By name: the shapes of x and w, and the nodes that lead to h.
+LAYERS = {
+    "dense": (MATRIX, (72, 200), DENSE),
+    "ragged": (MATRIX, (72, 77), DENSE),
+    "relu": (MATRIX, (72, 200), "p = MatMul(x, w)  h = Relu(p)"),
+    "epilogue": (MATRIX, (72, 200), "p = MatMul(x, w)  h = LeakyRelu(p)"),
+    "element": (MATRIX, (72, 200), "p = MatMul(x, w)  t = Transpose(p)  s = Add(p, p)  u = Transpose(s)  h = Add(t, u)"),
+    "conv": (IMAGE, (40, 24, 3, 3), "h = Conv(x, w)"),
+    "depthwise": (IMAGE, (24, 1, 3, 3), "h = Conv<group = 24>(x, w)"),
+}
+CASES = [("emulator", "", name) for name in LAYERS] + [
+    *(("cuda", tactic, name) for name in ("dense", "ragged", "relu", "epilogue") for tactic in ("hopper", "cublaslt")),
+    *(("cuda", tactic, "conv") for tactic in ("hopper", "cudnn")),
+    ("cuda", "depthwise", "depthwise"),
+    ("cuda", "", "element"),
+]
+
+
+def layer(name):
+    """With small inputs, and with one that is large enough to overflow a few results."""
+    shape, weights, body = LAYERS[name]
+    axes = ", ".join(map(str, shape))
+    graph = f"g (float[{axes}] x) => (float[{', '.join('abcd'[: len(shape)])}] y) {{ {body}  y = Identity(h) }}"
+    model = parse_model(graph, {"w": np.clip(random_array(*weights), -2, 2) * 4})
+    small, large = random_array(*shape), random_array(*shape)
+    large[(-1,) * len(shape)] = 5000 if name == "element" else 60000
+    return model, small, large
+
+
+def notices(messages):
+    return [message for message in messages if "overflowed" in message]
+
+
+@pytest.mark.parametrize(("device", "tactic", "name"), CASES)
+def test_one_large_value_is_noticed_and_an_infinity_is_not(device, tactic, name, messages, monkeypatch):
+    monkeypatch.setenv("PROPFAN_CUDA_TACTIC", tactic)
+    model, small, large = layer(name)
+    with use_device(device) as device_name:
+        engine = propfan.build(model, device=device_name, precision="fp16")
+        small[(0,) * small.ndim] = np.inf
+        assert not np.isfinite(engine.run({"x": small})["y"]).all()
+        assert not notices(messages)
+        assert relative_error(engine.run({"x": large})["y"], oracle(model, {"x": large})["y"]) < 3e-3
+
+
+@pytest.mark.gpu
+def test_the_wait_after_an_enqueue_names_the_tensor():
+    torch = pytest.importorskip("torch")
+    graph = "g (float[301, 72] x) => (float[301, 72] y) { h = MatMul(x, w)  y = MatMul(h, v) }"
+    model = parse_model(graph, {"w": random_array(72, 72) * 100, "v": random_array(72, 72) / 1000})
+    context = propfan.build(model, device="cuda", precision="fp16").make_context()
+    x, y = torch.randn(301, 72, device="cuda"), torch.empty(301, 72, device="cuda")
+    for _ in range(3):
+        context.enqueue({"x": x}, {"y": y})
+        context.wait()
+    x *= 100
+    context.enqueue({"x": x}, {"y": y})
+    with pytest.raises(propfan.Error, match="'h' overflowed"):
+        context.wait()
+    context.enqueue({"x": x}, {"y": y})
+    context.wait()
+    assert relative_error(y.cpu().numpy(), oracle(model, {"x": x.cpu().numpy()})["y"]) < 3e-3
