@@ -54,7 +54,10 @@ bool can_generate(const ir::Node& node) { return node.op == Op::Fused || node.op
 Generated generate(const Site& site) {
   if (norm_of(site.node) != nullptr) return generate_norm_kernels(site);
   const std::vector<const ir::Node*> reductions = reductions_of(site.node);
-  if (reductions.empty()) return generate_element_kernel(site);
+  if (reductions.empty()) {
+    std::optional<Generated> tiled = generate_tile_kernel(site);
+    return tiled ? std::move(*tiled) : generate_element_kernel(site);
+  }
   if (site.node.attributes.text("form") != "row") return generate_reduce_kernel(site);
   // Only the reduce kernel spreads one row over many blocks.
   const ir::Node& first = *reductions[0];

@@ -47,6 +47,8 @@ bool can_generate(const ir::Node& node);
 Generated generate(const Site& site);
 /// A thread for each vector of the result. With `only_finish`, a product's sums are read from the result's memory.
 Generated generate_element_kernel(const Site& site, bool only_finish = false);
+/// A block for each tile of the result; empty unless it is a region that transposes a large operand's last axis.
+std::optional<Generated> generate_tile_kernel(const Site& site);
 /// A group of threads for each row, which stays in registers if its length is fixed and modest.
 Generated generate_row_kernel(const Site& site);
 /// One Reduce over any axes. A long one with few results is cut into slices, which a second kernel combines.
