@@ -32,8 +32,8 @@ enum class Cost : std::uint8_t {
 /// One way in which a region reads a value.
 struct Access {
   int region = 0;
-  /// Equal for reads at equal indices. 0 is the region's own index: only Maps, the region's row Reduces and the
-  /// Broadcasts of their results lie between here and the root.
+  /// Equal for reads at equal indices. 0 is the region's own index: only Maps, Reshapes, the region's row Reduces and
+  /// the Broadcasts of their results lie between here and the root.
   int path = 0;
   bool repeats = false;  // an element may be read many times
   bool in_order = true;  // only Maps and Reshapes lie between here and the root
@@ -85,6 +85,19 @@ Cost cost_of(const Node& node) {
   }
 }
 
+bool moves_last_axis(const Node& node) {
+  return node.op == Op::Transpose && node.attributes.ints("permutation").back() != node.result().rank() - 1;
+}
+
+/// Whether a Window may read an element more than once.
+bool overlaps(const Node& node) {
+  const Sliding sliding = Sliding::of(node);
+  for (std::size_t axis = 0; axis < sliding.strides.size(); ++axis) {
+    if ((node.attributes.ints("kernel")[axis] - 1) * sliding.dilations[axis] >= sliding.strides[axis]) return true;
+  }
+  return false;
+}
+
 bool same_rows(const Node& a, const Node& b) {
   return reduces_rows(a) && reduces_rows(b) && a.input(0).shape() == b.input(0).shape() &&
          a.attributes.ints("axes") == b.attributes.ints("axes");
@@ -130,7 +143,9 @@ class Placer {
   }
 
   [[nodiscard]] bool may_join(const Node& node, const Node& reader) const {
-    if (!states_[reader.id].fusible || reader.op == Op::Window) return false;
+    if (!states_[reader.id].fusible) return false;
+    if (reader.op == Op::Window && (moves_last_axis(node) || (overlaps(reader) && cost_of(node) != Cost::free)))
+      return false;
     if (!rules_.fuse_reductions && (node.op == Op::Reduce || reader.op == Op::Reduce)) return false;
     return !rules_.may_inline || rules_.may_inline(node, reader);
   }
@@ -194,7 +209,7 @@ class Placer {
   /// Whether the node can, and had better, be computed at each of these accesses.
   [[nodiscard]] bool suits(const Node& node, const std::vector<Access>& accesses) const {
     const Cost cost = cost_of(node);
-    const bool may_be_copied = cost == Cost::light && (is_tiny(node) || is_trivial_map(node));
+    const bool may_be_copied = (cost == Cost::light && (is_tiny(node) || is_trivial_map(node))) || is_centring(node);
     if (cost != Cost::free && accesses.size() > (may_be_copied ? most_copies : 1)) return false;
     if ((accesses.size() > 1 || accesses[0].repeats) && is_better_stored_than_operand(node)) return false;
     return std::ranges::all_of(accesses, [&](const Access& access) {
@@ -210,6 +225,13 @@ class Placer {
       if (access.repeats && cost == Cost::costly) return false;
       return region.nodes < most_region_nodes && region.inputs.size() + node.inputs.size() <= most_region_inputs + 1;
     });
+  }
+
+  /// Whether it takes a statistic over other axes than rows from the value that it is of, as a spelled-out norm does.
+  /// The difference is read twice, and is often wider than that value.
+  [[nodiscard]] bool is_centring(const Node& node) const {
+    if (!rules_.fuse_reductions || !node.result().is(Scalar::sub) || states_[node.id].row_reduce) return false;
+    return node.input(1).is(Op::Broadcast) && !uses_.has_one_reader(node.input(0));
   }
 
   /// Whether repeating a Map would only make an operand be stored instead, which is no smaller.
@@ -242,6 +264,9 @@ class Placer {
 
   bool keeps_index(const Node& node, const Access& access) {
     if (node.op == Op::Map) return true;
+    if (node.op == Op::Reshape) {
+      return rules_.fuse_reductions && access.path == 0 && product(node.type().shape) == product(node.input(0).shape());
+    }
     if (node.op == Op::Reduce) return reduces_rows(node);
     if (access.path != 0 || !spreads_rows(node)) return false;
     Region& region = regions_[access.region];
@@ -251,6 +276,7 @@ class Placer {
 
   static bool repeats_input(const Node& node, std::size_t index) {
     if (node.op == Op::Gather) return index == 0 || product(node.type().shape) != product(node.input(1).shape());
+    if (node.op == Op::Window) return overlaps(node);
     return node.op == Op::Broadcast || (node.op == Op::Pad && index == 1);
   }
 

@@ -37,9 +37,12 @@ class RowWriter {
 
     for (const ir::Node* reduction : reductions_) reduce(*reduction);
     const ir::Expr result = writer_.result();
-    if (result.shape() == shape_) {
+    if (is_full()) {
       each_vector([&](const Index& column, const Lanes& lanes) {
-        writer_.store_results(times_size(row, columns_) + column, lanes, is_real & lanes[0].guard);
+        const Index first = times_size(row, columns_) + column;
+        const Condition& guard = lanes[0].guard;
+        writer_.store_results(first, is_reshaped() ? consecutive_lanes(first, width_, result.shape(), guard) : lanes,
+                              is_real & guard);
       });
     } else {
       const Names value = writer_.values(result, {{split_position(row, result.shape())}});
@@ -49,6 +52,9 @@ class RowWriter {
   }
 
  private:
+  [[nodiscard]] bool is_full() const { return product(writer_.result().shape()) == product(shape_); }
+  [[nodiscard]] bool is_reshaped() const { return is_full() && writer_.result().shape() != shape_; }
+
   /// Up to a warp shares a row through shuffles alone; a longer row takes a whole block.
   void choose_group(std::int64_t vectors, std::int64_t rows, const Gpu& gpu) {
     const std::int64_t most_each = 32 / width_;
@@ -70,7 +76,9 @@ class RowWriter {
     };
     if (is_resident_) {
       for (std::int64_t first = 0; first < vectors_.constant(); first += group_) {
-        at(member_ + first, is_below(member_ + first, vectors_));
+        const Index own = member_ + first;
+        // A position that is known to stay in its row passes through a Reshape and back unchanged.
+        at(is_reshaped() ? code_.clamp(own, vectors_) : own, is_below(own, vectors_));
       }
       return;
     }
