@@ -104,6 +104,8 @@ inline unsigned prepend_int8(float low, float high, unsigned upper) {
   return code(low) | code(high) << 8 | upper << 16;
 }
 
+inline float power_of_two(float x) { return exp2f(x); }
+
 namespace quick {
 
 inline float tanh(float x) { return tanhf(x); }

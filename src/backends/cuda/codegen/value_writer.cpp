@@ -283,6 +283,12 @@ std::string ValueWriter::apply(const ir::Node& node, const Names& x, const Condi
     }
     case Scalar::check_index:
       return checked(x[0], x[1], guard);
+    case Scalar::sigmoid:
+    case Scalar::silu:
+    case Scalar::gelu:
+    case Scalar::gelu_tanh:
+      if (is_half(to)) return text("for_halves::{}({})", to_string(node.scalar), x[0]);
+      break;
     default:
       break;
   }
@@ -326,6 +332,7 @@ Names ValueWriter::pad(const ir::Node& node, const Lanes& lanes) {
 }
 
 Names ValueWriter::concat(const ir::Node& node, const Lanes& lanes) {
+  if (Names loaded = load_concat(node, lanes); !loaded.empty()) return loaded;
   const auto axis = static_cast<size_t>(node.attributes.integer("axis"));
   Names names(lanes.size(), "0");
   Dim start;

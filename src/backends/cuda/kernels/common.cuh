@@ -190,6 +190,24 @@ INLINE float gelu(float x) { return fmaf(0.5F * x, tanh(x * fmaf(0.03470094F, x 
 
 }  // namespace quick
 
+/// The same from the hardware's power of two. They cost little more, and their error is relative: below 4e-5 of any
+/// result above 1e-9.
+namespace for_halves {
+
+INLINE float sigmoid(float x) { return __fdividef(1.0F, 1.0F + power_of_two(-1.44269504F * x)); }
+INLINE float silu(float x) { return x * sigmoid(x); }
+INLINE float gelu_tanh(float x) { return x * sigmoid(x * fmaf(0.071354816F, x * x, 1.5957691F)); }
+INLINE float gelu(float x) {
+  // A fit to the logarithm of the normal distribution's tail, which goes on falling beyond the fitted range.
+  const float a = fabsf(x);
+  const float high = fmaf(fmaf(fmaf(-1.7286562e-6F, a, 5.9554928e-5F), a, -9.1521599e-4F), a, 8.4510837e-3F);
+  const float tail =
+      power_of_two(fmaf(fmaf(fmaf(fmaf(high, a, -0.053850375F), a, -0.45856977F), a, -1.1512082F), a, -1.0F));
+  return x * (x < 0 ? tail : 1.0F - tail);
+}
+
+}  // namespace for_halves
+
 template <class Index>
 INLINE Index floor_div(Index a, Index b) {
   return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0));
