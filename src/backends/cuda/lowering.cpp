@@ -58,6 +58,7 @@ ir::GraphPtr lower(const ir::Graph& graph, Precision precision, int architecture
   result = passes::encode_in_attention(
       *result, [](const ir::Node& node) { return is_fused_attention(node) && suits_tensor_cores(node); });
   result = passes::decompose_composites(*reshape_convs(*result, precision), is_fused_attention);
+  result = narrow_early(*pool_short_reductions(*result));
   result = passes::fuse_epilogues(*result, takes_epilogue);
   // Decomposing again folds the rearranged weights.
   result = passes::decompose_composites(*block_narrow_convs(*result, precision), is_fused_attention);

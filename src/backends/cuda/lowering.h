@@ -12,4 +12,10 @@ ir::GraphPtr lower(const ir::Graph& graph, Precision precision, int architecture
 /// stride or padding on blocks of pixels, each block's pixels side by side as channels.
 ir::GraphPtr block_narrow_convs(const ir::Graph& graph, Precision precision);
 
+/// A Reduce of up to 16 elements, over axes other than the last, becomes a Window.
+ir::GraphPtr pool_short_reductions(const ir::Graph& graph);
+
+/// A value that is computed only to be gathered and then rounded is rounded first.
+ir::GraphPtr narrow_early(const ir::Graph& graph);
+
 }  // namespace propfan::cuda
