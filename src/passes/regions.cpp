@@ -85,10 +85,6 @@ Cost cost_of(const Node& node) {
   }
 }
 
-bool moves_last_axis(const Node& node) {
-  return node.op == Op::Transpose && node.attributes.ints("permutation").back() != node.result().rank() - 1;
-}
-
 /// Whether a Window may read an element more than once.
 bool overlaps(const Node& node) {
   const Sliding sliding = Sliding::of(node);
@@ -96,11 +92,6 @@ bool overlaps(const Node& node) {
     if ((node.attributes.ints("kernel")[axis] - 1) * sliding.dilations[axis] >= sliding.strides[axis]) return true;
   }
   return false;
-}
-
-bool same_rows(const Node& a, const Node& b) {
-  return reduces_rows(a) && reduces_rows(b) && a.input(0).shape() == b.input(0).shape() &&
-         a.attributes.ints("axes") == b.attributes.ints("axes");
 }
 
 class Placer {
@@ -298,6 +289,15 @@ bool is_literal(Expr x) { return x.is(Op::Constant) && tensor_of(x)->size() == 1
 bool reduces_rows(const Node& node) {
   const Ints& axes = node.attributes.ints("axes");
   return !axes.empty() && axes.front() == node.input(0).rank() - std::ssize(axes);
+}
+
+bool moves_last_axis(const Node& node) {
+  return node.op == Op::Transpose && node.attributes.ints("permutation").back() != node.result().rank() - 1;
+}
+
+bool same_rows(const Node& a, const Node& b) {
+  return reduces_rows(a) && reduces_rows(b) && a.input(0).shape() == b.input(0).shape() &&
+         a.attributes.ints("axes") == b.attributes.ints("axes");
 }
 
 }  // namespace propfan::passes

@@ -22,4 +22,10 @@ bool is_literal(ir::Expr x);
 /// Whether a Reduce's axes are the last ones.
 bool reduces_rows(const ir::Node& node);
 
+/// Whether two Reduces are over the same last axes of one shape.
+bool same_rows(const ir::Node& a, const ir::Node& b);
+
+/// Whether it is a Transpose that puts another axis last.
+bool moves_last_axis(const ir::Node& node);
+
 }  // namespace propfan::passes

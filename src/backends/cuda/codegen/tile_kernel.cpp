@@ -194,7 +194,7 @@ class TileWriter {
 }  // namespace
 
 std::optional<Generated> generate_tile_kernel(const Site& site) {
-  if (site.node.op != Op::Fused || site.node.types.size() != 1) return std::nullopt;
+  if (site.node.op != Op::Fused) return std::nullopt;
   if (product(site.node.type().shape).evaluate(site.typical) < fewest_elements) return std::nullopt;
   std::optional<Axes> chosen;
   ir::Exprs staged;
