@@ -1,4 +1,6 @@
 // Lets a node that takes strides read its operand in place, instead of from a rearranged copy.
+#include <algorithm>
+
 #include "passes/layout.h"
 #include "passes/match.h"
 #include "passes/rewrites.h"
@@ -29,6 +31,13 @@ std::optional<Attributes> view_attributes(const Exprs& chain) {
   return Attributes().set_dims("shape", shape).set_dims("strides", *strides).set_dim("offset", layout.offset());
 }
 
+/// Whether a View would have a whole tensor transposed for it, where its reader needs only a slice.
+bool is_part_of_a_copy(const Exprs& chain) {
+  Expr base = chain.back()->input(0);
+  while (base.is(Op::Reshape)) base = base->input(0);
+  return base.is(Op::Transpose) && std::ranges::any_of(chain, [](Expr step) { return step.is(Op::Slice); });
+}
+
 /// A View for that input through as many nodes as the reader accepts, or null.
 Expr make_view(const Rewriter& rewriter, const Node& reader, std::size_t index, const ViewPredicate& accepts) {
   Exprs chain;
@@ -37,6 +46,7 @@ Expr make_view(const Rewriter& rewriter, const Node& reader, std::size_t index, 
   }
   for (; !chain.empty(); chain.pop_back()) {
     if (chain.back().is(Op::Reshape)) continue;  // free anyway
+    if (is_part_of_a_copy(chain)) continue;
     const std::optional<Attributes> view = view_attributes(chain);
     if (view && accepts(reader, index, view->dims("strides"), view->dim("offset"))) {
       return rewriter.graph().add(Op::View, {rewriter[chain.back()->input(0)]}, *view).result();

@@ -9,6 +9,7 @@
 #include "ir/recurrence.h"
 #include "passes/absorb_encodings.h"
 #include "passes/fuse_quantised.h"
+#include "passes/merge_regions.h"
 #include "passes/norms_over_space.h"
 #include "passes/passes.h"
 
@@ -52,7 +53,7 @@ bool suits_8_bits(const ir::Node& node) {
 
 ir::GraphPtr lower(const ir::Graph& graph, Precision precision, int architecture) {
   ir::GraphPtr result = passes::fuse_recurrences(graph, false);
-  result = passes::keep_norms_in_place(*result);
+  result = fold_batches(*gather_rows(*passes::keep_norms_in_place(*result)));
   result =
       passes::fuse_quantised(*result, [&](const ir::Node& node) { return architecture == 90 && suits_8_bits(node); });
   result = passes::encode_in_attention(
@@ -63,7 +64,8 @@ ir::GraphPtr lower(const ir::Graph& graph, Precision precision, int architecture
   // Decomposing again folds the rearranged weights.
   result = passes::decompose_composites(*block_narrow_convs(*result, precision), is_fused_attention);
   result = passes::make_views(*result, accepts_view);
-  return passes::encode_in_rows(*passes::fuse_regions(*result, {.fusible = has_numbers_only}));
+  result = passes::encode_in_rows(*passes::fuse_regions(*result, {.fusible = has_numbers_only}));
+  return passes::merge_regions(*result);
 }
 
 }  // namespace propfan::cuda

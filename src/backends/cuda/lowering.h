@@ -12,6 +12,12 @@ ir::GraphPtr lower(const ir::Graph& graph, Precision precision, int architecture
 /// stride or padding on blocks of pixels, each block's pixels side by side as channels.
 ir::GraphPtr block_narrow_convs(const ir::Graph& graph, Precision precision);
 
+/// A roll becomes a Gather, and rows that change places between a Norm and a product do so before the Norm.
+ir::GraphPtr gather_rows(const ir::Graph& graph);
+
+/// Batch axes along which a MatMul's right operand repeats become rows of its left one.
+ir::GraphPtr fold_batches(const ir::Graph& graph);
+
 /// A Reduce of up to 16 elements, over axes other than the last, becomes a Window.
 ir::GraphPtr pool_short_reductions(const ir::Graph& graph);
 
