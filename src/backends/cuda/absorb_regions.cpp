@@ -63,6 +63,11 @@ bool keeps_places(const Graph& body, Expr sums, std::int64_t width) {
 std::optional<std::size_t> find_product(const Node& region, const ir::Uses& uses, const passes::NodePredicate& accepts) {
   const DataType type = region.type().element;
   if (region.inputs.size() > most_extras + 1 || (!is_half(type) && type != DataType::float32)) return std::nullopt;
+  // Such a region has a kernel that reads and writes in tiles.
+  const auto moves_last_axis = [](const Node* inner) {
+    return inner->op == Op::Transpose && inner->attributes.ints("permutation").back() != inner->result().rank() - 1;
+  };
+  if (std::ranges::any_of(region.graphs[0]->nodes(), moves_last_axis)) return std::nullopt;
   std::optional<std::size_t> found;
   for (std::size_t i = 0; i < region.inputs.size(); ++i) {
     const Expr core = without_reshapes(region.inputs[i]);

@@ -11,6 +11,7 @@
 #include "passes/absorb_encodings.h"
 #include "passes/capped_attention.h"
 #include "passes/fuse_quantised.h"
+#include "passes/merge_regions.h"
 #include "passes/norms_over_space.h"
 #include "passes/passes.h"
 
@@ -62,10 +63,14 @@ ir::GraphPtr lower(const ir::Graph& graph, Precision precision, int architecture
   ir::GraphPtr result = passes::fuse_recurrences(graph, false);
   result = passes::recognise_capped_attention(*result);
   result = passes::keep_norms_in_place(*result);
+  result = gather_rows(*result);
+  result = fold_batches(*result);
   result = passes::fuse_quantised(*result, is_8_bit);
   result = fit_heads(*result, architecture);
   result = passes::encode_in_attention(*result, is_on_tensor_cores);
   result = passes::decompose_composites(*reshape_convs(*result, precision), has_kernel);
+  result = pool_short_reductions(*result);
+  result = narrow_early(*result);
   result = passes::fuse_epilogues(*result, takes_epilogue);
   result = pair_products(*result, generates_code);
   result = add_mask_spans(*result);
@@ -73,7 +78,9 @@ ir::GraphPtr lower(const ir::Graph& graph, Precision precision, int architecture
   result = passes::decompose_composites(*block_narrow_convs(*result, precision), has_kernel);
   result = passes::make_views(*result, accepts_view);
   result = passes::fuse_regions(*result, {.fusible = has_numbers_only});
-  return absorb_regions(*passes::encode_in_rows(*result), generates_code);
+  result = passes::encode_in_rows(*result);
+  result = absorb_regions(*result, generates_code);
+  return passes::merge_regions(*result);
 }
 
 }  // namespace propfan::cuda

@@ -59,6 +59,8 @@ Generated generate(const Site& site);
 std::unique_ptr<Tactic> make_generated_tactic(const Site& site, Generated generated);
 /// A thread for each vector of the result.
 Generated generate_element_kernel(const Site& site);
+/// A block for each tile of the result; empty unless it is a region that transposes a large operand's last axis.
+std::optional<Generated> generate_tile_kernel(const Site& site);
 /// A group of threads for each row, which stays in registers if its length is fixed and modest.
 Generated generate_row_kernel(const Site& site);
 /// One Reduce over any axes. A long one with few results is cut into slices, which a second kernel combines.
