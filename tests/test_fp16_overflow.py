@@ -46,8 +46,9 @@ def test_a_run_that_overflows_is_right(device, place, messages):
     assert not notices(messages)
     for scale in (100, 120, 1):
         assert error_of(engine, model, {"x": x * scale}) < 3e-3
-    # The CPU computes in float32 to begin with.
-    assert ["'h'" in notice for notice in notices(messages)] == ([] if device == "cpu" else [True])
+    # The CPU computes in float32 to begin with. So does a GPU's kernel where the next product is float32.
+    narrows = device == "reference" or (device == "cuda" and place in ("plain", "branch"))
+    assert ["'h'" in notice for notice in notices(messages)] == ([True] if narrows else [])
 
 
 @pytest.mark.parametrize("place", PLACES)

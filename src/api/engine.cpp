@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <sstream>
 
 #include "api/builder.h"
 #include "api/devices.h"
@@ -9,6 +10,7 @@
 #include "api/guard.h"
 #include "core/log.h"
 #include "passes/overflows.h"
+#include "runtime/further_sizes.h"
 #include "runtime/layers.h"
 #include "runtime/runner.h"
 
@@ -89,6 +91,23 @@ std::vector<std::int64_t> symbols_for(const Engine::Impl& engine, std::map<std::
   return symbols;
 }
 
+/// Runs widen the ranges that an engine saves. What it was tuned for must stay, or it would load with other tactics.
+runtime::TunedSizes as_first_tuned(runtime::TunedSizes sizes, std::size_t profile, formats::TuningStore& store) {
+  const runtime::TunedSizes widest = sizes;
+  std::string ends;
+  for (const auto* end : {&widest.low, &widest.high}) {
+    for (const std::int64_t size : *end) ends += text("{} ", size);
+  }
+  std::istringstream stored(store.keep(text("tuned-range-{}", profile), ends));
+  for (std::vector<std::int64_t>* end : {&sizes.low, &sizes.high}) {
+    std::int64_t size = 0;
+    for (std::size_t i = 0; i < end->size() && stored >> size; ++i) {
+      (*end)[i] = std::max(widest.low[i], std::min(size, widest.high[i]));
+    }
+  }
+  return sizes;
+}
+
 }  // namespace
 
 Engine::Impl::Impl(formats::EngineFile file, const LoadOptions& load, bool owns_weights)
@@ -116,7 +135,11 @@ Engine::Impl::Impl(formats::EngineFile file, const LoadOptions& load, bool owns_
   target = std::make_unique<runtime::Target>(std::move(backend));
   report(load, "compiling");
   const api::DataSizes data(graph, ranges.values());
-  for (const auto& profile : file.durable.profiles) profiles_.push_back(api::tuned_sizes(*graph, profile, data));
+  for (const auto& profile : file.durable.profiles) {
+    runtime::TunedSizes& sizes = profiles_.emplace_back(api::tuned_sizes(*graph, profile, data));
+    if (device().kind != Device::Kind::cuda) continue;
+    sizes.further = runtime::further_sizes(*graph, as_first_tuned(sizes, profiles_.size(), store));
+  }
   routine_ = std::make_shared<runtime::Routine>(graph, profiles_, *target, owns_weights);
 }
 

@@ -28,6 +28,14 @@ void TuningStore::put(const std::string& key, std::string value) {
   used_.insert_or_assign(key, std::move(value));
 }
 
+std::string TuningStore::keep(const std::string& key, std::string value) {
+  for (const auto& [device, entries] : loaded_) {
+    if (const auto found = entries.find(key); found != entries.end()) value = found->second;
+  }
+  const std::scoped_lock lock(mutex_);
+  return used_[key] = std::move(value);
+}
+
 Disposable TuningStore::to_save(const std::string& device_name) const {
   Disposable result = loaded_;
   const std::scoped_lock lock(mutex_);

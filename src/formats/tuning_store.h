@@ -14,6 +14,8 @@ class TuningStore final : public runtime::Store {
 
   std::optional<std::string> find(const std::string& key) override;
   void put(const std::string& key, std::string value) override;
+  /// The engine file's own entry if it has one, else `value`. It is saved, but never cached.
+  std::string keep(const std::string& key, std::string value);
 
   /// What a saved engine holds: the entries that this one has used, under the name of its device, and those that it
   /// was loaded with for other devices. Entries that an upgrade has made stale go that way.

@@ -158,6 +158,11 @@ class Backend {
   /// keeps Input, Constant, Reshape, View, the dynamic nodes and nodes with strings to itself.
   virtual std::vector<std::unique_ptr<Kernel>> compile(std::span<const ir::Node* const> nodes,
                                                        SymbolValues typical) = 0;
+  /// The same, for a device whose best kernel depends on the sizes, with further valid sizes to tune for.
+  virtual std::vector<std::unique_ptr<Kernel>> compile_for_range(std::span<const ir::Node* const> nodes, SymbolValues typical,
+                                                                 std::span<const std::vector<std::int64_t>> /*further*/) {
+    return compile(nodes, typical);
+  }
 
   /// Says that the constants of a lowered graph lie in the engine's own memory, and that only its program reads them.
   /// `compile` may then give up the pages of those that it has packed.

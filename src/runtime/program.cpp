@@ -23,7 +23,7 @@ bool has_strings(const ir::Node& node) {
 
 }  // namespace
 
-Program::Program(ir::GraphPtr graph, Typical typical, std::span<const int> stated, Target& target)
+Program::Program(ir::GraphPtr graph, Typical typical, std::span<const int> stated, std::vector<std::vector<std::int64_t>> further, Target& target)
     : graph_(std::move(graph)), liveness_(*graph_), target_(target), typical_(std::move(typical)) {
   cut_into_phases();
   if (typical_) typical_->resize(std::max<std::size_t>(typical_->size(), graph_->symbol_count()), 1);
@@ -41,7 +41,17 @@ Program::Program(ir::GraphPtr graph, Typical typical, std::span<const int> state
     }
     if (typical_) guess_symbols(phase, phases_[i + 1], stated);
   }
-  compile(ready, typical_ ? *typical_ : sizes);
+  if (!typical_) further.clear();
+  for (std::vector<std::int64_t>& other : further) {
+    other.resize(typical_->size());
+    for (int symbol = 0; symbol < graph_->symbol_count(); ++symbol) {
+      if (depends_on_data(*graph_, std::span(&symbol, 1))) other[symbol] = (*typical_)[symbol];
+    }
+  }
+  std::erase_if(further, [&](const auto& other) {
+    return std::ranges::any_of(phases_, [&](const Phase& phase) { return first_unmet(phase.requirements, other) != nullptr; });
+  });
+  compile(ready, typical_ ? *typical_ : sizes, further);
 }
 
 void Program::cut_into_phases() {
@@ -108,14 +118,14 @@ void Program::guess_symbols(const Phase& phase, const Phase& next, std::span<con
   satisfy(next.requirements, node.symbols, *typical_);
 }
 
-void Program::compile(std::span<const Phase* const> phases, SymbolValues symbols) const {
+void Program::compile(std::span<const Phase* const> phases, SymbolValues symbols, std::span<const std::vector<std::int64_t>> further) const {
   std::vector<const ir::Node*> nodes;
   for (const Phase* phase : phases) {
     std::ranges::copy_if(phase->nodes, std::back_inserter(nodes),
                          [](const ir::Node* node) { return !has_strings(*node); });
   }
   std::vector<std::unique_ptr<Kernel>> kernels;
-  if (!nodes.empty()) kernels = target_.backend().compile(nodes, symbols);
+  if (!nodes.empty()) kernels = target_.backend().compile_for_range(nodes, symbols, further);
   PROPFAN_ASSERT(kernels.size() == nodes.size());
 
   auto next_kernel = kernels.begin();

@@ -50,6 +50,7 @@ Routine::Routine(ir::GraphPtr portable, std::vector<TunedSizes> profiles, Target
     if (sizes.typical && first_unmet(requirements_, *sizes.typical) != nullptr) sizes.typical.reset();
     passes::Specialised specialised = {portable_, {}};
     if (sizes.typical && !is_reference(target)) specialised = passes::specialise(*portable_, *sizes.typical);
+    std::erase_if(sizes.further, [&](const auto& other) { return first_failed(specialised.guards, other) != nullptr; });
     std::unique_ptr<Program> program = compile(*specialised.graph, sizes, owns_weights && profiles.size() == 1);
     variants_.push_back({std::move(sizes), std::move(specialised.guards), std::move(program)});
   }
@@ -66,7 +67,7 @@ std::unique_ptr<Program> Routine::compile(const ir::Graph& graph, const TunedSiz
   ir::GraphPtr lowered = is_reference(target_) ? backend.lower(graph) : backend.lower(*passes::optimise(graph));
   if (dump_enabled()) dump("program.txt", ir::to_string(*lowered));
   if (lend) backend.lend_weights(*lowered);
-  return std::make_unique<Program>(std::move(lowered), sizes.typical, sizes.stated, target_);
+  return std::make_unique<Program>(std::move(lowered), sizes.typical, sizes.stated, sizes.further, target_);
 }
 
 const Program& Routine::program_for(SymbolValues symbols) const {
@@ -86,7 +87,8 @@ const Program& Routine::program_for(SymbolValues symbols) const {
     log_at(Severity::info, "compiling the general program, since {} does not hold for some inputs",
            brief(*first_failed(variants_.front().guards, symbols)));
     target_.backend().restore_weights();
-    general_ = compile(*portable_, variants_.front().sizes);
+    const TunedSizes& sizes = variants_.front().sizes;
+    general_ = compile(*portable_, {.typical = sizes.typical, .stated = sizes.stated});
   }
   return *general_;
 }

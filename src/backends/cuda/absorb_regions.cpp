@@ -81,16 +81,20 @@ std::optional<std::size_t> find_product(const Node& region, const ir::Uses& uses
   return found;
 }
 
-/// A mask that all heads share is cheaper stored, and has its spans. One that several layers read is computed in each
-/// only if that takes no table.
+/// Any other is cheaper stored, since it serves many scores.
+bool has_mask_for_each_score(const Node& attention) {
+  const Expr mask = attention.input(3);
+  return mask && mask.dim(0) == attention.inputs[0].dim(0) && mask.dim(1) != 1 && mask.dim(2) != 1;
+}
+
+/// One that several layers read is computed in each only if that reads less.
 bool is_better_computed(Expr mask, const Node& attention, const ir::Uses& uses) {
   const Node& region = *without_reshapes(mask).node;
-  if (mask.dim(1) == 1 || mask.dim(2) == 1 || attention.input(4) || !is_small_region(region)) return false;
-  // Each image of a batch would compute it again.
-  if (mask.dim(0) != attention.inputs[0].dim(0)) return false;
+  // A lookup would hold up each step of the kernel.
+  if (!has_mask_for_each_score(attention) || !is_small_region(region) || has_member(region, {Op::Gather})) return false;
   if (is_read_only_by(mask, attention, uses)) return true;
   const auto is_smaller = [&](Expr x) { return product(x.shape()) != product(mask.shape()); };
-  return !has_member(region, {Op::Gather, Op::Concat}) && std::ranges::all_of(region.inputs, is_smaller);
+  return !has_member(region, {Op::Concat}) && std::ranges::all_of(region.inputs, is_smaller);
 }
 
 class RegionMaker {
@@ -166,6 +170,20 @@ std::vector<const Node*> halves_of(Expr x) {
     }
   }
   return halves;
+}
+
+std::vector<bool> find_mask_tables(const Graph& graph) {
+  std::vector<bool> is_in_mask(graph.nodes().size());
+  std::vector<bool> is_table(graph.nodes().size());
+  for (auto place = graph.nodes().rbegin(); place != graph.nodes().rend(); ++place) {
+    const Node& node = **place;
+    if (node.op == Op::Attention && has_mask_for_each_score(node)) is_in_mask[node.inputs[3]->id] = true;
+    if (!is_in_mask[node.id]) continue;
+    if (node.op == Op::Broadcast) is_table[node.inputs[0]->id] = true;
+    if (node.op != Op::Map && node.op != Op::Reshape) continue;
+    for (const Expr input : node.inputs) is_in_mask[input->id] = true;
+  }
+  return is_table;
 }
 
 bool is_gate(const Node& region) { return !halves_of(core_of(region)->result()).empty(); }

@@ -13,6 +13,10 @@ constexpr std::size_t core_inputs = 5;
 /// For a graph whose regions are fused. `accepts` is asked about each possible core.
 ir::GraphPtr absorb_regions(const ir::Graph& graph, const passes::NodePredicate& accepts);
 
+/// By node id: whether a mask that attention may compute repeats the value. Such a one is small, and had better be
+/// stored, so that the kernel only has to load it.
+std::vector<bool> find_mask_tables(const ir::Graph& graph);
+
 /// Makes one MatMul of two that read the same value and meet in a Map, as a gate's do. Their results are its halves.
 ir::GraphPtr pair_products(const ir::Graph& graph, const passes::NodePredicate& accepts);
 

@@ -77,7 +77,10 @@ ir::GraphPtr lower(const ir::Graph& graph, Precision precision, int architecture
   // Decomposing again folds the rearranged weights.
   result = passes::decompose_composites(*block_narrow_convs(*result, precision), has_kernel);
   result = passes::make_views(*result, accepts_view);
-  result = passes::fuse_regions(*result, {.fusible = has_numbers_only});
+  const auto may_inline = [is_table = find_mask_tables(*result)](const ir::Node& producer, const ir::Node& /*reader*/) {
+    return !is_table[producer.id];
+  };
+  result = passes::fuse_regions(*result, {.fusible = has_numbers_only, .may_inline = may_inline});
   result = passes::encode_in_rows(*result);
   result = absorb_regions(*result, generates_code);
   return passes::merge_regions(*result);

@@ -3,14 +3,17 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <future>
 #include <set>
 #include <thread>
+#include <utility>
 
+#include "backends/cuda/tactic_kernel.h"
 #include "backends/cuda/tuner.h"
 #include "core/files.h"
 #include "core/hash.h"
-#include "core/log.h"
+#include "core/types.h"
 #include "ir/scalar_ops.h"
 
 namespace propfan::cuda {
@@ -21,75 +24,6 @@ using std::size_t;
 constexpr std::array offers = {offer_hopper_product, offer_depthwise,        offer_cublas,    offer_exact_product,
                                offer_cudnn,          offer_hopper_attention, offer_attention, offer_scans,
                                offer_sorting,        offer_recurrence,       offer_generated};
-
-/// Puts the packed weights in the place of input 1.
-class PackedLaunch final : public runtime::Launch {
- public:
-  PackedLaunch(std::unique_ptr<Launch> launch, void* packed) : launch_(std::move(launch)), packed_(packed) {}
-
-  void run(runtime::Queue& queue, const runtime::Arguments& arguments) const override {
-    std::array<void*, 16> inputs{};
-    PROPFAN_ASSERT(arguments.inputs.size() <= inputs.size());
-    std::ranges::copy(arguments.inputs, inputs.begin());
-    inputs[1] = packed_;
-    launch_->run(queue, {inputs, arguments.outputs, arguments.workspace});
-  }
-
-  [[nodiscard]] size_t workspace_bytes() const override { return launch_->workspace_bytes(); }
-
- private:
-  std::unique_ptr<Launch> launch_;
-  void* packed_;
-};
-
-/// Of a MatMul or Conv.
-double multiply_adds(const ir::Node& node, SymbolValues symbols) {
-  const Dims& weights = node.inputs[1].shape();
-  const Dim depth = node.op == ir::Op::Conv ? product(std::span(weights).subspan(1)) : node.inputs[0].dim(-1);
-  return static_cast<double>(product(node.type().shape).evaluate(symbols)) *
-         static_cast<double>(depth.evaluate(symbols));
-}
-
-class TacticKernel final : public runtime::Kernel {
- public:
-  /// The chosen tactic, then those to fall back on at sizes that it cannot do.
-  TacticKernel(const Session& session, std::shared_ptr<const ir::Node> core, Tactics tactics, std::shared_ptr<void> packed)
-      : session_(session), core_(std::move(core)), node_(*core_), tactics_(std::move(tactics)), packed_(std::move(packed)) {}
-
-  [[nodiscard]] std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const override {
-    if (session_.gpu.context == nullptr) return make_launch({});
-    const ContextScope scope(session_.gpu.context);
-    for (const auto& tactic : tactics_) {
-      std::unique_ptr<runtime::Launch> launch = tactic->plan(symbols);
-      if (launch) warn_if_slow(*tactic, symbols);
-      if (launch && packed_) return std::make_unique<PackedLaunch>(std::move(launch), packed_.get());
-      if (launch) return launch;
-    }
-    fail(ErrorCode::unsupported, "{}: a result of {} is too large for the GPU's kernels", describe(node_),
-         to_string(evaluate(node_.type().shape, symbols)));
-  }
-
-  [[nodiscard]] std::string tactic() const override { return tactics_[0]->name(); }
-  [[nodiscard]] bool reads_input(size_t index) const override { return tactics_[0]->reads_input(index); }
-
-  void warn_if_slow(SymbolValues symbols) const { warn_if_slow(*tactics_[0], symbols); }
-
- private:
-  void warn_if_slow(const Tactic& tactic, SymbolValues symbols) const {
-    constexpr double large = 1e8;  // about 100 microseconds in plain loops
-    if (tactic.name() != "generated loops" || multiply_adds(node_, symbols) < large || has_warned_.exchange(true))
-      return;
-    log_at(Severity::warning, "{}, in {}, runs as plain loops, which can be 100 times slower than a tuned kernel",
-           describe(node_), node_.inputs[0].element());
-  }
-
-  const Session& session_;
-  std::shared_ptr<const ir::Node> core_;
-  const ir::Node& node_;
-  Tactics tactics_;
-  mutable std::atomic<bool> has_warned_ = false;
-  std::shared_ptr<void> packed_;
-};
 
 /// The node as its tactics see it: for a region with a core, that core on the region's operands.
 std::shared_ptr<const ir::Node> core_in_place(const ir::Node& node) {
@@ -102,9 +36,12 @@ std::shared_ptr<const ir::Node> core_in_place(const ir::Node& node) {
   return core;
 }
 
+/// Of one node at one set of sizes.
 struct Choice {
   const ir::Node* node = nullptr;
   std::shared_ptr<const ir::Node> core;
+  SymbolValues sizes;
+  size_t first = 0;  // the node's choice for the typical sizes
   Tactics tactics;
   std::string key;  // equal for nodes that would tune alike
   std::optional<size_t> chosen;
@@ -112,16 +49,36 @@ struct Choice {
 
 class Selection {
  public:
-  Selection(Session& session, SymbolValues typical) : session_(session), typical_(typical) {}
+  explicit Selection(Session& session) : session_(session) {}
 
-  void add(const ir::Node& node) {
-    Choice& choice = choices_.emplace_back(&node, core_in_place(node));
-    const Site site{session_, *choice.core, typical_, choice.core.get() != &node ? &node : nullptr};
+  void add(const ir::Node& node, SymbolValues typical, std::span<const std::vector<std::int64_t>> further) {
+    const size_t first = choices_.size();
+    const std::shared_ptr<const ir::Node> core = core_in_place(node);
+    offer_tactics(choices_.emplace_back(&node, core, typical, first));
+    const bool has_loops = node.op == ir::Op::Fused && node.attributes.text("form") != "element";
+    if (node.op == ir::Op::Recurrence || (choices_[first].key.empty() && !has_loops)) return;
+    // Above this the GPU is full many times over, and the best tactic stays the same.
+    const double saturated = std::log(4e5 * session_.gpu.multiprocessors);
+    for (const SymbolValues sizes : further) {
+      const double work = work_of(*core, sizes);
+      const auto serves = [&](const Choice& other) {
+        const double its_work = work_of(*core, other.sizes);
+        const bool are_both_large = core->op != ir::Op::Attention && std::min(work, its_work) > saturated;
+        return are_both_large || std::abs(its_work - work) < 0.5;
+      };
+      if (work == 0 || std::ranges::any_of(std::span(choices_).subspan(first), serves)) continue;
+      offer_tactics(choices_.emplace_back(&node, core, sizes, first));
+    }
+  }
+
+  void offer_tactics(Choice& choice) const {
+    const ir::Node& node = *choice.node;
+    const Site site{session_, *choice.core, choice.sizes, choice.core.get() != &node ? &node : nullptr};
     for (const auto offer : offers) offer(site, choice.tactics);
     const std::string wanted = environment("PROPFAN_CUDA_TACTIC");
     const auto is_other = [&](const auto& tactic) { return !tactic->name().starts_with(wanted); };
     if (!std::ranges::all_of(choice.tactics, is_other)) std::erase_if(choice.tactics, is_other);
-    const auto is_empty = [&](ir::Expr value) { return value && product(value.shape()).evaluate(typical_) == 0; };
+    const auto is_empty = [&](ir::Expr value) { return value && product(value.shape()).evaluate(choice.sizes) == 0; };
     // A Recurrence's are in the order of their estimated times: each would take long to compile.
     const bool is_settled = choice.tactics.size() <= 1 || node.op == ir::Op::Recurrence;
     if (is_settled || is_empty(node.result()) || std::ranges::any_of(node.inputs, is_empty)) {
@@ -179,7 +136,9 @@ class Selection {
       tune(*queue);
     }
     std::vector<std::unique_ptr<runtime::Kernel>> kernels;
-    for (Choice& choice : choices_) {
+    std::vector<TacticKernel::Tuned> tuned;
+    for (size_t i = 0; i < choices_.size(); ++i) {
+      Choice& choice = choices_[i];
       Tactics& tactics = choice.tactics;
       if (tactics.empty()) {
         kernels.emplace_back();
@@ -187,17 +146,18 @@ class Selection {
       }
       const auto chosen = tactics.begin() + static_cast<std::ptrdiff_t>(choice.chosen.value_or(0));
       std::rotate(tactics.begin(), chosen, chosen + 1);
-      choose_direction(*choice.node, *tactics[0]);
+      choose_direction(choice, *tactics[0]);
       const bool packs = tactics[0]->packed_bytes() != 0;
       tactics.erase(std::remove_if(tactics.begin() + 1, tactics.end(),
                                    [&](const auto& other) { return packs || other->packed_bytes() != 0; }),
                     tactics.end());
       std::shared_ptr<void> packed = packs && queue ? pack(*queue, *choice.node, *tactics[0]) : nullptr;
-      auto kernel = std::make_unique<TacticKernel>(session_, choice.core, std::move(tactics), std::move(packed));
-      kernel->warn_if_slow(typical_);
-      kernels.push_back(std::move(kernel));
+      tuned.push_back({work_of(*choice.core, choice.sizes), std::move(tactics), std::move(packed)});
+      if (i + 1 < choices_.size() && choices_[i + 1].first == choice.first) continue;
+      kernels.push_back(std::make_unique<TacticKernel>(session_, choice.core, std::exchange(tuned, {}), choices_[choice.first].sizes));
     }
     if (queue) queue->synchronize();
+    for (const auto& [key, entry] : packed_) session_.weights.add(entry.first, key.second, entry.second);
     return kernels;
   }
 
@@ -224,9 +184,11 @@ class Selection {
     }
     for (const ir::Expr& input : node.inputs) {
       all += !input ? " _"
-                    : text(" {} {} {}", input.element(), to_string(evaluate(input.shape(), typical_)),
-                           to_string(evaluate(strides_of(input), typical_)));
+                    : text(" {} {} {}", input.element(), to_string(evaluate(input.shape(), choice.sizes)),
+                           to_string(evaluate(strides_of(input), choice.sizes)));
     }
+    // What may be chosen for further sizes depends on the first choice.
+    if (&choice != &choices_[choice.first]) all += choices_[choice.first].key;
     for (const auto& tactic : choice.tactics) all += ";" + tactic->name();
     return "cuda-tactic-" + digest(all);
   }
@@ -244,11 +206,21 @@ class Selection {
     return std::nullopt;
   }
 
+  /// Further sizes should not cost another copy of the weights. Only our kernel for small products in 16 bits, which
+  /// fetches its weights early, is worth one.
+  [[nodiscard]] bool may_win(const Choice& choice, const Tactic& tactic) const {
+    const Choice& first = choices_[choice.first];
+    if (&choice == &first) return true;
+    const Tactic& typical = *first.tactics[first.chosen.value_or(0)];
+    if (typical.packed_bytes() != 0) return tactic.packed_bytes() != 0 && tactic.packed_form() == typical.packed_form();
+    return tactic.packed_bytes() == 0 || is_half(choice.core->inputs[0].element());
+  }
+
   void tune(Queue& queue) {
     size_t weight_bytes = 0;
     for (const Choice& choice : choices_) {
       const ir::Expr weights = choice.node->input(1);
-      if (!choice.key.empty() && weights.is(ir::Op::Constant))
+      if (!choice.key.empty() && &choice == &choices_[choice.first] && weights.is(ir::Op::Constant))
         weight_bytes += weights->attributes.tensor("value").bytes();
     }
     // Each half of the cache keeps its own copy of what its multiprocessors read.
@@ -259,7 +231,7 @@ class Selection {
       if (choice.chosen) continue;
       if (!tuned.contains(choice.key)) {
         report("timing tactics", i, choices_.size());
-        const auto [winner, had_failure] = tuner.choose(*choice.node, choice.tactics, typical_);
+        const auto [winner, had_failure] = tuner.choose(*choice.node, choice.tactics, choice.sizes, [&](const Tactic& tactic) { return may_win(choice, tactic); });
         tuned[choice.key] = winner;
         // The next build may find a library that this one missed.
         if (!had_failure) session_.options.store->put(choice.key, stored_form(*choice.tactics[winner]));
@@ -269,21 +241,24 @@ class Selection {
   }
 
   /// The end of a large tensor that a kernel has just written is still in the L2 cache, so its reader starts there.
-  void choose_direction(const ir::Node& node, Tactic& tactic) {
+  void choose_direction(const Choice& choice, Tactic& tactic) {
+    std::set<const ir::Node*>& backwards = walk_backwards_[choice.sizes.data()];
     const ir::Node* latest = nullptr;
-    for (ir::Expr input : node.inputs) {
+    for (ir::Expr input : choice.node->inputs) {
       while (input.is(ir::Op::View) || input.is(ir::Op::Reshape)) input = input->inputs[0];
       if (!input || input.is(ir::Op::Constant) || input.is(ir::Op::Input)) continue;
       const auto bytes =
-          product(input.shape()).evaluate(typical_) * static_cast<std::int64_t>(size_of(input.element()));
+          product(input.shape()).evaluate(choice.sizes) * static_cast<std::int64_t>(size_of(input.element()));
       if (bytes > session_.gpu.cache_bytes / 8 && (latest == nullptr || input->id > latest->id)) latest = input.node;
     }
-    if (latest != nullptr && !walk_backwards_.contains(latest) && tactic.walk_backwards())
-      walk_backwards_.insert(&node);
+    if (latest != nullptr && !backwards.contains(latest) && tactic.walk_backwards()) backwards.insert(choice.node);
   }
 
   std::shared_ptr<void> pack(Queue& queue, const ir::Node& node, const Tactic& tactic) {
     const Tensor& weights = node.inputs[1]->attributes.tensor("value");
+    const std::string form = text("{} {} {}", to_string(node.inputs[1].type()), tactic.packed_bytes(), tactic.packed_form());
+    if (std::shared_ptr<void> known = session_.weights.find(weights, form)) return known;
+    if (const auto own = packed_.find({weights.data(), form}); own != packed_.end()) return own->second.second;
     if (weights.bytes() > staging_bytes_) {
       queue.synchronize();
       staging_ = session_.allocate(weights.bytes());
@@ -292,13 +267,15 @@ class Selection {
     std::shared_ptr<void> packed = session_.allocate(tactic.packed_bytes());
     queue.copy(staging_.get(), weights.data(), weights.bytes(), runtime::Direction::to_device);
     tactic.pack(queue, staging_.get(), packed.get());
+    packed_[{weights.data(), form}] = {weights, packed};
     return packed;
   }
 
   Session& session_;
-  SymbolValues typical_;
   std::vector<Choice> choices_;
-  std::set<const ir::Node*> walk_backwards_;
+  std::map<const std::int64_t*, std::set<const ir::Node*>> walk_backwards_;  // by set of sizes
+  /// Other programs may use these once they are finished.
+  std::map<std::pair<const void*, std::string>, std::pair<Tensor, std::shared_ptr<void>>> packed_;
   std::shared_ptr<void> staging_;  // weights on their way to being packed
   size_t staging_bytes_ = 0;
 };
@@ -306,10 +283,10 @@ class Selection {
 }  // namespace
 
 std::vector<std::unique_ptr<runtime::Kernel>> select_kernels(Session& session, std::span<const ir::Node* const> nodes,
-                                                             SymbolValues typical) {
+SymbolValues typical, std::span<const std::vector<std::int64_t>> further) {
   const ContextScope scope(session.gpu.context);
-  Selection selection(session, typical);
-  for (const ir::Node* node : nodes) selection.add(*node);
+  Selection selection(session);
+  for (const ir::Node* node : nodes) selection.add(*node, typical, further);
   selection.compile();
   return selection.finish();
 }

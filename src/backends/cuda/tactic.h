@@ -23,7 +23,7 @@ class Tactic {
 
   /// A tactic that packs input 1, a constant, gets the packed copy as that input, and must do all sizes.
   [[nodiscard]] virtual std::size_t packed_bytes() const { return 0; }
-  /// Equal for those of one node's tactics that pack alike.
+  /// Equal for tactics that pack weights of one shape alike.
   [[nodiscard]] virtual std::string packed_form() const { return name_.substr(0, name_.find(' ')); }
   virtual void pack(Queue& /*queue*/, const void* /*weights*/, void* /*packed*/) const {}
 

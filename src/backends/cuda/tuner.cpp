@@ -152,13 +152,20 @@ class Trial {
   Memory random_operand(ir::Expr input) {
     const int64_t count = product(stored(input).shape()).evaluate(typical_);
     Memory memory = session_.allocate(bytes_of(input));
+    if (core_.op == ir::Op::Attention && inputs_.size() == 4) {
+      // Most masks that differ from query to query are causal. With these spans the mask itself is not read.
+      const int64_t queries = input.dim(2).evaluate(typical_);
+      const int64_t keys = node_.inputs[1].dim(1).evaluate(typical_);
+      std::vector<int64_t> spans;
+      for (int64_t i = 0; i < count; ++i) spans.push_back(std::min(queries - 1 - (i % queries), keys - 1) * (int64_t{2} << 32U));
+      copy_now(session_.gpu, memory.get(), spans.data(), bytes_of(input));
+      return memory;
+    }
     // Sums stay near 1, where a wrong bias or activation shows: either the weights or the scales see to that.
     const Shape weights = evaluate(node_.inputs[1].shape(), typical_);
     const int64_t depth = core_.op == ir::Op::Conv ? element_count(weights) / weights[0] : weights[weights.size() - 2];
     const double byte_range = 16;
     double scale = size_of(input.element()) == 1 ? byte_range : 1;
-    // A mask of zeros has spans of zeros.
-    if (core_.op == ir::Op::Attention && core_.input(4) && inputs_.size() >= 3) scale = 0;
     if (core_.op != ir::Op::Attention && inputs_.size() == (is_scaled_product(core_) ? 4 : 1)) {
       scale = 3 / std::sqrt(depth) / (is_scaled_product(core_) ? byte_range * byte_range : 1);
       // Unless they are stored as codes with no further factor.
@@ -255,7 +262,7 @@ std::vector<const Function*> Tuner::functions(Session& session, const ir::Node& 
   return all;
 }
 
-Tuner::Outcome Tuner::choose(const ir::Node& node, const Tactics& tactics, SymbolValues typical) {
+Tuner::Outcome Tuner::choose(const ir::Node& node, const Tactics& tactics, SymbolValues typical, const std::function<bool(const Tactic&)>& may_win) {
   const Session& session = queue_.session();
   const bool checks_all = !environment("PROPFAN_CUDA_CHECK").empty();
   const auto sweep = [&] {
@@ -266,6 +273,9 @@ Tuner::Outcome Tuner::choose(const ir::Node& node, const Tactics& tactics, Symbo
                                     queue_.stream_for_work()),
           "sweep the cache");
   };
+  if (std::ranges::none_of(tactics, [&](const auto& tactic) { return may_win(*tactic); })) {
+    return choose(node, tactics, typical, [](const Tactic&) { return true; });
+  }
   Trial trial(queue_, node, typical, weights_are_cold_);
   const size_t plainest = tactics.size() - 1;
   if (!trial.select(*tactics[plainest])) return {};
@@ -276,6 +286,7 @@ Tuner::Outcome Tuner::choose(const ir::Node& node, const Tactics& tactics, Symbo
   bool had_failure = false;
   for (size_t i = 0; i < tactics.size(); ++i) {
     const std::string& name = tactics[i]->name();
+    if (!may_win(*tactics[i])) continue;
     if (i == plainest && plainest_time > (2 * best) + 200) break;
     try {
       if (!trial.select(*tactics[i])) continue;

@@ -307,7 +307,8 @@ std::string ValueWriter::apply(const ir::Node& node, const Names& x, const Condi
       return text("{} ? {} : {}", x[0], x[1], x[2]);
     case Scalar::cast:
       if (session_.options.guards(node) && (bit_width(from) > 8 || is_float(from))) {
-        return text("round_within_range({})", to_single(x[0], from));
+        const bool is_only_stored = node.result() == result_ && node_.types.size() == 1;
+        return is_only_stored ? to_single(x[0], from) : text("round_within_range({})", to_single(x[0], from));
       }
       return converted(x[0], from, to, !node.attributes.has("saturate") || node.attributes.flag("saturate"));
     case Scalar::bitcast: {

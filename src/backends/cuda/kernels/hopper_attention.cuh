@@ -1,7 +1,7 @@
 // Attention in 16 bits on Hopper. Each warpgroup has 64 queries and walks over the keys with a running softmax, which
 // it computes while the tensor cores apply the weights of the step before. So stage i of the ring holds the keys of
 // step i and the values of step i - 1; the last warp to leave a stage has it filled again. A cluster can share out the
-// keys. A `persistent` block, which neither does that nor `skips` hidden keys, takes several tiles of queries, and fetches the
+// keys. A `persistent` block, which does not, takes several tiles of queries, and fetches the
 // next while it finishes one.
 //
 // The includer defines what attention.cuh needs, and multiply(), multiply_held(), and the constants groups, step_keys,
@@ -60,25 +60,34 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
     const int row_block = is_uneven ? row_blocks - 1 - tile / pairs : tile % row_blocks;
     return Place{row_block * block_rows, static_cast<int>(pair % heads), static_cast<int>(pair / heads)};
   };
-  int start_key;
-  int steps;
-  const auto share_out = [&](int first, int end) {
-    const int all_steps = (max(end - first, 0) + step_keys - 1) / step_keys;
-    const int first_step = rank * all_steps / split;
-    start_key = first + first_step * step_keys;
-    steps = (rank + 1) * all_steps / split - first_step;
+  // Blocks take their tiles in rounds, every other one from the far end, which evens out tiles that grow shorter.
+  const auto tile_of = [&](int round) { return round * tile_step + (round % 2 == 0 ? first_tile : tile_step - 1 - first_tile); };
+  struct Work {
+    Place place;
+    int start_key;
+    int steps;  // -1 for no tile
   };
-  share_out(0, causal ? min(keys, place_of(first_tile).first_row + block_rows + keys - queries) : keys);
-
-  // A fill is never more than one tile ahead, as the ring has no more stages than a tile uses. So two buffers of
-  // queries are enough.
-  Place place = place_of(first_tile);
-  Place next_place = place;
+  const auto share_out = [&](Place place, int first, int end) {
+    const int all_steps = (max(end - first, 0) + step_keys - 1) / step_keys;
+    // A fill is never more than one tile ahead, as the ring has no more stages than a tile uses. So two buffers of
+    // queries are enough.
+    if (persistent) return Work{place, first, max(all_steps, stages - 1)};
+    const int first_step = rank * all_steps / split;
+    return Work{place, first + first_step * step_keys, (rank + 1) * all_steps / split - first_step};
+  };
+  const auto unskipped = [&](Place place) {
+    return share_out(place, 0, causal ? min(keys, place.first_row + block_rows + keys - queries) : keys);
+  };
+  Work work = unskipped(place_of(first_tile));
+  Work next = {work.place, 0, -1};
+  const Place& place = work.place;
+  const int& steps = work.steps;
   int buffer = 0;
   const auto fill = [&](Waited waited, int stage, int step) {
-    const bool is_next = persistent && step > steps;
-    if (is_next) step -= steps + 1;
-    const auto [first_row, head, batch] = is_next ? next_place : place;
+    const bool is_next = persistent && step > work.steps;
+    if (is_next) step -= work.steps + 1;
+    const auto [own, start_key, steps] = is_next ? next : work;
+    const auto [first_row, head, batch] = own;
     const int key_head = heads_per_group == 1 ? head : head / heads_per_group;
     const unsigned query_tile = shared_address(shared) + (buffer ^ is_next) * query_bytes;
     const unsigned barrier = full + 8 * stage;
@@ -113,12 +122,13 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
   auto* spans = late_spans.after(waited);
   auto* out = late_out.after(waited);
   GENERATED_FUNCTION;
-  if constexpr (skips) {
-    const Span seen = keys_of_block<block_rows>(spans + place.batch * spans_batch, place.first_row, queries, keys);
-    share_out(seen.first, seen.end);
-  }
-  const int all_fills = (tiles - first_tile + tile_step - 1) / tile_step * (steps + 1);
-  if (threadIdx.x < min(stages, all_fills) && steps > 0) fill(waited, threadIdx.x, threadIdx.x);
+  const auto work_at = [&](Place at) {
+    if constexpr (!skips) return unskipped(at);
+    const Span seen = keys_of_block<block_rows>(spans + at.batch * spans_batch, at.first_row, queries, keys);
+    return share_out(at, seen.first, seen.end);
+  };
+  if constexpr (skips) work = work_at(place);
+  if (threadIdx.x < min(stages, steps + 1) && steps > 0) fill(waited, threadIdx.x, threadIdx.x);
 
   const auto take_turn = [&] {
     if (ping_pong) asm volatile("bar.sync %0, 256;" ::"r"(1 + warp / 4) : "memory");
@@ -130,9 +140,9 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
 
   int stage = 0;
   unsigned parity = 0;
-  int fills_left = all_fills - stages;
   const auto leave_stage = [&](int step) {
-    if (fills_left-- > 0 && lane == 0 && (atomicAdd(departures + stage, 1) + 1) % (4 * groups) == 0) {
+    const bool is_needed = step + stages <= steps || next.steps >= 0;
+    if (is_needed && lane == 0 && (atomicAdd(departures + stage, 1) + 1) % (4 * groups) == 0) {
       fill(waited, stage, step + stages);
     }
     __syncwarp();
@@ -142,8 +152,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
     }
   };
 
-  for (int tile = first_tile; tile < tiles; tile += tile_step, buffer ^= 1, place = next_place) {
-    if (persistent && tile + tile_step < tiles) next_place = place_of(tile + tile_step);
+  for (int round = 1;; ++round, buffer ^= 1, work = next) {
     char* const own_queries = shared + buffer * query_bytes;
     const int warp_row = place.first_row + warp * 16;
     const int own_row = warp_row + lane / 4;  // and the one eight below
@@ -223,7 +232,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
     };
     const auto softmax = [&](int step) {
       pin(scores);
-      const int first_key = start_key + step * step_keys;
+      const int first_key = work.start_key + step * step_keys;
       if (warp_row >= queries) return;
       const bool at_edge = !visible.sees_all(first_key, step_keys);
       if (is_plain) {
@@ -249,6 +258,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
       barrier_wait(full + 8 * stage, parity);
       begin_products();
       start_scores(stage);
+      if (persistent) next = tile_of(round) < tiles ? work_at(place_of(tile_of(round))) : Work{place, 0, -1};
       await_products<0>();
       softmax(0);
 #pragma unroll 1
@@ -349,7 +359,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
       // The copy engine writes here next.
       asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     }
-    if (!persistent) break;
+    if (next.steps < 0) break;
   }
   // Others may still be reading this block's state.
   if (split > 1) cluster_sync();

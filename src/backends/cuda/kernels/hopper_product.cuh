@@ -340,11 +340,14 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), 
     if (can_split && split > 1) {
       // Each run of eight rows has an owner, to which all blocks send their sums, and which adds them in rank order.
       const auto slot = [&](int from, int part, int quarter) {
-        return (((from * 8 + warp * 2 + part) / split * runs * 2 + quarter) * 32 + lane) * 16;
+        return (((from * 8 * groups + warp * 2 + part) / split * runs * 2 + quarter) * 32 + lane) * 16;
       };
+      // The sums of two groups go where the ring was, once all blocks have finished with theirs.
+      char* const inbox = groups == 1 ? scratch : shared;
+      if (groups > 1) cluster_sync();
 #pragma unroll
       for (int part = 0; part < 2; ++part) {
-        const unsigned to = in_block(shared_address(scratch), (warp * 2 + part) & (split - 1)) + slot(rank, part, 0);
+        const unsigned to = in_block(shared_address(inbox), (warp * 2 + part) & (split - 1)) + slot(rank, part, 0);
 #pragma unroll
         for (int quarter = 0; quarter < runs * 2; ++quarter) {
           const auto value = [&](int i) { return sum(part, quarter / 2, quarter % 2 * 4 + i); };
@@ -361,7 +364,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), 
         for (int i = 0; i < runs * 8; ++i) sum(part, i / 8, i % 8) = 0;
 #pragma unroll 2
         for (int from = 0; from < split; ++from) {
-          const char* values = scratch + slot(from, part, 0);
+          const char* values = inbox + slot(from, part, 0);
 #pragma unroll
           for (int quarter = 0; quarter < runs * 2; ++quarter) {
             const auto four = load_vector<4>(reinterpret_cast<const float*>(values + quarter * 512));

@@ -83,6 +83,8 @@ class ExactProduct final : public Tactic {
     return static_cast<std::size_t>(problem_.steps() * step_depth * round_up(problem_.width, tile_columns)) * 4;
   }
 
+  [[nodiscard]] std::string packed_form() const override { return text("exact {}", to_string(node_.op)); }
+
   void pack(Queue& queue, const void* weights, void* packed) const override {
     const auto count = static_cast<int64_t>(packed_bytes() / 4);
     const bool is_conv = node_.op == ir::Op::Conv;
@@ -170,6 +172,7 @@ class FewRows final : public Tactic {
   }
 
   [[nodiscard]] std::size_t packed_bytes() const override { return tiles_.packed_bytes(); }
+  [[nodiscard]] std::string packed_form() const override { return tiles_.packed_form(); }
   void pack(Queue& queue, const void* weights, void* packed) const override { tiles_.pack(queue, weights, packed); }
 
   [[nodiscard]] std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const override {

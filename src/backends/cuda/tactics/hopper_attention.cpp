@@ -85,7 +85,9 @@ class HopperAttention final : public ReversibleTactic {
     const int64_t resident = block_.resident(gpu_);
     const int64_t query_bytes = block_.query_bytes();
     const int64_t room = ((gpu_.shared_bytes + 1024) / resident) - 1024 - barrier_bytes - query_bytes;
-    const int64_t stages = std::clamp<int64_t>(std::min(room / block_.stage_bytes(), divide_up(steps, split) + 1), 2, 8);
+    // A persistent block's shortest tile takes as many steps as fill the ring.
+    const bool has_short_tiles = block_.persistent && (block_.skips || node_.attributes.flag("causal"));
+    const int64_t stages = std::clamp<int64_t>(std::min(room / block_.stage_bytes(), divide_up(steps, split) + 1), 2, has_short_tiles ? 3 : 8);
     const int64_t barrier_offset = query_bytes + std::max(stages * block_.stage_bytes(), split > 1 ? block_.state_bytes() : 0);
 
     KernelCall call{nullptr,
@@ -149,7 +151,7 @@ void offer_hopper_attention(const Site& site, Tactics& tactics) {
       const int64_t count = q[0] * q[2] * divide_up(q[1], 64 * groups);
       if ((groups > 1 && q[1] <= 64) || (groups > 2 && (keys < 512 || count < gpu.multiprocessors))) continue;
       block.persistent = true;
-      if (!node.attributes.flag("causal") && !block.skips && count * groups > 3L * gpu.multiprocessors && block.fits(gpu, 1)) {
+      if (count * groups > 3L * gpu.multiprocessors && block.fits(gpu, 1)) {
         tactics.push_back(std::make_unique<HopperAttention>(site, mask, block, 1));
       }
       block.persistent = false;

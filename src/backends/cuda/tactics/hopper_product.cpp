@@ -24,6 +24,7 @@ struct Tile {
   int64_t resident = 1;
   int64_t halo_taps = 1;
   int64_t halo_step = 0;
+  bool splits = false;  // only for split-K, which small tiles can always do
 
   [[nodiscard]] int64_t rows() const { return 64 * slabs * (alternate ? 1 : groups); }
   [[nodiscard]] int64_t fetched_rows() const { return rows() + ((halo_taps - 1) * halo_step); }
@@ -48,6 +49,8 @@ constexpr std::array plain_tiles = {Tile{.slabs = 2, .columns = 128, .alternate 
                                     Tile{.columns = 96, .resident = 2},
                                     Tile{.columns = 64, .resident = 2},
                                     Tile{.slabs = 2, .columns = 32, .resident = 2},
+                                    Tile{.columns = 128, .splits = true},
+                                    Tile{.columns = 256, .splits = true},
                                     Tile{.groups = 1, .columns = 64, .resident = 4},
                                     Tile{.groups = 1, .columns = 32, .resident = 4},
                                     Tile{.groups = 1, .columns = 96, .resident = 2},
@@ -94,7 +97,7 @@ struct Job {
   /// Of shared memory, beside the stages.
   [[nodiscard]] int64_t scratch_bytes(const Tile& tile, int64_t split) const {
     if (problem.is_ragged()) return tile.groups * 32 * (tile.columns + 8) * static_cast<int64_t>(size_of(result));
-    return split > 1 ? 256 * tile.columns : 0;
+    return split > 1 && tile.groups == 1 ? 256 * tile.columns : 0;
   }
 
   /// A kernel's definitions, apart from the epilogue's.
@@ -121,7 +124,7 @@ struct Job {
     number("adjacent", adjacent);
     flag("alternate", tile.alternate);
     flag("lends", tile.lends());
-    flag("can_split", tile.is_small());
+    flag("can_split", tile.is_small() || tile.splits);
     flag("is_volume", problem.axes.size() == 3);
     flag("ragged", problem.is_ragged());
     flag("has_residual", static_cast<bool>(node.input(3)));
@@ -182,7 +185,7 @@ class HopperProduct final : public ReversibleTactic {
     return static_cast<std::size_t>((problem_.depth() * packed_width()) + 256) * 128;
   }
 
-  [[nodiscard]] std::string packed_form() const override { return text("hopper {}", adjacent_); }
+  [[nodiscard]] std::string packed_form() const override { return text("hopper {} {} {} {}", to_string(job_->node.op), problem_.taps, adjacent_, job_->gated); }
 
   void pack(Queue& queue, const void* weights, void* packed) const override {
     const auto count = static_cast<int64_t>(packed_bytes() / 16);
@@ -253,6 +256,7 @@ class HopperProduct final : public ReversibleTactic {
         schedule.split > 1 ? down * across : std::min(down * across, slots - (holds ? slots % across : 0));
 
     const int64_t scratch = job_->scratch_bytes(tile, schedule.split);
+    const int64_t inbox = tile.splits ? tile.rows() * tile.columns * 4 : 0;
     const int64_t needed = divide_up(fetched_.depth(), schedule.split) * divide_up(down * across, clusters);
     int64_t stages = std::min(most_stages(gpu, tile, schedule.blocks_each, scratch), needed);
     if (holds) stages -= stages % fetched_.depth();
@@ -272,7 +276,7 @@ class HopperProduct final : public ReversibleTactic {
                       {fetched_.encoder(tile.fetched_rows(), symbols)},
                       params};
     result.geometry.cluster = static_cast<unsigned>(pair * schedule.split);
-    result.geometry.shared_bytes = static_cast<unsigned>((stages * tile.stage_bytes()) + 512 + scratch);
+    result.geometry.shared_bytes = static_cast<unsigned>(std::max((stages * tile.stage_bytes()) + 512 + scratch, inbox));
     job_->epilogue.add_parameters(result, symbols);
     return result;
   }
@@ -297,6 +301,13 @@ std::vector<Schedule> schedules_for(const HopperProblem& problem, const Tile& ti
   if (padded * 3 > round_up(problem.width, 32) * 4) return {};
   if (tile.columns == 160 && padded != problem.width) return {};
   std::vector<Schedule> schedules;
+  if (tile.splits) {
+    for (int64_t split = 2; split <= 8 && !problem.is_ragged() && height > 64; split *= 2) {
+      const bool fills_gpu = tiles * split <= multiprocessors && 2 * tiles * split > multiprocessors;
+      if (fills_gpu && problem.depth() >= 8 * split) schedules.push_back({1, split});
+    }
+    return schedules;
+  }
   if (!tile.is_small()) {
     if (tiles < (tile.alternate || tile.resident > 1 ? multiprocessors : multiprocessors / 3)) return {};
     if (tile.columns <= 32 && problem.width > 32) return {};

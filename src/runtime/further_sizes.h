@@ -1,0 +1,12 @@
+// The sizes between the ends of a range that are worth tuning for, beside the typical ones.
+#pragma once
+
+#include "runtime/routine.h"
+
+namespace propfan::runtime {
+
+/// Valid values for the graph's symbols, at which the inputs grow or shrink threefold from one to the next. The first
+/// axis changes before the others, since that is how a server's requests mostly differ.
+std::vector<std::vector<std::int64_t>> further_sizes(const ir::Graph& graph, const TunedSizes& sizes);
+
+}  // namespace propfan::runtime
