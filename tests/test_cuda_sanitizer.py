@@ -46,6 +46,19 @@ def sorts():
     return parse_model(graph, {"one": np.int64(1), "five": np.array([5])}), inputs
 
 
+def group_norm(side, groups):
+    graph = f"""g (float[n, h, w, 40] x) => (float[n, h, w, 40] y) {{
+      a = Transpose<perm = [0, 3, 1, 2]>(x)  b = GroupNormalization<num_groups = {groups}>(a, gain, gain)
+      y = Transpose<perm = [0, 2, 3, 1]>(b)
+    }}"""
+    return parse_model(graph, {"gain": random_array(40)}), {"x": random_array(2, side, side, 40)}
+
+
+def transpose():
+    graph = "g (float[n, 70, t] x) => (float[n, t, 70] y) { y = Transpose<perm = [0, 2, 1]>(x) }"
+    return parse_model(graph), {"x": random_array(3, 70, 131)}
+
+
 def recurrent(op_type, hidden, batch):
     model, sample = recurrent_layer(op_type, hidden, direction="bidirectional")
     return model, sample(5, batch)
@@ -69,6 +82,9 @@ CASES = [
     ("flash", "fp16", lambda: attention(2, 77, 40, causal=1)),
     ("exact 64 queries", "fp32", lambda: attention(2, 77, 20)),
     ("bitonic sort", "fp32", sorts),
+    ("generated group_norm", "fp32", lambda: group_norm(13, 4)),
+    ("generated norm_moments", "fp32", lambda: group_norm(171, 40)),
+    ("generated tiles", "fp32", transpose),
     ("recurrence block", "fp32", lambda: recurrent("GRU", 45, 3)),
     ("recurrence cluster", "fp16", lambda: recurrent("LSTM", 150, 131)),
     ("recurrence cluster", "fp32", lambda: recurrent("GRU", 70, 3)),

@@ -59,10 +59,10 @@ struct FusionRules {
 /// Puts every fusible node into a Fused node, except a Reshape of a stored value, which costs nothing. The forms:
 ///  - element: no Reduce. Each element of the result is an expression over loads.
 ///  - row: every Reduce has an operand of one shape [rows…, columns…] and reduces the same trailing axes. The result
-///  has
-///    that shape or the reduced one, and between a Reduce and the result are only Map and Broadcast.
-///  - reduce: one Reduce over any axes, with only Map between it and the result.
-/// One-element constants are inside the body; other constants are inputs. The operand of a Window is an input.
+///    has the elements of that shape or of the reduced one, and only Map, Reshape and Broadcast lie between.
+///  - reduce: one Reduce over any axes, with only Map and Reshape between it and the result.
+///  - norm: see passes/norms_over_space.h.
+/// One-element constants are inside the body; other constants are inputs.
 ir::GraphPtr fuse_regions(const ir::Graph& graph, const FusionRules& rules);
 
 }  // namespace propfan::passes
