@@ -59,11 +59,13 @@ Expr before_rounding(Expr codes) {
 bool may_overflow(const ir::Node& node, size_t result) {
   if (node.op != Op::Fused) return true;
   constexpr std::array bounded = {Scalar::sigmoid, Scalar::tanh, Scalar::erf, Scalar::sin, Scalar::cos, Scalar::relu6};
-  constexpr std::array shrinking = {Scalar::neg, Scalar::abs,    Scalar::relu, Scalar::min,      Scalar::max,
+  constexpr std::array shrinking = {Scalar::neg,  Scalar::abs,    Scalar::relu, Scalar::min,      Scalar::max,
                                     Scalar::silu, Scalar::select, Scalar::gelu, Scalar::gelu_tanh};
   std::vector<bool> grows;
   for (const ir::Node* inner : node.graphs[0]->nodes()) {
-    const auto is_among = [&](const auto& ops) { return inner->op == Op::Map && std::ranges::count(ops, inner->scalar) != 0; };
+    const auto is_among = [&](const auto& ops) {
+      return inner->op == Op::Map && std::ranges::count(ops, inner->scalar) != 0;
+    };
     const bool passes_on = is_movement(inner->op) || inner->op == Op::Gather || is_among(shrinking) ||
                            (inner->op == Op::Window && inner->attributes.text("op") != "add");
     const auto is_large = [&](Expr x) { return x.element() == DataType::float16 && grows[x->id]; };
@@ -229,16 +231,18 @@ void ValueWriter::store_with(const char* function, size_t index, const Index& of
                              const Condition& guard) {
   const std::string condition = guard.always_holds() ? "" : text("if ({}) ", code_.holds(guard));
   const std::string place = code_.index(offset);
-  if (node_.types[index].element == DataType::float16 && may_overflow(node_, index)) check_range(names, guard);
+  if (node_.types[index].element == DataType::float16 && may_overflow(node_, index)) check_range(names, guard, index);
   code_.line(text("{}{}<{}, {}>({} + {}, {{{}}});", condition, function, type_name(node_.types[index].element),
                   names.size(), output(index), place, join(names)));
 }
 
-void ValueWriter::check_range(const Names& names, const Condition& guard) {
-  const int site = session_.register_guard(node_);
+void ValueWriter::check_range(const Names& names, const Condition& guard, size_t result) {
+  // A node has the type and the name of its first result.
+  const int site = session_.register_guard(result == 0 ? node_ : *node_.graphs[0]->outputs()[result].value.node);
   if (site == 0) return;
   code_.line(text("if ({}) check_range<{}>({{{}}}, {}, {});", code_.holds(guard), names.size(), join(names),
-                  code_.request_pointer("Reports", "reports", Parameter::reports()), code_.request("int", "site", site)));
+                  code_.request_pointer("Reports", "reports", Parameter::reports()),
+                  code_.request("int", "site", site)));
 }
 
 Names ValueWriter::compute(const ir::Node& node, const Lanes& lanes) {
@@ -295,8 +299,7 @@ std::string ValueWriter::leaf(const ir::Node& node, const Lane& lane) {
 std::string ValueWriter::checked(const std::string& index, const std::string& size, const Condition& guard) {
   if (fault_ == 0) fault_ = session_.register_fault(text("{}: an index is out of range", describe(node_)));
   return text("checked_index({}, {}, {}, {}, {})", index, size, code_.holds(guard),
-              code_.request_pointer("Reports", "reports", Parameter::reports()),
-              code_.request("int", "fault", fault_));
+              code_.request_pointer("Reports", "reports", Parameter::reports()), code_.request("int", "fault", fault_));
 }
 
 std::string ValueWriter::apply(const ir::Node& node, const Names& x, const Condition& guard) {

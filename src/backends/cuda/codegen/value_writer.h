@@ -39,7 +39,7 @@ class ValueWriter {
   void store_results(const Index& offset, const Lanes& lanes, const Condition& guard = {});
   std::string output(std::size_t index = 0);
   /// Reports values that are about to overflow float16, if the node is guarded. Stores do this by themselves.
-  void check_range(const Names& names, const Condition& guard);
+  void check_range(const Names& names, const Condition& guard, std::size_t result = 0);
 
  private:
   void store_with(const char* function, std::size_t index, const Index& offset, const Names& names,
