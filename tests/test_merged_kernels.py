@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import propfan
-from support import assert_close, oracle, parse_model, random_array
+from support import assert_close, oracle, parse_model, random_array, relative_error
 from support.emulator import use_device
 
 pytestmark = pytest.mark.parametrize("device", ["emulator", "cuda"])
@@ -67,6 +67,20 @@ def test_a_merged_kernel_reads_what_memory_would_hold(device):
         engine = propfan.build(parse_model(graph), device=name)
         assert len(engine.layers) == 1
         assert_close(engine.run({"x": x, "z": z}), {"a": x + z, "b": (x + z) - x}, 0, 0)
+
+
+@pytest.mark.parametrize("first", ["e = Exp(n)  y = Mul(e, e)", "y = Tanh(n)"])
+def test_an_overflow_in_a_later_result_is_noticed(device, first, messages):
+    graph = f"""g (float[n, 32] x) => (float[n, 32] y, float[n, 32] z) {{
+      p = MatMul(x, up)  n = Softmax(p)  {first}  a = Mul(n, gain)  b = Mul(a, a)  c = Mul(b, n)  z = MatMul(c, down)
+    }}"""
+    constants = {"up": random_array(32, 32), "gain": np.full(32, 500, np.float32), "down": random_array(32, 32) / 50}
+    model, inputs = parse_model(graph, constants), {"x": random_array(5, 32)}
+    with use_device(device) as name:
+        engine = propfan.build(model, device=name, precision="fp16")
+        assert any(layer.detail.startswith("row") and layer.detail.count("float") == 2 for layer in engine.layers)
+        assert relative_error(engine.run(inputs)["z"], oracle(model, inputs)["z"]) < 2e-2
+    assert any("overflowed" in message for message in messages)
 
 
 @pytest.mark.parametrize(("head", "is_roll"), [("zero, two", True), ("one, three", False)])

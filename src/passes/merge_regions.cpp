@@ -39,9 +39,9 @@ const Node* anchor_of(const Node& region) {
 
 bool can_merge(const Node& node) {
   if (node.op != Op::Fused || node.types.size() != 1) return false;
-  const Node* anchor = anchor_of(node);
-  if (anchor == nullptr) return node.attributes.text("form") == "element";
-  return node.attributes.text("form") != "reduce" && product(anchor->input(0).shape()) == product(node.type().shape);
+  const std::string& form = node.attributes.text("form");
+  if (form != "row" && form != "norm") return form == "element";
+  return product(anchor_of(node)->input(0).shape()) == product(node.type().shape);
 }
 
 /// By the ids in a region's body: whether an element is read for another place than its own in the result, or in the
@@ -180,7 +180,9 @@ class GroupBuilder {
       body_->add_output("", reshaped(result, group_.leader->type().shape));
       types.push_back(body_->outputs().back().value.type());
       stored.push_back(member);
+      inner_[member] = rounded(result);
     }
+    body_->prune();
     const Node& fused = rewriter_.graph().add_typed(Op::Fused, inputs_, group_.leader->attributes, types, {body_});
     for (int i = 0; i < std::ssize(stored); ++i) values[stored[i]] = reshape(fused.result(i), stored[i]->type().shape);
   }
@@ -196,7 +198,8 @@ class GroupBuilder {
     return x.shape() == shape ? x : body_->add(Op::Reshape, {x}, Attributes().set_dims("shape", shape)).result();
   }
 
-  /// As memory would hold it. Inside a kernel a narrow float is otherwise wider than its type.
+  /// As memory holds it, so that readers inside and outside agree. Inside a kernel a narrow float is otherwise wider
+  /// than its type.
   Expr rounded(Expr x) {
     if (!is_half(x.element()) || x.is(Scalar::cast)) return x;
     for (const DataType type : {DataType::float32, x.element()}) {
@@ -209,7 +212,7 @@ class GroupBuilder {
   Expr operand(Expr old) {
     const Expr source = source_of(old);
     if (const auto found = inner_.find(source.node); found != inner_.end()) {
-      return reshaped(rounded(found->second), old.shape());
+      return reshaped(found->second, old.shape());
     }
     const Tensor* numbers = tensor_of(source);
     const Expr outer = reshape(numbers ? constant(rewriter_.graph(), *numbers) : rewriter_[source], old.shape());
@@ -222,6 +225,7 @@ class GroupBuilder {
   Expr copy(const Node& member) {
     Exprs values;
     for (const Node* node : body_of(member).nodes()) {
+      body_->current_sources = node->sources;
       Exprs operands;
       for (const Expr input : node->inputs) operands.push_back(values[input->id]);
       values.push_back(node->op == Op::Input ? operand(member.inputs[node->attributes.integer("index")])
