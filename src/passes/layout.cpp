@@ -136,6 +136,14 @@ bool Layout::broadcast(const Dims& from, const Dims& to) {
   return true;
 }
 
+bool expands(Expr x) {
+  if (!x.is(Op::Broadcast)) return false;
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if (x->input(0).dim(axis) == 1 && x.dim(axis) != 1) return true;
+  }
+  return false;
+}
+
 std::optional<Origin> origin_of(Expr x, bool through_broadcasts) {
   Exprs chain;
   while (x.is(Op::Reshape) || x.is(Op::Transpose) || is_float_cast(x) || (through_broadcasts && x.is(Op::Broadcast))) {

@@ -42,6 +42,9 @@ class Layout {
   Dim offset_;
 };
 
+/// Whether a Broadcast is known to repeat elements, and does not just reconcile two sizes that are likely equal.
+bool expands(ir::Expr x);
+
 /// A value as a layout of another's elements.
 struct Origin {
   ir::Expr source;

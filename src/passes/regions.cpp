@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "core/types.h"
+#include "passes/layout.h"
 #include "passes/match.h"
 #include "passes/norms_over_space.h"
 
@@ -20,6 +21,8 @@ constexpr int most_region_nodes = 96;
 constexpr std::int64_t tiny_elements = 4;
 /// Arithmetic that is copied into its readers has a limit, or copies of copies would grow exponentially.
 constexpr std::size_t most_copies = 4;
+/// Integer arithmetic on Broadcasts may be copied into any number of readers, up to this many operations.
+constexpr int longest_index_formula = 6;
 /// A longer row is too much for the one group of threads that a row gets.
 constexpr std::int64_t longest_row = 1 << 18;
 
@@ -36,6 +39,7 @@ struct Access {
   /// the Broadcasts of their results lie between here and the root.
   int path = 0;
   bool repeats = false;  // an element may be read many times
+  bool spread = false;   // by a Broadcast
   bool in_order = true;  // only Maps and Reshapes lie between here and the root
 
   friend auto operator<=>(const Access&, const Access&) = default;
@@ -85,6 +89,13 @@ Cost cost_of(const Node& node) {
   }
 }
 
+/// Whether it is a Transpose whose rows, of more than a few elements, are not contiguous in its operand.
+bool scatters_rows(const Node& node) {
+  if (!moves_last_axis(node) || node.type().shape.back().upper() <= tiny_elements) return false;
+  const auto later = static_cast<std::size_t>(node.attributes.ints("permutation").back()) + 1;
+  return product(std::span(node.input(0).shape()).subspan(later)) != 1;
+}
+
 /// Whether a Window may read an element more than once.
 bool overlaps(const Node& node) {
   const Sliding sliding = Sliding::of(node);
@@ -123,6 +134,7 @@ class Placer {
     bool wanted_in_memory = false;
     bool ends_costly_work = false;     // that could be inlined into its one reader, but not repeated
     const Node* row_reduce = nullptr;  // one that could be in a row region with it
+    int index_formula = 0;             // its operations, if it is integer arithmetic on Broadcasts alone
     std::vector<Access> accesses;
   };
 
@@ -148,6 +160,7 @@ class Placer {
         uses_.is_output(node) ||
         !std::ranges::all_of(uses_.readers(node), [&](const Node* reader) { return may_join(node, *reader); });
     if (state.wanted_in_memory) return;
+    state.index_formula = index_formula_size(node);
     const auto is_costly = [&](Expr input) { return node.op == Op::Map && states_[input->id].ends_costly_work; };
     state.ends_costly_work = uses_.has_one_reader(node.result()) &&
                              (cost_of(node) == Cost::costly || std::ranges::any_of(node.inputs, is_costly));
@@ -161,6 +174,19 @@ class Placer {
         if (!state.row_reduce) state.row_reduce = states_[input->id].row_reduce;
       }
     }
+  }
+
+  /// Stored, such a value would be much larger than all that it is made from, as the flat indices of a GatherElements.
+  [[nodiscard]] int index_formula_size(const Node& node) const {
+    if (!rules_.fuse_reductions || node.op != Op::Map) return 0;
+    int size = 1;
+    for (const Expr input : node.inputs) {
+      const int own = states_[input->id].index_formula;
+      if (is_float(input.element()) || (own == 0 && !expands(input))) return 0;
+      size += own;
+    }
+    const bool is_index = is_integer(node.type().element) && size_of(node.type().element) >= 4;
+    return is_index && size <= longest_index_formula ? size : 0;
   }
 
   /// For a Broadcast that spreads a statistic over the row that it is of: that statistic's Reduce.
@@ -201,7 +227,8 @@ class Placer {
   [[nodiscard]] bool suits(const Node& node, const std::vector<Access>& accesses) const {
     const Cost cost = cost_of(node);
     const bool may_be_copied = (cost == Cost::light && (is_tiny(node) || is_trivial_map(node))) || is_centring(node);
-    if (cost != Cost::free && accesses.size() > (may_be_copied ? most_copies : 1)) return false;
+    const bool is_index_formula = cost == Cost::light && states_[node.id].index_formula > 0;
+    if (cost != Cost::free && !is_index_formula && accesses.size() > (may_be_copied ? most_copies : 1)) return false;
     if ((accesses.size() > 1 || accesses[0].repeats) && is_better_stored_than_operand(node)) return false;
     return std::ranges::all_of(accesses, [&](const Access& access) {
       const Region& region = regions_[access.region];
@@ -212,6 +239,8 @@ class Placer {
       if (const Node* reduce = states_[node.id].row_reduce; reduce && node.op == Op::Map) {
         if (access.path != 0 || (region.reduce && !same_rows(*region.reduce, *reduce))) return false;
       }
+      // Each repeat would fetch a cache line for every element.
+      if (access.spread && rules_.fuse_reductions && scatters_rows(node)) return false;
       if (cost == Cost::free) return region.nodes < 2 * most_region_nodes || is_formula(node);
       if (access.repeats && cost == Cost::costly) return false;
       return region.nodes < most_region_nodes && region.inputs.size() + node.inputs.size() <= most_region_inputs + 1;
@@ -242,6 +271,7 @@ class Placer {
     if (node.op != Op::Map && node.op != Op::Reshape) inner.in_order = false;
     if (node.op == Op::Reduce && !region.reduce) region.reduce = &node;
     if (node.op == Op::Norm) region.has_norm = true;
+    if (expands(node.result())) inner.spread = true;
     for (std::size_t index = 0; index < node.inputs.size(); ++index) {
       const Expr input = node.inputs[index];
       if (is_literal(input)) continue;

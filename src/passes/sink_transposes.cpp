@@ -17,15 +17,6 @@ namespace {
 
 const Ints& permutation_of(Expr x) { return x->attributes.ints("permutation"); }
 
-/// Whether a Broadcast is known to repeat elements, and does not just reconcile two sizes that are likely equal.
-bool expands(Expr x) {
-  if (!x.is(Op::Broadcast)) return false;
-  for (int axis = 0; axis < x.rank(); ++axis) {
-    if (x->input(0).dim(axis) == 1 && x.dim(axis) != 1) return true;
-  }
-  return false;
-}
-
 bool moves_elements(const Dims& shape, Ints permutation) {
   std::erase_if(permutation, [&](std::int64_t axis) { return shape[axis] == 1; });
   return !std::ranges::is_sorted(permutation);
