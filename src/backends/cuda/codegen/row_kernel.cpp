@@ -7,13 +7,31 @@
 namespace propfan::cuda {
 namespace {
 
+using Reductions = std::vector<const ir::Node*>;
+
+/// A region's Reduce nodes, each in the first pass over the row after those of the ones that it reads.
+std::vector<Reductions> passes_of(const ir::Node& region) {
+  std::vector<Reductions> passes;
+  std::vector<std::size_t> needed;  // by node id: how many passes its value takes
+  for (const ir::Node* node : region.graphs[0]->nodes()) {
+    std::size_t count = 0;
+    for (const ir::Expr input : node->inputs) count = std::max(count, needed[input->id]);
+    if (node->op == ir::Op::Reduce) {
+      passes.resize(std::max(passes.size(), count + 1));
+      passes[count++].push_back(node);
+    }
+    needed.push_back(count);
+  }
+  return passes;
+}
+
 class RowWriter {
  public:
   explicit RowWriter(const Site& site)
       : writer_(site.session, code_, site.node),
-        reductions_(reductions_of(site.node)),
-        shape_(reductions_[0]->inputs[0].shape()) {
-    const auto split = shape_.begin() + reductions_[0]->attributes.ints("axes").at(0);
+        passes_(passes_of(site.node)),
+        shape_(passes_[0][0]->inputs[0].shape()) {
+    const auto split = shape_.begin() + passes_[0][0]->attributes.ints("axes").at(0);
     row_shape_.assign(shape_.begin(), split);
     column_shape_.assign(split, shape_.end());
     columns_ = product(column_shape_);
@@ -35,7 +53,7 @@ class RowWriter {
     member_ = member;
     row_position_ = split_position(row, row_shape_);
 
-    for (const ir::Node* reduction : reductions_) reduce(*reduction);
+    for (const Reductions& pass : passes_) reduce(pass);
     const ir::Expr result = writer_.result();
     if (is_full()) {
       each_vector([&](const Index& column, const Lanes& lanes) {
@@ -59,7 +77,9 @@ class RowWriter {
   void choose_group(std::int64_t vectors, std::int64_t rows, const Gpu& gpu) {
     const std::int64_t most_each = 32 / width_;
     const bool is_small = rows * vectors < 512L * gpu.multiprocessors;
-    const std::int64_t each = is_small ? 1 : std::min<std::int64_t>(most_each, 4);
+    std::int64_t each = is_small ? 1 : std::min<std::int64_t>(most_each, 4);
+    // A loop keeps nothing in registers. With rows to spare, fewer threads spend less on combining their totals.
+    if (!is_small && !vectors_.is_constant() && rows >= 8L * gpu.multiprocessors) each = std::max(each, most_each / 2);
     group_ = std::bit_ceil(static_cast<unsigned>(std::clamp<std::int64_t>(divide_up(vectors, each), 1, 1024)));
     if (group_ > 32 && vectors <= 32 * most_each) group_ = 32;
     if (group_ == 64) group_ = 128;
@@ -86,28 +106,37 @@ class RowWriter {
     code_.close();
   }
 
-  void reduce(const ir::Node& reduction) {
-    const DataType type = reduction.type().element;
-    const std::string& op = reduction.attributes.text("op");
-    const std::string combine = combiner(op, type);
-    const std::string total = code_.declare(wide_name(type), identity(op, type));
+  void reduce(const Reductions& pass) {
+    const auto combiner_of = [](const ir::Node* node) {
+      return combiner(node->attributes.text("op"), node->type().element);
+    };
+    Names totals;
+    for (const ir::Node* reduction : pass) {
+      const DataType type = reduction->type().element;
+      totals.push_back(code_.declare(wide_name(type), identity(reduction->attributes.text("op"), type)));
+    }
     each_vector([&](const Index&, const Lanes& lanes) {
-      // As a tree, which is quicker and rounds less.
-      Names parts = writer_.values(reduction.inputs[0], lanes);
-      for (std::size_t half = parts.size() / 2; half > 0; half /= 2) {
-        for (std::size_t i = 0; i < half; ++i) parts[i] = text("{}({}, {})", combine, parts[i], parts[i + half]);
+      for (std::size_t k = 0; k < pass.size(); ++k) {
+        const std::string combine = combiner_of(pass[k]);
+        // As a tree, which is quicker and rounds less.
+        Names parts = writer_.values(pass[k]->inputs[0], lanes);
+        for (std::size_t half = parts.size() / 2; half > 0; half /= 2) {
+          for (std::size_t i = 0; i < half; ++i) parts[i] = text("{}({}, {})", combine, parts[i], parts[i + half]);
+        }
+        const std::string wanted = code_.holds(lanes[0].guard);
+        code_.line(text("if ({0}) {1} = {2}({1}, {3});", wanted, totals[k], combine, parts[0]));
       }
-      const std::string wanted = code_.holds(lanes[0].guard);
-      code_.line(text("if ({0}) {1} = {2}({1}, {3});", wanted, total, combine, parts[0]));
     });
-    code_.line(
-        text("{0} = reduce_across<{1}>({0}, [](auto a, auto b) {{ return {2}(a, b); }});", total, group_, combine));
-    writer_.fix(reduction.result(), {finish_reduction(code_, reduction, total, columns_)});
+    for (std::size_t k = 0; k < pass.size(); ++k) {
+      code_.line(text("{0} = reduce_across<{1}>({0}, [](auto a, auto b) {{ return {2}(a, b); }});", totals[k], group_,
+                      combiner_of(pass[k])));
+      writer_.fix(pass[k]->result(), {finish_reduction(code_, *pass[k], totals[k], columns_)});
+    }
   }
 
   IndexWriter code_;
   ValueWriter writer_;
-  std::vector<const ir::Node*> reductions_;
+  std::vector<Reductions> passes_;
   Dims shape_;
   Dims row_shape_;
   Dims column_shape_;
