@@ -112,6 +112,16 @@ def test_short_reductions_join_the_work_around_them(device, body, count):
     assert len(layers) <= count
 
 
+def test_a_weighted_sum_over_transposed_points_is_computed_in_the_order_of_memory(device):
+    graph = """g (float[n, 300, 4, 3, 32] x, float[n, 1, 300, 12] w) => (float[n, 300, 32] y) {
+      t = Transpose<perm = [0, 4, 1, 3, 2]>(x)  r = Reshape(t, merged)  p = Mul(r, w)
+      s = ReduceSum<keepdims = 0>(p, last)  y = Transpose<perm = [0, 2, 1]>(s)
+    }"""
+    model = parse_model(graph, {"merged": [0, 0, 0, 12], "last": [-1]})
+    runs = [{"x": random_array(n, 300, 4, 3, 32), "w": random_array(n, 1, 300, 12)} for n in (2, 1)]
+    assert kernels(check(device, model, runs)) == ["elements"]
+
+
 @pytest.mark.parametrize(("attributes", "count"), [("strides = [2, 2]", 1), ("pads = [1, 1, 0, 0]", 2)])
 def test_work_before_a_pool_joins_it_unless_windows_overlap(device, attributes, count):
     graph = f"""g (float[n, h, w, 8] x) => (float[n, ?, ?, 8] y) {{

@@ -95,6 +95,40 @@ def test_shifted_windows_are_read_by_the_norm(device, head, is_roll):
     assert (len(layers) == 1) == is_roll
 
 
+@pytest.mark.parametrize(("depth", "rotated", "axis"), [(128, 128, 3), (40, 40, 3), (48, 16, 3), (2, 2, 3), (16, 4, 2)])
+def test_a_norm_of_each_head_and_a_rotary_embedding_are_one_kernel(device, depth, rotated, axis):
+    """The last case turns across the heads, where one row's statistics do not serve."""
+    turn = f"""n = LayerNormalization(x, gain)  p = Slice(n, zero, whole, axis)
+      low = Slice(p, zero, half, axis)  high = Slice(p, half, whole, axis)  minus = Neg(high)
+      t = Concat<axis = {axis}>(minus, low)  u = Mul(t, three_halves)  r = Sub(p, u)
+      rest = Slice(n, whole, end, axis)  y = Concat<axis = {axis}>(r, rest)"""
+    constants = {"gain": random_array(depth), "half": [rotated // 2], "whole": [rotated], "axis": [axis]}
+    constants |= {"three_halves": np.float32(1.5)}
+    shapes = [(2, 300, 4, depth), (1, 3, 4, depth)]
+    layers = check(device, f"float[n, t, 4, {depth}] x", {"y": 4}, turn, shapes, constants)
+    assert len(layers) == (1 if axis == 3 else 2)
+
+
+def test_a_table_is_transposed_before_it_is_repeated(device):
+    body = "c = Cos(x)  t = Transpose<perm = [0, 3, 1, 2]>(c)  y = Mul(t, heads)"
+    layers = check(device, "float[1, 1, 64, t] x", {"y": 4}, body, [(1, 1, 64, 300)], {"heads": random_array(6, 64)})
+    assert [layer.tactic.split()[-1] for layer in layers] == ["tiles", "elements"]
+
+
+def test_indices_that_all_heads_share_are_not_stored_for_each(device):
+    body = """first = Slice(x, zero, one, zero)  positive = Greater(first, nought)  table = Cast<to = 7>(positive)
+      size = Shape(x)  all = Expand(table, size)  a = GatherElements<axis = 2>(x, all)  s = Softmax<axis = 2>(a)
+      y = GatherElements<axis = 2>(s, all)"""
+    layers = check(device, "float[n, t, k] x", {"y": 3}, body, [(6, 5, 9), (2, 3, 4)], {"nought": np.float32(0)})
+    assert not any("int64[s0, s1" in layer.detail for layer in layers)
+
+
+def test_independent_statistics_of_a_long_row(device):
+    body = """low = ReduceMin(x, back)  high = ReduceMax(x, back)  d = Sub(x, low)  mean = ReduceMean(d, back)
+      width = Sub(high, low)  range = Add(width, mean)  y = Div(d, range)"""
+    assert len(check(device, "float[n, t] x", {"y": 2}, body, [(1100, 700), (3, 5000), (2, 2)])) == 1
+
+
 def test_a_roll_of_a_dynamic_axis(device):
     body = "e = Exp(x)  a = Slice(e, three, end, one)  b = Slice(e, zero, three, one)  y = Concat<axis = 1>(a, b)"
     check(device, "float[n, t, 8] x", {"y": 3}, body, [(2, 9, 8), (1, 3, 8), (2, 2, 8), (1, 0, 8)])

@@ -44,15 +44,29 @@ bool can_merge(const Node& node) {
   return product(anchor_of(node)->input(0).shape()) == product(node.type().shape);
 }
 
+/// Whether it is a Slice or Concat that keeps each element in its row, of `rows` that its leading axes count.
+bool stays_in_rows(const Node& node, const Dim& rows) {
+  if (node.op != Op::Slice && node.op != Op::Concat) return false;
+  Dim leading = 1;
+  for (int axis = 0; axis < node.result().rank() && leading != rows; ++axis) {
+    const bool is_whole =
+        node.op == Op::Concat ? axis != node.attributes.integer("axis") : node.attributes.ints("steps")[axis] == 1;
+    if (!is_whole || node.input(0).dim(axis) != node.result().dim(axis)) return false;
+    leading = leading * node.result().dim(axis);
+  }
+  return leading == rows;
+}
+
 /// By the ids in a region's body: whether an element is read for another place than its own in the result, or in the
-/// operand of a statistic.
-std::vector<bool> moved_nodes(const Node& region) {
+/// operand of a statistic. Given a count of `rows`, any place in the same row is as good.
+std::vector<bool> moved_nodes(const Node& region, const std::optional<Dim>& rows = {}) {
   const Graph& body = body_of(region);
   std::vector<bool> is_moved(body.nodes().size());
   for (auto place = body.nodes().rbegin(); place != body.nodes().rend(); ++place) {
     const Node& node = **place;
     if (node.op == Op::Reduce || node.op == Op::Norm) continue;
-    if (!is_moved[node.id] && (node.op == Op::Map || node.op == Op::Reshape)) continue;
+    const bool stays = node.op == Op::Map || node.op == Op::Reshape || (rows && stays_in_rows(node, *rows));
+    if (stays && !is_moved[node.id]) continue;
     for (const Expr operand : node.inputs) is_moved[operand->id] = true;
   }
   return is_moved;
@@ -114,6 +128,10 @@ class Grouper {
     const Group& group = groups_[number];
     if (product(node.type().shape) != product(group.leader->type().shape)) return false;
     if (group.members.size() == most_members || group.nodes + body_of(node).nodes().size() > most_nodes) return false;
+    // A row kernel has the statistics for its whole row, so it can compute any element of that.
+    const Node* anchor = anchor_of(*group.leader);
+    std::optional<Dim> rows;
+    if (anchor != nullptr && anchor->op == Op::Reduce) rows = product(anchor->type().shape);
     bool reads_result = false;
     bool shares_operand = false;
     std::size_t sources = group.sources.size();
@@ -121,7 +139,7 @@ class Grouper {
       const Node* source = source_of(node.inputs[i]).node;
       const bool is_constant = source->op == Op::Constant;
       if (is_member(source, number)) {
-        if (moved_nodes(node)[body_of(node).inputs()[i].value->id]) return false;
+        if (moved_nodes(node, rows)[body_of(node).inputs()[i].value->id]) return false;
         reads_result = true;
       } else if (!is_constant && source->id > group.members[0]->id) {
         return false;

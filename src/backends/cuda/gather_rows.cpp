@@ -22,15 +22,27 @@ bool is_run(Expr x, std::int64_t axis, const Dim& start, const Dim& size) {
   return x->attributes.dims("starts") == starts && x.shape() == shape;
 }
 
-/// A Concat reads a rolled tensor at two places, so that is stored. A Gather reads it at one.
-Expr gather_roll(Rewriter& rewriter, const Node& node) {
+/// With the halves of the last axis swapped, and the first of the result negated, as rotary embeddings have it.
+Expr rotate_halves(Expr x) {
+  Dims halves = x.shape();
+  halves.back() = 2;
+  halves.push_back(floor_div(x.dim(-1), 2));
+  const Expr signs = cast(iota_along(x.graph(), 2, 0, 2) * 2 - 1, x.element());
+  return reshape(reverse(reshape(x, halves), -2) * signs, x.shape());
+}
+
+/// A Concat reads a rolled tensor at two places, each under a condition. A Gather or a reversal reads it at one.
+Expr read_roll_once(Rewriter& rewriter, const Node& node) {
   if (node.op != Op::Concat || node.inputs.size() != 2) return {};
   const std::int64_t axis = node.attributes.integer("axis");
-  const Expr tail = node.input(0);
+  const bool negates = node.input(0).is(Scalar::neg) && passes::is_arithmetic_float(node.type().element);
+  const Expr tail = negates ? node.input(0)->input(0) : node.input(0);
   const Expr head = node.input(1);
-  if (axis == tail.rank() - 1 || !is_run(head, axis, 0, head.dim(axis))) return {};
+  if (negates != (axis == tail.rank() - 1) || !is_run(head, axis, 0, head.dim(axis))) return {};
   const Expr whole = head->input(0);
   if (!is_run(tail, axis, head.dim(axis), whole.dim(axis) - head.dim(axis)) || tail->input(0) != whole) return {};
+  if (negates)
+    return head.dim(axis).is_constant() && head.shape() == tail.shape() ? rotate_halves(rewriter[whole]) : Expr{};
   // Negative indices wrap.
   const Expr indices = iota(rewriter.graph(), whole.dim(axis)) - dim_scalar(rewriter.graph(), tail.dim(axis));
   return reshape(gather(rewriter[whole], indices, axis), node.type().shape);
@@ -70,7 +82,7 @@ Expr move_rows_before_norm(Rewriter& rewriter, const Node& node) {
 }  // namespace
 
 GraphPtr gather_rows(const Graph& graph) {
-  return rewrite_values(*rewrite_values(graph, gather_roll), move_rows_before_norm);
+  return rewrite_values(*rewrite_values(graph, read_roll_once), move_rows_before_norm);
 }
 
 }  // namespace propfan::cuda

@@ -24,7 +24,7 @@ ir::GraphPtr gather_rows(const ir::Graph& graph);
 /// Batch axes along which a MatMul's right operand repeats become rows of its left one.
 ir::GraphPtr fold_batches(const ir::Graph& graph);
 
-/// A Reduce of up to 16 elements, over axes other than the last, becomes a Window.
+/// A Reduce of up to 16 elements, over axes other than the last in memory, becomes a Window.
 ir::GraphPtr pool_short_reductions(const ir::Graph& graph);
 
 /// A value that is computed only to be gathered and then rounded is rounded first.

@@ -37,6 +37,8 @@ std::optional<passes::Layout> layout_in_input(Expr value) {
   while (!value.is(Op::Input)) {
     const auto operand = std::ranges::find_if(value->inputs, [](Expr x) { return !x.is(Op::Broadcast); });
     if (operand == value->inputs.end()) return std::nullopt;
+    // A Window with no channels stands for a Reduce of a transposed tensor, whose order this Transpose restores.
+    if (value.is(Op::Window) && value.dim(-1) == 1) return std::nullopt;
     if (value.is(Op::Concat) || value.is(Op::Pad) || value.is(Op::Window) || value.is(Op::Gather)) break;
     if (!value.is(Op::Map)) chain.push_back(value);
     value = *operand;
