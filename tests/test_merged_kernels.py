@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import propfan
-from support import assert_close, oracle, parse_model, random_array
+from support import assert_close, oracle, parse_model, random_array, relative_error
 from support.emulator import use_device
 
 pytestmark = pytest.mark.parametrize("device", ["emulator", "cuda"])
@@ -69,6 +69,20 @@ def test_a_merged_kernel_reads_what_memory_would_hold(device):
         assert_close(engine.run({"x": x, "z": z}), {"a": x + z, "b": (x + z) - x}, 0, 0)
 
 
+@pytest.mark.parametrize("first", ["e = Exp(n)  y = Mul(e, e)", "y = Tanh(n)"])
+def test_an_overflow_in_a_later_result_is_noticed(device, first, messages):
+    graph = f"""g (float[n, 32] x) => (float[n, 32] y, float[n, 32] z) {{
+      p = MatMul(x, up)  n = Softmax(p)  {first}  a = Mul(n, gain)  b = Mul(a, a)  c = Mul(b, n)  z = MatMul(c, down)
+    }}"""
+    constants = {"up": random_array(32, 32), "gain": np.full(32, 500, np.float32), "down": random_array(32, 32) / 50}
+    model, inputs = parse_model(graph, constants), {"x": random_array(5, 32)}
+    with use_device(device) as name:
+        engine = propfan.build(model, device=name, precision="fp16")
+        assert any(layer.detail.startswith("row") and layer.detail.count("float") == 2 for layer in engine.layers)
+        assert relative_error(engine.run(inputs)["z"], oracle(model, inputs)["z"]) < 2e-2
+    assert any("overflowed" in message for message in messages)
+
+
 @pytest.mark.parametrize(("head", "is_roll"), [("zero, two", True), ("one, three", False)])
 def test_shifted_windows_are_read_by_the_norm(device, head, is_roll):
     body = f"""n = LayerNormalization(x, gain)
@@ -79,6 +93,40 @@ def test_shifted_windows_are_read_by_the_norm(device, head, is_roll):
     constants |= {"windows": [-1, 16, 24]}
     layers = check(device, "float[n, 8, 12, 24] x", {"y": 3}, body, [(2, 8, 12, 24), (1, 8, 12, 24)], constants)
     assert (len(layers) == 1) == is_roll
+
+
+@pytest.mark.parametrize(("depth", "rotated", "axis"), [(128, 128, 3), (40, 40, 3), (48, 16, 3), (2, 2, 3), (16, 4, 2)])
+def test_a_norm_of_each_head_and_a_rotary_embedding_are_one_kernel(device, depth, rotated, axis):
+    """The last case turns across the heads, where one row's statistics do not serve."""
+    turn = f"""n = LayerNormalization(x, gain)  p = Slice(n, zero, whole, axis)
+      low = Slice(p, zero, half, axis)  high = Slice(p, half, whole, axis)  minus = Neg(high)
+      t = Concat<axis = {axis}>(minus, low)  u = Mul(t, three_halves)  r = Sub(p, u)
+      rest = Slice(n, whole, end, axis)  y = Concat<axis = {axis}>(r, rest)"""
+    constants = {"gain": random_array(depth), "half": [rotated // 2], "whole": [rotated], "axis": [axis]}
+    constants |= {"three_halves": np.float32(1.5)}
+    shapes = [(2, 300, 4, depth), (1, 3, 4, depth)]
+    layers = check(device, f"float[n, t, 4, {depth}] x", {"y": 4}, turn, shapes, constants)
+    assert len(layers) == (1 if axis == 3 else 2)
+
+
+def test_a_table_is_transposed_before_it_is_repeated(device):
+    body = "c = Cos(x)  t = Transpose<perm = [0, 3, 1, 2]>(c)  y = Mul(t, heads)"
+    layers = check(device, "float[1, 1, 64, t] x", {"y": 4}, body, [(1, 1, 64, 300)], {"heads": random_array(6, 64)})
+    assert [layer.tactic.split()[-1] for layer in layers] == ["tiles", "elements"]
+
+
+def test_indices_that_all_heads_share_are_not_stored_for_each(device):
+    body = """first = Slice(x, zero, one, zero)  positive = Greater(first, nought)  table = Cast<to = 7>(positive)
+      size = Shape(x)  all = Expand(table, size)  a = GatherElements<axis = 2>(x, all)  s = Softmax<axis = 2>(a)
+      y = GatherElements<axis = 2>(s, all)"""
+    layers = check(device, "float[n, t, k] x", {"y": 3}, body, [(6, 5, 9), (2, 3, 4)], {"nought": np.float32(0)})
+    assert not any("int64[s0, s1" in layer.detail for layer in layers)
+
+
+def test_independent_statistics_of_a_long_row(device):
+    body = """low = ReduceMin(x, back)  high = ReduceMax(x, back)  d = Sub(x, low)  mean = ReduceMean(d, back)
+      width = Sub(high, low)  range = Add(width, mean)  y = Div(d, range)"""
+    assert len(check(device, "float[n, t] x", {"y": 2}, body, [(1100, 700), (3, 5000), (2, 2)])) == 1
 
 
 def test_a_roll_of_a_dynamic_axis(device):
