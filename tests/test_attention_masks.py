@@ -111,7 +111,9 @@ def test_soft_capping(check, precision):
 @pytest.mark.parametrize(("device", "tactic"), [("emulator", ""), ("cuda", "")])
 @pytest.mark.parametrize("depth", [20, 160, 256, 324, 512])
 def test_any_head_size(check, depth):
-    details = check(attention(depth, "t = Identity(s)"), [operands(depth, *size) for size in ((1, 150, 203), (2, 1, 1))])
+    details = check(
+        attention(depth, "t = Identity(s)"), [operands(depth, *size) for size in ((1, 150, 203), (2, 1, 1))]
+    )
     assert len(details) == (2 if depth > 256 else 1)
 
 

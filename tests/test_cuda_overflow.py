@@ -15,7 +15,11 @@ LAYERS = {
     "ragged": (MATRIX, (72, 77), DENSE),
     "relu": (MATRIX, (72, 200), "p = MatMul(x, w)  h = Relu(p)"),
     "epilogue": (MATRIX, (72, 200), "p = MatMul(x, w)  h = LeakyRelu(p)"),
-    "element": (MATRIX, (72, 200), "p = MatMul(x, w)  t = Transpose(p)  s = Add(p, p)  u = Transpose(s)  h = Add(t, u)"),
+    "element": (
+        MATRIX,
+        (72, 200),
+        "p = MatMul(x, w)  t = Transpose(p)  s = Add(p, p)  u = Transpose(s)  h = Add(t, u)",
+    ),
     "conv": (IMAGE, (40, 24, 3, 3), "h = Conv(x, w)"),
     "depthwise": (IMAGE, (24, 1, 3, 3), "h = Conv<group = 24>(x, w)"),
 }

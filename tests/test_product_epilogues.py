@@ -73,7 +73,10 @@ def test_a_product_and_what_follows_are_one_kernel(device, name):
         ("y = LeakyRelu(p)", "float[n, s, 192] y, float[n, s, 192] p"),
         ("t = Transpose<perm = [1, 0, 2]>(p)  y = LeakyRelu(t)", "float[s, n, 192] y"),
         ("a, b, c = Split<axis = -1, num_outputs = 3>(p)  y = Mul(a, c)", "float[n, s, 64] y"),
-        ("a, b = Split<axis = -1, num_outputs = 2>(p)  c = Concat<axis = -1>(b, a)  y = Mul(c, p)", "float[n, s, 192] y"),
+        (
+            "a, b = Split<axis = -1, num_outputs = 2>(p)  c = Concat<axis = -1>(b, a)  y = Mul(c, p)",
+            "float[n, s, 192] y",
+        ),
     ],
 )
 def test_work_that_needs_other_elements_stays_apart(device, body, outputs):

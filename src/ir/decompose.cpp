@@ -45,7 +45,8 @@ Expr decompose_attention(const Node& node, const Exprs& inputs) {
   const Dim keys = inputs[1].dim(1);
   Expr scores = matmul(by_head(inputs[0], heads), transpose(by_head(inputs[1], heads), {0, 1, 3, 2})) *
                 node.attributes.real("scale");
-  if (node.attributes.has("cap")) scores = map(Scalar::tanh, scores / node.attributes.real("cap")) * node.attributes.real("cap");
+  if (node.attributes.has("cap"))
+    scores = map(Scalar::tanh, scores / node.attributes.real("cap")) * node.attributes.real("cap");
   if (inputs.size() > 3 && inputs[3]) {
     const Expr mask = cast(inputs[3], scores.element());
     scores = scores + mask;

@@ -258,6 +258,8 @@ GraphPtr recognise(const Graph& graph, bool with_caps) {
 
 GraphPtr recognise_attention(const Graph& graph) { return recognise(graph, false); }
 
-GraphPtr recognise_capped_attention(const Graph& graph) { return after("recognise_capped_attention", recognise(graph, true)); }
+GraphPtr recognise_capped_attention(const Graph& graph) {
+  return after("recognise_capped_attention", recognise(graph, true));
+}
 
 }  // namespace propfan::passes

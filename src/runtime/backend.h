@@ -159,8 +159,9 @@ class Backend {
   virtual std::vector<std::unique_ptr<Kernel>> compile(std::span<const ir::Node* const> nodes,
                                                        SymbolValues typical) = 0;
   /// The same, for a device whose best kernel depends on the sizes, with further valid sizes to tune for.
-  virtual std::vector<std::unique_ptr<Kernel>> compile_for_range(std::span<const ir::Node* const> nodes, SymbolValues typical,
-                                                                 std::span<const std::vector<std::int64_t>> /*further*/) {
+  virtual std::vector<std::unique_ptr<Kernel>> compile_for_range(
+      std::span<const ir::Node* const> nodes, SymbolValues typical,
+      std::span<const std::vector<std::int64_t>> /*further*/) {
     return compile(nodes, typical);
   }
 

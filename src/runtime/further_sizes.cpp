@@ -20,7 +20,9 @@ double growth(const ir::Graph& graph, const Sizes& from, const Sizes& to) {
   for (const ir::Port& port : graph.inputs()) {
     double sum = 0;
     for (const Dim& size : port.value.shape()) {
-      const auto at = [&](const Sizes& sizes) { return static_cast<double>(std::max<std::int64_t>(size.evaluate(sizes), 1)); };
+      const auto at = [&](const Sizes& sizes) {
+        return static_cast<double>(std::max<std::int64_t>(size.evaluate(sizes), 1));
+      };
       sum += std::abs(std::log(at(to) / at(from)));
     }
     most = std::max(most, sum);

@@ -23,7 +23,8 @@ bool has_strings(const ir::Node& node) {
 
 }  // namespace
 
-Program::Program(ir::GraphPtr graph, Typical typical, std::span<const int> stated, std::vector<std::vector<std::int64_t>> further, Target& target)
+Program::Program(ir::GraphPtr graph, Typical typical, std::span<const int> stated,
+                 std::vector<std::vector<std::int64_t>> further, Target& target)
     : graph_(std::move(graph)), liveness_(*graph_), target_(target), typical_(std::move(typical)) {
   cut_into_phases();
   if (typical_) typical_->resize(std::max<std::size_t>(typical_->size(), graph_->symbol_count()), 1);
@@ -49,7 +50,8 @@ Program::Program(ir::GraphPtr graph, Typical typical, std::span<const int> state
     }
   }
   std::erase_if(further, [&](const auto& other) {
-    return std::ranges::any_of(phases_, [&](const Phase& phase) { return first_unmet(phase.requirements, other) != nullptr; });
+    return std::ranges::any_of(phases_,
+                               [&](const Phase& phase) { return first_unmet(phase.requirements, other) != nullptr; });
   });
   compile(ready, typical_ ? *typical_ : sizes, further);
 }
@@ -118,7 +120,8 @@ void Program::guess_symbols(const Phase& phase, const Phase& next, std::span<con
   satisfy(next.requirements, node.symbols, *typical_);
 }
 
-void Program::compile(std::span<const Phase* const> phases, SymbolValues symbols, std::span<const std::vector<std::int64_t>> further) const {
+void Program::compile(std::span<const Phase* const> phases, SymbolValues symbols,
+                      std::span<const std::vector<std::int64_t>> further) const {
   std::vector<const ir::Node*> nodes;
   for (const Phase* phase : phases) {
     std::ranges::copy_if(phase->nodes, std::back_inserter(nodes),

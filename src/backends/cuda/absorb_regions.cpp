@@ -33,7 +33,8 @@ bool is_read_only_by(Expr x, const Node& reader, const ir::Uses& uses) {
 }
 
 bool has_member(const Node& region, std::initializer_list<Op> ops) {
-  return std::ranges::any_of(region.graphs[0]->nodes(), [&](const Node* inner) { return std::ranges::count(ops, inner->op) != 0; });
+  return std::ranges::any_of(region.graphs[0]->nodes(),
+                             [&](const Node* inner) { return std::ranges::count(ops, inner->op) != 0; });
 }
 
 bool is_small_region(const Node& node) {
@@ -41,12 +42,13 @@ bool is_small_region(const Node& node) {
          node.graphs[0]->nodes().size() <= most_nodes && !has_member(node, {Op::Window, Op::Random});
 }
 
-/// Whether each result takes from `sums`, which has rows of `width`, only the element at its own place, or only those at
-/// its own place in the two halves.
+/// Whether each result takes from `sums`, which has rows of `width`, only the element at its own place, or only those
+/// at its own place in the two halves.
 bool keeps_places(const Graph& body, Expr sums, std::int64_t width) {
   const bool can_pair = width % 64 == 0;
   std::vector<const Node*> starts = can_pair ? halves_of(sums) : std::vector<const Node*>{};
-  if (std::ranges::any_of(starts, [&](const Node* half) { return half->type().shape.back() != width / 2; })) return false;
+  if (std::ranges::any_of(starts, [&](const Node* half) { return half->type().shape.back() != width / 2; }))
+    return false;
   std::vector<bool> follows(body.nodes().size());
   follows[sums->id] = true;
   for (const Node* node : body.nodes()) {
@@ -60,7 +62,8 @@ bool keeps_places(const Graph& body, Expr sums, std::int64_t width) {
 }
 
 /// Which input of `region` is the product that can take it as its epilogue. Of several, the last to be computed.
-std::optional<std::size_t> find_product(const Node& region, const ir::Uses& uses, const passes::NodePredicate& accepts) {
+std::optional<std::size_t> find_product(const Node& region, const ir::Uses& uses,
+                                        const passes::NodePredicate& accepts) {
   const DataType type = region.type().element;
   if (region.inputs.size() > most_extras + 1 || (!is_half(type) && type != DataType::float32)) return std::nullopt;
   // Such a region has a kernel that reads and writes in tiles.
@@ -72,7 +75,8 @@ std::optional<std::size_t> find_product(const Node& region, const ir::Uses& uses
   for (std::size_t i = 0; i < region.inputs.size(); ++i) {
     const Expr core = without_reshapes(region.inputs[i]);
     if ((!core.is(Op::MatMul) && !core.is(Op::Conv)) || size_of(core.element()) == 1) continue;
-    if (!is_read_only_by(region.inputs[i], region, uses) || std::ranges::count(region.inputs, region.inputs[i]) != 1) continue;
+    if (!is_read_only_by(region.inputs[i], region, uses) || std::ranges::count(region.inputs, region.inputs[i]) != 1)
+      continue;
     if (!accepts(*core.node) || core.dim(-1).known_divisor() % 8 != 0) continue;
     const Graph& body = *region.graphs[0];
     if (!keeps_places(body, body.inputs()[i].value, core.dim(-1).constant())) continue;
@@ -130,7 +134,9 @@ class RegionMaker {
 
   Expr finish(Expr result, const char* form, const ir::Type& type) {
     body_->add_output("", result);
-    return rewriter_.graph().add_typed(Op::Fused, inputs_, ir::Attributes().set_text("form", form), {type}, {body_}).result();
+    return rewriter_.graph()
+        .add_typed(Op::Fused, inputs_, ir::Attributes().set_text("form", form), {type}, {body_})
+        .result();
   }
 
  private:
@@ -197,7 +203,8 @@ ir::GraphPtr absorb_regions(const Graph& graph, const passes::NodePredicate& acc
       RegionMaker maker(rewriter, node, 3);
       return maker.finish(maker.add_core(reshape(maker.add_region(region), mask.shape())), "attention", node.type());
     }
-    const std::optional<std::size_t> index = is_small_region(node) ? find_product(node, rewriter.uses(), accepts) : std::nullopt;
+    const std::optional<std::size_t> index =
+        is_small_region(node) ? find_product(node, rewriter.uses(), accepts) : std::nullopt;
     if (!index) return {};
     has_core[node.id] = true;
     const Expr core = without_reshapes(node.inputs[*index]);

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "backends/cuda/convs/convs.h"
 #include "backends/cuda/absorb_regions.h"
+#include "backends/cuda/convs/convs.h"
 #include "backends/cuda/tactics/attention.h"
 #include "core/types.h"
 #include "ir/recurrence.h"

@@ -18,7 +18,8 @@ using ir::Scalar;
 
 Expr spans_of(Expr mask) {
   ir::Graph& graph = mask.graph();
-  const double hiding = passes::hiding_value((passes::is_float_cast(mask) && mask->input(0).element() == DataType::float16 ? mask->input(0) : mask).element());
+  const double hiding = passes::hiding_value(
+      (passes::is_float_cast(mask) && mask->input(0).element() == DataType::float16 ? mask->input(0) : mask).element());
   const Expr added = cast(mask, DataType::float32);
   const Expr keys = dim_scalar(graph, mask.dim(3), DataType::int32);
   const Expr key = iota_along(graph, mask.dim(3), 3, 4, DataType::int32);

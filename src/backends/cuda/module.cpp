@@ -21,8 +21,9 @@ class Backend final : public runtime::Backend {
     return select_kernels(session_, nodes, typical);
   }
 
-  std::vector<std::unique_ptr<runtime::Kernel>> compile_for_range(std::span<const ir::Node* const> nodes, SymbolValues typical,
-                                                                  std::span<const std::vector<std::int64_t>> further) override {
+  std::vector<std::unique_ptr<runtime::Kernel>> compile_for_range(
+      std::span<const ir::Node* const> nodes, SymbolValues typical,
+      std::span<const std::vector<std::int64_t>> further) override {
     return select_kernels(session_, nodes, typical, further);
   }
 

@@ -25,7 +25,8 @@ const Node* meeting_point(Expr x, const ir::Uses& uses) {
   for (int step = 0; step < 6; ++step) {
     // A square reads its operand twice.
     const std::vector<const Node*>& readers = uses.readers(*x.node);
-    if (readers.empty() || uses.is_output(*x.node) || std::ranges::count(readers, readers[0]) != std::ssize(readers)) break;
+    if (readers.empty() || uses.is_output(*x.node) || std::ranges::count(readers, readers[0]) != std::ssize(readers))
+      break;
     const Expr next = readers[0]->result();
     if (!next.is(Op::Map) && !next.is(Op::Reshape)) break;
     const auto is_other = [&](Expr operand) { return operand != x && !passes::is_literal(unbroadcast(operand)); };
@@ -40,7 +41,8 @@ Expr side_by_side(ir::Rewriter& rewriter, const Node& first, const Node& second)
   // The second's constants may come later in the old graph.
   const auto anew = [&](Expr old) { return constant(graph, *passes::tensor_of(old)); };
   const auto bias_of = [&](const Node& node) {
-    return node.input(2) ? anew(node.input(2)) : passes::filled(graph, node.type().element, {node.type().shape.back()}, 0);
+    return node.input(2) ? anew(node.input(2))
+                         : passes::filled(graph, node.type().element, {node.type().shape.back()}, 0);
   };
   ir::Exprs inputs = {rewriter[first.inputs[0]], ir::concat({anew(first.inputs[1]), anew(second.inputs[1])}, 1)};
   if (first.input(2) || second.input(2)) inputs.push_back(ir::concat({bias_of(first), bias_of(second)}, 0));
@@ -58,7 +60,9 @@ ir::GraphPtr pair_products(const ir::Graph& graph, const passes::NodePredicate& 
     const Node* meeting = can_pair(*node) && accepts(*node) ? meeting_point(node->result(), uses) : nullptr;
     if (meeting == nullptr) continue;
     const Node* other = waiting.try_emplace(meeting, node).first->second;
-    if (other == node || partners.contains(other) || other->inputs[0] != node->inputs[0] || other->type() != node->type()) continue;
+    if (other == node || partners.contains(other) || other->inputs[0] != node->inputs[0] ||
+        other->type() != node->type())
+      continue;
     partners[node] = other;
     partners[other] = node;
   }

@@ -154,7 +154,8 @@ class Selection {
       std::shared_ptr<void> packed = packs && queue ? pack(*queue, *choice.node, *tactics[0]) : nullptr;
       tuned.push_back({work_of(*choice.core, choice.sizes), std::move(tactics), std::move(packed)});
       if (i + 1 < choices_.size() && choices_[i + 1].first == choice.first) continue;
-      kernels.push_back(std::make_unique<TacticKernel>(session_, choice.core, std::exchange(tuned, {}), choices_[choice.first].sizes));
+      kernels.push_back(std::make_unique<TacticKernel>(session_, choice.core, std::exchange(tuned, {}),
+                                                       choices_[choice.first].sizes));
     }
     if (queue) queue->synchronize();
     for (const auto& [key, entry] : packed_) session_.weights.add(entry.first, key.second, entry.second);
@@ -231,7 +232,8 @@ class Selection {
       if (choice.chosen) continue;
       if (!tuned.contains(choice.key)) {
         report("timing tactics", i, choices_.size());
-        const auto [winner, had_failure] = tuner.choose(*choice.node, choice.tactics, choice.sizes, [&](const Tactic& tactic) { return may_win(choice, tactic); });
+        const auto [winner, had_failure] = tuner.choose(*choice.node, choice.tactics, choice.sizes,
+                                                        [&](const Tactic& tactic) { return may_win(choice, tactic); });
         tuned[choice.key] = winner;
         // The next build may find a library that this one missed.
         if (!had_failure) session_.options.store->put(choice.key, stored_form(*choice.tactics[winner]));
@@ -256,7 +258,8 @@ class Selection {
 
   std::shared_ptr<void> pack(Queue& queue, const ir::Node& node, const Tactic& tactic) {
     const Tensor& weights = node.inputs[1]->attributes.tensor("value");
-    const std::string form = text("{} {} {}", to_string(node.inputs[1].type()), tactic.packed_bytes(), tactic.packed_form());
+    const std::string form =
+        text("{} {} {}", to_string(node.inputs[1].type()), tactic.packed_bytes(), tactic.packed_form());
     if (std::shared_ptr<void> known = session_.weights.find(weights, form)) return known;
     if (const auto own = packed_.find({weights.data(), form}); own != packed_.end()) return own->second.second;
     if (weights.bytes() > staging_bytes_) {
@@ -283,7 +286,8 @@ class Selection {
 }  // namespace
 
 std::vector<std::unique_ptr<runtime::Kernel>> select_kernels(Session& session, std::span<const ir::Node* const> nodes,
-SymbolValues typical, std::span<const std::vector<std::int64_t>> further) {
+                                                             SymbolValues typical,
+                                                             std::span<const std::vector<std::int64_t>> further) {
   const ContextScope scope(session.gpu.context);
   Selection selection(session);
   for (const ir::Node* node : nodes) selection.add(*node, typical, further);

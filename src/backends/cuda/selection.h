@@ -5,9 +5,10 @@
 
 namespace propfan::cuda {
 
-/// As Backend::compile_for_range. $PROPFAN_CUDA_TACTIC, if set, keeps only the tactics whose names start with it, for the nodes
-/// that have one.
+/// As Backend::compile_for_range. $PROPFAN_CUDA_TACTIC, if set, keeps only the tactics whose names start with it, for
+/// the nodes that have one.
 std::vector<std::unique_ptr<runtime::Kernel>> select_kernels(Session& session, std::span<const ir::Node* const> nodes,
-                                                             SymbolValues typical, std::span<const std::vector<std::int64_t>> further = {});
+                                                             SymbolValues typical,
+                                                             std::span<const std::vector<std::int64_t>> further = {});
 
 }  // namespace propfan::cuda

@@ -87,8 +87,8 @@ void offer_sorting(const Site& site, Tactics& tactics);
 /// Fused nodes, and the MatMul and Conv that work for any type and size.
 void offer_generated(const Site& site, Tactics& tactics);
 
-/// What has to follow a library's MatMul or Conv; null if nothing has to. That `is_finished` if it has its bias, residual
-/// and activation. It lies in the output, or for a region at the start of the workspace.
+/// What has to follow a library's MatMul or Conv; null if nothing has to. That `is_finished` if it has its bias,
+/// residual and activation. It lies in the output, or for a region at the start of the workspace.
 std::unique_ptr<Tactic> make_finisher(const Site& site, bool is_finished);
 
 /// Whether the Hopper kernel takes this MatMul or Conv.

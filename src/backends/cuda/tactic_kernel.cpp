@@ -49,7 +49,8 @@ double work_of(const ir::Node& core, SymbolValues symbols) {
   return std::log1p(work);
 }
 
-TacticKernel::TacticKernel(const Session& session, std::shared_ptr<const ir::Node> core, std::vector<Tuned> choices, SymbolValues typical)
+TacticKernel::TacticKernel(const Session& session, std::shared_ptr<const ir::Node> core, std::vector<Tuned> choices,
+                           SymbolValues typical)
     : session_(session), core_(std::move(core)), choices_(std::move(choices)) {
   warn_if_slow(*choices_[0].tactics[0], typical);
 }
@@ -58,7 +59,8 @@ std::unique_ptr<runtime::Launch> TacticKernel::plan(SymbolValues symbols) const 
   if (session_.gpu.context == nullptr) return make_launch({});
   const ContextScope scope(session_.gpu.context);
   const double work = choices_.size() > 1 ? work_of(*core_, symbols) : 0;
-  const Tuned& nearest = *std::ranges::min_element(choices_, {}, [&](const Tuned& choice) { return std::abs(choice.work - work); });
+  const Tuned& nearest =
+      *std::ranges::min_element(choices_, {}, [&](const Tuned& choice) { return std::abs(choice.work - work); });
   for (const auto& tactic : nearest.tactics) {
     std::unique_ptr<runtime::Launch> launch = tactic->plan(symbols);
     if (!launch) continue;
@@ -76,7 +78,8 @@ bool TacticKernel::reads_input(size_t index) const {
 
 void TacticKernel::warn_if_slow(const Tactic& tactic, SymbolValues symbols) const {
   constexpr double large = 1e8;  // about 100 microseconds in plain loops
-  if (tactic.name() != "generated loops" || multiply_adds(*core_, symbols) < large || has_warned_.exchange(true)) return;
+  if (tactic.name() != "generated loops" || multiply_adds(*core_, symbols) < large || has_warned_.exchange(true))
+    return;
   log_at(Severity::warning, "{}, in {}, runs as plain loops, which can be 100 times slower than a tuned kernel",
          describe(*core_), core_->inputs[0].element());
 }

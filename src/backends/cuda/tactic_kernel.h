@@ -20,7 +20,8 @@ class TacticKernel final : public runtime::Kernel {
   };
 
   /// `core` is the node as its tactics see it. The first choice is that for the typical sizes.
-  TacticKernel(const Session& session, std::shared_ptr<const ir::Node> core, std::vector<Tuned> choices, SymbolValues typical);
+  TacticKernel(const Session& session, std::shared_ptr<const ir::Node> core, std::vector<Tuned> choices,
+               SymbolValues typical);
 
   /// With the choice whose work is nearest.
   [[nodiscard]] std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const override;

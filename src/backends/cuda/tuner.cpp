@@ -44,9 +44,11 @@ struct Comparison {
 /// Whether a region may turn a difference in rounding into a large one, as a threshold or a pole does.
 bool can_jump(const ir::Node& node) {
   using enum ir::Scalar;
-  constexpr std::array smooth = {neg, abs, relu, relu6, gelu, gelu_tanh, silu, hard_swish, sigmoid, tanh, add, sub, mul, min, max, cast};
+  constexpr std::array smooth = {neg,     abs,  relu, relu6, gelu, gelu_tanh, silu, hard_swish,
+                                 sigmoid, tanh, add,  sub,   mul,  min,       max,  cast};
   return !node.graphs.empty() && std::ranges::any_of(node.graphs[0]->nodes(), [&](const ir::Node* inner) {
-    return inner->op == ir::Op::Map && (std::ranges::count(smooth, inner->scalar) == 0 || !is_float(inner->type().element));
+    return inner->op == ir::Op::Map &&
+           (std::ranges::count(smooth, inner->scalar) == 0 || !is_float(inner->type().element));
   });
 }
 
@@ -94,7 +96,8 @@ class Trial {
   Comparison compare(double tolerance) {
     check(driver().cuMemsetD32Async(address_of(output_.get()), ~0U, output_bytes() / 4, queue_.stream_for_work()),
           "clear");
-    check(driver().cuMemsetD32Async(address_of(largest_.get()), 0, sizeof(Comparison) / 4, queue_.stream_for_work()), "clear");
+    check(driver().cuMemsetD32Async(address_of(largest_.get()), 0, sizeof(Comparison) / 4, queue_.stream_for_work()),
+          "clear");
     run_into(output_.get());
     const KernelCall comparison{&tuning_kernel(session_, "compare_results", node_.type().element),
                                 blocks(std::min<int64_t>(divide_up(count_, 256), 2048)),
@@ -157,7 +160,8 @@ class Trial {
       const int64_t queries = input.dim(2).evaluate(typical_);
       const int64_t keys = node_.inputs[1].dim(1).evaluate(typical_);
       std::vector<int64_t> spans;
-      for (int64_t i = 0; i < count; ++i) spans.push_back(std::min(queries - 1 - (i % queries), keys - 1) * (int64_t{2} << 32U));
+      for (int64_t i = 0; i < count; ++i)
+        spans.push_back(std::min(queries - 1 - (i % queries), keys - 1) * (int64_t{2} << 32U));
       copy_now(session_.gpu, memory.get(), spans.data(), bytes_of(input));
       return memory;
     }
@@ -262,7 +266,8 @@ std::vector<const Function*> Tuner::functions(Session& session, const ir::Node& 
   return all;
 }
 
-Tuner::Outcome Tuner::choose(const ir::Node& node, const Tactics& tactics, SymbolValues typical, const std::function<bool(const Tactic&)>& may_win) {
+Tuner::Outcome Tuner::choose(const ir::Node& node, const Tactics& tactics, SymbolValues typical,
+                             const std::function<bool(const Tactic&)>& may_win) {
   const Session& session = queue_.session();
   const bool checks_all = !environment("PROPFAN_CUDA_CHECK").empty();
   const auto sweep = [&] {

@@ -18,9 +18,10 @@ class Tuner {
     bool had_failure = false;  // so the winner may only be the best of what is left
   };
 
-  /// The index of the fastest tactic that `may_win` and agrees with the last one, which is the plainest. With $PROPFAN_CUDA_CHECK
-  /// set, every tactic is checked, and one that fails or disagrees is an error.
-  Outcome choose(const ir::Node& node, const Tactics& tactics, SymbolValues typical, const std::function<bool(const Tactic&)>& may_win);
+  /// The index of the fastest tactic that `may_win` and agrees with the last one, which is the plainest. With
+  /// $PROPFAN_CUDA_CHECK set, every tactic is checked, and one that fails or disagrees is an error.
+  Outcome choose(const ir::Node& node, const Tactics& tactics, SymbolValues typical,
+                 const std::function<bool(const Tactic&)>& may_win);
 
  private:
   Queue& queue_;

@@ -197,7 +197,8 @@ std::string IndexWriter::inline_source(std::string_view name, std::string_view p
   std::string declarations;
   for (const Request& request : requests_) declarations += ", " + request.declaration;
   std::string statements;
-  for (const char letter : text("\n{}{}  const auto {} = [&]({}) {{\n{}  }}", early_, pointers_, name, parameters, body_)) {
+  for (const char letter :
+       text("\n{}{}  const auto {} = [&]({}) {{\n{}  }}", early_, pointers_, name, parameters, body_)) {
     statements += letter == '\n' ? " \\\n" : std::string(1, letter);
   }
   return text("#define GENERATED_PARAMETERS {}\n#define GENERATED_FUNCTION{}\n", declarations, statements);

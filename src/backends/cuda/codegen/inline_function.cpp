@@ -58,7 +58,9 @@ InlineFunction InlineFunction::mask(const Site& site) {
   return {code, "mask_at", "int batch, int head, int query, int pair"};
 }
 
-std::string InlineFunction::definitions(SymbolValues symbols) const { return prelude(!fits_32_bits(symbols)) + source_; }
+std::string InlineFunction::definitions(SymbolValues symbols) const {
+  return prelude(!fits_32_bits(symbols)) + source_;
+}
 
 void InlineFunction::add_parameters(KernelCall& call, SymbolValues symbols) const {
   for (const Request& request : requests_) {

@@ -1,8 +1,8 @@
 // Attention in 16 bits for any length, on tensor cores from Ampere on. A warp keeps 16 queries in registers and walks
 // over the keys 64 at a time with a running softmax, so the scores are never stored.
 //
-// The includer defines what attention_mask.cuh needs, and Type, Result (Type, or 8-bit codes), MULTIPLY (the instruction),
-// and the constants depth and value_depth (multiples of 8), warps, zero_empty_rows and zero_nan_rows.
+// The includer defines what attention_mask.cuh needs, and Type, Result (Type, or 8-bit codes), MULTIPLY (the
+// instruction), and the constants depth and value_depth (multiples of 8), warps, zero_empty_rows and zero_nan_rows.
 #include "attention_mask.cuh"
 
 using Stored = Type::Stored;
@@ -53,7 +53,8 @@ extern "C" __global__ void __launch_bounds__(32 * warps)
     attention(Late<const Stored> late_q, Late<const Stored> late_k, Late<const Stored> late_v,
               Late<const int2> late_spans, Late<Result::Stored> late_out, int queries, int keys, int heads,
               int heads_per_group, float scale, int64 q_batch, int64 q_row, int64 q_head, int64 k_batch, int64 k_row,
-              int64 k_head, int64 v_batch, int64 v_row, int64 v_head, int64 spans_batch, float output_factor GENERATED_PARAMETERS) {
+              int64 k_head, int64 v_batch, int64 v_row, int64 v_head, int64 spans_batch,
+              float output_factor GENERATED_PARAMETERS) {
   extern __shared__ __align__(16) Stored shared[];
   constexpr int block_rows = 16 * warps;
   Stored* const key_tiles = shared;
@@ -115,7 +116,8 @@ extern "C" __global__ void __launch_bounds__(32 * warps)
     if (!is_plain) {
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
-        added[i % 8][i / 8] = mask_at(batch, head, min(own_row + i / 8 * 8, queries - 1), min(key_of(i % 8, 0), keys - 1) / 2);
+        added[i % 8][i / 8] =
+            mask_at(batch, head, min(own_row + i / 8 * 8, queries - 1), min(key_of(i % 8, 0), keys - 1) / 2);
       }
     }
     await_copies<1>();

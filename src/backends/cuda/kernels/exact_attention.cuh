@@ -37,9 +37,10 @@ INLINE void fetch(float* to, const Stored* from, int64 stride, int count) {
 
 extern "C" __global__ void __launch_bounds__(256)
     attention(Late<const Stored> late_q, Late<const Stored> late_k, Late<const Stored> late_v,
-              Late<const int2> /*spans*/, Late<Stored> late_out, int queries, int keys, int heads,
-              int heads_per_group, float scale, int64 q_batch, int64 q_row, int64 q_head, int64 k_batch, int64 k_row,
-              int64 k_head, int64 v_batch, int64 v_row, int64 v_head, int64 /*spans_batch*/, float /*output_factor*/ GENERATED_PARAMETERS) {
+              Late<const int2> /*spans*/, Late<Stored> late_out, int queries, int keys, int heads, int heads_per_group,
+              float scale, int64 q_batch, int64 q_row, int64 q_head, int64 k_batch, int64 k_row, int64 k_head,
+              int64 v_batch, int64 v_row, int64 v_head, int64 /*spans_batch*/,
+              float /*output_factor*/ GENERATED_PARAMETERS) {
   extern __shared__ __align__(16) float shared[];
   float* const query_tile = shared;
   float* const value_tile = query_tile + block_rows * key_pitch;
@@ -141,7 +142,8 @@ extern "C" __global__ void __launch_bounds__(256)
     for (int j = 0; j < columns; ++j) {
       const int column = (j / span * 16 + member) * span + j % span;
       if (row >= queries || column >= value_depth) continue;
-      out[((batch * queries + row) * heads + head) * value_depth + column] = Type::encode(zero_nan_rows && sum != sum ? 0 : result[i][j] * factor);
+      out[((batch * queries + row) * heads + head) * value_depth + column] =
+          Type::encode(zero_nan_rows && sum != sum ? 0 : result[i][j] * factor);
     }
   }
 }

@@ -5,7 +5,8 @@
 // next while it finishes one.
 //
 // The includer defines what attention.cuh needs, and multiply(), multiply_held(), and the constants groups, step_keys,
-// persistent, skips, ping_pong (the groups take turns at the tensor cores) and resident (blocks that must fit on one multiprocessor).
+// persistent, skips, ping_pong (the groups take turns at the tensor cores) and resident (blocks that must fit on one
+// multiprocessor).
 #include "attention_mask.cuh"
 #include "hopper.cuh"
 
@@ -30,10 +31,10 @@ struct Flag {
 
 extern "C" __global__ void __launch_bounds__(128 * groups, resident)
     attention(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k,
-              const __grid_constant__ TensorMap v, Late<const int2> late_spans,
-              Late<Result::Stored> late_out, int queries, int keys, int heads, int heads_per_group, float scale,
-              int64 spans_batch, int stages, int split, int tiles, int ring_offset,
-              int barrier_offset, int backwards, float output_factor GENERATED_PARAMETERS) {
+              const __grid_constant__ TensorMap v, Late<const int2> late_spans, Late<Result::Stored> late_out,
+              int queries, int keys, int heads, int heads_per_group, float scale, int64 spans_batch, int stages,
+              int split, int tiles, int ring_offset, int barrier_offset, int backwards,
+              float output_factor GENERATED_PARAMETERS) {
   extern __shared__ __align__(1024) char shared[];
   const unsigned ring = shared_address(shared) + ring_offset;
   const unsigned full = shared_address(shared) + barrier_offset;
@@ -61,7 +62,9 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
     return Place{row_block * block_rows, static_cast<int>(pair % heads), static_cast<int>(pair / heads)};
   };
   // Blocks take their tiles in rounds, every other one from the far end, which evens out tiles that grow shorter.
-  const auto tile_of = [&](int round) { return round * tile_step + (round % 2 == 0 ? first_tile : tile_step - 1 - first_tile); };
+  const auto tile_of = [&](int round) {
+    return round * tile_step + (round % 2 == 0 ? first_tile : tile_step - 1 - first_tile);
+  };
   struct Work {
     Place place;
     int start_key;
@@ -204,7 +207,8 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
           const int pair = first_key / 8 * 4 + run * 4 + lane % 4;
           float2 added{};
           if constexpr (adds.value) {
-            added = mask_at(place.batch, place.head, min(own_row + half * 8, queries - 1), at_edge.value ? min(pair, (keys - 1) / 2) : pair);
+            added = mask_at(place.batch, place.head, min(own_row + half * 8, queries - 1),
+                            at_edge.value ? min(pair, (keys - 1) / 2) : pair);
           }
 #pragma unroll
           for (int i = 0; i < 2; ++i) {
@@ -236,7 +240,8 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
       if (warp_row >= queries) return;
       const bool at_edge = !visible.sees_all(first_key, step_keys);
       if (is_plain) {
-        at_edge ? softmax_of(first_key, Flag<true>{}, Flag<false>{}) : softmax_of(first_key, Flag<false>{}, Flag<false>{});
+        at_edge ? softmax_of(first_key, Flag<true>{}, Flag<false>{})
+                : softmax_of(first_key, Flag<false>{}, Flag<false>{});
       } else if (at_edge || has_spans) {
         softmax_of(first_key, Flag<true>{}, Flag<has_mask>{});
       } else {
@@ -334,8 +339,10 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
         const float factor = sum == 0 && zero_empty_rows ? 0 : __frcp_rn(sum);
 #pragma unroll
         for (int quad = 0; quad < quads; ++quad) {
-          const unsigned pair = Type::encode_pair(quad_of(quad, 2 * half) * factor, quad_of(quad, 2 * half + 1) * factor);
-          reinterpret_cast<unsigned*>(staged(half * 8 + lane / 4, quad))[lane % 4] = zero_nan_rows && sum != sum ? 0 : pair;
+          const unsigned pair =
+              Type::encode_pair(quad_of(quad, 2 * half) * factor, quad_of(quad, 2 * half + 1) * factor);
+          reinterpret_cast<unsigned*>(staged(half * 8 + lane / 4, quad))[lane % 4] =
+              zero_nan_rows && sum != sum ? 0 : pair;
         }
       }
       __syncwarp();

@@ -23,9 +23,9 @@
 //   gated                   it takes two columns for each result; runs of 32 from the weights' two halves alternate
 //   guarded                 a result that overflows float16 is reported
 //
-// With a halo, the rows of a tile are consecutive pixels of the padded image, and a stage has a few more. Each tap along
-// x multiplies the same stage from a later row, so the image is fetched once for all. The rows whose windows would run
-// past the end of a line are not stored:
+// With a halo, the rows of a tile are consecutive pixels of the padded image, and a stage has a few more. Each tap
+// along x multiplies the same stage from a later row, so the image is fetched once for all. The rows whose windows
+// would run past the end of a line are not stored:
 //
 //   pixels   _ a b c d _ _ e f g h _       tap 0 starts at the first, tap 1 at a, tap 2 at b
 //   rows     0 1 2 3 . . 4 5 6 7 . .
@@ -410,7 +410,8 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), 
       for (int run = 0; run < runs; run += runs_each) {
         float results[adjacent];
 #pragma unroll
-        for (int i = 0; i < adjacent; ++i) results[i] = has_epilogue ? sum(part, run, i) : activated(run + i / 8, i % 8);
+        for (int i = 0; i < adjacent; ++i)
+          results[i] = has_epilogue ? sum(part, run, i) : activated(run + i / 8, i % 8);
         if constexpr (ragged) {
           store_rounded<Type>(staged + lane / 4 * staged_width + run * 32 + lane % 4 * 8, results);
         } else if (row < height && is_inside(run)) {
@@ -418,7 +419,8 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), 
         }
         if (guarded && row < height && is_inside(run)) {
 #pragma unroll
-          for (int i = 0; i < 8; i += 2) top = larger_halves(top, types::float16::encode_pair(results[i], results[i + 1]));
+          for (int i = 0; i < 8; i += 2)
+            top = larger_halves(top, types::float16::encode_pair(results[i], results[i + 1]));
         }
       }
       // Adding to the exponents carries into the signs only from an infinity.

@@ -25,8 +25,8 @@ INLINE Share own_share(int64 lines, int64 length, int64 inner, bool together) {
 #ifdef KERNEL_prefix_scan
 // The includer also defines combine() and IDENTITY.
 extern "C" __global__ void __launch_bounds__(threads)
-    prefix_scan(Late<const Stored> late_x, Late<Stored> late_out, int64 lines, int64 length, int64 inner,
-                int together, Late<Reports> late_reports, int site) {
+    prefix_scan(Late<const Stored> late_x, Late<Stored> late_out, int64 lines, int64 length, int64 inner, int together,
+                Late<Reports> late_reports, int site) {
   __shared__ Wide totals[threads];
   const Waited waited = begin_kernel();
   auto* x = late_x.after(waited);

@@ -71,9 +71,12 @@ std::string common_definitions(const ir::Node& node, int64_t warps) {
   const ir::Attributes& attributes = node.attributes;
   const DataType type = node.inputs[0].element();
   const ir::Expr mask = node.input(3);
-  std::string all = text("using Type = {0};\nusing Result = {1};\n#define MULTIPLY \"mma.sync.aligned.m16n8k16.row.col.f32.{2}.{2}.f32\"\n",
-                         type_name(type), type_name(node.type().element), type == DataType::float16 ? "f16" : "bf16");
-  all += text("constexpr int depth = {0}, value_depth = {1}, warps = {2}, rows = {2};\n", depth_of(node, 0), depth_of(node, 2), warps);
+  std::string all = text(
+      "using Type = {0};\nusing Result = {1};\n#define MULTIPLY "
+      "\"mma.sync.aligned.m16n8k16.row.col.f32.{2}.{2}.f32\"\n",
+      type_name(type), type_name(node.type().element), type == DataType::float16 ? "f16" : "bf16");
+  all += text("constexpr int depth = {0}, value_depth = {1}, warps = {2}, rows = {2};\n", depth_of(node, 0),
+              depth_of(node, 2), warps);
   const auto flag = [&](const char* name, bool value) { all += text("constexpr bool {} = {};\n", name, value); };
   const auto real = [&](const char* name, double value) {
     all += text("constexpr float {} = {:.9e};\n", name, std::clamp(value, -3e38, 3e38));

@@ -54,12 +54,12 @@ class Depthwise final : public ReversibleTactic {
     if (std::max({patches, value(plane_.x.input), value(plane_.y.input)}) > std::numeric_limits<int>::max() / 8) {
       return nullptr;
     }
-    return make_launch(
-        {{&function_,
-          threads_for(patches * (channels_ / patch_.lanes), 128),
-          {Parameter::input(0), Parameter::input(1), Parameter::input(2), Parameter::input(3), Parameter::output(),
-           patches, across, down, value(plane_.x.input), value(plane_.y.input), value(plane_.x.output),
-           value(plane_.y.output), value(plane_.x.before), value(plane_.y.before), backwards(), Parameter::reports(), guard_}}});
+    return make_launch({{&function_,
+                         threads_for(patches * (channels_ / patch_.lanes), 128),
+                         {Parameter::input(0), Parameter::input(1), Parameter::input(2), Parameter::input(3),
+                          Parameter::output(), patches, across, down, value(plane_.x.input), value(plane_.y.input),
+                          value(plane_.x.output), value(plane_.y.output), value(plane_.x.before),
+                          value(plane_.y.before), backwards(), Parameter::reports(), guard_}}});
   }
 
  private:
@@ -94,7 +94,8 @@ void offer_depthwise(const Site& site, Tactics& tactics) {
   const ir::Node& node = site.node;
   const std::optional<Plane> plane = plane_of(node);
   const DataType type = node.type().element;
-  if (!plane || site.region != nullptr || is_scaled_product(node) || (!is_half(type) && type != DataType::float32)) return;
+  if (!plane || site.region != nullptr || is_scaled_product(node) || (!is_half(type) && type != DataType::float32))
+    return;
   const int64_t channels = node.attributes.integer("groups");
   const auto reach = [](const PlaneAxis& axis) { return (axis.kernel * axis.dilation) + axis.stride; };
   if (node.inputs[1].dim(0) != channels || node.inputs[1].dim(-1) != 1 || reach(plane->x) * reach(plane->y) > 200)

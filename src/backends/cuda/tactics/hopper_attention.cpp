@@ -43,7 +43,8 @@ struct Block {
 
   /// As many blocks as the registers allow, and shared memory with enough stages.
   [[nodiscard]] int64_t resident(const Gpu& gpu) const {
-    const int64_t bytes = query_bytes() + (stage_bytes() * (persistent && step_keys <= 64 ? 3 : 2)) + barrier_bytes + 1024;
+    const int64_t bytes =
+        query_bytes() + (stage_bytes() * (persistent && step_keys <= 64 ? 3 : 2)) + barrier_bytes + 1024;
     return std::max<int64_t>(std::min(512 / registers() / groups, (gpu.shared_bytes + 1024) / bytes), 1);
   }
 
@@ -87,15 +88,17 @@ class HopperAttention final : public ReversibleTactic {
     const int64_t room = ((gpu_.shared_bytes + 1024) / resident) - 1024 - barrier_bytes - query_bytes;
     // A persistent block's shortest tile takes as many steps as fill the ring.
     const bool has_short_tiles = block_.persistent && (block_.skips || node_.attributes.flag("causal"));
-    const int64_t stages = std::clamp<int64_t>(std::min(room / block_.stage_bytes(), divide_up(steps, split) + 1), 2, has_short_tiles ? 3 : 8);
-    const int64_t barrier_offset = query_bytes + std::max(stages * block_.stage_bytes(), split > 1 ? block_.state_bytes() : 0);
+    const int64_t stages = std::clamp<int64_t>(std::min(room / block_.stage_bytes(), divide_up(steps, split) + 1), 2,
+                                               has_short_tiles ? 3 : 8);
+    const int64_t barrier_offset =
+        query_bytes + std::max(stages * block_.stage_bytes(), split > 1 ? block_.state_bytes() : 0);
 
     KernelCall call{nullptr,
                     blocks(block_.persistent ? std::min(count, resident * gpu_.multiprocessors) : count * split,
                            static_cast<unsigned>(128 * block_.groups)),
                     {Parameter::input(4), Parameter::output(), q[1], k[1], q[2], q[2] / k[2],
-                     Parameter::real(last_scale(node_)), spans_stride(node_, symbols), stages, split, count, query_bytes,
-                     barrier_offset, backwards(), Parameter::real(output_factor(node_))}};
+                     Parameter::real(last_scale(node_)), spans_stride(node_, symbols), stages, split, count,
+                     query_bytes, barrier_offset, backwards(), Parameter::real(output_factor(node_))}};
     function_.complete(call, symbols);
     call.geometry.cluster = static_cast<unsigned>(split);
     call.geometry.shared_bytes = static_cast<unsigned>(barrier_offset + barrier_bytes);

@@ -46,7 +46,8 @@ std::optional<HopperProblem> conv_problem(const ir::Node& node, HopperProblem pr
 
 std::optional<HopperProblem> matmul_problem(const ir::Node& node, HopperProblem problem) {
   const std::optional<MatrixLayout> layout = matrix_layout(node, 0, strides_of(node.inputs[0]));
-  if (node.inputs[1].rank() != 2 || !layout || layout->column_stride != 1 || layout->row_stride == 0) return std::nullopt;
+  if (node.inputs[1].rank() != 2 || !layout || layout->column_stride != 1 || layout->row_stride == 0)
+    return std::nullopt;
   problem.channels = node.inputs[1].dim(0).constant();
   problem.row_stride = layout->row_stride;
   return problem;
@@ -60,7 +61,8 @@ std::optional<HopperProblem> HopperProblem::of(const ir::Node& node) {
   if (!weights.is(ir::Op::Constant) || product(weights.shape()) == 0) return std::nullopt;
   if (is_scaled_product(node) && !node.input(2)) return std::nullopt;
   const Dims& shape = node.type().shape;
-  const HopperProblem sizes{weights.element(), product(std::span(shape).first(shape.size() - 1)), shape.back().constant()};
+  const HopperProblem sizes{weights.element(), product(std::span(shape).first(shape.size() - 1)),
+                            shape.back().constant()};
   std::optional<HopperProblem> problem = (node.op == ir::Op::Conv ? conv_problem : matmul_problem)(node, sizes);
   if (problem && problem->row_stride.known_divisor() % (problem->block_depth() / 8) != 0) return std::nullopt;
   return problem;
@@ -77,7 +79,8 @@ HopperProblem HopperProblem::with_halo() const {
 }
 
 MapEncoder HopperProblem::encoder(int64_t rows, SymbolValues symbols) const {
-  if (axes.empty()) return tile_encoder(0, type, {channels, height.evaluate(symbols)}, {row_stride.evaluate(symbols)}, rows);
+  if (axes.empty())
+    return tile_encoder(0, type, {channels, height.evaluate(symbols)}, {row_stride.evaluate(symbols)}, rows);
   const auto value = [&](const Dim& dim) { return static_cast<cuuint64_t>(dim.evaluate(symbols)); };
   std::array<cuuint64_t, 5> sizes = {static_cast<cuuint64_t>(channels)};
   std::array<cuuint64_t, 4> strides = {size_of(type) * value(row_stride), size_of(type) * value(line_stride)};
@@ -98,8 +101,8 @@ MapEncoder HopperProblem::encoder(int64_t rows, SymbolValues symbols) const {
   const auto depth = static_cast<cuuint32_t>(block_depth());
   return [=, element = copied_type(type)](CUtensorMap& map, const runtime::Arguments& arguments) {
     check(driver().cuTensorMapEncodeIm2col(&map, element, rank, arguments.inputs[0], sizes.data(), strides.data(),
-                                           lower.data(), upper.data(), depth, static_cast<cuuint32_t>(rows), steps.data(),
-                                           CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                           lower.data(), upper.data(), depth, static_cast<cuuint32_t>(rows),
+                                           steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                            CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
           "describe an image");
   };

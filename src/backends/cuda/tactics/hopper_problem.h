@@ -14,8 +14,8 @@ struct HopperProblem {
   std::int64_t width = 0;
   std::int64_t channels = 0;
   std::int64_t taps = 1;
-  Dim row_stride;               // between rows of a matrix, or pixels of an image
-  Dim line_stride;              // between lines of an image
+  Dim row_stride;   // between rows of a matrix, or pixels of an image
+  Dim line_stride;  // between lines of an image
   Dim images;
   std::vector<PlaneAxis> axes;  // x, y and perhaps z; none for a plain matrix
 

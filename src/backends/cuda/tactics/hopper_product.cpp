@@ -161,8 +161,8 @@ class HopperProduct final : public ReversibleTactic {
  public:
   HopperProduct(const Site& site, std::shared_ptr<const Job> job, const Tile& tile, const Schedule& schedule)
       : ReversibleTactic(text("hopper {}x{}{}{} blocks={}{}{}{}", tile.rows(), tile.columns,
-                              tile.alternate ? " alternating" : "", tile.halo_taps > 1 ? " halo" : "", schedule.blocks_each,
-                              schedule.split > 1 ? text(" split={}", schedule.split) : "",
+                              tile.alternate ? " alternating" : "", tile.halo_taps > 1 ? " halo" : "",
+                              schedule.blocks_each, schedule.split > 1 ? text(" split={}", schedule.split) : "",
                               schedule.pair ? " paired" : "", schedule.holds ? " holding" : "")),
         job_(std::move(job)),
         problem_(job_->problem),
@@ -185,7 +185,9 @@ class HopperProduct final : public ReversibleTactic {
     return static_cast<std::size_t>((problem_.depth() * packed_width()) + 256) * 128;
   }
 
-  [[nodiscard]] std::string packed_form() const override { return text("hopper {} {} {} {}", to_string(job_->node.op), problem_.taps, adjacent_, job_->gated); }
+  [[nodiscard]] std::string packed_form() const override {
+    return text("hopper {} {} {} {}", to_string(job_->node.op), problem_.taps, adjacent_, job_->gated);
+  }
 
   void pack(Queue& queue, const void* weights, void* packed) const override {
     const auto count = static_cast<int64_t>(packed_bytes() / 16);
@@ -194,7 +196,8 @@ class HopperProduct final : public ReversibleTactic {
         &packer_,
         threads_for(count),
         {Parameter::pointer(weights), Parameter::pointer(packed), count, packed_width(), problem_.width, problem_.taps,
-         problem_.channels, is_conv ? problem_.taps * problem_.channels : 1, is_conv ? 1 : problem_.width, adjacent_, job_->gated ? 1 : 0}};
+         problem_.channels, is_conv ? problem_.taps * problem_.channels : 1, is_conv ? 1 : problem_.width, adjacent_,
+         job_->gated ? 1 : 0}};
     call.run(queue);
   }
 
@@ -224,8 +227,11 @@ class HopperProduct final : public ReversibleTactic {
     const auto axis = [&](std::size_t i) -> ProductParams::Axis {
       if (i >= fetched_.axes.size()) return {};
       const PlaneAxis& own = fetched_.axes[i];
-      return {.positions = value(own.output), .taps = value(own.kernel), .stride = value(own.stride),
-              .padding = value(own.before), .dilation = value(own.dilation)};
+      return {.positions = value(own.output),
+              .taps = value(own.kernel),
+              .stride = value(own.stride),
+              .padding = value(own.before),
+              .dilation = value(own.dilation)};
     };
     return {.height = value(problem_.height),
             .width = value(problem_.width),
@@ -276,7 +282,8 @@ class HopperProduct final : public ReversibleTactic {
                       {fetched_.encoder(tile.fetched_rows(), symbols)},
                       params};
     result.geometry.cluster = static_cast<unsigned>(pair * schedule.split);
-    result.geometry.shared_bytes = static_cast<unsigned>(std::max((stages * tile.stage_bytes()) + 512 + scratch, inbox));
+    result.geometry.shared_bytes =
+        static_cast<unsigned>(std::max((stages * tile.stage_bytes()) + 512 + scratch, inbox));
     job_->epilogue.add_parameters(result, symbols);
     return result;
   }

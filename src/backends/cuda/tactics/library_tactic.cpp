@@ -58,7 +58,8 @@ std::unique_ptr<runtime::Launch> LibraryTactic::plan(SymbolValues symbols) const
   std::unique_ptr<runtime::Launch> call = plan_call(symbols, fused_, shapes == typical_shapes_ ? rank_ : 0);
   if (!call || !finisher_) return call;
   const std::int64_t sums = is_in_region_ ? product(node_.type().shape).evaluate(symbols) : 0;
-  const std::int64_t bytes = round_up(sums * static_cast<std::int64_t>(size_of(node_.type().element)), runtime::memory_alignment);
+  const std::int64_t bytes =
+      round_up(sums * static_cast<std::int64_t>(size_of(node_.type().element)), runtime::memory_alignment);
   return std::make_unique<FinishedLaunch>(std::move(call), finisher_->plan(symbols), static_cast<std::size_t>(bytes));
 }
 

@@ -6,8 +6,8 @@
 namespace propfan::cuda {
 
 /// The library's `rank`th suggestion. That ranking is timed only at the typical sizes; other sizes take its first.
-/// Unless it is `fused`, the library computes the bare product and a kernel of ours finishes it. That kernel also does the rest of a
-/// region, and guards against overflow.
+/// Unless it is `fused`, the library computes the bare product and a kernel of ours finishes it. That kernel also does
+/// the rest of a region, and guards against overflow.
 class LibraryTactic : public Tactic {
  public:
   LibraryTactic(const char* library, const Site& site, bool fused, int rank);

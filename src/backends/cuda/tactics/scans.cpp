@@ -5,7 +5,8 @@
 namespace propfan::cuda {
 namespace {
 
-std::unique_ptr<runtime::Launch> plan_lines(const ir::Node& node, const Function& function, int guard, SymbolValues symbols) {
+std::unique_ptr<runtime::Launch> plan_lines(const ir::Node& node, const Function& function, int guard,
+                                            SymbolValues symbols) {
   const std::span<const Dim> shape = node.inputs[0].shape();
   const auto axis = static_cast<std::size_t>(node.attributes.integer("axis"));
   const std::int64_t length = shape[axis].evaluate(symbols);
@@ -14,12 +15,14 @@ std::unique_ptr<runtime::Launch> plan_lines(const ir::Node& node, const Function
   const bool together = length > 128 && (inner == 1 || lines < 4096);
   return make_launch({{&function,
                        together ? blocks(lines) : threads_for(lines),
-                       {Parameter::input(0), Parameter::output(), lines, length, inner, together ? 1 : 0, Parameter::reports(), guard}}});
+                       {Parameter::input(0), Parameter::output(), lines, length, inner, together ? 1 : 0,
+                        Parameter::reports(), guard}}});
 }
 
 std::unique_ptr<runtime::Launch> plan_suppress(const ir::Node& node, const Function& function, SymbolValues symbols) {
   const Shape shape = evaluate(node.type().shape, symbols);
-  const std::int64_t wanted = node.attributes.has("wanted") ? node.attributes.dim("wanted").evaluate(symbols) : shape[1];
+  const std::int64_t wanted =
+      node.attributes.has("wanted") ? node.attributes.dim("wanted").evaluate(symbols) : shape[1];
   return make_launch(
       {{&function,
         blocks(shape[0], shape[1] > 1024 ? 1024 : 256),
@@ -47,7 +50,8 @@ void offer_scans(const Site& site, Tactics& tactics) {
   const Function& function = site.session.compiler.from_file("scans.cuh", name, definitions);
   const int guard = site.session.register_guard(node);
   tactics.push_back(make_tactic(name, {&function}, [&node, &function, guard](SymbolValues symbols) {
-    return node.op == ir::Op::Suppress ? plan_suppress(node, function, symbols) : plan_lines(node, function, guard, symbols);
+    return node.op == ir::Op::Suppress ? plan_suppress(node, function, symbols)
+                                       : plan_lines(node, function, guard, symbols);
   }));
 }
 

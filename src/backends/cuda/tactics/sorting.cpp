@@ -95,9 +95,10 @@ void offer_sorting(const Site& site, Tactics& tactics) {
       kernel("scatter_rows", text("{}constexpr bool assigns = {};\n#define combine {}", typed, assigns, combine))};
   const int fault = site.session.register_fault(text("{}: an index is out of range", describe(node)));
   const int guard = site.session.register_guard(node);
-  tactics.push_back(
-      make_tactic("sorted scatter", {stages.keys, stages.network, stages.results},
-                  [&node, stages, fault, guard](SymbolValues symbols) { return plan_scatter(node, stages, fault, guard, symbols); }));
+  tactics.push_back(make_tactic("sorted scatter", {stages.keys, stages.network, stages.results},
+                                [&node, stages, fault, guard](SymbolValues symbols) {
+                                  return plan_scatter(node, stages, fault, guard, symbols);
+                                }));
 }
 
 }  // namespace propfan::cuda
