@@ -18,6 +18,8 @@ class Tactic {
   [[nodiscard]] virtual std::vector<const Function*> functions() const { return {}; }
   /// Null if it cannot do these sizes.
   [[nodiscard]] virtual std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const = 0;
+  /// The share of the multiprocessors' time that is not lost to a last wave of tiles that leaves some idle.
+  [[nodiscard]] virtual double utilisation(SymbolValues /*symbols*/) const { return 1; }
   /// The version of the library that it calls, if any: its name means something else in another.
   [[nodiscard]] virtual std::string library_version() const { return ""; }
 

@@ -58,9 +58,14 @@ TacticKernel::TacticKernel(const Session& session, std::shared_ptr<const ir::Nod
 std::unique_ptr<runtime::Launch> TacticKernel::plan(SymbolValues symbols) const {
   if (session_.gpu.context == nullptr) return make_launch({});
   const ContextScope scope(session_.gpu.context);
-  const double work = choices_.size() > 1 ? work_of(*core_, symbols) : 0;
-  const Tuned& nearest =
-      *std::ranges::min_element(choices_, {}, [&](const Tuned& choice) { return std::abs(choice.work - work); });
+  const double work = work_of(*core_, symbols);
+  const auto distance = [&](const Tuned& choice) {
+    // A neighbour whose tiles fill the GPU evenly is better than the nearest with an almost empty last wave.
+    const double idle = 1 - choice.tactics[0]->utilisation(symbols);
+    return std::abs(choice.work - work) + (3 * idle);
+  };
+  const Tuned& nearest = *std::ranges::min_element(
+      choices_, {}, [&](const Tuned& choice) { return std::abs(choice.work - work) < 0.1 ? -1 : distance(choice); });
   for (const auto& tactic : nearest.tactics) {
     std::unique_ptr<runtime::Launch> launch = tactic->plan(symbols);
     if (!launch) continue;

@@ -23,7 +23,7 @@ class TacticKernel final : public runtime::Kernel {
   TacticKernel(const Session& session, std::shared_ptr<const ir::Node> core, std::vector<Tuned> choices,
                SymbolValues typical);
 
-  /// With the choice whose work is nearest.
+  /// With the choice that was tuned for about this work.
   [[nodiscard]] std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const override;
   [[nodiscard]] std::string tactic() const override { return choices_[0].tactics[0]->name(); }
   [[nodiscard]] bool reads_input(std::size_t index) const override;

@@ -49,6 +49,8 @@ class IndexWriter {
   std::string number(const Dim& dim);
 
   void line(const std::string& statement, bool early = false);
+  /// For a declaration that all of the body can use.
+  void line_after_wait(const std::string& statement) { pointers_ += "  " + statement + '\n'; }
   /// `const type name = expression;`, or the name that this expression already has.
   std::string define(std::string_view type, const std::string& expression, bool early = false);
   /// A variable that can be assigned to.

@@ -297,9 +297,12 @@ std::string ValueWriter::leaf(const ir::Node& node, const Lane& lane) {
 }
 
 std::string ValueWriter::checked(const std::string& index, const std::string& size, const Condition& guard) {
-  if (fault_ == 0) fault_ = session_.register_fault(text("{}: an index is out of range", describe(node_)));
-  return text("checked_index({}, {}, {}, {}, {})", index, size, code_.holds(guard),
-              code_.request_pointer("Reports", "reports", Parameter::reports()), code_.request("int", "fault", fault_));
+  if (fault_ == 0) {
+    fault_ = session_.register_fault(text("{}: an index is out of range", describe(node_)));
+    const std::string reports = code_.request_pointer("Reports", "reports", Parameter::reports());
+    code_.line_after_wait(text("IndexCheck checked({}, {});", reports, code_.request("int", "fault", fault_)));
+  }
+  return text("checked({}, {}, {})", index, size, code_.holds(guard));
 }
 
 std::string ValueWriter::apply(const ir::Node& node, const Names& x, const Condition& guard) {

@@ -247,13 +247,27 @@ INLINE bool has_infinity(const float (&values)[Count]) {
   return top == infinity();
 }
 
-/// Wraps a negative index. One that is still out of range is reported, and gives 0.
-INLINE int64 checked_index(int64 index, int64 size, bool wanted, Reports* reports, int fault) {
-  if (index < 0) index += size;
-  if (index >= 0 && index < size) return index;
-  if (wanted) reports->fault = fault;
-  return 0;
-}
+/// Reports a bad index when the thread ends. A store on the spot would keep the compiler from moving loads past it.
+class IndexCheck {
+ public:
+  INLINE IndexCheck(Reports* reports, int fault) : reports_(reports), fault_(fault) {}
+  INLINE ~IndexCheck() {
+    if (has_failed_) reports_->fault = fault_;
+  }
+
+  /// Wraps a negative index. One that is still out of range gives 0, and is reported if it is `wanted`.
+  INLINE int64 operator()(int64 index, int64 size, bool wanted) {
+    if (index < 0) index += size;
+    const bool is_valid = static_cast<uint64>(index) < static_cast<uint64>(size);
+    has_failed_ |= wanted & !is_valid;
+    return is_valid ? index : 0;
+  }
+
+ private:
+  Reports* reports_;
+  int fault_;
+  bool has_failed_ = false;
+};
 
 /// Combines `value` over each run of Threads threads, a power of two, and gives all of them the result. Every thread of
 /// the block must call it, and a run longer than a warp must be the whole block.

@@ -102,7 +102,7 @@ extern "C" __global__ void scatter_keys(Late<const int64> late_rows, Late<Entry>
   auto* reports = late_reports.after(waited);
   const int64 item = thread_index();
   if (item >= padded) return;
-  entries[item] = {item < count ? checked_index(rows[item], height, true, reports, fault) : ~0ULL, item};
+  entries[item] = {item < count ? IndexCheck(reports, fault)(rows[item], height, true) : ~0ULL, item};
 }
 #endif
 

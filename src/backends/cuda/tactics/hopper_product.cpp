@@ -214,6 +214,13 @@ class HopperProduct final : public ReversibleTactic {
     return make_launch({call(function_, tile_, schedule, symbols)});
   }
 
+  [[nodiscard]] double utilisation(SymbolValues symbols) const override {
+    const int64_t height = fetched_.height.evaluate(symbols);
+    const int64_t across = divide_up(problem_.width, tile_.columns) * schedule_.split;
+    const int64_t tiles = round_up(divide_up(height, tile_.rows()) * across, job_->session.gpu.multiprocessors);
+    return static_cast<double>(height * across) / static_cast<double>(std::max<int64_t>(tiles * tile_.rows(), 1));
+  }
+
  private:
   [[nodiscard]] int64_t packed_width() const { return round_up(problem_.width, 4 * adjacent_); }
 
