@@ -62,7 +62,8 @@ std::optional<Grouping> grouping_of(const Arrangement& arrangement) {
   std::size_t part = 0;
   for (const std::int64_t axis : arrangement.order) {
     const bool is_normalised = std::cmp_greater_equal(axis, arrangement.kept);
-    if (is_normalised != (part % 2 == 1) && ++part == sizes.size()) return std::nullopt;
+    if (is_normalised != (part % 2 == 1)) ++part;
+    if (part == sizes.size()) return std::nullopt;
     sizes[part] = sizes[part] * arrangement.sizes[axis];
   }
   if (part == 0) return std::nullopt;
