@@ -18,7 +18,7 @@ from typing import Any
 
 import propfan
 from bench import chart, check, cpu, gpu, report, runtime, suite, sweep
-from bench.inputs import SIGNATURES
+from bench.inputs import SIGNATURES, dynamic_axes
 from bench.runtime import table
 from bench.runtime.common import Setup
 from bench.sweep import catalogue, driver
@@ -28,7 +28,7 @@ from bench.workers import core_count
 from bench.workspace import EXPORTERS, Workspace
 
 
-def _parser(command: str, description: str | None) -> argparse.ArgumentParser:
+def _parser(command: str, description: str | None, timeout: float = 300) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=command, description=description)
     parser.add_argument("--device", default="auto", help="cpu or cuda[:N]; the default is a GPU where there is one")
     parser.add_argument(
@@ -39,7 +39,7 @@ def _parser(command: str, description: str | None) -> argparse.ArgumentParser:
         help="keeps exports, oracle outputs and engines",
     )
     parser.add_argument("--pretrained", action="store_true", help="take weights from the Hugging Face hub")
-    parser.add_argument("--timeout", type=float, default=300, metavar="SECONDS", help="for any one step")
+    parser.add_argument("--timeout", type=float, default=timeout, metavar="SECONDS", help="for any one step")
     return parser
 
 
@@ -66,7 +66,8 @@ def _versions(*packages: str) -> dict[str, str]:
 
 def run_check(words: list[str]) -> bool:
     parser = _parser("python -m bench check", check.__doc__)
-    parser.add_argument("--models", nargs="+", choices=SIGNATURES, default=["resnet50", "bert", "minilm"])
+    dynamic = [model for model in SIGNATURES if dynamic_axes(model)]
+    parser.add_argument("--models", nargs="+", choices=dynamic, default=["resnet50", "bert", "minilm"])
     parser.add_argument("--exporter", nargs="+", choices=EXPORTERS, default=EXPORTERS)
     parser.add_argument("--precision", nargs="+", choices=suite.ERROR_BOUNDS, default=["fp32", "fp16"])
     options = parser.parse_args(words)
@@ -77,7 +78,8 @@ def run_check(words: list[str]) -> bool:
 
 
 def run_benchmark(words: list[str]) -> bool:
-    parser = _parser("python -m bench", __doc__)
+    parser = _parser("python -m bench", __doc__, timeout=900)  # one step compiles all the peers side by side
+    parser.add_argument("--suite", choices=("core", "wide"), default="core", help="8 architectures, or 19 others")
     parser.add_argument("--cases", nargs="+", help="models, or cases such as bert:1x128, bert:1x128@tf32 or '*:1'")
     parser.add_argument("--extra", action="store_true", help="add four other models and other precisions")
     parser.add_argument("--only", choices=("propfan", "peers"))
@@ -97,7 +99,8 @@ def run_benchmark(words: list[str]) -> bool:
         choices += [*suite.OTHER_MODELS, *(suite.OTHER_PRECISIONS if on_gpu else suite.OTHER_CPU_PRECISIONS)]
     precision = options.precision or ("fp16" if on_gpu else "fp32")
     try:
-        cases = suite.select(suite.GPU_CASES if on_gpu else suite.CPU_CASES, choices, precision)
+        core = suite.GPU_CASES if on_gpu else suite.CPU_CASES
+        cases = suite.select(suite.WIDE_CASES if options.suite == "wide" else core, choices, precision)
     except ValueError as error:
         parser.error(str(error))
     settings = suite.Settings(
@@ -113,6 +116,7 @@ def run_benchmark(words: list[str]) -> bool:
     )
     setting: dict[str, Any] = {
         "hardware": gpu.hardware() if on_gpu else cpu.hardware(),
+        "suite": options.suite,
         "exporter": settings.exporter,
         "weights": "pretrained" if options.pretrained else "random",
     }

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import propfan
-from bench.inputs import SIGNATURES, Size, relative_error, size_for
+from bench.inputs import SIGNATURES, Size, dynamic_axes, relative_error, size_for
 from bench.report import table
 from bench.suite import ERROR_BOUNDS
 from bench.workers import core_count, progress, run_job
@@ -53,12 +53,11 @@ class Subject:
 
 def build_job(subject: Subject) -> Iterator[Any]:
     yield None
-    axes = set(itertools.chain(*SIGNATURES[subject.model].axes().values()))
     engine = propfan.build(
         subject.workspace.onnx(subject.model, subject.exporter),
         device=subject.device,
         precision=subject.precision,
-        dims={axis: RANGES[axis] for axis in axes},
+        dims={axis: RANGES[axis] for axis in dynamic_axes(subject.model)},
         cache=False,
     )
     # Saved first, so that the other process meets shapes that the file knows nothing of.

@@ -51,7 +51,9 @@ def record_build(builder: Worker, case: Case, settings: Settings, result: Result
         return False
     result.build_seconds = seconds[0]
     result.engine_bytes = settings.engine_path(case).stat().st_size
-    result.onnx_bytes = settings.onnx_path(case).stat().st_size
+    # The exporter puts weights of more than 2 GB beside the file.
+    model = settings.onnx_path(case)
+    result.onnx_bytes = sum(path.stat().st_size for path in (model, *model.parent.glob(f"*{model.name}.data")))
     return True
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,8 +13,9 @@ import numpy as np
 import torch
 
 from bench import models
-from bench.inputs import SIGNATURES, Size, size_for
-from bench.workspace import Workspace
+from bench.inputs import SIGNATURES, WIDE_SIGNATURES, Arrays, Size, relative_error, size_for
+from bench.wide_models import Keywords
+from bench.workspace import HALF_ERROR, Workspace
 
 # The last opset without Gelu, so that the two exporters spell more things differently.
 TORCHSCRIPT_OPSET = 17
@@ -33,7 +35,10 @@ def export(model: torch.nn.Module, name: str, exporter: str, path: Path) -> None
     # Tracing treats sizes 0 and 1 as constants.
     example = tuple(map(torch.from_numpy, signature.make(size_for(name, 2, 12)).values()))
     if exporter == "dynamo":
-        options = {"dynamo": True, "dynamic_shapes": tuple(axes.values()), "external_data": False}
+        shapes = tuple(axes.values())
+        # The shapes follow the parameters of `forward`, and this wrapper has one for all its inputs.
+        nested = (shapes,) if isinstance(model, Keywords) else shapes
+        options: dict[str, object] = {"dynamo": True, "dynamic_shapes": nested, "external_data": False}
     else:
         output_axes = {signature.output: next(iter(axes.values()))}
         options = {
@@ -53,13 +58,26 @@ def export(model: torch.nn.Module, name: str, exporter: str, path: Path) -> None
         )
 
 
+def _run(model: torch.nn.Module, inputs: Arrays) -> np.ndarray:
+    parameter = next(model.parameters())
+    tensors = [torch.from_numpy(values).to(parameter.device) for values in inputs.values()]
+    output = model(*(x.to(parameter.dtype) if x.is_floating_point() else x for x in tensors))
+    return np.asarray(output.float().cpu().numpy())
+
+
 def _write_oracle(model: torch.nn.Module, name: str, size: Size, workspace: Workspace) -> None:
     inputs = SIGNATURES[name].make(size)
-    device = next(model.parameters()).device
-    output = model(*(torch.from_numpy(values).to(device) for values in inputs.values()))
+    output = _run(model, inputs)
+    arrays = {SIGNATURES[name].output: output}
+    if name in WIDE_SIGNATURES and next(model.parameters()).is_cuda:
+        half = copy.deepcopy(model)
+        models.move(half, "cuda", torch.float16)
+        error = relative_error(_run(half, inputs), output)
+        # A peer that overflows must not make every result right.
+        arrays[HALF_ERROR] = np.array(error if math.isfinite(error) else 0)
     np.savez(workspace.inputs(name, size), allow_pickle=False, **inputs)
     with _renamed_when_whole(workspace.outputs(name, size)) as partial:
-        np.savez(partial, **{SIGNATURES[name].output: output.cpu().numpy()})
+        np.savez(partial, allow_pickle=False, **arrays)
 
 
 def fill(workspace: Workspace, name: str, exporters: Sequence[str], sizes: Sequence[Size]) -> None:
@@ -72,6 +90,8 @@ def fill(workspace: Workspace, name: str, exporters: Sequence[str], sizes: Seque
         oracle = copy.deepcopy(model).cuda() if torch.cuda.is_available() else model
         for size in sizes:
             _write_oracle(oracle, name, size, workspace)
+        del oracle
+        torch.cuda.empty_cache()
     for exporter in exporters:
         export(model, name, exporter, workspace.onnx(name, exporter))
 

@@ -49,14 +49,15 @@ def time_runs(run: Callable[[], Any], count: int) -> tuple[float, Any]:
     return statistics.median(start.elapsed_time(end) for start, end in events), output
 
 
-def _measure(contender: str, run: Run, expected: torch.Tensor, case: Case) -> Timing:
+def _measure(contender: str, run: Run, expected: torch.Tensor, case: Case, settings: Settings) -> Timing:
     """The median time of a run, if the last run's result is right."""
     for _ in range(WARMUPS):
         output = run()
     output.fill_(float("nan"))
     milliseconds, output = time_runs(run, RUNS)
     error = torch.linalg.vector_norm(output.float() - expected) / torch.linalg.vector_norm(expected)
-    return Timing.judged(contender, milliseconds, error.item(), case.precision)
+    half_error = settings.workspace.load_half_error(case.model, case.size)
+    return Timing.judged(contender, milliseconds, error.item(), case.precision, half_error)
 
 
 def _free_memory(expected: torch.Tensor) -> dict[str, int]:
@@ -87,8 +88,8 @@ def peers_job(case: Case, settings: Settings) -> Iterator[Any]:
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = case.precision != "fp32"
     inductor.freezing = True
     model = models.create(case.model, settings.workspace.pretrained)
-    model.to("cuda", TYPES[case.float_precision], memory_format=torch.channels_last)
-    inputs = [x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x for x in _inputs(case).values()]
+    models.move(model, "cuda", TYPES[case.float_precision])
+    inputs = [models.channels_last(x) for x in _inputs(case).values()]
     compiled = torch.compile(model, dynamic=False)
     compile_problem = ""
     start = time.perf_counter()
@@ -105,15 +106,16 @@ def peers_job(case: Case, settings: Settings) -> Iterator[Any]:
         # First, because its memory is measured, and because a failed capture can spoil the process.
         COMPILED: lambda: as_graph(lambda: compiled(*inputs)),
         "eager": lambda: lambda: model(*inputs),
+        "compiled": lambda: lambda: compiled(*inputs),
         "eager + graph": lambda: as_graph(lambda: model(*inputs)),
     }
     if compile_problem:
-        del contenders[COMPILED]
+        del contenders[COMPILED], contenders["compiled"]
         yield Timing(COMPILED, problem=compile_problem)
     for name, prepare in contenders.items():
         try:
             run = prepare()
-            timing = _measure(name, run, expected, case)
+            timing = _measure(name, run, expected, case, settings)
         except Exception as error:
             timing = Timing(name, problem=describe(error))
         yield timing
@@ -137,7 +139,7 @@ def propfan_job(case: Case, settings: Settings) -> Iterator[Any]:
         context.enqueue(inputs, outputs, stream)
         return output
 
-    timing = _measure(PROPFAN, run, expected, case)
+    timing = _measure(PROPFAN, run, expected, case, settings)
     shape = context.wait()[case.output]
     yield timing if shape == tuple(expected.shape) else Timing(PROPFAN, problem=f"wrong result: shape {shape}")
     yield _free_memory(expected)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from bench import wide_models
 from bench.inputs import SIGNATURES, Size
 
 # timm and transformers take seconds to import, so each is imported by the models that need it.
@@ -171,12 +172,35 @@ def _set_batch_statistics(model: nn.Module, name: str) -> None:
     model.eval()
 
 
+def move(model: nn.Module, device: str, dtype: torch.dtype) -> None:
+    """Makes it channels-last too. Rotary rates stay in FP32, as `from_pretrained` leaves them."""
+    rates = {name: buffer for name, buffer in model.named_buffers() if name.endswith("inv_freq")}
+    has_volumes = any(parameter.ndim == 5 for parameter in model.parameters())
+    model.to(device, dtype, memory_format=torch.channels_last_3d if has_volumes else torch.channels_last)
+    for name, buffer in rates.items():
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, buffer.to(device))
+
+
+def channels_last(x: torch.Tensor) -> torch.Tensor:
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    return x.contiguous(memory_format=formats.get(x.ndim, torch.contiguous_format))
+
+
 def create(name: str, pretrained: bool = False) -> nn.Module:
     """The model in FP32 on the CPU. Random weights are the same in every process."""
     torch.manual_seed(0)
-    model = _ARCHITECTURES[name](PRETRAINED[name] if pretrained else None)
+    is_wide = name in wide_models.ARCHITECTURES
+    if pretrained and name not in PRETRAINED:
+        raise ValueError(f"{name} has only random weights")
+    model = (
+        wide_models.ARCHITECTURES[name]() if is_wide else _ARCHITECTURES[name](PRETRAINED[name] if pretrained else None)
+    )
     model.eval().requires_grad_(False)
     if not pretrained:
-        _randomise(model)
+        if is_wide:
+            wide_models.randomise(model, name)
+        else:
+            _randomise(model)
         _set_batch_statistics(model, name)
     return model

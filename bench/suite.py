@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
 
-from bench.inputs import SIGNATURES, Arrays, Size, Text
+from bench.inputs import SIGNATURES, Arrays, Denoising, Size, dynamic_axes
 from bench.workspace import Workspace
 
 PROPFAN = "Propfan"
@@ -39,12 +39,15 @@ class Case:
         """Reads MODEL:SIZE or MODEL:SIZE@PRECISION."""
         rest, _, precision = name.partition("@")
         model, _, size = rest.partition(":")
-        axes = 2 if isinstance(SIGNATURES.get(model), Text) else 1
+        axes = 2 if model in SIGNATURES and "sequence" in dynamic_axes(model) else 1
         sizes = [int(part) if part.isdecimal() else 0 for part in size.split("x")]
         if model not in SIGNATURES or len(sizes) != axes or 0 in sizes or precision not in ("", *ERROR_BOUNDS):
             raise ValueError(
                 f"expected a case such as resnet50:8 or bert:1x128@tf32, got '{name}'; models: {', '.join(SIGNATURES)}"
             )
+        signature = SIGNATURES[model]
+        if isinstance(signature, Denoising) and sizes != [signature.batch]:
+            raise ValueError(f"{model} has static shapes, so its only case is {model}:{signature.batch}")
         precision = precision or default_precision
         return Case(model, Size(*sizes), precision, f"{group}, {precision.upper()}")
 
@@ -63,7 +66,7 @@ class Case:
     def dims(self) -> dict[str, tuple[int, int, int]]:
         """Ranges from 1, with the case as `opt`."""
         sizes = {"batch": self.size.batch, "sequence": self.size.sequence}
-        return {name: (1, size, size) for name, size in sizes.items() if size}
+        return {name: (1, size, size) for name, size in sizes.items() if size and name in dynamic_axes(self.model)}
 
 
 GPU_CASES = (
@@ -75,6 +78,12 @@ GPU_CASES = (
     "minilm:1x32", "minilm:64x128",
     "gpt2:8x512",
     "whisper:1",
+)  # fmt: skip
+# Many kinds of architectures, one case each.
+WIDE_CASES = (
+    "deberta:8x256", "deeplab:1", "densenet121:16", "depth_anything:1", "dinov2:4", "esrgan:1", "gemma3:4x1024",
+    "hifigan:1x500", "modernbert:2x4096", "qwen3:4x1024", "rtdetr:1", "sam:1", "sd_unet:2", "sd_vae:1", "segformer:1",
+    "swin_t:32", "t5_encoder:8x512", "unet3d:1", "wav2vec2:1",
 )  # fmt: skip
 CPU_CASES = ("resnet50:1", "efficientnet:1", "convnext:1", "bert:1x128", "minilm:1x32", "minilm:8x128")
 
@@ -133,8 +142,9 @@ class Timing:
     problem: str = ""
 
     @staticmethod
-    def judged(contender: str, milliseconds: float, error: float, precision: str) -> Timing:
-        if error < ERROR_BOUNDS[precision]:
+    def judged(contender: str, milliseconds: float, error: float, precision: str, half_error: float = 0) -> Timing:
+        """Random weights make some models sensitive, so twice `half_error`, PyTorch's own in FP16, is allowed."""
+        if error < max(ERROR_BOUNDS[precision], 2 * half_error if precision == "fp16" else 0):
             return Timing(contender, milliseconds, error)
         return Timing(contender, problem=f"wrong result: relative error {error:.2g}")
 

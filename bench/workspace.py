@@ -13,6 +13,7 @@ from bench.inputs import SIGNATURES, Size
 from bench.workers import core_count, progress, run_job
 
 EXPORTERS = ("dynamo", "torchscript")
+HALF_ERROR = "half_error"
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,11 @@ class Workspace:
     def load_expected(self, model: str, size: Size) -> np.ndarray:
         with np.load(self.outputs(model, size)) as arrays:
             return np.asarray(arrays[SIGNATURES[model].output])
+
+    def load_half_error(self, model: str, size: Size) -> float:
+        """The error of eager PyTorch in FP16; 0 where it was not measured."""
+        with np.load(self.outputs(model, size)) as arrays:
+            return float(arrays.get(HALF_ERROR, 0))
 
     def complete(self, sizes: Mapping[str, Sequence[Size]], exporters: Sequence[str], timeout: float) -> None:
         """Makes what is missing for each model, side by side. A failure shows later, as a missing file."""
