@@ -113,6 +113,14 @@ def test_a_convolution_of_an_upsampled_image_reads_the_small_one(device, scales,
     assert check(device, nodes, shape, (8, 32, *kernel), {"scales": np.float32([1, 1, *scales])}) == products
 
 
+@pytest.mark.parametrize(("x", "weights"), [((2, 19, 1, 1), (228, 19, 1, 1)), ((2, 1, 256), (1, 1, 5))], ids=str)
+def test_a_tiny_convolution_gets_no_pass_before_it(device, x, weights):
+    model = make_model([node("Conv", "x w", "y")], {"x": (np.float32, x)}, ["y"], {"w": random_array(*weights)})
+    with use_device(device) as name:
+        layers = propfan.build(model, device=name, precision="fp16").layers
+    assert not any("Pad" in layer.detail for layer in layers)
+
+
 @pytest.mark.parametrize(("width", "depth"), [(136, 56), (24, 49)])
 def test_a_wide_matrix_product_has_its_depth_padded(device, width, depth):
     nodes = [node("Transpose", "x", "rows", perm=[0, 2, 1]), node("MatMul", "rows w", "y")]

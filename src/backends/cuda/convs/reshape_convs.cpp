@@ -16,6 +16,9 @@ namespace {
 /// For a narrower result, the pass that pads an operand costs more than aligned loads gain.
 constexpr int64_t least_padded_width = 128;
 
+/// In multiply-adds for each image. A smaller Conv, as in a squeeze-excite, takes less time than another launch.
+constexpr int64_t least_work = 1 << 18;
+
 bool is_pointwise(const Convolution& conv, std::size_t axis) {
   const Sliding& sliding = conv.sliding;
   return conv.taps(axis) == 1 && sliding.strides[axis] == 1 && sliding.before[axis] == 0 && sliding.after[axis] == 0;
@@ -85,6 +88,9 @@ Expr pad_channels(const Convolution& conv) {
 }
 
 Expr build_conv(const Convolution& conv) {
+  const Dims shape = conv.result_shape();
+  const Dim work = product(std::span(shape).subspan(1)) * product(std::span(conv.weights.shape()).subspan(1));
+  if (work.upper() < least_work) return ir::conv(conv.x, conv.weights, conv.sliding, conv.groups);
   for (const auto rule : {fold_upsampling, merge_axes, unroll_narrow, unroll_grouped}) {
     if (const Expr result = rule(conv)) return result;
   }
