@@ -169,7 +169,8 @@ def test_transposed_convolution(x, weights, attributes):
 def test_long_integer_convolution(weights, group):
     x, w = (255 - random_array(*shape, dtype=np.uint8) for shape in ((1, 32, 40, 20), weights))
     engine = compare_node("ConvInteger", {"x": x}, {"w": w}, group=group)
-    assert {layer.tactic for layer in engine.layers if layer.kind == "Conv"} == {"direct"}
+    has_bytes = any(name in propfan.devices()[0].details for name in ("VNNI", "avx2"))
+    assert {layer.tactic for layer in engine.layers if "Conv" in layer.detail} == {"int8" if has_bytes else "direct"}
 
 
 @pytest.mark.parametrize("causal", [0, 1])

@@ -9,7 +9,9 @@
 #include <utility>
 
 #include "core/types.h"
+#include "passes/integer_products.h"
 #include "passes/match.h"
+#include "passes/precision.h"
 #include "passes/quantised.h"
 #include "passes/rewrites.h"
 
@@ -271,14 +273,25 @@ class Fuser {
   std::unordered_map<const Node*, Chain> by_end_;
 };
 
-}  // namespace
-
-GraphPtr fuse_quantised(const Graph& graph, const NodePredicate& accepts) {
+GraphPtr fuse_chains(const Graph& graph, const NodePredicate& accepts) {
   const Fuser fuser(graph, accepts);
   if (!fuser.has_work()) return rewrite(graph, {});
   const GraphPtr fused =
       rewrite_values(graph, [&](Rewriter& rewriter, const Node& node) { return fuser.convert(rewriter, node); });
   return after("fuse_quantised", fold_constants(*fused));
+}
+
+}  // namespace
+
+GraphPtr fuse_quantised(const Graph& graph, const NodePredicate& accepts, bool has_integer_products) {
+  const auto is_refused = [&](const Node* node) { return !has_integer_products && is_integer_product(*node); };
+  if (std::ranges::none_of(graph.nodes(), is_refused)) return fuse_chains(graph, accepts);
+  GraphPtr plain = rewrite_values(graph, [&](Rewriter& rewriter, const Node& node) {
+    return is_refused(&node) ? unwrap(node, rewriter.inputs(node)) : Expr{};
+  });
+  plain = float_integer_products(*fold_all_but_codes(*plain));
+  plain = fold_all_but_codes(*simplify(*sink_transposes(*plain)));
+  return fuse_chains(*plain, accepts);
 }
 
 }  // namespace propfan::passes

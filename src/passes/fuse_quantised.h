@@ -14,7 +14,9 @@ namespace propfan::passes {
 ///
 /// The weights are a Constant, of rank 2 for a MatMul. The bias is always there. Zero points end up in the bias, and in
 /// a Pad before a Conv.
-ir::GraphPtr fuse_quantised(const ir::Graph& graph, const NodePredicate& accepts);
+///
+/// The nodes of passes/integer_products.h are computed in float32, unless the device `has_integer_products`.
+ir::GraphPtr fuse_quantised(const ir::Graph& graph, const NodePredicate& accepts, bool has_integer_products = false);
 
 /// Whether it is a MatMul or Conv in that form.
 inline bool is_8_bit_product(const ir::Node& node) {

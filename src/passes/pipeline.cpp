@@ -1,6 +1,7 @@
 // The order of the rewrites.
 #include "core/log.h"
 #include "ir/rewrite.h"
+#include "passes/integer_products.h"
 #include "passes/precision.h"
 #include "passes/rewrites.h"
 
@@ -87,6 +88,7 @@ GraphPtr optimise(const Graph& graph) {
   // clang-format off
   return run_steps(graph, {
       {"simplify",              simplify},
+      {"wrap_integer_products", wrap_integer_products},
       {"fold_constants",        fold_all_but_codes},
       {"merge_products",        merge_products},  // those whose weights were quantised
       {"recover_codes",         recover_codes},

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "backends/cpu/codes.h"
 #include "backends/cpu/conv.h"
 #include "backends/cpu/denormals.h"
 #include "backends/cpu/gather_sum.h"
@@ -66,9 +67,12 @@ class CpuBackend final : public runtime::Backend {
  private:
   KernelPtr compile_node(const ir::Node& node, SymbolValues typical, Tuner& tuner) const {
     if (is_gather_sum(node)) return make_gather_sum(resources_, node);
-    if (node.op == Op::Fused) return make_region(resources_, node);
-    if (node.op == Op::Recurrence) return make_recurrence(resources_, node);
     if (has_byte_kernel(resources_.simd, node)) return make_byte_product(resources_, node, typical);
+    if (is_range(node)) return make_range(resources_, node);
+    if (is_table(node)) return make_table(resources_, node);
+    if (node.op == Op::Fused) return make_region(resources_, node);
+    if (pools_bytes(node)) return make_window(resources_, node);
+    if (node.op == Op::Recurrence) return make_recurrence(resources_, node);
     if (node.op == Op::Concat) return make_concat(resources_, node);
     if (node.op == Op::Pad) return make_pad(resources_, node);
     if (node.op == Op::Gather) return make_gather(resources_, node);
@@ -102,7 +106,7 @@ DeviceInfo device_info() {
   const Routines& simd = choose_routines();
   return {Device::cpu(),
           processor_name(),
-          text("{}{}, {} threads, {}", simd.name, simd.bytes.operand_bytes == 1 ? " with VNNI" : "", usable_cpus(),
+          text("{}{}, {} threads, {}", simd.name, simd.bytes.left_bytes == 1 ? " with VNNI" : "", usable_cpus(),
                onednn_version()),
           memory_bytes(),
           {}};

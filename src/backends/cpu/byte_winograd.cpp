@@ -10,25 +10,23 @@ constexpr Index places = 16;
 
 std::array<int, 4> transform(int a, int b, int c) { return {2 * a, a + b + c, a - b + c, 2 * c}; }
 
-ByteWeights transform_weights(const Resources& resources, const ir::Node& node) {
-  const Tensor& tensor = node.input(1)->attributes.tensor("value");
-  const Index channels = tensor.shape().back();
-  return pack_bytes(resources, resources.simd.bytes, node, "winograd", places,
-                    [&](Index column, std::int16_t* to, Index tap_stride) {
-                      const std::int8_t* from = tensor.data<std::int8_t>() + column * 9 * channels;
-                      for (Index channel = 0; channel < channels; ++channel) {
-                        const auto line = [&](Index y) {
-                          const std::int8_t* taps = from + y * 3 * channels + channel;
-                          return transform(taps[0], taps[channels], taps[2 * channels]);
-                        };
-                        const std::array lines = {line(0), line(1), line(2)};
-                        for (Index x = 0; x < 4; ++x) {
-                          const std::array<int, 4> down = transform(lines[0][x], lines[1][x], lines[2][x]);
-                          for (Index y = 0; y < 4; ++y)
-                            to[(y * 4 + x) * tap_stride + channel] = static_cast<std::int16_t>(down[y]);
-                        }
-                      }
-                    });
+ByteWeights transform_weights(const Resources& resources, const ByteProblem& problem) {
+  const Index channels = problem.channels;
+  const auto read = [&](Index column, std::int16_t* to) {
+    const std::int8_t* from = problem.weights.data<std::int8_t>() + column * 9 * channels;
+    for (Index channel = 0; channel < channels; ++channel) {
+      const auto line = [&](Index y) {
+        const std::int8_t* taps = from + y * 3 * channels + channel;
+        return transform(taps[0], taps[channels], taps[2 * channels]);
+      };
+      const std::array lines = {line(0), line(1), line(2)};
+      for (Index x = 0; x < 4; ++x) {
+        const std::array<int, 4> down = transform(lines[0][x], lines[1][x], lines[2][x]);
+        for (Index y = 0; y < 4; ++y) to[(y * 4 + x) * channels + channel] = static_cast<std::int16_t>(down[y]);
+      }
+    }
+  };
+  return pack_transformed(resources, problem, "winograd", places * channels, read);
 }
 
 /// With the padding that makes its result whole tiles.
@@ -37,9 +35,10 @@ Geometry in_whole_tiles(Geometry geometry) {
   return geometry;
 }
 
-LaunchPtr plan(const Resources& resources, const ir::Node& node, const ByteWeights& weights, SymbolValues symbols) {
+LaunchPtr plan(const Resources& resources, const ByteProblem& problem, const ByteWeights& weights,
+               SymbolValues symbols) {
   const ByteRoutines& simd = resources.simd.bytes;
-  const Geometry geometry = in_whole_tiles(Geometry(node, symbols));
+  const Geometry geometry = in_whole_tiles(Geometry(problem.product, symbols));
   const Padding padding = geometry.padding(1);
   const Shape& padded = padding.padded_shape();
   const Index channels = geometry.input_channels;
@@ -55,14 +54,13 @@ LaunchPtr plan(const Resources& resources, const ir::Node& node, const ByteWeigh
       static_cast<Index>(std::min(resources.workspace_bytes, static_cast<std::size_t>(resources.threads) << 21U));
   const Index turns = divide_up(tiles, std::max(room / tile_bytes, tile_rows));
   const Index turn_tiles = divide_up(tiles, turns);
-  const ByteEpilogue epilogue = epilogue_of(resources.simd, node);
   const auto tiling_for = [&](Index count) {
-    return Tiling(resources.threads_for(static_cast<double>(count * weights.depth * weights.columns) / 200), 1,
-                  {{count, tile_bytes}}, divide_up(weights.columns, simd.panel_width));
+    return Tiling(resources.threads_for(static_cast<double>(count * weights.depth * problem.columns) / 200), 1,
+                  {{count, tile_bytes}}, std::ssize(weights.panels));
   };
   const std::array tilings = {tiling_for(turn_tiles), tiling_for((tiles - 1) % turn_tiles + 1)};
 
-  const auto run = [=, &resources, &simd](const Arguments& arguments) {
+  const auto run = [=, &resources, &simd, &problem, &weights](const Arguments& arguments) {
     auto* left = static_cast<std::uint8_t*>(arguments.workspace);
     const std::uint8_t zero = 0;
     void* source = padding.is_copy() ? arguments.inputs[0] : left + turn_tiles * tile_bytes;
@@ -81,7 +79,7 @@ LaunchPtr plan(const Resources& resources, const ir::Node& node, const ByteWeigh
       tiling.run([&](const Tiling::Task& task, int /*slot*/) {
         std::array<const std::uint8_t*, Tiling::most_rows> rows;
         const Run run_of_place{0, weights.depth / places};
-        BytePanelProduct product = panel_product(simd, weights, epilogue, arguments, task.panel);
+        BytePanelProduct product = panel_product(problem, weights, arguments, task.panel);
         product.rows = tiling.find_rows<std::uint8_t>(task, left, rows);
         product.runs = std::span(&run_of_place, 1);
         simd.multiply_tiles(product, first + task.first_row, height, width);
@@ -102,8 +100,9 @@ bool suits_byte_winograd(const ByteRoutines& simd, const ir::Node& node, SymbolV
 }
 
 KernelPtr make_byte_winograd(const Resources& resources, const ir::Node& node) {
-  const auto planner = [&resources, &node, weights = transform_weights(resources, node)](SymbolValues symbols) {
-    return plan(resources, node, weights, symbols);
+  const ByteProblem problem(resources.simd, node);
+  const auto planner = [&resources, problem, weights = transform_weights(resources, problem)](SymbolValues symbols) {
+    return plan(resources, problem, weights, symbols);
   };
   return make_kernel("int8 winograd", planner, true);
 }

@@ -118,7 +118,8 @@ KernelPtr make_softmax(const Resources& resources, const ir::Node& node);
 KernelPtr make_reduce(const Resources& resources, const ir::Node& node);
 KernelPtr make_window(const Resources& resources, const ir::Node& node);
 
-/// Whether it is an 8-bit MatMul or Conv that this processor computes on bytes. Its result is int8 or float32.
+/// Whether it is an 8-bit MatMul or Conv that this processor computes on bytes. That is the 8-bit form of ir/ops.h, or
+/// an integer product.
 bool has_byte_kernel(const Routines& simd, const ir::Node& node);
 KernelPtr make_byte_product(const Resources& resources, const ir::Node& node, SymbolValues typical);
 

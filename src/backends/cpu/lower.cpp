@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backends/cpu/codes.h"
 #include "backends/cpu/conv.h"
 #include "backends/cpu/gather_sum.h"
 #include "backends/cpu/kernels.h"
@@ -93,9 +94,12 @@ GraphPtr lower(const Routines& simd, const Graph& graph, const runtime::BackendO
     return is_movement(node.op) && node.op != Op::Pad && node.op != Op::Concat;
   };
   GraphPtr lowered = passes::fuse_recurrences(graph, true);
-  lowered = passes::fuse_quantised(*lowered, [&](const Node& node) { return has_byte_kernel(simd, node); });
+  lowered = passes::fuse_quantised(
+      *lowered, [&](const Node& node) { return has_byte_kernel(simd, node) || pools_bytes(node); },
+      simd.bytes.multiply != nullptr);
+  lowered = fuse_ranges(*fuse_integer_epilogues(*lowered));
   lowered = split_phases(*widen_halves(*passes::float_integer_convolutions(*lowered), options));
-  lowered = passes::decompose_composites(*lowered, has_float_kernel);
+  lowered = passes::decompose_composites(*make_tables(*lowered), has_float_kernel);
   lowered = rewrite_values(*lowered, [](Rewriter& rewriter, const Node& node) {
     return node.op == Op::Reduce ? split_reduce(rewriter, node) : merge_shifts(rewriter, node);
   });

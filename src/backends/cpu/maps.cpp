@@ -4,6 +4,7 @@
 #include <cmath>
 #include <type_traits>
 
+#include "backends/cpu/codes.h"
 #include "core/types.h"
 #include "ir/build.h"
 
@@ -60,8 +61,6 @@ MapFunction find_loop(Scalar op) {
   return op == Scalar::select ? select_loop<T> : nullptr;
 }
 
-bool is_byte(DataType type) { return type == DataType::int8 || type == DataType::uint8; }
-
 /// If `x` is `op` of a float32 and a uniform number, stores the number and moves on to the other operand.
 bool take(ir::Expr& x, Scalar op, float& number) {
   const std::optional<double> value = x.is(op) ? ir::uniform_value(x->input(1)) : std::nullopt;
@@ -79,13 +78,27 @@ std::optional<Chain> find_decoding(const Routines& simd, ir::Expr x) {
   return Chain{x->input(0), x->input(0).element() == DataType::int8 ? simd.decode_int8 : simd.decode_uint8, numbers};
 }
 
-std::optional<Chain> find_encoding(const Routines& simd, ir::Expr x) {
+/// `x` is what is clamped to the whole range of `type`.
+std::optional<Chain> find_encoding_by_operands(const Routines& simd, ir::Expr x, DataType type) {
+  if (!x.is(Scalar::add) || !x->input(0).is(Scalar::round) || !x->input(0)->input(0).is(Scalar::div)) {
+    return std::nullopt;
+  }
+  const ir::Expr steps = x->input(0)->input(0);
+  if (ir::uniform_value(steps->input(1)) && ir::uniform_value(x->input(1))) return std::nullopt;
+  const MapFunction function = type == DataType::int8 ? simd.encode_int8 : simd.encode_uint8;
+  return Chain{steps->input(0), function, {}, {steps->input(1), x->input(1)}};
+}
+
+std::optional<Chain> find_encoding(const Routines& simd, ir::Expr x, DataType type) {
   std::array<float, 4> numbers = {1, 0, 0, 0};
   if (!take(x, Scalar::min, numbers[3])) return std::nullopt;
   if (x.is(Scalar::relu)) {
     x = x->input(0);
   } else if (!take(x, Scalar::max, numbers[2])) {
     return std::nullopt;
+  }
+  if (const float lowest = type == DataType::int8 ? -128 : 0; numbers[2] == lowest && numbers[3] == lowest + 255) {
+    if (std::optional<Chain> chain = find_encoding_by_operands(simd, x, type)) return chain;
   }
   take(x, Scalar::add, numbers[1]);
   if (!x.is(Scalar::round) || !(std::abs(numbers[2]) <= 256 && std::abs(numbers[3]) <= 256)) return std::nullopt;
@@ -97,7 +110,8 @@ std::optional<Chain> find_encoding(const Routines& simd, ir::Expr x) {
 }  // namespace
 
 std::optional<Chain> find_chain(const Routines& simd, ir::Expr x) {
-  return x.is(Scalar::cast) && is_byte(x.element()) ? find_encoding(simd, x->input(0)) : find_decoding(simd, x);
+  return x.is(Scalar::cast) && is_byte(x.element()) ? find_encoding(simd, x->input(0), x.element())
+                                                    : find_decoding(simd, x);
 }
 
 DataType working_type(DataType type) {

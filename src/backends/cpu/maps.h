@@ -25,9 +25,10 @@ struct Chain {
   ir::Expr source;  // bytes or float32
   MapFunction function;
   std::array<float, 4> numbers;
+  ir::Exprs operands = {};  // float32, in place of the numbers
 };
 
-/// If `x` ends a quantisation or a dequantisation with one scale.
+/// If `x` ends a quantisation or a dequantisation with one scale, or a quantisation with any.
 std::optional<Chain> find_chain(const Routines& simd, ir::Expr x);
 
 }  // namespace propfan::cpu

@@ -89,6 +89,7 @@ Taps taps_inside(const Geometry& geometry, std::size_t axis, Index position) {
   return {start + first * dilation, end - first};
 }
 
+template <class T>
 LaunchPtr plan_window(const Resources& resources, const ir::Node& node, SymbolValues symbols) {
   const Geometry geometry(node, symbols, 3);
   if (geometry.input.size() > 3) return plan_evaluated(node, symbols);
@@ -105,7 +106,9 @@ LaunchPtr plan_window(const Resources& resources, const ir::Node& node, SymbolVa
   const Split split(resources, geometry.batch * geometry.output[0] * geometry.output[1],
                     static_cast<double>(geometry.output[2] * taps) * (1 + 0.03 * static_cast<double>(channels)));
 
-  const auto run_row = [=, &simd = resources.simd](Index row, const float* x, float* y, const float** pixels) {
+  const bool is_signed = node.type().element == DataType::int8;
+
+  const auto run_row = [=, &simd = resources.simd](Index row, const T* x, T* y, const T** pixels) {
     const Shape& input = geometry.input;
     const Taps deep = taps_inside(geometry, 0, row / geometry.output[1] % geometry.output[0]);
     const Taps down = taps_inside(geometry, 1, row % geometry.output[1]);
@@ -120,14 +123,20 @@ LaunchPtr plan_window(const Resources& resources, const ir::Node& node, SymbolVa
           for (Index k = 0; k < across.count; ++k) pixels[count++] = x + (first + k * geometry.dilations[2]) * channels;
         }
       }
-      simd.reduce_rows(op, {pixels, count}, channels, mean ? 1 / static_cast<float>(count) : 1,
-                       y + (row * geometry.output[2] + column) * channels);
+      T* to = y + (row * geometry.output[2] + column) * channels;
+      if constexpr (sizeof(T) == 1) {
+        simd.largest_bytes({pixels, count}, channels, is_signed, to);
+      } else {
+        simd.reduce_rows(op, {pixels, count}, channels, mean ? 1 / static_cast<float>(count) : 1, to);
+      }
     }
   };
   const auto run = [=](const Arguments& arguments) {
     split.run([&](Index begin, Index end, int slot) {
-      const float** pixels = static_cast<const float**>(arguments.workspace) + slot * slot_pointers;
-      for (Index row = begin; row < end; ++row) run_row(row, floats(arguments, 0), result_floats(arguments), pixels);
+      const T** pixels = static_cast<const T**>(arguments.workspace) + slot * slot_pointers;
+      for (Index row = begin; row < end; ++row) {
+        run_row(row, static_cast<const T*>(arguments.inputs[0]), static_cast<T*>(arguments.outputs[0]), pixels);
+      }
     });
   };
   return make_launch(run, split.threads() * slot_pointers * Index{sizeof(float*)});
@@ -140,7 +149,8 @@ KernelPtr make_reduce(const Resources& resources, const ir::Node& node) {
 }
 
 KernelPtr make_window(const Resources& resources, const ir::Node& node) {
-  return make_kernel("vectors", [&](SymbolValues symbols) { return plan_window(resources, node, symbols); });
+  auto* plan = node.type().element == DataType::float32 ? plan_window<float> : plan_window<std::uint8_t>;
+  return make_kernel("vectors", [&, plan](SymbolValues symbols) { return plan(resources, node, symbols); });
 }
 
 }  // namespace propfan::cpu

@@ -196,11 +196,12 @@ class Translator {
   Place apply(OpenPass& open, const ir::Node& node) {
     const DataType type = node.type().element;
     if (const std::optional<Chain> chain = find_chain(simd_, node.result())) {
-      const Place source = convert(open, compute(open, chain->source), chain->source.element());
-      return add(
-          open, open.pass.steps,
-          {.kind = Step::Kind::map, .operands = {source}, .function = chain->function, .numbers = chain->numbers},
-          type);
+      Step step{.kind = Step::Kind::map, .function = chain->function, .numbers = chain->numbers};
+      step.operands[0] = convert(open, compute(open, chain->source), chain->source.element());
+      for (std::size_t index = 0; index < chain->operands.size(); ++index) {
+        step.operands[index + 1] = convert(open, compute(open, chain->operands[index]), DataType::float32);
+      }
+      return add(open, open.pass.steps, step, type);
     }
     if (node.scalar == Scalar::cast) {
       const bool saturate = !node.attributes.has("saturate") || node.attributes.flag("saturate");

@@ -8,6 +8,7 @@
 #include "backends/cpu/conv.h"
 #include "backends/cpu/memory.h"
 #include "core/pages.h"
+#include "passes/integer_products.h"
 
 namespace propfan::cpu {
 namespace {
@@ -26,7 +27,8 @@ std::vector<Use> find_uses(const ir::Graph& graph) {
     if (x && x.is(ir::Op::Constant)) uses.push_back({&x->attributes.tensor("value"), as_weights});
   };
   for (const ir::Node* node : graph.nodes()) {
-    const bool is_product = node->op == ir::Op::MatMul || (node->op == ir::Op::Conv && !has_filler_taps(*node));
+    const bool is_product = node->op == ir::Op::MatMul || passes::is_integer_product(*node) ||
+                            (node->op == ir::Op::Conv && !has_filler_taps(*node));
     for (std::size_t i = 0; i < node->inputs.size(); ++i) add(node->inputs[i], is_product && i == 1);
     // An engine file stores equal tensors once, whatever holds them.
     for (const auto& [name, value] : node->attributes.items()) {

@@ -37,7 +37,7 @@ class WeightCache {
     Unpack unpack = {};
 
     void repay() const {
-      if (packed) unpack(packed.get(), tensor.data<float>());
+      if (packed) unpack(packed.get(), static_cast<float*>(tensor.data()));
     }
   };
 

@@ -1,6 +1,7 @@
 // The matrix kernel for bytes. Neighbours in depth make a 32-bit word, so it has the shape of the one for floats.
 // VNNI takes four to a word, unsigned on the left. AVX2's product of bytes can saturate if the left ones exceed 128, so
-// there they are either widened first, or cut off at a safe value, with the few excesses multiplied afterwards.
+// there they are widened first, or cut off at a safe value with the few excesses multiplied afterwards, or the weights
+// are made safe (see ByteWeights).
 #include <algorithm>
 #include <bit>
 #include <cstring>
@@ -13,48 +14,45 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/simd/dot.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/simd/math-inl.h"
+#include "backends/cpu/simd/byte_epilogue-inl.h"
 
 #if HWY_TARGET == HWY_AVX3_DL || HWY_TARGET == HWY_AVX2
 HWY_BEFORE_NAMESPACE();
 namespace propfan::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr hn::RebindToSigned<Floats> words;
-constexpr hn::Rebind<std::int8_t, Floats> code_bytes;
-using Words = hn::Vec<decltype(words)>;
+/// What multiplies a word by a word.
+enum class Dot : std::uint8_t { vnni, saturating, halves };
 
-constexpr Index tile_vectors = HWY_TARGET == HWY_AVX3_DL ? 4 : 2;
-constexpr Index panel_width = tile_vectors * lanes;
+constexpr hn::Repartition<std::uint8_t, Floats> unsigned_bytes;
+constexpr hn::Repartition<std::int8_t, Floats> signed_bytes;
+constexpr hn::Repartition<std::int16_t, Floats> halves;
 
-template <class Left>
-constexpr std::int32_t left_offset = sizeof(Left) == 1 ? 128 : 0;
-
-template <class Left>
+template <Dot Kind>
 HWY_INLINE Words add_products(Words sum, Words left, Words right) {
-  const auto factors = hn::BitCast(hn::Repartition<Left, Floats>(), left);
-  const auto weights = hn::BitCast(hn::Repartition<std::make_signed_t<Left>, Floats>(), right);
 #if HWY_TARGET == HWY_AVX2
-  const hn::Repartition<std::int16_t, Floats> halves;
-  if constexpr (sizeof(Left) == 1) {
-    const auto pairs = hn::SatWidenMulPairwiseAdd(halves, factors, weights);
+  if constexpr (Kind == Dot::vnni) {
+    // Highway has no target for AVX-VNNI.
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum.raw) : "x"(left.raw), "x"(right.raw));
+  } else if constexpr (Kind == Dot::saturating) {
+    const auto pairs =
+        hn::SatWidenMulPairwiseAdd(halves, hn::BitCast(unsigned_bytes, left), hn::BitCast(signed_bytes, right));
     sum = hn::Add(sum, hn::WidenMulPairwiseAdd(words, pairs, hn::Set(halves, 1)));
   } else {
-    sum = hn::Add(sum, hn::WidenMulPairwiseAdd(words, factors, weights));
+    sum = hn::Add(sum, hn::WidenMulPairwiseAdd(words, hn::BitCast(halves, left), hn::BitCast(halves, right)));
   }
   // GCC would do all of a tile's products before the sums, and run out of registers.
   asm volatile("" : "+x"(sum.raw));
   return sum;
 #else
-  return hn::SumOfMulQuadAccumulate(words, factors, weights, sum);
+  if constexpr (Kind == Dot::halves) return Words{_mm512_dpwssd_epi32(sum.raw, left.raw, right.raw)};
+  return hn::SumOfMulQuadAccumulate(words, hn::BitCast(unsigned_bytes, left), hn::BitCast(signed_bytes, right), sum);
 #endif
 }
 
-HWY_INLINE Words load_words(const std::int8_t* from) {
-  return hn::BitCast(words, hn::LoadU(hn::Repartition<std::int8_t, Floats>(), from));
-}
+HWY_INLINE Words load_words(const std::int8_t* from) { return hn::BitCast(words, hn::LoadU(signed_bytes, from)); }
 
-template <class Left, Index Rows, Index Vectors>
+template <Dot Kind, Index Rows, Index Vectors>
 void sum_tile(const std::uint8_t* const* rows, const BytePanelProduct& product, std::uintptr_t& upcoming,
               std::uintptr_t upcoming_step, std::int32_t* to) {
   Words sums[Rows][Vectors];
@@ -78,7 +76,7 @@ void sum_tile(const std::uint8_t* const* rows, const BytePanelProduct& product, 
         std::memcpy(&word, left[row] + k, sizeof(word));
         const Words factor = hn::Set(words, word);
         PROPFAN_UNROLLED for (Index v = 0; v < Vectors; ++v) {
-          sums[row][v] = add_products<Left>(sums[row][v], factor, right[v]);
+          sums[row][v] = add_products<Kind>(sums[row][v], factor, right[v]);
         }
       }
     } while ((k += 4) != 0);
@@ -90,105 +88,94 @@ void sum_tile(const std::uint8_t* const* rows, const BytePanelProduct& product, 
   }
 }
 
-template <class Left, std::size_t... I>
+template <Dot Kind, std::size_t... I>
 constexpr auto list_tiles(std::index_sequence<I...> /*indices*/) {
-  return std::array{&sum_tile<Left, (I % 3 + 1) * 2, I / 3 + 1>...};
+  return std::array{&sum_tile<Kind, (I % 3 + 1) * 2, I / 3 + 1>...};
 }
 
 /// For an even number of rows; the caller repeats one where it has too few.
-template <class Left>
+template <Dot Kind>
 auto tile_function(Index rows, Index columns) {
-  static constexpr auto functions = list_tiles<Left>(std::make_index_sequence<3 * tile_vectors>());
+  static constexpr auto functions = list_tiles<Kind>(std::make_index_sequence<3 * tile_vectors>());
   return functions[(divide_up(columns, lanes) - 1) * 3 + (std::min(rows, tile_rows) - 1) / 2];
 }
 
-template <class Tag>
-HWY_INLINE hn::Vec<Tag> load_some(Tag tag, const void* from, Index at, Index count) {
-  const auto* first = static_cast<const hn::TFromD<Tag>*>(from) + at;
-  return count == lanes ? hn::LoadU(tag, first) : hn::LoadN(tag, first, count);
-}
-
-HWY_INLINE Vector load_residual(const void* residual, DataType type, Index at, Index count) {
-  if (type == DataType::float16) {
-    return hn::PromoteTo(floats, load_some(hn::Rebind<hwy::float16_t, Floats>(), residual, at, count));
-  }
-  return hn::ConvertTo(floats, hn::PromoteTo(words, load_some(code_bytes, residual, at, count)));
-}
-
-HWY_INLINE void store_result(Vector x, void* result, const ByteEpilogue& epilogue, Index at, Index count) {
-  if (epilogue.result_type == DataType::float32) {
-    return store(hn::Mul(x, splat(epilogue.result_factor)), static_cast<float*>(result) + at, count);
-  }
-  // Adding `rounder` rounds, and leaves the integer in the low bits.
-  const Vector rounded = hn::MulAdd(x, splat(epilogue.result_factor), splat(rounder));
-  const Vector saturated = at_most(at_least(rounded, rounder - 128), rounder + 127);
-  const hn::RebindToUnsigned<decltype(code_bytes)> bytes;
-  const auto codes = hn::TruncateTo(bytes, hn::BitCast(hn::RebindToUnsigned<Floats>(), saturated));
-  auto* to = static_cast<std::uint8_t*>(result) + at;
-  count == lanes ? hn::StoreU(codes, bytes, to) : hn::StoreN(codes, bytes, to, count);
-}
-
-/// `Plain` has no residual and no activation, and gives bytes: the commonest, and the one whose tests would cost most.
-template <bool Plain>
-void finish_tile(const BytePanelProduct& product, const std::int32_t* sums, Index first_row, Index rows) {
-  HWY_ALIGN float reals[tile_rows * panel_width];
-  ByteEpilogue epilogue = product.epilogue;
-  if (Plain) epilogue = {{}, DataType::undefined, 1, DataType::int8, epilogue.result_factor, epilogue.stride};
-  const Index first = product.first + first_row * epilogue.stride;
-  const void* residual = product.residual;
-  void* result = product.result;
-  for_each_vector(product.columns, [&](Index at, Index count) PROPFAN_INLINED {
-    const Words offset = hn::LoadU(words, reinterpret_cast<const std::int32_t*>(product.panel) + at);
-    const Vector scale = load(product.scales + at, count);
-    const Vector bias = load(product.biases + at, count);
-    for (Index row = 0, place = first + at; row < rows; ++row, place += epilogue.stride) {
-      const Words sum = hn::Add(hn::Load(words, sums + row * panel_width + at), offset);
-      Vector x = hn::MulAdd(hn::ConvertTo(floats, sum), scale, bias);
-      if (epilogue.residual_type != DataType::undefined) {
-        x = hn::MulAdd(load_residual(residual, epilogue.residual_type, place, count), splat(epilogue.residual_scale),
-                       x);
-      }
-      if (epilogue.activation.function == nullptr) {
-        store_result(clamped(x, epilogue.activation.clamp), result, epilogue, place, count);
-      } else {
-        store(x, reals + row * panel_width + at);
-      }
-    }
-  });
-  if (epilogue.activation.function == nullptr) return;
-  epilogue.activation.function(reals, rows, product.columns, panel_width);
-  for (Index row = 0; row < rows; ++row) {
-    for_each_vector(product.columns, [&](Index at, Index count) PROPFAN_INLINED {
-      store_result(load(reals + row * panel_width + at), result, epilogue, first + row * epilogue.stride + at, count);
-    });
-  }
-}
-
-template <class Left>
-void prepare_left(const std::int8_t* from, std::uint8_t* to, Index count, std::int8_t most) {
+template <class Left, class Code>
+void convert_left(const Code* from, Left* to, Index count, Code most) {
   const hn::Repartition<Left, Floats> operands;
-  const hn::Rebind<std::int8_t, decltype(operands)> codes;
+  const hn::Rebind<Code, decltype(operands)> codes;
   constexpr Index step = hn::MaxLanes(operands);
-  auto* left = reinterpret_cast<Left*>(to);
+  constexpr int shift = sizeof(Left) == 1 && std::is_signed_v<Code> ? 128 : 0;
   Index at = 0;
   for (; at + step <= count; at += step) {
     const auto x = hn::Min(hn::LoadU(codes, from + at), hn::Set(codes, most));
     if constexpr (sizeof(Left) == 1) {
-      hn::StoreU(hn::Add(hn::BitCast(operands, x), hn::Set(operands, left_offset<Left>)), operands, left + at);
+      hn::StoreU(hn::Add(hn::BitCast(operands, x), hn::Set(operands, shift)), operands, to + at);
     } else {
-      hn::StoreU(hn::PromoteTo(operands, x), operands, left + at);
+      hn::StoreU(hn::PromoteTo(operands, x), operands, to + at);
     }
   }
-  for (; at < count; ++at) left[at] = static_cast<Left>(std::min(from[at], most) + left_offset<Left>);
-}
-
-auto choose_finish(const ByteEpilogue& epilogue) {
-  const bool is_plain = epilogue.residual_type == DataType::undefined && epilogue.result_type == DataType::int8 &&
-                        epilogue.activation.clamp == Activation::Clamp::none && epilogue.activation.function == nullptr;
-  return is_plain ? finish_tile<true> : finish_tile<false>;
+  for (; at < count; ++at) to[at] = static_cast<Left>(std::min(from[at], most) + shift);
 }
 
 template <class Left>
+void prepare_left(const void* from, bool is_signed, std::uint8_t* to, Index count, std::int8_t most) {
+  auto* left = reinterpret_cast<Left*>(to);
+  is_signed ? convert_left(static_cast<const std::int8_t*>(from), left, count, most)
+            : convert_left(static_cast<const std::uint8_t*>(from), left, count, std::uint8_t{255});
+}
+
+/// Subtracts the sum of each row times the zero point of each column.
+void take_off_weight_zeros(const BytePanelProduct& product, std::span<const std::uint8_t* const> rows,
+                           std::int32_t* sums) {
+  for (const std::uint8_t* row : rows) {
+    Words parts = hn::Zero(words);
+    for (const Run& run : product.runs.first(product.runs.size() - product.spills)) {
+      for_each_vector(run.length / 4, [&](Index at, Index count) PROPFAN_INLINED {
+        const auto codes = hn::BitCast(unsigned_bytes, load_some(words, row + run.offset, at, count));
+        parts = hn::Add(parts, hn::BitCast(words, hn::SumsOf8(codes)));
+      });
+    }
+    const Words total = hn::SumOfLanes(words, parts);
+    for_each_vector(product.columns, [&](Index at, Index count) PROPFAN_INLINED {
+      const Words zeros = load_some(words, product.weight_zeros, at, count);
+      hn::Store(hn::NegMulAdd(total, zeros, hn::Load(words, sums + at)), words, sums + at);
+    });
+    sums += panel_width;
+  }
+}
+
+void multiply_depthwise(const BytePanelProduct& product) {
+  const Index width = round_up(product.columns, lanes);
+  const auto finish = choose_finish(product.epilogue);
+  const auto row_count = static_cast<Index>(product.rows.size());
+  const hn::Rebind<std::uint8_t, Floats> codes;
+  HWY_ALIGN std::int32_t tile[tile_rows * panel_width];
+  for (Index first = 0; first < row_count; first += tile_rows) {
+    const std::uint8_t* rows[tile_rows];
+    PROPFAN_UNROLLED for (Index row = 0; row < tile_rows; ++row) {
+      rows[row] = product.rows[std::min(first + row, row_count - 1)];
+    }
+    for (Index at = 0; at < width; at += lanes) {
+      Words sums[tile_rows];
+      PROPFAN_UNROLLED for (Words& sum : sums) sum = hn::Zero(words);
+      const std::int8_t* weights = product.panel + 4 * at;
+      for (const Run& tap : product.runs) {
+        const Words right = load_words(weights += 4 * width);
+        PROPFAN_UNROLLED for (Index row = 0; row < tile_rows; ++row) {
+          const Words left = hn::PromoteTo(words, hn::LoadU(codes, rows[row] + tap.offset + at));
+          sums[row] = add_products<Dot::halves>(sums[row], left, right);
+        }
+      }
+      PROPFAN_UNROLLED for (Index row = 0; row < tile_rows; ++row) {
+        hn::Store(sums[row], words, tile + row * panel_width + at);
+      }
+    }
+    finish(product, tile, first, std::min(tile_rows, row_count - first));
+  }
+}
+
+template <Dot Kind>
 void multiply_bytes(const BytePanelProduct& product) {
   const Index width = round_up(product.columns, lanes);
   auto excess = product.excesses.begin();
@@ -200,16 +187,18 @@ void multiply_bytes(const BytePanelProduct& product) {
   for (Index first = 0; first < row_count; first += tile_rows) {
     const std::uint8_t* rows[tile_rows];
     for (Index row = 0; row < tile_rows; ++row) rows[row] = product.rows[std::min(first + row, row_count - 1)];
-    tile_function<Left>(row_count - first, width)(rows, product, upcoming, upcoming_step, sums);
+    tile_function<Kind>(row_count - first, width)(rows, product, upcoming, upcoming_step, sums);
     for (; excess != product.excesses.end() && excess->row < first + tile_rows; ++excess) {
       const Words factors = hn::Set(words, excess->word);
       const std::int8_t* weights = product.panel + 4 * width * (1 + excess->step);
       std::int32_t* to = sums + (excess->row - first) * panel_width;
       for (Index at = 0; at < width; at += lanes) {
-        hn::Store(add_products<Left>(hn::Load(words, to + at), factors, load_words(weights + 4 * at)), words, to + at);
+        hn::Store(add_products<Kind>(hn::Load(words, to + at), factors, load_words(weights + 4 * at)), words, to + at);
       }
     }
-    finish(product, sums, first, std::min(tile_rows, row_count - first));
+    const Index count = std::min(tile_rows, row_count - first);
+    if (product.weight_zeros != nullptr) take_off_weight_zeros(product, std::span(rows, count), sums);
+    finish(product, sums, first, count);
   }
 }
 
@@ -242,7 +231,6 @@ Index find_excesses(std::span<const std::uint8_t* const> rows, std::span<const R
 }
 
 void transform_tile(const std::int8_t* corner, Index channels, Index line_stride, std::uint8_t* to) {
-  const hn::Repartition<std::int16_t, Floats> halves;
   using Halves = hn::Vec<decltype(halves)>;
   const auto transform = [](Halves a, Halves b, Halves c, Halves d) PROPFAN_INLINED {
     return std::array{hn::Sub(a, c), hn::Add(b, c), hn::Sub(c, b), hn::Sub(b, d)};
@@ -306,7 +294,7 @@ void multiply_tiles(const BytePanelProduct& product, Index first_tile, Index hei
     for (Index place = 0; place < 16; ++place) {
       run.offset = place * run.length;
       of_place.panel = product.panel + run.offset * vectors * lanes;
-      tile_function<std::int16_t>(count - first, product.columns)(rows, of_place, upcoming, upcoming_step, sums[place]);
+      tile_function<Dot::halves>(count - first, product.columns)(rows, of_place, upcoming, upcoming_step, sums[place]);
     }
     for (Index row = 0; row < std::min(tile_rows, count - first); ++row) {
       restore_tile(sums[0] + row * panel_width, product.columns, pixels);
@@ -325,16 +313,20 @@ void multiply_tiles(const BytePanelProduct& product, Index first_tile, Index hei
 }  // namespace
 
 void add_dot(Routines& routines) {
-  const ByteRoutines in_bytes = {lanes, panel_width, 1, 128, multiply_bytes<std::uint8_t>, prepare_left<std::uint8_t>};
-#if HWY_TARGET == HWY_AVX2
-  routines.bytes = {lanes,          panel_width,   2, 0, multiply_bytes<std::int16_t>, prepare_left<std::int16_t>,
-                    transform_tile, multiply_tiles};
-  routines.low_bytes = in_bytes;
-  routines.low_bytes.find_excesses = find_excesses;
-#else
-  routines.bytes = routines.low_bytes = in_bytes;
-#endif
+  routines.bytes = {lanes, panel_width, 1, 1, multiply_bytes<Dot::vnni>, prepare_left<std::uint8_t>};
+  routines.narrow_bytes = routines.bytes;
+  routines.depthwise_bytes = {lanes, panel_width, 1, 2, multiply_depthwise, prepare_left<std::uint8_t>};
 }
+
+#if HWY_TARGET == HWY_AVX2
+void add_dot_without_vnni(Routines& routines) {
+  add_dot(routines);
+  routines.narrow_bytes.multiply = multiply_bytes<Dot::saturating>;
+  routines.narrow_bytes.find_excesses = find_excesses;
+  routines.bytes = {lanes,          panel_width,   2, 2, multiply_bytes<Dot::halves>, prepare_left<std::int16_t>,
+                    transform_tile, multiply_tiles};
+}
+#endif
 
 }  // namespace propfan::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -343,7 +335,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 void propfan::cpu::add_dot_routines(InstructionSet set, Routines& routines) {
   const AddRoutines vnni = (hwy::SupportedTargets() & HWY_AVX3_DL) != 0 ? HWY_CHOOSE_AVX3_DL(add_dot) : AddRoutines{};
-  const std::array<AddRoutines, 3> by_set = {nullptr, HWY_CHOOSE_AVX2(add_dot), vnni};
+  const std::array<AddRoutines, 4> by_set = {nullptr, HWY_CHOOSE_AVX2(add_dot_without_vnni), HWY_CHOOSE_AVX2(add_dot),
+                                             vnni};
   if (const AddRoutines add = by_set.at(static_cast<std::size_t>(set))) add(routines);
 }
 #endif

@@ -20,7 +20,7 @@ using Index = std::int64_t;
 constexpr Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return divide_up(a, b) * b; }
 
-enum class InstructionSet : std::uint8_t { baseline, avx2, avx512 };
+enum class InstructionSet : std::uint8_t { baseline, avx2, avxvnni, avx512 };
 
 /// Computes `count` results from as many elements of each operand.
 using MapFunction = void (*)(const void* const* operands, void* result, Index count);
@@ -70,13 +70,15 @@ struct PanelProduct {
   std::span<const float> upcoming = {};  // fetched into the cache meanwhile
 };
 
-/// activation(sum * scale + bias + residual * residual_scale) * result_factor, rounded and saturated.
+/// activation(sum * scale + bias + residual * residual_scale) * result_factor. For a byte, that is rounded, shifted by
+/// `result_zero` and saturated. An int32 is the sum itself.
 struct ByteEpilogue {
   Activation activation;
-  DataType residual_type = DataType::undefined;  // or int8 or float16
+  DataType residual_type = DataType::undefined;  // or int8, float16 or float32
   float residual_scale = 1;
-  DataType result_type = DataType::float32;  // or int8
+  DataType result_type = DataType::float32;  // or int8, uint8 or int32
   float result_factor = 1;
+  float result_zero = 0;
   Index stride = 0;  // between the rows of the residual and of the result
 };
 
@@ -87,15 +89,21 @@ struct Excess {
   std::uint16_t row;
 };
 
-/// A PanelProduct of small integers, ByteRoutines::operand_bytes each. Its runs count bytes, in multiples of 4.
+/// A PanelProduct of small integers. Its runs count bytes, in multiples of 4. Each sum is that of
+/// (left - left_zero) * (weight - weight_zero), plus an offset, and wraps as an int32 does.
 struct BytePanelProduct {
   std::span<const std::uint8_t* const> rows = {};
   std::span<const Run> runs = {};
+  std::size_t spills = 0;                 // so many of the last runs go over a word of the others again
   std::span<const Excess> excesses = {};  // by row
-  /// Rows of 4 bytes for each column, padded to whole vectors: first the int32 at which each sum starts, then weights.
+  /// Rows of 4 bytes for each column, padded to whole vectors: first the int32 sum of its weights less their zero
+  /// point, then the weights.
   const std::int8_t* panel = nullptr;
   const std::int8_t* upcoming = nullptr;
   Index columns = 0;
+  std::int32_t left_zero = 0;
+  const std::int32_t* weight_zeros = nullptr;  // may be null, and must be unless the weights have 8 bits
+  const std::int32_t* offsets = nullptr;       // may be null
   const float* scales = nullptr;
   const float* biases = nullptr;
   const void* residual = nullptr;
@@ -107,11 +115,11 @@ struct BytePanelProduct {
 struct ByteRoutines {
   Index lanes;
   Index panel_width;
-  Index operand_bytes;
-  std::int32_t left_offset;  // what `prepare_left` adds
+  Index left_bytes;    // 1: unsigned, so signed codes rise by 128; 2: the codes' own values
+  Index weight_bytes;  // signed
   void (*multiply)(const BytePanelProduct& product);
-  /// Codes above `most` are cut off there.
-  void (*prepare_left)(const std::int8_t* from, std::uint8_t* to, Index count, std::int8_t most);
+  /// Signed codes above `most` are cut off there.
+  void (*prepare_left)(const void* from, bool is_signed, std::uint8_t* to, Index count, std::int8_t most);
   // For Winograd's 2x2 tiles, where the operands have 16 bits; else null.
   /// From 4x4 pixels to the 16 places of a tile. `channels` is a multiple of 2 * lanes.
   void (*transform_tile)(const std::int8_t* corner, Index channels, Index line_stride, std::uint8_t* to) = nullptr;
@@ -173,7 +181,15 @@ struct Routines {
 
   // dot.cpp. All null where floats are as fast.
   ByteRoutines bytes;
-  ByteRoutines low_bytes;  // right for any left operand, and fast for one with few positive codes
+  ByteRoutines narrow_bytes;  // 8 bits on both sides, even where that can saturate
+  /// Each run is a tap, with a byte for each column, and it reads whole vectors. A weight has a word to itself.
+  ByteRoutines depthwise_bytes;
+
+  // codes.cpp
+  /// Replaces each byte by that entry of a table of 256.
+  void (*look_up)(const std::uint8_t* table, const std::uint8_t* from, std::uint8_t* to, Index count);
+  /// The largest of at least one row, element by element.
+  void (*largest_bytes)(std::span<const std::uint8_t* const> rows, Index columns, bool is_signed, std::uint8_t* to);
 
   // convolve.cpp
   std::array<WinogradRoutines, 2> winograd;  // for tiles of 2x2 and 4x4 results; they need at least `lanes` channels
@@ -191,6 +207,11 @@ struct Routines {
   MapFunction decode_uint8;
   MapFunction
       encode_byte;  // min(max(round(x / numbers[0]) + numbers[1], numbers[2]), numbers[3]); the limits are small
+  /// By the type, the same with whole operands for the divisor and the shift, and the type's own limits.
+  MapFunction encode_int8;
+  MapFunction encode_uint8;
+  /// The least and the greatest of at least one number. A NaN makes both NaN.
+  std::array<float, 2> (*extremes)(const float* x, Index count);
   void (*scale)(float* data, Index count, float factor);
   /// `scale` and `bias` may be null.
   void (*normalise)(const float* x, const float* scale, const float* bias, float* y, Index count, float epsilon,
@@ -210,6 +231,7 @@ const Routines& choose_routines();
 
 void add_multiply_routines(InstructionSet set, Routines& routines);
 void add_dot_routines(InstructionSet set, Routines& routines);
+void add_code_routines(InstructionSet set, Routines& routines);
 void add_convolve_routines(InstructionSet set, Routines& routines);
 void add_vector_routines(InstructionSet set, Routines& routines);
 

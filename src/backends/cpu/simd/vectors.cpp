@@ -206,6 +206,18 @@ void encode_byte(const void* const* operands, void* result, Index size) {
   });
 }
 
+template <int Lowest>
+void encode_by_operands(const void* const* operands, void* result, Index size) {
+  const float* x = operand(operands, 0);
+  const float* divisors = operand(operands, 1);
+  const float* shifts = operand(operands, 2);
+  for_each_unrolled(size, [=](Index at, Index count) PROPFAN_INLINED {
+    const Vector whole = hn::Round(hn::Div(load(x + at, count), load(divisors + at, count)));
+    const Vector steps = hn::Add(whole, load(shifts + at, count));
+    store_low_bytes(at_most(at_least(steps, Lowest), Lowest + 255), static_cast<std::uint8_t*>(result) + at, count);
+  });
+}
+
 // Without F16C, Highway's float16 conversions are not exact for infinities, NaN and denormals.
 MapFunction find_widening(DataType from) {
   if (from == DataType::uint8 || from == DataType::boolean) return widen<std::uint8_t>;
@@ -328,6 +340,27 @@ double reduce_row(Reduction op, const float* x, Index size) {
   return wide_sum(size, [=](Index at, Index count) HWY_ATTR { return load(x + at, count); });
 }
 
+std::array<float, 2> extremes(const float* x, Index size) {
+  Vector low = splat(x[0]);
+  Vector high = low;
+  auto unordered = hn::IsNaN(low);
+  Index at = 0;
+  for (; at + 4 * lanes <= size; at += 4 * lanes) {
+    const Vector a = load(x + at), b = load(x + at + lanes), c = load(x + at + 2 * lanes), d = load(x + at + 3 * lanes);
+    low = hn::Min(low, hn::Min(hn::Min(a, b), hn::Min(c, d)));
+    high = hn::Max(high, hn::Max(hn::Max(a, b), hn::Max(c, d)));
+    unordered = hn::Or(unordered, hn::Or(hn::IsEitherNaN(a, b), hn::IsEitherNaN(c, d)));
+  }
+  for (; at < size; at += lanes) {
+    const Vector a = hn::LoadNOr(splat(x[0]), floats, x + at, size - at);
+    low = hn::Min(low, a);
+    high = hn::Max(high, a);
+    unordered = hn::Or(unordered, hn::IsNaN(a));
+  }
+  if (!hn::AllFalse(floats, unordered)) return {NAN, NAN};
+  return {hn::ReduceMin(floats, low), hn::ReduceMax(floats, high)};
+}
+
 template <Binary Combine>
 void fold_rows(std::span<const float* const> rows, Index columns, float factor, float* y) {
   Index done = 0;
@@ -362,6 +395,9 @@ void add_vectors(Routines& routines) {
   routines.decode_int8 = decode<std::int8_t>;
   routines.decode_uint8 = decode<std::uint8_t>;
   routines.encode_byte = encode_byte;
+  routines.encode_int8 = encode_by_operands<-128>;
+  routines.encode_uint8 = encode_by_operands<0>;
+  routines.extremes = extremes;
   routines.scale = scale;
   routines.normalise = normalise;
   routines.softmax = softmax;

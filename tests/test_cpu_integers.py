@@ -1,0 +1,240 @@
+"""Products of 8-bit integers and the quantisation around them, on each instruction set, against the reference."""
+
+import numpy as np
+import onnx
+import pytest
+
+import propfan
+from support import assert_close, make_model, node, random_array, relative_error
+
+BYTES = [np.uint8, np.int8]
+
+
+@pytest.fixture(autouse=True, params=["baseline", "avx2", "avxvnni", "avx512"])
+def instruction_set(request, monkeypatch):
+    monkeypatch.setenv("PROPFAN_CPU_ISA", request.param)
+    if request.param not in propfan.devices()[0].details:
+        pytest.skip(f"this processor has no {request.param}")
+
+
+def has_byte_kernels():
+    return any(name in propfan.devices()[0].details for name in ("VNNI", "avx2"))
+
+
+def codes(*shape, dtype, spread=1000, middle=0):
+    """By default over the whole range of the type."""
+    return ((random_array(*shape) * spread).astype(np.int64) + middle).astype(dtype)
+
+
+def build(model, tactic):
+    engine = propfan.build(model, device="cpu", threads=3)
+    tactics = [layer.tactic for layer in engine.layers]
+    assert "evaluator" not in tactics
+    assert tactic in tactics or (tactic.startswith("int8") and not has_byte_kernels())
+    return engine
+
+
+def assert_exact(model, *runs, tactic="int8"):
+    engine, reference = build(model, tactic), propfan.build(model, device="reference")
+    for inputs in runs:
+        assert_close(engine.run(inputs), reference.run(inputs), rtol=0, atol=0)
+    return engine
+
+
+def weights_of(kind, shape, columns):
+    """The codes and their zero point. Few small ones spill on AVX2, and too many of the others would."""
+    if kind == "symmetric":
+        return codes(*shape, dtype=np.int8), np.int8(0)
+    if kind == "by column":
+        return codes(*shape, dtype=np.int8), codes(columns, dtype=np.int8)
+    if kind == "unsigned":
+        return codes(*shape, dtype=np.uint8), np.uint8(3)
+    small = codes(*shape, dtype=np.uint8, spread=15, middle=128)
+    small.flat[::401], small.flat[1::401] = 255, 255
+    return small, np.uint8(120)
+
+
+KINDS = ["symmetric", "by column", "unsigned", "small"]
+
+
+@pytest.mark.parametrize("dtype", BYTES)
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("depth", "columns"), [(2, 1), (7, 17), (66, 83), (768, 320)])
+def test_matmul_is_exact(depth, columns, kind, dtype):
+    w, w_zero = weights_of(kind, (depth, columns), columns)
+    inputs = {"x": (dtype, [2, "rows", depth]), "zero": (dtype, [])}
+    model = make_model([node("MatMulInteger", "x w zero w_zero", "y")], inputs, ["y"], {"w": w, "w_zero": w_zero})
+    runs = [
+        {"x": codes(2, rows, depth, dtype=dtype), "zero": np.array(zero).astype(dtype)}
+        for rows, zero in [(1, 0), (2, 255), (7, 128), (140, 77), (0, 1)]
+    ]
+    assert_exact(model, *runs)
+
+
+@pytest.mark.parametrize("share", [1, 50])
+def test_the_largest_products_do_not_saturate(share):
+    w = np.zeros((4000, 40), np.int8)
+    rows = np.arange(4000) // 4 % share == 0
+    w[rows, ::2], w[rows, 1::2] = -128, 127
+    x = np.full((9, 4000), 255, np.uint8)
+    engine = assert_exact(make_model([node("MatMulInteger", "x w", "y")], {"x": x}, ["y"], {"w": w}), {"x": x})
+    np.testing.assert_array_equal(engine.run({"x": x})["y"], np.int64(x) @ np.int64(w))
+
+
+CONVOLUTIONS = [
+    ((2, 3, 19, 17), (21, 3, 7, 7), {"strides": [2, 2], "pads": [3, 2, 1, 3]}),
+    ((1, 5, 13, 12), (70, 5, 3, 2), {"dilations": [2, 3]}),
+    ((1, 64, 28, 28), (64, 64, 3, 3), {"pads": [1] * 4}),
+    ((1, 6, 14, 14), (5, 6, 11, 11), {}),
+    ((1, 128, 14, 14), (128, 4, 3, 3), {"group": 32, "pads": [1] * 4}),
+    ((2, 21, 6, 7), (35, 3, 2, 3), {"group": 7}),
+    ((1, 20, 5, 5), (140, 10, 1, 1), {"group": 2}),
+    ((1, 9, 8, 8), (18, 1, 3, 3), {"group": 9, "pads": [1, 0, 0, 1]}),
+    ((1, 96, 28, 28), (96, 1, 5, 5), {"group": 96, "pads": [2] * 4, "strides": [2, 1]}),
+    ((2, 19, 12, 13), (19, 1, 9, 9), {"group": 19}),
+    ((1, 70, 90), (70, 1, 31), {"group": 70, "pads": [15, 15], "dilations": [2]}),
+    ((1, 6, 4, 5, 6), (8, 3, 2, 3, 2), {"group": 2, "pads": [1, 0, 1, 0, 1, 1]}),
+]
+
+
+def tactic_of(weights, attributes):
+    return "int8 depthwise" if weights[:2] == (attributes.get("group"), 1) else "int8"
+
+
+@pytest.mark.parametrize(("kind", "dtype"), list(zip(KINDS, [np.uint8, np.int8, np.int8, np.uint8], strict=True)))
+@pytest.mark.parametrize(("shape", "weights", "attributes"), CONVOLUTIONS)
+def test_convolution_is_exact(shape, weights, attributes, kind, dtype):
+    w, w_zero = weights_of(kind, weights, weights[0])
+    inputs = {"x": codes(*shape, dtype=dtype), "zero": np.array(101, dtype)}
+    nodes = [node("ConvInteger", "x w zero w_zero", "y", **attributes)]
+    model = make_model(nodes, inputs, ["y"], {"w": w, "w_zero": w_zero})
+    assert_exact(model, inputs, tactic=tactic_of(weights, attributes))
+
+
+@pytest.mark.parametrize(("dtype", "zero"), [(np.uint8, 0), (np.uint8, 131), (np.int8, -7)])
+@pytest.mark.parametrize(("shape", "weights", "attributes"), CONVOLUTIONS[::4])
+def test_requantised_convolution_is_exact(shape, weights, attributes, dtype, zero):
+    """The scales are powers of two, so that some sums lie halfway between two codes."""
+    constants = {
+        "w": codes(*weights, dtype=np.int8, spread=2),
+        "one": np.float32(1),
+        "zero": np.array(zero, dtype),
+        "w_scale": np.float32(2) ** -(np.arange(weights[0], dtype=np.float32) % 6),
+        "w_zero": np.zeros(weights[0], np.int8),
+        "bias": codes(weights[0], dtype=np.int32),
+    }
+    inputs = {"x": codes(*shape, dtype=dtype)}
+    nodes = [node("QLinearConv", "x one zero w w_scale w_zero one zero bias", "y", **attributes)]
+    assert_exact(make_model(nodes, inputs, ["y"], constants), inputs, tactic=tactic_of(weights, attributes))
+
+
+@pytest.mark.parametrize("zero", [0, 140])
+@pytest.mark.parametrize(("shape", "weights", "attributes"), CONVOLUTIONS[:2] + CONVOLUTIONS[4:])
+def test_dequantised_convolution(shape, weights, attributes, zero):
+    constants = {"w": codes(*weights, dtype=np.int8), "scale": np.float32(0.25), "zero": np.uint8(zero)}
+    nodes = [
+        node("DequantizeLinear", "x scale zero", "real"),
+        node("DequantizeLinear", "w scale", "weights"),
+        node("Conv", "real weights", "y", **attributes),
+    ]
+    inputs = {"x": codes(*shape, dtype=np.uint8)}
+    model = make_model(nodes, inputs, ["y"], constants)
+    actual = build(model, tactic_of(weights, attributes)).run(inputs)["y"]
+    assert relative_error(actual, propfan.build(model, device="reference").run(inputs)["y"]) < 1e-6
+
+
+@pytest.mark.parametrize("by_column", [False, True])
+@pytest.mark.parametrize("activation", ["Identity", "Relu", "Gelu"])
+@pytest.mark.parametrize("spelling", ["standard", "MatMulIntegerToFloat", "DynamicQuantizeMatMul"])
+def test_dynamically_quantised_layer_is_one_product(spelling, activation, by_column):
+    depth, columns = 384, 150
+    w, w_zero = weights_of("by column" if by_column else "small", (depth, columns), columns)
+    w_scale = np.exp(random_array(*w_zero.shape)) / 3000
+    nodes = [node("DynamicQuantizeLinear", "x", "q scale zero")]
+    if spelling == "standard":
+        nodes += [
+            node("MatMulInteger", "q w zero w_zero", "sums"),
+            node("Cast", "sums", "real", to=onnx.TensorProto.FLOAT),
+            node("Mul", "scale w_scale", "both"),
+            node("Mul", "real both", "scaled"),
+            node("Add", "bias scaled", "biased"),
+        ]
+    elif spelling == "MatMulIntegerToFloat":
+        nodes += [node(spelling, "q w scale w_scale zero w_zero bias", "biased", domain="com.microsoft")]
+    else:
+        nodes = [node(spelling, "x w w_scale w_zero bias", "biased", domain="com.microsoft")]
+    nodes += [node("Add", "r biased", "sum"), node(activation, "sum", "y")]
+    inputs = {"x": (np.float32, ["rows", depth]), "r": (np.float32, ["rows", columns])}
+    constants = {"w": w, "w_zero": w_zero, "w_scale": np.float32(w_scale), "bias": random_array(columns)}
+    model = make_model(nodes, inputs, ["y"], constants, {"": 21, "com.microsoft": 1})
+    engine = propfan.build(model, device="cpu", threads=3, dims={"rows": 8})
+    assert engine.layers[-1].tactic == "int8" or not has_byte_kernels()
+    reference = propfan.build(model, device="reference")
+    for rows in (1, 5, 300):
+        run = {"x": random_array(rows, depth), "r": random_array(rows, columns)}
+        assert relative_error(engine.run(run)["y"], reference.run(run)["y"]) < 1e-6
+
+
+def test_sums_that_another_node_reads_are_kept():
+    nodes = [
+        node("MatMulInteger", "x w", "sums"),
+        node("Cast", "sums", "real", to=onnx.TensorProto.FLOAT),
+        node("Mul", "real by_row", "y"),
+        node("MatMulInteger", "x w zero w_zero", "other"),
+    ]
+    inputs = {"x": codes(20, 20, dtype=np.uint8), "by_row": random_array(20, 1)}
+    constants = {"w": codes(20, 20, dtype=np.int8), "zero": np.uint8(9), "w_zero": np.int8(-4)}
+    assert_exact(make_model(nodes, inputs, ["y", "real", "other"], constants), inputs)
+
+
+def test_dynamic_quantisation_is_exact():
+    model = make_model(
+        [node("DynamicQuantizeLinear", "x", "q scale zero")], {"x": (np.float32, ["n"])}, ["q", "scale", "zero"]
+    )
+    runs = [random_array(count) + shift for count in (1, 15, 64, 65, 1000, 400_003) for shift in (-9, 0, 9)]
+    runs += [np.zeros(70, np.float32), np.arange(511, dtype=np.float32) / 2]
+    assert_exact(model, *({"x": x} for x in runs), tactic="vectors")
+
+
+@pytest.mark.parametrize("special", [np.nan, np.inf, -np.inf])
+def test_a_range_finds_special_numbers_anywhere(special):
+    nodes = [node("ReduceMin", "x", "low"), node("ReduceMax", "x", "high")]
+    runs = [{"x": np.zeros((0, 3), np.float32)}]
+    for place in (0, 17, 63, 150_000, 300_002):
+        runs.append({"x": random_array(100_001, 3).copy()})
+        runs[-1]["x"].flat[place] = special
+    assert_exact(make_model(nodes, {"x": (np.float32, ["n", 3])}, ["low", "high"]), *runs, tactic="vectors")
+
+
+@pytest.mark.parametrize("dtype", BYTES)
+@pytest.mark.parametrize("activation", ["HardSwish", "Softplus"])
+def test_an_activation_between_codes_is_a_table(activation, dtype):
+    nodes = [
+        node("DequantizeLinear", "x scale zero", "real"),
+        node(activation, "real", "active"),
+        node("Mul", "active real", "product"),
+        node("QuantizeLinear", "product other zero", "y"),
+    ]
+    constants = {"scale": np.float32(0.03), "other": np.float32(0.11), "zero": np.array(60, dtype)}
+    model = make_model(nodes, {"x": (dtype, ["n"])}, ["y"], constants)
+    assert_exact(model, *({"x": codes(count, dtype=dtype)} for count in (1, 63, 200_009)), tactic="table")
+
+
+@pytest.mark.parametrize("dtype", BYTES)
+@pytest.mark.parametrize("channels", [3, 64, 81])
+def test_max_pooling_of_bytes(channels, dtype):
+    inputs = {"x": codes(2, channels, 23, 20, dtype=dtype)}
+    nodes = [node("MaxPool", "x", "y", kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)]
+    assert_exact(make_model(nodes, inputs, ["y"]), inputs, tactic="vectors")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_packed_weights_come_back_whole(kind):
+    w, w_zero = weights_of(kind, (403, 301), 301)
+    inputs = {"x": codes(5, 403, dtype=np.uint8), "zero": np.array(7, np.uint8)}
+    model = make_model([node("MatMulInteger", "x w zero w_zero", "y")], inputs, ["y"], {"w": w, "w_zero": w_zero})
+    stored = propfan.build(model, device="none").to_bytes()
+    loaded = propfan.load(stored, device="cpu")
+    expected = propfan.load(stored, device="reference").run(inputs)
+    assert_close(loaded.run(inputs), expected, rtol=0, atol=0)
+    assert_close(loaded.clone("reference").run(inputs), expected, rtol=0, atol=0)
