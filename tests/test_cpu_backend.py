@@ -53,7 +53,7 @@ def test_one_allowed_cpu_means_one_thread(device):
 
 def test_an_unknown_instruction_set_is_refused(device, monkeypatch):
     monkeypatch.setenv("PROPFAN_CPU_ISA", "avx9")
-    with pytest.raises(propfan.Error, match="'avx9'; set it to baseline, avx2 or avx512"):
+    with pytest.raises(propfan.Error, match="'avx9'; set it to baseline, avx2, avxvnni or avx512"):
         propfan.build(convolution()[0], device=device)
 
 

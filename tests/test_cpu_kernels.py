@@ -114,7 +114,7 @@ def test_direct_convolution(x, weights, attributes, constant):
     [
         ((2, 32, 17, 19), (32, 4, 3, 3), {"group": 8, "pads": [1, 1, 1, 1]}),
         ((1, 6, 9, 9), (9, 2, 2, 3), {"group": 3, "strides": [3, 2], "dilations": [2, 1], "pads": [5, 0, 1, 4]}),
-        ((3, 4, 50), (8, 1, 5), {"group": 4, "strides": [2]}),
+        ((3, 8, 50), (8, 2, 5), {"group": 4, "strides": [2]}),
     ],
 )
 def test_convolution_with_narrow_groups(x, weights, attributes, activation):

@@ -21,6 +21,17 @@ void evaluate(const ir::Node& node, SymbolValues symbols, std::span<const void* 
 /// The same, allocating the results.
 std::vector<Tensor> evaluate(const ir::Node& node, SymbolValues symbols, std::span<const Tensor> inputs);
 
+struct SortedRows {
+  DataType type;
+  std::int64_t rows;
+  std::int64_t length;
+  std::int64_t count;  // the results of each row, at least 1
+  bool descending;
+};
+
+/// Some rows of a Sort, for a back end that shares them out among threads.
+void sort_rows(const SortedRows& how, const void* from, void* to, std::int64_t* indices);
+
 /// The content of `x` if it follows from constants alone, within the limit on what a build computes.
 std::optional<Tensor> constant_value(ir::Expr x);
 

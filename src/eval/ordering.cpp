@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "eval/copy.h"
+#include "eval/evaluate.h"
 #include "eval/wide.h"
 
 namespace propfan::eval {
@@ -106,27 +107,35 @@ bool overlap_exceeds(const Box& a, const Box& b, float limit, float margin) {
 
 }  // namespace
 
-void sort(const Call& call) {
-  const DataType type = call.output_type();
-  const std::int64_t length = call.input_shape(0).back();
-  const std::int64_t count = call.output_shape().back();
-  const std::int64_t rows = element_count(call.output_shape()) / count;
-  const std::uint64_t flip = call.attributes().flag("descending") ? ~std::uint64_t{0} : 0;
+void sort_rows(const SortedRows& how, const void* from, void* to, std::int64_t* indices) {
+  const DataType type = how.type;
+  const std::int64_t length = how.length;
+  const std::int64_t count = how.count;
+  const std::uint64_t flip = how.descending ? ~std::uint64_t{0} : 0;
   PROPFAN_ASSERT(count <= length);
   Ranking ranking(count);
   with_wide_type(type, [&]<class T>(T) {
     std::vector<T> values(length);
-    for (std::int64_t row = 0; row < rows; ++row) {
-      const void* source = element_at(call.inputs[0], type, row * length);
+    for (std::int64_t row = 0; row < how.rows; ++row) {
+      const void* source = element_at(from, type, row * length);
       convert(source, type, values.data(), type_of<T>, length);
       const std::vector<Entry>& order = ranking.rank<T>(values, flip);
       for (std::int64_t place = 0; place < count; ++place) {
-        static_cast<std::int64_t*>(call.outputs[1])[row * count + place] = order[place].index;
-        copy_elements(type, element_at(source, type, order[place].index),
-                      element_at(call.outputs[0], type, row * count + place), 1);
+        indices[row * count + place] = order[place].index;
+        copy_elements(type, element_at(source, type, order[place].index), element_at(to, type, row * count + place), 1);
       }
     }
   });
+}
+
+void sort(const Call& call) {
+  const std::int64_t count = call.output_shape().back();
+  sort_rows({.type = call.output_type(),
+             .rows = element_count(call.output_shape()) / count,
+             .length = call.input_shape(0).back(),
+             .count = count,
+             .descending = call.attributes().flag("descending")},
+            call.inputs[0], call.outputs[0], static_cast<std::int64_t*>(call.outputs[1]));
 }
 
 void suppress(const Call& call, const std::function<void()>& checkpoint) {

@@ -68,6 +68,8 @@ class CpuBackend final : public runtime::Backend {
   KernelPtr compile_node(const ir::Node& node, SymbolValues typical, Tuner& tuner) const {
     if (is_gather_sum(node)) return make_gather_sum(resources_, node);
     if (has_byte_kernel(resources_.simd, node)) return make_byte_product(resources_, node, typical);
+    if (is_interpolation(node)) return make_interpolation(resources_, node);
+    if (node.op == Op::Gather || is_gather_pair(node)) return make_gather(resources_, node);
     if (is_range(node)) return make_range(resources_, node);
     if (is_table(node)) return make_table(resources_, node);
     if (node.op == Op::Fused) return make_region(resources_, node);
@@ -75,7 +77,11 @@ class CpuBackend final : public runtime::Backend {
     if (node.op == Op::Recurrence) return make_recurrence(resources_, node);
     if (node.op == Op::Concat) return make_concat(resources_, node);
     if (node.op == Op::Pad) return make_pad(resources_, node);
-    if (node.op == Op::Gather) return make_gather(resources_, node);
+    if (node.op == Op::Sort) return make_sort(resources_, node);
+    if (node.op == Op::Dims) return make_dims(node);
+    if (KernelPtr kernel = node.op == Op::Scatter ? make_scatter(resources_, node) : nullptr) return kernel;
+    if (KernelPtr kernel = node.op == Op::Iota ? make_iota(resources_, node) : nullptr) return kernel;
+    if (works_along_axis(resources_.simd, node)) return make_along_axis(resources_, node);
     if (has_float_kernel(node)) {
       if (node.op == Op::MatMul) return make_matmul(resources_, node);
       if (node.op == Op::Conv) {

@@ -29,6 +29,69 @@ ProductLayout lay_out(const Geometry& geometry, const RightOperand& right) {
           .bias_batch_stride = right.columns.size};
 }
 
+/// Lines of one image's result, along its first axis, whose windows leave out the same taps.
+struct Band {
+  Index first;
+  Index count;
+  std::vector<bool> taps;  // whether each meets the image at all
+};
+
+/// Wide dilations leave most taps in the padding. Nothing unless leaving them out saves a fifth of the work.
+std::vector<Band> find_bands(const Geometry& geometry) {
+  const auto meets = [&](std::size_t axis, Index tap, Index first, Index last) {
+    const Index shift = tap * geometry.dilations[axis] - geometry.before[axis];
+    return last * geometry.strides[axis] + shift >= 0 && first * geometry.strides[axis] + shift < geometry.input[axis];
+  };
+  const Index taps = element_count(geometry.kernel);
+  // A Conv that is barely padded is the rule, and is not worth the search.
+  const auto is_wide = [&](std::size_t axis) {
+    return 2 * (geometry.before[axis] + geometry.after[axis]) >= geometry.output[axis];
+  };
+  if (!is_wide(0) || taps > 128 || geometry.input_channels < line_floats) return {};
+  std::vector<Band> bands;
+  Index work = 0;
+  for (Index line = 0; line < geometry.output[0]; ++line) {
+    std::vector<bool> used(taps, true);
+    for (Index tap = 0; tap < taps; ++tap) {
+      Index rest = tap;
+      for (std::size_t axis = geometry.kernel.size(); axis-- > 0; rest /= geometry.kernel[axis]) {
+        const Index last = axis == 0 ? line : geometry.output[axis] - 1;
+        if (!meets(axis, rest % geometry.kernel[axis], axis == 0 ? line : 0, last)) used[tap] = false;
+      }
+    }
+    work += std::ranges::count(used, true);
+    if (bands.empty() || bands.back().taps != used) bands.push_back({line, 0, std::move(used)});
+    ++bands.back().count;
+  }
+  // Each band of each image reads the weights again, which takes about as long as 24 of its pixels.
+  const Index pixels = count_of(geometry.output, 1, geometry.output.size());
+  const Index cost = work * pixels + 24 * (std::ssize(bands) - 1) * taps;
+  const bool is_thin = geometry.batch > 1 && element_count(geometry.output) < 48;
+  return !is_thin && 5 * cost <= 4 * taps * element_count(geometry.output) ? bands : std::vector<Band>();
+}
+
+/// The part of a Conv that one call of a Product computes, with its offsets in an image and in the result of that.
+struct Part {
+  Product product;
+  Index from = 0;
+  Index to = 0;
+};
+
+Part plan_band(const Resources& resources, const Geometry& geometry, const RightOperand& right, const float* packed,
+               const Band& band) {
+  ProductLayout layout = lay_out(geometry, right);
+  layout.left_rows[0].size = 1;
+  layout.left_rows[1].size = band.count;
+  layout.left_runs = geometry.windows(0).runs;  // one for each tap
+  for (std::size_t tap = 0; tap < band.taps.size(); ++tap) {
+    layout.left_runs[tap] = {band.taps[tap] ? layout.left_runs[tap].offset : ProductLayout::skipped,
+                             geometry.input_channels / right.batch[0].size};
+  }
+  const Index from = band.first * layout.left_rows[1].stride;
+  const Index to = band.first * count_of(geometry.output, 1, geometry.output.size()) * geometry.output_channels;
+  return {Product(resources, std::move(layout), packed), from, to};
+}
+
 Shape between(Index first, Shape middle, Index last) {
   middle.insert(middle.begin(), first);
   middle.push_back(last);
@@ -98,17 +161,31 @@ LaunchPtr plan_direct(const Resources& resources, const ir::Node& node, SymbolVa
 
   const Padding padding = geometry.padding(float_bytes);
   const Index padded_floats = padding.is_copy() ? 0 : round_up(element_count(padding.padded_shape()), line_floats);
-  const Product product(resources, lay_out(geometry, right_operand(node, symbols)), packed);
+  const RightOperand right = right_operand(node, symbols);
+  std::vector<Part> parts;
+  for (const Band& band : find_bands(geometry)) parts.push_back(plan_band(resources, geometry, right, packed, band));
+  const Index turns = parts.empty() ? 1 : geometry.batch;
+  if (parts.empty()) parts.push_back({Product(resources, lay_out(geometry, right), packed)});
+  Index scratch_floats = 0;
+  for (const Part& part : parts) scratch_floats = std::max(scratch_floats, part.product.workspace_floats());
+  const Index image_floats = element_count(padding.padded_shape()) / turns;
+  const Index result_floats = element_count(geometry.output) * geometry.output_channels;
   const Activation activation = find_activation(resources.simd, node);
   return make_launch(
       [=, &resources](const Arguments& arguments) {
         float* workspace = workspace_floats(arguments);
         const float zero = 0;
         if (padded_floats > 0) padding.run(resources, floats(arguments, 0), &zero, workspace);
-        product.run(padded_floats > 0 ? workspace : floats(arguments, 0), floats(arguments, 1),
-                    destination(arguments, activation), workspace + padded_floats);
+        const float* images = padded_floats > 0 ? workspace : floats(arguments, 0);
+        for (Index image = 0; image < turns; ++image) {
+          for (const Part& part : parts) {
+            part.product.run(images + image * image_floats + part.from, floats(arguments, 1),
+                             destination(arguments, activation).at(image * result_floats + part.to, 0),
+                             workspace + padded_floats);
+          }
+        }
       },
-      (padded_floats + product.workspace_floats()) * float_bytes);
+      (padded_floats + scratch_floats) * float_bytes);
 }
 
 std::vector<Tactic> conv_tactics(const Routines& simd, const ir::Node& node, SymbolValues typical) {

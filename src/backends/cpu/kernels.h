@@ -98,6 +98,17 @@ Index count_of(const Shape& shape, std::size_t begin, std::size_t end);
 const float* constant_floats(ir::Expr x);
 Activation find_activation(const Routines& simd, const ir::Node& node);
 [[noreturn]] void fail_index(const ir::Node& node, Index index, Index size);
+/// Wraps a negative index, and throws for one that is out of range.
+inline Index checked_index(const ir::Node& node, Index index, Index size) {
+  if (static_cast<std::uint64_t>(index) < static_cast<std::uint64_t>(size)) [[likely]] {
+    return index;
+  }
+  if (index < -size || index >= size) fail_index(node, index, size);
+  return index + size;
+}
+inline bool are_neighbours(const ir::Ints& axes) {
+  return !axes.empty() && axes.back() - axes.front() + 1 == std::ssize(axes);
+}
 
 /// One way to compute a node.
 struct Tactic {
@@ -128,6 +139,16 @@ KernelPtr make_region(const Resources& resources, const ir::Node& node);
 KernelPtr make_concat(const Resources& resources, const ir::Node& node);
 KernelPtr make_pad(const Resources& resources, const ir::Node& node);
 KernelPtr make_gather(const Resources& resources, const ir::Node& node);
+KernelPtr make_sort(const Resources& resources, const ir::Node& node);
+KernelPtr make_dims(const ir::Node& node);
+
+// These give null for a rare type.
+KernelPtr make_scatter(const Resources& resources, const ir::Node& node);
+KernelPtr make_iota(const Resources& resources, const ir::Node& node);
+
+/// Whether it is an ArgReduce, a PrefixScan or a Reduce that `make_along_axis` takes.
+bool works_along_axis(const Routines& simd, const ir::Node& node);
+KernelPtr make_along_axis(const Resources& resources, const ir::Node& node);
 
 /// Leaves the node to the evaluator, without ending the program's segment.
 LaunchPtr plan_evaluated(const ir::Node& node, SymbolValues symbols);

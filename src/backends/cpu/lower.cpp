@@ -3,17 +3,20 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "backends/cpu/codes.h"
 #include "backends/cpu/conv.h"
 #include "backends/cpu/gather_sum.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/maps.h"
+#include "core/types.h"
 #include "ir/build.h"
 #include "ir/recurrence.h"
 #include "ir/rewrite.h"
 #include "passes/float_integer_products.h"
 #include "passes/fuse_quantised.h"
+#include "passes/match.h"
 #include "passes/passes.h"
 
 namespace propfan::cpu {
@@ -26,19 +29,55 @@ bool takes_floats(const Node& node) {
   return std::ranges::all_of(node.inputs, [](Expr x) { return !x || x.element() == DataType::float32; });
 }
 
-bool are_neighbours(const Ints& axes) { return !axes.empty() && axes.back() - axes.front() + 1 == std::ssize(axes); }
-
-/// A Reduce over axes with gaps between them becomes one for each group of neighbours, the last first.
-Expr split_reduce(Rewriter& rewriter, const Node& node) {
-  if (!takes_floats(node) || are_neighbours(node.attributes.ints("axes"))) return {};
-  Expr x = rewriter[node.input(0)];
-  for (Ints axes = node.attributes.ints("axes"); !axes.empty();) {
-    auto first = axes.end() - 1;
-    while (first != axes.begin() && *(first - 1) == *first - 1) --first;
-    x = reduce(x, Ints(first, axes.end()), node.attributes.text("op"));
-    axes.erase(first, axes.end());
+/// A Reduce over axes with gaps between them becomes one for each group of neighbours. The longest goes first, since
+/// it leaves the least for the others; a size that varies is taken to be long.
+Expr split_reduce(Expr x, const Ints& axes, const std::string& op) {
+  std::vector<Ints> groups;
+  for (const std::int64_t axis : axes) {
+    if (groups.empty() || groups.back().back() != axis - 1) groups.emplace_back();
+    groups.back().push_back(axis);
   }
+  std::ranges::stable_sort(groups, std::greater<>(), [&](const Ints& group) {
+    const Dim length = product(std::span(x.shape()).subspan(group.front(), group.size()));
+    return length.is_constant() ? length.constant() : std::numeric_limits<std::int64_t>::max();
+  });
+  for (const Ints& group : groups) x = reduce(x, group, op);
   return x;
+}
+
+/// Gives a Reduce, an ArgReduce or a PrefixScan the types and the axes that the kernels take.
+Expr suit_axis_kernels(Rewriter& rewriter, const Node& node) {
+  const std::string& op = node.attributes.text("op");
+  const DataType type = node.input(0).element();
+  const bool picks = op == "min" || op == "max";
+  const bool is_exact = (is_integer(type) && op != "mean") || (type == DataType::boolean && picks);
+  Expr x = rewriter[node.input(0)];
+  if (is_exact && size_of(type) < 4) x = cast(x, DataType::int32);
+  if (is_half(type) && picks) x = cast(x, DataType::float32);
+  const bool splits = node.op == Op::Reduce && (is_exact || (type == DataType::float32 && op != "mul"));
+  return cast(splits ? split_reduce(x, node.attributes.ints("axes"), op) : passes::rebuild(node, {x}),
+              node.type().element);
+}
+
+/// A Conv in which each channel has a few filters of its own is depthwise on an input that repeats the channels.
+Expr repeat_channels(Rewriter& rewriter, const Node& node) {
+  constexpr std::int64_t most_filters = 4;
+  const Expr weights = node.input(1);
+  const std::int64_t groups = node.attributes.integer("groups");
+  if (!takes_floats(node) || groups == 1 || weights.rank() > 4 || weights.dim(-1) != 1 || has_filler_taps(node))
+    return {};
+  const std::int64_t filters = weights.dim(0).is_constant() ? weights.dim(0).constant() / groups : 0;
+  if (filters < 2 || filters > most_filters) return {};
+  Exprs inputs = rewriter.inputs(node);
+  Dims shape = inputs[0].shape();
+  shape.emplace_back(filters);
+  const Expr repeated = broadcast_to(unsqueeze(inputs[0], -1), shape);
+  shape.pop_back();
+  shape.back() = groups * filters;
+  inputs[0] = reshape(repeated, shape);
+  return rewriter.graph()
+      .add(Op::Conv, inputs, Attributes(node.attributes).set_int("groups", groups * filters))
+      .result();
 }
 
 /// A float32 that is a tensor of bytes plus a small integer.
@@ -101,9 +140,12 @@ GraphPtr lower(const Routines& simd, const Graph& graph, const runtime::BackendO
   lowered = split_phases(*widen_halves(*passes::float_integer_convolutions(*lowered), options));
   lowered = passes::decompose_composites(*make_tables(*lowered), has_float_kernel);
   lowered = rewrite_values(*lowered, [](Rewriter& rewriter, const Node& node) {
-    return node.op == Op::Reduce ? split_reduce(rewriter, node) : merge_shifts(rewriter, node);
+    if (node.op == Op::Reduce || node.op == Op::ArgReduce || node.op == Op::PrefixScan)
+      return suit_axis_kernels(rewriter, node);
+    return node.op == Op::Conv ? repeat_channels(rewriter, node) : merge_shifts(rewriter, node);
   });
-  lowered = passes::fuse_epilogues(*fuse_gather_sums(*lowered),
+  lowered = fuse_gather_pairs(*fuse_interpolations(*fuse_gather_sums(*lowered)));
+  lowered = passes::fuse_epilogues(*lowered,
                                    [](const Node& node) { return has_float_kernel(node) && !has_filler_taps(node); });
   lowered = passes::make_views(*lowered, accepts_view);
   return passes::fuse_regions(*lowered, {.fusible = fusible, .fuse_reductions = false});

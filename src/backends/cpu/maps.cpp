@@ -121,14 +121,18 @@ DataType working_type(DataType type) {
 }
 
 MapFunction find_map(const Routines& simd, Scalar op, DataType type) {
-  if (type == DataType::int64) return find_loop<std::int64_t>(op);
-  if (type == DataType::boolean) return find_loop<Boolean>(op);
+  if (type == DataType::int64 || type == DataType::boolean) {
+    if (const MapFunction vectorised = simd.find_integer_map(op, type)) return vectorised;
+    return type == DataType::int64 ? find_loop<std::int64_t>(op) : find_loop<Boolean>(op);
+  }
   if (type != DataType::float32) return nullptr;
+  if (const MapFunction vectorised = simd.find_function(op)) return vectorised;
   const MapFunction vectorised = simd.find_map(op);
   return vectorised != nullptr ? vectorised : find_loop<float>(op);
 }
 
 MapFunction find_cast(const Routines& simd, DataType from, DataType to) {
+  if (const MapFunction function = simd.find_integer_cast(from, to)) return function;
   if (to == DataType::float32) return simd.find_widening(from);
   return from == DataType::float32 ? simd.find_narrowing(to) : nullptr;
 }

@@ -1,4 +1,4 @@
-// Concat, Pad and Gather, as copies of bytes.
+// Concat and Pad, as copies of bytes.
 #include <cstring>
 
 #include "backends/cpu/strided.h"
@@ -48,32 +48,6 @@ LaunchPtr plan_pad(const Resources& resources, const ir::Node& node, SymbolValue
   });
 }
 
-template <class Integer>
-LaunchPtr plan_gather(const Resources& resources, const ir::Node& node, SymbolValues symbols) {
-  const Shape shape = shape_of(node.input(0), symbols);
-  const Index axis = node.attributes.integer("axis");
-  const Index size = shape[axis];
-  const Index count = element_count(shape_of(node.input(1), symbols));
-  const Index row_bytes = count_of(shape, axis + 1, shape.size()) * element_bytes(node);
-  const Split split(resources, count_of(shape, 0, axis) * count, 2 + 0.05 * static_cast<double>(row_bytes));
-  return make_launch([=, &node](const Arguments& arguments) {
-    const auto* indices = static_cast<const Integer*>(arguments.inputs[1]);
-    auto* result = static_cast<std::byte*>(arguments.outputs[0]);
-    split.run([&](Index begin, Index end, int /*slot*/) {
-      const std::byte* table = bytes(arguments, 0) + begin / count * size * row_bytes;
-      for (Index item = begin, place = begin % count; item < end; ++item) {
-        const Index index = indices[place];
-        if (index < -size || index >= size) fail_index(node, index, size);
-        copy(result + item * row_bytes, table + (index < 0 ? index + size : index) * row_bytes, row_bytes);
-        if (++place == count) {
-          place = 0;
-          table += size * row_bytes;
-        }
-      }
-    });
-  });
-}
-
 }  // namespace
 
 KernelPtr make_concat(const Resources& resources, const ir::Node& node) {
@@ -82,12 +56,6 @@ KernelPtr make_concat(const Resources& resources, const ir::Node& node) {
 
 KernelPtr make_pad(const Resources& resources, const ir::Node& node) {
   return make_kernel("copy", [&](SymbolValues symbols) { return plan_pad(resources, node, symbols); });
-}
-
-KernelPtr make_gather(const Resources& resources, const ir::Node& node) {
-  auto* plan = node.input(1).element() == DataType::int32 ? plan_gather<std::int32_t> : plan_gather<std::int64_t>;
-  return make_kernel("copy",
-                     [&resources, &node, plan](SymbolValues symbols) { return plan(resources, node, symbols); });
 }
 
 }  // namespace propfan::cpu

@@ -64,17 +64,22 @@ Product::Product(const Resources& resources, ProductLayout layout, const float* 
 
   const Index size = round_up(divide_up(depth, std::max<Index>(divide_up(depth, most_depth), 1)), line_floats);
   panel_floats_ = size * simd_.panel_width;
-  blocks_.emplace_back();
+  Index position = 0;
   for (Run run : layout_.left_runs) {
+    if (run.offset == ProductLayout::skipped) position += std::exchange(run.length, 0);
     while (run.length > 0) {
-      if (blocks_.back().depth == size) blocks_.push_back({blocks_.back().first + size, 0, {}});
+      if (blocks_.empty() || blocks_.back().depth == size || blocks_.back().first + blocks_.back().depth != position) {
+        blocks_.push_back({position, 0, {}});
+      }
       Block& block = blocks_.back();
       const Index length = std::min(run.length, size - block.depth);
       block.runs.push_back({run.offset, length});
       block.depth += length;
+      position += length;
       run = {run.offset + length, run.length - length};
     }
   }
+  if (blocks_.empty()) blocks_.emplace_back();
 }
 
 void Product::run(const float* left, const float* right, const Destination& to, float* workspace) const {

@@ -18,9 +18,11 @@ struct RightOperand {
 Packed pack_right(const Resources& resources, const float* data, const RightOperand& right);
 
 struct ProductLayout {
+  static constexpr Index skipped = -1;
+
   Axes left_batch;
   Axes left_rows;
-  std::vector<Run> left_runs;  // their lengths add up to the depth
+  std::vector<Run> left_runs;  // their lengths add up to the depth; one with the offset `skipped` is left out
   RightOperand right;
   Index result_batch_stride = 0;
   Index result_row_stride = 0;

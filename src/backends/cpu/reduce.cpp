@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "backends/cpu/conv.h"
+#include "ir/scalar_math.h"
 
 namespace propfan::cpu {
 namespace {
@@ -13,6 +14,20 @@ Reduction reduction_of(const ir::Node& node) {
 }
 
 bool is_mean(const ir::Node& node) { return node.attributes.text("op") == "mean"; }
+
+/// So many numbers are not worth a vector.
+constexpr Index few = 8;
+
+float combine_few(Reduction op, const float* x, Index count, Index stride) {
+  float total = x[0];
+  for (Index i = 1; i < count; ++i) {
+    const float next = x[i * stride];
+    total = op == Reduction::add   ? total + next
+            : op == Reduction::max ? scalar::max(total, next)
+                                   : scalar::min(total, next);
+  }
+  return total;
+}
 
 /// Combines any number of rows in a tree, so that the rounding error of a sum hardly grows with their number.
 class RowTree {
@@ -61,6 +76,10 @@ LaunchPtr plan_reduce(const Resources& resources, const ir::Node& node, SymbolVa
     float* y = result_floats(arguments);
     split.run([&](Index begin, Index end, int /*slot*/) {
       for (Index item = begin; item < end; ++item) {
+        if (inner == 1 && length <= few) {
+          y[item] = static_cast<float>(combine_few(op, x + item * length, length, 1) / divisor);
+          continue;
+        }
         if (inner == 1) {
           y[item] = static_cast<float>(simd.reduce_row(op, x + item * length, length) / divisor);
           continue;
@@ -89,6 +108,40 @@ Taps taps_inside(const Geometry& geometry, std::size_t axis, Index position) {
   return {start + first * dilation, end - first};
 }
 
+/// For images of a few channels: the window's lines are combined as whole vectors, and then its columns one by one.
+LaunchPtr plan_narrow_window(const Resources& resources, const ir::Node& node, const Geometry& geometry) {
+  const Reduction op = reduction_of(node);
+  const bool mean = is_mean(node);
+  const Index channels = geometry.input_channels;
+  const Index line = geometry.input[2] * channels;
+  const Index pointers = round_up(std::min(geometry.kernel[1], geometry.input[1]), line_floats);
+  const Index slot_bytes = pointers * Index{sizeof(float*)} + round_up(line, line_floats) * float_bytes;
+  std::vector<Taps> columns(geometry.output[2]);
+  for (Index column = 0; column < geometry.output[2]; ++column) columns[column] = taps_inside(geometry, 2, column);
+  const Split split(resources, geometry.batch * geometry.output[1],
+                    static_cast<double>(20 + geometry.output[2] * channels * geometry.kernel[2]));
+  const auto run = [=, &simd = resources.simd](const Arguments& arguments) {
+    split.run([&](Index begin, Index end, int slot) {
+      auto* lines = reinterpret_cast<const float**>(static_cast<std::byte*>(arguments.workspace) + slot * slot_bytes);
+      auto* totals = reinterpret_cast<float*>(lines + pointers);
+      float* y = result_floats(arguments) + begin * geometry.output[2] * channels;
+      for (Index row = begin; row < end; ++row) {
+        const Taps down = taps_inside(geometry, 1, row % geometry.output[1]);
+        const float* top = floats(arguments, 0) + (row / geometry.output[1] * geometry.input[1] + down.first) * line;
+        for (Index i = 0; i < down.count; ++i) lines[i] = top + i * geometry.dilations[1] * line;
+        simd.reduce_rows(op, std::span(lines, down.count), line, 1, totals);
+        for (const Taps across : columns) {
+          const float count = mean ? static_cast<float>(down.count * across.count) : 1;
+          for (Index at = across.first * channels; at < (across.first + 1) * channels; ++at) {
+            *y++ = combine_few(op, totals + at, across.count, geometry.dilations[2] * channels) / count;
+          }
+        }
+      }
+    });
+  };
+  return make_launch(run, split.threads() * slot_bytes);
+}
+
 template <class T>
 LaunchPtr plan_window(const Resources& resources, const ir::Node& node, SymbolValues symbols) {
   const Geometry geometry(node, symbols, 3);
@@ -97,6 +150,9 @@ LaunchPtr plan_window(const Resources& resources, const ir::Node& node, SymbolVa
     for (Index position = 0; position < geometry.output[axis]; ++position) {
       if (taps_inside(geometry, axis, position).count <= 0) return plan_evaluated(node, symbols);
     }
+  }
+  if (sizeof(T) > 1 && geometry.input_channels <= 4 && geometry.input[0] == 1 && geometry.output[0] == 1) {
+    return plan_narrow_window(resources, node, geometry);
   }
   const Reduction op = reduction_of(node);
   const bool mean = is_mean(node);

@@ -18,9 +18,17 @@ struct Memory {
                        : place.base == Place::Base::output    ? arguments.outputs[0]
                        : place.base == Place::Base::workspace ? arguments.workspace
                                                               : nullptr;
-    return reinterpret_cast<std::byte*>(reinterpret_cast<std::intptr_t>(base) + place.offset + first * place.advance);
+    const Index shift =
+        place.period > 0 ? first % place.period * static_cast<Index>(size_of(place.type)) : first * place.advance;
+    return reinterpret_cast<std::byte*>(reinterpret_cast<std::intptr_t>(base) + place.offset + shift);
   }
 };
+
+/// Whether a load would give this block what it gave the one before.
+bool still_holds(const Step& step, Index first, Index count) {
+  return step.holds &&
+         (first - block_elements) % step.axes.back().size + block_elements + count <= step.axes.back().size;
+}
 
 class RegionLaunch final : public runtime::Launch {
  public:
@@ -43,10 +51,15 @@ class RegionLaunch final : public runtime::Launch {
       std::byte* scratch = static_cast<std::byte*>(arguments.workspace) + program_.workspace_bytes;
       split(pass).run([&](Index begin, Index end, int slot) {
         const Memory memory{arguments, scratch + slot * pass.scratch_bytes};
-        for (const Step& step : pass.setup) run_step(step, memory, 0, std::min(block_elements, pass.count));
+        for (const Step& step : pass.setup) {
+          run_step(step, memory, 0, std::min(block_elements + step.result.period, pass.count));
+        }
         for (Index first = begin * block_elements; first < end * block_elements; first += block_elements) {
-          for (const Step& step : pass.steps)
-            run_step(step, memory, first, std::min(block_elements, pass.count - first));
+          const Index count = std::min(block_elements, pass.count - first);
+          for (const Step& step : pass.steps) {
+            if (first == begin * block_elements || !still_holds(step, first, count))
+              run_step(step, memory, first, count);
+          }
         }
       });
     }
@@ -71,12 +84,10 @@ class RegionLaunch final : public runtime::Launch {
     if (step.kind == Step::Kind::convert) {
       return convert(operands[0], source.type, result, step.result.type, count, step.saturate);
     }
-    for (Index i = 0; i < count; ++i) {
-      const Index index = static_cast<const Index*>(operands[0])[i];
-      const Index size = static_cast<const Index*>(operands[1])[i];
-      if (index < -size || index >= size) fail_index(node_, index, size);
-      reinterpret_cast<Index*>(result)[i] = index < 0 ? index + size : index;
-    }
+    const auto* indices = static_cast<const Index*>(operands[0]);
+    const auto* sizes = static_cast<const Index*>(operands[1]);
+    if (resources_.simd.wrap_indices(indices, sizes, reinterpret_cast<Index*>(result), count)) return;
+    for (Index i = 0; i < count; ++i) checked_index(node_, indices[i], sizes[i]);
   }
 
   const Resources& resources_;

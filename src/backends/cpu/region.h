@@ -16,6 +16,7 @@ struct Place {
   Index offset = 0;  // in bytes; the address of a constant
   DataType type = DataType::undefined;
   Index advance = 0;  // bytes from one element of the pass to the next: 0 in the scratch memory
+  Index period = 0;   // of a block in the scratch memory that repeats, and so is longer by that many elements
 };
 
 struct Step {
@@ -23,16 +24,17 @@ struct Step {
   Kind kind = Kind::load;
   std::array<Place, 3> operands = {};
   Place result = {};
-  MapFunction function = nullptr;     // of a map
-  Axes axes = {};                     // of a load
-  bool saturate = true;               // of a convert
+  MapFunction function = nullptr;  // of a map
+  Axes axes = {};                  // of a load
+  bool holds = false;    // of a load that repeats each number for blocks on end, and keeps its block for the next
+  bool saturate = true;  // of a convert
   std::array<float, 4> numbers = {};  // the second operand of a map that has only one
 };
 
 /// One sweep over `count` elements. Values in `scratch` hold the current block; all others hold every element.
 struct Pass {
   Index count = 0;
-  std::vector<Step> setup;  // loads of one number: once for each task
+  std::vector<Step> setup;  // loads of one number, or of a short row that repeats: once for each task
   std::vector<Step> steps;  // once for each block
   Index scratch_bytes = 0;
 };

@@ -56,9 +56,11 @@ void lay_out(Pass& pass) {
   const auto lay_out_step = [&](Step& step) {
     if (step.result.base == Place::Base::scratch) {
       std::vector<Index>& blocks = unused[bytes_of(step.result.type)];
-      if (blocks.empty()) {
+      if (step.holds) last_reader.erase(step.result.offset);
+      if (blocks.empty() || step.holds) {  // the setup too gets new blocks, as none is unused yet
         blocks.push_back(pass.scratch_bytes);
-        pass.scratch_bytes += round_up(std::min(block_elements, pass.count) * bytes_of(step.result.type), 64);
+        pass.scratch_bytes +=
+            round_up(std::min(block_elements + step.result.period, pass.count) * bytes_of(step.result.type), 64);
       }
       offsets[step.result.offset] = blocks.back();
       blocks.pop_back();
@@ -107,7 +109,8 @@ class Translator {
     std::vector<Step>& steps = open.pass.steps;
     if (x.is(Op::Map)) {
       const Place value = convert(open, compute(open, x), to.type);
-      if (!steps.empty() && value.base == Place::Base::scratch && steps.back().result.offset == value.offset) {
+      if (!steps.empty() && value.base == Place::Base::scratch && steps.back().result.offset == value.offset &&
+          !steps.back().holds) {
         steps.back().result = to;
       } else {
         steps.push_back({.kind = Step::Kind::convert, .operands = {value}, .result = to});
@@ -181,8 +184,14 @@ class Translator {
     if (axes.size() == 1 && axes[0].stride == 1) return source.place;
     if (open.pass.count > 8 * block_elements && is_transposition(axes, bytes_of(x.element()))) return store(x).place;
     const bool is_uniform = axes.size() == 1 && axes[0].stride == 0;
-    return add(open, is_uniform ? open.pass.setup : open.pass.steps, {.operands = {source.place}, .axes = axes},
-               x.element());
+    if (axes.size() == 2 && axes[0].stride == 0 && axes[1].size <= 2 * block_elements) {
+      add(open, open.pass.setup, {.operands = {source.place}, .axes = axes}, x.element());
+      open.pass.setup.back().result.period = axes[1].size;
+      return open.pass.setup.back().result;
+    }
+    const bool holds = !is_uniform && axes.back().stride == 0 && axes.back().size >= 2 * block_elements;
+    return add(open, is_uniform ? open.pass.setup : open.pass.steps,
+               {.operands = {source.place}, .axes = axes, .holds = holds}, x.element());
   }
 
   Place convert(OpenPass& open, const Place& value, DataType type, bool saturate = true) const {

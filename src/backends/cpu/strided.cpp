@@ -7,7 +7,15 @@ namespace propfan::cpu {
 namespace {
 
 template <class T>
-void copy_typed(const std::byte* from, const Axes& axes, Index first, Index count, std::byte* to) {
+void copy_steps(const std::byte* from, Index from_step, std::byte* to, Index to_step, Index count) {
+#pragma GCC unroll 4
+  for (Index i = 0; i < count; ++i, from += from_step * Index{sizeof(T)}, to += to_step * Index{sizeof(T)}) {
+    std::memcpy(to, from, sizeof(T));
+  }
+}
+
+template <class T>
+void copy_stretches(const std::byte* from, const Axes& axes, Index first, Index count, std::byte* to) {
   const Index stride = axes.back().stride;
   for_each_stretch(axes, first, count, [&](Index offset, Index length) {
     const std::byte* source = from + offset * Index{sizeof(T)};
@@ -25,10 +33,33 @@ void copy_typed(const std::byte* from, const Axes& axes, Index first, Index coun
         std::memcpy(target + done * sizeof(T), pattern.data(), sizeof(pattern));
       }
     }
-    for (; done < length; ++done) {
-      std::memcpy(target + done * sizeof(T), source + done * stride * Index{sizeof(T)}, sizeof(T));
-    }
+    copy_steps<T>(source + done * stride * Index{sizeof(T)}, stride, target + done * sizeof(T), 1, length - done);
   });
+}
+
+/// A last axis that is very short is not worth a loop, so whole rows are copied a column at a time.
+template <class T>
+void copy_typed(const std::byte* from, const Axes& axes, Index first, Index count, std::byte* to) {
+  constexpr Index bytes = sizeof(T), most_rows = 512;
+  const Axis inner = axes.back();
+  const Axis outer = axes.size() > 1 ? axes[axes.size() - 2] : Axis{};
+  if (inner.size > 7 || outer.size < 16) return copy_stretches<T>(from, axes, first, count, to);
+  for (const Index end = first + count; first < end;) {
+    const Index into_row = first % inner.size;
+    const Index rows = std::min({(end - first) / inner.size, outer.size - first / inner.size % outer.size, most_rows});
+    Index length = rows * inner.size;
+    if (into_row > 0 || rows == 0) {
+      length = std::min(inner.size - into_row, end - first);
+      copy_stretches<T>(from, axes, first, length, to);
+    } else {
+      const std::byte* corner = from + offset_of(axes, first) * bytes;
+      for (Index column = 0; column < inner.size; ++column) {
+        copy_steps<T>(corner + column * inner.stride * bytes, outer.stride, to + column * bytes, inner.size, rows);
+      }
+    }
+    first += length;
+    to += length * bytes;
+  }
 }
 
 /// Swaps the last axis with the one that is contiguous in the source, a block at a time.

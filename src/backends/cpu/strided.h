@@ -51,6 +51,15 @@ void for_each_stretch(const Axes& axes, Index first, Index count, const Visit& v
   }
 }
 
+/// Calls `function` with the size as a constant if it is that of one number, so that a copy needs no call.
+template <class Function>
+void with_size(Index bytes, const Function& function) {
+  if (bytes == 1) return function(std::integral_constant<Index, 1>());
+  if (bytes == 4) return function(std::integral_constant<Index, 4>());
+  if (bytes == 8) return function(std::integral_constant<Index, 8>());
+  function(bytes);
+}
+
 /// Copies `count` elements of `element_bytes` each, from position `first` on, to dense memory.
 void copy_stretch(const std::byte* from, const Axes& axes, Index element_bytes, Index first, Index count,
                   std::byte* to);

@@ -233,25 +233,45 @@ void depthwise_sliding(const DepthwiseRow& row, Index first_pixel) {
          : depthwise_block<Taps, Stride, false>(row, first_pixel);
 }
 
-void depthwise_any(const DepthwiseRow& row, Index first_pixel) {
+/// For any taps, steps and channels, with a load for each product.
+template <bool Inside>
+void depthwise_loading(const DepthwiseRow& row, Index first_pixel) {
   const Index channels = row.channels;
-  for (Index pixel = first_pixel; pixel < std::min(first_pixel + block_pixels, row.output_width); ++pixel) {
-    const Index first_column = pixel * row.stride - row.before;
-    const Index first_tap = divide_up(std::max<Index>(-first_column, 0), row.dilation);
-    const Index end_tap = std::min(row.taps, divide_up(row.input_width - first_column, row.dilation));
-    const Destination to = row.to.at(pixel * channels, 0);
-    for_each_vector(row.count, [&](Index at, Index count) HWY_ATTR {
-      Vector sum = to.bias != nullptr ? load(to.bias + at, count) : splat(0);
-      for (Index y = 0; y < row.rows; ++y) {
-        for (Index tap = first_tap; tap < end_tap; ++tap) {
-          const float* x = row.input + y * row.row_stride + (first_column + tap * row.dilation) * channels + at;
-          sum = hn::MulAdd(load(x, count), load(row.weights + (y * row.taps + tap) * channels + at, count), sum);
+  const Index stride = row.stride;
+  const auto width = static_cast<std::uint64_t>(row.input_width);
+  const Index pixels = Inside ? block_pixels : std::min(block_pixels, row.output_width - first_pixel);
+  const Destination to = row.to.at(first_pixel * channels, 0);
+  for_each_vector(row.count, [&](Index at, Index count) PROPFAN_INLINED {
+    Vector sums[block_pixels];
+    const Vector bias = to.bias != nullptr ? load(to.bias + at, count) : splat(0);
+    PROPFAN_UNROLLED for (Vector& sum : sums) sum = bias;
+    const float* weights = row.weights + at;
+    for (Index y = 0; y < row.rows; ++y) {
+      for (Index tap = 0; tap < row.taps; ++tap, weights += channels) {
+        const Vector weight = load(weights, count);
+        const Index column = first_pixel * stride - row.before + tap * row.dilation;
+        const Index offset = y * row.row_stride + column * channels + at;
+        PROPFAN_UNROLLED for (Index pixel = 0; pixel < block_pixels; ++pixel) {
+          if (!Inside && static_cast<std::uint64_t>(column + pixel * stride) >= width) continue;
+          sums[pixel] = hn::MulAdd(load(row.input + (offset + pixel * stride * channels), count), weight, sums[pixel]);
         }
       }
-      if (to.residual != nullptr) sum = hn::Add(sum, load(to.residual + at, count));
-      store(clamped(sum, to.activation.clamp), to.data + at, count);
-    });
-  }
+    }
+    PROPFAN_UNROLLED for (Index pixel = 0; pixel < block_pixels; ++pixel) {
+      if (pixel >= pixels) break;
+      Vector sum = sums[pixel];
+      if (to.residual != nullptr) sum = hn::Add(sum, load(to.residual + pixel * channels + at, count));
+      store(clamped(sum, to.activation.clamp), to.data + pixel * channels + at, count);
+    }
+  });
+}
+
+void depthwise_any(const DepthwiseRow& row, Index first_pixel) {
+  const Index first_column = first_pixel * row.stride - row.before;
+  const Index last_column = first_column + (block_pixels - 1) * row.stride + (row.taps - 1) * row.dilation;
+  const bool inside =
+      first_column >= 0 && last_column < row.input_width && first_pixel + block_pixels <= row.output_width;
+  inside ? depthwise_loading<true>(row, first_pixel) : depthwise_loading<false>(row, first_pixel);
 }
 
 void depthwise(const DepthwiseRow& row) {

@@ -41,6 +41,20 @@ HWY_INLINE void for_each_vector(Index size, const Body& body) {
   if (start < size) body(start, size - start);
 }
 
+/// Calls `body(index)` for each, in loops that the compiler vectorises. No call may read what another one writes.
+template <class Body>
+HWY_INLINE void for_each_element(Index size, const Body& body) {
+  constexpr Index lot = 4 * lanes;  // a vector of bytes
+  Index start = 0;
+  for (; start + lot <= size; start += lot) {
+#if HWY_COMPILER_GCC_ACTUAL
+#pragma GCC ivdep
+#endif
+    for (Index i = 0; i < lot; ++i) body(start + i);
+  }
+  for (; start < size; ++start) body(start);
+}
+
 // x86 returns the second operand if either is NaN.
 HWY_INLINE Vector at_least(Vector x, float low) {
   return HWY_ARCH_X86 ? hn::Max(splat(low), x) : hn::IfThenElse(hn::Lt(x, splat(low)), splat(low), x);

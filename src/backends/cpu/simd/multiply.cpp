@@ -184,7 +184,41 @@ HWY_INLINE void transpose_4x4(const float* from, Index from_stride, float* to, I
   hn::StoreU(hn::InterleaveUpper(four, ac_high, bd_high), four, to + 3 * to_stride);
 }
 
+/// Up to a square of whole vectors. Shuffling the two halves together as often as a lane's number has bits does it.
+HWY_INLINE void transpose_square(const float* from, Index from_stride, float* to, Index to_stride, Index rows,
+                                 Index columns) {
+  Vector lines[lanes];
+  PROPFAN_UNROLLED for (Index row = 0; row < lanes; ++row) {
+    lines[row] = load(from + std::min(row, rows - 1) * from_stride, columns);
+  }
+  PROPFAN_UNROLLED for (Index round = 1; round < lanes; round *= 2) {
+    Vector next[lanes];
+    PROPFAN_UNROLLED for (Index row = 0; row < lanes / 2; ++row) {
+      next[2 * row] = hn::InterleaveWholeLower(floats, lines[row], lines[row + lanes / 2]);
+      next[2 * row + 1] = hn::InterleaveWholeUpper(floats, lines[row], lines[row + lanes / 2]);
+    }
+    PROPFAN_UNROLLED for (Index row = 0; row < lanes; ++row) lines[row] = next[row];
+  }
+  PROPFAN_UNROLLED for (Index column = 0; column < lanes; ++column) {
+    if (column < columns) store(lines[column], to + column * to_stride, rows);
+  }
+}
+
 void transpose(const float* from, Index from_stride, float* to, Index to_stride, Index rows, Index columns) {
+  // Only AVX-512 has such a shuffle as one instruction.
+  if (HWY_TARGET <= HWY_AVX3 && std::min(rows, lanes) * std::min(columns, lanes) >= 3 * lanes) {
+    for (Index row = 0; row < rows; row += lanes) {
+      for (Index column = 0; column < columns; column += lanes) {
+        const float* source = from + row * from_stride + column;
+        float* target = to + column * to_stride + row;
+        row + lanes <= rows&& column + lanes <= columns
+            ? transpose_square(source, from_stride, target, to_stride, lanes, lanes)
+            : transpose_square(source, from_stride, target, to_stride, std::min(lanes, rows - row),
+                               std::min(lanes, columns - column));
+      }
+    }
+    return;
+  }
   const Index whole_rows = rows / 4 * 4;
   const Index whole_columns = columns / 4 * 4;
   for (Index band = 0; band < whole_rows; band += line_floats) {

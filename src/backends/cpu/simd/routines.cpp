@@ -60,6 +60,10 @@ const Routines& choose_routines() {
       add_dot_routines(set, all[index]);
       add_code_routines(set, all[index]);
       add_convolve_routines(set, all[index]);
+      add_function_routines(set, all[index]);
+      add_integer_routines(set, all[index]);
+      add_axis_routines(set, all[index]);
+      add_gather_routines(set, all[index]);
       add_vector_routines(set, all[index]);
     }
     return all;

@@ -167,6 +167,20 @@ struct DepthwiseRow {
 
 enum class Reduction : std::uint8_t { add, min, max };
 
+enum class AxisWork : std::uint8_t { total, running_total, first_place, last_place };
+/// Works along `length` rows that are `stride` elements apart, on each of `columns` neighbouring columns by itself.
+/// A running total is laid out as the operand, and places are int64. There is at least one row, and fewer than 2^31.
+using AxisFunction = void (*)(const void* x, void* y, Index length, Index stride, Index columns);
+constexpr Index most_axis_columns = 256;
+
+/// One entry in each for every point of the result.
+struct GatherTerm {
+  const Index* rows;
+  const float* weights;
+  const std::uint8_t* used;  // or null for all
+};
+constexpr Index most_gather_terms = 64;
+
 struct Routines {
   const char* name;
   Index lanes;        // floats in a vector
@@ -196,6 +210,25 @@ struct Routines {
   /// The sum of the squares of `count` numbers.
   float (*energy)(const float* x, Index count);
   void (*depthwise)(const DepthwiseRow& row);
+
+  // functions.cpp and integers.cpp. The first three give null for what they have no vector code for.
+  MapFunction (*find_function)(ir::Scalar op);
+  MapFunction (*find_integer_map)(ir::Scalar op, DataType type);  // int64 or boolean
+  MapFunction (*find_integer_cast)(DataType from, DataType to);
+  /// As the Scalar `check_index`; false if any is out of range.
+  bool (*wrap_indices)(const Index* indices, const Index* sizes, Index* to, Index count);
+
+  // axes.cpp
+  /// Null for another type than float32, int32 and int64, and for the totals of floats that `reduce_row` has.
+  AxisFunction (*find_axis_function)(AxisWork work, ir::Scalar op, DataType type);
+  /// How many numbers from the start are sure not to be sorted before `bound`. It looks at whole vectors only.
+  Index (*skip_beaten)(const float* x, Index count, float bound, bool descending);
+
+  // gathers.cpp
+  /// For each point from `first` up to `end`, the weighted sum of rows of a table [size, columns]. Negative indices
+  /// wrap, and one that is out of range makes it return false.
+  bool (*sum_gathers)(std::span<const GatherTerm> terms, const float* table, Index size, Index columns, Index first,
+                      Index end, float* y);
 
   // vectors.cpp. The first four give null for what they have no vector code for.
   MapFunction (*find_map)(ir::Scalar op);
@@ -233,6 +266,10 @@ void add_multiply_routines(InstructionSet set, Routines& routines);
 void add_dot_routines(InstructionSet set, Routines& routines);
 void add_code_routines(InstructionSet set, Routines& routines);
 void add_convolve_routines(InstructionSet set, Routines& routines);
+void add_function_routines(InstructionSet set, Routines& routines);
+void add_integer_routines(InstructionSet set, Routines& routines);
+void add_axis_routines(InstructionSet set, Routines& routines);
+void add_gather_routines(InstructionSet set, Routines& routines);
 void add_vector_routines(InstructionSet set, Routines& routines);
 
 }  // namespace propfan::cpu

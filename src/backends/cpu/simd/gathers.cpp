@@ -1,0 +1,90 @@
+// Weighted sums of rows that indices pick from a table, as in interpolation.
+#include <algorithm>
+
+#include "backends/cpu/simd/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/simd/gathers.cpp"
+#include <hwy/foreach_target.h>
+
+#include "backends/cpu/simd/math-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace propfan::cpu::HWY_NAMESPACE {
+namespace {
+
+/// Negative if it is out of range.
+HWY_INLINE Index wrapped(Index index, Index size) {
+  const Index row = index < 0 ? index + size : index;
+  return row < size ? row : -1;
+}
+
+/// For rows of one number, a term at a time.
+bool sum_elements(std::span<const GatherTerm> terms, const float* table, Index size, Index first, Index end, float* y) {
+  std::fill_n(y, end - first, -0.0F);
+  for (const GatherTerm term : terms) {
+    for (Index point = first; point < end; ++point) {
+      const Index row = wrapped(term.rows[point], size);
+      if (row < 0) return false;
+      const float product = table[row] * term.weights[point];
+      y[point - first] += term.used == nullptr || term.used[point] != 0 ? product : 0;
+    }
+  }
+  return true;
+}
+
+/// For rows of at most four numbers, such as colours.
+bool sum_short_rows(std::span<const GatherTerm> terms, const float* table, Index size, Index columns, Index first,
+                    Index end, float* y) {
+  const hn::FixedTag<float, 4> tag;
+  for (Index point = first; point < end; ++point, y += columns) {
+    auto sum = hn::Set(tag, -0.0F);
+    for (const GatherTerm& term : terms) {
+      const Index row = wrapped(term.rows[point], size);
+      if (row < 0) return false;
+      const auto product = hn::Mul(hn::LoadN(tag, table + row * columns, columns), hn::Set(tag, term.weights[point]));
+      const std::int32_t keep = term.used == nullptr || term.used[point] != 0 ? -1 : 0;
+      sum = hn::Add(sum, hn::And(product, hn::BitCast(tag, hn::Set(hn::RebindToSigned<decltype(tag)>(), keep))));
+    }
+    hn::StoreN(sum, tag, y, columns);
+  }
+  return true;
+}
+
+bool sum_gathers(std::span<const GatherTerm> terms, const float* table, Index size, Index columns, Index first,
+                 Index end, float* y) {
+  if (columns == 1) return sum_elements(terms, table, size, first, end, y);
+  if (columns <= 4) return sum_short_rows(terms, table, size, columns, first, end, y);
+  const float* rows[most_gather_terms];
+  float weights[most_gather_terms];
+  for (Index point = first; point < end; ++point, y += columns) {
+    Index used = 0;
+    for (const GatherTerm& term : terms) {
+      const Index row = wrapped(term.rows[point], size);
+      if (row < 0) return false;
+      rows[used] = table + row * columns;
+      weights[used] = term.weights[point];
+      used += term.used == nullptr || term.used[point] != 0 ? 1 : 0;
+    }
+    const Vector start = splat(used == std::ssize(terms) ? -0.0F : 0.0F);
+    for_each_vector(columns, [&](Index at, Index count) PROPFAN_INLINED {
+      Vector sum = start;
+      for (Index i = 0; i < used; ++i) sum = hn::MulAdd(load(rows[i] + at, count), splat(weights[i]), sum);
+      store(sum, y + at, count);
+    });
+  }
+  return true;
+}
+
+}  // namespace
+
+void add_gathers(Routines& routines) { routines.sum_gathers = sum_gathers; }
+
+}  // namespace propfan::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+void propfan::cpu::add_gather_routines(InstructionSet set, Routines& routines) {
+  PROPFAN_FOR_SET(set, add_gathers)(routines);
+}
+#endif
