@@ -1,7 +1,11 @@
-"""The CPU benchmark: Propfan, ONNX Runtime and OpenVINO in alternating rounds, so that all meet the same noise."""
+"""The CPU benchmark: Propfan, ONNX Runtime and OpenVINO in alternating rounds, so that all meet the same noise.
+
+As a program, it compares Propfan with ONNX Runtime on any ONNX files, with random inputs.
+"""
 
 from __future__ import annotations
 
+import argparse
 import dataclasses
 import importlib
 import importlib.util
@@ -9,10 +13,13 @@ import platform
 import re
 import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from bench import engines
 from bench.inputs import relative_error
@@ -30,12 +37,16 @@ def hardware() -> str:
     return name[1] if name else platform.machine()
 
 
-def _onnx_runtime(case: Case, settings: Settings) -> Callable[[], Any]:
+def _session(path: Path, threads: int) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = settings.threads
-    session = onnxruntime.InferenceSession(settings.onnx_path(case), options, ["CPUExecutionProvider"])
+    options.intra_op_num_threads = threads
+    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+
+def _onnx_runtime(case: Case, settings: Settings) -> Callable[[], Any]:
+    session = _session(settings.onnx_path(case), settings.threads)
     inputs = case.inputs()
     return lambda: session.run(None, inputs)[0]
 
@@ -79,17 +90,21 @@ def medians(contenders: Mapping[str, Callable[[], Any]], rounds: int) -> dict[st
     return {name: statistics.median(values) for name, values in times.items()}
 
 
-def quantise_job(case: Case, settings: Settings) -> Iterator[Any]:
+def _quantise_statically(source: Any, target: Path, inputs: Mapping[str, Any]) -> None:
     """Unsigned activations and signed weights by channel: the form that ONNX Runtime runs fastest."""
     from onnxruntime import quantization
 
-    yield None
-    samples = iter([case.inputs()])
+    samples = iter([inputs])
     reader = type("Reader", (), {"get_next": lambda _: next(samples, None)})()
-    source = settings.workspace.onnx(case.model, settings.exporter)
     quantization.quantize_static(
-        source, settings.onnx_path(case), reader, per_channel=True, activation_type=quantization.QuantType.QUInt8
+        source, target, reader, per_channel=True, activation_type=quantization.QuantType.QUInt8
     )
+
+
+def quantise_job(case: Case, settings: Settings) -> Iterator[Any]:
+    yield None
+    source = settings.workspace.onnx(case.model, settings.exporter)
+    _quantise_statically(source, settings.onnx_path(case), case.inputs())
 
 
 def timing_job(case: Case, settings: Settings, with_propfan: bool) -> Iterator[Any]:
@@ -148,3 +163,62 @@ def run(cases: Sequence[Case], settings: Settings, results: list[Result]) -> Non
         if settings.with_peers:
             result.peer_first_result_seconds, result.peer_peak_bytes = _first_result(case, settings, ONNX_RUNTIME)
         progress(one_line(result))
+
+
+def _random_input(port: Any, dims: Mapping[str, int]) -> Any:
+    """Integers are ones, which suit masks and token ids alike."""
+    shape = [dims.get(size, 1) if not isinstance(size, int) else size for size in port.shape]
+    is_real = np.dtype(port.dtype).kind == "f"
+    return (np.random.default_rng(0).standard_normal(shape) if is_real else np.ones(shape)).astype(port.dtype)
+
+
+def _compare_file(path: Path, options: argparse.Namespace, folder: Path) -> float:
+    """Prints a line, and returns Propfan's speed-up."""
+    import onnx
+    from onnxruntime import quantization
+
+    import propfan
+
+    ports = propfan.build(path, device="none", cache=False).inputs
+    dims = {name: int(size) for name, size in (item.split("=") for item in options.dims)}
+    dims = {name: size for name, size in dims.items() if any(name in (port.shape or ()) for port in ports)}
+    inputs = {port.name: _random_input(port, dims) for port in ports}
+    if options.quantise:
+        model, path = onnx.load(path), folder / path.name
+        del model.graph.value_info[:]  # the quantiser transposes weights, and then rejects their old shapes
+        if options.quantise == "static":
+            _quantise_statically(model, path, inputs)
+        else:
+            # ONNX Runtime's ConvInteger has long taken unsigned weights only.
+            has_conv = any(node.op_type == "Conv" for node in model.graph.node)
+            weight_type = quantization.QuantType.QUInt8 if has_conv else quantization.QuantType.QInt8
+            quantization.quantize_dynamic(model, path, weight_type=weight_type)
+    session = _session(path, options.threads)
+    context = propfan.build(path, device="cpu", threads=options.threads, dims=dims).make_context()
+    contenders = {
+        ONNX_RUNTIME: lambda: session.run(None, inputs)[0],
+        PROPFAN: lambda: next(iter(context.run(inputs).values())),
+    }
+    times = medians(contenders, options.rounds)
+    speedup = times[ONNX_RUNTIME] / times[PROPFAN]
+    difference = relative_error(contenders[PROPFAN](), contenders[ONNX_RUNTIME]())
+    print(f"| {path.name} | {times[PROPFAN]:.3f} | {times[ONNX_RUNTIME]:.3f} | {speedup:.2f} | {difference:.1e} |")
+    return speedup
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m bench.cpu", description=__doc__)
+    parser.add_argument("files", nargs="+", type=Path)
+    parser.add_argument("--dims", nargs="+", default=[], metavar="NAME=SIZE", help="the others are 1")
+    parser.add_argument("--quantise", choices=("dynamic", "static"), help="first, with ONNX Runtime's quantiser")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=10)
+    options = parser.parse_args()
+    print(f"| file | {PROPFAN}, ms | {ONNX_RUNTIME}, ms | speed-up | difference |\n|{' --- |' * 5}")
+    with tempfile.TemporaryDirectory() as folder:
+        speedups = [_compare_file(path, options, Path(folder)) for path in options.files]
+    print(f"\nGeometric mean on {hardware()}: {statistics.geometric_mean(speedups):.2f}")
+
+
+if __name__ == "__main__":
+    main()

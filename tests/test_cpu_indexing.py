@@ -67,6 +67,12 @@ def test_totals_of_integers(op_type, dtype):
         compare(op_type, {"x": numbers(shape, dtype) | 1}, {"axes": np.array(axes).reshape(-1)})
 
 
+@pytest.mark.parametrize("dtype", [np.bool_, np.int8, np.uint8])
+@pytest.mark.parametrize("op_type", ["ReduceMin", "ReduceMax"])
+def test_extremes_of_no_small_integers(op_type, dtype):
+    compare(op_type, {"x": np.zeros((3, 0), dtype)}, {"axes": np.array([1])})
+
+
 def test_totals_of_booleans_and_products_of_floats():
     for shape, axis in AXES:
         axes = {"axes": np.array([axis])}
@@ -207,6 +213,12 @@ def test_a_row_that_repeats(rows, length):
 @pytest.mark.parametrize("shape", [(2, 3, 1001), (2, 1001, 3), (1, 16, 16), (3, 21, 531), (1, 130, 67), (5, 7, 8)])
 def test_transposition(shape, dtype):
     compare("Transpose", {"x": numbers(shape, dtype)}, perm=[0, 2, 1])
+
+
+@pytest.mark.parametrize(("rows", "length"), [(1, 24), (13, 5), (1001, 24), (7, 700), (3, 2049)])
+def test_norm_of_rows_that_go_together(rows, length):
+    x = random_array(rows, length) + random_array(rows, 1)
+    compare("LayerNormalization", {"x": x}, {"scale": random_array(length)}, tolerance=2e-5, tactic="rows")
 
 
 @pytest.mark.parametrize("channels", [1, 3])

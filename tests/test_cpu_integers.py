@@ -220,6 +220,18 @@ def test_an_activation_between_codes_is_a_table(activation, dtype):
     assert_exact(model, *({"x": codes(count, dtype=dtype)} for count in (1, 63, 200_009)), tactic="table")
 
 
+def test_a_table_of_integer_arithmetic_on_a_few_bytes():
+    nodes = [
+        node("Cast", "x", "wide", to=onnx.TensorProto.INT64),
+        node("Mul", "wide seven", "product"),
+        node("Div", "product three", "quotient"),
+        node("Cast", "quotient", "y", to=onnx.TensorProto.UINT8),
+    ]
+    inputs = {"x": codes(2, 3, dtype=np.int8)}
+    model = make_model(nodes, inputs, ["y"], {"seven": np.array(7), "three": np.array(3)})
+    assert_exact(model, inputs, tactic="table")
+
+
 @pytest.mark.parametrize("dtype", BYTES)
 @pytest.mark.parametrize("channels", [3, 64, 81])
 def test_max_pooling_of_bytes(channels, dtype):

@@ -55,8 +55,14 @@ Expr suit_axis_kernels(Rewriter& rewriter, const Node& node) {
   if (is_exact && size_of(type) < 4) x = cast(x, DataType::int32);
   if (is_half(type) && picks) x = cast(x, DataType::float32);
   const bool splits = node.op == Op::Reduce && (is_exact || (type == DataType::float32 && op != "mul"));
-  return cast(splits ? split_reduce(x, node.attributes.ints("axes"), op) : passes::rebuild(node, {x}),
-              node.type().element);
+  x = splits ? split_reduce(x, node.attributes.ints("axes"), op) : passes::rebuild(node, {x});
+  if (node.op == Op::Reduce && is_exact && picks && x.element() != type) {
+    // The extreme of no numbers is the far end of their own type.
+    const double count = type == DataType::boolean ? 2 : std::ldexp(1, bit_width(type));
+    const double lowest = is_signed_integer(type) ? -count / 2 : 0;
+    x = op == "max" ? map(Scalar::max, x, lowest) : map(Scalar::min, x, lowest + count - 1);
+  }
+  return cast(x, node.type().element);
 }
 
 /// A Conv in which each channel has a few filters of its own is depthwise on an input that repeats the channels.

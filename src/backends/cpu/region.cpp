@@ -74,6 +74,13 @@ class RegionLaunch final : public runtime::Launch {
     std::byte* result = memory.at(step.result, first);
     const Place& source = step.operands[0];
     if (step.kind == Step::Kind::load) {
+      if (source.type == DataType::float32 && step.axes.back().stride == 0 && step.axes.back().size >= line_floats) {
+        const auto* numbers = reinterpret_cast<const float*>(memory.at(source, 0));
+        auto* to = reinterpret_cast<float*>(result);
+        return for_each_stretch(step.axes, first, count, [&](Index offset, Index length) {
+          resources_.simd.fill(std::exchange(to, to + length), length, numbers[offset]);
+        });
+      }
       return copy_stretch(memory.at(source, 0), step.axes, source.advance, first, count, result);
     }
     std::array<const void*, 3> operands = {nullptr, step.numbers.data(), nullptr};

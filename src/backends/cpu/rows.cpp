@@ -17,10 +17,8 @@ LaunchPtr plan_norm(const Resources& resources, const ir::Node& node, SymbolValu
   const bool centre = node.attributes.flag("centre");
   return make_launch([=, &simd = resources.simd](const Arguments& arguments) {
     split.run([&](Index begin, Index end, int /*slot*/) {
-      for (Index at = begin * length; at < end * length; at += length) {
-        simd.normalise(floats(arguments, 0) + at, floats(arguments, 1), floats(arguments, 2),
-                       result_floats(arguments) + at, length, epsilon, centre);
-      }
+      simd.normalise(floats(arguments, 0) + begin * length, floats(arguments, 1), floats(arguments, 2),
+                     result_floats(arguments) + begin * length, end - begin, length, epsilon, centre);
     });
   });
 }

@@ -1,4 +1,5 @@
 // Any function from a byte to a byte as a table, which the evaluator fills.
+#include <cstring>
 #include <numeric>
 #include <unordered_map>
 
@@ -42,7 +43,12 @@ std::vector<Origin> find_origins(const Graph& graph, const Uses& uses) {
 /// What `x` would be if `old` were `value`, in the graph of that.
 Expr replay(Expr x, Expr old, Expr value, std::unordered_map<const Node*, Expr>& done) {
   if (x == old) return value;
-  if (uniform_value(x)) return reshape(constant(value.graph(), *passes::tensor_of(unbroadcast(x))), {});
+  if (uniform_value(x)) {
+    const Tensor& numbers = *passes::tensor_of(unbroadcast(x));
+    const Tensor one(numbers.type(), {});
+    std::memcpy(one.data(), numbers.data(), one.bytes());
+    return constant(value.graph(), one);
+  }
   if (const auto found = done.find(x.node); found != done.end()) return found->second;
   Exprs operands;
   for (const Expr input : x->inputs) operands.push_back(broadcast_to(replay(input, old, value, done), value.shape()));

@@ -205,6 +205,17 @@ HWY_INLINE void transpose_square(const float* from, Index from_stride, float* to
 }
 
 void transpose(const float* from, Index from_stride, float* to, Index to_stride, Index rows, Index columns) {
+  // The colours of an image, on their way to the last axis or back.
+  for (; rows == 3 && to_stride == 3 && columns >= lanes; columns -= lanes, from += lanes, to += 3 * lanes) {
+    hn::StoreInterleaved3(load(from), load(from + from_stride), load(from + 2 * from_stride), floats, to);
+  }
+  for (; columns == 3 && from_stride == 3 && rows >= lanes; rows -= lanes, from += 3 * lanes, to += lanes) {
+    Vector red, green, blue;
+    hn::LoadInterleaved3(floats, from, red, green, blue);
+    store(red, to);
+    store(green, to + to_stride);
+    store(blue, to + 2 * to_stride);
+  }
   // Only AVX-512 has such a shuffle as one instruction.
   if (HWY_TARGET <= HWY_AVX3 && std::min(rows, lanes) * std::min(columns, lanes) >= 3 * lanes) {
     for (Index row = 0; row < rows; row += lanes) {

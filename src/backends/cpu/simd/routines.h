@@ -245,10 +245,11 @@ struct Routines {
   MapFunction encode_uint8;
   /// The least and the greatest of at least one number. A NaN makes both NaN.
   std::array<float, 2> (*extremes)(const float* x, Index count);
+  void (*fill)(float* to, Index count, float number);
   void (*scale)(float* data, Index count, float factor);
   /// `scale` and `bias` may be null.
-  void (*normalise)(const float* x, const float* scale, const float* bias, float* y, Index count, float epsilon,
-                    bool centre);
+  void (*normalise)(const float* x, const float* scale, const float* bias, float* y, Index rows, Index count,
+                    float epsilon, bool centre);
   /// Without `denormals`, results below 2e-38 are 0.
   void (*softmax)(const float* x, float* y, Index count, bool log, bool denormals);
   /// Turns scores into exp(score * scale + mask - largest) and returns their sum, which is 0 if all are -inf. The row

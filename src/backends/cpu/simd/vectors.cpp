@@ -238,6 +238,10 @@ MapFunction find_narrowing(DataType to) {
   return to == DataType::bfloat16 ? narrow_to<hwy::bfloat16_t> : nullptr;
 }
 
+void fill(float* to, Index size, float number) {
+  for_each_unrolled(size, [=](Index at, Index count) PROPFAN_INLINED { store(splat(number), to + at, count); });
+}
+
 void scale(float* data, Index size, float factor) {
   for_each_vector(size, [=](Index at, Index count)
                             HWY_ATTR { store(hn::Mul(load(data + at, count), splat(factor)), data + at, count); });
@@ -275,21 +279,36 @@ HWY_INLINE double wide_sum(Index size, const Term& term) {
 /// It may pass over a NaN.
 HWY_INLINE Vector fast_max(Vector a, Vector b) { return hn::Max(a, b); }
 
-void normalise(const float* x, const float* scale, const float* bias, float* y, Index size, float epsilon,
-               bool centre) {
-  const auto element = [=](Index at, Index count) HWY_ATTR { return load(x + at, count); };
-  const float mean = centre ? static_cast<float>(wide_sum(size, element) / static_cast<double>(size)) : 0;
-  const double squares = wide_sum(size, [=](Index at, Index count) HWY_ATTR {
-    const Vector deviation = hn::Sub(load(x + at, count), splat(mean));
-    return hn::Mul(deviation, deviation);
-  });
-  const float factor = 1 / std::sqrt(static_cast<float>(squares / static_cast<double>(size)) + epsilon);
-  for_each_vector(size, [=](Index at, Index count) HWY_ATTR {
-    Vector result = hn::Mul(hn::Sub(load(x + at, count), splat(mean)), splat(factor));
-    if (scale != nullptr) result = hn::Mul(result, load(scale + at, count));
-    if (bias != nullptr) result = hn::Add(result, load(bias + at, count));
-    store(result, y + at, count);
-  });
+/// Each step waits for the one before, so short rows take them a few at a time, and fill one another's gaps.
+void normalise(const float* from, const float* scale, const float* bias, float* to, Index rows, Index size,
+               float epsilon, bool centre) {
+  constexpr Index most_together = 8;
+  const Index together = std::clamp<Index>(2048 / size, 1, most_together);
+  for (; rows > 0; rows -= together, from += together * size, to += together * size) {
+    const Index taken = std::min(together, rows);
+    float means[most_together] = {};
+    float factors[most_together];
+    for (Index row = 0; centre && row < taken; ++row) {
+      const auto element = [x = from + row * size](Index at, Index count) HWY_ATTR { return load(x + at, count); };
+      means[row] = static_cast<float>(wide_sum(size, element) / static_cast<double>(size));
+    }
+    for (Index row = 0; row < taken; ++row) {
+      const double squares = wide_sum(size, [x = from + row * size, mean = means[row]](Index at, Index count) HWY_ATTR {
+        const Vector deviation = hn::Sub(load(x + at, count), splat(mean));
+        return hn::Mul(deviation, deviation);
+      });
+      factors[row] = 1 / std::sqrt(static_cast<float>(squares / static_cast<double>(size)) + epsilon);
+    }
+    for (Index row = 0; row < taken; ++row) {
+      const Vector mean = splat(means[row]), factor = splat(factors[row]);
+      for_each_vector(size, [=](Index at, Index count) HWY_ATTR {
+        Vector result = hn::Mul(hn::Sub(load(from + row * size + at, count), mean), factor);
+        if (scale != nullptr) result = hn::Mul(result, load(scale + at, count));
+        if (bias != nullptr) result = hn::Add(result, load(bias + at, count));
+        store(result, to + row * size + at, count);
+      });
+    }
+  }
 }
 
 /// Stores exp(x - largest), and returns its sum.
@@ -398,6 +417,7 @@ void add_vectors(Routines& routines) {
   routines.encode_int8 = encode_by_operands<-128>;
   routines.encode_uint8 = encode_by_operands<0>;
   routines.extremes = extremes;
+  routines.fill = fill;
   routines.scale = scale;
   routines.normalise = normalise;
   routines.softmax = softmax;
