@@ -19,10 +19,10 @@ pytestmark = pytest.mark.parametrize("device", ["cpu", "emulator", "cuda"])
         ("ConvInteger", (1, 6, 9, 8), (4, 3, 2, 2), {"group": 2}),
     ],
 )
-def test_sums_are_exact(op_type, shape, weights, attributes, device, monkeypatch):
+def test_sums_are_exact(op_type, shape, weights, attributes, device):
     inputs = {"x": random_array(*shape, dtype=np.uint8) * 28, "zero": np.array(9, np.uint8)}
     constants = {"w": random_array(*weights, dtype=np.uint8) * 28, "w_zero": np.uint8(100)}
     model = make_model([node(op_type, "x w zero w_zero", "y", **attributes)], inputs, ["y"], constants)
     expected = propfan.build(model, device="reference").run(inputs)
-    engine = propfan.build(model, device=use_device(device, monkeypatch))
-    assert_close(engine.run(inputs), expected, rtol=0, atol=0)
+    with use_device(device) as name:
+        assert_close(propfan.build(model, device=name, tuning="never").run(inputs), expected, rtol=0, atol=0)
