@@ -20,7 +20,7 @@ using Index = std::int64_t;
 constexpr Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return divide_up(a, b) * b; }
 
-enum class InstructionSet : std::uint8_t { baseline, avx2, avx512 };
+enum class InstructionSet : std::uint8_t { baseline, avx2, avxvnni, avx512 };
 
 /// Computes `count` results from as many elements of each operand.
 using MapFunction = void (*)(const void* const* operands, void* result, Index count);
@@ -70,13 +70,15 @@ struct PanelProduct {
   std::span<const float> upcoming = {};  // fetched into the cache meanwhile
 };
 
-/// activation(sum * scale + bias + residual * residual_scale) * result_factor, rounded and saturated.
+/// activation(sum * scale + bias + residual * residual_scale) * result_factor. For a byte, that is rounded, shifted by
+/// `result_zero` and saturated. An int32 is the sum itself.
 struct ByteEpilogue {
   Activation activation;
-  DataType residual_type = DataType::undefined;  // or int8 or float16
+  DataType residual_type = DataType::undefined;  // or int8, float16 or float32
   float residual_scale = 1;
-  DataType result_type = DataType::float32;  // or int8
+  DataType result_type = DataType::float32;  // or int8, uint8 or int32
   float result_factor = 1;
+  float result_zero = 0;
   Index stride = 0;  // between the rows of the residual and of the result
 };
 
@@ -87,15 +89,21 @@ struct Excess {
   std::uint16_t row;
 };
 
-/// A PanelProduct of small integers, ByteRoutines::operand_bytes each. Its runs count bytes, in multiples of 4.
+/// A PanelProduct of small integers. Its runs count bytes, in multiples of 4. Each sum is that of
+/// (left - left_zero) * (weight - weight_zero), plus an offset, and wraps as an int32 does.
 struct BytePanelProduct {
   std::span<const std::uint8_t* const> rows = {};
   std::span<const Run> runs = {};
+  std::size_t spills = 0;                 // so many of the last runs go over a word of the others again
   std::span<const Excess> excesses = {};  // by row
-  /// Rows of 4 bytes for each column, padded to whole vectors: first the int32 at which each sum starts, then weights.
+  /// Rows of 4 bytes for each column, padded to whole vectors: first the int32 sum of its weights less their zero
+  /// point, then the weights.
   const std::int8_t* panel = nullptr;
   const std::int8_t* upcoming = nullptr;
   Index columns = 0;
+  std::int32_t left_zero = 0;
+  const std::int32_t* weight_zeros = nullptr;  // may be null, and must be unless the weights have 8 bits
+  const std::int32_t* offsets = nullptr;       // may be null
   const float* scales = nullptr;
   const float* biases = nullptr;
   const void* residual = nullptr;
@@ -107,11 +115,11 @@ struct BytePanelProduct {
 struct ByteRoutines {
   Index lanes;
   Index panel_width;
-  Index operand_bytes;
-  std::int32_t left_offset;  // what `prepare_left` adds
+  Index left_bytes;    // 1: unsigned, so signed codes rise by 128; 2: the codes' own values
+  Index weight_bytes;  // signed
   void (*multiply)(const BytePanelProduct& product);
-  /// Codes above `most` are cut off there.
-  void (*prepare_left)(const std::int8_t* from, std::uint8_t* to, Index count, std::int8_t most);
+  /// Signed codes above `most` are cut off there.
+  void (*prepare_left)(const void* from, bool is_signed, std::uint8_t* to, Index count, std::int8_t most);
   // For Winograd's 2x2 tiles, where the operands have 16 bits; else null.
   /// From 4x4 pixels to the 16 places of a tile. `channels` is a multiple of 2 * lanes.
   void (*transform_tile)(const std::int8_t* corner, Index channels, Index line_stride, std::uint8_t* to) = nullptr;
@@ -159,6 +167,20 @@ struct DepthwiseRow {
 
 enum class Reduction : std::uint8_t { add, min, max };
 
+enum class AxisWork : std::uint8_t { total, running_total, first_place, last_place };
+/// Works along `length` rows that are `stride` elements apart, on each of `columns` neighbouring columns by itself.
+/// A running total is laid out as the operand, and places are int64. There is at least one row, and fewer than 2^31.
+using AxisFunction = void (*)(const void* x, void* y, Index length, Index stride, Index columns);
+constexpr Index most_axis_columns = 256;
+
+/// One entry in each for every point of the result.
+struct GatherTerm {
+  const Index* rows;
+  const float* weights;
+  const std::uint8_t* used;  // or null for all
+};
+constexpr Index most_gather_terms = 64;
+
 struct Routines {
   const char* name;
   Index lanes;        // floats in a vector
@@ -173,13 +195,40 @@ struct Routines {
 
   // dot.cpp. All null where floats are as fast.
   ByteRoutines bytes;
-  ByteRoutines low_bytes;  // right for any left operand, and fast for one with few positive codes
+  ByteRoutines narrow_bytes;  // 8 bits on both sides, even where that can saturate
+  /// Each run is a tap, with a byte for each column, and it reads whole vectors. A weight has a word to itself.
+  ByteRoutines depthwise_bytes;
+
+  // codes.cpp
+  /// Replaces each byte by that entry of a table of 256.
+  void (*look_up)(const std::uint8_t* table, const std::uint8_t* from, std::uint8_t* to, Index count);
+  /// The largest of at least one row, element by element.
+  void (*largest_bytes)(std::span<const std::uint8_t* const> rows, Index columns, bool is_signed, std::uint8_t* to);
 
   // convolve.cpp
   std::array<WinogradRoutines, 2> winograd;  // for tiles of 2x2 and 4x4 results; they need at least `lanes` channels
   /// The sum of the squares of `count` numbers.
   float (*energy)(const float* x, Index count);
   void (*depthwise)(const DepthwiseRow& row);
+
+  // functions.cpp and integers.cpp. The first three give null for what they have no vector code for.
+  MapFunction (*find_function)(ir::Scalar op);
+  MapFunction (*find_integer_map)(ir::Scalar op, DataType type);  // int64 or boolean
+  MapFunction (*find_integer_cast)(DataType from, DataType to);
+  /// As the Scalar `check_index`; false if any is out of range.
+  bool (*wrap_indices)(const Index* indices, const Index* sizes, Index* to, Index count);
+
+  // axes.cpp
+  /// Null for another type than float32, int32 and int64, and for the totals of floats that `reduce_row` has.
+  AxisFunction (*find_axis_function)(AxisWork work, ir::Scalar op, DataType type);
+  /// How many numbers from the start are sure not to be sorted before `bound`. It looks at whole vectors only.
+  Index (*skip_beaten)(const float* x, Index count, float bound, bool descending);
+
+  // gathers.cpp
+  /// For each point from `first` up to `end`, the weighted sum of rows of a table [size, columns]. Negative indices
+  /// wrap, and one that is out of range makes it return false.
+  bool (*sum_gathers)(std::span<const GatherTerm> terms, const float* table, Index size, Index columns, Index first,
+                      Index end, float* y);
 
   // vectors.cpp. The first four give null for what they have no vector code for.
   MapFunction (*find_map)(ir::Scalar op);
@@ -191,10 +240,16 @@ struct Routines {
   MapFunction decode_uint8;
   MapFunction
       encode_byte;  // min(max(round(x / numbers[0]) + numbers[1], numbers[2]), numbers[3]); the limits are small
+  /// By the type, the same with whole operands for the divisor and the shift, and the type's own limits.
+  MapFunction encode_int8;
+  MapFunction encode_uint8;
+  /// The least and the greatest of at least one number. A NaN makes both NaN.
+  std::array<float, 2> (*extremes)(const float* x, Index count);
+  void (*fill)(float* to, Index count, float number);
   void (*scale)(float* data, Index count, float factor);
   /// `scale` and `bias` may be null.
-  void (*normalise)(const float* x, const float* scale, const float* bias, float* y, Index count, float epsilon,
-                    bool centre);
+  void (*normalise)(const float* x, const float* scale, const float* bias, float* y, Index rows, Index count,
+                    float epsilon, bool centre);
   /// Without `denormals`, results below 2e-38 are 0.
   void (*softmax)(const float* x, float* y, Index count, bool log, bool denormals);
   /// Turns scores into exp(score * scale + mask - largest) and returns their sum, which is 0 if all are -inf. The row
@@ -210,7 +265,12 @@ const Routines& choose_routines();
 
 void add_multiply_routines(InstructionSet set, Routines& routines);
 void add_dot_routines(InstructionSet set, Routines& routines);
+void add_code_routines(InstructionSet set, Routines& routines);
 void add_convolve_routines(InstructionSet set, Routines& routines);
+void add_function_routines(InstructionSet set, Routines& routines);
+void add_integer_routines(InstructionSet set, Routines& routines);
+void add_axis_routines(InstructionSet set, Routines& routines);
+void add_gather_routines(InstructionSet set, Routines& routines);
 void add_vector_routines(InstructionSet set, Routines& routines);
 
 }  // namespace propfan::cpu

@@ -206,6 +206,18 @@ void encode_byte(const void* const* operands, void* result, Index size) {
   });
 }
 
+template <int Lowest>
+void encode_by_operands(const void* const* operands, void* result, Index size) {
+  const float* x = operand(operands, 0);
+  const float* divisors = operand(operands, 1);
+  const float* shifts = operand(operands, 2);
+  for_each_unrolled(size, [=](Index at, Index count) PROPFAN_INLINED {
+    const Vector whole = hn::Round(hn::Div(load(x + at, count), load(divisors + at, count)));
+    const Vector steps = hn::Add(whole, load(shifts + at, count));
+    store_low_bytes(at_most(at_least(steps, Lowest), Lowest + 255), static_cast<std::uint8_t*>(result) + at, count);
+  });
+}
+
 // Without F16C, Highway's float16 conversions are not exact for infinities, NaN and denormals.
 MapFunction find_widening(DataType from) {
   if (from == DataType::uint8 || from == DataType::boolean) return widen<std::uint8_t>;
@@ -224,6 +236,10 @@ MapFunction find_narrowing(DataType to) {
     if (to == DataType::float16) return narrow_to<hwy::float16_t>;
   }
   return to == DataType::bfloat16 ? narrow_to<hwy::bfloat16_t> : nullptr;
+}
+
+void fill(float* to, Index size, float number) {
+  for_each_unrolled(size, [=](Index at, Index count) PROPFAN_INLINED { store(splat(number), to + at, count); });
 }
 
 void scale(float* data, Index size, float factor) {
@@ -263,21 +279,36 @@ HWY_INLINE double wide_sum(Index size, const Term& term) {
 /// It may pass over a NaN.
 HWY_INLINE Vector fast_max(Vector a, Vector b) { return hn::Max(a, b); }
 
-void normalise(const float* x, const float* scale, const float* bias, float* y, Index size, float epsilon,
-               bool centre) {
-  const auto element = [=](Index at, Index count) HWY_ATTR { return load(x + at, count); };
-  const float mean = centre ? static_cast<float>(wide_sum(size, element) / static_cast<double>(size)) : 0;
-  const double squares = wide_sum(size, [=](Index at, Index count) HWY_ATTR {
-    const Vector deviation = hn::Sub(load(x + at, count), splat(mean));
-    return hn::Mul(deviation, deviation);
-  });
-  const float factor = 1 / std::sqrt(static_cast<float>(squares / static_cast<double>(size)) + epsilon);
-  for_each_vector(size, [=](Index at, Index count) HWY_ATTR {
-    Vector result = hn::Mul(hn::Sub(load(x + at, count), splat(mean)), splat(factor));
-    if (scale != nullptr) result = hn::Mul(result, load(scale + at, count));
-    if (bias != nullptr) result = hn::Add(result, load(bias + at, count));
-    store(result, y + at, count);
-  });
+/// Each step waits for the one before, so short rows take them a few at a time, and fill one another's gaps.
+void normalise(const float* from, const float* scale, const float* bias, float* to, Index rows, Index size,
+               float epsilon, bool centre) {
+  constexpr Index most_together = 8;
+  const Index together = std::clamp<Index>(2048 / size, 1, most_together);
+  for (; rows > 0; rows -= together, from += together * size, to += together * size) {
+    const Index taken = std::min(together, rows);
+    float means[most_together] = {};
+    float factors[most_together];
+    for (Index row = 0; centre && row < taken; ++row) {
+      const auto element = [x = from + row * size](Index at, Index count) HWY_ATTR { return load(x + at, count); };
+      means[row] = static_cast<float>(wide_sum(size, element) / static_cast<double>(size));
+    }
+    for (Index row = 0; row < taken; ++row) {
+      const double squares = wide_sum(size, [x = from + row * size, mean = means[row]](Index at, Index count) HWY_ATTR {
+        const Vector deviation = hn::Sub(load(x + at, count), splat(mean));
+        return hn::Mul(deviation, deviation);
+      });
+      factors[row] = 1 / std::sqrt(static_cast<float>(squares / static_cast<double>(size)) + epsilon);
+    }
+    for (Index row = 0; row < taken; ++row) {
+      const Vector mean = splat(means[row]), factor = splat(factors[row]);
+      for_each_vector(size, [=](Index at, Index count) HWY_ATTR {
+        Vector result = hn::Mul(hn::Sub(load(from + row * size + at, count), mean), factor);
+        if (scale != nullptr) result = hn::Mul(result, load(scale + at, count));
+        if (bias != nullptr) result = hn::Add(result, load(bias + at, count));
+        store(result, to + row * size + at, count);
+      });
+    }
+  }
 }
 
 /// Stores exp(x - largest), and returns its sum.
@@ -328,6 +359,27 @@ double reduce_row(Reduction op, const float* x, Index size) {
   return wide_sum(size, [=](Index at, Index count) HWY_ATTR { return load(x + at, count); });
 }
 
+std::array<float, 2> extremes(const float* x, Index size) {
+  Vector low = splat(x[0]);
+  Vector high = low;
+  auto unordered = hn::IsNaN(low);
+  Index at = 0;
+  for (; at + 4 * lanes <= size; at += 4 * lanes) {
+    const Vector a = load(x + at), b = load(x + at + lanes), c = load(x + at + 2 * lanes), d = load(x + at + 3 * lanes);
+    low = hn::Min(low, hn::Min(hn::Min(a, b), hn::Min(c, d)));
+    high = hn::Max(high, hn::Max(hn::Max(a, b), hn::Max(c, d)));
+    unordered = hn::Or(unordered, hn::Or(hn::IsEitherNaN(a, b), hn::IsEitherNaN(c, d)));
+  }
+  for (; at < size; at += lanes) {
+    const Vector a = hn::LoadNOr(splat(x[0]), floats, x + at, size - at);
+    low = hn::Min(low, a);
+    high = hn::Max(high, a);
+    unordered = hn::Or(unordered, hn::IsNaN(a));
+  }
+  if (!hn::AllFalse(floats, unordered)) return {NAN, NAN};
+  return {hn::ReduceMin(floats, low), hn::ReduceMax(floats, high)};
+}
+
 template <Binary Combine>
 void fold_rows(std::span<const float* const> rows, Index columns, float factor, float* y) {
   Index done = 0;
@@ -362,6 +414,10 @@ void add_vectors(Routines& routines) {
   routines.decode_int8 = decode<std::int8_t>;
   routines.decode_uint8 = decode<std::uint8_t>;
   routines.encode_byte = encode_byte;
+  routines.encode_int8 = encode_by_operands<-128>;
+  routines.encode_uint8 = encode_by_operands<0>;
+  routines.extremes = extremes;
+  routines.fill = fill;
   routines.scale = scale;
   routines.normalise = normalise;
   routines.softmax = softmax;
