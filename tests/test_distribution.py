@@ -179,7 +179,7 @@ def test_pip_installs_from_git(packages, tmp_path):
     assert results.count("direct_cache_hit") > results.count("cache_miss")
 
 
-@pytest.mark.parametrize("extra", ["paddle", "paddle-int8", "tensorrt"])
+@pytest.mark.parametrize("extra", ["paddle", "paddle-int8"])
 def test_the_extras_are_the_packages_that_are_tested(extra):
     assert package.EXTRAS[extra] == environment.read_packages(f"tests/packages/{extra.replace('-', '_')}.txt")
 

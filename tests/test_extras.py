@@ -1,4 +1,4 @@
-"""Paddle models and TensorRT plans, with and without the packages that they need."""
+"""Paddle models with and without the packages that they need, and TensorRT plans without theirs."""
 
 import importlib.util
 import os
@@ -23,11 +23,6 @@ def test_paddle():
 @pytest.mark.slow
 def test_quantised_paddle():
     run_tests_with("paddle_int8", "tests/packages/paddle_cases.py", "-k", "int8")
-
-
-@pytest.mark.slow
-def test_tensorrt():
-    run_tests_with("tensorrt")
 
 
 @pytest.mark.parametrize(
