@@ -5,6 +5,7 @@ project(propfan VERSION 0.1.0 DESCRIPTION "An ONNX inference engine for NVIDIA G
 option(PROPFAN_CUDA "Build the CUDA back end if the headers of CUDA 13 and cuDNN 9 are found" ON)
 option(PROPFAN_BUNDLE "Give the binaries private copies of the libraries that they need" ON)
 set(PROPFAN_CUDA_ROOT "" CACHE PATH "A folder with CUDA and cuDNN, for when the system has none")
+set(PROPFAN_ONNXRUNTIME_ROOT "" CACHE PATH "A folder with ONNX Runtime's headers, to build the execution provider")
 set(PROPFAN_PYTHON311_ROOT "" CACHE PATH "A folder with Python 3.11, to build the module for that version too")
 
 include(cmake/settings.cmake)

@@ -25,6 +25,12 @@ add_custom_target(propfan_python_files DEPENDS ${copies})
 add_dependencies(propfan_python propfan_python_files)
 add_dependencies(product propfan_python)
 
+# torch.compile finds its back ends among the entry points. The name keeps pip from taking this for an installed wheel.
+set(information ${PROJECT_BINARY_DIR}/python/propfan_build-${PROJECT_VERSION}.dist-info)
+file(CONFIGURE OUTPUT ${information}/METADATA
+     CONTENT "Metadata-Version: 2.4\nName: propfan-build\nVersion: ${PROJECT_VERSION}\n")
+configure_file(entry_points.txt ${information}/entry_points.txt COPYONLY)
+
 # nanobind has the stable ABI from Python 3.12 on. Its CMake functions serve one Python, so this does their job for 3.11.
 if(PROPFAN_PYTHON311_ROOT)
   add_library(propfan_python311 MODULE EXCLUDE_FROM_ALL ${sources} ${NB_DIR}/src/nb_combined.cpp)

@@ -56,6 +56,20 @@ target_link_libraries(propfan_cli PRIVATE propfan CLI11::CLI11 fmt::fmt nlohmann
 propfan_bundle(propfan_cli ../lib)
 add_dependencies(product propfan_cli)
 
+# The execution provider. It links no ONNX Runtime, and is never unloaded, since the library's threads outlive sessions.
+if(PROPFAN_ONNXRUNTIME_ROOT)
+  propfan_glob(sources provider)
+  add_library(propfan_provider MODULE ${sources})
+  propfan_optimize_with_precompiled(propfan_provider 1)
+  target_include_directories(propfan_provider PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_include_directories(propfan_provider SYSTEM PRIVATE ${PROPFAN_ONNXRUNTIME_ROOT}/include/onnxruntime/core/session)
+  target_link_libraries(propfan_provider PRIVATE propfan fmt::fmt ${onnx} ${CMAKE_DL_LIBS})
+  target_link_options(propfan_provider PRIVATE LINKER:--no-undefined LINKER:-z,nodelete
+                      LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/provider_exports.map)
+  propfan_bundle(propfan_provider .)
+  add_dependencies(product propfan_provider)
+endif()
+
 set(PROPFAN_CUDA_FOUND OFF CACHE INTERNAL "Whether the CUDA back end is built")
 if(PROPFAN_CUDA)
   include(${PROJECT_SOURCE_DIR}/cmake/cuda.cmake)

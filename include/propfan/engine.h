@@ -70,6 +70,8 @@ class Engine {
   /// The outputs' shapes for inputs of these shapes. A size that depends on data is an upper bound, or -1 if it has
   /// none. An input with a static shape may be left out.
   [[nodiscard]] Named<std::optional<Shape>> output_shapes(const std::map<std::string, Shape>& inputs) const;
+  /// Whether `output_shapes` is exact: every output is a tensor whose shape follows from the inputs' shapes alone.
+  [[nodiscard]] bool has_exact_output_shapes() const;
   /// What `Context::set_scratch` needs for inputs of these shapes.
   [[nodiscard]] std::size_t scratch_bytes(const std::map<std::string, Shape>& inputs) const;
 

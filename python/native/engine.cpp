@@ -264,6 +264,7 @@ void bind_engine(nb::module_& module) {
       .def("outputs", [](const Engine& self) { return describe(self.outputs()); })
       .def("layers", [](const Engine& self) { return describe(self.layers()); })
       .def("output_shapes", output_shapes)
+      .def("has_exact_output_shapes", [](const Engine& self) { return self.has_exact_output_shapes(); })
       .def("scratch_bytes", scratch_bytes)
       .def("weight_bytes", [](const Engine& self) { return self.weight_bytes(); });
   module.def("build", build);

@@ -62,6 +62,6 @@ if not TYPE_CHECKING:  # where it would make every misspelt name valid
 
     def __getattr__(name: str) -> ModuleType:
         """Imports the modules that need another package only when they are used."""
-        if name in ("backend", "ray"):
+        if name in ("backend", "provider", "pytorch", "ray"):
             return importlib.import_module(f"propfan.{name}")
         raise AttributeError(f"module 'propfan' has no attribute '{name}'")

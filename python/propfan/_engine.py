@@ -50,6 +50,11 @@ class Engine:
             for name, shape in self._engine.output_shapes(_shapes(inputs)).items()
         }
 
+    @property
+    def has_exact_output_shapes(self) -> bool:
+        """Whether every output is a tensor whose shape follows from the inputs' shapes alone."""
+        return self._engine.has_exact_output_shapes()
+
     def scratch_bytes(self, inputs: Mapping[str, Sequence[int]]) -> int:
         """What `Context.set_scratch` needs for inputs of these shapes."""
         return self._engine.scratch_bytes(_shapes(inputs))

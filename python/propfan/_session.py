@@ -59,7 +59,7 @@ class InferenceSession:
         **options: Any,
     ) -> None:
         source = model_source(path_or_bytes)
-        implied = _choose(_with_options(providers, provider_options)) if providers else {}
+        implied = _choose(with_options(providers, provider_options)) if providers else {}
         is_built = is_engine(source)
         if is_built:
             implied.pop("precision", None)
@@ -109,7 +109,7 @@ def _overridden(source: str | bytes, sess_options: object) -> str | bytes:
     return with_overrides(model, sess_options) or (source if can_read_again else model)
 
 
-def _with_options(
+def with_options(
     providers: Sequence[Provider], options: Sequence[Mapping[str, Any]] | None
 ) -> list[tuple[str, Mapping[str, Any]]]:
     if isinstance(providers, str) or not isinstance(providers, Sequence):

@@ -252,6 +252,15 @@ Named<std::optional<Shape>> Engine::output_shapes(const std::map<std::string, Sh
   });
 }
 
+bool Engine::has_exact_output_shapes() const {
+  const ir::Graph& graph = *impl_->graph;
+  return std::ranges::all_of(graph.outputs(), [&](const ir::Port& port) {
+    const ir::Type& type = port.value.type();
+    const auto is_late = [&](const Dim& dim) { return runtime::depends_on_data(graph, dim); };
+    return type.is_tensor() && std::ranges::none_of(type.shape, is_late);
+  });
+}
+
 std::size_t Engine::scratch_bytes(const std::map<std::string, Shape>& inputs) const {
   return api::guarded([&] {
     const std::vector<std::int64_t> symbols = symbols_for(*impl_, inputs);

@@ -15,10 +15,19 @@ bool is_outside(const ShapeRange& range, const Shape& shape, std::size_t axis) {
   return shape[axis] < range.min[axis] || shape[axis] > range.max[axis];
 }
 
+/// A single size is a default or an example, and promises nothing about others.
+bool leaves_a_stated_range(const ShapeRange& range, const Shape& shape, std::size_t axis) {
+  return range.min[axis] < range.max[axis] && is_outside(range, shape, axis);
+}
+
 }  // namespace
 
 Ranges::Ranges(const ir::Graph& graph, Profiles profiles, ValueRanges values, bool strict)
-    : graph_(graph), profiles_(std::move(profiles)), values_(std::move(values)), strict_(strict) {}
+    : graph_(graph),
+      profiles_(std::move(profiles)),
+      first_profiles_(profiles_),
+      values_(std::move(values)),
+      strict_(strict) {}
 
 Profiles Ranges::profiles() const {
   const std::scoped_lock lock(mutex_);
@@ -103,12 +112,15 @@ void Ranges::widen(std::span<const runtime::Slot> inputs) {
   Severity severity = Severity::info;
   {
     const std::scoped_lock lock(mutex_);
-    std::vector<ShapeRange>& ranges = profiles_[nearest(inputs)];
+    const std::size_t profile = nearest(inputs);
+    bool is_news = false;
     for (std::size_t i = 0; i < inputs.size(); ++i) {
-      ShapeRange& range = ranges[i];
+      ShapeRange& range = profiles_[profile][i];
       bool widened = false;
       for (std::size_t axis = 0; inputs[i].kind == Value::Kind::tensor && axis < range.opt.size(); ++axis) {
-        widened = widened || is_outside(range, inputs[i].shape, axis);
+        if (!is_outside(range, inputs[i].shape, axis)) continue;
+        widened = true;
+        is_news = is_news || leaves_a_stated_range(first_profiles_[profile][i], inputs[i].shape, axis);
         range.min[axis] = std::min(range.min[axis], inputs[i].shape[axis]);
         range.max[axis] = std::max(range.max[axis], inputs[i].shape[axis]);
       }
@@ -119,7 +131,7 @@ void Ranges::widen(std::span<const runtime::Slot> inputs) {
                    to_string(range.max));
     }
     if (first.empty()) return;
-    severity = count_widening();
+    if (is_news) severity = count_widening();
   }
   // Outside the lock, since a logger may ask the engine for its ranges.
   log_at(severity, "{}{}", first, others == 0 ? "" : text(", and likewise for {} more", others));

@@ -220,7 +220,7 @@ std::vector<ShapeRange> choose_ranges(const ir::Graph& graph, const Profile& pro
     choices[most_listed - 1] = text("and {} more", choices.size() - most_listed + 1);
     choices.resize(most_listed);
   }
-  if (!choices.empty()) log_at(Severity::notice, "tuning for {}, since not all sizes were given", join(choices));
+  if (!choices.empty()) log_at(Severity::info, "tuning for {}, since not all sizes were given", join(choices));
   return ranges;
 }
 

@@ -43,6 +43,7 @@ class Ranges {
   const ir::Graph& graph_;
   mutable std::mutex mutex_;
   Profiles profiles_;
+  const Profiles first_profiles_;  // before any widening
   ValueRanges values_;
   bool strict_;
   int widenings_ = 0;

@@ -10,6 +10,7 @@ from devtool import environment
 from devtool.common import job_count, locked, run
 
 PYTHON311_PACKAGES = ("python311", "tools/python311-packages.txt")
+ONNXRUNTIME_PACKAGES = ("onnxruntime", "tools/onnxruntime-packages.txt")
 
 
 def has_gpu() -> bool:
@@ -36,6 +37,7 @@ def run_cmake(prefix: Path, *, cuda: bool) -> None:
         f"-DPROPFAN_CUDA={'ON' if cuda else 'OFF'}",
         f"-DPROPFAN_CUDA_ROOT={installed(*cuda_packages())}",
         f"-DPROPFAN_PYTHON311_ROOT={installed(*PYTHON311_PACKAGES)}",
+        f"-DPROPFAN_ONNXRUNTIME_ROOT={environment.ensure_conda_packages(*ONNXRUNTIME_PACKAGES)}",
         f"-DCMAKE_COMPILE_WARNING_AS_ERROR={'ON' if os.environ.get('CI') else 'OFF'}",
     ]
     record = folder / "dev-options.txt"

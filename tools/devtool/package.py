@@ -20,9 +20,12 @@ WHEEL_TAG = "cp311-abi3-manylinux_2_28_x86_64"
 
 EXTRAS = {
     "cuda": ["nvidia-cuda-nvrtc>=13,<14", "nvidia-cublas>=13,<14", "nvidia-cudnn-cu13>=9,<10"],
+    "onnxruntime": ["onnxruntime>=1.27"],
+    "torch": ["torch>=2.11", "onnxscript>=0.7"],
     # paddle2onnx imports `packaging` without asking for it.
     "paddle": ["paddle2onnx>=2.1,<3", "paddlepaddle>=3,<4", "packaging"],
     "paddle-int8": ["paddle2onnx==1.3.1", "paddlepaddle>=3,<4"],
+    # For users with a licence of their own. Nothing in this repository may install or run it.
     "tensorrt": ["tensorrt-rtx-cu13-bindings>=1.7,<2", "tensorrt-rtx-cu13-libs>=1.7,<2"],
 }
 
@@ -103,7 +106,7 @@ def write_wheel(prefix: Path, tree: Path, folder: Path) -> Path:
     texts = {
         "METADATA": metadata(),
         "WHEEL": f"Wheel-Version: 1.0\nGenerator: propfan\nRoot-Is-Purelib: false\nTag: {WHEEL_TAG}\n",
-        "entry_points.txt": "[console_scripts]\npropfan = propfan.__main__:main\n",
+        "entry_points.txt": (ROOT / "python/entry_points.txt").read_text(),
     }
     path = folder / f"propfan-{version()}-{WHEEL_TAG}.whl"
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as wheel:

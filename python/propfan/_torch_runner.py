@@ -1,0 +1,166 @@
+"""Runs one graph from `torch.compile` on engines, with PyTorch's memory and current stream."""
+
+import copy
+import functools
+import tempfile
+import threading
+import warnings
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from propfan._build import build
+from propfan._engine import Engine
+from propfan._error import Error
+from propfan._torch_graph import CannotCompile, Parts, export
+from propfan._torch_weights import Watch, to_bytes
+from propfan._types import Shape
+
+_noticed: set[str] = set()
+
+
+def notice(reason: str) -> None:
+    """Once for each reason: a model with graph breaks has many graphs."""
+    if reason not in _noticed:
+        _noticed.add(reason)
+        warnings.warn(f"Propfan leaves a graph to PyTorch: {reason}", stacklevel=2)
+
+
+class Runner:
+    """Exports at its first call. Modules of one class share a graph, so it has an engine for each set of weights."""
+
+    def __init__(self, traced: Any, parts: Parts, options: Mapping[str, Any]) -> None:
+        self._traced = traced
+        self._parts = parts
+        self._options = options
+        self._weights = [parts.places[index] for index in parts.weights]
+        self._inputs = {f"input_{place}": place for place in sorted(set(parts.places) - set(self._weights))}
+        self._lock = threading.Lock()
+        self._model: Any = None
+        self._is_refused = False
+        self._instances: dict[tuple[int, ...], _Instance] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self._is_refused:
+            return self._traced(*arguments)
+        weights = [arguments[place] for place in self._weights]
+        inputs = {name: _to_input(arguments[place]) for name, place in self._inputs.items()}
+        key = tuple(map(id, weights))
+        with self._lock:
+            instance = self._instances.get(key)
+            if instance is None or not instance.watch.is_unchanged(weights):
+                instance = self._renew(key, arguments, inputs)
+            results = instance.run(inputs) if instance else None
+        return self._traced(*arguments) if results is None else self._parts.tail(results, arguments)
+
+    def _renew(self, key: tuple[int, ...], arguments: Sequence[Any], inputs: Mapping[str, Any]) -> "_Instance | None":
+        self._instances.pop(key, None)
+        weights = {f"input_{place}": arguments[place] for place in self._weights}
+        try:
+            self._model = self._model or self._export(arguments)
+            engine = self._build(weights, inputs)
+        except CannotCompile as error:
+            self._is_refused = True
+            notice(str(error))
+            return None
+        instances = self._instances
+        instance = instances[key] = _Instance(engine, self._parts, Watch(list(weights.values())))
+        instance.owners = [weakref.ref(weight, lambda _: instances.pop(key, None)) for weight in weights.values()]
+        return instance
+
+    def _export(self, arguments: Sequence[Any]) -> Any:
+        """The ONNX model, with the weights as inputs."""
+        parts = self._parts
+        # Were one tensor given twice, the exporter would read only one of the two inputs.
+        examples = tuple(_distinct(arguments[place]) for place in parts.places)
+        names = [f"input_{place}" for place in parts.places]
+        program = export(parts.core, examples, dynamic_shapes=parts.dynamic_shapes, input_names=names)
+        exported = program.exported_program
+        if len(exported.graph_signature.output_specs) != len(parts.dtypes):
+            raise CannotCompile("it writes to an input or a buffer")
+        model = program.model_proto
+        if random := {node.op_type for node in model.graph.node} & _RANDOM_OPERATORS:
+            raise CannotCompile(f"it draws random numbers ({min(random)}), which would not follow PyTorch's seed")
+        return model
+
+    def _build(self, weights: Mapping[str, Any], inputs: Mapping[str, Any]) -> Engine:
+        model = copy.deepcopy(self._model)
+        types = {port.name: port.type.tensor_type.elem_type for port in model.graph.input}
+        options = {"threads": torch.get_num_threads(), **self._options}
+        options["shapes"] = {name: tuple(value.shape) for name, value in inputs.items()}
+        # An ONNX file holds at most 2 GB. An input with an initializer is a constant to the engine.
+        with tempfile.TemporaryDirectory() as folder:
+            with Path(folder, "weights").open("wb") as file:
+                for name, weight in weights.items():
+                    tensor = model.graph.initializer.add(name=name, data_type=types[name], dims=weight.shape)
+                    tensor.data_location = tensor.EXTERNAL
+                    place = {"location": "weights", "offset": file.tell(), "length": file.write(to_bytes(weight).data)}
+                    for key, value in place.items():
+                        tensor.external_data.add(key=key, value=str(value))
+            try:
+                engine = build(model, device=str(self._parts.device), external_data_dir=folder, **options)
+            except Error as error:
+                if error.code not in ("unsupported", "invalid_model"):
+                    raise
+                raise CannotCompile(str(error)) from error
+        if [f"torch.{port.dtype}" for port in engine.outputs] != list(map(str, self._parts.dtypes)):
+            raise CannotCompile("the exported model gives other types")
+        return engine
+
+
+_RANDOM_OPERATORS = {"Bernoulli", "Dropout", "Multinomial"}
+_RANDOM_OPERATORS |= {f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")}
+
+
+class _Instance:
+    """The engine for one set of weights."""
+
+    def __init__(self, engine: Engine, parts: Parts, watch: Watch) -> None:
+        self.watch = watch
+        self.owners: list[object] = []
+        self._context = engine.make_context()
+        self._device = parts.device
+        self._dtypes = {port.name: dtype for port, dtype in zip(engine.outputs, parts.dtypes, strict=True)}
+        # `run` waits for its results, and so can repeat one in which float16 has overflowed.
+        self._enqueues = engine.has_exact_output_shapes and engine.precision != "fp16"
+
+        @functools.lru_cache(256)
+        def output_shapes(*inputs: tuple[str, Shape]) -> dict[str, Any]:
+            return engine.output_shapes(dict(inputs))
+
+        self._output_shapes = output_shapes
+
+    def run(self, inputs: Mapping[str, Any]) -> list[Any]:
+        stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
+        if not self._enqueues:
+            if stream is not None:
+                stream.synchronize()
+            results = self._context.run(inputs)
+            return [_to_torch(results[name], dtype).to(self._device) for name, dtype in self._dtypes.items()]
+        shapes = self._output_shapes(*((name, value.shape) for name, value in inputs.items()))
+        outputs = {
+            name: torch.empty(shapes[name], dtype=type, device=self._device) for name, type in self._dtypes.items()
+        }
+        self._context.enqueue(inputs, outputs, stream)
+        return list(outputs.values())
+
+
+def _distinct(argument: Any) -> Any:
+    return argument.detach() if isinstance(argument, torch.Tensor) else argument
+
+
+def _to_input(argument: Any) -> Any:
+    if not isinstance(argument, torch.Tensor):
+        return np.array(argument)
+    return argument.detach() if argument.requires_grad else argument
+
+
+def _to_torch(result: Any, dtype: Any) -> Any:
+    if not isinstance(result, np.ndarray):
+        return torch.from_dlpack(result)
+    # PyTorch does not take NumPy's arrays of bfloat16.
+    return torch.from_numpy(result.view(f"i{result.itemsize}")).view(dtype)
