@@ -142,6 +142,14 @@ def test_inspect_gives_the_scratch_size_of_an_engine(cli, device):
     assert without_a_device["inputs"] == report["inputs"]
 
 
+def test_inspect_shows_the_ports_of_a_model_that_cannot_be_built(cli):
+    text = "g (float[N, 4] x) => (int64[N] boxes) { boxes = vendor.Decode(x) }"
+    onnx.save(parse_model(text, opset={"": 21, "vendor": 1}), "lacking.onnx")
+    result = cli("inspect", "lacking.onnx", status=1)
+    assert result.stdout.split() == "input x float32 N x 4 output boxes int64 N".split() and "Decode" in result.stderr
+    assert json.loads(cli("inspect", "lacking.onnx", "--json", status=1).stdout)["inputs"][0]["shape"] == [-1, 4]
+
+
 def test_inspect_for_triton(cli):
     model = make_model([node("Mul", ["x", 'a "b"'], "y")], {"x": (np.int64, ["n", 2]), 'a "b"': (np.int64, [])}, ["y"])
     onnx.save(model, "scaled.onnx")
@@ -225,6 +233,38 @@ def test_verify_against_fp32(cli):
     cli(*arguments, "--rtol", 1e-6, status=1)
 
 
+def test_verify_against_onnxruntime(cli):
+    np.savez("stale.npz", x=X, y=Y + 1)
+    arguments = ["verify", "model.onnx", "in.npz", "stale.npz", "--reference", "onnxruntime"]
+    assert "PASSED: 2 of 2" in cli(*arguments).stdout
+    cli(*arguments, "--precision", "fp16", "--device", "reference", "--rtol", 1e-6, status=1)
+    assert "propfan[onnxruntime]" in cli(*arguments, status=2, env={"PROPFAN_PYTHON": "missing"}).stderr
+    assert "expected onnxruntime" in refusal(cli, *arguments[:-1], "tensorflow")
+    onnx.save(parse_model("g (bfloat16[2] x) => (bfloat16[2] y) { y = Erf(x) }"), "narrow.onnx")
+    assert "ONNX Runtime cannot be the reference" in refusal(cli, "verify", "narrow.onnx", *arguments[-2:])
+
+
+def test_verify_judges_8_bits_by_whole_outputs(cli):
+    text = "g (float[64, 64] x) => (float[64, 64] y) { y = MatMul(x, w) }"
+    onnx.save(parse_model(text, {"w": (w := random_array(64, 64, seed=1))}), "wide.onnx")
+    np.savez("good.npz", x=(x := random_array(64, 64)), y=(y := x @ w + 3 * np.eye(64, dtype=np.float32)))
+    np.savez("scaled.npz", x=x, y=2 * y)
+    np.savez("nan.npz", x=x, y=np.where(np.eye(64), np.nan, y))
+    cli("export", "wide.onnx", "--precision", "int8", "--samples", "good.npz", "-o", "qdq.onnx")
+    for model in (["wide.onnx", "--precision", "int8", "--samples", "good.npz"], ["qdq.onnx"]):
+        assert "(relative L2 error up to 0.25)" in cli("verify", "--device", "cpu", *model, "good.npz").stdout
+    for words, status in [
+        (["good.npz", "--rtol", 0.1], 1),
+        (["good.npz", "--max-l2", 0.01], 1),
+        (["good.npz", "--min-cosine", 0.9999], 1),
+        (["scaled.npz"], 1),
+        (["scaled.npz", "--min-cosine", 0.9], 0),
+        (["nan.npz", "--min-cosine", 0.9], 1),
+        (["good.npz", "--min-cosine", 2], 2),
+    ]:
+        cli("verify", "qdq.onnx", "--device", "cpu", *words, status=status)
+
+
 def test_verify_takes_the_folder_of_an_onnx_test(cli):
     for index in range(2):
         os.makedirs(folder := f"case/test_data_set_{index}")
@@ -243,7 +283,12 @@ def test_bad_models(cli, command, tmp_path):
     assert "ONNX" in refusal(cli, *command, "notes.onnx")
     ports = (np.float32, [2])
     onnx.save(make_model([node("Frobnicate", "x", "y", name="culprit")], {"x": ports}, {"y": ports}), "new.onnx")
-    message = refusal(cli, *command, "new.onnx", status=1)
+    # `inspect` still prints the ports.
+    message = (
+        cli(*command, "new.onnx", status=1).stderr
+        if command == ["inspect"]
+        else refusal(cli, *command, "new.onnx", status=1)
+    )
     assert "Frobnicate" in message
     assert "culprit" in message
 

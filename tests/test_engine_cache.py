@@ -78,8 +78,8 @@ def test_only_a_model_that_uses_a_custom_operator_is_never_cached(build):
 
 def test_a_hit_repeats_the_notices(build, messages):
     for _ in range(2):
-        build(product())
-        assert "tuning for x=1x64, since not all sizes were given" in messages
+        build(product(), precision="int8", calibration={"y": (-1, 1)})
+        assert any("stay in floating point" in message for message in messages)
 
 
 @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-99], lambda data: data[:-99] + b"?" * 99])

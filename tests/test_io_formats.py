@@ -95,7 +95,7 @@ def test_an_integer_input_can_be_narrower(device):
         (CONV, {"image": "layout:hwc"}, "layout:nchw or layout:nhwc"),
         (CONV, {"image": "layout:nchw0"}, "as in layout:nchw4"),
         (CONV, {"image": "layout:nchw65"}, "2 to 64 channels"),
-        (CONV, {"image": "layout:nchw4,pitch:128"}, "exclude layout:nhwc and a pitch"),
+        (CONV, {"image": "layout:nchw4,pitch:128"}, "exclude a pitch"),
         (LOOKUP, {"y": "layout:nchw4"}, "3 axes or more"),
         (CONV, {"image": "scale:1/x"}, "expected a number, got 'x'"),
         (CONV, {"image": "scale:1/0"}, "must be finite"),

@@ -26,14 +26,14 @@ def encoded(array):
     return {"array": base64.b64encode(file.getvalue()).decode(), "polygraphy_class": "ndarray"}
 
 
-def check_use_of(cli, runs):
-    """inputs.json holds `runs`, which have 2, 5 and 2 rows."""
-    assert "3 runs; using the first" in cli("run", "model.onnx", "--inputs", "inputs.json", "--outputs", "y.npy").stderr
+def check_use_of(cli, runs, place="inputs.json"):
+    """`place` holds `runs`, which have 2, 5 and 2 rows."""
+    assert "3 runs; using the first" in cli("run", "model.onnx", "--inputs", place, "--outputs", "y.npy").stderr
     assert_close(np.load("y.npy"), 2 * runs[0]["x"][runs[0]["ids"]])
-    assert "3 of 3 outputs match" in cli("verify", "model.onnx", "inputs.json").stdout
-    report = json.loads(cli("inspect", "model.onnx", "--samples", "inputs.json", "--json").stdout)
+    assert "3 of 3 outputs match" in cli("verify", "model.onnx", place).stdout
+    report = json.loads(cli("inspect", "model.onnx", "--samples", place, "--json").stdout)
     assert report["inputs"][0]["range"] == {"min": [2, 4], "opt": [2, 4], "max": [5, 4]}
-    cli("calibrate", "model.onnx", "--samples", "inputs.json", "-o", "ranges.json")
+    cli("calibrate", "model.onnx", "--samples", place, "-o", "ranges.json")
     highest = max(run["x"][run["ids"]].max() for run in runs)
     assert propfan.read_calibration("ranges.json")["rows"].high == pytest.approx(highest)
 
@@ -48,6 +48,10 @@ def test_every_run_is_a_sample(cli, tmp_path, encoding):
     content = [{name: encoded(array) for name, array in each.items()} for each in runs]
     (tmp_path / "inputs.json").write_text(json.dumps(content), encoding)
     check_use_of(cli, runs)
+    (tmp_path / "saved").mkdir()
+    for number, each in zip([0, 9, 10], content, strict=True):
+        (tmp_path / f"saved/{number}.json").write_text(json.dumps(each), encoding)
+    check_use_of(cli, runs, "saved")
 
 
 @pytest.mark.parametrize(
@@ -81,6 +85,9 @@ def test_files_that_polygraphy_writes(cli, tmp_path):
     run(*command, "--data-loader-script=loader.py", "--save-inputs=inputs.json", "--save-outputs=outputs.json")
     check_use_of(cli, runs)
     assert "--save-outputs" in cli("run", "model.onnx", "--inputs", "outputs.json", status=2).stderr
+    run(*command, "--data-loader-script=loader.py", "--save-inputs=saved", "--save-outputs=results")
+    check_use_of(cli, runs, "saved")
+    assert "--save-outputs" in cli("run", "model.onnx", "--inputs", "results", status=2).stderr
 
     run(*command, "--input-shapes", "x:[6,4]", "ids:[6]", "--val-range=ids:[0,5]", "--save-inputs=random.json")
     assert "float32 6x4" in cli("run", "model.onnx", "--inputs", "random.json").stdout

@@ -66,6 +66,15 @@ def test_a_model_that_no_guessed_size_fits_is_compiled_for_its_first_inputs(devi
     check(model, {"x": random_array(10006)}, device)
 
 
+def test_sizes_that_nobody_gave_a_range_for_are_no_news(capfd):
+    for options in ({}, {"dims": {"N": 2}}, {"samples": [pair(2, 2)]}):
+        engine = propfan.build(SUM, device="cpu", **options)
+        engine.run(pair(5, 300))
+        assert engine.inputs[0].range[2] == (5, 300)
+    propfan.calibrate(SUM, [pair(2, 2), pair(5, 7)], device="cpu")
+    assert capfd.readouterr().err == ""
+
+
 def test_a_shape_outside_the_range_widens_it_and_saving_keeps_that(device, capfd):
     engine = propfan.build(SUM, device=device, dims={"N": (2, 2, 3), "S": 4})
     engine.run(pair(3, 4))

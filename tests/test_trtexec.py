@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import onnx
 import pytest
 
 import propfan
-from support import assert_close, make_model, node, node_model, parse_model, random_array, relative_error
+from support import BUILD, assert_close, make_model, node, node_model, parse_model, random_array, relative_error
 
 WEIGHTS = random_array(16, 8, seed=1)
 MODEL = make_model(
@@ -203,6 +204,50 @@ def test_made_up_scales_are_never_saved(trtexec, flags):
     assert relative_error(engine.run({"in:0": X * 100, "in_gain": GAIN})["y"], Y * 100) < 2e-3
 
 
+def test_a_final_cast_to_bytes_is_no_quantisation(trtexec):
+    text = "g (float[2, 16] x) => (uint8[2, 8] y) { a = MatMul(x, w)  b = Abs(a)  y = Cast<to = 2>(b) }"
+    onnx.save(parse_model(text, {"w": WEIGHTS}), "model.onnx")
+    assert "good for timing only" in trtexec("--best").stderr
+
+
+def test_layouts_with_no_type_and_raw_bindings(trtexec, device):
+    text = "g (float[n, 3, 2, 2] x, float k) => (float[n, 3, 2, 2] y) { y = Mul(x, k) }"
+    onnx.save(parse_model(text), "model.onnx")
+    (x := random_array(2, 2, 2, 8)).tofile("x.bin")
+    np.float32(3).tofile("k.bin")
+    flags = ["--shapes=x:2x3x2x2,k:", "--loadInputs=x:x.bin,k:k.bin", "--dumpRawBindingsToFile", f"--device={device}"]
+    trtexec("--inputIOFormats=hwc8", "--outputIOFormats=fp16:hwc16", "--saveEngine=engine", *flags)
+    expected = np.pad(3 * x[..., :3], [(0, 0)] * 3 + [(0, 13)]).astype(np.float16)
+    assert_close(np.fromfile("y.output.2.2.2.16.fp16.raw", np.float16), expected.ravel(), rtol=1e-3)
+    assert Path("x.input.2.2.2.8.fp32.raw").read_bytes() == x.tobytes()
+    assert_close(propfan.load("engine", device=device).run({"x": x, "k": np.float32(3)})["y"], expected, rtol=1e-3)
+    assert "Input x: float32 1x3x2x2" in trtexec("--inputIOFormats=chw,chw").stdout
+
+
+def test_the_batch_flags_of_old_scripts(trtexec):
+    result = trtexec("--maxBatch=8", "--batch=5", "--saveEngine=engine", "--dumpRawBindingsToFile")
+    assert "Input in:0: float32 5x16" in result.stdout and Path("in_0.input.5.16.fp32.raw").exists()
+    assert propfan.load("engine").inputs[0].range == ((1, 16), (8, 16), (8, 16))
+
+
+def test_the_last_precision_for_a_layer_counts(built):
+    flags = ["--fp16", "--markDebug=product", "--runtimePlatform=SameAsBuild"]
+    last, first = (
+        built(*flags, f"--layerPrecisions=dense:{a},dense:{b}") for a, b in [("fp16", "fp32"), ("fp32", "fp16")]
+    )
+    assert last.weight_bytes == 2 * first.weight_bytes
+
+
+def test_a_duration_without_end(trtexec):
+    command = [BUILD / "bin/propfan", "trtexec", "--onnx=model.onnx", "--warmUp=0", "--duration=-1"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert any("until it is stopped" in line for line in process.stdout)
+            pytest.raises(subprocess.TimeoutExpired, process.wait, 0.3)
+        finally:
+            process.terminate()
+
+
 def test_a_model_in_half_is_not_widened_for_tf32(built):
     inputs = {"x": (np.float16, [2, 16])}
     onnx.save(node_model("MatMul", inputs, constants={"w": WEIGHTS.astype(np.float16)}), "model.onnx")
@@ -305,7 +350,10 @@ def test_each_flag_with_no_meaning_gets_one_line(trtexec):
         (["--shapes=in:0:3x17"], "always 16"),
         (["--optShapes=in:0:3x16", "--optShapes=in:0:4x16"], "--profile=N"),
         (["--profile=1", "--optShapes=in:0:3x16"], "--profile=0 has no shapes"),
-        (["--inputIOFormats=fp16:hwc8"], "use one of chw, hwc"),
+        (["--inputIOFormats=fp16:dla_hwc4"], "use one of chw, hwc"),
+        (["--inputIOFormats=fp16"], "no layout fp16"),
+        (["--loadInputs=in_gain:"], "NAME:VALUE"),
+        (["--refitFromOnnx=other.onnx"], "not supported: give that file as --onnx"),
         (["--inputIOFormats=int8:chw"], "--calib"),
         (["--int8", "--inputIOFormats=int8:chw", "--saveEngine=engine"], "--calib"),
         (["--outputIOFormats=fp16:chw,fp16:chw"], "one for each"),

@@ -4,9 +4,14 @@ The result goes to stdout. So does the message of a failure, whose exit status i
 otherwise, since Python has its own uses for 1 and 2.
 """
 
+import json
 import os
 import signal
 import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
 
 from propfan._build import load
 from propfan._error import Error
@@ -20,11 +25,35 @@ def _tensorrt(onnx_path: str, engine_path: str, workspace_bytes: str = "") -> by
     return build_plan(onnx_path, engine, int(workspace_bytes) if workspace_bytes else None)
 
 
+def _onnxruntime(onnx_path: str, folder: str) -> bytes:
+    """Replaces the inputs in each N.npz of the folder with the outputs. names.json has the inputs' names."""
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise Error(
+            "invalid_argument", f"it needs ONNX Runtime ({error}): pip install 'propfan[onnxruntime]'"
+        ) from None
+    try:
+        session = onnxruntime.InferenceSession(onnx_path, providers=["CPUExecutionProvider"])
+        for number, names in enumerate(json.loads(Path(folder, "names.json").read_bytes())):
+            with np.load(path := Path(folder, f"{number}.npz")) as arrays:
+                outputs = session.run(None, {name: arrays[f"arr_{place}"] for place, name in enumerate(names)})
+            if not all(isinstance(output, np.ndarray) for output in outputs):
+                raise TypeError("not all outputs are tensors")
+            np.savez(path, *(output.astype(str) if output.dtype == object else output for output in outputs))
+    except Exception as error:  # those of ONNX Runtime have no narrower base
+        raise Error("invalid_argument", f"ONNX Runtime cannot be the reference: {error}") from None
+    return b""
+
+
+_JOBS: dict[str, Callable[..., bytes]] = {"paddle": from_paddle, "tensorrt": _tensorrt, "onnxruntime": _onnxruntime}
+
+
 def main(job: str, *arguments: str) -> int:
     with os.fdopen(os.dup(1), "wb") as answer:
         os.dup2(2, 1)  # what a library prints is no part of the result
         try:
-            answer.write(from_paddle(*arguments) if job == "paddle" else _tensorrt(*arguments))
+            answer.write(_JOBS[job](*arguments))
         except Error as error:
             answer.write(str(error).encode(errors="surrogateescape"))
             return 3 if error.code == "unsupported" else 4

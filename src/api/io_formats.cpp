@@ -43,9 +43,14 @@ std::int64_t block_count(const IoFormat& format, const Dims& models) {
   return (models[1].constant() + format.channel_block - 1) / format.channel_block;
 }
 
+/// Channels that come last stay one axis, which is only filled up to whole blocks.
 template <class T>
 std::vector<T> in_blocks(std::vector<T> axes, const IoFormat& format, const Dims& models) {
   if (format.channel_block == 0) return axes;
+  if (format.channels_last) {
+    axes.back() = block_count(format, models) * format.channel_block;
+    return axes;
+  }
   axes[1] = block_count(format, models);
   axes.emplace_back(format.channel_block);
   return axes;
@@ -111,7 +116,7 @@ void check_blocks(const IoFormat& format, const Dims& shape) {
   if (format.channel_block < 2 || format.channel_block > largest_block) {
     fail(code, "a block has 2 to {} channels, not {}", largest_block, format.channel_block);
   }
-  if (format.channels_last || format.row_pitch != 0) fail(code, "blocks of channels exclude layout:nhwc and a pitch");
+  if (format.row_pitch != 0) fail(code, "blocks of channels exclude a pitch");
   if (shape.size() < 3) fail(code, "blocks of channels need 3 axes or more, but it has {}", shape.size());
   if (!shape[1].is_constant()) fail(code, "its number of channels, on axis 1, is not fixed");
 }
@@ -180,11 +185,14 @@ DataType working_type(DataType models) { return is_wide_float(models) ? compute_
 
 // Both go by way of channels last, which is what a convolution beside them wants.
 
-Expr from_blocks(Expr x, const Dim& channels) {
-  x = ir::move_axis(x, 1, -2);
-  Dims shape(x.shape().begin(), x.shape().end() - 1);
-  shape.back() = x.dim(-2) * x.dim(-1);
-  return ir::move_axis(ir::slice_axis(ir::reshape(x, shape), -1, 0, channels), -1, 1);
+Expr from_blocks(Expr x, const IoFormat& format, const Dim& channels) {
+  if (!format.channels_last) {
+    x = ir::move_axis(x, 1, -2);
+    Dims shape(x.shape().begin(), x.shape().end() - 1);
+    shape.back() = x.dim(-2) * x.dim(-1);
+    x = ir::reshape(x, shape);
+  }
+  return ir::move_axis(ir::slice_axis(x, -1, 0, channels), -1, 1);
 }
 
 Expr to_blocks(Expr x, const IoFormat& format) {
@@ -193,9 +201,11 @@ Expr to_blocks(Expr x, const IoFormat& format) {
   Dims shape = x.shape();
   Dims after(shape.size());
   after.back() = count * format.channel_block - shape.back();
+  x = ir::pad(x, Dims(after.size()), after);
+  if (format.channels_last) return x;
   shape.back() = count;
   shape.emplace_back(format.channel_block);
-  return ir::move_axis(ir::reshape(ir::pad(x, Dims(after.size()), after), shape), -2, 1);
+  return ir::move_axis(ir::reshape(x, shape), -2, 1);
 }
 
 Expr convert_input(ir::Graph& graph, const ir::Port& port, const IoFormat& format, DataType type) {
@@ -208,8 +218,11 @@ Expr convert_input(ir::Graph& graph, const ir::Port& port, const IoFormat& forma
   if (format.row_pitch != 0) {
     x = ir::reshape(ir::slice_axis(x, -1, 0, product(std::span(dense).last(row_axes(format)))), dense);
   }
-  if (format.channels_last) x = ir::move_axis(x, -1, 1);
-  if (format.channel_block != 0) x = from_blocks(x, models.shape[1]);
+  if (format.channel_block != 0) {
+    x = from_blocks(x, format, models.shape[1]);
+  } else if (format.channels_last) {
+    x = ir::move_axis(x, -1, 1);
+  }
   x = in_other_order(x, format);
   if (is_affine(format)) x = apply_affine(ir::cast(x, working_type(models.element)), format, false);
   return ir::cast(x, models.element);
@@ -261,7 +274,10 @@ Shape to_callers_shape(Shape shape, const IoFormat& format, const ir::Type& mode
 Shape to_models_shape(Shape shape, const IoFormat& format, const ir::Type& models) {
   const Dims dense = in_blocks(in_callers_order(models.shape, format), format, models.shape);
   if (shape.size() != with_pitch(dense, format, Dim()).size()) return shape;
-  if (format.channel_block != 0 && dense[1] == shape[1] && dense.back() == shape.back()) {
+  const bool has_blocks = format.channel_block != 0 && dense.back() == shape.back();
+  if (has_blocks && format.channels_last) {
+    shape.back() = models.shape[1].constant();
+  } else if (has_blocks && dense[1] == shape[1]) {
     shape.pop_back();
     shape[1] = models.shape[1].constant();
   }

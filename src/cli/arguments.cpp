@@ -40,6 +40,11 @@ class Parser {
         ->type_name("X");
     verifying.add_option("--atol", arguments_.absolute_tolerance, "Absolute tolerance; the default suits the values")
         ->type_name("X");
+    verifying.add_option("--max-l2", arguments_.max_l2, "Judge whole outputs by relative L2 error, as for 8 bits")
+        ->type_name("X");
+    verifying.add_option("--min-cosine", arguments_.min_cosine, "Judge whole outputs by cosine similarity")
+        ->type_name("X");
+    text(verifying, "--reference", "NAME", arguments_.reference, "onnxruntime: compare with its outputs");
     verifying.add_flag("--layers", arguments_.layers, "Also rank the layers by the error that they add");
 
     CLI::App& calibrating = model_command("calibrate", "Measure the ranges of a model's tensors", calibrate);

@@ -50,6 +50,9 @@ struct Arguments {
   std::vector<std::string> data;
   std::optional<double> relative_tolerance;
   std::optional<double> absolute_tolerance;
+  std::optional<double> max_l2;
+  std::optional<double> min_cosine;
+  std::string reference;
   std::optional<double> timeout;
   std::optional<std::uint64_t> seed;
   std::vector<std::string> plugins;

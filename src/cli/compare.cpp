@@ -37,23 +37,28 @@ Verdict compare_floats(const Tensor& actual, const Tensor& expected, const Toler
   const Tensor wide_actual = actual.converted(DataType::float64);
   const Tensor wide_expected = expected.converted(DataType::float64);
   const std::span<const double> wanted(wide_expected.data<double>(), static_cast<std::size_t>(expected.size()));
-  const double absolute = tolerance.absolute ? *tolerance.absolute : tolerance.relative * median_size(wanted);
+  const double absolute =
+      tolerance.absolute ? *tolerance.absolute : tolerance.relative.value_or(0) * median_size(wanted);
   std::int64_t count = 0;
   std::int64_t worst = 0;
   double worst_excess = 0;
   double largest_error = 0;
   double error_squares = 0;
   double expected_squares = 0;
+  double actual_squares = 0;
+  double products = 0;
   for (std::int64_t i = 0; i < actual.size(); ++i) {
     const double got = wide_actual.data<double>()[i];
     const double value = wanted[static_cast<std::size_t>(i)];
     double excess = std::numeric_limits<double>::infinity();
     if (std::isfinite(got) && std::isfinite(value)) {
       const double error = std::abs(got - value);
-      excess = error - absolute - (tolerance.relative * std::abs(value));
+      excess = tolerance.relative ? error - absolute - (*tolerance.relative * std::abs(value)) : 0;
       largest_error = std::max(largest_error, error);
       error_squares += error * error;
       expected_squares += value * value;
+      actual_squares += got * got;
+      products += got * value;
     } else if (got == value || (std::isnan(got) && std::isnan(value))) {
       continue;
     }
@@ -64,8 +69,13 @@ Verdict compare_floats(const Tensor& actual, const Tensor& expected, const Toler
     }
   }
   const double relative = error_squares == 0 ? 0 : std::sqrt(error_squares / expected_squares);
-  const std::string errors = fmt::format("largest error {:.2g}, relative L2 error {:.2g}", largest_error, relative);
-  if (count == 0) return {true, errors};
+  const double norms = std::sqrt(actual_squares) * std::sqrt(expected_squares);
+  const double cosine = error_squares == 0 ? 1 : norms == 0 ? 0 : products / norms;
+  std::string errors = fmt::format("largest error {:.2g}, relative L2 error {:.2g}", largest_error, relative);
+  if (tolerance.max_l2 || tolerance.min_cosine) errors += fmt::format(", cosine {:.5f}", cosine);
+  const bool is_near = (!tolerance.max_l2 || relative <= *tolerance.max_l2) &&
+                       (!tolerance.min_cosine || cosine >= *tolerance.min_cosine);
+  if (count == 0) return {is_near, errors};
   return {false, fmt::format("{}; {}", mismatch(actual, expected, count, worst).detail, errors)};
 }
 

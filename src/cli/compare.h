@@ -8,12 +8,16 @@
 
 namespace propfan::cli {
 
-/// A floating-point element matches if |actual - expected| <= absolute + relative * |expected|. Others must be equal.
+/// For floating-point tensors, which must meet each limit that is there. Others must be equal.
 struct Tolerance {
-  double relative = 0;
+  /// An element matches if |actual - expected| <= absolute + relative * |expected|.
+  std::optional<double> relative;
   /// If absent, `relative` times the median size of the expected values that are not zero: elements near zero carry
   /// the rounding errors of their larger neighbours. The median keeps a few huge values from excusing everything.
   std::optional<double> absolute;
+  // Of a whole tensor's finite elements.
+  std::optional<double> max_l2;
+  std::optional<double> min_cosine;
 };
 
 struct Verdict {

@@ -16,6 +16,7 @@
 
 #include "cli/console.h"
 #include "cli/destination.h"
+#include "cli/json.h"
 #include "cli/model.h"
 #include "cli/sources.h"
 
@@ -83,6 +84,22 @@ void remove_folder(std::string* path) {
   fs::remove_all(*path, ignored);
 }
 
+void in_temporary_folder(const std::function<void(const std::string&)>& work) {
+  write_uninterrupted([&] {
+    std::string folder = fs::temp_directory_path() / "propfan-XXXXXX";
+    if (::mkdtemp(folder.data()) == nullptr) fail_to("make a temporary folder");
+    const std::unique_ptr<std::string, decltype(&remove_folder)> remover(&folder, remove_folder);
+    work(folder);
+  });
+}
+
+/// A path under which another process finds the model, with its external data beside it.
+std::string for_others(const std::string& model, const std::string& folder) {
+  if (!model.starts_with("/proc/self/")) return model;
+  std::ofstream(folder + "/model.onnx", std::ios::binary) << read_whole(model);
+  return folder + "/model.onnx";
+}
+
 }  // namespace
 
 std::string convert_if_paddle(const std::string& path) {
@@ -96,22 +113,42 @@ void write_tensorrt_plan(Model& model, bool limits_workspace, const std::string&
   if (!options.io.empty()) refuse("--io cannot apply to a TensorRT plan, which has the model's inputs and outputs");
   options.device = Device::parse("none");
   const Engine engine = Engine::build(model.path(), options);
-  write_uninterrupted([&] {
-    std::string folder = fs::temp_directory_path() / "propfan-XXXXXX";
-    if (::mkdtemp(folder.data()) == nullptr) fail_to("make a temporary folder");
-    const std::unique_ptr<std::string, decltype(&remove_folder)> remover(&folder, remove_folder);
+  in_temporary_folder([&](const std::string& folder) {
     std::vector<std::string> arguments = {folder + "/model.onnx", folder + "/model.engine"};
     if (options.precision != Precision::model && options.precision != Precision::tf32) {
       export_model(model.path(), arguments[0], options);
-    } else if (model.path().starts_with("/proc/self/")) {
-      std::ofstream(arguments[0], std::ios::binary) << read_whole(model.path());
     } else {
-      arguments[0] = model.path();  // its external data lies beside it
+      arguments[0] = for_others(model.path(), folder);
     }
     engine.save(arguments[1]);
     if (limits_workspace) arguments.push_back(std::to_string(options.workspace_bytes));
     write_whole(destination, read_whole(run_extra("tensorrt", arguments)));
   });
+}
+
+std::vector<Named<Value>> run_onnxruntime(const std::string& path, const std::vector<Port>& outputs,
+                                          const std::vector<Inputs>& runs) {
+  std::vector<Named<Value>> results;
+  in_temporary_folder([&](const std::string& folder) {
+    // The arrays go by their places, since an .npz cannot hold every name.
+    Json names = Json::array();
+    for (const Inputs& inputs : runs) {
+      Named<Value> arrays;
+      Json& own = names.emplace_back(Json::array());
+      for (const auto& [name, value] : inputs) {
+        if (value.kind() != Value::Kind::tensor) refuse("--reference needs tensors, but '{}' is none", name);
+        arrays.emplace_back(fmt::format("arr_{}", arrays.size()), value);
+        own.push_back(name);
+      }
+      write_outputs(fmt::format("{}/{}.npz", folder, names.size() - 1), arrays, {});
+    }
+    write_whole(folder + "/names.json", json_text(names));
+    run_extra("onnxruntime", {for_others(path, folder), folder});
+    for (std::size_t i = 0; i < runs.size(); ++i) {
+      results.push_back(read_sample(fmt::format("{}/{}.npz", folder, i), {{}, outputs}).outputs);
+    }
+  });
+  return results;
 }
 
 }  // namespace propfan::cli

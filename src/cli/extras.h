@@ -2,6 +2,9 @@
 #pragma once
 
 #include <string>
+#include <vector>
+
+#include "cli/inputs.h"
 
 namespace propfan::cli {
 
@@ -12,5 +15,9 @@ std::string convert_if_paddle(const std::string& path);
 
 /// With the precision and the profiles that an engine would have. Replaces `destination` whole or not at all.
 void write_tensorrt_plan(Model& model, bool limits_workspace, const std::string& destination);
+
+/// What ONNX Runtime computes on the CPU for each of `runs`.
+std::vector<Named<Value>> run_onnxruntime(const std::string& path, const std::vector<Port>& outputs,
+                                          const std::vector<Inputs>& runs);
 
 }  // namespace propfan::cli

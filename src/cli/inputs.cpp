@@ -78,7 +78,10 @@ std::vector<std::string> sample_paths(const std::string& place) {
   if (fs::is_regular_file(place, problem)) return {place};
   std::vector<std::string> paths;
   for (const fs::path& path : fs::directory_iterator(place, problem)) {
-    const bool is_data = fs::is_directory(path) || path.extension() == ".npz" || path.extension() == ".npy";
+    const bool is_polygraphys =
+        path.extension() == ".json" && path.stem().string().find_first_not_of("0123456789") == std::string::npos;
+    const bool is_data =
+        fs::is_directory(path) || path.extension() == ".npz" || path.extension() == ".npy" || is_polygraphys;
     if (is_data && !path.filename().string().starts_with('.')) paths.push_back(path);
   }
   if (problem) refuse("--samples: cannot read the folder '{}': {}", place, problem.message());

@@ -131,6 +131,26 @@ std::optional<Engine> load_without_tuning(Model& model) {
   }
 }
 
+/// Still shows what a model that cannot be built declares, before the error.
+void build_or_print_ports(Model& model, bool as_json) {
+  const Signature& signature = model.signature();
+  try {
+    model.engine();
+  } catch (const Error& error) {
+    if (error.code() == ErrorCode::invalid_argument) throw;
+    Table ports;
+    for (const Port& port : signature.inputs) ports.push_back(port_row("input", port, {range_text(port.range)}));
+    for (const Port& port : signature.outputs) ports.push_back(port_row("output", port, {}));
+    if (as_json) {
+      print_json({{"inputs", ports_json(signature.inputs)}, {"outputs", ports_json(signature.outputs)}});
+    } else {
+      print_table(ports);
+    }
+    static_cast<void>(std::fflush(stdout));
+    throw;
+  }
+}
+
 }  // namespace
 
 Exit inspect(const Arguments& arguments) {
@@ -142,6 +162,7 @@ Exit inspect(const Arguments& arguments) {
   if (arguments.triton) {
     fmt::print("{}", triton_config(model.engine()));
   } else {
+    if (model.is_onnx()) build_or_print_ports(model, arguments.json);
     const std::optional<Engine> ready = needs_no_device ? load_without_tuning(model) : std::nullopt;
     (arguments.json ? print_as_json : print_as_text)(ready ? *ready : model.engine(), arguments.layers);
   }

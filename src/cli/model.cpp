@@ -59,12 +59,14 @@ void apply_format(const IoFormat& format, Port& port) {
   if (format.channel_block <= 0) return;
   const auto split_channels = [&](Shape& shape) {
     if (shape.size() < 3) return;
-    if (shape[1] > 0) shape[1] = (shape[1] - 1) / format.channel_block + 1;
-    shape.push_back(format.channel_block);
+    std::int64_t& channels = format.channels_last ? shape.back() : shape[1];
+    if (channels > 0)
+      channels = ((channels - 1) / format.channel_block + 1) * (format.channels_last ? format.channel_block : 1);
+    if (!format.channels_last) shape.push_back(format.channel_block);
   };
   for (Shape* shape : {&port.range.min, &port.range.opt, &port.range.max}) split_channels(*shape);
   if (port.shape) split_channels(*port.shape);
-  if (port.dim_names.size() >= 3) port.dim_names.emplace_back();
+  if (port.dim_names.size() >= 3 && !format.channels_last) port.dim_names.emplace_back();
 }
 
 Model::Model(const ModelArguments& arguments)

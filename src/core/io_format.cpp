@@ -57,10 +57,9 @@ bool parse_choice(std::string_view key, std::string_view value, std::string_view
 }
 
 void parse_layout(std::string_view layout, IoFormat& format) {
-  constexpr std::string_view planar = "nchw";
-  format.channels_last = layout == "nhwc";
-  if (format.channels_last || layout == planar) return;
-  const std::string_view block = layout.starts_with(planar) ? layout.substr(planar.size()) : "";
+  format.channels_last = layout.starts_with("nhwc");
+  if (layout == "nhwc" || layout == "nchw") return;
+  const std::string_view block = format.channels_last || layout.starts_with("nchw") ? layout.substr(4) : "";
   if (block.find_first_of("123456789") != 0) {
     fail(code, "expected layout:nchw or layout:nhwc, or blocks of channels as in layout:nchw4, got layout:{}", layout);
   }
@@ -105,8 +104,9 @@ std::string to_string(const IoFormat& format) {
     for (const double number : numbers) items += text(":{}", number);
   };
   if (format.type != DataType::undefined) items += text(",{}", format.type);
-  if (format.channels_last) items += ",layout:nhwc";
-  if (format.channel_block != 0) items += text(",layout:nchw{}", format.channel_block);
+  if (format.channels_last || format.channel_block != 0)
+    items += format.channels_last ? ",layout:nhwc" : ",layout:nchw";
+  if (format.channel_block != 0) items += text("{}", format.channel_block);
   if (format.bgr) items += ",order:bgr";
   if (format.scale != 1) add_numbers("scale", {format.scale});
   add_numbers("mean", format.mean);

@@ -42,8 +42,10 @@ bool looks_like_json(std::span<const std::byte> bytes) {
 }
 
 std::vector<std::vector<ZipEntry>> parse_polygraphy_inputs(std::span<const std::byte> bytes) {
-  const Json list = Json::parse(text_of(bytes), nullptr, false);
+  Json list = Json::parse(text_of(bytes), nullptr, false);
   if (list.is_discarded()) fail(ErrorCode::invalid_input, "expected Polygraphy's saved inputs, got damaged JSON");
+  // A file in a folder of runs holds just one. Saved outputs name their class.
+  if (list.is_object() && !list.contains("polygraphy_class")) list = Json::array({std::move(list)});
   if (!list.is_array() || list.empty()) {
     fail(ErrorCode::invalid_input, "expected a list of runs, as Polygraphy's --save-inputs writes it, got {}",
          list.is_array() ? "an empty one" : "an object, as its --save-outputs does");

@@ -1,4 +1,5 @@
-// The file that Polygraphy's --save-inputs writes: a JSON list of runs, each from a name to a .npy file in base64.
+// The file that Polygraphy's --save-inputs writes: a JSON list of runs, or one run, each from a name to a .npy file in
+// base64.
 #pragma once
 
 #include <cstddef>

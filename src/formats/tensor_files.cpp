@@ -181,6 +181,17 @@ Named<Value> read_folder(const std::string& folder, const std::string& role, con
   return named(found, ports);
 }
 
+/// The files 0.json, 1.json and so on, in which Polygraphy saves one run each.
+std::map<std::size_t, std::string> numbered_runs(const std::string& folder) {
+  std::map<std::size_t, std::string> paths;
+  std::error_code unreadable;  // read_folder says so
+  for (const auto& entry : fs::directory_iterator(folder, unreadable)) {
+    const std::optional<std::size_t> number = number_in(entry.path().filename().string(), "", ".json");
+    if (number && !entry.is_directory()) paths.emplace(*number, entry.path());
+  }
+  return paths;
+}
+
 Value parse_value(const std::string& path, std::span<const std::byte> bytes, const Port& port) {
   if (formats::is_npy(bytes) || path.ends_with(".npy")) return formats::parse_npy(bytes, port.type);
   if (path.ends_with(".pb")) return onnx::parse_value(bytes, port.kind, port.optional).value;
@@ -258,9 +269,14 @@ Sample read_sample(const std::string& path, const Signature& signature) { return
 
 std::vector<Sample> read_runs(const std::string& path, const Signature& signature) {
   if (std::error_code ignored; fs::is_directory(path, ignored)) {
+    std::vector<Sample> runs;
+    for (const auto& [number, file] : numbered_runs(path)) {
+      std::ranges::move(read_runs(file, signature), std::back_inserter(runs));
+    }
+    if (!runs.empty()) return runs;
     Sample sample = {read_folder(path, "input", signature.inputs), read_folder(path, "output", signature.outputs)};
     if (sample.inputs.empty() && sample.outputs.empty() && !signature.inputs.empty()) {
-      fail(ErrorCode::invalid_input, "expected input_0.pb in the folder '{}'", path);
+      fail(ErrorCode::invalid_input, "expected input_0.pb in the folder '{}', or Polygraphy's saved inputs", path);
     }
     return {sample};
   }

@@ -36,8 +36,10 @@ void build_and_run(const Flags& flags) {
   const Inputs values = trtexec::make_inputs(flags, engine);
   for (const auto& [name, value] : values) inform(fmt::format("Input {}: {}", name, describe(value)));
   const Bindings inputs = bindings_of(values);
+  if (flags.pace.seconds < 0) inform("Running until it is stopped");
   trtexec::report_times(flags, trtexec::measure(engine, inputs, flags.pace));
   trtexec::report_outputs(flags, engine, inputs);
+  trtexec::report_bindings(flags, engine, inputs);
   trtexec::report_profile(flags, engine, inputs);
 }
 

@@ -38,15 +38,17 @@ std::vector<std::string> split(Text text, char separator) {
   return parts;
 }
 
-/// NAME:VALUE between commas. A name ends at its closing quote, else at the last colon.
-std::map<std::string, std::string> named(Text list) {
+/// NAME:VALUE between commas. A name ends at its closing quote, else at the last colon. As in trtexec, the last
+/// value for a name counts. Only a shape may be empty, which is a scalar's.
+std::map<std::string, std::string> named(Text list, bool are_shapes = false) {
   std::map<std::string, std::string> items;
   for (Text item : split(list, ',')) {
     const std::size_t quoted = item.starts_with('\'') ? 1 : 0;
     const std::size_t end = quoted != 0 ? item.find("':", 1) : item.rfind(':');
-    if (end == std::string::npos || end + quoted + 1 == item.size()) refuse("expected NAME:VALUE, got '{}'", item);
-    const std::string name = item.substr(quoted, end - quoted);
-    if (!items.emplace(name, item.substr(end + quoted + 1)).second) refuse("'{}' is there twice", name);
+    if (end == std::string::npos || (end + quoted + 1 == item.size() && !are_shapes)) {
+      refuse("expected NAME:VALUE, got '{}'", item);
+    }
+    items[item.substr(quoted, end - quoted)] = item.substr(end + quoted + 1);
   }
   return items;
 }
@@ -69,7 +71,7 @@ std::string path(Text text) {
 
 void add_shapes(Shapes& shapes, Text list) {
   if (!shapes.empty()) refuse("it is given twice; start another profile with --profile=N");
-  for (const auto& [name, shape] : named(list)) shapes[name] = parse_shape(shape);
+  for (const auto& [name, shape] : named(list, true)) shapes[name] = shape.empty() ? Shape() : parse_shape(shape);
 }
 
 std::size_t mebibytes(Text size) {
@@ -101,6 +103,9 @@ IoFormat layout_of(Text choices) {
       {"chw", {}},
       {"hwc", {.channels_last = true}},
       {"dhwc", {.channels_last = true}},
+      {"hwc8", {.channels_last = true, .channel_block = 8}},
+      {"dhwc8", {.channels_last = true, .channel_block = 8}},
+      {"hwc16", {.channels_last = true, .channel_block = 16}},
       {"chw2", {.channel_block = 2}},
       {"chw4", {.channel_block = 4}},
       {"chw16", {.channel_block = 16}},
@@ -117,9 +122,9 @@ std::vector<IoFormat> formats(Text list) {
   std::vector<IoFormat> result;
   for (Text item : split(list, ',')) {
     const std::vector<std::string> parts = split(item, ':');
-    if (parts.size() != 2) refuse("expected TYPE:LAYOUT, such as fp16:chw, got '{}'", item);
-    IoFormat& format = result.emplace_back(layout_of(parts[1]));
-    format.type = IoFormat::parse(parts[0]).type;
+    if (parts.empty() || parts.size() > 2) refuse("expected LAYOUT or TYPE:LAYOUT, such as fp16:chw, got '{}'", item);
+    IoFormat& format = result.emplace_back(layout_of(parts.back()));
+    if (parts.size() == 2) format.type = IoFormat::parse(parts[0]).type;
   }
   return result;
 }
@@ -169,6 +174,7 @@ struct Flag {
 
 constexpr int most_profiles = 1000;
 constexpr int most_streams = 256;
+constexpr int largest_count = 1'000'000'000;
 constexpr double a_day = 86400;
 
 constexpr Flag flag_table[] = {
@@ -184,6 +190,8 @@ constexpr Flag flag_table[] = {
     {"--maxShapes", "SHAPES", "larger ones still run", set_range<&ProfileFlags::max>, Use::repeated},
     {"--profile", "N", "the profile that the shapes after it belong to",
      [](State& flags, Text index) { flags.profiles[flags.profile = number(index, 0, most_profiles)]; }, Use::repeated},
+    {"--maxBatch", "N", "tune every dynamic first axis for this size",
+     [](State& flags, Text size) { flags.max_batch = number(size, 0, largest_count); }, Use::build},
     {"--fp16", "", "half precision", turn_on<&Flags::fp16>, Use::build},
     {"--bf16", "", "bfloat16", turn_on<&Flags::bf16>, Use::build},
     {"--int8 --best", "", "8-bit products, and FP16 for the rest", turn_on<&Flags::int8>, Use::build},
@@ -192,15 +200,17 @@ constexpr Flag flag_table[] = {
     {"--stronglyTyped", "", "keep the types in the file", turn_on<&Flags::strongly_typed>, Use::build},
     {"--calib", "FILE", "a calibration cache to read", set_path<&Flags::calibration>, Use::build},
     {"--layerPrecisions", "NAME:TYPE,...", "ONNX nodes to keep wider", set_layer_precisions, Use::build},
-    {"--inputIOFormats", "TYPE:LAYOUT,...", "such as fp16:chw; one for each input, or one for all",
+    {"--inputIOFormats", "[TYPE:]LAYOUT,...", "such as fp16:chw; one for each input, or one for all",
      [](State& flags, Text list) { flags.input_formats = formats(list); }, Use::build},
-    {"--outputIOFormats", "TYPE:LAYOUT,...", "likewise for the outputs",
+    {"--outputIOFormats", "[TYPE:]LAYOUT,...", "likewise for the outputs",
      [](State& flags, Text list) { flags.output_formats = formats(list); }, Use::build},
     {"--memPoolSize", "workspace:SIZE", "the most temporary memory for a tactic", set_pools, Use::build},
     {"--workspace", "MIB", "the same", [](State& flags, Text size) { flags.workspace_bytes = mebibytes(size); },
      Use::build},
     {"--skipInference --buildOnly", "", "stop after the build", turn_on<&Flags::skip_inference>},
     {"--shapes", "SHAPES", "the shapes to run", [](State& flags, Text list) { add_shapes(flags.shapes, list); }},
+    {"--batch", "N", "else this size on every dynamic first axis",
+     [](State& flags, Text size) { flags.batch = number(size, 0, largest_count); }},
     {"--useProfile", "N", "else the `opt` shapes of this profile",
      [](State& flags, Text index) { flags.use_profile = number(index, 0, most_profiles); }},
     {"--loadInputs", "NAME:FILE,...", "raw bytes, .npy or .pb; other inputs are made up",
@@ -209,10 +219,10 @@ constexpr Flag flag_table[] = {
      }},
     {"--warmUp", "MS", "untimed runs for this long (200)",
      [](State& flags, Text time) { flags.pace.warm_up_ms = number(time, 0.0, a_day * 1000); }},
-    {"--duration", "S", "timed runs for at least this long (3)",
-     [](State& flags, Text time) { flags.pace.seconds = number(time, 0.0, a_day); }},
+    {"--duration", "S", "timed runs for at least this long (3); -1 runs until it is stopped",
+     [](State& flags, Text time) { flags.pace.seconds = time == "-1" ? -1 : number(time, 0.0, a_day); }},
     {"--iterations", "N", "and at least this many on each stream (10)",
-     [](State& flags, Text count) { flags.pace.iterations = std::max(1, number(count, 0, 1'000'000'000)); }},
+     [](State& flags, Text count) { flags.pace.iterations = std::max(1, number(count, 0, largest_count)); }},
     {"--infStreams --streams", "N", "contexts that run at once (1)",
      [](State& flags, Text count) { flags.pace.streams = number(count, 1, most_streams); }},
     {"--includeDataTransfers", "", "also time the copies to and from a GPU",
@@ -221,6 +231,7 @@ constexpr Flag flag_table[] = {
     {"--percentile", "P,...", "the percentiles to print (90,95,99)", set_percentiles},
     {"--verbose", "", "print the library's log", turn_on<&Flags::verbose>},
     {"--dumpOutput", "", "print the outputs", turn_on<&Flags::dump_output>},
+    {"--dumpRawBindingsToFile", "", "write each input and output to a file", turn_on<&Flags::dump_bindings>},
     {"--dumpProfile", "", "print each layer's time", turn_on<&Flags::dump_profile>},
     {"--dumpLayerInfo", "", "print the layers", turn_on<&Flags::dump_layers>},
     {"--profilingVerbosity", "LEVEL", "`detailed` gives more than the layers' names", set_layer_detail},
@@ -240,7 +251,8 @@ constexpr Ignored ignored_table[] = {
      "--exposeDMA --useManagedMemory --threads --sleepTime --idleTime --useSpinWait --noSpinWait --maxAuxStreams "
      "--allocationStrategy --persistentCacheRatio --preview --tempdir --tempfileControls --monitorMemory "
      "--asyncFileReader --pluginInstanceNorm --pi --nativeInstanceNorm --ni --setPluginsToSerialize "
-     "--ignoreParsedPluginLibs --dumpOptimizationProfile",
+     "--ignoreParsedPluginLibs --dumpOptimizationProfile "
+     "--distributiveIndependence --decomposableAttentions --restricted --consistency",
      "Propfan has no such setting"},
     {"--useCudaGraph --noCudaGraph", "shapes that recur always run as CUDA graphs"},
     {"--timingCacheFile --errorOnTimingCacheMiss --noCompilationCache",
@@ -250,6 +262,8 @@ constexpr Ignored ignored_table[] = {
      "the builder always times all its tactics"},
     {"--versionCompatible --vc --hardwareCompatibilityLevel --excludeLeanRuntime --useRuntime --leanDLLPath",
      "an engine loads on any device and in any later version"},
+    {"--runtimePlatform", "an engine loads wherever Propfan runs, which is Linux"},
+    {"--markDebug --markUnfusedTensorsAsDebugTensors", "`propfan verify --layers` compares the tensors inside a model"},
     {"--precisionConstraints --strictTypes --layerOutputTypes",
      "--layerPrecisions alone pins layers, and always holds"},
     {"--int4", "4-bit weights run as the model has them"},
@@ -257,7 +271,19 @@ constexpr Ignored ignored_table[] = {
     {"--refit --dumpRefit --timeRefit --stripWeights --stripAllWeights --weightless --allowWeightStreaming "
      "--weightStreamingBudget",
      "an engine holds its weights; build it again to change them"},
-    {"--useDLACore --allowGPUFallback --layerDeviceTypes", "Propfan does not use a DLA"},
+    {"--useDLACore --allowGPUFallback --layerDeviceTypes --uint8AsymmetricQuantizationDLA",
+     "Propfan does not use a DLA"},
+};
+
+/// Going on without one of these would give a script another result than it expects.
+constexpr Ignored refused_table[] = {
+    {"--saveDebugTensors --saveAllDebugTensors",
+     "make the tensor an output of the model, and use --dumpRawBindingsToFile"},
+    {"--refitFromOnnx", "give that file as --onnx"},
+    {"--getPlanVersionOnly", "`propfan inspect` says what built an engine"},
+    {"--safe --safetyPlugins --dumpKernelText --remoteAutoTuningConfig", "Propfan has no safety runtime"},
+    {"--buildDLAStandalone", "Propfan does not use a DLA"},
+    {"--uff --uffInput --uffNHWC --model --deploy --output", "convert the model to ONNX"},
 };
 
 template <class Table>
@@ -280,6 +306,7 @@ Flags parse_flags(const std::vector<std::string>& words) {
       notice("{} has no effect: {}", name, ignored->reason);
       continue;
     }
+    if (const Ignored* refused = find_in(refused_table, name)) refuse("{} is not supported: {}", name, refused->reason);
     const Flag* flag = find_in(flag_table, name);
     if (flag == nullptr) refuse("unknown option {}; see `propfan trtexec --help`", word);
     const std::string value = word.substr(std::min(word.size(), name.size() + 1));

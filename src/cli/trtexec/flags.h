@@ -22,7 +22,7 @@ struct ProfileFlags {
 /// How to time. The defaults are trtexec's.
 struct Pace {
   double warm_up_ms = 200;
-  double seconds = 3;
+  double seconds = 3;   // negative for no end
   int iterations = 10;  // the least, on each stream
   int streams = 1;
   bool transfers = false;
@@ -38,6 +38,7 @@ struct Flags {
   bool no_cache = false;
 
   std::map<int, ProfileFlags> profiles;
+  std::int64_t max_batch = 0;  // 0 if not given
   bool fp16 = false;
   bool bf16 = false;
   bool int8 = false;
@@ -53,6 +54,7 @@ struct Flags {
   bool skip_inference = false;
   int use_profile = 0;
   Shapes shapes;
+  std::int64_t batch = 0;  // likewise
   std::map<std::string, std::string> input_files;
   Pace pace;
 
@@ -60,6 +62,7 @@ struct Flags {
   bool verbose = false;
   bool detailed_layers = false;
   bool dump_output = false;
+  bool dump_bindings = false;
   bool dump_profile = false;
   bool dump_layers = false;
   std::string export_times;

@@ -55,6 +55,8 @@ std::map<std::string, ShapeRange> ranges_of(const ProfileFlags& profile, const s
   return ranges;
 }
 
+bool has_dynamic_batch(const Port& port) { return port.shape && !port.shape->empty() && port.shape->front() < 0; }
+
 /// The shapes to run also stand for the inputs that a profile leaves out.
 void set_shapes(const Flags& flags, const std::vector<Port>& ports, BuildOptions& options) {
   const auto add = [&](const ProfileFlags& given, std::map<std::string, ShapeRange>& shapes) {
@@ -68,6 +70,10 @@ void set_shapes(const Flags& flags, const std::vector<Port>& ports, BuildOptions
     add(given, options.profiles.emplace_back().shapes);
   }
   add({{}, flags.shapes, {}}, options.shapes);
+  options.max_batch_size = std::max(flags.max_batch, flags.batch);
+  if (options.max_batch_size > 0 && std::ranges::none_of(ports, has_dynamic_batch)) {
+    notice("--maxBatch and --batch have no effect: no input has a dynamic first axis");
+  }
 }
 
 void set_formats(const char* flag, const std::vector<IoFormat>& formats, const std::vector<Port>& ports,
@@ -81,7 +87,10 @@ void set_formats(const char* flag, const std::vector<IoFormat>& formats, const s
     IoFormat format = formats[formats.size() == 1 ? 0 : i];
     // One format for all is meant for the tensors of its kind: token ids do not become halves.
     const bool for_floats = is_floating(format.type) || format.type == DataType::int8 || format.type == DataType::uint8;
-    if (formats.size() < ports.size() && for_floats != is_floating(port.type)) continue;
+    const bool is_meant = format.type != DataType::undefined ? for_floats == is_floating(port.type)
+                                                             : port.shape && port.shape->size() >= 3;
+    if (formats.size() < ports.size() && !is_meant) continue;
+    if (format.type == DataType::undefined) format.type = port.type;
     if (format.type == port.type && !format.channels_last && format.channel_block == 0) continue;
     if (format.type == DataType::int8 && is_floating(port.type)) {
       const auto range = options.calibration.find(port.name);
@@ -131,14 +140,22 @@ bool has_16_bit_floats(const Engine& engine) {
   });
 }
 
+/// Codes are made for a product to read. A cast to bytes with none after it only makes an output, such as an image.
+bool is_quantised(const std::vector<Layer>& layers) {
+  const auto makes_bytes = [](const Layer& layer) {
+    return layer.detail.starts_with("cast ") && size_of(layer.type) == 1 && layer.type != DataType::boolean;
+  };
+  const auto is_product = [](const Layer& layer) {
+    return layer.kind == "MatMul" || layer.kind.starts_with("Conv") || layer.kind == "Attention";
+  };
+  return std::any_of(std::ranges::find_if(layers, makes_bytes), layers.end(), is_product);
+}
+
 /// trtexec builds an 8-bit engine with no scales too, for timing. One that is saved would be served, so it is FP16.
 void do_without_calibration(Flags flags, BuildOptions& options) {
   if (!flags.input_formats.empty()) flags.input_files.clear();  // they are not what the model itself takes
   const Engine plain = survey(flags, options);
-  const auto quantises = [](const Layer& layer) {
-    return layer.detail.starts_with("cast ") && size_of(layer.type) == 1 && layer.type != DataType::boolean;
-  };
-  if (std::ranges::any_of(plain.layers(), quantises)) return;
+  if (is_quantised(plain.layers())) return;
   if (!flags.save_engine.empty()) {
     say("warning", fmt::format("the model is not quantised and there is no --calib, so the engine that is saved and "
                                "timed is fp16, not {}; `propfan calibrate` writes the scales for --calib",
@@ -227,6 +244,8 @@ Inputs make_inputs(const Flags& flags, const Engine& engine) {
       port.values.opt = shape->second;
     } else if (shape != shapes.end()) {
       port.range.opt = in_memory_order(shape->second, port);
+    } else if (flags.batch > 0 && has_dynamic_batch(port)) {
+      port.range.opt.at(0) = flags.batch;
     }
   }
   follow_named_axes(shapes, ports);

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <cmath>
 #include <ctime>
 #include <functional>
@@ -78,6 +79,21 @@ std::string values_text(const Tensor& tensor, std::string_view separator) {
   std::string text;
   for (std::int64_t i = 0; i < wide.size(); ++i) text.append(i == 0 ? "" : separator).append(element(i));
   return text;
+}
+
+/// NAME.ROLE.SIZES.TYPE.raw, in the working folder whatever the name holds.
+std::string binding_file(const std::string& name, const char* role, const TensorView& tensor) {
+  static const std::map<DataType, std::string> trtexecs_names = {{DataType::float32, "fp32"},
+                                                                 {DataType::float16, "fp16"},
+                                                                 {DataType::bfloat16, "bf16"},
+                                                                 {DataType::float8e4m3fn, "fp8"}};
+  if (tensor.type == DataType::string) refuse("--dumpRawBindingsToFile: the strings of '{}' have no raw bytes", name);
+  const std::string type =
+      trtexecs_names.contains(tensor.type) ? trtexecs_names.at(tensor.type) : to_string(tensor.type);
+  std::string file = fmt::format("{}.{}.{}.{}.raw", name, role, fmt::join(tensor.shape, "."), type);
+  const auto is_unsafe = [](unsigned char c) { return std::isalnum(c) == 0 && c != '.' && c != ',' && c != '-'; };
+  std::ranges::replace_if(file, is_unsafe, '_');
+  return file;
 }
 
 /// Gives each layer a name of its own: its ONNX nodes, else its kind.
@@ -167,6 +183,24 @@ void report_outputs(const Flags& flags, const Engine& engine, const Bindings& in
                                   fmt::join(tensor.shape(), "x"), values_text(tensor, ", ")));
   }
   write_whole(flags.export_output, fmt::format("[\n  {}\n]\n", fmt::join(entries, "\n, ")));
+}
+
+void report_bindings(const Flags& flags, const Engine& engine, const Bindings& inputs) {
+  if (!flags.dump_bindings) return;
+  const Named<Tensor> outputs = engine.make_context().run(inputs);
+  std::vector<std::string> files;
+  std::vector<std::string_view> contents;
+  const auto add = [&](const std::string& name, const char* role, const TensorView& tensor) {
+    files.push_back(binding_file(name, role, tensor));
+    contents.emplace_back(static_cast<const char*>(tensor.data), element_count(tensor.shape) * size_of(tensor.type));
+  };
+  for (const auto& [name, tensor] : inputs) add(name, "input", tensor);
+  for (const auto& [name, tensor] : outputs) add(name, "output", tensor);
+  check_destinations(files);
+  for (std::size_t i = 0; i < files.size(); ++i) {
+    write_whole(files[i], contents[i]);
+    inform("Wrote " + files[i]);
+  }
 }
 
 void report_profile(const Flags& flags, const Engine& engine, const Bindings& inputs) {

@@ -16,6 +16,7 @@ void inform(std::string_view line);
 void report_layers(const Flags& flags, const Engine& engine);
 void report_times(const Flags& flags, const Trace& trace);
 void report_outputs(const Flags& flags, const Engine& engine, const Bindings& inputs);
+void report_bindings(const Flags& flags, const Engine& engine, const Bindings& inputs);
 void report_profile(const Flags& flags, const Engine& engine, const Bindings& inputs);
 
 }  // namespace propfan::cli::trtexec

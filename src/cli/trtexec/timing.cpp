@@ -25,6 +25,7 @@ class Worker {
   Trace run(const Pace& pace, const Stopwatch& clock) {
     Trace trace;
     for (; clock.seconds() * 1000 < pace.warm_up_ms; ++trace.warm_ups) query(clock);
+    while (pace.seconds < 0) query(clock);  // no report follows, so no times are kept
     const double end = clock.seconds() + pace.seconds;
     while (std::ssize(trace.queries) < pace.iterations || clock.seconds() < end) trace.queries.push_back(query(clock));
     return trace;
