@@ -12,6 +12,7 @@ import onnxruntime
 import pytest
 
 import propfan
+from propfan._metadata import ModelMetadata
 from support import ROOT, assert_close, node, parse_model, random_array
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -55,6 +56,32 @@ def test_outputs_come_in_the_order_asked_for():
     engine = propfan.build(MODEL, device="none").to_bytes()
     for session in (propfan.InferenceSession(MODEL), pickle.loads(pickle.dumps(propfan.InferenceSession(engine)))):
         assert_close(session.run(["a", "sum"], {"x": x, "y": y}), [-x, x + y])
+
+
+def test_the_small_members_are_onnx_runtimes(tmp_path):
+    model = onnx.ModelProto(producer_name="maker", domain="org.example", model_version=3, doc_string="Adds.")
+    model.MergeFrom(MODEL)
+    onnx.helper.set_model_props(model, {"names": "cat\ndög", "empty": ""})
+    onnx.save(model, tmp_path / "model.onnx")
+
+    def answers(session_class, source):
+        session = session_class(source, providers=[CPU], enable_fallback=False)
+        session.set_providers([CPU])
+        meta = {name: getattr(session.get_modelmeta(), name) for name in vars(ModelMetadata())}
+        (a,) = session.run({"a": 0}.keys(), {"x": random_array(3, 2, seed=1), "y": random_array(2)})
+        return meta, session.get_provider_options(), a.tolist()
+
+    for source in (tmp_path / "model.onnx", MODEL.SerializeToString()):
+        assert answers(propfan.InferenceSession, source) == answers(onnxruntime.InferenceSession, source)
+    with pytest.raises(propfan.Error, match="no metadata"):
+        propfan.InferenceSession(propfan.build(MODEL).to_bytes()).get_modelmeta()
+
+
+def test_set_providers_moves_the_engine(device):
+    session = propfan.InferenceSession(MODEL, device=device)
+    session.set_providers([CPU])
+    assert session.engine.device == "cpu"
+    assert_close(session.run(["a"], {"x": (x := random_array(3, 2)), "y": random_array(2)}), [-x])
 
 
 def test_a_provider_that_is_missing_gives_a_warning_and_the_cpu():

@@ -3,7 +3,7 @@
 import os
 import pathlib
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -11,6 +11,7 @@ from propfan import _arguments
 from propfan._build import ModelProto, build_or_load, is_engine, model_source
 from propfan._descriptions import Port, devices
 from propfan._error import Error
+from propfan._metadata import ModelMetadata, read_metadata
 from propfan._session_options import external_data_folder, is_session_options, refuse_sizes_for_engine, with_overrides
 from propfan._tensors import Tensor
 from propfan._types import Buffer, Path
@@ -45,6 +46,7 @@ class InferenceSession:
             dimensions count.
         providers: the first one that this machine can serve chooses the device. Of their options, `device_id` and
             `trt_fp16_enable` count.
+        enable_fallback: has no effect, since a session never changes its device by itself.
         options: those of `build`, which beat all the above.
     """
 
@@ -56,6 +58,8 @@ class InferenceSession:
         sess_options: object = None,
         providers: Sequence[Provider] | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        enable_fallback: bool = True,
         **options: Any,
     ) -> None:
         source = model_source(path_or_bytes)
@@ -73,13 +77,14 @@ class InferenceSession:
         self.engine = build_or_load(source, **(implied | options))
         if is_built and is_session_options(sess_options):
             refuse_sizes_for_engine(self.engine.inputs, sess_options)
+        self._metadata = None if is_built else read_metadata(source)
 
     def run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
+        self, output_names: Collection[str] | None, input_feed: Mapping[str, Any], run_options: object = None
     ) -> list[Any]:
         """Returns the named outputs, or all for None, on the host. `run_options` is ignored."""
         known = [port.name for port in self.engine.outputs]
-        if isinstance(output_names, str) or not isinstance(output_names, Sequence | None):
+        if isinstance(output_names, str) or not isinstance(output_names, Collection | None):
             raise _arguments.refuse("output_names", "a list of names, or None", output_names)
         for name in output_names or ():
             if name not in known:
@@ -98,6 +103,28 @@ class InferenceSession:
     def get_providers(self) -> list[str]:
         """ONNX Runtime's names for the device in use."""
         return [_CUDA, _CPU] if self.engine.device.startswith("cuda") else [_CPU]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        """By the names from `get_providers`. Only a GPU has an option, its `device_id`."""
+        index = self.engine.device.partition(":")[2]
+        return {name: {"device_id": index} if name == _CUDA else {} for name in self.get_providers()}
+
+    def get_modelmeta(self) -> ModelMetadata:
+        """What the ONNX model says of itself."""
+        if self._metadata is None:
+            raise Error("unsupported", "an engine keeps no metadata; give the session the ONNX model's file or bytes")
+        return self._metadata
+
+    def set_providers(
+        self, providers: Sequence[Provider] | None = None, provider_options: Sequence[Mapping[str, Any]] | None = None
+    ) -> None:
+        """Moves the engine to the device that these choose. Its precision cannot change."""
+        if not providers:
+            return
+        chosen = _choose(with_options(providers, provider_options))
+        if chosen.get("precision", self.engine.precision) != self.engine.precision:
+            raise Error("unsupported", "set_providers cannot change the precision; make a new session")
+        self.engine = self.engine.clone(chosen["device"])
 
 
 def _overridden(source: str | bytes, sess_options: object) -> str | bytes:
