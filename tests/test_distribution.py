@@ -10,11 +10,12 @@ import tarfile
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 
 from devtool import build, environment, package
 from support import BUILD, ROOT
-from support.packages import run
+from support.packages import python_with, run
 
 MODEL = ROOT / "tests/data/tiny_resnet.dynamo.onnx"
 BARE = {"PATH": "/usr/bin:/bin", "ORT_DISABLE_TELEMETRY": "1"}
@@ -101,6 +102,23 @@ def test_a_program_built_by_the_systems_compiler(tmp_path):
     assert "missing.onnx" in refused.stderr
 
 
+def check_onnxruntime_host(library, folder):
+    """The example runs on the Python package's ONNX Runtime."""
+    headers = environment.conda_folder(*build.ONNXRUNTIME_PACKAGES) / "include/onnxruntime/core/session"
+    (runtime,) = Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.so.*")
+    (folder / "libonnxruntime.so.1").symlink_to(runtime)
+    flags = ["-std=c++20", "-Wall", "-Wextra", "-Werror", "-isystem", headers, runtime, f"-Wl,-rpath,{folder}"]
+    run(system_tool("g++"), ROOT / "examples/cpp/onnxruntime_host.cpp", *flags, "-o", folder / "host", env=BARE)
+    (scores,) = onnxruntime.InferenceSession(MODEL).run(None, {"image": np.full((1, 3, 32, 32), 0.5, np.float32)})
+    output = run(folder / "host", library, MODEL, env=BARE | {"PROPFAN_DUMP": str(folder / "dump")})
+    assert re.fullmatch(rf"Propfan on \S+\nclass {scores.argmax()}\n", output)
+    assert list((folder / "dump").iterdir())
+
+
+def test_a_program_of_onnxruntimes_registers_the_provider(tmp_path):
+    check_onnxruntime_host(BUILD / "lib/libpropfan_provider.so", tmp_path)
+
+
 @pytest.fixture(scope="module")
 def packages(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
@@ -133,6 +151,37 @@ def test_the_wheel(packages, tmp_path):
     mypy = [sys.executable, "-m", "mypy", "--strict", "--python-executable", python, "-c", TYPED_PROGRAM]
     report = subprocess.run(mypy, capture_output=True, text=True, env=BARE, cwd=tmp_path).stdout
     assert re.findall(r":(\d+): error", report) == ["5"], report
+    for module, extra in [("provider", "onnxruntime"), ("pytorch", "torch")]:
+        result = subprocess.run([python, "-c", f"import propfan.{module}"], capture_output=True, text=True, env=BARE)
+        assert f"pip install 'propfan[{extra}]'" in result.stderr
+
+
+BOTH_LINES = f"""
+import torch, onnxruntime, warnings
+warnings.filterwarnings("error", "Propfan")
+assert torch.compile(lambda x: x.relu() + 1, backend="propfan")(torch.tensor([-1.0, 2.0])).tolist() == [1, 3]
+import propfan
+propfan.provider.enable("cpu")
+assert onnxruntime.InferenceSession("{MODEL}").get_providers()[0] == propfan.provider.CPU_NAME
+print(propfan.provider.library_path())
+"""
+
+
+@pytest.mark.slow
+def test_the_wheel_beside_onnxruntime_and_torch(packages, tmp_path):
+    variables = os.environ | {"PYTHONPATH": str(tmp_path)}
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--target",
+        tmp_path,
+        *packages.glob("*.whl"),
+        env=variables,
+    )
+    assert run(python_with("torch"), "-c", BOTH_LINES, env=variables).startswith(str(tmp_path / "propfan/lib"))
 
 
 @pytest.mark.slow
@@ -195,3 +244,4 @@ def test_cmake_finds_the_archive(packages, tmp_path):
     assert run(folder / "classify", MODEL, env=BARE).count("class") == 2
     check_host(run(folder / "host", env=BARE), "")
     assert "cpu" in run(root / "bin/propfan", "devices", env=BARE)
+    check_onnxruntime_host(root / "lib/libpropfan_provider.so", tmp_path)

@@ -76,7 +76,7 @@ def scripts():
         if sample.language != "cpp":
             groups.setdefault((sample.page, sample.needs), []).append(sample)
     for (page, needs), samples in groups.items():
-        marks = [pytest.mark.gpu] if needs == "gpu" else [] if page == "README.md" else [pytest.mark.slow]
+        marks = [pytest.mark.gpu] if needs == "gpu" else [] if page == "README.md" and not needs else [pytest.mark.slow]
         yield pytest.param(samples, needs, id=f"{page} {needs}".strip(), marks=marks)
 
 

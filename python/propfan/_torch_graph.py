@@ -75,6 +75,9 @@ def split(traced: Any, arguments: Sequence[Any]) -> Parts | None:
     results = traced.graph.output_node().all_input_nodes
     if any(_is_tensor(node) and _value(node).requires_grad for node in results if node.op != "placeholder"):
         raise CannotCompile("its results need gradients; for inference, call it under torch.no_grad()")
+    switches = traced.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+    if switches and switches[-1].args[0] != torch.is_grad_enabled():
+        raise CannotCompile("it turns gradients on or off for its caller")
     for node in filter(_is_tensor, inputs):
         if type(_value(node)).__name__ != "FakeTensor" or _value(node).layout != torch.strided:
             raise CannotCompile(f"'{node.name}' is no plain tensor")

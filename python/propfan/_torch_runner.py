@@ -20,6 +20,12 @@ from propfan._torch_graph import CannotCompile, Parts, export
 from propfan._torch_weights import Watch, to_bytes
 from propfan._types import Shape
 
+_RANDOM_OPERATORS = {"Bernoulli", "Dropout", "Multinomial"}
+_RANDOM_OPERATORS |= {f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")}
+
+# A build takes far longer than a call, so it does not pay for weights that never stay as they are.
+_MOST_CHANGES_IN_A_ROW = 8
+
 _noticed: set[str] = set()
 
 
@@ -42,6 +48,7 @@ class Runner:
         self._lock = threading.Lock()
         self._model: Any = None
         self._is_refused = False
+        self._changes_in_a_row = 0
         self._instances: dict[tuple[int, ...], _Instance] = {}
 
     def __call__(self, *arguments: Any) -> Any:
@@ -54,17 +61,22 @@ class Runner:
             instance = self._instances.get(key)
             if instance is None or not instance.watch.is_unchanged(weights):
                 instance = self._renew(key, arguments, inputs)
+            else:
+                self._changes_in_a_row = 0
             results = instance.run(inputs) if instance else None
         return self._traced(*arguments) if results is None else self._parts.tail(results, arguments)
 
     def _renew(self, key: tuple[int, ...], arguments: Sequence[Any], inputs: Mapping[str, Any]) -> "_Instance | None":
-        self._instances.pop(key, None)
+        self._changes_in_a_row += self._instances.pop(key, None) is not None
         weights = {f"input_{place}": arguments[place] for place in self._weights}
         try:
+            if self._changes_in_a_row > _MOST_CHANGES_IN_A_ROW:
+                raise CannotCompile("its weights change at every call")
             self._model = self._model or self._export(arguments)
             engine = self._build(weights, inputs)
         except CannotCompile as error:
             self._is_refused = True
+            self._instances.clear()
             notice(str(error))
             return None
         instances = self._instances
@@ -110,10 +122,6 @@ class Runner:
         if [f"torch.{port.dtype}" for port in engine.outputs] != list(map(str, self._parts.dtypes)):
             raise CannotCompile("the exported model gives other types")
         return engine
-
-
-_RANDOM_OPERATORS = {"Bernoulli", "Dropout", "Multinomial"}
-_RANDOM_OPERATORS |= {f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")}
 
 
 class _Instance:

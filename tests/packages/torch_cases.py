@@ -61,6 +61,7 @@ def test_dynamic_shapes_do_not_rebuild(dynamic, count, device, builds):
         x = images(device, batch, size)
         assert_close(fast(x), model(x).reshape(batch, -1) / size)
     assert len(builds) == count
+    assert len(builds[-1]().inputs) == 1  # parameters and buffers are built in
 
 
 def test_numbers_as_arguments(device, builds):
@@ -108,6 +109,16 @@ def test_changed_weights_are_never_stale(device, builds):
     model(x)
     assert_close(fast(x), expected)
     assert len(builds) == count
+
+
+def test_weights_that_change_at_every_call_end_in_pytorch(device, builds):
+    model, x = nn.Linear(4, 4).to(device), torch.ones(4, device=device)
+    fast = compiled(model)
+    with pytest.warns(UserWarning, match="change at every call"):
+        for _ in range(12):
+            model.bias.add_(1)
+            assert_close(fast(x), model(x))
+    assert len(builds) == 9
 
 
 def test_an_unchanged_call_does_not_read_the_weights(device, monkeypatch):
@@ -207,6 +218,20 @@ def test_training_stays_in_pytorch(device):
     with pytest.warns(UserWarning, match="Propfan leaves"):
         assert_close(compiled(model)(x), twin(x))
     assert_close(model.state_dict(), twin.state_dict())
+
+
+def test_a_function_that_turns_gradients_off(device, builds):
+    def for_good(x):
+        torch.set_grad_enabled(False)
+        return x + 1
+
+    model, x = small(device), images(device)
+    with torch.enable_grad():
+        assert_close(compiled(torch.no_grad()(lambda x: model(x)))(x), model(x))
+        assert torch.is_grad_enabled() and len(builds) == 1
+        with pytest.warns(UserWarning, match="gradients on or off"):
+            compiled(for_good)(x)
+        assert not torch.is_grad_enabled()
 
 
 def test_a_bad_option_is_an_error(device):

@@ -3,11 +3,15 @@
 import os
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 from devtool import environment
 from devtool.common import locked
 from support.paths import ROOT
+
+# These lists also see the packages of "torch".
+NEED_TORCH = ("applications",)
 
 
 def python_with(name):
@@ -24,6 +28,9 @@ def python_with(name):
     with locked(folder.with_suffix(".venv-lock")):
         if not (folder / "bin/python").exists():
             run(sys.executable, "-m", "venv", "--system-site-packages", "--without-pip", folder)
+    if name in NEED_TORCH:
+        site = sysconfig.get_path("purelib", vars={"base": "."})
+        (folder / site / "torch.pth").write_text(f"{python_with('torch').parents[1] / site}\n")
     environment.ensure_python_packages(folder, file_name)
     return folder / "bin/python"
 

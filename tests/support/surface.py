@@ -77,7 +77,7 @@ def python_item(name, item):
 
 
 def python():
-    for module in (propfan, propfan.backend, propfan.ray):
+    for module in (propfan, propfan.backend, propfan.provider, propfan.ray):
         for name in module.__all__:
             yield from python_item(f"{module.__name__}.{name}", getattr(module, name))
 

@@ -96,7 +96,8 @@ def pending_checks(prefix: Path, clang_tidy: str, files: Sequence[str]) -> list[
     compiled = {Path(entry["file"]): entry["command"] for entry in reversed(entries)}
     for name in files:
         if name.endswith(".cpp") and name.startswith(BUILT_APART):
-            compiled[ROOT / name] = compiled[ROOT / "src/onnx/reader.cpp"]
+            model = "src/provider/factory.cpp" if "onnxruntime" in name else "src/onnx/reader.cpp"
+            compiled[ROOT / name] = compiled[ROOT / model]
     (clang,) = Path(clang_tidy).parent.glob("clang++-*")
     header_filter = f"--header-filter=^{re.escape(str(ROOT))}/(include|src|python|tests)/"
 
