@@ -146,7 +146,8 @@ def test_inspect_shows_the_ports_of_a_model_that_cannot_be_built(cli):
     text = "g (float[N, 4] x) => (int64[N] boxes) { boxes = vendor.Decode(x) }"
     onnx.save(parse_model(text, opset={"": 21, "vendor": 1}), "lacking.onnx")
     result = cli("inspect", "lacking.onnx", status=1)
-    assert result.stdout.split() == "input x float32 N x 4 output boxes int64 N".split() and "Decode" in result.stderr
+    assert " ".join(result.stdout.split()) == "input x float32 N x 4 output boxes int64 N"
+    assert "Decode" in result.stderr
     assert json.loads(cli("inspect", "lacking.onnx", "--json", status=1).stdout)["inputs"][0]["shape"] == [-1, 4]
 
 

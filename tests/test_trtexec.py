@@ -243,7 +243,8 @@ def test_a_duration_without_end(trtexec):
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert any("until it is stopped" in line for line in process.stdout)
-            pytest.raises(subprocess.TimeoutExpired, process.wait, 0.3)
+            with pytest.raises(subprocess.TimeoutExpired):
+                process.wait(0.3)
         finally:
             process.terminate()
 
