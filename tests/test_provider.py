@@ -53,6 +53,7 @@ def assignment(session):
 
 
 def compare(session, model, feed):
+    provider.disable()
     expected = onnxruntime.InferenceSession(source_of(model), providers=[CPU]).run(None, feed)
     for got, wanted in zip(session.run(None, feed), expected, strict=True):
         if isinstance(wanted, np.ndarray) and wanted.dtype.kind == "f":
@@ -296,6 +297,19 @@ def test_a_sessions_tensorrt_options_are_its_own():
     shared, excluding = recording(), [("TensorrtExecutionProvider", {"trt_op_types_to_exclude": "Gather"})]
     assert assignment(onnxruntime.InferenceSession(source_of(LOOKUP), shared, excluding)) == (0, ["Gather"])
     assert assignment(onnxruntime.InferenceSession(source_of(LOOKUP), shared)) == (1, [])
+
+
+@pytest.mark.parametrize("name", ["saved.onnx", "saved.ort"])
+def test_a_session_can_still_save_its_optimised_model(name, tmp_path):
+    provider.enable("cpu")
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(tmp_path / name)
+    onnxruntime.InferenceSession(DATA / "tiny_resnet.dynamo.onnx", options)
+    (logits,) = onnxruntime.InferenceSession(tmp_path / name).run(
+        None, dict(np.load(DATA / "tiny_resnet.3.inputs.npz"))
+    )
+    assert_close(logits, np.load(DATA / "tiny_resnet.3.outputs.npz")["logits"], rtol=1e-3, atol=1e-4)
 
 
 PROGRAM = """

@@ -29,7 +29,6 @@ NAME = "PropfanExecutionProvider"
 """Runs on a GPU where one is usable, else on the CPU."""
 CPU_NAME = "PropfanCpuExecutionProvider"
 
-_OWN_CPU = "CPUExecutionProvider"
 _CUDA = "CUDAExecutionProvider"
 _TENSORRT = "TensorrtExecutionProvider"
 
@@ -130,7 +129,8 @@ def _put_first(
 ) -> list[tuple[str, dict[str, Any]]]:
     """What a session asks of the providers that Propfan stands in for counts, unless `chosen` says otherwise."""
     asked = {key: dict(value) for key, value in with_options(providers or [], provider_options)}
-    if NAME in asked or CPU_NAME in asked:
+    # ONNX Runtime cannot save a model that a provider has compiled.
+    if NAME in asked or CPU_NAME in asked or getattr(sess_options, "optimized_model_filepath", ""):
         return list(asked.items())
     inherited = {
         key: value for key, value in asked.get(_CUDA, {}).items() if key in ("device_id", "user_compute_stream")
@@ -141,7 +141,6 @@ def _put_first(
     inherited["threads"] = getattr(sess_options, "intra_op_num_threads", 0)
     if _CUDA not in onnxruntime.get_available_providers():
         asked.pop(_CUDA, None)
-    asked.setdefault(_OWN_CPU, {})
     return [(name, inherited | dict(chosen)), *asked.items()]
 
 

@@ -3,6 +3,7 @@
 // A session that is given a provider's name gets that provider's first device, and with it the memory that its tensors
 // live in. So there are two names: one for the GPUs where there are any, and one that always means the CPU.
 #include <algorithm>
+#include <memory>
 
 #include "propfan/engine.h"
 #include "provider/gpu_memory.h"
@@ -42,7 +43,7 @@ class Factory : public OrtEpFactory {
       return to_status([&] {
         if (count != 1) throw Error(ErrorCode::invalid_argument, "a session runs on one device; give it only that");
         const Device device = Device::parse(Ort::ConstKeyValuePairs(metadata[0]).GetValue("device"));
-        *result = new Provider(static_cast<Factory*>(self)->name_, device, options, logger);
+        *result = std::make_unique<Provider>(static_cast<Factory*>(self)->name_, device, options, logger).release();
       });
     };
     ReleaseEp = [](OrtEpFactory* /*self*/, OrtEp* provider) noexcept { delete static_cast<Provider*>(provider); };
@@ -55,7 +56,9 @@ class Factory : public OrtEpFactory {
     // It is asked only for the memory that `offer` has described, which is that of GPUs.
     CreateAllocator = [](OrtEpFactory* /*self*/, const OrtMemoryInfo* memory, const OrtKeyValuePairs* /*options*/,
                          OrtAllocator** result) noexcept {
-      return to_status([&] { *result = new GpuAllocator(Device::cuda(Ort::ConstMemoryInfo(memory).GetDeviceId())); });
+      return to_status([&] {
+        *result = std::make_unique<GpuAllocator>(Device::cuda(Ort::ConstMemoryInfo(memory).GetDeviceId())).release();
+      });
     };
     ReleaseAllocator = [](OrtEpFactory* /*self*/, OrtAllocator* allocator) noexcept {
       delete static_cast<GpuAllocator*>(allocator);
