@@ -243,11 +243,13 @@ def test_a_bad_option_is_an_error(device):
 def test_work_is_ordered_on_the_current_stream(device):
     model, x = small(device), images(device)
     fast, expected = compiled(model), model(x + 1)
-    fast(x)
+    if device == "cuda":
+        torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream() if device == "cuda" else None):
+        for _ in range(4):  # until nothing is left to build or allocate
+            fast(x + 2)
         if device == "cuda":
-            torch.cuda.synchronize()
-            torch.cuda._sleep(200_000_000)
+            torch.cuda._sleep(1_000_000_000)
         got = fast(x + 1)
         assert device == "cpu" or not torch.cuda.current_stream().query()
         assert_close(got, expected)
