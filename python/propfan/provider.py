@@ -130,7 +130,7 @@ def _put_first(
     """What a session asks of the providers that Propfan stands in for counts, unless `chosen` says otherwise."""
     asked = {key: dict(value) for key, value in with_options(providers or [], provider_options)}
     # ONNX Runtime cannot save a model that a provider has compiled.
-    if NAME in asked or CPU_NAME in asked or getattr(sess_options, "optimized_model_filepath", ""):
+    if NAME in asked or CPU_NAME in asked or (sess_options and sess_options.optimized_model_filepath):
         return list(asked.items())
     inherited = {
         key: value for key, value in asked.get(_CUDA, {}).items() if key in ("device_id", "user_compute_stream")
