@@ -62,7 +62,8 @@ struct IoFormat {
   std::vector<double> deviation = {};  // likewise
   /// Of an input: the bytes from one row of a frame to the next, or 0. A row is then one axis of that many bytes.
   std::int64_t row_pitch = 0;
-  /// If not 0, the channels come in blocks of this many, as in NCHW4: [N, C / 4 rounded up, H, W, 4].
+  /// If not 0, the channels come in blocks of this many, as in NCHW4: [N, C / 4 rounded up, H, W, 4]. With
+  /// `channels_last`, they are padded to a multiple of it instead.
   std::int64_t channel_block = 0;
 
   /// Reads such as "uint8,layout:nhwc,order:bgr,scale:1/255,mean:0.5,std:0.2:0.3:0.2,pitch:768".

@@ -59,7 +59,8 @@ enum class Op : std::uint8_t {
               // reads group h / (H / G). The mask, of any float type, is added to the scaled scores; each of its sizes
               // is that of [B, H, Sq, Sk] or the constant 1. {scale: real, causal: 0|1 (key j <= query i + Sk - Sq),
               // zero_empty_rows: 0|1 (a row whose scores are all -inf gives 0 rather than NaN)}. A device's own:
-              // {zero_nan_rows: 1 (so does any row with a NaN), replacing: real (a mask this low replaces its score)}
+              // {zero_nan_rows: 1 (so does any row with a NaN), replacing: real (a mask this low replaces its score),
+              // cap: real (a scaled score becomes cap * tanh(score / cap))}, and the spans of cuda/mask_spans.cpp
   ConvTranspose,  // (x [N, spatial…, C], w [O, kernel…, C / groups]) {strides, dilations, before, after, groups}: input
                   // i and tap k add to output i * stride + k * dilation - before; the crops may be negative
 
@@ -75,7 +76,8 @@ enum class Op : std::uint8_t {
 
   // Only in a device's program, never in an engine file.
   View,   // (dense x) {shape, strides: dims, offset: dim}, in elements: no copy; feeds only nodes that accept strides
-  Fused,  // (inputs…) {form: element|row|reduce}; graph: one result, in the symbols of the graph around it
+  Fused,  // (inputs…) {form: element|row|reduce, and on a GPU norm|product|attention}; graph: its results, in the
+          // symbols of the graph around it
   Recurrence,  // (inputs…) {steps: dim, states: count}: a counted Loop as one kernel; see ir/recurrence.h
 };
 

@@ -111,12 +111,6 @@ std::int64_t Call::static_int(std::size_t index) const {
   return to_integers(tensor)[0];
 }
 
-double Call::static_real(std::size_t index) const {
-  const Tensor tensor = static_tensor(index);
-  check_single(*this, index, tensor.size());
-  return to_doubles(tensor)[0];
-}
-
 Shape Call::static_shape(std::size_t index) const {
   const Dims& shape = input(index).shape();
   if (!is_static(shape)) throw Defer{Defer::Need::shape, index};

@@ -98,7 +98,6 @@ class Call {
   [[nodiscard]] Tensor static_tensor(std::size_t index) const;
   [[nodiscard]] Ints static_ints(std::size_t index) const;
   [[nodiscard]] std::int64_t static_int(std::size_t index) const;
-  [[nodiscard]] double static_real(std::size_t index) const;
   [[nodiscard]] Shape static_shape(std::size_t index) const;
   [[nodiscard]] std::int64_t static_size(std::size_t index, std::int64_t axis) const;
   /// For a list that later opsets moved from an attribute to an input: whichever is there.
