@@ -46,7 +46,8 @@ def test_a_bert_layer_is_seven_kernels(compile_for, architecture, exporter, prec
     engine = compile_for(architecture, ROOT / f"tests/data/tiny_bert.{exporter}.onnx", precision=precision)
     kinds = [layer.kind for layer in engine.layers]
     assert kinds[-6:] == ["Attention", "MatMul", "Fused", "MatMul", "MatMul", "Fused"]
-    assert sorted(kinds[:-6]) == ["Fused", "Fused", "MatMul"]  # embeddings with their norm, the mask, and Q, K and V
+    # Embeddings with their norm, the mask, in 16 bits its spans, and Q, K and V.
+    assert sorted(kinds[:-6]) == ["Fused"] * (3 if precision == "fp16" else 2) + ["MatMul"]
     on_hopper = architecture == "sm_90" and precision == "fp16"
     assert families(engine, "MatMul") == {"hopper" if on_hopper else "cublaslt"}
     assert families(engine, "Attention") == {"hopper" if on_hopper else "flash" if precision == "fp16" else "exact"}

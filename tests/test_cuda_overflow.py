@@ -58,6 +58,39 @@ def test_one_large_value_is_noticed_and_an_infinity_is_not(device, tactic, name,
         assert relative_error(engine.run({"x": large})["y"], oracle(model, {"x": large})["y"]) < 3e-3
 
 
+@pytest.mark.parametrize(("device", "tactic"), [("emulator", ""), ("cuda", "hopper"), ("cuda", "cublaslt")])
+@pytest.mark.parametrize("ending", ["h = Add(p, bias)", "c = Greater(bias, zero)  h = Where(c, p, hidden)"])
+def test_infinities_of_the_models_own_neither_count_nor_hide_one(device, tactic, ending, messages, monkeypatch):
+    monkeypatch.setenv("PROPFAN_CUDA_TACTIC", tactic)
+    weights, bias = random_array(72, 64), np.ones(64, np.float32)
+    bias[::8], weights[-1] = -np.inf, np.where(np.arange(64) == 3, 9, 0)
+    constants = {"w": weights, "bias": bias, "zero": np.float32(0), "hidden": np.float32(-np.inf)}
+    body = f"p = MatMul(x, w)  {ending}  r = Relu(h)  y = MatMul(r, v)"
+    model = parse_model(f"g (float[99, 72] x) => (float[99, 8] y) {{ {body} }}", constants | {"v": random_array(64, 8)})
+    x = random_array(99, 72)
+    with use_device(device) as name:
+        engine = propfan.build(model, device=name, precision="fp16")
+        for last in (1, 60000):
+            assert not notices(messages)
+            x[50, -1] = last
+            assert relative_error(engine.run({"x": x})["y"], oracle(model, {"x": x})["y"]) < 3e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tactic", ["recurrence block", "recurrence stepwise"])
+def test_a_recurrent_state_that_grows_beyond_float16(tactic, monkeypatch):
+    monkeypatch.setenv("PROPFAN_CUDA_TACTIC", tactic)
+    body = 'all, y = RNN<hidden_size = 32, activations = ["Relu"]>(x, w, r)'
+    constants = {"w": random_array(1, 32, 32) / 6, "r": np.eye(32, dtype=np.float32)[None] * 1.5}
+    model, inputs = (
+        parse_model(f"g (float[t, 2, 32] x) => (float[1, 2, 32] y) {{ {body} }}", constants),
+        {"x": random_array(33, 2, 32)},
+    )
+    expected = oracle(model, inputs)["y"]
+    assert expected.max() > 2e5
+    assert relative_error(propfan.build(model, device="cuda", precision="fp16").run(inputs)["y"], expected) < 1e-2
+
+
 @pytest.mark.gpu
 def test_the_wait_after_an_enqueue_names_the_tensor():
     torch = pytest.importorskip("torch")

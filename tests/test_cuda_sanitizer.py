@@ -38,6 +38,26 @@ def attention(batch, length, depth, causal=0):
     return parse_model(graph, opset=23), {"x": random_array(batch, 4, length, depth)}
 
 
+def gate():
+    graph = """g (float[n, 72] x, float[n, 96] r) => (float[n, 96] y) {
+      p = MatMul(x, w)  a, b = Split<axis = 1, num_outputs = 2>(p)  s = Sigmoid(a)  m = Mul(s, b)  y = Add(m, r)
+    }"""
+    return parse_model(graph, {"w": random_array(72, 192)}), {"x": random_array(131, 72), "r": random_array(131, 96)}
+
+
+def volume():
+    graph = "g (float[n, 16, d, h, w] x) => (float[n, 30, d, h, w] y) { y = Conv<pads = [1, 1, 1, 1, 1, 1]>(x, k) }"
+    return parse_model(graph, {"k": random_array(30, 16, 3, 3, 3)}), {"x": random_array(1, 16, 9, 41, 43)}
+
+
+def masked_attention(batch, length, depth):
+    port = f"float[n, 4, s, {depth}]"
+    graph = f"g ({port} x, bool[s, s] seen) => ({port} y) {{ y = Attention(x, x, x, seen) }}"
+    seen = np.tri(length, dtype=bool) & ~np.tri(length, k=-90, dtype=bool)
+    seen[200, 150] = False
+    return parse_model(graph, opset=23), {"x": random_array(batch, 4, length, depth), "seen": seen}
+
+
 def sorts():
     graph = """g (float[a, b] x, int64[a, b] i) => (float[a, 5] top, int64[a, 5] at, float[a, b] y) {
       top, at = TopK(x, five)  sums = CumSum(x, one)  y = ScatterElements<axis = 1, reduction = "add">(x, i, sums)
@@ -73,12 +93,18 @@ CASES = [
     ("hopper 64x64", "fp16", lambda: convs((3, 72, 13, 11), 56)),
     ("hopper 64x64", "int8", lambda: convs((3, 80, 13, 11), 112)),
     ("hopper 128x128", "fp8", lambda: convs((3, 16, 57, 71), 112)),
+    ("hopper 64x64", "fp16", gate),
+    ("hopper 256x32 halo", "fp16", volume),
+    ("hopper 128x128 blocks=1 split=8", "fp16", lambda: product(1101, 4104, 120)),
     ("exact 64x64 split", "fp32", lambda: product(131, 301, 67)),
     ("exact few", "fp32", lambda: product(11, 900, 301)),
     ("exact 128x64", "fp32", lambda: convs((3, 20, 23, 19), 68)),
     ("depthwise", "fp16", lambda: convs((3, 40, 13, 11), 40, group=40)),
     ("hopper 64 queries by 64 keys persistent", "fp16", lambda: attention(51, 77, 32)),
     ("hopper 128 queries by 64 keys split=2", "fp16", lambda: attention(1, 197, 64, causal=1)),
+    ("hopper 128 queries by 128 keys persistent", "fp16", lambda: masked_attention(17, 301, 72)),
+    ("hopper 128 queries by 80 keys", "fp16", lambda: masked_attention(1, 301, 200)),
+    ("flash", "fp16", lambda: masked_attention(1, 301, 40)),
     ("flash", "fp16", lambda: attention(2, 77, 40, causal=1)),
     ("exact 64 queries", "fp32", lambda: attention(2, 77, 20)),
     ("bitonic sort", "fp32", sorts),

@@ -23,7 +23,7 @@ void* make_library(const std::string& source) {
   const std::string command = text(
       "'{0}' -std=c++20 -Og -w -pipe -fPIC -shared -fvisibility=hidden -fsanitize=signed-integer-overflow "
       "-I'{1}/tests/emulator' -I'{1}/src' -I'{1}/src/core' -I'{1}/src/ir' -I'{1}/src/backends/cuda/kernels' "
-      "'{2}.cpp' -o '{2}.so' -nodefaultlibs -lm -lc",
+      "'{2}.cpp' -o '{2}.so' -fno-exceptions -nodefaultlibs -lm -lc",
       PROPFAN_HOST_COMPILER, PROPFAN_SOURCES, path);
   // NOLINTNEXTLINE(concurrency-mt-unsafe,cert-env33-c,bugprone-command-processor): the caller holds a lock
   void* const library = std::system(command.c_str()) == 0 ? ::dlopen((path + ".so").c_str(), RTLD_NOW) : nullptr;

@@ -79,6 +79,9 @@ std::optional<std::size_t> find_product(const Node& region, const ir::Uses& uses
       continue;
     if (!accepts(*core.node) || core.dim(-1).known_divisor() % 8 != 0) continue;
     const Graph& body = *region.graphs[0];
+    // A tile of a grouped Conv has no columns from the other half.
+    const bool is_grouped = core.is(Op::Conv) && core->attributes.integer("groups") != 1;
+    if (is_grouped && !halves_of(body.inputs()[i].value).empty()) continue;
     if (!keeps_places(body, body.inputs()[i].value, core.dim(-1).constant())) continue;
     if (!found || core->id > without_reshapes(region.inputs[*found])->id) found = i;
   }

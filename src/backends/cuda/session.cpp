@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "passes/precision.h"
+
 namespace propfan::cuda {
 
 std::shared_ptr<void> PackedWeights::find(const Tensor& weights, const std::string& form) {
@@ -23,8 +25,10 @@ int Session::register_fault(std::string message) {
   return static_cast<int>(faults_.size());
 }
 
-int Session::register_guard(const ir::Node& node) {
-  if (!options.guards(node)) return 0;
+int Session::register_guard(const ir::Node& node) { return options.guards(node) ? register_inner_guard(node) : 0; }
+
+int Session::register_inner_guard(const ir::Node& node) {
+  if (!passes::has_float16(options.precision) || ir::stands_only_for(node, options.model_halves)) return 0;
   const ir::Site site = ir::Site::of(node);
   const std::scoped_lock lock(mutex_);
   // All the tactics of one node ask in a row.

@@ -69,6 +69,8 @@ class Session {
   int register_fault(std::string message);
   /// The number that a kernel reports when the node's result overflows float16; 0 if it is not to be guarded.
   int register_guard(const ir::Node& node);
+  /// The same for float16 values inside a node, whatever its result's type.
+  int register_inner_guard(const ir::Node& node);
   /// Clears the reports of work that has ended. Overflows go to the queue, and a fault is thrown.
   void deliver(Reports& reports, runtime::Queue& queue);
 

@@ -238,7 +238,9 @@ void ValueWriter::store_with(const char* function, size_t index, const Index& of
 
 void ValueWriter::check_range(const Names& names, const Condition& guard, size_t result) {
   // A node has the type and the name of its first result.
-  const int site = session_.register_guard(result == 0 ? node_ : *node_.graphs[0]->outputs()[result].value.node);
+  const int site = node_.op == Op::Recurrence
+                       ? session_.register_inner_guard(node_)
+                       : session_.register_guard(result == 0 ? node_ : *node_.graphs[0]->outputs()[result].value.node);
   if (site == 0) return;
   code_.line(text("if ({}) check_range<{}>({{{}}}, {}, {});", code_.holds(guard), names.size(), join(names),
                   code_.request_pointer("Reports", "reports", Parameter::reports()),

@@ -41,8 +41,6 @@ ir::Expr fold_upsampling(const Convolution& conv);
 ir::Expr merge_axes(const Convolution& conv);
 /// A 1-D or 3-D Conv on a few channels, with the taps of its first axis as more channels.
 ir::Expr unroll_narrow(const Convolution& conv);
-/// A grouped 1-D Conv with a long kernel as one batched MatMul.
-ir::Expr unroll_grouped(const Convolution& conv);
 /// With zeros after the channels of both operands, up to the alignment.
 ir::Expr pad_channels(const Convolution& conv);
 

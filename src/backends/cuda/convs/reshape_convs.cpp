@@ -91,7 +91,7 @@ Expr build_conv(const Convolution& conv) {
   const Dims shape = conv.result_shape();
   const Dim work = product(std::span(shape).subspan(1)) * product(std::span(conv.weights.shape()).subspan(1));
   if (work.upper() < least_work) return ir::conv(conv.x, conv.weights, conv.sliding, conv.groups);
-  for (const auto rule : {fold_upsampling, merge_axes, unroll_narrow, unroll_grouped}) {
+  for (const auto rule : {fold_upsampling, merge_axes, unroll_narrow}) {
     if (const Expr result = rule(conv)) return result;
   }
   // `block_narrow_convs` pads fewer channels, and better.

@@ -10,9 +10,6 @@ using std::int64_t;
 
 namespace {
 
-/// A grouped kernel with fewer taps is left to cuDNN.
-constexpr int64_t least_grouped_taps = 15;
-
 /// From [N, first, others…, C] to [N, count, taps, others…, C]: the first `taps` elements of each of `count` windows.
 Expr windows(const Convolution& conv, const Dim& count, int64_t taps) {
   Graph& graph = conv.x.graph();
@@ -23,19 +20,6 @@ Expr windows(const Convolution& conv, const Dim& count, int64_t taps) {
   after[1] = sliding.after[0];
   const Expr starts = iota_along(graph, count, 0, 2) * static_cast<double>(sliding.strides[0]);
   return gather(pad(conv.x, before, after), starts + iota(graph, taps) * static_cast<double>(sliding.dilations[0]), 1);
-}
-
-/// The divisor of the taps that is stored. The product's result has a part for each multiple of it, which is written
-/// and read too, so about the root of the taps moves the fewest bytes.
-int64_t taps_to_store(const Convolution& conv) {
-  const int64_t taps = conv.taps(0);
-  const auto cost = [&](int64_t stored) { return stored * conv.channels() + 2 * taps / stored * conv.filters(); };
-  int64_t best = taps;
-  for (int64_t stored = 2; stored < taps; ++stored) {
-    const bool fits = taps % stored == 0 && stored * conv.sliding.dilations[0] % conv.sliding.strides[0] == 0;
-    if (fits && taps / stored <= 16 && cost(stored) < cost(best)) best = stored;
-  }
-  return best;
 }
 
 }  // namespace
@@ -69,32 +53,6 @@ Expr unroll_narrow(const Convolution& conv) {
     return reshape(padded, shape);
   }
   return reshape(build_conv(rest), shape);
-}
-
-Expr unroll_grouped(const Convolution& conv) {
-  if (conv.groups == 1 || conv.axes() != 1 || conv.alignment == 1 || conv.taps(0) < least_grouped_taps) return {};
-  const int64_t channels = conv.channels();
-  const int64_t filters = conv.filters();
-  if (channels % conv.alignment != 0 || filters % conv.alignment != 0 || std::min(channels, filters) < 16) return {};
-  const int64_t stored = taps_to_store(conv);
-  if (stored > 64) return {};
-  const int64_t parts = conv.taps(0) / stored;
-  const int64_t shift = stored * conv.sliding.dilations[0] / conv.sliding.strides[0];  // in windows, from part to part
-  const Dims shape = conv.result_shape();
-  const Dim count = shape[1] + (parts - 1) * shift;
-
-  Expr x = reshape(windows(conv, count, stored), {shape[0] * count, stored, conv.groups, channels});
-  x = reshape(move_axis(x, 2, 0), {conv.groups, shape[0] * count, stored * channels});
-  Expr weights = reshape(conv.weights, {conv.groups, filters, parts, stored * channels});
-  weights = reshape(transpose(weights, {0, 3, 2, 1}), {conv.groups, stored * channels, parts * filters});
-  const Expr products = reshape(matmul(x, weights), {conv.groups, shape[0], count, parts, filters});
-  const Expr by_part = transpose(products, {1, 2, 3, 0, 4});
-  Expr sum;
-  for (int64_t part = 0; part < parts; ++part) {
-    const Expr term = reshape(slice_axis(slice_axis(by_part, 2, part, 1), 1, part * shift, shape[1]), shape);
-    sum = sum ? sum + term : term;
-  }
-  return sum;
 }
 
 }  // namespace propfan::cuda

@@ -17,6 +17,8 @@
 //   has_residual, early_residual (load it before the products), ragged (rows are not 16-byte aligned), can_split
 //   resident                blocks that must fit on one multiprocessor
 //   lends                   the feeding thread has a whole warpgroup, which gives its registers to the others
+//   has_activation          activate() is not the identity
+//   grouped                 each tile lies in one group of columns, and reads that group's channels
 //   is_volume               a convolution has three spatial axes
 //   halo_taps, halo_step    a stage's pixels serve so many taps along x, which are so many pixels apart; see below
 //   has_epilogue            InlineFunction::epilogue follows, and PREFETCH_EXTRAS(prefetch) names what it will read
@@ -56,6 +58,15 @@ struct Cursor {
       parity ^= 1;
     }
   }
+};
+
+/// Where a tile starts.
+struct Corner {
+  int x;
+  int y;
+  int end;  // of its group's columns
+  int packed_x;
+  int channel;
 };
 
 /// Of `count` elements that remain in the row; the rest are zero.
@@ -100,7 +111,13 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), 
     const bool down_first = width > height;
     const int down = down_first ? tile % p.tiles_down : tile / p.tiles_across;
     const int across = down_first ? tile / p.tiles_down : tile % p.tiles_across;
-    return int2{across * columns, (pair > 1 ? 2 * down + rank : down) * tile_rows};
+    const int row = (pair > 1 ? 2 * down + rank : down) * tile_rows;
+    if constexpr (!grouped) return Corner{across * columns, row, width, across * columns, 0};
+    const int tiles_each = (p.group_width + columns - 1) / columns;
+    const int group = across / tiles_each;
+    const int x = across % tiles_each * columns;
+    return Corner{group * p.group_width + x, row, (group + 1) * p.group_width, group * p.packed_group_width + x,
+                  group * p.group_channels};
   };
 
   if (threadIdx.x < stages) {
@@ -131,19 +148,19 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), 
       }
     };
     prefetch_map(input);
-    const int2 first = corner(first_tile);
+    const Corner first = corner(first_tile);
     int started = min(stages, end_block - first_block);
-    for (int stage = 0; stage < started; ++stage) start_stage(stage, first_block + stage, first.x);
+    for (int stage = 0; stage < started; ++stage) start_stage(stage, first_block + stage, first.packed_x);
     if (first.y == 0) {
       for (int block = first_block + started; block < end_block; ++block) {
-        for (int tap = 0; tap < halo_taps; ++tap) prefetch_bytes(weights_at(block, tap, first.x), weight_bytes);
+        for (int tap = 0; tap < halo_taps; ++tap) prefetch_bytes(weights_at(block, tap, first.packed_x), weight_bytes);
       }
     }
 
     Cursor cursor;
     bool has_weights = false;
     for (int tile = first_tile; tile < tiles; tile += tile_step) {
-      const int2 at = corner(tile);
+      const Corner at = corner(tile);
       const int line = at.y / p.x.positions;
       const int plane = line / p.y.positions;
       const int x = at.y % p.x.positions * p.x.stride - p.x.padding;
@@ -161,18 +178,19 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), 
           --started;
         } else {
           barrier_wait(empty + 8 * cursor.stage, cursor.parity ^ 1);
-          has_weights ? barrier_expect(full + 8 * cursor.stage, input_bytes) : start_stage(cursor.stage, block, at.x);
+          has_weights ? barrier_expect(full + 8 * cursor.stage, input_bytes)
+                      : start_stage(cursor.stage, block, at.packed_x);
         }
         const unsigned to = ring + cursor.stage * stage_bytes;
         if (!p.is_image) {
           copy_tile(waited, to, input, block * block_depth, at.y, full + 8 * cursor.stage);
         } else {
           if constexpr (is_volume) {
-            copy_voxels(waited, to, input, part * block_depth, x, y, z, plane / p.z.positions, tap_x * p.x.dilation,
-                        tap_y * p.y.dilation, tap_z * p.z.dilation, full + 8 * cursor.stage);
+            copy_voxels(waited, to, input, at.channel + part * block_depth, x, y, z, plane / p.z.positions,
+                        tap_x * p.x.dilation, tap_y * p.y.dilation, tap_z * p.z.dilation, full + 8 * cursor.stage);
           } else {
-            copy_pixels(waited, to, input, part * block_depth, x, y, plane, tap_x * p.x.dilation, tap_y * p.y.dilation,
-                        full + 8 * cursor.stage);
+            copy_pixels(waited, to, input, at.channel + part * block_depth, x, y, plane, tap_x * p.x.dilation,
+                        tap_y * p.y.dilation, full + 8 * cursor.stage);
           }
           if (++part == p.depth_per_tap) {
             part = 0;
@@ -209,14 +227,14 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), 
       cursor = {passed % stages, cursor.parity ^ (passed / stages & 1)};
       continue;
     }
-    const int2 at = corner(tile);
+    const Corner at = corner(tile);
     const int first_column = at.x + lane % 4 * adjacent;
-    const auto is_inside = [&](int run) { return first_column + offset_of(run) < width; };
+    const auto is_inside = [&](int run) { return first_column + offset_of(run) < at.end; };
     const auto column_of = [&](int run) {
       return gated ? at.x / 2 + run / 2 * 32 + lane % 4 * 8 + run % 2 * (width / 2) : first_column + offset_of(run);
     };
     // How many columns there are from that one on.
-    const auto count_from = [&](int run) { return width - first_column - offset_of(run); };
+    const auto count_from = [&](int run) { return at.end - first_column - offset_of(run); };
     const int result_width = gated ? width / 2 : width;
     // A thread has two rows in each slab, eight apart. One that is not stored is `height` or more.
     const auto row_of = [&](int part) {
@@ -380,10 +398,8 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), 
       if (!is_mine(part)) continue;
       if constexpr (has_residual && !early_residual) load_residual(part);
       const int row = row_of(part);
-      // An infinity or NaN in the operand leaves no sum of its row finite.
-      const bool is_finite_row = fabsf(sum(part, 0, 0)) < infinity();
       const auto activated = [&](int run, int i) {
-        float value = sum(part, run, i);
+        float& value = sum(part, run, i);
         if constexpr (has_residual) value += added[part][run][i] * (scaled ? p.residual_scale : 1.0F);
         return activate(value) * (rescales ? p.output_factor : 1.0F);
       };
@@ -424,8 +440,16 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), 
         }
       }
       // Adding to the exponents carries into the signs only from an infinity.
-      if (guarded && ((top & 0x7c007c00) + 0x04000400 & 0x80008000) != 0 && is_finite_row) {
-        report_overflow(overflow_reports.after(waited), p.guard);
+      if (guarded && ((top & 0x7c007c00) + 0x04000400 & 0x80008000) != 0) {
+#pragma unroll
+        for (int run = 0; run < runs; run += runs_each) {
+          // An activation that reaches so far is a ReLU there.
+          float wide[8];
+#pragma unroll
+          for (int i = 0; i < 8; ++i)
+            wide[i] = has_activation && !has_epilogue ? fmaxf(sum(part, run, i), 0) : sum(part, run, i);
+          if (is_inside(run)) check_range(wide, overflow_reports.after(waited), p.guard);
+        }
       }
       if constexpr (ragged) {
         // Unaligned rows leave through shared memory, so that a warp still writes adjacent elements.

@@ -6,7 +6,8 @@
 /// alternate in runs of 32. Floats are rounded to TF32.
 extern "C" __global__ void pack_for_hopper(Late<const Type::Stored> late_weights, Late<Type::Stored> late_packed,
                                            int64 count, int64 packed_width, int64 width, int64 taps, int64 channels,
-                                           int64 column_stride, int64 depth_stride, int adjacent, int gated) {
+                                           int64 column_stride, int64 depth_stride, int adjacent, int64 groups,
+                                           int gated) {
   constexpr int each = 16 / sizeof(Type::Stored);
   const Waited waited = begin_kernel();
   auto* weights = late_weights.after(waited);
@@ -18,6 +19,9 @@ extern "C" __global__ void pack_for_hopper(Late<const Type::Stored> late_weights
   const int span = 4 * adjacent;
   int64 column = place / span * span + place % 8 / 2 * adjacent + place % span / 8 * 2 + place % 2;
   if (gated) column = column / 64 * 32 + column % 32 + column / 32 % 2 * (width / 2);
+  // Each group's columns are padded on their own.
+  const int64 in_group = column % (packed_width / groups);
+  column = in_group < width / groups ? column / (packed_width / groups) * (width / groups) + in_group : width;
   const int64 blocks_per_tap = (channels + 8 * each - 1) / (8 * each);
   const int64 tap = block / blocks_per_tap;
   const int64 first = (block % blocks_per_tap * 8 + (item % 8 ^ place % 8)) * each;

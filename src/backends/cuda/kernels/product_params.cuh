@@ -14,6 +14,9 @@ struct ProductParams {
   int height = 0;  // rows of the result
   int width = 0;   // columns of the weights
   int packed_width = 0;
+  int group_width = 0;
+  int packed_group_width = 0;
+  int group_channels = 0;
   int depth = 0;  // stages for each tile
   int depth_per_tap = 1;
   int is_image = 0;

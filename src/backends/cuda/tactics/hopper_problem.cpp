@@ -14,7 +14,7 @@ namespace {
 using std::int64_t;
 
 std::optional<HopperProblem> conv_problem(const ir::Node& node, HopperProblem problem) {
-  if (node.attributes.integer("groups") != 1 || node.inputs[0].rank() > 5) return std::nullopt;
+  if (node.inputs[0].rank() > 5) return std::nullopt;
   std::vector<PlaneAxis> axes = axes_of(node);
   std::ranges::reverse(axes);
   if (axes.size() == 1) axes.emplace_back();
@@ -25,16 +25,22 @@ std::optional<HopperProblem> conv_problem(const ir::Node& node, HopperProblem pr
   };
   if (!std::ranges::all_of(axes, fits)) return std::nullopt;
   problem.channels = node.inputs[1].dim(-1).constant();
-  problem.row_stride = problem.channels;
+  problem.groups = node.attributes.integer("groups");
+  problem.row_stride = problem.channels * problem.groups;
+  // The products must end where a group does: a zero weight would make NaN of the next group's infinity.
+  const int64_t unit = problem.channels < problem.block_depth() ? problem.block_depth() / 4 : problem.block_depth();
+  const bool is_grouped = problem.groups > 1;
+  if (is_grouped && (problem.channels % unit != 0 || problem.group_width() % 8 != 0 || is_scaled_product(node)))
+    return std::nullopt;
   const auto is_pointwise = [](const PlaneAxis& axis) {
     return axis.kernel == 1 && axis.stride == 1 && axis.before == 0 && axis.after == 0;
   };
-  if (std::ranges::all_of(axes, is_pointwise)) return problem;
+  if (!is_grouped && std::ranges::all_of(axes, is_pointwise)) return problem;
   PlaneAxis& x = axes[0];
   problem.line_stride = x.input * problem.row_stride;
   problem.images = node.inputs[0].dim(0);
   // With few channels, a row of the kernel is read as one wide pixel that overlaps its neighbours.
-  if (problem.channels < problem.block_depth() && x.dilation == 1 && x.before == 0 && x.after == 0) {
+  if (!is_grouped && problem.channels < problem.block_depth() && x.dilation == 1 && x.before == 0 && x.after == 0) {
     problem.channels *= x.kernel;
     x.input = x.input - (x.kernel - 1);
     x.kernel = 1;
@@ -82,7 +88,7 @@ MapEncoder HopperProblem::encoder(int64_t rows, SymbolValues symbols) const {
   if (axes.empty())
     return tile_encoder(0, type, {channels, height.evaluate(symbols)}, {row_stride.evaluate(symbols)}, rows);
   const auto value = [&](const Dim& dim) { return static_cast<cuuint64_t>(dim.evaluate(symbols)); };
-  std::array<cuuint64_t, 5> sizes = {static_cast<cuuint64_t>(channels)};
+  std::array<cuuint64_t, 5> sizes = {static_cast<cuuint64_t>(channels * groups)};
   std::array<cuuint64_t, 4> strides = {size_of(type) * value(row_stride), size_of(type) * value(line_stride)};
   std::array<cuuint32_t, 5> steps = {1, 1, 1, 1, 1};
   // The corners of the box in which windows start, relative to the image's.

@@ -12,7 +12,8 @@ struct HopperProblem {
   DataType type;  // of the operands
   Dim height;
   std::int64_t width = 0;
-  std::int64_t channels = 0;
+  std::int64_t groups = 1;
+  std::int64_t channels = 0;  // of one group
   std::int64_t taps = 1;
   Dim row_stride;   // between rows of a matrix, or pixels of an image
   Dim line_stride;  // between lines of an image
@@ -26,6 +27,11 @@ struct HopperProblem {
   /// In blocks.
   [[nodiscard]] std::int64_t depth() const { return taps * divide_up(channels, block_depth()); }
   [[nodiscard]] bool is_ragged() const { return width % 8 != 0; }
+
+  [[nodiscard]] std::int64_t group_width() const { return width / groups; }
+  [[nodiscard]] std::int64_t tiles_across(std::int64_t columns) const {
+    return groups * divide_up(group_width(), columns);
+  }
 
   /// Whether the taps along x can share a stage.
   [[nodiscard]] bool can_have_halo() const { return !axes.empty() && axes[0].kernel > 1 && axes[0].stride == 1; }

@@ -125,6 +125,8 @@ struct Job {
     flag("alternate", tile.alternate);
     flag("lends", tile.lends());
     flag("can_split", tile.is_small() || tile.splits);
+    flag("has_activation", node.attributes.has("activation"));
+    flag("grouped", problem.groups > 1);
     flag("is_volume", problem.axes.size() == 3);
     flag("ragged", problem.is_ragged());
     flag("has_residual", static_cast<bool>(node.input(3)));
@@ -186,7 +188,8 @@ class HopperProduct final : public ReversibleTactic {
   }
 
   [[nodiscard]] std::string packed_form() const override {
-    return text("hopper {} {} {} {}", to_string(job_->node.op), problem_.taps, adjacent_, job_->gated);
+    return text("hopper {} {} {} {} {}", to_string(job_->node.op), problem_.groups, problem_.taps, adjacent_,
+                job_->gated);
   }
 
   void pack(Queue& queue, const void* weights, void* packed) const override {
@@ -197,16 +200,16 @@ class HopperProduct final : public ReversibleTactic {
         threads_for(count),
         {Parameter::pointer(weights), Parameter::pointer(packed), count, packed_width(), problem_.width, problem_.taps,
          problem_.channels, is_conv ? problem_.taps * problem_.channels : 1, is_conv ? 1 : problem_.width, adjacent_,
-         job_->gated ? 1 : 0}};
+         problem_.groups, job_->gated ? 1 : 0}};
     call.run(queue);
   }
 
   [[nodiscard]] std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const override {
     const int64_t height = fetched_.height.evaluate(symbols);
     if (height > std::numeric_limits<int>::max() - 1024) return nullptr;
-    const int64_t tiles = divide_up(height, tile_.rows()) * divide_up(problem_.width, tile_.columns);
+    const int64_t tiles = divide_up(height, tile_.rows()) * problem_.tiles_across(tile_.columns);
     const int64_t multiprocessors = job_->session.gpu.multiprocessors;
-    if (tile_.is_small() && tiles > 8 * multiprocessors && problem_.width > 64) {
+    if (tile_.is_small() && tiles > 8 * multiprocessors && problem_.group_width() > 64) {
       return make_launch({call(large_function_, large_tile, {}, symbols)});
     }
     Schedule schedule = schedule_;
@@ -216,13 +219,15 @@ class HopperProduct final : public ReversibleTactic {
 
   [[nodiscard]] double utilisation(SymbolValues symbols) const override {
     const int64_t height = fetched_.height.evaluate(symbols);
-    const int64_t across = divide_up(problem_.width, tile_.columns) * schedule_.split;
+    const int64_t across = problem_.tiles_across(tile_.columns) * schedule_.split;
     const int64_t tiles = round_up(divide_up(height, tile_.rows()) * across, job_->session.gpu.multiprocessors);
     return static_cast<double>(height * across) / static_cast<double>(std::max<int64_t>(tiles * tile_.rows(), 1));
   }
 
  private:
-  [[nodiscard]] int64_t packed_width() const { return round_up(problem_.width, 4 * adjacent_); }
+  [[nodiscard]] int64_t packed_width() const {
+    return problem_.groups * round_up(problem_.group_width(), 4 * adjacent_);
+  }
 
   [[nodiscard]] const Function& compile(const Tile& tile, SymbolValues symbols) const {
     return job_->session.compiler.from_file("hopper_product.cuh", "product",
@@ -243,6 +248,9 @@ class HopperProduct final : public ReversibleTactic {
     return {.height = value(problem_.height),
             .width = value(problem_.width),
             .packed_width = value(packed_width()),
+            .group_width = value(problem_.group_width()),
+            .packed_group_width = value(packed_width() / problem_.groups),
+            .group_channels = value(problem_.channels),
             .depth = value(fetched_.depth()),
             .depth_per_tap = value(problem_.depth() / problem_.taps),
             .is_image = problem_.axes.empty() ? 0 : 1,
@@ -262,7 +270,7 @@ class HopperProduct final : public ReversibleTactic {
     const Gpu& gpu = job_->session.gpu;
     const int64_t pair = schedule.pair ? 2 : 1;
     const int64_t down = divide_up(fetched_.height.evaluate(symbols), tile.rows() * pair);
-    const int64_t across = divide_up(problem_.width, tile.columns);
+    const int64_t across = problem_.tiles_across(tile.columns);
     const int64_t slots = gpu.multiprocessors * (tile.is_small() ? 8 : schedule.blocks_each) / pair;
     const bool holds = schedule.holds && problem_.height.evaluate(symbols) >= problem_.width && across <= slots;
     const int64_t clusters =
@@ -310,10 +318,10 @@ class HopperProduct final : public ReversibleTactic {
 /// The ways worth timing to run that tile at the typical sizes.
 std::vector<Schedule> schedules_for(const HopperProblem& problem, const Tile& tile, int64_t height, const Gpu& gpu) {
   const int64_t multiprocessors = gpu.multiprocessors;
-  const int64_t tiles = divide_up(height, tile.rows()) * divide_up(problem.width, tile.columns);
-  const int64_t padded = round_up(problem.width, tile.columns);
-  if (padded * 3 > round_up(problem.width, 32) * 4) return {};
-  if (tile.columns == 160 && padded != problem.width) return {};
+  const int64_t tiles = divide_up(height, tile.rows()) * problem.tiles_across(tile.columns);
+  const int64_t padded = round_up(problem.group_width(), tile.columns);
+  if (padded * 3 > round_up(problem.group_width(), 32) * 4) return {};
+  if (tile.columns == 160 && padded != problem.group_width()) return {};
   std::vector<Schedule> schedules;
   if (tile.splits) {
     for (int64_t split = 2; split <= 8 && !problem.is_ragged() && height > 64; split *= 2) {
@@ -324,7 +332,7 @@ std::vector<Schedule> schedules_for(const HopperProblem& problem, const Tile& ti
   }
   if (!tile.is_small()) {
     if (tiles < (tile.alternate || tile.resident > 1 ? multiprocessors : multiprocessors / 3)) return {};
-    if (tile.columns <= 32 && problem.width > 32) return {};
+    if (tile.columns <= 32 && problem.group_width() > 32) return {};
     schedules.push_back({tile.resident});
     if (problem.depth() * tile.halo_taps >= 4 && height >= 8 * tile.rows() && tile.columns >= 64)
       schedules.push_back({tile.resident, 1, true});
@@ -368,8 +376,8 @@ void offer_hopper_product(const Site& site, Tactics& tactics) {
     tile.halo_taps = problem.axes[0].kernel;
     tile.halo_step = problem.axes[0].dilation;
     const bool fits = (2 * tile.stage_bytes()) + 512 + job->scratch_bytes(tile, 1) <= gpu.shared_bytes;
-    const bool is_widest = tile.columns == 128 || problem.width <= 2 * tile.columns;
-    if (fits && is_widest && problem.width <= 512) offer(padded, tile);
+    const bool is_widest = tile.columns == 128 || problem.group_width() <= 2 * tile.columns;
+    if (fits && is_widest && problem.group_width() <= 512) offer(padded, tile);
   }
 }
 
