@@ -76,8 +76,9 @@ def test_any_pattern_of_hidden_keys(device, check, by_query, length):
 
 @KERNELS
 def test_padding_under_a_causal_mask_of_infinities(check):
-    between = """ones = Shape<start = 2>(s)  all = ConstantOfShape<value = float[1] {1}>(ones)  lower = Trilu<upper = 0>(all)
-        seen = Cast<to = 9>(lower)  causal = Where(seen, zero, hidden)  u = Add(s, causal)  t = Add(u, mask)"""
+    between = """size = Shape<start = 2>(s)  ones = ConstantOfShape<value = float[1] {1}>(size)
+        lower = Trilu<upper = 0>(ones)  seen = Cast<to = 9>(lower)  causal = Where(seen, zero, hidden)
+        u = Add(s, causal)  t = Add(u, mask)"""
     constants = {"zero": np.float32(0), "hidden": np.float32(-np.inf)}
     model = attention(32, between, ", float[b, 1, 1, n] mask", constants)
     key = np.arange(300)

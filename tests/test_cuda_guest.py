@@ -115,7 +115,7 @@ def test_a_choice_that_was_made_without_cudnn_is_not_stored(cache_dir, tmp_path)
     (tmp_path / "libcudnn.so.9").symlink_to(other)
     code = """said = []
 propfan.set_logger(lambda _, message: said.append(message), "warning")
-engine = propfan.build(convolution(256, 4, 2)[0], device="cuda", precision="fp16", dims={"n": 64}, cache=True)
+engine = propfan.build(convolution(256, 32, 2)[0], device="cuda", precision="fp16", dims={"n": 64}, cache=True)
 print(json.dumps([next(layer.tactic for layer in engine.layers if layer.kind == "Conv"), " ".join(said)]))"""
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("LD_LIBRARY_PATH")]))
     tactic, said = in_child(code, LD_LIBRARY_PATH=path)

@@ -53,8 +53,9 @@ TEST_F(Tunings, EntriesThatTheDeviceNoLongerUsesAreDropped) {
   file.disposable.at("Mock GPU")["from an older library"] = "kernel";
   std::vector<std::byte> bytes;
   formats::write_engine_file(file, [&](auto part) { bytes.insert(bytes.end(), part.begin(), part.end()); });
+  // Three kernels, and the range that they were tuned for.
   EXPECT_EQ(formats::read_engine_file(Engine::load(bytes, options).to_bytes(), "").disposable.at("Mock GPU").size(),
-            3U);
+            4U);
 }
 
 TEST_F(Tunings, DamagedTuningIsMadeAgain) {

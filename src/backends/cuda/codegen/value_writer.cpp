@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 
 #include "core/types.h"
 #include "passes/match.h"
@@ -73,6 +74,20 @@ bool may_overflow(const ir::Node& node, size_t result) {
                               : inner->op != Op::Input && inner->op != Op::Constant && !is_among(bounded));
   }
   return grows[node.graphs[0]->outputs()[result].value->id];
+}
+
+/// For a float32 quotient by a constant that is only rounded to 16 bits: the factor that does as well. A division has
+/// a branch, past which the compiler moves no load.
+std::optional<double> reciprocal_for_halves(const ir::Node& node) {
+  const double divisor = ir::uniform_value(node.inputs[1]).value_or(0);
+  if (node.type().element != DataType::float32 || !(std::abs(divisor) > 1e-30 && std::abs(divisor) < 1e30))
+    return std::nullopt;
+  const ir::Uses uses(*node.graph);
+  const auto rounds = [](const ir::Node* reader) {
+    return reader->result().is(Scalar::cast) && is_half(reader->type().element);
+  };
+  if (uses.is_output(node) || !std::ranges::all_of(uses.readers(node), rounds)) return std::nullopt;
+  return 1 / divisor;
 }
 
 /// Where a Reshape, Transpose, Broadcast or Slice finds an element in its operand.
@@ -324,6 +339,11 @@ std::string ValueWriter::apply(const ir::Node& node, const Names& x, const Condi
           text("{0}::decode(narrow::bits_as<{0}::Stored>({1}::encode({2})))", type_name(to), type_name(from), x[0]);
       return is_integer(to) ? narrowed(to, bits) : bits;
     }
+    case Scalar::div:
+      if (const std::optional<double> factor = reciprocal_for_halves(node)) {
+        return text("{} * {}", x[0], literal(make_tensor(DataType::float32, {}, {*factor})));
+      }
+      break;
     case Scalar::check_index:
       return checked(x[0], x[1], guard);
     case Scalar::sigmoid:
