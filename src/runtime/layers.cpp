@@ -20,12 +20,12 @@ bool is_product(const ir::Node& node) {
 }
 
 /// The product inside a region, which the layer is named for; else the node itself.
-const ir::Node& core_of(const ir::Node& node) {
-  if (node.op != ir::Op::Fused) return node;
+const ir::Node* core_of(const ir::Node& node) {
+  if (node.op != ir::Op::Fused) return &node;
   for (const ir::Node* inner : node.graphs.at(0)->nodes()) {
-    if (is_product(*inner)) return *inner;
+    if (is_product(*inner)) return inner;
   }
-  return node;
+  return &node;
 }
 
 std::string operation(const ir::Node& node) {
@@ -33,7 +33,7 @@ std::string operation(const ir::Node& node) {
   if (node.op == ir::Op::Map) return to_string(node.scalar);
   if (node.op == ir::Op::Host || node.op == ir::Op::Custom) return attributes.text("name");
   if (node.op == ir::Op::Fused) {
-    const ir::Node& core = core_of(node);
+    const ir::Node& core = *core_of(node);
     std::vector<std::string> parts;
     for (const ir::Node* inner : node.graphs.at(0)->nodes()) {
       if (is_step(*inner) && inner->op != ir::Op::Broadcast && inner != &core) parts.push_back(operation(*inner));
@@ -77,7 +77,7 @@ void add_sources(const ir::Node& node, std::vector<std::string>& sources) {
 }
 
 Layer describe_with(const ir::Node& node, std::string tactic, bool on_host) {
-  const ir::Node& core = core_of(node);
+  const ir::Node& core = *core_of(node);
   Layer layer = {to_string(core.op), operation(node), std::move(tactic), {}, on_host};
   std::vector<std::string> types;
   types.reserve(node.types.size());
