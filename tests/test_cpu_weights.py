@@ -1,4 +1,4 @@
-"""A loaded engine keeps some weights in packed form only. Whatever needs them later must find them whole."""
+"""An engine keeps some weights in packed form only. Whatever needs them later must find them whole."""
 
 import subprocess
 import sys
@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import propfan
-from support import assert_close, make_model, node, random_array, relative_error
+from support import assert_close, make_model, node, oracle, random_array, relative_error
 
 
 def layers(*extra_nodes, outputs=("y",)):
@@ -46,6 +46,14 @@ def test_it_saves_the_same_file():
     assert_same(loaded, built)
 
 
+def test_a_built_engine_saves_the_models_weights_and_leaves_the_callers_bytes():
+    model, inputs = layers(), {"x": random_array(8, 67, 4, 5)}
+    content = bytearray(model.SerializeToString())
+    saved = propfan.build(content, device="cpu", dims={"n": 8}, cache=False).to_bytes()
+    assert content == model.SerializeToString()
+    assert relative_error(propfan.load(saved, device="reference").run(inputs)["y"], oracle(model, inputs)["y"]) < 1e-5
+
+
 def test_its_clone_has_the_weights():
     built, loaded = build_and_load(layers())
     assert_same(loaded.clone("reference"), built)
@@ -77,14 +85,31 @@ def test_weights_that_equal_an_attribute_stay():
     assert relative_error(loaded.run({"x": x})["y"], x @ weights @ weights) < 1e-5
 
 
-def test_loading_never_holds_the_weights_twice(tmp_path):
-    count, width = 24, 1024
+def deep_model(count, width):
     constants = {f"w{i}": random_array(width, width) + i for i in range(count)}
     nodes = []
     for i in range(count):
         nodes += [node("MatMul", f"x{i} w{i}", f"p{i}"), node("Tanh", f"p{i}", f"x{i + 1}")]
-    model = make_model(nodes, {"x0": (np.float32, ["n", width])}, [f"x{count}"], constants)
-    propfan.build(model, device="none", cache=False).save(tmp_path / "engine")
+    return make_model(nodes, {"x0": (np.float32, ["n", width])}, [f"x{count}"], constants)
+
+
+def test_a_built_engine_holds_the_weights_once(tmp_path):
+    count, width = 24, 1024
+    onnx.save(deep_model(count, width), tmp_path / "model.onnx")
+    script = """
+import re, sys, propfan
+def held(): return int(re.findall(r"RssAnon:\\s*(\\d+)", open("/proc/self/status").read())[0]) * 1024
+before = held()
+engine = propfan.build(sys.argv[1], device="cpu", cache=False)
+print(held() - before)
+"""
+    grown = int(subprocess.check_output([sys.executable, "-c", script, tmp_path / "model.onnx"]))
+    assert grown < 1.4 * count * width * width * 4
+
+
+def test_loading_never_holds_the_weights_twice(tmp_path):
+    count, width = 24, 1024
+    propfan.build(deep_model(count, width), device="none", cache=False).save(tmp_path / "engine")
     script = """
 import re, sys, propfan
 def peak(): return int(re.findall(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[0]) * 1024

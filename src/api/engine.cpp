@@ -25,9 +25,7 @@ using api::report;
 std::shared_ptr<Engine::Impl> build_engine(Bytes bytes, const std::string& folder, const std::string& label,
                                            const BuildOptions& options, api::Origin origin) {
   formats::EngineFile file = {api::build_durable(bytes, folder, label, options, origin)};
-  // Most builds are saved next, and that takes back the weights that a device was given.
-  const bool is_large = formats::weight_bytes(*file.durable.graph) >= std::size_t{1} << 30U;
-  return std::make_shared<Engine::Impl>(std::move(file), options, is_large);
+  return std::make_shared<Engine::Impl>(std::move(file), options, true);
 }
 
 std::shared_ptr<Engine::Impl> load_engine(SharedBytes content, const std::string& label, const LoadOptions& options) {
