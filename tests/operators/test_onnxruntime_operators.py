@@ -4,16 +4,37 @@ import re
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
+from packaging.version import Version
 
 import propfan
 from onnxruntime_cases import CASES
 from onnxruntime_cases.table import schemas
 from support import ROOT, assert_close, oracle
 
+# ONNX Runtime 1.30 lacks what these use, or leaves a part of the result unwritten.
+NEED_1_32 = {
+    "GatedRMSNorm: sigmoid",
+    "GatherBlockQuantized: out of range",
+    "GatherBlockQuantized: small floats",
+    "GatherBlockQuantized: small floats with one scale",
+    "GroupQueryAttention: padded chunks",
+    "GroupQueryAttention: padded chunks in a window",
+    "GroupQueryAttention: scores",
+    "GroupQueryAttention: sliding cache of padded chunks",
+    "MatMulNBits: left out",
+}
+
 
 def named(cases):
-    return [pytest.param(case, id=f"{case.schema.name}: {case.label}") for case in cases]
+    parameters = []
+    is_older = Version(onnxruntime.__version__) < Version("1.32")
+    for case in cases:
+        name = f"{case.schema.name}: {case.label}"
+        marks = pytest.mark.skipif(is_older and name in NEED_1_32, reason="needs ONNX Runtime 1.32")
+        parameters.append(pytest.param(case, id=name, marks=marks))
+    return parameters
 
 
 def registered():
