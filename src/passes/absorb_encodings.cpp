@@ -14,11 +14,6 @@ using namespace ir;
 
 namespace {
 
-Expr without_reshapes(Expr x) {
-  while (x.is(Op::Reshape)) x = x->input(0);
-  return x;
-}
-
 bool is_row_region(Expr x) {
   if (!x.is(Op::Fused) || x->attributes.text("form") != "row") return false;
   return std::ranges::any_of(x->graphs[0]->nodes(), [&](const Node* inner) {

@@ -1,6 +1,5 @@
 // Moves the bias, residual and activation that follow a MatMul or Conv into it.
 #include <algorithm>
-#include <array>
 #include <unordered_map>
 
 #include "passes/match.h"
@@ -11,9 +10,6 @@ namespace propfan::passes {
 using namespace ir;
 
 namespace {
-
-constexpr std::array activations = {Scalar::relu, Scalar::relu6,      Scalar::gelu,    Scalar::gelu_tanh,
-                                    Scalar::silu, Scalar::hard_swish, Scalar::sigmoid, Scalar::tanh};
 
 struct Epilogue {
   const Node* product = nullptr;
@@ -29,7 +25,7 @@ Epilogue find_epilogue(const Node& node, const Uses& uses, const std::vector<boo
   Expr value = node.result();
   for (Expr next; (next = only_reader(uses, value)) && !claimed[next->id]; value = next) {
     if (next.is(Op::Reshape)) continue;
-    if (next.is(Op::Map) && std::ranges::count(activations, next->scalar) > 0) {
+    if (is_epilogue_activation(next)) {
       found.end = found.activation = next;
       break;
     }

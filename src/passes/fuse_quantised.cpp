@@ -21,9 +21,6 @@ using namespace ir;
 
 namespace {
 
-constexpr std::array activations = {Scalar::relu, Scalar::relu6,      Scalar::gelu,    Scalar::gelu_tanh,
-                                    Scalar::silu, Scalar::hard_swish, Scalar::sigmoid, Scalar::tanh};
-
 /// `end` is output(activation(the product of the codes * scale + bias + residual)).
 struct Chain {
   const Node* product = nullptr;
@@ -130,7 +127,7 @@ Chain follow(Chain chain, const Uses& uses, const std::vector<bool>& claimed, bo
     if (chain.activation) break;
     if (!take_constant(chain, value, next)) {
       if (bias_only) break;
-      if (next.is(Op::Map) && std::ranges::count(activations, next->scalar) > 0) {
+      if (is_epilogue_activation(next)) {
         chain.activation = next->scalar;
       } else if (!take_residual(chain, value, next)) {
         break;

@@ -35,8 +35,7 @@ Expr as_zero_point(const Rewriter& rewriter, Expr x, DataType type) {
   if (const std::optional<double> number = uniform_value(x)) {
     return holds(type, *number) ? ir::scalar(rewriter.graph(), type, *number) : Expr{};
   }
-  x = unbroadcast(x);
-  while (x.is(Op::Reshape)) x = x->input(0);
+  x = without_reshapes(unbroadcast(x));
   const bool suits = product(x.shape()) == 1 && x.is(Scalar::cast) && x->input(0).element() == type;
   return suits ? reshape(rewriter[x->input(0)], {}) : Expr{};
 }

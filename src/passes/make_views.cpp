@@ -33,8 +33,7 @@ std::optional<Attributes> view_attributes(const Exprs& chain) {
 
 /// Whether a View would have a whole tensor transposed for it, where its reader needs only a slice.
 bool is_part_of_a_copy(const Exprs& chain) {
-  Expr base = chain.back()->input(0);
-  while (base.is(Op::Reshape)) base = base->input(0);
+  const Expr base = without_reshapes(chain.back()->input(0));
   return base.is(Op::Transpose) && std::ranges::any_of(chain, [](Expr step) { return step.is(Op::Slice); });
 }
 

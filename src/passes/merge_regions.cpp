@@ -22,11 +22,6 @@ constexpr int furthest_move = 64;
 /// A longer row does not stay in registers, so what comes before it would be computed for each pass.
 constexpr std::int64_t longest_row = 8192;
 
-Expr source_of(Expr x) {
-  while (x.is(Op::Reshape)) x = x->input(0);
-  return x;
-}
-
 const Graph& body_of(const Node& region) { return *region.graphs[0]; }
 
 /// The node that fixes a region's form: a Reduce or a Norm. Null for an element-wise one.
@@ -136,7 +131,7 @@ class Grouper {
     bool shares_operand = false;
     std::size_t sources = group.sources.size();
     for (std::size_t i = 0; i < node.inputs.size(); ++i) {
-      const Node* source = source_of(node.inputs[i]).node;
+      const Node* source = without_reshapes(node.inputs[i]).node;
       const bool is_constant = source->op == Op::Constant;
       if (is_member(source, number)) {
         if (moved_nodes(node, rows)[body_of(node).inputs()[i].value->id]) return false;
@@ -171,7 +166,7 @@ class Grouper {
     group.nodes += body_of(node).nodes().size();
     if (anchor_of(*group.leader) == nullptr && anchor_of(node) != nullptr) group.leader = &node;
     for (const Expr input : node.inputs) {
-      const Node* source = source_of(input).node;
+      const Node* source = without_reshapes(input).node;
       if (!is_member(source, number) && std::ranges::count(group.sources, source) == 0) group.sources.push_back(source);
     }
   }
@@ -228,7 +223,7 @@ class GroupBuilder {
   }
 
   Expr operand(Expr old) {
-    const Expr source = source_of(old);
+    const Expr source = without_reshapes(old);
     if (const auto found = inner_.find(source.node); found != inner_.end()) {
       return reshaped(found->second, old.shape());
     }
@@ -266,7 +261,7 @@ GraphPtr merge_regions(const Graph& graph) {
   std::map<const Node*, Expr> values;
   const Rule rule = [&](Rewriter& rewriter, const Node& node) {
     // A Reshape that only members read has nothing left to stand for.
-    const Node* source = node.op == Op::Reshape ? source_of(node.result()).node : nullptr;
+    const Node* source = node.op == Op::Reshape ? without_reshapes(node.result()).node : nullptr;
     if (source != nullptr && grouper.group_of(*source) != nullptr && !values[source]) return Exprs{Expr{}};
     const Group* group = grouper.group_of(node);
     if (group == nullptr) return Exprs{};

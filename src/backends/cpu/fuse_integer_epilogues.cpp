@@ -1,6 +1,4 @@
 // Follows the readers of each integer product for as long as its kernel can do their work.
-#include <algorithm>
-#include <array>
 #include <unordered_map>
 
 #include "backends/cpu/codes.h"
@@ -15,9 +13,6 @@ using namespace ir;
 using namespace passes;
 
 namespace {
-
-constexpr std::array activations = {Scalar::relu, Scalar::relu6,      Scalar::gelu,    Scalar::gelu_tanh,
-                                    Scalar::silu, Scalar::hard_swish, Scalar::sigmoid, Scalar::tanh};
 
 /// In the old graph. Each part may be missing.
 struct Epilogue {
@@ -61,7 +56,7 @@ bool take(Epilogue& epilogue, Expr value, Expr next) {
   if (next.is(Scalar::mul)) return !epilogue.bias && !epilogue.residual && fill(epilogue.scale, vector);
   if (next.is(Scalar::add) && vector) return !epilogue.residual && fill(epilogue.bias, vector);
   if (next.is(Scalar::add)) return other && !other.is(Op::Broadcast) && fill(epilogue.residual, other);
-  if (std::ranges::count(activations, next->scalar) > 0) epilogue.activation = next->scalar;
+  if (is_epilogue_activation(next)) epilogue.activation = next->scalar;
   return epilogue.activation.has_value();
 }
 

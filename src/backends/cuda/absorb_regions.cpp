@@ -6,6 +6,7 @@
 #include "backends/cuda/tactic.h"
 #include "core/types.h"
 #include "passes/match.h"
+#include "passes/regions.h"
 #include "passes/rewrites.h"
 
 namespace propfan::cuda {
@@ -16,15 +17,11 @@ using ir::Exprs;
 using ir::Graph;
 using ir::Node;
 using ir::Op;
+using passes::without_reshapes;
 
 /// An epilogue is compiled for each run of a tile, and shares the registers with the sums.
 constexpr std::size_t most_nodes = 48;
 constexpr std::size_t most_extras = 6;
-
-Expr without_reshapes(Expr x) {
-  while (x.is(Op::Reshape)) x = x->input(0);
-  return x;
-}
 
 /// Whether `reader` is all that reads `x` and what `x` reshapes.
 bool is_read_only_by(Expr x, const Node& reader, const ir::Uses& uses) {
@@ -67,9 +64,7 @@ std::optional<std::size_t> find_product(const Node& region, const ir::Uses& uses
   const DataType type = region.type().element;
   if (region.inputs.size() > most_extras + 1 || (!is_half(type) && type != DataType::float32)) return std::nullopt;
   // Such a region has a kernel that reads and writes in tiles.
-  const auto moves_last_axis = [](const Node* inner) {
-    return inner->op == Op::Transpose && inner->attributes.ints("permutation").back() != inner->result().rank() - 1;
-  };
+  const auto moves_last_axis = [](const Node* inner) { return passes::moves_last_axis(*inner); };
   if (std::ranges::any_of(region.graphs[0]->nodes(), moves_last_axis)) return std::nullopt;
   std::optional<std::size_t> found;
   for (std::size_t i = 0; i < region.inputs.size(); ++i) {

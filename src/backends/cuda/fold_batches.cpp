@@ -12,8 +12,7 @@ namespace {
 
 /// Both the left operand and the result change their order, which must cost no pass.
 bool may_reorder(const Node& node, const Uses& uses) {
-  Expr left = node.input(0);
-  while (left.is(Op::Reshape)) left = left->input(0);
+  const Expr left = passes::without_reshapes(node.input(0));
   Expr reader = passes::only_reader(uses, node.result());
   while (reader.is(Op::Reshape)) reader = passes::only_reader(uses, reader);
   return left.is(Op::Transpose) && (reader.is(Op::Gather) || reader.is(Op::Transpose));
