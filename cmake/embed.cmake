@@ -1,4 +1,4 @@
-# A script that writes OUTPUT, the C++ file behind src/backends/cuda/embedded.h, from the list of files in SOURCES.
+# A script that writes OUTPUT, the C++ file behind src/backends/cuda/driver/embedded.h, from the list of files in SOURCES.
 
 set(entries "")
 foreach(path IN LISTS SOURCES)

@@ -11,8 +11,7 @@
 #include <iomanip>
 #include <sstream>
 
-#include "api/io_formats.h"
-#include "api/ranges.h"
+#include "compile/ranges.h"
 #include "core/hash.h"
 #include "core/log.h"
 #include "core/log_recorder.h"
@@ -20,8 +19,9 @@
 #include "onnx/custom.h"
 #include "onnx/external_data.h"
 #include "onnx/import.h"
-#include "passes/overflows.h"
-#include "passes/precision.h"
+#include "passes/io_formats.h"
+#include "passes/precision/overflows.h"
+#include "passes/precision/precision.h"
 #include "propfan/engine.h"
 
 namespace propfan::api {
@@ -49,11 +49,11 @@ formats::Durable make_durable(Bytes model, const std::string& folder, const std:
   // A default is in the model's own format.
   for (const auto& item : options.io) defaults.values.erase(item.first);
   if (dump_enabled()) dump("imported.txt", ir::to_string(*graph));
-  Converted converted = convert_io(graph, options.io);
+  passes::Converted converted = passes::convert_io(graph, options.io);
   formats::Durable durable = {.precision = options.precision,
                               .workspace_bytes = options.workspace_bytes,
-                              .profiles = choose_profiles(*graph, options),
-                              .values = check_value_ranges(*converted.graph, options.values),
+                              .profiles = compile::choose_profiles(*graph, options),
+                              .values = compile::check_value_ranges(*converted.graph, options.values),
                               .io = options.io,
                               .built_by = text("Propfan {}", version()),
                               .defaults = std::move(defaults)};

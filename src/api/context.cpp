@@ -4,6 +4,7 @@
 
 #include "api/context_impl.h"
 #include "api/guard.h"
+#include "ir/ports.h"
 #include "runtime/profiler.h"
 
 namespace propfan {
@@ -93,8 +94,8 @@ void Context::bind(std::string_view input, const TensorView& tensor) {
 
 void Context::carry(std::string_view output, std::string_view input) {
   const ir::Graph& graph = impl_->graph;
-  const std::size_t from = api::find_port(graph.outputs(), output, "output", ErrorCode::invalid_argument);
-  const std::size_t to = api::find_port(graph.inputs(), input, "input", ErrorCode::invalid_argument);
+  const std::size_t from = ir::find_port(graph.outputs(), output, "output", ErrorCode::invalid_argument);
+  const std::size_t to = ir::find_port(graph.inputs(), input, "input", ErrorCode::invalid_argument);
   const ir::Type& given = graph.outputs()[from].value.type();
   const ir::Type& wanted = graph.inputs()[to].value.type();
   const auto may_be_equal = [](const Dim& a, const Dim& b) { return !a.is_constant() || !b.is_constant() || a == b; };

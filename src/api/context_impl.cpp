@@ -5,7 +5,8 @@
 
 #include "api/guard.h"
 #include "core/hash.h"
-#include "passes/precision.h"
+#include "ir/ports.h"
+#include "passes/precision/precision.h"
 
 namespace propfan {
 namespace {
@@ -14,7 +15,7 @@ using runtime::Slot;
 
 template <class Map>
 void check_names(const Map& given, const std::vector<ir::Port>& ports, const char* what) {
-  for (const auto& item : given) api::find_port(ports, item.first, what, ErrorCode::invalid_input);
+  for (const auto& item : given) ir::find_port(ports, item.first, what, ErrorCode::invalid_input);
 }
 
 }  // namespace
@@ -32,7 +33,7 @@ Context::Impl::Impl(std::shared_ptr<Engine::Impl> shared)
       outputs(graph.outputs().size()),
       destinations(outputs.size()),
       next_carried(inputs.size()) {
-  const api::ValueRanges values = engine->ranges.values();
+  const compile::ValueRanges values = engine->ranges.values();
   for (std::size_t i = 0; i < inputs.size(); ++i) inputs[i].has_value_range = values.contains(graph.inputs()[i].name);
   for (std::size_t i = 0; i < outputs.size(); ++i) {
     const ir::Type& type = graph.outputs()[i].value.type();
@@ -50,7 +51,7 @@ Context::Impl::~Impl() {
 }
 
 void Context::Impl::bind(std::string_view input, const TensorView& tensor) {
-  const std::size_t index = api::find_port(graph.inputs(), input, "input", ErrorCode::invalid_input);
+  const std::size_t index = ir::find_port(graph.inputs(), input, "input", ErrorCode::invalid_input);
   const ir::Port& port = graph.inputs()[index];
   api::check_view(tensor, lane, "input", port.name);
   Slot slot;

@@ -9,7 +9,8 @@
 #include "api/engine_impl.h"
 #include "api/guard.h"
 #include "core/log.h"
-#include "passes/overflows.h"
+#include "ir/ports.h"
+#include "passes/precision/overflows.h"
 #include "runtime/further_sizes.h"
 #include "runtime/layers.h"
 #include "runtime/runner.h"
@@ -65,7 +66,7 @@ std::vector<Port> describe(const std::vector<ir::Port>& ports, const std::map<st
 std::vector<std::int64_t> symbols_for(const Engine::Impl& engine, std::map<std::string, Shape> shapes) {
   const ir::Graph& graph = *engine.graph;
   for (const auto& [name, tensor] : engine.defaults.values) shapes.try_emplace(name, tensor.shape());
-  for (const auto& item : shapes) api::find_port(graph.inputs(), item.first, "input", ErrorCode::invalid_input);
+  for (const auto& item : shapes) ir::find_port(graph.inputs(), item.first, "input", ErrorCode::invalid_input);
   std::vector<runtime::Slot> inputs(graph.inputs().size());
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const ir::Port& port = graph.inputs()[i];
@@ -113,7 +114,8 @@ Engine::Impl::Impl(formats::EngineFile file, const LoadOptions& load, bool owns_
       io(file.durable.io),
       built_by(file.durable.built_by),
       defaults(file.durable.defaults),
-      ranges(*graph, file.durable.profiles, api::check_value_ranges(*graph, file.durable.values), load.strict_shapes),
+      ranges(*graph, file.durable.profiles, compile::check_value_ranges(*graph, file.durable.values),
+             load.strict_shapes),
       store(std::move(file.disposable), load),
       options{load, file.durable.precision, file.durable.workspace_bytes, &store, file.durable.model_halves},
       latest_graph_(graph) {
@@ -132,9 +134,9 @@ Engine::Impl::Impl(formats::EngineFile file, const LoadOptions& load, bool owns_
   if (!backend) return;
   target = std::make_unique<runtime::Target>(std::move(backend));
   report(load, "compiling");
-  const api::DataSizes data(graph, ranges.values());
+  const compile::DataSizes data(graph, ranges.values());
   for (const auto& profile : file.durable.profiles) {
-    runtime::TunedSizes& sizes = profiles_.emplace_back(api::tuned_sizes(*graph, profile, data));
+    runtime::TunedSizes& sizes = profiles_.emplace_back(compile::tuned_sizes(*graph, profile, data));
     if (device().kind != Device::Kind::cuda) continue;
     sizes.further = runtime::further_sizes(*graph, as_first_tuned(sizes, profiles_.size(), store));
   }
@@ -234,11 +236,11 @@ EngineInfo Engine::info() const {
 }
 
 std::vector<Port> Engine::inputs(std::size_t profile) const {
-  const api::Profiles profiles = impl_->ranges.profiles();
+  const compile::Profiles profiles = impl_->ranges.profiles();
   if (profile >= profiles.size()) {
     fail(ErrorCode::invalid_argument, "there is no profile {}: the engine has {}, from 0", profile, profiles.size());
   }
-  api::ValueRanges values = impl_->ranges.values();
+  compile::ValueRanges values = impl_->ranges.values();
   std::vector<Port> ports = describe(impl_->graph->inputs(), impl_->io);
   for (std::size_t i = 0; i < ports.size(); ++i) {
     ports[i].range = profiles[profile][i];
@@ -263,7 +265,7 @@ Named<std::optional<Shape>> Engine::output_shapes(const std::map<std::string, Sh
   return api::guarded([&] {
     const ir::Graph& graph = *impl_->graph;
     const std::vector<std::int64_t> symbols = symbols_for(*impl_, inputs);
-    const api::DataSizes data(impl_->graph, impl_->ranges.values());
+    const compile::DataSizes data(impl_->graph, impl_->ranges.values());
     const auto size = [&](const Dim& dim) {
       return runtime::depends_on_data(graph, dim) ? data.upper_bound(dim, symbols).value_or(-1) : dim.evaluate(symbols);
     };

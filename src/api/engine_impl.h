@@ -1,8 +1,8 @@
 // What the copies of an Engine and its contexts share.
 #pragma once
 
-#include "api/ranges.h"
 #include "api/strided.h"
+#include "compile/ranges.h"
 #include "formats/tuning_store.h"
 #include "propfan/engine.h"
 #include "runtime/result_pool.h"
@@ -30,7 +30,7 @@ struct Engine::Impl {
   const std::map<std::string, IoFormat> io;
   const std::string built_by;
   const ir::Defaults defaults;
-  api::Ranges ranges;
+  compile::Ranges ranges;
   formats::TuningStore store;
   runtime::BackendOptions options;
   std::unique_ptr<runtime::Target> target;  // null for Device::Kind::none

@@ -2,10 +2,8 @@
 #pragma once
 
 #include <exception>
-#include <string>
-#include <string_view>
 
-#include "ir/graph.h"
+#include "core/error.h"
 
 namespace propfan::api {
 
@@ -21,8 +19,5 @@ auto guarded(const Function& function) {
     rethrow_as_error(exception);
   }
 }
-
-/// The place of `name` among the ports. If it has none, throws an error that lists them; `what` is "input" or "output".
-std::size_t find_port(const std::vector<ir::Port>& ports, std::string_view name, const char* what, ErrorCode code);
 
 }  // namespace propfan::api

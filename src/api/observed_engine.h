@@ -9,7 +9,7 @@ class ObservedEngine {
  public:
   using Observer = std::function<void(const ir::Node&, const Tensor&)>;
 
-  /// The durable's graph has nodes of passes/observe.h.
+  /// The durable's graph has nodes of passes/precision/observe.h.
   ObservedEngine(formats::Durable durable, LoadOptions options, Observer observer);
 
   Context::Impl context;

@@ -4,9 +4,9 @@
 #include "api/observed_engine.h"
 #include "core/log.h"
 #include "core/types.h"
-#include "passes/observe.h"
-#include "passes/overflows.h"
-#include "passes/precision.h"
+#include "passes/precision/observe.h"
+#include "passes/precision/overflows.h"
+#include "passes/precision/precision.h"
 
 namespace propfan {
 namespace {

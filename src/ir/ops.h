@@ -43,6 +43,7 @@ enum class Op : std::uint8_t {
   // (a, b, float32 bias [N]?, residual?, float32 scale [N]) {activation?, type, residual_scale, output_scale: real}
   // gives activation(product * scale + bias + residual * residual_scale) / output_scale, rounded to nearest even and
   // saturated in `type`: the operands', float16 or float32. The residual is of the operands' type or float16.
+  // And it has a MatMul with quantised weights: b is the operand [N, bytes] of a Dequantise, whose attributes it takes.
 
   Sort,      // (x) {count: dim, descending: 0|1} -> the first values and int64 indices along the last axis; stable;
              // NaN is largest
@@ -60,9 +61,12 @@ enum class Op : std::uint8_t {
               // is that of [B, H, Sq, Sk] or the constant 1. {scale: real, causal: 0|1 (key j <= query i + Sk - Sq),
               // zero_empty_rows: 0|1 (a row whose scores are all -inf gives 0 rather than NaN)}. A device's own:
               // {zero_nan_rows: 1 (so does any row with a NaN), replacing: real (a mask this low replaces its score),
-              // cap: real (a scaled score becomes cap * tanh(score / cap))}, and the spans of cuda/mask_spans.cpp
+              // cap: real (a scaled score becomes cap * tanh(score / cap))}, and the spans of
+              // cuda/passes/mask_spans.cpp
   ConvTranspose,  // (x [N, spatial…, C], w [O, kernel…, C / groups]) {strides, dilations, before, after, groups}: input
                   // i and tap k add to output i * stride + k * dilation - before; the crops may be negative
+  Dequantise,     // (uint8 rows [R…, bytes]) {columns, bits, block, scale_type, zero_points: 0|1, type}
+                  // -> [R…, columns] of `type`; see ir/quantised_rows.h
 
   // The runtime runs these. Their result types are stated, not inferred, and may define symbols (Node::symbols).
   ReadDims,  // (integer x with a static shape) -> nothing; defines one symbol per element, with its value
@@ -71,13 +75,18 @@ enum class Op : std::uint8_t {
              // graph: (int64 iteration of rank 0, carried…, captures…) -> (condition, carried…, items to stack…)
   Host,      // (any values) {name, …}: a function from eval/host_ops.h, for strings, sequences and rare operators
   Deferred,  // (any values) {model: text, static_inputs: ints}: an ONNX fragment that is lowered when its inputs' types
-             // and ranks, and the values of the static inputs, are known; passes/fragments.h adds its precision
+             // and ranks, and the values of the static inputs, are known; passes/precision/fragments.h adds its
+             // precision
   Custom,    // (tensors) {domain, name, …}: a registered operator
 
   // Only in a device's program, never in an engine file.
-  View,   // (dense x) {shape, strides: dims, offset: dim}, in elements: no copy; feeds only nodes that accept strides
-  Fused,  // (inputs…) {form: element|row|reduce, and on a GPU norm|product|attention}; graph: its results, in the
-          // symbols of the graph around it
+  View,  // (dense x) {shape, strides: dims, offset: dim}, in elements: no copy; feeds only nodes that accept strides
+  CachedAttention,  // (q [B, S, H, D], k [B, S, G, D], v [B, S, G, E], keys [B, G, C, D], values [B, G, C, E],
+                    // int64 lengths [B], mask?) {as Attention's}: writes k and v into the caches from position
+                    // lengths[b] on, and attends to their first lengths[b] + S positions, of which the queries are the
+                    // last. The caches are dense inputs of the program. The mask is Attention's, with C for Sk.
+  Fused,       // (inputs…) {form: element|row|reduce, and on a GPU norm|product|attention}; graph: its results, in the
+               // symbols of the graph around it
   Recurrence,  // (inputs…) {steps: dim, states: count}: a counted Loop as one kernel; see ir/recurrence.h
 };
 
@@ -86,7 +95,7 @@ std::optional<Op> find_op(std::string_view name);
 
 /// Reshape, Transpose, Broadcast, Slice, Pad and Concat.
 constexpr bool is_movement(Op op) { return op >= Op::Reshape && op <= Op::Concat; }
-constexpr bool is_composite(Op op) { return op >= Op::Norm && op <= Op::ConvTranspose; }
+constexpr bool is_composite(Op op) { return op >= Op::Norm && op <= Op::Dequantise; }
 constexpr bool is_dynamic(Op op) { return op >= Op::ReadDims && op <= Op::Custom; }
 /// Whether its graph is the code of one kernel, in the symbols of the graph around it.
 constexpr bool has_inline_body(Op op) { return op == Op::Fused || op == Op::Recurrence; }

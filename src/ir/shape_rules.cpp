@@ -6,6 +6,7 @@
 #include "core/dim_text.h"
 #include "core/limits.h"
 #include "core/types.h"
+#include "ir/quantised_rows.h"
 #include "ir/scalar_ops.h"
 
 namespace propfan::ir {
@@ -195,7 +196,20 @@ class Rules {
     return {x.element(), slide(x, to_dims(ints("kernel", x.shape().size() - 2)), x.dim(-1))};
   }
 
+  Type dequantise() {
+    Type type{attributes_.type("type"), input(0).shape()};
+    check(!type.shape.empty() && is_float(type.element), "rows of bytes must dequantise to floats");
+    type.shape.back() = quantised_columns(input(0));
+    return type;
+  }
+
   Type matmul() {
+    if (has_quantised_rows(attributes_)) {
+      Type type = floating(input(0)).type();
+      check(type.shape.size() >= 2 && type.shape.back() == quantised_columns(input(1, 2)), "the weights do not fit");
+      type.shape.back() = input(1).dim(0);
+      return with_epilogue(type);
+    }
     const Expr a = numeric(input(0));
     const Expr b = input(1);
     element_is(b, a.element());
@@ -262,20 +276,45 @@ class Rules {
     same_shape(v, {q.dim(0), k.dim(1), k.dim(2), v.dim(3)});
     graph_.require(equal(floor_div(q.dim(2), k.dim(2)) * k.dim(2), q.dim(2)),
                    "{} query heads do not divide among {} key heads", {q.dim(2), k.dim(2)});
-    if (inputs_.size() > 3 && inputs_[3]) {
-      const Expr mask = floating(input(3, 4));
-      Dims shape = {q.dim(0), q.dim(2), q.dim(1), k.dim(1)};
-      for (size_t i = 0; i < shape.size(); ++i) {
-        if (mask.shape()[i] == 1) shape[i] = 1;
-      }
-      same_shape(mask, shape);
-    }
+    check_mask(3, {q.dim(0), q.dim(2), q.dim(1), k.dim(1)});
     // A device's lowering may have it store codes.
     const DataType type = attributes_.has("type") ? attributes_.type("type") : q.element();
     return {type, {q.dim(0), q.dim(1), q.dim(2), v.dim(3)}};
   }
 
+  Type cached_attention() {
+    const Expr q = floating(input(0, 4));
+    const Expr keys = input(3, 4);
+    const Dim width = input(4, 4).dim(3);
+    for (const size_t i : {1, 2, 3, 4}) element_is(input(i), q.element());
+    same_shape(input(1), {q.dim(0), q.dim(1), keys.dim(1), q.dim(3)});
+    same_shape(input(2), {q.dim(0), q.dim(1), keys.dim(1), width});
+    same_shape(keys, {q.dim(0), keys.dim(1), keys.dim(2), q.dim(3)});
+    same_shape(input(4), {q.dim(0), keys.dim(1), keys.dim(2), width});
+    element_is(input(5), DataType::int64);
+    same_shape(input(5), {q.dim(0)});
+    check_mask(6, {q.dim(0), q.dim(2), q.dim(1), keys.dim(2)});
+    return {q.element(), {q.dim(0), q.dim(1), q.dim(2), width}};
+  }
+
  private:
+  void check_mask(size_t index, Dims shape) {
+    if (inputs_.size() <= index || !inputs_[index]) return;
+    const Expr mask = floating(input(index, 4));
+    for (size_t i = 0; i < shape.size(); ++i) {
+      if (mask.shape()[i] == 1) shape[i] = 1;
+    }
+    same_shape(mask, shape);
+  }
+
+  std::int64_t quantised_columns(Expr bytes) {
+    const QuantisedRows rows = QuantisedRows::read(attributes_);
+    element_is(bytes, DataType::uint8);
+    check(bytes.dim(-1) == rows.row_bytes(), "a quantised row of {} columns takes {} bytes", rows.columns,
+          rows.row_bytes());
+    return rows.columns;
+  }
+
   [[nodiscard]] Expr input(size_t index, int rank = -1) const {
     check(index < inputs_.size() && inputs_[index], "{} lacks operand {}", to_string(op_), index);
     const Expr x = inputs_[index];
@@ -454,6 +493,8 @@ std::vector<Type> infer_types(Graph& graph, Op op, const Exprs& inputs, const At
     case Op::Suppress: return {rules.suppress()};
     case Op::Norm: return {rules.norm()};
     case Op::Attention: return {rules.attention()};
+    case Op::Dequantise: return {rules.dequantise()};
+    case Op::CachedAttention: return {rules.cached_attention()};
     case Op::View: return {rules.view()};
     default: fail(ErrorCode::internal, "the types of {} are stated, not inferred", to_string(op));
   }

@@ -61,7 +61,7 @@ struct FusionRules {
 ///  - row: every Reduce has an operand of one shape [rows…, columns…] and reduces the same trailing axes. The result
 ///    has the elements of that shape or of the reduced one, and only Map, Reshape and Broadcast lie between.
 ///  - reduce: one Reduce over any axes, with only Map and Reshape between it and the result.
-///  - norm: see passes/norms_over_space.h.
+///  - norm: see passes/recognise/norms_over_space.h.
 /// One-element constants are inside the body; other constants are inputs.
 ir::GraphPtr fuse_regions(const ir::Graph& graph, const FusionRules& rules);
 

@@ -1,8 +1,8 @@
 // The order of the rewrites.
 #include "core/log.h"
 #include "ir/rewrite.h"
-#include "passes/integer_products.h"
-#include "passes/precision.h"
+#include "passes/precision/precision.h"
+#include "passes/quantise/integer_products.h"
 #include "passes/rewrites.h"
 
 namespace propfan::passes {

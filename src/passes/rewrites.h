@@ -13,7 +13,7 @@ ir::GraphPtr fold_constants(const ir::Graph& graph);
 /// The same, except that weights of 8 bits or fewer stay that small.
 ir::GraphPtr fold_for_storage(const ir::Graph& graph);
 
-/// Applies the identities of passes/simplify.h to every node.
+/// Applies the identities of passes/simplify/simplify.h to every node.
 ir::GraphPtr simplify(const ir::Graph& graph);
 
 /// Moves each Transpose towards the outputs, so that those around channels-last nodes meet and cancel.

@@ -5,7 +5,7 @@
 #include <chrono>
 #include <cstring>
 
-#include "passes/precision.h"
+#include "passes/precision/precision.h"
 
 namespace propfan::runtime {
 namespace {

@@ -8,8 +8,8 @@
 #include "eval/host_ops.h"
 #include "onnx/custom.h"
 #include "onnx/import.h"
-#include "passes/fragments.h"
-#include "passes/observe.h"
+#include "passes/precision/fragments.h"
+#include "passes/precision/observe.h"
 
 namespace propfan::runtime {
 namespace {

@@ -99,7 +99,7 @@ class Lane {
 
   Generator generator;  // a run that is repeated puts it back
   Profiler* profiler = nullptr;
-  /// Gets what the nodes of passes/observe.h show.
+  /// Gets what the nodes of passes/precision/observe.h show.
   std::function<void(const ir::Node&, const Tensor&)> observer;
   /// Overflows that no wider type can mend.
   ir::Sites tolerated;

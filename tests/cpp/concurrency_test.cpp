@@ -1,4 +1,4 @@
-// Eight threads on one CPU engine. tests/test_thread_sanitizer.py runs these under ThreadSanitizer.
+// Eight threads on one CPU engine. tests/robustness/test_thread_sanitizer.py runs these under ThreadSanitizer.
 #include <gtest/gtest.h>
 
 #include <cstring>

@@ -1,5 +1,5 @@
 // Epilogues, views and regions.
-#include "passes/regions.h"
+#include "passes/fuse/regions.h"
 #include "passes_support.h"
 
 namespace propfan::passes {

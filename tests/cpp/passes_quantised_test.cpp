@@ -2,8 +2,8 @@
 #include <cmath>
 
 #include "eval/evaluate.h"
-#include "passes/fuse_quantised.h"
-#include "passes/precision.h"
+#include "passes/fuse/fuse_quantised.h"
+#include "passes/precision/precision.h"
 #include "passes_support.h"
 
 namespace propfan::passes {

@@ -4,7 +4,7 @@
 
 #include "api/devices.h"
 #include "backends/cuda/codegen/generated.h"
-#include "backends/cuda/lowering.h"
+#include "backends/cuda/passes/lowering.h"
 #include "backends/reference/backend.h"
 #include "host_compiler.h"
 #include "runtime/slot.h"

@@ -8,7 +8,7 @@ set(root ${PROJECT_SOURCE_DIR}/../..)
 cmake_path(NORMAL_PATH root)
 include(${root}/cmake/dependencies.cmake)
 
-set(folders core ir eval onnx passes runtime backends/reference formats api)
+set(folders core ir eval onnx passes runtime backends/reference formats compile api quantisation)
 list(TRANSFORM folders REPLACE "(.+)" "${root}/src/\\1/*.cpp")
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folders})
 add_executable(fuzzer findings.cpp memory.cpp mutators.cpp targets.cpp ${sources})

@@ -1,4 +1,4 @@
-"""The predictor on a cluster of two nodes. tests/test_ray.py runs this in its sandbox."""
+"""The predictor on a cluster of two nodes. tests/integrations/test_ray.py runs this in its sandbox."""
 
 import os
 import signal

@@ -4,8 +4,8 @@
 
 #include "backends/cpu/codes.h"
 #include "backends/cpu/conv.h"
-#include "passes/fuse_quantised.h"
-#include "passes/integer_products.h"
+#include "passes/fuse/fuse_quantised.h"
+#include "passes/quantise/integer_products.h"
 
 namespace propfan::cpu {
 namespace {

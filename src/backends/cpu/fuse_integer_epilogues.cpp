@@ -3,9 +3,9 @@
 
 #include "backends/cpu/codes.h"
 #include "eval/evaluate.h"
-#include "passes/integer_products.h"
 #include "passes/match.h"
-#include "passes/quantised.h"
+#include "passes/quantise/integer_products.h"
+#include "passes/quantise/quantised.h"
 
 namespace propfan::cpu {
 

@@ -14,10 +14,10 @@
 #include "ir/build.h"
 #include "ir/recurrence.h"
 #include "ir/rewrite.h"
-#include "passes/float_integer_products.h"
-#include "passes/fuse_quantised.h"
+#include "passes/fuse/fuse_quantised.h"
 #include "passes/match.h"
 #include "passes/passes.h"
+#include "passes/quantise/float_integer_products.h"
 
 namespace propfan::cpu {
 

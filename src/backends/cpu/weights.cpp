@@ -8,7 +8,7 @@
 #include "backends/cpu/conv.h"
 #include "backends/cpu/memory.h"
 #include "core/pages.h"
-#include "passes/integer_products.h"
+#include "passes/quantise/integer_products.h"
 
 namespace propfan::cpu {
 namespace {

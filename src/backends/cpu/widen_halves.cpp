@@ -5,7 +5,7 @@
 #include "core/types.h"
 #include "ir/build.h"
 #include "ir/rewrite.h"
-#include "passes/fuse_quantised.h"
+#include "passes/fuse/fuse_quantised.h"
 
 namespace propfan::cpu {
 

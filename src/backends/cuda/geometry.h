@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "backends/cuda/libraries.h"
+#include "backends/cuda/driver/libraries.h"
 
 namespace propfan::cuda {
 

@@ -1,7 +1,7 @@
 // The CUDA back end, and the entry through which the library finds it.
-#include "backends/cuda/lowering.h"
-#include "backends/cuda/queue.h"
-#include "backends/cuda/selection.h"
+#include "backends/cuda/driver/queue.h"
+#include "backends/cuda/passes/lowering.h"
+#include "backends/cuda/tuning/selection.h"
 
 namespace propfan::cuda {
 namespace {

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "passes/precision.h"
+#include "passes/precision/precision.h"
 
 namespace propfan::cuda {
 

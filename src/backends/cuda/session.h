@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "backends/cuda/compiler.h"
+#include "backends/cuda/driver/compiler.h"
 
 namespace propfan::cuda {
 

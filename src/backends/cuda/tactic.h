@@ -1,7 +1,7 @@
 // A way to compute a node on the GPU, and the functions that offer them.
 #pragma once
 
-#include "backends/cuda/kernel_launch.h"
+#include "backends/cuda/driver/kernel_launch.h"
 #include "ir/graph.h"
 
 namespace propfan::cuda {

@@ -7,7 +7,7 @@
 
 #include "backends/cuda/codegen/index.h"
 #include "backends/cuda/codegen/range_proof.h"
-#include "backends/cuda/kernel_launch.h"
+#include "backends/cuda/driver/kernel_launch.h"
 #include "ir/graph.h"
 
 namespace propfan::cuda {

@@ -1,8 +1,8 @@
 // The writer of element-wise kernels, on positions that a hand-written kernel supplies.
 #include "backends/cuda/codegen/inline_function.h"
 
-#include "backends/cuda/absorb_regions.h"
 #include "backends/cuda/codegen/generated.h"
+#include "backends/cuda/passes/absorb_regions.h"
 
 namespace propfan::cuda {
 namespace {

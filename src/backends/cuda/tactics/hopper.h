@@ -1,7 +1,7 @@
 // The host's side of kernels/hopper.cuh.
 #pragma once
 
-#include "backends/cuda/kernel_launch.h"
+#include "backends/cuda/driver/kernel_launch.h"
 
 namespace propfan::cuda {
 

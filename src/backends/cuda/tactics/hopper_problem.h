@@ -1,7 +1,7 @@
 // A MatMul or Conv as the Hopper kernel sees it, and its operand as TMA does.
 #pragma once
 
-#include "backends/cuda/kernel_launch.h"
+#include "backends/cuda/driver/kernel_launch.h"
 #include "backends/cuda/tactics/plane.h"
 #include "core/types.h"
 

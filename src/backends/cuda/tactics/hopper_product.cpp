@@ -3,10 +3,10 @@
 #include <array>
 #include <limits>
 
-#include "backends/cuda/absorb_regions.h"
 #include "backends/cuda/codegen/inline_function.h"
 #include "backends/cuda/codegen/value_writer.h"
 #include "backends/cuda/kernels/product_params.cuh"
+#include "backends/cuda/passes/absorb_regions.h"
 #include "backends/cuda/tactics/hopper.h"
 #include "backends/cuda/tactics/hopper_problem.h"
 

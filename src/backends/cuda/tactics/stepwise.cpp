@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "backends/cuda/codegen/cell_writer.h"
-#include "backends/cuda/selection.h"
+#include "backends/cuda/tuning/selection.h"
 #include "ir/build.h"
 
 namespace propfan::cuda {

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "backends/cuda/kernel_launch.h"
+#include "backends/cuda/driver/kernel_launch.h"
 #include "core/types.h"
 
 namespace propfan::cuda {

@@ -1,7 +1,7 @@
 // The ways to spread a Recurrence's weights over the registers of a team of blocks, and what each is likely to cost.
 #pragma once
 
-#include "backends/cuda/gpu.h"
+#include "backends/cuda/driver/gpu.h"
 #include "ir/recurrence.h"
 #include "propfan/options.h"
 

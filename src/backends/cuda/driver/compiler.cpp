@@ -1,0 +1,162 @@
+// Calling NVRTC, and loading what it makes.
+#include "backends/cuda/driver/compiler.h"
+
+#include <nvrtc.h>
+
+#include <algorithm>
+#include <array>
+
+#include "backends/cuda/driver/embedded.h"
+#include "core/hash.h"
+#include "core/log.h"
+
+namespace propfan::cuda {
+namespace {
+
+// clang-format off
+#define PROPFAN_NVRTC_FUNCTIONS(X) \
+  X(nvrtcVersion) X(nvrtcGetErrorString) X(nvrtcCreateProgram) X(nvrtcDestroyProgram) X(nvrtcCompileProgram) \
+  X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog) X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN) X(nvrtcGetPTXSize) \
+  X(nvrtcGetPTX) X(nvrtcGetNumSupportedArchs) X(nvrtcGetSupportedArchs)
+// clang-format on
+
+struct Nvrtc {
+  Library library{"libnvrtc.so.13", "cu13/lib"};
+  PROPFAN_NVRTC_FUNCTIONS(PROPFAN_LIBRARY_FUNCTION)
+  std::string version;
+
+  Nvrtc() {
+    int major = 0;
+    int minor = 0;
+    nvrtcVersion(&major, &minor);
+    version = text("{}.{}", major, minor);
+    // NVIDIA's wheel keeps it in a folder that the loader does not search.
+    library.load_beside("libnvrtc-builtins.so." + version);
+  }
+};
+
+const Nvrtc& nvrtc() {
+  static const Nvrtc functions;
+  return functions;
+}
+
+void check(nvrtcResult result) {
+  if (result != NVRTC_SUCCESS) fail(ErrorCode::device, "NVRTC failed: {}", nvrtc().nvrtcGetErrorString(result));
+}
+
+/// The newest architecture that NVRTC knows, of those up to this one.
+int newest_known(int architecture) {
+  int count = 0;
+  check(nvrtc().nvrtcGetNumSupportedArchs(&count));
+  std::vector<int> known(static_cast<std::size_t>(count));
+  check(nvrtc().nvrtcGetSupportedArchs(known.data()));
+  std::erase_if(known, [&](int other) { return other > architecture; });
+  return known.empty() ? architecture : std::ranges::max(known);
+}
+
+/// Machine code, or for a GPU that NVRTC does not know, PTX, which the driver compiles when it is loaded.
+std::string compile(const std::string& name, const std::string& source, const Gpu& gpu) {
+  std::vector<const char*> names;
+  std::vector<const char*> contents;
+  // NOLINTBEGIN(bugprone-suspicious-stringview-data-usage): embedded text ends in a NUL
+  for (const std::string_view file : embedded_source_names()) {
+    names.push_back(file.data());
+    contents.push_back(embedded_source(file).data());
+  }
+  // NOLINTEND(bugprone-suspicious-stringview-data-usage)
+  Owned<nvrtcProgram> program([](nvrtcProgram handle) { nvrtc().nvrtcDestroyProgram(&handle); });
+  check(nvrtc().nvrtcCreateProgram(program.put(), source.c_str(), "kernel.cu", static_cast<int>(names.size()),
+                                   contents.data(), names.data()));
+  const int architecture = newest_known(gpu.architecture);
+  const bool is_ptx = architecture != gpu.architecture;
+  // Hopper's matrix instructions exist only in the target with the suffix.
+  const std::string target =
+      text("--gpu-architecture={}_{}{}", is_ptx ? "compute" : "sm", architecture, gpu.architecture == 90 ? "a" : "");
+  const std::array options = {target.c_str(), "--std=c++20", "--device-as-default-execution-space",
+                              "--diag-suppress=128,177,186,550", gpu.in_race_mode ? "-DRACE_MODE" : "-URACE_MODE"};
+  const nvrtcResult result = nvrtc().nvrtcCompileProgram(program.get(), options.size(), options.data());
+  std::size_t size = 0;
+  check(nvrtc().nvrtcGetProgramLogSize(program.get(), &size));
+  std::string log(size, '\0');
+  check(nvrtc().nvrtcGetProgramLog(program.get(), log.data()));
+  log.pop_back();
+  if (result != NVRTC_SUCCESS) {
+    fail(result == NVRTC_ERROR_COMPILATION ? ErrorCode::internal : ErrorCode::device,
+         "NVRTC could not compile the kernel '{}': {}\n{}", name, nvrtc().nvrtcGetErrorString(result), log);
+  }
+  if (!log.empty()) log_at(Severity::debug, "NVRTC, on the kernel '{}': {}", name, log);
+  check((is_ptx ? nvrtc().nvrtcGetPTXSize : nvrtc().nvrtcGetCUBINSize)(program.get(), &size));
+  std::string binary(size, '\0');
+  check((is_ptx ? nvrtc().nvrtcGetPTX : nvrtc().nvrtcGetCUBIN)(program.get(), binary.data()));
+  return binary;
+}
+
+}  // namespace
+
+std::string compiler_version() { return nvrtc().version; }
+
+Compiler::Compiler(const Gpu& gpu, runtime::Store& store) : gpu_(gpu), store_(store) {
+  std::string embedded;
+  for (const std::string_view file : embedded_source_names()) embedded += embedded_source(file);
+  tag_ = text("sm_{} nvrtc {} {}{}", gpu.architecture, compiler_version(), digest(embedded),
+              gpu.in_race_mode ? " racing" : "");
+}
+
+const Function& Compiler::function(const std::string& name, const std::string& source) {
+  const std::scoped_lock lock(mutex_);
+  std::unique_ptr<Function>& slot = functions_[digest(name + source)];
+  if (!slot) slot = std::make_unique<Function>(*this, name, source);
+  return *slot;
+}
+
+const Function& Compiler::from_file(std::string_view file, const std::string& name, const std::string& definitions) {
+  return function(name,
+                  text("#include \"common.cuh\"\n#define KERNEL_{}\n{}\n#include \"{}\"\n", name, definitions, file));
+}
+
+std::string Compiler::binary(const std::string& name, const std::string& source) const {
+  const std::string key = "cuda-kernel-" + digest(tag_ + source);
+  if (dump_enabled()) dump(name + ".cu", source);
+  if (std::optional<std::string> stored = store_.find(key)) return std::move(*stored);
+  const std::string assertion =
+      text("\nstatic_assert(takes_no_bare_pointer<decltype({})>, \"see early_launch.cuh\");\n", name);
+  std::string compiled = compile(name, source + assertion, gpu_);
+  store_.put(key, compiled);
+  return compiled;
+}
+
+Function::Function(const Compiler& compiler, std::string name, std::string source)
+    : compiler_(compiler),
+      name_(std::move(name)),
+      source_(std::move(source)),
+      module_([](CUmodule handle) { driver().cuModuleUnload(handle); }) {}
+
+Function::~Function() {
+  const ContextScope scope(compiler_.gpu().context);
+  module_.reset();
+}
+
+void Function::prepare() const {
+  const std::scoped_lock lock(mutex_);
+  if (prepared_) return;
+  const std::string binary = compiler_.binary(name_, source_);
+  const Gpu& gpu = compiler_.gpu();
+  if (gpu.context != nullptr) {
+    const ContextScope scope(gpu.context);
+    check(driver().cuModuleLoadData(module_.put(), binary.data()), "load a kernel");
+    check(driver().cuModuleGetFunction(&handle_, module_.get(), name_.c_str()), "find a kernel");
+    int fixed = 0;
+    check(driver().cuFuncGetAttribute(&fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle_), "describe a kernel");
+    check(
+        driver().cuFuncSetAttribute(handle_, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, gpu.shared_bytes - fixed),
+        "give a kernel shared memory");
+  }
+  prepared_ = true;
+}
+
+CUfunction Function::handle() const {
+  prepare();
+  return handle_;
+}
+
+}  // namespace propfan::cuda

@@ -1,0 +1,79 @@
+// Filling in a kernel's parameters.
+#include "backends/cuda/driver/kernel_launch.h"
+
+#include <limits>
+
+namespace propfan::cuda {
+namespace {
+
+class KernelSequence final : public runtime::Launch {
+ public:
+  KernelSequence(std::vector<KernelCall> calls, std::size_t workspace_bytes)
+      : calls_(std::move(calls)), workspace_bytes_(workspace_bytes) {
+    for (const KernelCall& call : calls_) call.function->prepare();
+  }
+
+  void run(runtime::Queue& queue, const runtime::Arguments& arguments) const override {
+    for (const KernelCall& call : calls_) call.run(Queue::of(queue), arguments);
+  }
+
+  [[nodiscard]] std::size_t workspace_bytes() const override { return workspace_bytes_; }
+
+ private:
+  std::vector<KernelCall> calls_;
+  std::size_t workspace_bytes_;
+};
+
+}  // namespace
+
+std::int64_t Parameter::resolve(const runtime::Arguments& arguments, Reports* reports, const void* key) const {
+  const auto word = [](const void* address) { return reinterpret_cast<std::intptr_t>(address); };
+  const auto index = static_cast<std::size_t>(value);
+  switch (kind) {
+    case Kind::input:
+      return index < arguments.inputs.size() ? word(arguments.inputs[index]) : 0;
+    case Kind::output:
+      return word(arguments.outputs[index]);
+    case Kind::workspace:
+      return word(arguments.workspace) + value;
+    case Kind::reports:
+      return word(reports);
+    case Kind::random_keys:
+      return word(key);
+    case Kind::number:
+      break;
+  }
+  return value;
+}
+
+void KernelCall::run(Queue& queue, const runtime::Arguments& arguments) const {
+  // Kept from call to call, so that a launch allocates nothing.
+  thread_local std::vector<std::int64_t> words;
+  thread_local std::vector<void*> pointers;
+  words.resize(parameters.size());
+  pointers.clear();
+  std::array<CUtensorMap, 3> encoded{};
+  for (std::size_t i = 0; i < maps.size(); ++i) {
+    maps[i](encoded.at(i), arguments);
+    pointers.push_back(&encoded[i]);
+  }
+  if (structure) pointers.push_back(const_cast<void*>(structure.get()));
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    words[i] = parameters[i].resolve(arguments, queue.reports(), queue.random_keys_address());
+    pointers.push_back(&words[i]);
+  }
+  queue.launch(*function, geometry, pointers.data());
+}
+
+std::unique_ptr<runtime::Launch> make_launch(std::vector<KernelCall> calls, std::int64_t workspace_bytes) {
+  return std::make_unique<KernelSequence>(std::move(calls), static_cast<std::size_t>(workspace_bytes));
+}
+
+Geometry blocks(std::int64_t count, unsigned threads) {
+  if (count > std::numeric_limits<int>::max()) {
+    fail(ErrorCode::unsupported, "a kernel would need {} blocks, more than a GPU can launch", count);
+  }
+  return {.grid = {static_cast<unsigned>(std::max<std::int64_t>(count, 1)), 1, 1}, .threads = threads};
+}
+
+}  // namespace propfan::cuda

@@ -1,0 +1,215 @@
+// Finds the element-wise regions that a core's kernel can compute, and builds the bodies that hold both.
+#include "backends/cuda/passes/absorb_regions.h"
+
+#include <algorithm>
+
+#include "backends/cuda/tactic.h"
+#include "core/types.h"
+#include "passes/fuse/regions.h"
+#include "passes/match.h"
+#include "passes/rewrites.h"
+
+namespace propfan::cuda {
+namespace {
+
+using ir::Expr;
+using ir::Exprs;
+using ir::Graph;
+using ir::Node;
+using ir::Op;
+using passes::without_reshapes;
+
+/// An epilogue is compiled for each run of a tile, and shares the registers with the sums.
+constexpr std::size_t most_nodes = 48;
+constexpr std::size_t most_extras = 6;
+
+/// Whether `reader` is all that reads `x` and what `x` reshapes.
+bool is_read_only_by(Expr x, const Node& reader, const ir::Uses& uses) {
+  if (passes::only_reader(uses, x).node != &reader) return false;
+  return !x.is(Op::Reshape) || is_read_only_by(x->input(0), *x.node, uses);
+}
+
+bool has_member(const Node& region, std::initializer_list<Op> ops) {
+  return std::ranges::any_of(region.graphs[0]->nodes(),
+                             [&](const Node* inner) { return std::ranges::count(ops, inner->op) != 0; });
+}
+
+bool is_small_region(const Node& node) {
+  return node.op == Op::Fused && node.types.size() == 1 && node.attributes.text("form") == "element" &&
+         node.graphs[0]->nodes().size() <= most_nodes && !has_member(node, {Op::Window, Op::Random});
+}
+
+/// Whether each result takes from `sums`, which has rows of `width`, only the element at its own place, or only those
+/// at its own place in the two halves.
+bool keeps_places(const Graph& body, Expr sums, std::int64_t width) {
+  const bool can_pair = width % 64 == 0;
+  std::vector<const Node*> starts = can_pair ? halves_of(sums) : std::vector<const Node*>{};
+  if (std::ranges::any_of(starts, [&](const Node* half) { return half->type().shape.back() != width / 2; }))
+    return false;
+  std::vector<bool> follows(body.nodes().size());
+  follows[sums->id] = true;
+  for (const Node* node : body.nodes()) {
+    if (std::ranges::none_of(node->inputs, [&](Expr x) { return follows[x->id]; })) continue;
+    if (node->op != Op::Map && node->op != Op::Reshape && std::ranges::count(starts, node) == 0) return false;
+    const auto is_whole = [&](Expr x) { return without_reshapes(x) == sums; };
+    if (!starts.empty() && node->op == Op::Map && std::ranges::any_of(node->inputs, is_whole)) return false;
+    follows[node->id] = true;
+  }
+  return true;
+}
+
+/// Which input of `region` is the product that can take it as its epilogue. Of several, the last to be computed.
+std::optional<std::size_t> find_product(const Node& region, const ir::Uses& uses,
+                                        const passes::NodePredicate& accepts) {
+  const DataType type = region.type().element;
+  if (region.inputs.size() > most_extras + 1 || (!is_half(type) && type != DataType::float32)) return std::nullopt;
+  // Such a region has a kernel that reads and writes in tiles.
+  const auto moves_last_axis = [](const Node* inner) { return passes::moves_last_axis(*inner); };
+  if (std::ranges::any_of(region.graphs[0]->nodes(), moves_last_axis)) return std::nullopt;
+  std::optional<std::size_t> found;
+  for (std::size_t i = 0; i < region.inputs.size(); ++i) {
+    const Expr core = without_reshapes(region.inputs[i]);
+    if ((!core.is(Op::MatMul) && !core.is(Op::Conv)) || size_of(core.element()) == 1) continue;
+    if (!is_read_only_by(region.inputs[i], region, uses) || std::ranges::count(region.inputs, region.inputs[i]) != 1)
+      continue;
+    if (!accepts(*core.node) || core.dim(-1).known_divisor() % 8 != 0) continue;
+    const Graph& body = *region.graphs[0];
+    // A tile of a grouped Conv has no columns from the other half.
+    const bool is_grouped = core.is(Op::Conv) && core->attributes.integer("groups") != 1;
+    if (is_grouped && !halves_of(body.inputs()[i].value).empty()) continue;
+    if (!keeps_places(body, body.inputs()[i].value, core.dim(-1).constant())) continue;
+    if (!found || core->id > without_reshapes(region.inputs[*found])->id) found = i;
+  }
+  return found;
+}
+
+/// Any other is cheaper stored, since it serves many scores.
+bool has_mask_for_each_score(const Node& attention) {
+  const Expr mask = attention.input(3);
+  return mask && mask.dim(0) == attention.inputs[0].dim(0) && mask.dim(1) != 1 && mask.dim(2) != 1;
+}
+
+/// One that several layers read is computed in each only if that reads less.
+bool is_better_computed(Expr mask, const Node& attention, const ir::Uses& uses) {
+  const Node& region = *without_reshapes(mask).node;
+  // A lookup would hold up each step of the kernel.
+  if (!has_mask_for_each_score(attention) || !is_small_region(region) || has_member(region, {Op::Gather})) return false;
+  if (is_read_only_by(mask, attention, uses)) return true;
+  const auto is_smaller = [&](Expr x) { return product(x.shape()) != product(mask.shape()); };
+  return !has_member(region, {Op::Concat}) && std::ranges::all_of(region.inputs, is_smaller);
+}
+
+class RegionMaker {
+ public:
+  /// The core's inputs from `computed` on have no place outside.
+  RegionMaker(ir::Rewriter& rewriter, const Node& core, std::size_t computed) : rewriter_(rewriter), core_(core) {
+    body_->reserve_symbols(rewriter.graph().symbol_count());
+    for (std::size_t i = 0; i < core_inputs; ++i) operands_.push_back(take(i < computed ? core.input(i) : Expr{}));
+  }
+
+  /// Adds the core, with `last` after its operands if there is one.
+  Expr add_core(Expr last = {}) {
+    if (last) *std::ranges::find(operands_, Expr{}) = last;
+    return copy(core_, operands_);
+  }
+
+  /// Adds a region's body, with `inner` for its input `index`.
+  Expr add_region(const Node& region, std::size_t index = 0, Expr inner = {}) {
+    const Graph& old = *region.graphs[0];
+    Exprs values;
+    for (const Node* node : old.nodes()) {
+      Exprs operands;
+      for (const Expr input : node->inputs) operands.push_back(values[input->id]);
+      if (node->op != Op::Input) {
+        values.push_back(copy(*node, operands));
+        continue;
+      }
+      const auto place = static_cast<std::size_t>(node->attributes.integer("index"));
+      values.push_back(inner && place == index ? reshape(inner, node->type().shape) : take(region.inputs[place]));
+    }
+    return values[old.outputs()[0].value->id];
+  }
+
+  Expr finish(Expr result, const char* form, const ir::Type& type) {
+    body_->add_output("", result);
+    return rewriter_.graph()
+        .add_typed(Op::Fused, inputs_, ir::Attributes().set_text("form", form), {type}, {body_})
+        .result();
+  }
+
+ private:
+  Expr take(Expr outer) {
+    inputs_.push_back(rewriter_[outer]);
+    const Expr input = body_->add_input("", outer ? outer.type() : ir::Type{DataType::float32});
+    return outer ? input : Expr{};
+  }
+
+  Expr copy(const Node& node, const Exprs& operands) {
+    body_->current_sources = node.sources;
+    return body_->add(node.op, operands, node.attributes).result();
+  }
+
+  ir::Rewriter& rewriter_;
+  const Node& core_;
+  ir::GraphPtr body_ = std::make_shared<Graph>();
+  Exprs inputs_;
+  Exprs operands_;
+};
+
+}  // namespace
+
+std::vector<const Node*> halves_of(Expr x) {
+  std::vector<const Node*> halves;
+  for (const Node* node : x.graph().nodes()) {
+    if (node->op != Op::Slice || without_reshapes(node->input(0)) != x) continue;
+    const Dim& half = node->type().shape.back();
+    Dims whole = node->type().shape;
+    whole.back() = half * 2;
+    Dims second(whole.size());
+    second.back() = half;
+    const Dims& starts = node->attributes.dims("starts");
+    if (node->input(0).shape() == whole && (starts == second || starts == Dims(whole.size())) &&
+        node->attributes.ints("steps") == ir::Ints(whole.size(), 1)) {
+      halves.push_back(node);
+    }
+  }
+  return halves;
+}
+
+std::vector<bool> find_mask_tables(const Graph& graph) {
+  std::vector<bool> is_in_mask(graph.nodes().size());
+  std::vector<bool> is_table(graph.nodes().size());
+  for (auto place = graph.nodes().rbegin(); place != graph.nodes().rend(); ++place) {
+    const Node& node = **place;
+    if (node.op == Op::Attention && has_mask_for_each_score(node)) is_in_mask[node.inputs[3]->id] = true;
+    if (!is_in_mask[node.id]) continue;
+    if (node.op == Op::Broadcast) is_table[node.inputs[0]->id] = true;
+    if (node.op != Op::Map && node.op != Op::Reshape) continue;
+    for (const Expr input : node.inputs) is_in_mask[input->id] = true;
+  }
+  return is_table;
+}
+
+bool is_gate(const Node& region) { return !halves_of(core_of(region)->result()).empty(); }
+
+ir::GraphPtr absorb_regions(const Graph& graph, const passes::NodePredicate& accepts) {
+  std::vector<bool> has_core(graph.nodes().size());
+  const auto rule = [&](ir::Rewriter& rewriter, const Node& node) -> Expr {
+    if (const Expr mask = node.op == Op::Attention ? node.input(3) : Expr{}) {
+      const Node& region = *without_reshapes(mask).node;
+      if (has_core[region.id] || !accepts(node) || !is_better_computed(mask, node, rewriter.uses())) return {};
+      RegionMaker maker(rewriter, node, 3);
+      return maker.finish(maker.add_core(reshape(maker.add_region(region), mask.shape())), "attention", node.type());
+    }
+    const std::optional<std::size_t> index =
+        is_small_region(node) ? find_product(node, rewriter.uses(), accepts) : std::nullopt;
+    if (!index) return {};
+    has_core[node.id] = true;
+    const Expr core = without_reshapes(node.inputs[*index]);
+    RegionMaker maker(rewriter, *core.node, core_inputs);
+    return maker.finish(maker.add_region(node, *index, maker.add_core()), "product", node.type());
+  };
+  return passes::after("absorb_regions", rewrite_values(graph, rule));
+}
+
+}  // namespace propfan::cuda

@@ -1,0 +1,83 @@
+// Puts the two products of a gate side by side, so that one kernel has both operands of each result.
+#include <algorithm>
+#include <map>
+
+#include "backends/cuda/passes/absorb_regions.h"
+#include "passes/fuse/regions.h"
+#include "passes/match.h"
+#include "passes/rewrites.h"
+
+namespace propfan::cuda {
+namespace {
+
+using ir::Expr;
+using ir::Node;
+using ir::Op;
+
+bool can_pair(const Node& node) {
+  const auto is_constant = [](Expr x) { return !x || x.is(Op::Constant); };
+  return node.op == Op::MatMul && node.inputs.size() <= 3 && node.inputs[1].rank() == 2 && is_constant(node.input(1)) &&
+         is_constant(node.input(2)) && node.inputs[1].dim(1).known_divisor() % 32 == 0;
+}
+
+/// The first Map that combines what follows from `x` with another tensor; null if something else reads it before.
+const Node* meeting_point(Expr x, const ir::Uses& uses) {
+  for (int step = 0; step < 6; ++step) {
+    // A square reads its operand twice.
+    const std::vector<const Node*>& readers = uses.readers(*x.node);
+    if (readers.empty() || uses.is_output(*x.node) || std::ranges::count(readers, readers[0]) != std::ssize(readers))
+      break;
+    const Expr next = readers[0]->result();
+    if (!next.is(Op::Map) && !next.is(Op::Reshape)) break;
+    const auto is_other = [&](Expr operand) { return operand != x && !passes::is_literal(unbroadcast(operand)); };
+    if (std::ranges::any_of(next->inputs, is_other)) return next.node;
+    x = next;
+  }
+  return nullptr;
+}
+
+Expr side_by_side(ir::Rewriter& rewriter, const Node& first, const Node& second) {
+  ir::Graph& graph = rewriter.graph();
+  // The second's constants may come later in the old graph.
+  const auto anew = [&](Expr old) { return constant(graph, *passes::tensor_of(old)); };
+  const auto bias_of = [&](const Node& node) {
+    return node.input(2) ? anew(node.input(2))
+                         : passes::filled(graph, node.type().element, {node.type().shape.back()}, 0);
+  };
+  ir::Exprs inputs = {rewriter[first.inputs[0]], ir::concat({anew(first.inputs[1]), anew(second.inputs[1])}, 1)};
+  if (first.input(2) || second.input(2)) inputs.push_back(ir::concat({bias_of(first), bias_of(second)}, 0));
+  passes::absorb_sources(graph, second.result());
+  return graph.add(Op::MatMul, std::move(inputs)).result();
+}
+
+}  // namespace
+
+ir::GraphPtr pair_products(const ir::Graph& graph, const passes::NodePredicate& accepts) {
+  const ir::Uses uses(graph);
+  std::map<const Node*, const Node*> waiting;   // by meeting point
+  std::map<const Node*, const Node*> partners;  // both ways
+  for (const Node* node : graph.nodes()) {
+    const Node* meeting = can_pair(*node) && accepts(*node) ? meeting_point(node->result(), uses) : nullptr;
+    if (meeting == nullptr) continue;
+    const Node* other = waiting.try_emplace(meeting, node).first->second;
+    if (other == node || partners.contains(other) || other->inputs[0] != node->inputs[0] ||
+        other->type() != node->type())
+      continue;
+    partners[node] = other;
+    partners[other] = node;
+  }
+  std::map<const Node*, Expr> pairs;  // by their second products
+  const auto rule = [&](ir::Rewriter& rewriter, const Node& node) -> Expr {
+    if (!partners.contains(&node)) return {};
+    const Node& partner = *partners[&node];
+    const bool is_first = node.id < partner.id;
+    if (is_first) pairs[&partner] = side_by_side(rewriter, node, partner);
+    const Dim& width = node.type().shape.back();
+    const Expr half = slice_axis(pairs[is_first ? &partner : &node], -1, is_first ? 0 : width, width);
+    const std::optional<ir::Scalar> activation = ir::activation_of(node);
+    return activation ? map(*activation, half) : half;
+  };
+  return passes::after("pair_products", rewrite_values(graph, rule));
+}
+
+}  // namespace propfan::cuda

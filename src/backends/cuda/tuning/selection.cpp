@@ -1,0 +1,298 @@
+// From nodes to kernels.
+#include "backends/cuda/tuning/selection.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <future>
+#include <set>
+#include <thread>
+#include <utility>
+
+#include "backends/cuda/tuning/tactic_kernel.h"
+#include "backends/cuda/tuning/tuner.h"
+#include "core/files.h"
+#include "core/hash.h"
+#include "core/types.h"
+#include "ir/scalar_ops.h"
+
+namespace propfan::cuda {
+namespace {
+
+using std::size_t;
+
+constexpr std::array offers = {offer_hopper_product, offer_depthwise,        offer_cublas,    offer_exact_product,
+                               offer_cudnn,          offer_hopper_attention, offer_attention, offer_scans,
+                               offer_sorting,        offer_recurrence,       offer_generated};
+
+/// The node as its tactics see it: for a region with a core, that core on the region's operands.
+std::shared_ptr<const ir::Node> core_in_place(const ir::Node& node) {
+  const ir::Node* inner = core_of(node);
+  if (inner == nullptr) return {std::shared_ptr<void>(), &node};
+  const auto core = std::make_shared<ir::Node>(*inner);
+  for (size_t i = 0; i < core->inputs.size(); ++i) {
+    if (node.inputs[i]) core->inputs[i] = node.inputs[i];
+  }
+  return core;
+}
+
+/// Of one node at one set of sizes.
+struct Choice {
+  const ir::Node* node = nullptr;
+  std::shared_ptr<const ir::Node> core;
+  SymbolValues sizes;
+  size_t first = 0;  // the node's choice for the typical sizes
+  Tactics tactics;
+  std::string key;  // equal for nodes that would tune alike
+  std::optional<size_t> chosen;
+};
+
+class Selection {
+ public:
+  explicit Selection(Session& session) : session_(session) {}
+
+  void add(const ir::Node& node, SymbolValues typical, std::span<const std::vector<std::int64_t>> further) {
+    const size_t first = choices_.size();
+    const std::shared_ptr<const ir::Node> core = core_in_place(node);
+    offer_tactics(choices_.emplace_back(&node, core, typical, first));
+    const bool has_loops = node.op == ir::Op::Fused && node.attributes.text("form") != "element";
+    if (node.op == ir::Op::Recurrence || (choices_[first].key.empty() && !has_loops)) return;
+    // Above this the GPU is full many times over, and the best tactic stays the same.
+    const double saturated = std::log(4e5 * session_.gpu.multiprocessors);
+    for (const SymbolValues sizes : further) {
+      const double work = work_of(*core, sizes);
+      const auto serves = [&](const Choice& other) {
+        const double its_work = work_of(*core, other.sizes);
+        const bool are_both_large = core->op != ir::Op::Attention && std::min(work, its_work) > saturated;
+        return are_both_large || std::abs(its_work - work) < 0.5;
+      };
+      if (work == 0 || std::ranges::any_of(std::span(choices_).subspan(first), serves)) continue;
+      offer_tactics(choices_.emplace_back(&node, core, sizes, first));
+    }
+  }
+
+  void offer_tactics(Choice& choice) const {
+    const ir::Node& node = *choice.node;
+    const Site site{session_, *choice.core, choice.sizes, choice.core.get() != &node ? &node : nullptr};
+    for (const auto offer : offers) offer(site, choice.tactics);
+    const std::string wanted = environment("PROPFAN_CUDA_TACTIC");
+    const auto is_other = [&](const auto& tactic) { return !tactic->name().starts_with(wanted); };
+    if (!std::ranges::all_of(choice.tactics, is_other)) std::erase_if(choice.tactics, is_other);
+    const auto is_empty = [&](ir::Expr value) { return value && product(value.shape()).evaluate(choice.sizes) == 0; };
+    // A Recurrence's are in the order of their estimated times: each would take long to compile.
+    const bool is_settled = choice.tactics.size() <= 1 || node.op == ir::Op::Recurrence;
+    if (is_settled || is_empty(node.result()) || std::ranges::any_of(node.inputs, is_empty)) {
+      choice.chosen = 0;
+      return;
+    }
+    choice.key = key_of(choice);
+    choice.chosen = recall(choice);
+    const Tuning tuning = session_.options.load.tuning;
+    if (!choice.chosen && tuning == Tuning::fail) {
+      fail(ErrorCode::invalid_engine,
+           "the engine is not tuned for {}; add that with `propfan build ENGINE -o FILE`, and mend what it warns of: "
+           "no choice is stored for a layer with a tactic that fails",
+           session_.gpu.name);
+    }
+    if (!choice.chosen && tuning == Tuning::never) choice.chosen = 0;
+  }
+
+  void compile() const {
+    std::set<const Function*> seen;
+    std::vector<const Function*> functions;
+    const auto want = [&](const std::vector<const Function*>& some) {
+      std::ranges::copy_if(some, std::back_inserter(functions),
+                           [&](const Function* one) { return seen.insert(one).second; });
+    };
+    for (const Choice& choice : choices_) {
+      for (size_t i = 0; i < choice.tactics.size(); ++i) {
+        if (choice.chosen.value_or(i) == i) want(choice.tactics[i]->functions());
+      }
+      if (!choice.chosen) want(Tuner::functions(session_, *choice.node));
+    }
+    std::atomic<size_t> next = 0;
+    const auto work = [&](bool reports) {
+      for (size_t i = next++; i < functions.size(); i = next++) {
+        if (reports) report("compiling kernels", i, functions.size());
+        functions[i]->prepare();
+      }
+    };
+    std::vector<std::future<void>> workers;
+    for (size_t i = 1; i < std::min<size_t>({functions.size(), std::thread::hardware_concurrency(), 32}); ++i) {
+      workers.push_back(std::async(std::launch::async, work, false));
+    }
+    work(true);
+    for (std::future<void>& worker : workers) worker.get();
+  }
+
+  std::vector<std::unique_ptr<runtime::Kernel>> finish() {
+    const auto needs_gpu = [](const Choice& choice) {
+      return !choice.chosen || (!choice.tactics.empty() && choice.tactics[*choice.chosen]->packed_bytes() != 0);
+    };
+    std::optional<Queue> queue;
+    if (session_.gpu.context != nullptr && std::ranges::any_of(choices_, needs_gpu)) {
+      queue.emplace(session_).begin(std::nullopt);
+      queue->ignores_reports = true;
+      tune(*queue);
+    }
+    std::vector<std::unique_ptr<runtime::Kernel>> kernels;
+    std::vector<TacticKernel::Tuned> tuned;
+    for (size_t i = 0; i < choices_.size(); ++i) {
+      Choice& choice = choices_[i];
+      Tactics& tactics = choice.tactics;
+      if (tactics.empty()) {
+        kernels.emplace_back();
+        continue;
+      }
+      const auto chosen = tactics.begin() + static_cast<std::ptrdiff_t>(choice.chosen.value_or(0));
+      std::rotate(tactics.begin(), chosen, chosen + 1);
+      choose_direction(choice, *tactics[0]);
+      const bool packs = tactics[0]->packed_bytes() != 0;
+      tactics.erase(std::remove_if(tactics.begin() + 1, tactics.end(),
+                                   [&](const auto& other) { return packs || other->packed_bytes() != 0; }),
+                    tactics.end());
+      std::shared_ptr<void> packed = packs && queue ? pack(*queue, *choice.node, *tactics[0]) : nullptr;
+      tuned.push_back({work_of(*choice.core, choice.sizes), std::move(tactics), std::move(packed)});
+      if (i + 1 < choices_.size() && choices_[i + 1].first == choice.first) continue;
+      kernels.push_back(std::make_unique<TacticKernel>(session_, choice.core, std::exchange(tuned, {}),
+                                                       choices_[choice.first].sizes));
+    }
+    if (queue) queue->synchronize();
+    for (const auto& [key, entry] : packed_) session_.weights.add(entry.first, key.second, entry.second);
+    return kernels;
+  }
+
+ private:
+  void report(std::string_view stage, size_t done, size_t total) const {
+    if (session_.options.load.progress) session_.options.load.progress(stage, done, total);
+  }
+
+  [[nodiscard]] std::string key_of(const Choice& choice) const {
+    const ir::Node& node = *choice.node;
+    const runtime::BackendOptions& options = session_.options;
+    std::string all =
+        text("{} {} {} {} {} {}", session_.gpu.name, session_.gpu.multiprocessors, session_.compiler.tag(),
+             options.precision == Precision::tf32, options.workspace_bytes, to_string(node.op));
+    all += to_string(node.type().element);
+    all += options.guards(node) ? " guarded" : "";
+    const std::vector<ir::Node*> none;
+    for (const ir::Node* member : node.graphs.empty() ? none : node.graphs[0]->nodes()) {
+      if (member->op == ir::Op::Map) all += to_string(member->scalar);
+    }
+    for (const auto& [name, value] : choice.core->attributes.items()) {
+      if (name == "output_scale" || name == "residual_scale") continue;  // only arguments of the kernel
+      all += text(" {}={}", name, ir::Attributes().set(name, value).hash());
+    }
+    for (const ir::Expr& input : node.inputs) {
+      all += !input ? " _"
+                    : text(" {} {} {}", input.element(), to_string(evaluate(input.shape(), choice.sizes)),
+                           to_string(evaluate(strides_of(input), choice.sizes)));
+    }
+    // What may be chosen for further sizes depends on the first choice.
+    if (&choice != &choices_[choice.first]) all += choices_[choice.first].key;
+    for (const auto& tactic : choice.tactics) all += ";" + tactic->name();
+    return "cuda-tactic-" + digest(all);
+  }
+
+  /// A library's version is in the value, not the key, so that an engine that calls none never opens one.
+  static std::string stored_form(const Tactic& tactic) {
+    return text("{}\n{}", tactic.name(), tactic.library_version());
+  }
+
+  [[nodiscard]] std::optional<size_t> recall(const Choice& choice) const {
+    const std::optional<std::string> stored = session_.options.store->find(choice.key);
+    for (size_t i = 0; stored && i < choice.tactics.size(); ++i) {
+      if (stored->starts_with(choice.tactics[i]->name() + "\n") && *stored == stored_form(*choice.tactics[i])) return i;
+    }
+    return std::nullopt;
+  }
+
+  /// Further sizes should not cost another copy of the weights. Only our kernel for small products in 16 bits, which
+  /// fetches its weights early, is worth one.
+  [[nodiscard]] bool may_win(const Choice& choice, const Tactic& tactic) const {
+    const Choice& first = choices_[choice.first];
+    if (&choice == &first) return true;
+    const Tactic& typical = *first.tactics[first.chosen.value_or(0)];
+    if (typical.packed_bytes() != 0) return tactic.packed_bytes() != 0 && tactic.packed_form() == typical.packed_form();
+    return tactic.packed_bytes() == 0 || is_half(choice.core->inputs[0].element());
+  }
+
+  void tune(Queue& queue) {
+    size_t weight_bytes = 0;
+    for (const Choice& choice : choices_) {
+      const ir::Expr weights = choice.node->input(1);
+      if (!choice.key.empty() && &choice == &choices_[choice.first] && weights.is(ir::Op::Constant))
+        weight_bytes += weights->attributes.tensor("value").bytes();
+    }
+    // Each half of the cache keeps its own copy of what its multiprocessors read.
+    Tuner tuner(queue, weight_bytes > static_cast<size_t>(session_.gpu.cache_bytes) / 2);
+    std::map<std::string, size_t> tuned;
+    for (size_t i = 0; i < choices_.size(); ++i) {
+      Choice& choice = choices_[i];
+      if (choice.chosen) continue;
+      if (!tuned.contains(choice.key)) {
+        report("timing tactics", i, choices_.size());
+        const auto [winner, had_failure] = tuner.choose(*choice.node, choice.tactics, choice.sizes,
+                                                        [&](const Tactic& tactic) { return may_win(choice, tactic); });
+        tuned[choice.key] = winner;
+        // The next build may find a library that this one missed.
+        if (!had_failure) session_.options.store->put(choice.key, stored_form(*choice.tactics[winner]));
+      }
+      choice.chosen = tuned[choice.key];
+    }
+  }
+
+  /// The end of a large tensor that a kernel has just written is still in the L2 cache, so its reader starts there.
+  void choose_direction(const Choice& choice, Tactic& tactic) {
+    std::set<const ir::Node*>& backwards = walk_backwards_[choice.sizes.data()];
+    const ir::Node* latest = nullptr;
+    for (ir::Expr input : choice.node->inputs) {
+      while (input.is(ir::Op::View) || input.is(ir::Op::Reshape)) input = input->inputs[0];
+      if (!input || input.is(ir::Op::Constant) || input.is(ir::Op::Input)) continue;
+      const auto bytes =
+          product(input.shape()).evaluate(choice.sizes) * static_cast<std::int64_t>(size_of(input.element()));
+      if (bytes > session_.gpu.cache_bytes / 8 && (latest == nullptr || input->id > latest->id)) latest = input.node;
+    }
+    if (latest != nullptr && !backwards.contains(latest) && tactic.walk_backwards()) backwards.insert(choice.node);
+  }
+
+  std::shared_ptr<void> pack(Queue& queue, const ir::Node& node, const Tactic& tactic) {
+    const Tensor& weights = node.inputs[1]->attributes.tensor("value");
+    const std::string form =
+        text("{} {} {}", to_string(node.inputs[1].type()), tactic.packed_bytes(), tactic.packed_form());
+    if (std::shared_ptr<void> known = session_.weights.find(weights, form)) return known;
+    if (const auto own = packed_.find({weights.data(), form}); own != packed_.end()) return own->second.second;
+    if (weights.bytes() > staging_bytes_) {
+      queue.synchronize();
+      staging_ = session_.allocate(weights.bytes());
+      staging_bytes_ = weights.bytes();
+    }
+    std::shared_ptr<void> packed = session_.allocate(tactic.packed_bytes());
+    queue.copy(staging_.get(), weights.data(), weights.bytes(), runtime::Direction::to_device);
+    tactic.pack(queue, staging_.get(), packed.get());
+    packed_[{weights.data(), form}] = {weights, packed};
+    return packed;
+  }
+
+  Session& session_;
+  std::vector<Choice> choices_;
+  std::map<const std::int64_t*, std::set<const ir::Node*>> walk_backwards_;  // by set of sizes
+  /// Other programs may use these once they are finished.
+  std::map<std::pair<const void*, std::string>, std::pair<Tensor, std::shared_ptr<void>>> packed_;
+  std::shared_ptr<void> staging_;  // weights on their way to being packed
+  size_t staging_bytes_ = 0;
+};
+
+}  // namespace
+
+std::vector<std::unique_ptr<runtime::Kernel>> select_kernels(Session& session, std::span<const ir::Node* const> nodes,
+                                                             SymbolValues typical,
+                                                             std::span<const std::vector<std::int64_t>> further) {
+  const ContextScope scope(session.gpu.context);
+  Selection selection(session);
+  for (const ir::Node* node : nodes) selection.add(*node, typical, further);
+  selection.compile();
+  return selection.finish();
+}
+
+}  // namespace propfan::cuda

@@ -1,0 +1,92 @@
+// Picks among the choices that were tuned for a node, by the sizes alone.
+#include "backends/cuda/tuning/tactic_kernel.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/log.h"
+
+namespace propfan::cuda {
+namespace {
+
+using std::size_t;
+
+/// Puts the packed weights in the place of input 1.
+class PackedLaunch final : public runtime::Launch {
+ public:
+  PackedLaunch(std::unique_ptr<Launch> launch, void* packed) : launch_(std::move(launch)), packed_(packed) {}
+
+  void run(runtime::Queue& queue, const runtime::Arguments& arguments) const override {
+    std::array<void*, 16> inputs{};
+    PROPFAN_ASSERT(arguments.inputs.size() <= inputs.size());
+    std::ranges::copy(arguments.inputs, inputs.begin());
+    inputs[1] = packed_;
+    launch_->run(queue, {inputs, arguments.outputs, arguments.workspace});
+  }
+
+  [[nodiscard]] size_t workspace_bytes() const override { return launch_->workspace_bytes(); }
+
+ private:
+  std::unique_ptr<Launch> launch_;
+  void* packed_;
+};
+
+/// Of a MatMul or Conv.
+double multiply_adds(const ir::Node& node, SymbolValues symbols) {
+  const Dims& weights = node.inputs[1].shape();
+  const Dim depth = node.op == ir::Op::Conv ? product(std::span(weights).subspan(1)) : node.inputs[0].dim(-1);
+  return static_cast<double>(product(node.type().shape).evaluate(symbols)) *
+         static_cast<double>(depth.evaluate(symbols));
+}
+
+}  // namespace
+
+double work_of(const ir::Node& core, SymbolValues symbols) {
+  const auto elements = [&](const Dims& shape) { return static_cast<double>(product(shape).evaluate(symbols)); };
+  double work = elements(core.type().shape);
+  if (core.op == ir::Op::Attention) return std::log1p(work * elements({core.inputs[1].dim(1)}));
+  if (core.input(0)) work += elements(core.inputs[0].shape());
+  return std::log1p(work);
+}
+
+TacticKernel::TacticKernel(const Session& session, std::shared_ptr<const ir::Node> core, std::vector<Tuned> choices,
+                           SymbolValues typical)
+    : session_(session), core_(std::move(core)), choices_(std::move(choices)) {
+  warn_if_slow(*choices_[0].tactics[0], typical);
+}
+
+std::unique_ptr<runtime::Launch> TacticKernel::plan(SymbolValues symbols) const {
+  if (session_.gpu.context == nullptr) return make_launch({});
+  const ContextScope scope(session_.gpu.context);
+  const double work = work_of(*core_, symbols);
+  const auto distance = [&](const Tuned& choice) {
+    // A neighbour whose tiles fill the GPU evenly is better than the nearest with an almost empty last wave.
+    const double idle = 1 - choice.tactics[0]->utilisation(symbols);
+    return std::abs(choice.work - work) + (3 * idle);
+  };
+  const Tuned& nearest = *std::ranges::min_element(
+      choices_, {}, [&](const Tuned& choice) { return std::abs(choice.work - work) < 0.1 ? -1 : distance(choice); });
+  for (const auto& tactic : nearest.tactics) {
+    std::unique_ptr<runtime::Launch> launch = tactic->plan(symbols);
+    if (!launch) continue;
+    warn_if_slow(*tactic, symbols);
+    if (nearest.packed) return std::make_unique<PackedLaunch>(std::move(launch), nearest.packed.get());
+    return launch;
+  }
+  fail(ErrorCode::unsupported, "{}: a result of {} is too large for the GPU's kernels", describe(*core_),
+       to_string(evaluate(core_->type().shape, symbols)));
+}
+
+bool TacticKernel::reads_input(size_t index) const {
+  return std::ranges::any_of(choices_, [&](const Tuned& choice) { return choice.tactics[0]->reads_input(index); });
+}
+
+void TacticKernel::warn_if_slow(const Tactic& tactic, SymbolValues symbols) const {
+  constexpr double large = 1e8;  // about 100 microseconds in plain loops
+  if (tactic.name() != "generated loops" || multiply_adds(*core_, symbols) < large || has_warned_.exchange(true))
+    return;
+  log_at(Severity::warning, "{}, in {}, runs as plain loops, which can be 100 times slower than a tuned kernel",
+         describe(*core_), core_->inputs[0].element());
+}
+
+}  // namespace propfan::cuda

@@ -1,0 +1,323 @@
+// Trials of tactics on made-up operands.
+#include "backends/cuda/tuning/tuner.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "backends/cuda/codegen/value_writer.h"
+#include "backends/cuda/tactics/attention.h"
+#include "core/files.h"
+#include "core/log.h"
+#include "core/types.h"
+#include "ir/scalar_ops.h"
+
+namespace propfan::cuda {
+namespace {
+
+using std::int64_t;
+using std::size_t;
+using Memory = std::shared_ptr<void>;
+
+const Function& tuning_kernel(Session& session, const char* name, DataType type) {
+  return session.compiler.from_file("tuning.cuh", name, text("using Type = {};", type_name(type)));
+}
+
+/// The whole tensor behind a kernel's input.
+ir::Expr stored(ir::Expr input) { return input.is(ir::Op::View) ? input->inputs[0] : input; }
+
+class BorrowedLaunch final : public runtime::Launch {
+ public:
+  explicit BorrowedLaunch(const Launch& launch) : launch_(launch) {}
+  void run(runtime::Queue& queue, const runtime::Arguments& arguments) const override { launch_.run(queue, arguments); }
+
+ private:
+  const Launch& launch_;
+};
+
+/// As `compare_results` writes it.
+struct Comparison {
+  float difference = 0;  // the largest
+  float largest = 0;     // of the expected magnitudes that are finite
+  unsigned outliers = 0;
+};
+
+/// Whether a region may turn a difference in rounding into a large one, as a threshold or a pole does.
+bool can_jump(const ir::Node& node) {
+  using enum ir::Scalar;
+  constexpr std::array smooth = {neg,     abs,  relu, relu6, gelu, gelu_tanh, silu, hard_swish,
+                                 sigmoid, tanh, add,  sub,   mul,  min,       max,  cast};
+  return !node.graphs.empty() && std::ranges::any_of(node.graphs[0]->nodes(), [&](const ir::Node* inner) {
+    return inner->op == ir::Op::Map &&
+           (std::ranges::count(smooth, inner->scalar) == 0 || !is_float(inner->type().element));
+  });
+}
+
+/// One node's operands, and what can be done with them.
+class Trial {
+ public:
+  Trial(Queue& queue, const ir::Node& node, SymbolValues typical, bool weights_are_cold)
+      : queue_(queue),
+        stream_(queue.stream_for_work()),
+        session_(queue.session()),
+        node_(node),
+        core_(core_of(node) != nullptr ? *core_of(node) : node),
+        typical_(typical),
+        rotates_(weights_are_cold && node.inputs[1].is(ir::Op::Constant)),
+        count_(product(node.type().shape).evaluate(typical)),
+        output_(session_.allocate(output_bytes())),
+        expected_(session_.allocate(output_bytes())),
+        largest_(session_.allocate(sizeof(Comparison))) {
+    for (const ir::Expr& input : node.inputs) inputs_.push_back(input ? random_operand(input) : nullptr);
+  }
+
+  Trial(const Trial&) = delete;
+  Trial& operator=(const Trial&) = delete;
+  ~Trial() { driver().cuStreamSynchronize(stream_); }
+
+  /// Makes it the tactic that the other calls use. False if it cannot do these sizes.
+  bool select(const Tactic& tactic) {
+    queue_.synchronize();
+    launch_ = tactic.plan(typical_);
+    if (!launch_) return false;
+    if (launch_->workspace_bytes() > workspace_bytes_) {
+      workspace_ = session_.allocate(launch_->workspace_bytes());
+      workspace_bytes_ = launch_->workspace_bytes();
+    }
+    place_weights(tactic);
+    return true;
+  }
+
+  /// Milliseconds for one run, which leaves the result that later ones are compared with.
+  double run_as_expected() {
+    return queue_.time([&] { run_into(expected_.get()); });
+  }
+
+  /// With the expected result.
+  Comparison compare(double tolerance) {
+    check(driver().cuMemsetD32Async(address_of(output_.get()), ~0U, output_bytes() / 4, queue_.stream_for_work()),
+          "clear");
+    check(driver().cuMemsetD32Async(address_of(largest_.get()), 0, sizeof(Comparison) / 4, queue_.stream_for_work()),
+          "clear");
+    run_into(output_.get());
+    const KernelCall comparison{&tuning_kernel(session_, "compare_results", node_.type().element),
+                                blocks(std::min<int64_t>(divide_up(count_, 256), 2048)),
+                                {Parameter::pointer(output_.get()), Parameter::pointer(expected_.get()), count_,
+                                 Parameter::real(tolerance), Parameter::pointer(largest_.get())}};
+    comparison.run(queue_);
+    Comparison found;
+    queue_.copy(&found, largest_.get(), sizeof(found), runtime::Direction::to_host);
+    queue_.synchronize();
+    return found;
+  }
+
+  /// Microseconds for one run in a chain. `prepare` comes before each timed chain. One that is clearly slower than
+  /// `best` is not timed with care.
+  double time(double best, const std::function<void()>& prepare) {
+    run_into(output_.get());
+    const auto time_once = [&] {
+      prepare();
+      return 1000 * queue_.time([&] { run_into(output_.get()); });
+    };
+    const double rough = std::min(time_once(), time_once());
+    if (rough > (2 * best) + 100) return rough;
+    const auto repeats = static_cast<size_t>(std::clamp(600 / rough, 4.0, static_cast<double>(most_copies)));
+    runtime::Schedule schedule(repeats);
+    const auto at = [](const void* pointer) { return runtime::Address{0, reinterpret_cast<std::uintptr_t>(pointer)}; };
+    for (size_t i = 0; i < repeats; ++i) {
+      schedule[i].launch = std::make_unique<BorrowedLaunch>(*launch_);
+      for (void* input : addresses(i)) schedule[i].inputs.push_back(at(input));
+      schedule[i].outputs = {at(output_.get())};
+      schedule[i].workspace = at(workspace_.get());
+    }
+    const std::unique_ptr<runtime::Replay> replay = queue_.prepare(schedule);
+    const std::array<void*, 1> bases = {nullptr};
+    double least = HUGE_VAL;
+    // The first launches plainly, and the second makes the graph.
+    for (int round = 0; round < 5; ++round) {
+      if (round >= 2) prepare();
+      const double milliseconds = queue_.time([&] { replay->run(bases); });
+      if (round >= 2) least = std::min(least, 1000 * milliseconds / static_cast<double>(repeats));
+    }
+    return least;
+  }
+
+ private:
+  static constexpr size_t most_copies = 16;
+
+  [[nodiscard]] size_t output_bytes() const {
+    return static_cast<size_t>(round_up(count_ * static_cast<int64_t>(size_of(node_.type().element)), 4));
+  }
+
+  [[nodiscard]] size_t bytes_of(ir::Expr input) const {
+    return static_cast<size_t>(product(stored(input).shape()).evaluate(typical_)) * size_of(input.element());
+  }
+
+  Memory random_operand(ir::Expr input) {
+    const int64_t count = product(stored(input).shape()).evaluate(typical_);
+    Memory memory = session_.allocate(bytes_of(input));
+    if (core_.op == ir::Op::Attention && inputs_.size() == 4) {
+      // Most masks that differ from query to query are causal. With these spans the mask itself is not read.
+      const int64_t queries = input.dim(2).evaluate(typical_);
+      const int64_t keys = node_.inputs[1].dim(1).evaluate(typical_);
+      std::vector<int64_t> spans;
+      for (int64_t i = 0; i < count; ++i)
+        spans.push_back(std::min(queries - 1 - (i % queries), keys - 1) * (int64_t{2} << 32U));
+      copy_now(session_.gpu, memory.get(), spans.data(), bytes_of(input));
+      return memory;
+    }
+    // Sums stay near 1, where a wrong bias or activation shows: either the weights or the scales see to that.
+    const Shape weights = evaluate(node_.inputs[1].shape(), typical_);
+    const int64_t depth = core_.op == ir::Op::Conv ? element_count(weights) / weights[0] : weights[weights.size() - 2];
+    const double byte_range = 16;
+    double scale = size_of(input.element()) == 1 ? byte_range : 1;
+    if (core_.op != ir::Op::Attention && inputs_.size() == (is_scaled_product(core_) ? 4 : 1)) {
+      scale = 3 / std::sqrt(depth) / (is_scaled_product(core_) ? byte_range * byte_range : 1);
+      // Unless they are stored as codes with no further factor.
+      const bool stores_int8 = is_scaled_product(node_) && node_.type().element == DataType::int8;
+      if (stores_int8 && node_.attributes.real("output_scale") == 1) scale *= byte_range;
+    }
+    const KernelCall fill{&tuning_kernel(session_, "fill_randomly", input.element()),
+                          threads_for(count),
+                          {Parameter::pointer(memory.get()), count, std::ssize(inputs_), Parameter::real(scale)}};
+    fill.run(queue_);
+    return memory;
+  }
+
+  void place_weights(const Tactic& tactic) {
+    const size_t packed = tactic.packed_bytes();
+    const std::string kind = packed == 0 ? "" : tactic.packed_form();
+    if (weights_ && kind == packed_for_) return;
+    packed_for_ = kind;
+    const size_t bytes = packed != 0 ? packed : bytes_of(node_.inputs[1]);
+    weight_pitch_ = static_cast<size_t>(round_up(static_cast<int64_t>(bytes) + 1, runtime::memory_alignment));
+    copies_ = rotates_ ? std::clamp<size_t>((size_t{128} << 20U) / weight_pitch_, 1, most_copies) : 1;
+    weights_.reset();
+    weights_ = session_.allocate(weight_pitch_ * copies_);
+    for (size_t copy = 0; copy < copies_; ++copy) {
+      void* to = static_cast<char*>(weights_.get()) + (copy * weight_pitch_);
+      if (packed != 0) {
+        tactic.pack(queue_, inputs_[1].get(), to);
+      } else {
+        queue_.copy(to, inputs_[1].get(), bytes, runtime::Direction::within_device);
+      }
+    }
+    // Kernels read constants before they wait for their predecessors.
+    queue_.synchronize();
+  }
+
+  [[nodiscard]] std::vector<void*> addresses(size_t run) const {
+    std::vector<void*> all;
+    for (const Memory& input : inputs_) all.push_back(input.get());
+    all[1] = static_cast<char*>(weights_.get()) + (run % copies_ * weight_pitch_);
+    for (size_t i = 0; i < all.size(); ++i) {
+      const ir::Expr input = node_.inputs[i];
+      if (!input.is(ir::Op::View)) continue;
+      all[i] = static_cast<char*>(all[i]) +
+               (input->attributes.dim("offset").evaluate(typical_) * static_cast<int64_t>(size_of(input.element())));
+    }
+    return all;
+  }
+
+  void run_into(void* output) { launch_->run(queue_, {addresses(0), std::span(&output, 1), workspace_.get()}); }
+
+  Queue& queue_;
+  CUstream stream_;
+  Session& session_;
+  const ir::Node& node_;
+  const ir::Node& core_;
+  SymbolValues typical_;
+  bool rotates_;
+  int64_t count_;
+  Memory output_;
+  Memory expected_;
+  Memory largest_;
+  std::vector<Memory> inputs_;
+  std::unique_ptr<runtime::Launch> launch_;
+  Memory workspace_;
+  size_t workspace_bytes_ = 0;
+  Memory weights_;  // copies of input 1, packed if the tactic wants
+  std::string packed_for_;
+  size_t weight_pitch_ = 0;
+  size_t copies_ = 1;
+};
+
+/// About two steps of the result's type at its largest magnitude.
+double tolerance(const ir::Node& node, Precision precision, double largest) {
+  // A region's result is no more exact than its core's.
+  if (const ir::Node* core = core_of(node)) {
+    const double own = node.type().element == DataType::bfloat16 ? 2e-2 : is_half(node.type().element) ? 4e-3 : 0;
+    return std::max(own * largest, tolerance(*core, precision, largest));
+  }
+  const DataType type = node.type().element;
+  if (type == DataType::int8) return node.op == ir::Op::Attention ? 1 + (4e-3 * output_factor(node)) : 1;
+  if (type == DataType::float8e4m3fn) return (largest / 8) + 0.002;
+  // Hopper sums FP8 products with fewer bits than float32 has.
+  if (type == DataType::bfloat16 || node.inputs[0].element() == DataType::float8e4m3fn) return 2e-2 * largest;
+  return (type == DataType::float16 || precision == Precision::tf32 ? 4e-3 : 1e-4) * largest;
+}
+
+}  // namespace
+
+std::vector<const Function*> Tuner::functions(Session& session, const ir::Node& node) {
+  std::vector<const Function*> all = {&tuning_kernel(session, "compare_results", node.type().element)};
+  for (const ir::Expr& input : node.inputs) {
+    if (input) all.push_back(&tuning_kernel(session, "fill_randomly", input.element()));
+  }
+  return all;
+}
+
+Tuner::Outcome Tuner::choose(const ir::Node& node, const Tactics& tactics, SymbolValues typical,
+                             const std::function<bool(const Tactic&)>& may_win) {
+  const Session& session = queue_.session();
+  const bool checks_all = !environment("PROPFAN_CUDA_CHECK").empty();
+  const auto sweep = [&] {
+    // Without cold weights, a short one still hides the time that the host takes to launch the graph.
+    const auto bytes = static_cast<size_t>(session.gpu.cache_bytes) * 2;
+    if (!sweeper_) sweeper_ = session.allocate(bytes);
+    check(driver().cuMemsetD32Async(address_of(sweeper_.get()), 0, bytes / (weights_are_cold_ ? 4 : 32),
+                                    queue_.stream_for_work()),
+          "sweep the cache");
+  };
+  if (std::ranges::none_of(tactics, [&](const auto& tactic) { return may_win(*tactic); })) {
+    return choose(node, tactics, typical, [](const Tactic&) { return true; });
+  }
+  Trial trial(queue_, node, typical, weights_are_cold_);
+  const size_t plainest = tactics.size() - 1;
+  if (!trial.select(*tactics[plainest])) return {};
+  const double plainest_time = 1000 * trial.run_as_expected();
+
+  size_t winner = plainest;
+  double best = HUGE_VAL;
+  bool had_failure = false;
+  for (size_t i = 0; i < tactics.size(); ++i) {
+    const std::string& name = tactics[i]->name();
+    if (!may_win(*tactics[i])) continue;
+    if (i == plainest && plainest_time > (2 * best) + 200) break;
+    try {
+      if (!trial.select(*tactics[i])) continue;
+      const double time = trial.time(best, sweep);
+      log_at(Severity::debug, "  {:8.2f} us  {}", time, name);
+      if (time >= best && !checks_all) continue;
+      const auto [difference, largest, _] = trial.compare(0);
+      const double allowed = tolerance(node, session.options.precision, largest);
+      const auto few = static_cast<unsigned>((product(node.type().shape).evaluate(typical) / 100) + 2);
+      if (!(difference <= allowed) && !(can_jump(node) && trial.compare(allowed).outliers <= few)) {
+        fail(ErrorCode::internal, "its result differs from that of '{}' by {:.2g}, among values up to {:.2g}",
+             tactics[plainest]->name(), difference, largest);
+      }
+      if (time < best) winner = i;
+      best = std::min(best, time);
+    } catch (const Error& error) {
+      const std::string what = text("the tactic '{}' for {}", name, describe(node));
+      if (checks_all || error.code() == ErrorCode::out_of_memory) rethrow_within(error, what);
+      // This throws if the GPU itself has failed.
+      queue_.synchronize();
+      had_failure = true;
+      log_at(Severity::warning, "{} is not used: {}", what, error.what());
+    }
+  }
+  log_at(Severity::debug, "{}: {:.2f} us with {}", to_string(node), best, tactics[winner]->name());
+  return {winner, had_failure};
+}
+
+}  // namespace propfan::cuda

@@ -1,0 +1,294 @@
+// Makes one 8-bit node of a product of dequantised values and the arithmetic that follows it.
+#include "passes/fuse/fuse_quantised.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numeric>
+#include <unordered_map>
+#include <utility>
+
+#include "core/types.h"
+#include "passes/match.h"
+#include "passes/precision/precision.h"
+#include "passes/quantise/integer_products.h"
+#include "passes/quantise/quantised.h"
+#include "passes/rewrites.h"
+
+namespace propfan::passes {
+
+using namespace ir;
+
+namespace {
+
+/// `end` is output(activation(the product of the codes * scale + bias + residual)).
+struct Chain {
+  const Node* product = nullptr;
+  Decoded operand;
+  Expr weights;
+  std::vector<double> scale;
+  std::vector<double> bias;
+  Expr residual = {};
+  std::optional<Scalar> activation = {};
+  std::optional<Encoding> output = {};
+  Expr end = {};
+};
+
+Expr shifted(Expr codes, double amount, DataType type) { return cast(cast(codes, DataType::float32) + amount, type); }
+
+/// For a value of the new graph. Undoes the shift that gave a fused product's result the model's uint8.
+Expr to_signed(Expr codes) {
+  if (codes.element() != DataType::uint8) return codes;
+  if (codes.is(Op::Reshape) || codes.is(Op::Transpose) || codes.is(Op::Slice)) {
+    return rebuild(*codes.node, {to_signed(codes->input(0))});
+  }
+  const Expr wide = codes.is(Scalar::cast) ? operand_beside(codes->input(0), Scalar::add, 128) : Expr{};
+  if (wide.is(Scalar::cast) && wide->input(0).element() == DataType::int8) return wide->input(0);
+  return shifted(codes, -128, DataType::int8);
+}
+
+Expr from_signed(Expr codes, DataType type) { return type == DataType::uint8 ? shifted(codes, 128, type) : codes; }
+
+/// Whether the Maps that lead from `source` to `codes`, each by its first operand, compute in float32.
+bool is_all_float32(Expr codes, Expr source) {
+  for (Expr x = codes->input(0); x.element() == DataType::float32; x = x->input(0)) {
+    if (x == source) return true;
+    if (!x.is(Op::Map)) break;
+  }
+  return false;
+}
+
+/// Takes in `next`, which reads `value`, if it scales or shifts each channel by a constant.
+bool take_constant(Chain& chain, Expr value, Expr next) {
+  if (!next.is(Op::Map) || next->inputs.size() != 2 || (!is_commutative(next->scalar) && next->input(0) != value)) {
+    return false;
+  }
+  const bool multiplies = next.is(Scalar::mul) || next.is(Scalar::div);
+  if (multiplies ? static_cast<bool>(chain.residual) : !next.is(Scalar::add) && !next.is(Scalar::sub)) return false;
+  const Expr other = other_operand(*next.node, value);
+  const Tensor* vector =
+      tensor_of(uniform_value(other) ? unbroadcast(other) : repeated_vector(other, std::ssize(chain.scale)));
+  if (!vector) return false;
+  std::vector<double> numbers = to_doubles(*vector);
+  numbers.resize(chain.scale.size(), numbers.at(0));
+  for (double& number : numbers) number = next.is(Scalar::div) ? 1 / number : next.is(Scalar::sub) ? -number : number;
+  if (!std::ranges::all_of(numbers, [](double number) { return std::isfinite(number); })) return false;
+  for (std::size_t i = 0; i < numbers.size(); ++i) {
+    chain.scale[i] *= multiplies ? numbers[i] : 1;
+    chain.bias[i] = multiplies ? chain.bias[i] * numbers[i] : chain.bias[i] + numbers[i];
+  }
+  return true;
+}
+
+/// The codes behind a residual, if they are of the kind that the product takes.
+std::optional<Decoded> residual_codes(const Chain& chain, Expr term) {
+  const std::optional<Decoded> decoded = match_decoded(term);
+  return decoded && signed_code_type(decoded->encoding.type) == chain.weights.element() ? decoded : std::nullopt;
+}
+
+bool take_residual(Chain& chain, Expr value, Expr next) {
+  if (!next.is(Scalar::add) || chain.residual) return false;
+  Expr term = other_operand(*next.node, value);
+  if (!residual_codes(chain, term)) {
+    if (term.element() != DataType::float16 && is_float_cast(term)) term = term->input(0);
+    if (term.element() != DataType::float16 || term.is(Op::Broadcast)) return false;
+  }
+  chain.residual = term;
+  return true;
+}
+
+/// Takes in the quantisation of `value`, if nothing else reads it.
+bool take_output(Chain& chain, Expr value, const Uses& uses) {
+  Expr codes = only_reader(uses, value);
+  while (codes.is(Op::Map) && !is_code_type(codes.element())) codes = only_reader(uses, codes);
+  const std::optional<Encoded> encoded = match_encoded(codes);
+  if (!encoded || encoded->source != without_float_casts(value)) return false;
+  if (signed_code_type(codes.element()) != chain.weights.element()) return false;
+  // A zero point can only be added before the activation. Saturation at the lowest code is itself a ReLU.
+  const double zero = encoded->encoding.signed_zero();
+  if (zero == -128 && chain.activation == Scalar::relu) chain.activation.reset();
+  if (zero != 0 && chain.activation) return false;
+  for (double& bias : chain.bias) bias += zero * encoded->encoding.scale;
+  chain.output = encoded->encoding;
+  chain.end = codes;
+  return true;
+}
+
+/// Follows the product's readers for as long as each is the only one; with `bias_only`, as long as they are constant.
+Chain follow(Chain chain, const Uses& uses, const std::vector<bool>& claimed, bool bias_only) {
+  Expr value = chain.end;
+  for (Expr next; (next = only_reader(uses, value)) && !claimed[next->id]; value = next) {
+    if (!bias_only && take_output(chain, value, uses)) break;
+    if (next.is(Op::Reshape)) continue;
+    if (is_float_cast(next)) {
+      if (next.element() != DataType::float16 && next.element() != DataType::float32) break;
+      continue;
+    }
+    if (chain.activation) break;
+    if (!take_constant(chain, value, next)) {
+      if (bias_only) break;
+      if (is_epilogue_activation(next)) {
+        chain.activation = next->scalar;
+      } else if (!take_residual(chain, value, next)) {
+        break;
+      }
+    }
+    chain.end = next;
+  }
+  return chain;
+}
+
+/// The sum of each output channel's codes.
+std::vector<double> channel_sums(const Node& product, const Tensor& weights, std::int64_t channels) {
+  std::vector<double> sums(channels);
+  const std::int64_t run = product.op == Op::MatMul ? 1 : weights.size() / channels;
+  const std::int8_t* const end = weights.data<std::int8_t>() + weights.size();
+  for (const std::int8_t* code = weights.data<std::int8_t>(); code != end;) {
+    for (double& sum : sums) {
+      sum += static_cast<double>(std::accumulate(code, code + run, std::int64_t{0}));
+      code += run;
+    }
+  }
+  return sums;
+}
+
+class Fuser {
+ public:
+  Fuser(const Graph& graph, const NodePredicate& accepts) : accepts_(accepts) {
+    const Uses uses(graph);
+    std::vector<bool> claimed(graph.nodes().size());
+    // Backwards, so that of two products with a common sum the later takes the earlier as its residual.
+    for (auto place = graph.nodes().rbegin(); place != graph.nodes().rend(); ++place) {
+      std::optional<QuantisedProduct> found = match_quantised_product(**place);
+      if (!found) continue;
+      for (double& scale : found->scales) scale *= found->operand.encoding.scale;
+      Chain bare{*place, found->operand, found->weights->input(0), found->scales,
+                 std::vector<double>(found->scales.size())};
+      bare.end = (*place)->result();
+      const Chain shortest = follow(bare, uses, claimed, true);
+      const Chain longest = follow(bare, uses, claimed, false);
+      for (Expr value = bare.end; value != longest.end;) {
+        value = only_reader(uses, value);
+        claimed[value->id] = true;
+      }
+      by_end_[shortest.end.node] = shortest;
+      by_end_[longest.end.node] = longest;
+    }
+  }
+
+  [[nodiscard]] bool has_work() const { return !by_end_.empty(); }
+
+  Expr convert(Rewriter& rewriter, const Node& node) const {
+    if (const auto found = by_end_.find(&node); found != by_end_.end()) return build(rewriter, found->second);
+    // Quantising what was just dequantised gives the codes back.
+    const std::optional<Encoded> encoded = node.op == Op::Map ? match_encoded(node.result()) : std::nullopt;
+    const std::optional<Decoded> decoded = encoded ? match_decoded(encoded->source) : std::nullopt;
+    if (decoded && decoded->encoding == encoded->encoding) {
+      return from_signed(signed_codes(rewriter, *decoded), encoded->encoding.type);
+    }
+    // Products read signed codes, so those are what is stored.
+    if (!encoded || encoded->encoding.type != DataType::uint8 || !is_all_float32(node.result(), encoded->source))
+      return {};
+    const Expr source = rewriter[encoded->source];
+    const Encoding& encoding = encoded->encoding;
+    return from_signed(encode(source, scalar_like(source, encoding.scale), DataType::int8, encoding.signed_zero()),
+                       encoding.type);
+  }
+
+ private:
+  [[nodiscard]] Expr signed_codes(const Rewriter& rewriter, const Decoded& decoded) const {
+    Expr codes = to_signed(rewriter[decoded.codes]);
+    for (auto move = decoded.moves.rbegin(); move != decoded.moves.rend(); ++move) {
+      const Expr moved = rebuild(*move->node, {codes});
+      const bool needs_floats = move->is(Op::Window) && !accepts_(*moved.node);
+      codes = needs_floats ? cast(rebuild(*move->node, {cast(codes, DataType::float32)}), codes.element()) : moved;
+    }
+    return codes;
+  }
+
+  /// Padding stands for a real 0, which is the zero point's code.
+  static Expr pad_with_zero_point(Expr codes, double zero, Attributes& attributes) {
+    std::array<Dims, 2> amounts = {attributes.dims("before"), attributes.dims("after")};
+    attributes.set_dims("before", Dims(amounts[0].size())).set_dims("after", Dims(amounts[1].size()));
+    for (Dims& sizes : amounts) {
+      sizes.insert(sizes.begin(), 0);
+      sizes.emplace_back(0);
+    }
+    return pad(codes, amounts[0], amounts[1], scalar_like(codes, zero));
+  }
+
+  Expr build(Rewriter& rewriter, const Chain& chain) const {
+    Graph& graph = rewriter.graph();
+    const Node& node = *chain.product;
+    const std::int64_t channels = std::ssize(chain.scale);
+    Attributes attributes = node.attributes;
+    std::vector<double> bias = chain.bias;
+
+    Expr operand = signed_codes(rewriter, chain.operand);
+    if (const double zero = chain.operand.encoding.signed_zero(); zero != 0) {
+      const std::vector<double> sums = channel_sums(node, *tensor_of(chain.weights), channels);
+      for (std::int64_t i = 0; i < channels; ++i) bias[i] -= zero * sums[i] * chain.scale[i];
+      // A hint for speed: most codes of such an operand are low.
+      if (zero == -128) attributes.set_int("starts_at_zero", 1);
+      if (node.op == Op::Conv) operand = pad_with_zero_point(operand, zero, attributes);
+    }
+    Expr residual = rewriter[chain.residual];
+    double residual_scale = 1;
+    if (const std::optional<Decoded> decoded = residual ? residual_codes(chain, chain.residual) : std::nullopt) {
+      residual = signed_codes(rewriter, *decoded);
+      residual_scale = decoded->encoding.scale;
+      for (double& term : bias) term -= decoded->encoding.signed_zero() * residual_scale;
+    }
+    if (residual) residual = reshape(residual, node.type().shape);
+
+    // Where the activation lets a factor through, the kernel is spared the division by the result's scale.
+    std::vector<double> scale = chain.scale;
+    double output_scale = chain.output ? chain.output->scale : 1;
+    if (!chain.activation || chain.activation == Scalar::relu) {
+      for (double& factor : scale) factor /= output_scale;
+      for (double& term : bias) term /= output_scale;
+      residual_scale /= std::exchange(output_scale, 1);
+    }
+    if (chain.activation) attributes.set_text("activation", to_string(*chain.activation));
+    attributes.set_type("type", signed_code_type(chain.end.element()))
+        .set_real("residual_scale", residual_scale)
+        .set_real("output_scale", output_scale);
+    const auto vector = [&](const std::vector<double>& numbers) {
+      return constant(graph, make_tensor(DataType::float32, {channels}, numbers));
+    };
+    const Exprs inputs = {operand, rewriter[chain.weights], vector(bias), residual, vector(scale)};
+    const std::vector<std::string> own_sources = graph.current_sources;
+    for (Expr step = node.result(); step != chain.end; step = only_reader(rewriter.uses(), step)) {
+      absorb_sources(graph, step);
+    }
+    const Node& fused = graph.add(node.op, inputs, attributes);
+    graph.current_sources = own_sources;
+    return accepts_(fused) ? from_signed(reshape(fused.result(), chain.end.shape()), chain.end.element()) : Expr{};
+  }
+
+  const NodePredicate& accepts_;
+  std::unordered_map<const Node*, Chain> by_end_;
+};
+
+GraphPtr fuse_chains(const Graph& graph, const NodePredicate& accepts) {
+  const Fuser fuser(graph, accepts);
+  if (!fuser.has_work()) return rewrite(graph, {});
+  const GraphPtr fused =
+      rewrite_values(graph, [&](Rewriter& rewriter, const Node& node) { return fuser.convert(rewriter, node); });
+  return after("fuse_quantised", fold_constants(*fused));
+}
+
+}  // namespace
+
+GraphPtr fuse_quantised(const Graph& graph, const NodePredicate& accepts, bool has_integer_products) {
+  const auto is_refused = [&](const Node* node) { return !has_integer_products && is_integer_product(*node); };
+  if (std::ranges::none_of(graph.nodes(), is_refused)) return fuse_chains(graph, accepts);
+  GraphPtr plain = rewrite_values(graph, [&](Rewriter& rewriter, const Node& node) {
+    return is_refused(&node) ? unwrap(node, rewriter.inputs(node)) : Expr{};
+  });
+  plain = float_integer_products(*fold_all_but_codes(*plain));
+  plain = fold_all_but_codes(*simplify(*sink_transposes(*plain)));
+  return fuse_chains(*plain, accepts);
+}
+
+}  // namespace propfan::passes

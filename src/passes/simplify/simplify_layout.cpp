@@ -1,0 +1,59 @@
+// Brings chains of Reshapes and Transposes into the form Transpose(Reshape(x)) where they have one, in which a
+// Transpose can sink and cancel, and reads a Slice of a Concat from the part that holds it.
+#include "passes/layout.h"
+#include "passes/match.h"
+#include "passes/simplify/simplify.h"
+
+namespace propfan::passes {
+
+using namespace ir;
+
+namespace {
+
+constexpr std::size_t longest_chain = 6;
+
+/// `chain` runs from a value back to the first node that made it.
+Expr shorten(const Exprs& chain) {
+  const Expr source = chain.back()->input(0);
+  const Dims& shape = chain[0].shape();
+  Layout layout = Layout::dense(source.shape());
+  for (auto step = chain.rbegin(); step != chain.rend(); ++step) {
+    if (!layout.follow(*step->node)) return {};
+  }
+  if (layout.is_contiguous()) return reshape(source, shape);
+  if (chain.size() == 1) return {};
+  const std::optional<Dims> strides = layout.strides();
+  const std::optional<Ints> order = strides ? memory_order(shape, *strides) : std::nullopt;
+  return order ? transpose(reshape(source, permuted(shape, *order)), inverse(*order)) : Expr{};
+}
+
+Expr slice_of_concat(Expr x) {
+  const Expr whole = x->input(0);
+  const std::int64_t axis = whole->attributes.integer("axis");
+  const Ints& steps = x->attributes.ints("steps");
+  Dims starts = x->attributes.dims("starts");
+  if (steps[axis] != 1) return {};
+  for (const Expr part : whole->inputs) {
+    if (less_equal(0, starts[axis]) * less_equal(starts[axis] + x.dim(axis), part.dim(axis)) == 1) {
+      return slice(part, starts, x.shape(), steps);
+    }
+    starts[axis] = starts[axis] - part.dim(axis);
+  }
+  return {};
+}
+
+}  // namespace
+
+Expr simplify_layout(Expr x) {
+  if (x.is(Op::Slice) && x->input(0).is(Op::Concat)) return slice_of_concat(x);
+  Exprs chain;
+  for (; (x.is(Op::Reshape) || x.is(Op::Transpose)) && chain.size() < longest_chain; x = x->input(0))
+    chain.push_back(x);
+  for (; !chain.empty(); chain.pop_back()) {
+    if (chain.back().is(Op::Reshape)) continue;
+    if (const Expr shorter = shorten(chain)) return shorter;
+  }
+  return {};
+}
+
+}  // namespace propfan::passes
