@@ -24,7 +24,8 @@ if(NOT cuda_headers OR NOT cudnn_headers OR NOT EXISTS ${cuda_headers}/nvrtc.h O
 endif()
 set(PROPFAN_CUDA_FOUND ON CACHE INTERNAL "Whether the CUDA back end is built")
 
-file(GLOB device_sources CONFIGURE_DEPENDS backends/cuda/kernels/*.cuh core/narrow_floats.h ir/scalar_math.h)
+file(GLOB device_sources CONFIGURE_DEPENDS backends/cuda/kernels/*.cuh backends/cuda/kernels/*/*.cuh
+     core/narrow_floats.h ir/scalar_math.h)
 set(embedded ${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp)
 add_custom_command(
   OUTPUT ${embedded}

@@ -2,7 +2,7 @@
 
 set(entries "")
 foreach(path IN LISTS SOURCES)
-  cmake_path(GET path FILENAME name)
+  string(REGEX REPLACE "^.*/(kernels|core|ir)/" "" name ${path})
   file(READ ${path} text)
   string(APPEND entries "    {\"${name}\", R\"embedded(${text})embedded\"},\n")
 endforeach()

@@ -13,7 +13,7 @@ import propfan
 from support import BUILD, ROOT, parse_model, random_array
 from support.recurrent import recurrent_layer
 
-ARCHITECTURES = ["sm_80", "sm_90", "sm_120"]
+ARCHITECTURES = ["sm_75", "sm_80", "sm_90", "sm_120"]
 
 
 @functools.cache
@@ -87,7 +87,7 @@ def test_every_other_kernel_compiles_and_stays_on_the_gpu(compile_for, architect
 def test_a_recurrent_layer_is_one_kernel(compile_for, architecture, op_type, hidden, precision):
     model, _ = recurrent_layer(op_type, hidden, direction="bidirectional")
     layers = compile_for(architecture, model, precision=precision).layers
-    team = "block" if hidden == 20 else "cluster" if architecture == "sm_90" else "grid"
+    team = "block" if hidden == 20 else "cluster" if architecture in ("sm_90", "sm_120") else "grid"
     assert [layer.tactic.split()[1] for layer in layers if layer.kind == "Recurrence"] == [team]
     assert not any(layer.on_host for layer in layers)
 
@@ -105,9 +105,30 @@ def test_a_dry_run_cannot_run(compile_for):
 
 def test_a_gpu_that_is_too_old_is_named(compile_for):
     model = parse_model("g (float[2] x) => (float[2] y) { y = Relu(x) }")
-    compile_for("sm_80", model)
-    with pytest.raises(propfan.Error, match=r"compute capability 7\.5, but Propfan needs 8\.0"):
-        compile_for("sm_75", model)
+    compile_for("sm_75", model)
+    with pytest.raises(propfan.Error, match=r"compute capability 7\.0, but Propfan needs 7\.5"):
+        compile_for("sm_70", model)
+
+
+@pytest.mark.parametrize(("generation", "target"), [("sm_86", b"sm_86"), ("sm_120", b"sm_90\n")])
+def test_a_stand_in_gets_ptx_and_shares_nothing_with_the_card(compile_for, monkeypatch, generation, target):
+    model = parse_model("g (float[2] x) => (float[2] y) { y = Relu(x) }")
+    own, other = {}, {}
+    compile_for("sm_90", model, cache=own)
+    monkeypatch.setenv("PROPFAN_CUDA_AS", generation)
+    compile_for("sm_90", model, cache=other)
+    assert propfan.devices()[1].name.endswith(f" as {generation}")
+    kernels = {key for key, value in other.items() if b".entry" in value}
+    assert kernels and kernels.isdisjoint(own) and all(b".target " + target in other[key] for key in kernels)
+
+
+@pytest.mark.parametrize(("generation", "message"), [("sm_89", "cannot stand in"), ("ampere", "such as sm_86")])
+def test_a_stand_in_that_cannot_be_is_refused(compile_for, monkeypatch, generation, message):
+    model = parse_model("g (float[2] x) => (float[2] y) { y = Relu(x) }")
+    compile_for("sm_86", model)
+    monkeypatch.setenv("PROPFAN_CUDA_AS", generation)
+    with pytest.raises(propfan.Error, match=message):
+        compile_for("sm_86", model)
 
 
 def test_a_gpu_that_nvrtc_does_not_know_gets_ptx(compile_for):

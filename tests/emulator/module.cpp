@@ -109,7 +109,7 @@ class Backend final : public runtime::Backend {
 
   [[nodiscard]] Device device() const override { return Device::cuda(); }
   [[nodiscard]] ir::GraphPtr lower(const ir::Graph& graph) const override {
-    return cuda::lower(graph, session_.options.precision, session_.gpu.architecture);
+    return cuda::lower(graph, session_.options.precision, session_.gpu);
   }
 
   std::vector<std::unique_ptr<runtime::Kernel>> compile(std::span<const ir::Node* const> nodes,

@@ -13,7 +13,7 @@ class Backend final : public runtime::Backend {
   [[nodiscard]] Device device() const override { return Device::cuda(session_.gpu.index); }
   [[nodiscard]] bool shares_host_memory() const override { return false; }
   [[nodiscard]] ir::GraphPtr lower(const ir::Graph& graph) const override {
-    return cuda::lower(graph, session_.options.precision, session_.gpu.architecture);
+    return cuda::lower(graph, session_.options.precision, session_.gpu);
   }
 
   std::vector<std::unique_ptr<runtime::Kernel>> compile(std::span<const ir::Node* const> nodes,

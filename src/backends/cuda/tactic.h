@@ -75,8 +75,8 @@ const ir::Node* core_of(const ir::Node& node);
 std::unique_ptr<Tactic> make_tactic(std::string name, std::vector<const Function*> functions,
                                     std::function<std::unique_ptr<runtime::Launch>(SymbolValues)> plan);
 
-// Each of these appends the tactics that it has for the node, if any, likeliest first. selection.cpp lists them.
-void offer_hopper_product(const Site& site, Tactics& tactics);
+// Each of these appends the tactics that it has for the node, if any, likeliest first. selection.cpp lists them,
+// with those that headers in tactics/ declare.
 void offer_depthwise(const Site& site, Tactics& tactics);
 void offer_cublas(const Site& site, Tactics& tactics);
 void offer_exact_product(const Site& site, Tactics& tactics);
@@ -93,10 +93,7 @@ void offer_generated(const Site& site, Tactics& tactics);
 /// residual and activation. It lies in the output, or for a region at the start of the workspace.
 std::unique_ptr<Tactic> make_finisher(const Site& site, bool is_finished);
 
-/// Whether the Hopper kernel takes this MatMul or Conv.
-bool suits_hopper_product(const ir::Node& node, Precision precision);
-
-/// Whether a MatMul's or Conv's operands are of a type that tensor cores may multiply.
+/// Whether a MatMul's or Conv's operands are of a type that tensor cores may multiply, on a GPU that `multiplies` it.
 bool uses_tensor_cores(const ir::Node& node, Precision precision);
 
 /// Defines Input<number, T> of kernels/early_launch.cuh for a kernel of this node.

@@ -39,14 +39,11 @@ class RecurrenceWriter {
 
   [[nodiscard]] std::string definitions() const {
     const DataType type = recurrence_.products[0]->type().element;
-    const char* instruction = type == DataType::float16    ? "m16n8k16.row.col.f32.f16.f16"
-                              : type == DataType::bfloat16 ? "m16n8k16.row.col.f32.bf16.bf16"
-                                                           : "m16n8k8.row.col.f32.tf32.tf32";
     return text(
-        "using Weight = {};\n#define INSTRUCTION \"{}\"\nconstexpr bool tensor_cores = {}, in_cluster = {};\n"
+        "using Weight = {};\nconstexpr bool tensor_cores = {}, in_cluster = {};\n"
         "constexpr int hidden = {}, units = {}, team = {}, most_rows = {};\n#include \"recurrence.cuh\"\n",
-        type_name(type), instruction, team_.tensor_cores, team_.kind == Team::Kind::cluster, recurrence_.hidden,
-        team_.units, team_.blocks, team_.most_rows);
+        type_name(type), team_.tensor_cores, team_.kind == Team::Kind::cluster, recurrence_.hidden, team_.units,
+        team_.blocks, team_.most_rows);
   }
 
   OwnCell make_cell(std::int64_t index) {

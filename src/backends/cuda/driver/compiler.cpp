@@ -4,7 +4,7 @@
 #include <nvrtc.h>
 
 #include <algorithm>
-#include <array>
+#include <utility>
 
 #include "backends/cuda/driver/embedded.h"
 #include "core/hash.h"
@@ -54,7 +54,21 @@ int newest_known(int architecture) {
   return known.empty() ? architecture : std::ranges::max(known);
 }
 
-/// Machine code, or for a GPU that NVRTC does not know, PTX, which the driver compiles when it is loaded.
+/// Machine code, or PTX, which the driver compiles when it is loaded.
+struct Target {
+  std::string name;
+  bool is_ptx;
+};
+
+/// PTX is for a stand-in, and for a GPU that NVRTC does not know.
+Target target_of(const Gpu& gpu) {
+  const bool stands_in = gpu.stand_in_architecture != 0;
+  const int known = newest_known(stands_in ? std::min(gpu.architecture, gpu.stand_in_architecture) : gpu.architecture);
+  const bool is_ptx = stands_in || known != gpu.architecture;
+  // Hopper's matrix instructions exist only in the target with the suffix.
+  return {text("{}_{}{}", is_ptx ? "compute" : "sm", known, gpu.has_wgmma ? "a" : ""), is_ptx};
+}
+
 std::string compile(const std::string& name, const std::string& source, const Gpu& gpu) {
   std::vector<const char*> names;
   std::vector<const char*> contents;
@@ -67,14 +81,15 @@ std::string compile(const std::string& name, const std::string& source, const Gp
   Owned<nvrtcProgram> program([](nvrtcProgram handle) { nvrtc().nvrtcDestroyProgram(&handle); });
   check(nvrtc().nvrtcCreateProgram(program.put(), source.c_str(), "kernel.cu", static_cast<int>(names.size()),
                                    contents.data(), names.data()));
-  const int architecture = newest_known(gpu.architecture);
-  const bool is_ptx = architecture != gpu.architecture;
-  // Hopper's matrix instructions exist only in the target with the suffix.
-  const std::string target =
-      text("--gpu-architecture={}_{}{}", is_ptx ? "compute" : "sm", architecture, gpu.architecture == 90 ? "a" : "");
-  const std::array options = {target.c_str(), "--std=c++20", "--device-as-default-execution-space",
-                              "--diag-suppress=128,177,186,550", gpu.in_race_mode ? "-DRACE_MODE" : "-URACE_MODE"};
-  const nvrtcResult result = nvrtc().nvrtcCompileProgram(program.get(), options.size(), options.data());
+  const auto [target, is_ptx] = target_of(gpu);
+  const std::string target_option = "--gpu-architecture=" + target;
+  std::vector options = {target_option.c_str(), "--std=c++20", "--device-as-default-execution-space",
+                         "--diag-suppress=128,177,186,550"};
+  if (gpu.in_race_mode) options.push_back("-DRACE_MODE");
+  // The log then gives registers, spills and static shared memory.
+  if (is_dry_run()) options.push_back("--ptxas-options=-v");
+  const nvrtcResult result =
+      nvrtc().nvrtcCompileProgram(program.get(), static_cast<int>(options.size()), options.data());
   std::size_t size = 0;
   check(nvrtc().nvrtcGetProgramLogSize(program.get(), &size));
   std::string log(size, '\0');
@@ -98,7 +113,7 @@ std::string compiler_version() { return nvrtc().version; }
 Compiler::Compiler(const Gpu& gpu, runtime::Store& store) : gpu_(gpu), store_(store) {
   std::string embedded;
   for (const std::string_view file : embedded_source_names()) embedded += embedded_source(file);
-  tag_ = text("sm_{} nvrtc {} {}{}", gpu.architecture, compiler_version(), digest(embedded),
+  tag_ = text("{} nvrtc {} {}{}", target_of(gpu).name, compiler_version(), digest(embedded),
               gpu.in_race_mode ? " racing" : "");
 }
 
@@ -152,6 +167,14 @@ void Function::prepare() const {
         "give a kernel shared memory");
   }
   prepared_ = true;
+}
+
+void Function::check_shared_bytes(unsigned bytes) const {
+  const Gpu& gpu = compiler_.gpu();
+  if (std::cmp_greater(bytes, gpu.shared_bytes)) {
+    fail(ErrorCode::internal, "the kernel '{}' wants {} bytes of shared memory, but a block of {} has {}", name_, bytes,
+         gpu.name, gpu.shared_bytes);
+  }
 }
 
 CUfunction Function::handle() const {

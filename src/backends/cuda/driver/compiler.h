@@ -24,6 +24,8 @@ class Function {
   /// Does now what `handle` would do; in a dry run it only compiles.
   void prepare() const;
   [[nodiscard]] CUfunction handle() const;
+  /// Throws ErrorCode::internal if a block of it may not have so much dynamic shared memory.
+  void check_shared_bytes(unsigned bytes) const;
 
  private:
   const Compiler& compiler_;

@@ -90,7 +90,7 @@ void CudaGraph::put_kernel(CUfunction function, const Geometry& geometry, void**
   geometry.for_each_attribute([&](const CUlaunchAttribute& attribute) {
     check_added(driver().cuGraphKernelNodeSetAttribute(node, attribute.id, &attribute.value));
   });
-  follow_last_step(node, gpu_.launches_early() && !geometry.together ? early_launch : CUgraphEdgeData{});
+  follow_last_step(node, gpu_.has_early_launch && !geometry.together ? early_launch : CUgraphEdgeData{});
   leaves_ = steps_.emplace_back(1, node);
 }
 

@@ -1,4 +1,4 @@
-// The device sources that NVRTC compiles: kernels/*.cuh, core/narrow_floats.h and ir/scalar_math.h, embedded.
+// The device sources that NVRTC compiles: all in kernels/, core/narrow_floats.h and ir/scalar_math.h, embedded.
 #pragma once
 
 #include <string_view>
@@ -6,7 +6,8 @@
 
 namespace propfan::cuda {
 
-// `file_name` has no folder, as in "scalar_math.h". The text ends in a NUL that the view does not count.
+// `file_name` is as kernels include it, such as "scalar_math.h" or "product/params.cuh". The text ends in a NUL that
+// the view does not count.
 std::string_view embedded_source(std::string_view file_name);
 
 // Every embedded file, in a fixed order. The names end in a NUL too.

@@ -6,24 +6,53 @@
 
 #include "backends/cuda/driver/libraries.h"
 #include "propfan/allocator.h"
+#include "propfan/data_type.h"
 
 namespace propfan::cuda {
 
-struct Gpu {
+/// What a generation of GPUs can do. Only gpu.cpp knows which has what.
+struct Capabilities {
+  bool has_async_copy = false;  // cp.async
+  bool has_bf16 = false;        // on tensor cores, as are the next two
+  bool has_tf32 = false;
+  bool has_fp8 = false;
+  bool has_early_launch = false;  // a kernel may start before its predecessor has ended
+  bool has_tma = false;
+  bool has_wgmma = false;
+  int largest_cluster = 1;  // in blocks
+
+  int shared_bytes = 0;           // the most that one block may have
+  int reserved_shared_bytes = 0;  // what each block costs beside that which it asks for
+  int resident_threads = 0;       // the most on one multiprocessor
+
+  // Multiply-adds of one multiprocessor in a cycle.
+  int float32_rate = 0;
+  int float16_rate = 0;  // on tensor cores
+
+  [[nodiscard]] bool has_clusters() const { return largest_cluster > 1; }
+  /// Whether tensor cores take operands of that type; float32 stands for TF32.
+  [[nodiscard]] bool multiplies(DataType type) const;
+  /// The most shared memory that a block may have if so many are to fit on a multiprocessor.
+  [[nodiscard]] std::int64_t shared_bytes_each(std::int64_t blocks) const {
+    return ((shared_bytes + reserved_shared_bytes) / blocks) - reserved_shared_bytes;
+  }
+};
+
+/// With $PROPFAN_CUDA_AS, such as "sm_86", the GPU stands in for that generation: it has that one's capabilities and
+/// another name, and runs its PTX.
+struct Gpu : Capabilities {
   int index = 0;
   std::string name;
-  int architecture = 0;  // 90 for compute capability 9.0
+  int architecture = 0;           // 90 for compute capability 9.0; for messages and the compiler
+  int stand_in_architecture = 0;  // that of the GPU at hand, if it stands in
   int multiprocessors = 0;
-  int shared_bytes = 0;  // the most that one block may have
   int cache_bytes = 0;
   std::size_t memory_bytes = 0;
+  double memory_bytes_per_cycle = 0;
   int driver_version = 0;
   /// The primary context, which the CUDA runtime and so the caller use too. Null for a dry run.
   CUcontext context = nullptr;
   bool in_race_mode = false;  // $PROPFAN_CUDA_RACE: kernels store late, and scratch memory is poisoned
-
-  /// Whether a kernel may start before its predecessor has ended.
-  [[nodiscard]] bool launches_early() const { return architecture >= 90; }
 };
 
 /// Whether there is a driver, and nothing in this process has started it yet.

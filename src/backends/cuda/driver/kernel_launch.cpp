@@ -10,7 +10,10 @@ class KernelSequence final : public runtime::Launch {
  public:
   KernelSequence(std::vector<KernelCall> calls, std::size_t workspace_bytes)
       : calls_(std::move(calls)), workspace_bytes_(workspace_bytes) {
-    for (const KernelCall& call : calls_) call.function->prepare();
+    for (const KernelCall& call : calls_) {
+      call.function->check_shared_bytes(call.geometry.shared_bytes);
+      call.function->prepare();
+    }
   }
 
   void run(runtime::Queue& queue, const runtime::Arguments& arguments) const override {
@@ -40,6 +43,7 @@ std::int64_t Parameter::resolve(const runtime::Arguments& arguments, Reports* re
       return word(reports);
     case Kind::random_keys:
       return word(key);
+    case Kind::counters:
     case Kind::number:
       break;
   }
@@ -59,7 +63,9 @@ void KernelCall::run(Queue& queue, const runtime::Arguments& arguments) const {
   }
   if (structure) pointers.push_back(const_cast<void*>(structure.get()));
   for (std::size_t i = 0; i < parameters.size(); ++i) {
-    words[i] = parameters[i].resolve(arguments, queue.reports(), queue.random_keys_address());
+    words[i] = parameters[i].kind == Parameter::Kind::counters
+                   ? Parameter::pointer(queue.counters()).value
+                   : parameters[i].resolve(arguments, queue.reports(), queue.random_keys_address());
     pointers.push_back(&words[i]);
   }
   queue.launch(*function, geometry, pointers.data());

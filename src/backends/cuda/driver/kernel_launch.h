@@ -10,7 +10,7 @@ namespace propfan::cuda {
 
 /// A kernel's parameter of up to 8 bytes. A narrower one takes the low bytes.
 struct Parameter {
-  enum class Kind : std::uint8_t { number, input, output, workspace, reports, random_keys };
+  enum class Kind : std::uint8_t { number, input, output, workspace, reports, random_keys, counters };
 
   // NOLINTNEXTLINE(google-explicit-constructor): most parameters are plain numbers
   Parameter(std::int64_t number) : value(number) {}
@@ -24,6 +24,8 @@ struct Parameter {
   static Parameter workspace(std::int64_t offset = 0) { return {Kind::workspace, offset}; }
   static Parameter reports() { return {Kind::reports, 0}; }
   static Parameter random_keys() { return {Kind::random_keys, 0}; }
+  /// Those of the queue.
+  static Parameter counters() { return {Kind::counters, 0}; }
 
   /// The word that the kernel gets in a call.
   [[nodiscard]] std::int64_t resolve(const runtime::Arguments& arguments, Reports* reports, const void* key) const;

@@ -39,6 +39,10 @@ Queue::Queue(Session& session)
   *reports() = {};
   random_keys_ = session.allocate(sizeof(ir::RandomKeys));
   stream_ = own_stream_.get();
+  counters_ = session.allocate(counter_count * sizeof(unsigned));
+  check(driver().cuMemsetD32Async(address_of(counters()), 0, counter_count, stream_), "clear counters");
+  check(driver().cuEventRecord(finished_.get(), stream_), "mark a stream");
+  has_marked_work_ = true;
 }
 
 Queue::~Queue() {
@@ -149,7 +153,7 @@ void Queue::launch(const Function& function, const Geometry& geometry, void** pa
   std::array<CUlaunchAttribute, 2> attributes{};
   unsigned count = 0;
   geometry.for_each_attribute([&](const CUlaunchAttribute& attribute) { attributes.at(count++) = attribute; });
-  if (session_.gpu.launches_early() && !geometry.together) {
+  if (session_.gpu.has_early_launch && !geometry.together) {
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     attributes[count++].value.programmaticStreamSerializationAllowed = 1;
   }

@@ -39,6 +39,9 @@ class Queue final : public runtime::Queue {
   [[nodiscard]] Reports* reports() const { return static_cast<Reports*>(reports_.get()); }
   /// Where kernels read the run's keys.
   [[nodiscard]] void* random_keys_address() const { return random_keys_.get(); }
+  /// Unsigned integers by which the blocks of a kernel find out which is last. It finds them 0, and leaves them so.
+  [[nodiscard]] void* counters() const { return counters_.get(); }
+  static constexpr std::int64_t counter_count = 8192;
 
   /// Inside `call_library`. A cuDNN handle has streams of its own, so calls that are captured have another.
   Shared& cudnn() { return graph_ != nullptr ? captured_cudnn_ : cudnn_; }
@@ -57,6 +60,7 @@ class Queue final : public runtime::Queue {
   Owned<CUevent> finished_;  // marks the work of earlier calls
   Owned<void*> reports_;
   std::shared_ptr<void> random_keys_;
+  std::shared_ptr<void> counters_;
   CUstream stream_ = nullptr;
   bool has_unmarked_work_ = false;
   bool has_marked_work_ = false;                  // that may still be running

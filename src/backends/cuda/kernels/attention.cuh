@@ -1,9 +1,10 @@
-// Attention in 16 bits for any length, on tensor cores from Ampere on. A warp keeps 16 queries in registers and walks
+// Attention in 16 bits for any length, on tensor cores. A warp keeps 16 queries in registers and walks
 // over the keys 64 at a time with a running softmax, so the scores are never stored.
 //
-// The includer defines what attention_mask.cuh needs, and Type, Result (Type, or 8-bit codes), MULTIPLY (the
-// instruction), and the constants depth and value_depth (multiples of 8), warps, zero_empty_rows and zero_nan_rows.
+// The includer defines what attention_mask.cuh needs, and Type, Result (Type, or 8-bit codes),
+// and the constants depth and value_depth (multiples of 8), warps, zero_empty_rows and zero_nan_rows.
 #include "attention_mask.cuh"
+#include "mma.cuh"
 
 using Stored = Type::Stored;
 
@@ -14,26 +15,6 @@ constexpr int value_steps = (value_depth + 15) / 16;
 constexpr int key_pitch = key_steps * 16 + 8;
 constexpr int value_pitch = value_steps * 16 + 8;
 constexpr float log2_e = 1.44269504F;
-
-INLINE void multiply(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-  asm(MULTIPLY " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
-INLINE void load_matrices(unsigned (&to)[4], const Stored* from) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-               : "r"(shared_address(from))
-               : "memory");
-}
-
-INLINE void load_transposed(unsigned (&to)[4], const Stored* from) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-               : "r"(shared_address(from))
-               : "memory");
-}
 
 /// Starts to copy Rows rows of Width elements; those from `count` on, and the padding of each, become zeros.
 template <int Rows, int Width, int Pitch>
@@ -88,7 +69,7 @@ extern "C" __global__ void __launch_bounds__(32 * warps)
   const int end_key = seen.end;
   const RowSpans visible(spans, own_row, queries, keys);
   const bool is_plain = has_spans ? visible.common.is_plain : !has_mask;
-  const int warp_end = __reduce_max_sync(~0U, max(visible.rows[0].end, visible.rows[1].end));
+  const int warp_end = warp_max(max(visible.rows[0].end, visible.rows[1].end));
   const auto fetch_step = [&](int first_key) {
     if (first_key < end_key) {
       const int buffer = first_key / keys_per_step % 2 * keys_per_step;
@@ -141,8 +122,8 @@ extern "C" __global__ void __launch_bounds__(32 * warps)
           unsigned key[4];
           load_matrices(key, key_tiles + (buffer + part * 16 + lane / 16 * 8 + lane % 8) * key_pitch + step * 16 +
                                  lane / 8 % 2 * 8);
-          multiply(scores[2 * part], query[step], key[0], key[1]);
-          multiply(scores[2 * part + 1], query[step], key[2], key[3]);
+          multiply_fragments(Type{}, scores[2 * part], query[step], key[0], key[1]);
+          multiply_fragments(Type{}, scores[2 * part + 1], query[step], key[2], key[3]);
         }
       }
 #pragma unroll
@@ -195,8 +176,8 @@ extern "C" __global__ void __launch_bounds__(32 * warps)
           unsigned value[4];
           load_transposed(value,
                           value_tiles + (buffer + part * 16 + lane % 16) * value_pitch + step * 16 + lane / 16 * 8);
-          multiply(result[2 * step], weights, value[0], value[1]);
-          multiply(result[2 * step + 1], weights, value[2], value[3]);
+          multiply_fragments(Type{}, result[2 * step], weights, value[0], value[1]);
+          multiply_fragments(Type{}, result[2 * step + 1], weights, value[2], value[3]);
         }
       }
     }

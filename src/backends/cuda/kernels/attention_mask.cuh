@@ -33,15 +33,15 @@ INLINE Span keys_of_block(const int2* spans, int first_row, int queries, int key
     first = min(first, span.first);
     end = max(end, span.end);
   }
-  return {__reduce_min_sync(~0U, first) & ~7, __reduce_max_sync(~0U, end)};
+  return {warp_min(first) & ~7, warp_max(end)};
 }
 
 /// A thread's two rows, eight apart, and what holds for all the sixteen of its warp.
 struct RowSpans {
   INLINE RowSpans(const int2* spans, int own_row, int queries, int keys)
       : rows{span_of(spans, own_row, queries, keys), span_of(spans, own_row + 8, queries, keys)},
-        common{has_spans ? __reduce_max_sync(~0U, max(rows[0].first, rows[1].first)) : 0,
-               has_spans || causal ? __reduce_min_sync(~0U, min(rows[0].end, rows[1].end)) : keys,
+        common{has_spans ? warp_max(max(rows[0].first, rows[1].first)) : 0,
+               has_spans || causal ? warp_min(min(rows[0].end, rows[1].end)) : keys,
                has_spans ? __all_sync(~0U, rows[0].is_plain && rows[1].is_plain) != 0 : !has_mask} {}
 
   [[nodiscard]] INLINE bool sees_all(int first_key, int count) const {

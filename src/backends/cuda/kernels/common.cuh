@@ -69,7 +69,7 @@ using int4 = Tiny<signed char, 4>;
 using int2 = Tiny<signed char, 2>;
 using uint4 = Tiny<unsigned char, 4>;
 using uint2 = Tiny<unsigned char, 2>;
-#if __CUDA_ARCH__ >= 890
+#if HAS_FP8
 struct float8e4m3fn : Byte<narrow::float8e4m3fn> {
   static INLINE float decode(Stored stored) {
     unsigned pair;
@@ -117,7 +117,7 @@ INLINE unsigned prepend_codes(float low, float high, unsigned upper) {
   if constexpr (!scalar::is_real<typename To::Wide>) {
     codes = prepend_int8(low, high, upper);
   } else {
-#if __CUDA_ARCH__ >= 890
+#if HAS_FP8
     asm("{.reg .b16 pair; cvt.rn.satfinite.e4m3x2.f32 pair, %2, %1; mov.b32 %0, {pair, %3};}"
         : "=r"(codes)
         : "f"(low), "f"(high), "h"(static_cast<unsigned short>(upper)));

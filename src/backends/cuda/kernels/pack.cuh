@@ -1,6 +1,8 @@
 // Kernels that put constant weights into the order in which a tactic reads them.
 
 #ifdef KERNEL_pack_for_hopper
+#include "mma.cuh"
+
 /// To [block of the depth][column][128 bytes], each row swizzled as the tensor cores expect. Each tap starts a new
 /// block. The columns' order gives each thread of a quad `adjacent` ones in a row; a gate's halves
 /// alternate in runs of 32. Floats are rounded to TF32.
@@ -30,11 +32,7 @@ extern "C" __global__ void pack_for_hopper(Late<const Type::Stored> late_weights
     if (column < width && tap < taps && first + i < channels) {
       chunk.at[i] = weights[column * column_stride + (tap * channels + first + i) * depth_stride];
     }
-    if constexpr (each == 4) {
-      unsigned rounded;
-      asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(static_cast<float>(chunk.at[i])));
-      chunk.at[i] = __uint_as_float(rounded);
-    }
+    if constexpr (each == 4) chunk.at[i] = __uint_as_float(round_to_tf32(__float_as_uint(chunk.at[i])));
   }
   store_vector(packed + item * each, chunk);
 }

@@ -4,16 +4,24 @@
 
 #define INLINE __device__ __forceinline__
 
+// The instructions that the target has. Functions here and in mma.cuh make up for those that Turing lacks.
+#define HAS_ASYNC_COPY (__CUDA_ARCH__ >= 800)
+#define HAS_AMPERE_ARITHMETIC (__CUDA_ARCH__ >= 800)  // bfloat16, TF32, mma.sync of 32 bytes, redux, max.NaN
+#define HAS_MAGNITUDE_MAX (__CUDA_ARCH__ >= 860)
+#define HAS_FP8 (__CUDA_ARCH__ >= 890)
+#define HAS_EARLY_LAUNCH (__CUDA_ARCH__ >= 900)
+#define HAS_CLUSTERS (__CUDA_ARCH__ >= 900)
+
 /// Lets the next kernel start, up to its own wait.
 INLINE void release_successor() {
-#if __CUDA_ARCH__ >= 900
+#if HAS_EARLY_LAUNCH
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
 /// For early_launch.cuh alone.
 INLINE void wait_for_predecessor() {
-#if __CUDA_ARCH__ >= 900
+#if HAS_EARLY_LAUNCH
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 #ifdef RACE_MODE
@@ -38,6 +46,11 @@ INLINE void store_vector(T* to, const Vector<T, Count>& vector) {
 /// Starts a copy of 4 or 16 bytes to shared memory. What is not `real` becomes zeros, but still needs a valid address.
 template <int Bytes>
 INLINE void copy_later(void* to, const void* from, bool real) {
+#if !HAS_ASYNC_COPY
+  using Words = Vector<unsigned, Bytes / 4>;
+  const Words words = *static_cast<const Words*>(from);
+  *static_cast<Words*>(to) = real ? words : Words{};
+#else
   if constexpr (Bytes == 16) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                  "r"(real ? 16 : 0)
@@ -46,45 +59,110 @@ INLINE void copy_later(void* to, const void* from, bool real) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(real ? 4 : 0)
                  : "memory");
   }
+#endif
 }
 
-INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+INLINE void commit_copies() {
+#if HAS_ASYNC_COPY
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
 
 /// Waits for this thread's copies, except the last Pending groups.
 template <int Pending>
 INLINE void await_copies() {
+#if HAS_ASYNC_COPY
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+#endif
 }
+
+INLINE void prefetch_line(const void* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from)); }
+
+#if HAS_AMPERE_ARITHMETIC
+#define WARP_REDUCTION(name, combined)     \
+  template <class Word>                    \
+  INLINE Word warp_##name(Word a) {        \
+    return __reduce_##name##_sync(~0U, a); \
+  }
+#else
+#define WARP_REDUCTION(name, combined)                           \
+  template <class Word>                                          \
+  INLINE Word warp_##name(Word a) {                              \
+    _Pragma("unroll") for (int step = 16; step > 0; step /= 2) { \
+      const Word b = __shfl_xor_sync(~0U, a, step);              \
+      a = combined;                                              \
+    }                                                            \
+    return a;                                                    \
+  }
+#endif
+// Of a 32-bit integer over a whole warp.
+WARP_REDUCTION(min, min(a, b))
+WARP_REDUCTION(max, max(a, b))
+WARP_REDUCTION(add, a + b)
 
 namespace types {
 
-#define HALF_TYPE(name, suffix, widen)                                               \
-  struct name {                                                                      \
-    using Stored = unsigned short;                                                   \
-    using Wide = float;                                                              \
-    static INLINE float decode(Stored stored) {                                      \
-      float wide;                                                                    \
-      asm(widen : "=f"(wide) : "h"(stored));                                         \
-      return wide;                                                                   \
-    }                                                                                \
-    static INLINE Stored encode(float wide) {                                        \
-      Stored stored;                                                                 \
-      asm("cvt.rn." suffix ".f32 %0, %1;" : "=h"(stored) : "f"(wide));               \
-      return stored;                                                                 \
-    }                                                                                \
-    static INLINE unsigned encode_pair(float low, float high) {                      \
-      unsigned pair;                                                                 \
-      asm("cvt.rn." suffix "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low)); \
-      return pair;                                                                   \
-    }                                                                                \
-    static INLINE float2 decode_pair(unsigned pair) {                                \
-      Stored low, high;                                                              \
-      asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair));              \
-      return {decode(low), decode(high)};                                            \
-    }                                                                                \
-  };
-HALF_TYPE(float16, "f16", "cvt.f32.f16 %0, %1;")
-HALF_TYPE(bfloat16, "bf16", "{.reg .b16 zero; mov.b16 zero, 0; mov.b32 %0, {zero, %1};}")
+/// What the two types of 16 bits share. The low half of a pair comes first in memory.
+template <class Type>
+struct Half {
+  using Stored = unsigned short;
+  using Wide = float;
+  static INLINE unsigned encode_pair(float low, float high) {
+    unsigned pair;
+    asm("mov.b32 %0, {%1, %2};" : "=r"(pair) : "h"(Type::encode(low)), "h"(Type::encode(high)));
+    return pair;
+  }
+  static INLINE float2 decode_pair(unsigned pair) {
+    Stored low, high;
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair));
+    return {Type::decode(low), Type::decode(high)};
+  }
+};
+
+struct float16 : Half<float16> {
+  static INLINE float decode(Stored stored) {
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(stored));
+    return wide;
+  }
+  static INLINE Stored encode(float wide) {
+    Stored stored;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(stored) : "f"(wide));
+    return stored;
+  }
+#if HAS_AMPERE_ARITHMETIC
+  static INLINE unsigned encode_pair(float low, float high) {
+    unsigned pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+#endif
+};
+
+struct bfloat16 : Half<bfloat16> {
+  static INLINE float decode(Stored stored) {
+    float wide;
+    asm("{.reg .b16 zero; mov.b16 zero, 0; mov.b32 %0, {zero, %1};}" : "=f"(wide) : "h"(stored));
+    return wide;
+  }
+#if HAS_AMPERE_ARITHMETIC
+  static INLINE Stored encode(float wide) {
+    Stored stored;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(stored) : "f"(wide));
+    return stored;
+  }
+  static INLINE unsigned encode_pair(float low, float high) {
+    unsigned pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+#else
+  static INLINE Stored encode(float wide) {
+    const unsigned bits = __float_as_uint(wide);
+    return wide != wide ? 0x7fff : static_cast<Stored>((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+  }
+#endif
+};
 
 }  // namespace types
 
@@ -111,8 +189,12 @@ INLINE float tanh(float x) {
 }
 /// Exact. In this form the assembler makes it part of the rounding that follows.
 INLINE float relu(float x) {
+#if HAS_AMPERE_ARITHMETIC
   asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
   return x;
+#else
+  return x <= 0 ? 0 : x;
+#endif
 }
 
 }  // namespace quick

@@ -1,11 +1,12 @@
 // The products of a Recurrence. A team of blocks takes some rows of the batch through all steps. Each block keeps the
 // weights of its own units in registers, and for each product hands its units of the left operand to the whole team.
-// Needs: Weight; tensor_cores and their INSTRUCTION; in_cluster (else a team of several uses a board); hidden; units
+// Needs: Weight; tensor_cores; in_cluster (else a team of several uses a board); hidden; units
 // (a block's); team; most_rows. A cell is a row and a unit: `row * units + unit`.
 #pragma once
 
 #include "board.cuh"
-#if __CUDA_ARCH__ >= 900
+#include "mma.cuh"
+#if HAS_CLUSTERS
 #include "hopper.cuh"
 #endif
 
@@ -39,9 +40,7 @@ INLINE T* kept(T* pointer) {
 INLINE unsigned operand_bits(Weight::Stored stored) {
   unsigned bits = stored;
   if constexpr (per_word == 1) bits = __float_as_uint(stored);
-  if constexpr (per_word == 1 && tensor_cores) {
-    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
-  }
+  if constexpr (per_word == 1 && tensor_cores) bits = round_to_tf32(bits);
   return bits;
 }
 
@@ -59,7 +58,7 @@ class Product {
         sums_(kept(partial(0, split(), tensor_cores ? lane() % 4 * 2 : 0) + first_column() +
                    (tensor_cores ? lane() / 4 : lane()))) {
     for (unsigned i = thread_; i < buffers * operand_pieces; i += threads) operand()[i] = {};
-#if __CUDA_ARCH__ >= 900
+#if HAS_CLUSTERS
     if (in_cluster && thread_ < buffers) {
       barrier_init(barrier() + 8 * thread_, 1);
       publish_barriers();
@@ -170,7 +169,7 @@ class Product {
   }
 
   INLINE void send(const uint4& piece, unsigned place, int rank) const {
-#if __CUDA_ARCH__ >= 900
+#if HAS_CLUSTERS
     asm volatile(
         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
             in_block(place, rank)),
@@ -182,7 +181,7 @@ class Product {
   /// Waits until the whole operand is in shared memory.
   INLINE void collect() {
     const int count = rows_ * row_pieces;
-#if __CUDA_ARCH__ >= 900
+#if HAS_CLUSTERS
     if constexpr (in_cluster) {
       if (thread_ == threads - 1) barrier_expect(barrier(), 16 * count);
       barrier_wait(barrier(), turn_ / 2 % 2);
@@ -257,9 +256,7 @@ class Product {
   /// The weights are the instruction's left operand. Any order of the depth will do, if both operands have it.
   static INLINE void accumulate(float (&sums)[4], const unsigned* top, const unsigned* bottom, unsigned first,
                                 unsigned second) {
-    asm("mma.sync.aligned." INSTRUCTION ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(top[0]), "r"(bottom[0]), "r"(top[1]), "r"(bottom[1]), "r"(first), "r"(second));
+    multiply_fragments(Weight{}, sums, {top[0], bottom[0], top[1], bottom[1]}, first, second);
   }
 
   INLINE void multiply_eight(int row) const {
@@ -297,7 +294,7 @@ class Product {
 
 /// Due after the Products are made, and again before the kernel ends.
 INLINE void meet_team() {
-#if __CUDA_ARCH__ >= 900
+#if HAS_CLUSTERS
   if constexpr (in_cluster) return cluster_sync();
 #endif
   __syncthreads();

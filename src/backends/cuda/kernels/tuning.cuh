@@ -30,10 +30,10 @@ extern "C" __global__ void compare_results(Late<const Type::Stored> late_actual,
     outliers += !(difference <= tolerance);
   }
   for (int i = 0; i < 2; ++i) {
-    const unsigned most = __reduce_max_sync(~0U, largest[i]);
+    const unsigned most = warp_max(largest[i]);
     if (threadIdx.x % 32 == 0) atomicMax(found + i, most);
   }
-  outliers = __reduce_add_sync(~0U, outliers);
+  outliers = warp_add(outliers);
   if (threadIdx.x % 32 == 0) atomicAdd(found + 2, outliers);
 }
 #endif

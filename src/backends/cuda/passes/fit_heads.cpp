@@ -8,11 +8,12 @@
 
 namespace propfan::cuda {
 
-ir::GraphPtr fit_heads(const ir::Graph& graph, int architecture) {
+ir::GraphPtr fit_heads(const ir::Graph& graph, const Gpu& gpu) {
   constexpr std::int64_t most_values = 256;
-  const std::int64_t largest = architecture == 90 ? 512 : 128;
+  const std::int64_t largest = gpu.has_wgmma ? 512 : 128;
   const auto rule = [&](ir::Rewriter& rewriter, const ir::Node& node) -> ir::Expr {
     if (node.op != ir::Op::Attention || !is_half(node.type().element) || node.attributes.real("scale") <= 0) return {};
+    if (!gpu.multiplies(node.type().element)) return {};
     const Dim& depth = node.inputs[0].dim(3);
     const Dim& values = node.inputs[2].dim(3);
     const auto fits = [&](const Dim& size) { return size.is_constant() && size != 0 && size.constant() <= largest; };

@@ -6,6 +6,7 @@
 #include "backends/cuda/passes/absorb_regions.h"
 #include "backends/cuda/passes/convs.h"
 #include "backends/cuda/tactics/attention.h"
+#include "backends/cuda/tactics/product.h"
 #include "core/types.h"
 #include "ir/recurrence.h"
 #include "passes/fuse/absorb_encodings.h"
@@ -53,12 +54,14 @@ bool suits_8_bits(const ir::Node& node) {
 
 }  // namespace
 
-ir::GraphPtr lower(const ir::Graph& graph, Precision precision, int architecture) {
-  const auto has_kernel = [&](const ir::Node& node) { return is_fused_attention(node, architecture); };
-  const auto is_on_tensor_cores = [&](const ir::Node& node) { return has_kernel(node) && suits_tensor_cores(node); };
-  const auto is_8_bit = [&](const ir::Node& node) { return architecture == 90 && suits_8_bits(node); };
+ir::GraphPtr lower(const ir::Graph& graph, Precision precision, const Gpu& gpu) {
+  const auto has_kernel = [&](const ir::Node& node) { return is_fused_attention(node, gpu); };
+  const auto is_on_tensor_cores = [&](const ir::Node& node) {
+    return has_kernel(node) && suits_tensor_cores(node, gpu);
+  };
+  const auto is_8_bit = [&](const ir::Node& node) { return gpu.has_wgmma && suits_8_bits(node); };
   const auto generates_code = [&](const ir::Node& node) {
-    return has_kernel(node) || (architecture == 90 && suits_hopper_product(node, precision));
+    return has_kernel(node) || suits_product_kernel(node, precision, gpu);
   };
   ir::GraphPtr result = passes::fuse_recurrences(graph, false);
   result = passes::recognise_capped_attention(*result);
@@ -66,14 +69,14 @@ ir::GraphPtr lower(const ir::Graph& graph, Precision precision, int architecture
   result = gather_rows(*result);
   result = fold_batches(*result);
   result = passes::fuse_quantised(*result, is_8_bit);
-  result = fit_heads(*result, architecture);
+  result = fit_heads(*result, gpu);
   result = passes::encode_in_attention(*result, is_on_tensor_cores);
   result = passes::decompose_composites(*reshape_convs(*result, precision), has_kernel);
   result = pool_short_reductions(*result);
   result = narrow_early(*result);
   result = passes::fuse_epilogues(*result, takes_epilogue);
   result = pair_products(*result, generates_code);
-  result = add_mask_spans(*result);
+  result = add_mask_spans(*result, gpu);
   // Decomposing again folds the rearranged weights.
   result = passes::decompose_composites(*block_narrow_convs(*result, precision), has_kernel);
   result = passes::make_views(*result, accepts_view);

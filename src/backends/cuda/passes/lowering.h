@@ -6,13 +6,15 @@
 
 namespace propfan::cuda {
 
-ir::GraphPtr lower(const ir::Graph& graph, Precision precision, int architecture);
+struct Gpu;
+
+ir::GraphPtr lower(const ir::Graph& graph, Precision precision, const Gpu& gpu);
 
 /// Pads the heads of attention in 16 bits to multiples of 8, and cuts values of more than 256 columns in two.
-ir::GraphPtr fit_heads(const ir::Graph& graph, int architecture);
+ir::GraphPtr fit_heads(const ir::Graph& graph, const Gpu& gpu);
 
 /// Gives an Attention whose heads share a mask a fifth input, with the span of keys that each query sees.
-ir::GraphPtr add_mask_spans(const ir::Graph& graph);
+ir::GraphPtr add_mask_spans(const ir::Graph& graph, const Gpu& gpu);
 
 /// Tensor cores want channels in multiples of 16 bytes, and images have three. A Conv on so few becomes one with no
 /// stride or padding on blocks of pixels, each block's pixels side by side as channels.

@@ -35,10 +35,10 @@ Expr spans_of(Expr mask) {
 
 }  // namespace
 
-ir::GraphPtr add_mask_spans(const ir::Graph& graph) {
-  const auto rule = [](ir::Rewriter& rewriter, const ir::Node& node) -> Expr {
+ir::GraphPtr add_mask_spans(const ir::Graph& graph, const Gpu& gpu) {
+  const auto rule = [&](ir::Rewriter& rewriter, const ir::Node& node) -> Expr {
     const Expr mask = node.op == ir::Op::Attention ? node.input(3) : Expr{};
-    if (!mask || !suits_tensor_cores(node) || mask.dim(1) != 1 || mask.dim(3) == 1) return {};
+    if (!mask || !suits_tensor_cores(node, gpu) || mask.dim(1) != 1 || mask.dim(3) == 1) return {};
     ir::Exprs inputs = rewriter.inputs(node);
     inputs.push_back(spans_of(inputs[3]));
     return rewriter.graph().add(ir::Op::Attention, std::move(inputs), node.attributes).result();

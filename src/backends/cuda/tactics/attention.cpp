@@ -23,11 +23,11 @@ struct Variant {
 
 int64_t depth_of(const ir::Node& node, std::size_t input) { return node.inputs[input].dim(3).constant(); }
 
-std::vector<Variant> variants(const ir::Node& node) {
+std::vector<Variant> variants(const ir::Node& node, const Gpu& gpu) {
   const int64_t depth = depth_of(node, 0);
   const int64_t value_depth = depth_of(node, 2);
   std::vector<Variant> all;
-  if (suits_tensor_cores(node)) {
+  if (suits_tensor_cores(node, gpu)) {
     const int64_t key_pitch = round_up(depth, 16) + 8;
     const int64_t tiles = 128 * (key_pitch + round_up(value_depth, 16) + 8);
     for (const int64_t rows : {64, 128, 32, 16}) {
@@ -71,10 +71,7 @@ std::string common_definitions(const ir::Node& node, int64_t warps) {
   const ir::Attributes& attributes = node.attributes;
   const DataType type = node.inputs[0].element();
   const ir::Expr mask = node.input(3);
-  std::string all = text(
-      "using Type = {0};\nusing Result = {1};\n#define MULTIPLY "
-      "\"mma.sync.aligned.m16n8k16.row.col.f32.{2}.{2}.f32\"\n",
-      type_name(type), type_name(node.type().element), type == DataType::float16 ? "f16" : "bf16");
+  std::string all = text("using Type = {};\nusing Result = {};\n", type_name(type), type_name(node.type().element));
   all += text("constexpr int depth = {0}, value_depth = {1}, warps = {2}, rows = {2};\n", depth_of(node, 0),
               depth_of(node, 2), warps);
   const auto flag = [&](const char* name, bool value) { all += text("constexpr bool {} = {};\n", name, value); };
@@ -124,7 +121,7 @@ double output_factor(const ir::Node& node) {
   return node.attributes.has("output_scale") ? 1 / node.attributes.real("output_scale") : 1;
 }
 
-bool is_fused_attention(const ir::Node& node, int architecture) {
+bool is_fused_attention(const ir::Node& node, const Gpu& gpu) {
   if (node.op != ir::Op::Attention) return false;
   const auto fits = [&](int64_t most_depth, int64_t most_value_depth) {
     const auto is_within = [](const Dim& depth, int64_t most) {
@@ -134,19 +131,20 @@ bool is_fused_attention(const ir::Node& node, int architecture) {
   };
   const DataType type = node.inputs[0].element();
   if (fits(128, 128)) return is_half(type) || type == DataType::float32;
-  return architecture == 90 && fits(512, 256) && suits_tensor_cores(node);
+  return gpu.has_wgmma && fits(512, 256) && suits_tensor_cores(node, gpu);
 }
 
-bool suits_tensor_cores(const ir::Node& node) {
-  return is_half(node.inputs[0].element()) && depth_of(node, 0) % 8 == 0 && depth_of(node, 2) % 8 == 0 &&
+bool suits_tensor_cores(const ir::Node& node, const Gpu& gpu) {
+  const DataType type = node.inputs[0].element();
+  return is_half(type) && gpu.multiplies(type) && depth_of(node, 0) % 8 == 0 && depth_of(node, 2) % 8 == 0 &&
          node.attributes.real("scale") > 0;
 }
 
 void offer_attention(const Site& site, Tactics& tactics) {
   const ir::Node& node = site.node;
-  if (!is_fused_attention(node, site.session.gpu.architecture)) return;
+  if (!is_fused_attention(node, site.session.gpu)) return;
   const auto mask = std::make_shared<const InlineFunction>(InlineFunction::mask(site));
-  for (const Variant& variant : variants(node)) {
+  for (const Variant& variant : variants(node, site.session.gpu)) {
     if (variant.shared_bytes > site.session.gpu.shared_bytes) continue;
     const AttentionFunction function(site, mask, variant.file, variant.rows / 16);
     tactics.push_back(make_tactic(

@@ -5,10 +5,10 @@
 
 namespace propfan::cuda {
 
-/// Whether a kernel of that generation takes this Attention node.
-bool is_fused_attention(const ir::Node& node, int architecture);
+/// Whether a kernel of that GPU takes this Attention node.
+bool is_fused_attention(const ir::Node& node, const Gpu& gpu);
 /// Of such a node.
-bool suits_tensor_cores(const ir::Node& node);
+bool suits_tensor_cores(const ir::Node& node, const Gpu& gpu);
 /// By which an Attention that stores codes multiplies its result; 1 for any other.
 double output_factor(const ir::Node& node);
 /// What multiplies a score just before the mask is added: the soft cap if there is one.

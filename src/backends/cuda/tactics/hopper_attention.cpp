@@ -85,7 +85,7 @@ class HopperAttention final : public ReversibleTactic {
 
     const int64_t resident = block_.resident(gpu_);
     const int64_t query_bytes = block_.query_bytes();
-    const int64_t room = ((gpu_.shared_bytes + 1024) / resident) - 1024 - barrier_bytes - query_bytes;
+    const int64_t room = gpu_.shared_bytes_each(resident) - barrier_bytes - query_bytes;
     // A persistent block's shortest tile takes as many steps as fill the ring.
     const bool has_short_tiles = block_.persistent && (block_.skips || node_.attributes.flag("causal"));
     const int64_t stages = std::clamp<int64_t>(std::min(room / block_.stage_bytes(), divide_up(steps, split) + 1), 2,
@@ -138,7 +138,7 @@ std::vector<int64_t> step_sizes(int64_t keys, int64_t depth) {
 void offer_hopper_attention(const Site& site, Tactics& tactics) {
   const ir::Node& node = site.node;
   const Gpu& gpu = site.session.gpu;
-  if (gpu.architecture != 90 || !is_fused_attention(node, gpu.architecture) || !suits_tensor_cores(node)) return;
+  if (!gpu.has_wgmma || !is_fused_attention(node, gpu) || !suits_tensor_cores(node, gpu)) return;
   const Shape q = evaluate(node.inputs[0].shape(), site.typical);
   const int64_t keys = node.inputs[1].dim(1).evaluate(site.typical);
   const auto mask = std::make_shared<const InlineFunction>(InlineFunction::mask(site));

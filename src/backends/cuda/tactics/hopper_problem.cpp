@@ -5,8 +5,8 @@
 #include <array>
 #include <utility>
 
-#include "backends/cuda/tactic.h"
 #include "backends/cuda/tactics/hopper.h"
+#include "backends/cuda/tactics/product.h"
 
 namespace propfan::cuda {
 namespace {
@@ -114,8 +114,8 @@ MapEncoder HopperProblem::encoder(int64_t rows, SymbolValues symbols) const {
   };
 }
 
-bool suits_hopper_product(const ir::Node& node, Precision precision) {
-  return HopperProblem::of(node) && uses_tensor_cores(node, precision);
+bool suits_product_kernel(const ir::Node& node, Precision precision, const Gpu& gpu) {
+  return gpu.has_wgmma && HopperProblem::of(node) && uses_tensor_cores(node, precision);
 }
 
 }  // namespace propfan::cuda

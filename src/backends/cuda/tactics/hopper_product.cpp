@@ -9,6 +9,7 @@
 #include "backends/cuda/passes/absorb_regions.h"
 #include "backends/cuda/tactics/hopper.h"
 #include "backends/cuda/tactics/hopper_problem.h"
+#include "backends/cuda/tactics/product.h"
 
 namespace propfan::cuda {
 namespace {
@@ -75,8 +76,7 @@ struct Schedule {
 
 /// How many blocks of the depth fit in a block's shared memory.
 int64_t most_stages(const Gpu& gpu, const Tile& tile, int64_t blocks_each, int64_t scratch) {
-  // Each block costs 1 KiB beside what it asks for.
-  const int64_t room = ((gpu.shared_bytes + 1024) / blocks_each) - 1024 - 512 - scratch;
+  const int64_t room = gpu.shared_bytes_each(blocks_each) - 512 - scratch;
   return std::clamp<int64_t>(room / tile.stage_bytes(), 2, 32);
 }
 
@@ -359,7 +359,7 @@ std::vector<Schedule> schedules_for(const HopperProblem& problem, const Tile& ti
 
 void offer_hopper_product(const Site& site, Tactics& tactics) {
   const Gpu& gpu = site.session.gpu;
-  if (gpu.architecture != 90 || !suits_hopper_product(site.node, site.session.options.precision)) return;
+  if (!gpu.has_wgmma || !suits_product_kernel(site.node, site.session.options.precision, gpu)) return;
   const auto job = std::make_shared<const Job>(site, HopperProblem::of(site.node).value_or(HopperProblem{}));
   const auto offer = [&](const HopperProblem& problem, const Tile& tile) {
     if (job->gated && tile.columns % 64 != 0) return;

@@ -54,7 +54,7 @@ std::vector<const Function*> LibraryTactic::functions() const {
 
 std::unique_ptr<runtime::Launch> LibraryTactic::plan(SymbolValues symbols) const {
   const std::vector<Shape> shapes = operand_shapes(symbols);
-  if (element_count(shapes[0]) == 0 || element_count(shapes[1]) == 0) return nullptr;
+  if (session_.gpu.context == nullptr || element_count(shapes[0]) == 0 || element_count(shapes[1]) == 0) return nullptr;
   std::unique_ptr<runtime::Launch> call = plan_call(symbols, fused_, shapes == typical_shapes_ ? rank_ : 0);
   if (!call || !finisher_) return call;
   const std::int64_t sums = is_in_region_ ? product(node_.type().shape).evaluate(symbols) : 0;

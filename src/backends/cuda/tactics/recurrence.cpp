@@ -36,7 +36,7 @@ class RecurrenceTactic final : public Tactic {
   [[nodiscard]] std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const override {
     const Function& function = *functions()[0];
     Team team = team_;
-    if (team.kind == Team::Kind::cluster) team.at_once = count_clusters(function);
+    if (team.kind == Team::Kind::cluster && session_.gpu.context != nullptr) team.at_once = count_clusters(function);
     if (team.at_once == 0) return nullptr;
     const int64_t batch = recurrence_.batch.evaluate(symbols);
     const auto chains = static_cast<int64_t>(recurrence_.chains);

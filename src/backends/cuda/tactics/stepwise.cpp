@@ -208,13 +208,19 @@ std::unique_ptr<Tactic> make_stepwise(const Site& site) { return std::make_uniqu
 
 double estimate_stepwise_cycles(const Site& site, int64_t batch) {
   const Recurrence recurrence(site.node);
+  const Gpu& gpu = site.session.gpu;
   double cycles = 0;
   for (const ir::Node* node : recurrence.products) {
-    const auto bytes = static_cast<double>(size_of(node->type().element));
-    const double each =
-        static_cast<double>(product(node->inputs[1].shape()).constant()) / site.session.gpu.multiprocessors;
-    const double multiplies = uses_tensor_cores(*node, site.session.options.precision) ? 1800 / bytes : 55;
-    const double work = each * static_cast<double>(std::max<int64_t>(batch, 48)) / multiplies;
+    const DataType type = node->type().element;
+    const auto bytes = static_cast<double>(size_of(type));
+    const auto weights = static_cast<double>(product(node->inputs[1].shape()).constant());
+    const bool has_tensor_cores = uses_tensor_cores(*node, site.session.options.precision) && gpu.multiplies(type);
+    // Products so small reach about 44% of the peak.
+    const double rate =
+        0.44 * gpu.multiprocessors * (has_tensor_cores ? 2 * gpu.float16_rate / bytes : gpu.float32_rate);
+    const double uncached = std::max((weights * bytes * static_cast<double>(recurrence.chains)) - gpu.cache_bytes, 0.0);
+    const double fetching = std::min(uncached, weights * bytes) / std::max(gpu.memory_bytes_per_cycle, 1.0);
+    const double work = std::max(weights * static_cast<double>(std::max<int64_t>(batch, 48)) / rate, fetching);
     cycles += 3000 + static_cast<double>(recurrence.chains) * (5000 + work);
   }
   return cycles;

@@ -1,4 +1,4 @@
-// Counts registers and shared memory. The cycles are fitted to an H100.
+// Counts registers and shared memory. The cycles are fitted to an H100, and scaled by the GPU's rates of arithmetic.
 #include "backends/cuda/tactics/teams.h"
 
 #include <algorithm>
@@ -12,20 +12,22 @@ namespace {
 using std::int64_t;
 
 constexpr int64_t warps = Team::threads / 32;
-constexpr int64_t largest_cluster = 16;
 
-double multiplying_cycles(const ProductShare& share, bool tensor_cores, int64_t rows) {
-  const int64_t blocks = share.tiles * share.chunks;
-  const int64_t multiplying = tensor_cores
-                                  ? divide_up(rows, 8) * std::max(26 * blocks + 10 * share.tiles, 33 * share.chunks)
-                                  : rows * std::max(17 * blocks + 14 * share.tiles, 20 * share.chunks);
-  return static_cast<double>(multiplying + 3 * share.gates * share.splits);
+/// The larger of the time in which the instructions are issued, and that of one chain of them.
+double multiplying_cycles(const ProductShare& share, const Team& team, int64_t rows) {
+  const auto tiles = static_cast<double>(share.tiles);
+  const auto chunks = static_cast<double>(share.chunks);
+  const double blocks = tiles * chunks * team.slowness;
+  const double each = team.tensor_cores ? std::max((26 * blocks) + (10 * tiles), 33 * chunks)
+                                        : std::max((17 * blocks) + (14 * tiles), 20 * chunks);
+  const int64_t turns = team.tensor_cores ? divide_up(rows, 8) : rows;
+  return (static_cast<double>(turns) * each) + static_cast<double>(3 * share.gates * share.splits);
 }
 
 ProductShare share_product(int64_t gates, int64_t depth_pieces, const Team& team) {
   std::optional<ProductShare> best;
   const auto rank = [&](const ProductShare& share) {
-    return std::pair(share.tiles * share.chunks, multiplying_cycles(share, team.tensor_cores, 1));
+    return std::pair(share.tiles * share.chunks, multiplying_cycles(share, team, 1));
   };
   for (int64_t splits = 1; splits <= warps; splits *= 2) {
     ProductShare share{gates, divide_up(gates * team.units, 16 * warps / splits), divide_up(depth_pieces, 4 * splits),
@@ -49,6 +51,8 @@ void lay_out(Team& team) {
 
 /// Fills in the rest of a team with a kind, blocks, units and cells, and says whether it fits.
 bool complete(Team& team, const ir::Recurrence& recurrence, int64_t per_piece, const Gpu& gpu) {
+  // On an H100 and later, mma.sync reaches about 1280 multiply-adds in a cycle.
+  team.slowness = team.tensor_cores ? std::max(1280.0 / gpu.float16_rate, 1.0) : 128.0 / gpu.float32_rate;
   team.row_pieces = team.blocks * team.units / per_piece;
   int64_t registers = team.cells * static_cast<int64_t>(recurrence.step.inputs().size()) * 2;
   for (std::size_t product = 0; product < recurrence.products.size(); ++product) {
@@ -79,7 +83,7 @@ double Team::estimate_cycles(int64_t batch, int64_t chains) const {
   const auto pieces = static_cast<double>(rows * row_pieces);
   const double exchanging = kind == Kind::block ? 150 : kind == Kind::cluster ? 500 + pieces : 1500 + pieces;
   double cycles = 250 + 130 * static_cast<double>(divide_up(rows * units, 128));
-  for (const ProductShare& share : products) cycles += exchanging + multiplying_cycles(share, tensor_cores, rows);
+  for (const ProductShare& share : products) cycles += exchanging + multiplying_cycles(share, *this, rows);
   return cycles * static_cast<double>(divide_up(chains * divide_up(batch, rows), at_once));
 }
 
@@ -92,6 +96,7 @@ std::vector<Team> find_teams(const ir::Recurrence& recurrence, const Gpu& gpu, P
   const auto try_team = [&](Team::Kind kind, int64_t blocks, int64_t units) {
     for (const bool tensor_cores : {false, true}) {
       if (tensor_cores != is_half(type) && !(tensor_cores && precision == Precision::tf32)) continue;
+      if (tensor_cores && !gpu.multiplies(type)) continue;
       for (const int64_t cells : {1, 2, 4}) {
         Team team{kind, tensor_cores, blocks, units, cells};
         if (complete(team, recurrence, per_piece, gpu)) teams.push_back(std::move(team));
@@ -101,7 +106,7 @@ std::vector<Team> find_teams(const ir::Recurrence& recurrence, const Gpu& gpu, P
   for (int64_t blocks = 1; blocks <= gpu.multiprocessors; ++blocks) {
     const int64_t units = round_up(divide_up(recurrence.hidden, blocks), per_piece);
     if (divide_up(recurrence.hidden, units) != blocks) continue;
-    if (blocks > 1 && blocks <= largest_cluster && gpu.architecture == 90) try_team(Team::Kind::cluster, blocks, units);
+    if (blocks > 1 && blocks <= gpu.largest_cluster) try_team(Team::Kind::cluster, blocks, units);
     try_team(blocks == 1 ? Team::Kind::block : Team::Kind::grid, blocks, units);
   }
   return teams;

@@ -31,6 +31,7 @@ struct Team {
   std::int64_t row_pieces = 0;  // of an operand, 16 bytes each
   std::int64_t shared_pieces = 0;
   std::int64_t at_once = 0;  // how many such teams the GPU can run
+  double slowness = 1;       // of its multiplications, beside an H100's
   std::vector<ProductShare> products = {};
 
   /// How many rows each team takes.

@@ -7,8 +7,10 @@
 #include <future>
 #include <set>
 #include <thread>
+#include <tuple>
 #include <utility>
 
+#include "backends/cuda/tactics/product.h"
 #include "backends/cuda/tuning/tactic_kernel.h"
 #include "backends/cuda/tuning/tuner.h"
 #include "core/files.h"
@@ -135,6 +137,7 @@ class Selection {
       queue->ignores_reports = true;
       tune(*queue);
     }
+    if (is_dry_run()) plan_all();
     std::vector<std::unique_ptr<runtime::Kernel>> kernels;
     std::vector<TacticKernel::Tuned> tuned;
     for (size_t i = 0; i < choices_.size(); ++i) {
@@ -165,6 +168,16 @@ class Selection {
  private:
   void report(std::string_view stage, size_t done, size_t total) const {
     if (session_.options.load.progress) session_.options.load.progress(stage, done, total);
+  }
+
+  /// Those that were compiled, which checks them against the GPU's limits.
+  void plan_all() const {
+    for (const Choice& choice : choices_) {
+      if (product(choice.node->type().shape).evaluate(choice.sizes) == 0) continue;
+      for (size_t i = 0; i < choice.tactics.size(); ++i) {
+        if (choice.chosen.value_or(i) == i) std::ignore = choice.tactics[i]->plan(choice.sizes);
+      }
+    }
   }
 
   [[nodiscard]] std::string key_of(const Choice& choice) const {

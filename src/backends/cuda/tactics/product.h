@@ -1,0 +1,13 @@
+// Our products on tensor cores: MatMul and Conv with constant weights.
+#pragma once
+
+#include "backends/cuda/tactic.h"
+
+namespace propfan::cuda {
+
+/// Whether a main loop of that GPU takes this MatMul or Conv.
+bool suits_product_kernel(const ir::Node& node, Precision precision, const Gpu& gpu);
+
+void offer_hopper_product(const Site& site, Tactics& tactics);
+
+}  // namespace propfan::cuda
