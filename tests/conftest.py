@@ -89,6 +89,16 @@ def cache_dir(tmp_path, monkeypatch):
     return folder
 
 
+@pytest.fixture(params=["baseline", "avx2", "avxvnni", "avx512"])
+def instruction_set(request, monkeypatch):
+    """Limits the CPU's kernels to each in turn."""
+    import propfan
+
+    monkeypatch.setenv("PROPFAN_CPU_ISA", request.param)
+    if request.param not in propfan.devices()[0].details:
+        pytest.skip(f"this processor has no {request.param}")
+
+
 @pytest.fixture
 def cli(tmp_path):
     """Runs `propfan` in the test's folder and checks its exit status; None accepts any but death by a signal."""

@@ -82,6 +82,10 @@ void softmax(const Call& call);
 void matmul(const Call& call);
 void attention(const Call& call);
 
+// dequantise.cpp
+void dequantise(const Call& call);
+void matmul_quantised(const Call& call);
+
 // sliding.cpp
 void window(const Call& call);
 void conv(const Call& call);

@@ -7,6 +7,7 @@
 #include "core/limits.h"
 #include "eval/call.h"
 #include "eval/copy.h"
+#include "ir/quantised_rows.h"
 
 namespace propfan::eval {
 namespace {
@@ -47,7 +48,7 @@ void evaluate(const ir::Node& node, SymbolValues symbols, std::span<const void* 
     case Op::ArgReduce: return arg_reduce(call);
     case Op::PrefixScan: return prefix_scan(call);
     case Op::Window: return window(call);
-    case Op::MatMul: return matmul(call);
+    case Op::MatMul: return has_quantised_rows(node.attributes) ? matmul_quantised(call) : matmul(call);
     case Op::Conv: return conv(call);
     case Op::Sort: return sort(call);
     case Op::Suppress: return suppress(call, checkpoint);
@@ -55,6 +56,7 @@ void evaluate(const ir::Node& node, SymbolValues symbols, std::span<const void* 
     case Op::Softmax: return softmax(call);
     case Op::Attention: return attention(call);
     case Op::ConvTranspose: return conv_transpose(call);
+    case Op::Dequantise: return dequantise(call);
     default: fail(ErrorCode::internal, "{} cannot be evaluated by itself", describe(node));
   }
   // clang-format on

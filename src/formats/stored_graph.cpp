@@ -49,6 +49,7 @@ constexpr Form forms[] = {
     {Op::Softmax, 1, {"axis", "log"}},
     {Op::Attention, 4, {"scale", "causal", "zero_empty_rows"}},
     {Op::ConvTranspose, 2, {"groups", "strides", "dilations", "before", "after"}},
+    {Op::Dequantise, 1, {"columns", "bits", "block", "scale_type", "zero_points", "type", "accuracy_level"}},
     {Op::ReadDims, 1, {"symbols"}},
     {Op::If, any_number, {}},
     {Op::Loop, any_number, {"carried"}},

@@ -1,10 +1,12 @@
 // The formulas of the composites.
 #include "ir/decompose.h"
 
+#include <algorithm>
 #include <limits>
 
 #include "core/types.h"
 #include "ir/build.h"
+#include "ir/quantised_rows.h"
 
 namespace propfan::ir {
 namespace {
@@ -95,6 +97,38 @@ Expr decompose_conv_transpose(const Node& node, Expr x, Expr weights) {
   return pad(conv(x, weights, plain, node.attributes.integer("groups")), crop_before, crop_after);
 }
 
+/// Merges the last two axes, and keeps so many of the elements.
+Expr first_columns(Expr x, std::int64_t columns) {
+  Dims shape(x.shape().begin(), x.shape().end() - 1);
+  shape.back() = shape.back() * x.dim(-1);
+  return slice_axis(reshape(x, shape), -1, 0, columns);
+}
+
+/// For each column, its block's number among those that start at `offset` in a row.
+Expr by_column(Expr rows, const QuantisedRows& layout, std::int64_t offset) {
+  const auto size = static_cast<std::int64_t>(size_of(layout.scale_type));
+  Expr word;
+  for (std::int64_t byte = size; byte-- > 0;) {
+    const Expr part = cast(slice_axis(rows, -1, offset + byte, layout.blocks(), size), DataType::uint32);
+    word = word ? (word * 256) + part : part;
+  }
+  const Expr numbers = widened(bitcast(size == 2 ? cast(word, DataType::uint16) : word, layout.scale_type));
+  Dims shape = numbers.shape();
+  shape.emplace_back(std::min(layout.block, layout.columns));
+  return first_columns(broadcast_to(unsqueeze(numbers, -1), shape), layout.columns);
+}
+
+Expr decompose_dequantise(const Node& node, Expr rows) {
+  const auto layout = QuantisedRows::read(node.attributes);
+  const Expr bytes = unsqueeze(cast(slice_axis(rows, -1, 0, layout.scales_offset()), DataType::int32), -1);
+  const Expr shifts = iota(rows.graph(), 8 / layout.bits, DataType::int32) * static_cast<double>(layout.bits);
+  const Expr parts = map(Scalar::bit_and, map(Scalar::shift_right, bytes, shifts), (1 << layout.bits) - 1);
+  const Expr codes = cast(first_columns(parts, layout.columns), DataType::float32);
+  const Expr zero = layout.has_zero_points ? by_column(rows, layout, layout.zero_points_offset())
+                                           : scalar_like(codes, 1 << (layout.bits - 1));
+  return (codes - zero) * by_column(rows, layout, layout.scales_offset());
+}
+
 Expr formula(const Node& node, const Exprs& inputs) {
   switch (node.op) {
     case Op::Norm:
@@ -111,6 +145,9 @@ Expr formula(const Node& node, const Exprs& inputs) {
 
 }  // namespace
 
-Expr decompose(const Node& node, const Exprs& inputs) { return cast(formula(node, inputs), inputs[0].element()); }
+Expr decompose(const Node& node, const Exprs& inputs) {
+  if (node.op == Op::Dequantise) return cast(decompose_dequantise(node, inputs[0]), node.type().element);
+  return cast(formula(node, inputs), inputs[0].element());
+}
 
 }  // namespace propfan::ir

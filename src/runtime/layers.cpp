@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "ir/quantised_rows.h"
 #include "ir/recurrence.h"
 #include "ir/scalar_ops.h"
 #include "onnx/custom.h"
@@ -26,6 +27,11 @@ const ir::Node* core_of(const ir::Node& node) {
     if (is_product(*inner)) return inner;
   }
   return &node;
+}
+
+std::string describe_codes(const ir::Attributes& attributes) {
+  if (!has_quantised_rows(attributes)) return {};
+  return text(" of {} bits in blocks of {}", attributes.integer("bits"), attributes.integer("block"));
 }
 
 std::string operation(const ir::Node& node) {
@@ -53,11 +59,14 @@ std::string operation(const ir::Node& node) {
   if (attributes.has("op")) result += "." + attributes.text("op");
   if (node.op == ir::Op::MatMul || node.op == ir::Op::Conv) {
     if (node.input(4)) result += text(" in {}", node.inputs[0].element());
-    result += text(" {} by {}", to_string(node.inputs[0].shape()), to_string(node.inputs[1].shape()));
+    Dims weights = node.inputs[1].shape();
+    if (has_quantised_rows(attributes)) weights = {attributes.integer("columns"), weights[0]};
+    result += text(" {} by {}", to_string(node.inputs[0].shape()), to_string(weights)) + describe_codes(attributes);
     if (node.input(2)) result += " + bias";
     if (node.input(3)) result += " + residual";
     if (attributes.has("activation")) result += " + " + attributes.text("activation");
   }
+  if (node.op == ir::Op::Dequantise) result += describe_codes(attributes);
   if (node.op == ir::Op::Attention) {
     if (attributes.has("cap")) result += " + cap";
     if (node.input(3)) result += " + mask";

@@ -9,12 +9,7 @@ from support import assert_close, make_model, node, random_array, relative_error
 
 BYTES = [np.uint8, np.int8]
 
-
-@pytest.fixture(autouse=True, params=["baseline", "avx2", "avxvnni", "avx512"])
-def instruction_set(request, monkeypatch):
-    monkeypatch.setenv("PROPFAN_CPU_ISA", request.param)
-    if request.param not in propfan.devices()[0].details:
-        pytest.skip(f"this processor has no {request.param}")
+pytestmark = pytest.mark.usefixtures("instruction_set")
 
 
 def has_byte_kernels():

@@ -26,6 +26,8 @@ CONSTANTS = {
     "limit": np.float32(1e6),
     "w": random_array(4, 4, seed=1),
     "kernel": random_array(2, 3, 2, seed=2),
+    "codes": random_array(3, 4, dtype=np.int8, seed=4),
+    "steps": random_array(3, 2, seed=5),
     "gates": random_array(1, 16, 4, seed=3),
 }
 COUNT = "s = Shape(x)  n = Gather(s, zero)"
@@ -46,6 +48,7 @@ INDEPENDENT = {
     "maximum of a row": "m = ReduceMax(x, second)  y = Div(x, m)",
     "top": "v, y = TopK(x, second)",
     "embedding": "y = Gather(w, i)",
+    "quantised embedding": "t = DequantizeLinear<axis = 1, block_size = 2>(codes, steps)  y = Gather(t, i)",
     "strings": "t = Cast<to = 8>(i)  y = StringConcat(t, t)",
     "gather in a row": "y = GatherElements<axis = 1>(x, i)",
     "scatter in a row": 'y = ScatterElements<axis = 2, reduction = "add">(x, i, x)',

@@ -57,6 +57,7 @@ int result_axis(const Node& node, std::size_t operand, int axis) {
       return kept_if(axis == 1);
     case Op::Sort:
     case Op::Norm:
+    case Op::Dequantise:
       return kept_if(operand == 0 && axis < x.rank() - 1);
     case Op::Window:
     case Op::Conv:

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "backends/cpu/code_product.h"
 #include "backends/cpu/codes.h"
 #include "backends/cpu/conv.h"
 #include "backends/cpu/denormals.h"
@@ -12,6 +13,7 @@
 #include "backends/cpu/memory.h"
 #include "backends/cpu/tuner.h"
 #include "backends/cpu/weights.h"
+#include "passes/fuse/fuse_weight_codes.h"
 
 namespace propfan::cpu {
 namespace {
@@ -67,6 +69,9 @@ class CpuBackend final : public runtime::Backend {
  private:
   KernelPtr compile_node(const ir::Node& node, SymbolValues typical, Tuner& tuner) const {
     if (is_gather_sum(node)) return make_gather_sum(resources_, node);
+    if (passes::has_weight_codes(node))
+      return make_code_product(resources_, node, options_.precision != Precision::fp32);
+    if (node.op == Op::Dequantise) return make_dequantise(resources_, node);
     if (has_byte_kernel(resources_.simd, node)) return make_byte_product(resources_, node, typical);
     if (is_interpolation(node)) return make_interpolation(resources_, node);
     if (node.op == Op::Gather || is_gather_pair(node)) return make_gather(resources_, node);

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <limits>
 
+#include "backends/cpu/code_panels.h"
 #include "backends/cpu/codes.h"
 #include "backends/cpu/conv.h"
 #include "backends/cpu/gather_sum.h"
@@ -15,6 +16,7 @@
 #include "ir/recurrence.h"
 #include "ir/rewrite.h"
 #include "passes/fuse/fuse_quantised.h"
+#include "passes/fuse/fuse_weight_codes.h"
 #include "passes/match.h"
 #include "passes/passes.h"
 #include "passes/quantise/float_integer_products.h"
@@ -125,6 +127,15 @@ bool accepts_view(const Node& reader, std::size_t input, const Dims& strides, co
   return is_product && has_float_kernel(reader) && (input > 0 || strides.back() == 1);
 }
 
+/// Weights that no product takes as they are, are widened once rather than in each run.
+bool keeps_composite(const Node& node) {
+  return node.op == Op::Dequantise ? !node.input(0).is(Op::Constant) : has_float_kernel(node);
+}
+
+bool takes_epilogue(const Node& node) {
+  return passes::has_weight_codes(node) || (has_float_kernel(node) && !has_filler_taps(node));
+}
+
 }  // namespace
 
 bool has_float_kernel(const Node& node) {
@@ -144,15 +155,17 @@ GraphPtr lower(const Routines& simd, const Graph& graph, const runtime::BackendO
       simd.bytes.multiply != nullptr);
   lowered = fuse_ranges(*fuse_integer_epilogues(*lowered));
   lowered = split_phases(*widen_halves(*passes::float_integer_convolutions(*lowered), options));
-  lowered = passes::decompose_composites(*make_tables(*lowered), has_float_kernel);
+  lowered = passes::fuse_weight_codes(*lowered, [](const Node& product, const QuantisedRows& rows) {
+    return product.type().element == DataType::float32 && fits_code_panels(rows);
+  });
+  lowered = passes::decompose_composites(*make_tables(*lowered), keeps_composite);
   lowered = rewrite_values(*lowered, [](Rewriter& rewriter, const Node& node) {
     if (node.op == Op::Reduce || node.op == Op::ArgReduce || node.op == Op::PrefixScan)
       return suit_axis_kernels(rewriter, node);
     return node.op == Op::Conv ? repeat_channels(rewriter, node) : merge_shifts(rewriter, node);
   });
   lowered = fuse_gather_pairs(*fuse_interpolations(*fuse_gather_sums(*lowered)));
-  lowered = passes::fuse_epilogues(*lowered,
-                                   [](const Node& node) { return has_float_kernel(node) && !has_filler_taps(node); });
+  lowered = passes::fuse_epilogues(*lowered, takes_epilogue);
   lowered = passes::make_views(*lowered, accepts_view);
   return passes::fuse_regions(*lowered, {.fusible = fusible, .fuse_reductions = false});
 }

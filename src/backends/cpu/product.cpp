@@ -111,6 +111,9 @@ void Product::run_task(const Tiling::Task& task, const float* left, const float*
       const Index next = (start + block.depth * width) % std::max<Index>(batch_floats, 1);
       product.panel = panels + start;
       product.upcoming = std::span(panels + next, std::min(panel_floats_, batch_floats - next));
+    } else if (layout_.make_panel) {
+      layout_.make_panel(block.first, block.depth, column, product.columns, scratch);
+      product.panel = scratch;
     } else {
       simd_.pack_panel(right + offset_of(right_batch, batch) + block.first * depth.stride + column * columns.stride,
                        depth.stride, columns.stride, block.depth, product.columns, scratch);

@@ -27,6 +27,9 @@ struct ProductLayout {
   Index result_batch_stride = 0;
   Index result_row_stride = 0;
   Index bias_batch_stride = 0;
+  /// For a right operand that is not stored as floats: writes that part of it as Routines::pack_panel would. `first`
+  /// is a multiple of 16 if the left operand has one run.
+  std::function<void(Index first, Index depth, Index column, Index columns, float* to)> make_panel = {};
 };
 
 class Product {

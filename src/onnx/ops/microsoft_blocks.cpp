@@ -5,6 +5,7 @@
 #include "eval/evaluate.h"
 #include "onnx/ops/codes.h"
 #include "onnx/ops/microsoft.h"
+#include "onnx/ops/pack_rows.h"
 
 namespace propfan::onnx {
 namespace {
@@ -46,7 +47,7 @@ Expr decode_by_owner(Expr codes, Expr zero, Expr scales, Expr owners) {
 Expr matmul_n_bits(Call& call) {
   const std::int64_t bits = read_bits(call);
   if (call.integer("weight_prepacked", 0) != 0) unsupported("weights that are packed for one device are not supported");
-  call.ignore("accuracy_level");
+  const std::int64_t accuracy_level = call.integer("accuracy_level", 0);
   const Expr a = call.input(0);
   const Dim depth = positive_integer(call, "K"), columns = positive_integer(call, "N");
   const Dim block = positive_integer(call, "block_size"), blocks = ceil_div(depth, block);
@@ -54,6 +55,25 @@ Expr matmul_n_bits(Call& call) {
     // This is how a model leaves out an adapter.
     const Expr zeros = broadcast_to(scalar_like(a, 0), joined(dims_between(a, 0, a.rank() - 1), {columns}));
     return plus_optional(zeros, call.optional_input(5));
+  }
+
+  const auto finish = [&](Expr weights) {
+    return plus_optional(matmul(a, transpose(weights, {1, 0})), call.optional_input(5));
+  };
+  const bool fits =
+      !call.has_input(4) && product(call.input(1).shape()) == columns * ceil_div(blocks * block * bits, 8);
+  if (auto rows = fits ? pack_rows({.rows = {columns},
+                                    .columns = depth.constant(),
+                                    .bits = bits,
+                                    .block = block.constant(),
+                                    .is_packed = true,
+                                    .codes = call.input(1),
+                                    .scales = call.input(2),
+                                    .zero_points = call.optional_input(3)})
+                       : std::nullopt) {
+    // The lower levels allow floats of 16 bits, which `precision` decides here.
+    if (accuracy_level == 4) rows->attributes.set_int("accuracy_level", accuracy_level);
+    return finish(rows->dequantised(rows->bytes, a.element()));
   }
 
   const auto by_block = [&](Expr x, const Dim& size) { return cast(reshape(x, {columns, blocks, size}), a.element()); };
@@ -66,7 +86,7 @@ Expr matmul_n_bits(Call& call) {
   const Expr weights = call.has_input(4)
                            ? decode_by_owner(codes, zero, scales, slice_axis(call.input(4, 1), 0, 0, depth))
                            : slice_axis(flatten_at((codes - zero) * scales, 1), 1, 0, depth);
-  return plus_optional(matmul(a, transpose(weights, {1, 0})), call.optional_input(5));
+  return finish(weights);
 }
 
 /// What the codes of bitsandbytes' two formats stand for: FP4, with a sign bit and in twelfths, and NF4, the quantiles
@@ -109,6 +129,22 @@ Expr gather_codes(Expr table, Expr indices, int axis, std::int64_t bits) {
   return unpack_pairs(gather(pairs, indices, axis), table.element());
 }
 
+/// For a table of that many elements, which is quantised along its last axis.
+std::optional<PackedRows> pack_table(const Call& call, const Dims& shape, std::int64_t bits, std::int64_t block) {
+  const Expr table = call.input(0), zero_points = call.optional_input(3);
+  const bool is_packed = table.element() == DataType::uint8;
+  if (!is_static(shape) || (zero_points && zero_points.element() != table.element())) return std::nullopt;
+  if (call.input(2).shape() != Blocks(shape, table.rank() - 1, block).parameter_shape()) return std::nullopt;
+  return pack_rows({.rows = dims_between(table, 0, table.rank() - 1),
+                    .columns = shape.back().constant(),
+                    .bits = is_packed ? bits : bit_width(table.element()),
+                    .block = block,
+                    .is_packed = is_packed,
+                    .codes = table,
+                    .scales = call.input(2),
+                    .zero_points = zero_points});
+}
+
 /// Only the entries that are asked for are decoded.
 Expr gather_block_quantized(Call& call) {
   ir::Graph& graph = call.graph();
@@ -132,6 +168,11 @@ Expr gather_block_quantized(Call& call) {
   const Expr size = dim_scalar(graph, shape[axis]);
   const Expr inside = map(Scalar::bit_and, given >= -size, given < size);
   const Expr indices = select(inside, select(given < 0, given + size, given), dim_scalar(graph, 0));
+  const Expr keep = reshape(inside, joined(inside.shape(), Dims(rank - 1 - axis, 1)));
+  if (const auto rows = blocked == rank - 1 && axis != blocked ? pack_table(call, shape, bits, block) : std::nullopt) {
+    const Expr real = rows->dequantised(gather(rows->bytes, indices, axis), call.input(2).element());
+    return select(keep, real, scalar_like(real, 0));
+  }
   const Expr owners = axis == blocked ? indices / dim_scalar(graph, block) : indices;
 
   // A table of small floats may have one scale for all indices of an axis.
@@ -153,7 +194,6 @@ Expr gather_block_quantized(Call& call) {
     const Blocks blocks(real.shape(), blocked < axis ? blocked : blocked + indices.rank() - 1, block);
     real = blocks.join((blocks.split(real) - (call.has_input(3) ? blocks.spread(zero) : zero)) * blocks.spread(scale));
   }
-  const Expr keep = reshape(inside, joined(inside.shape(), Dims(rank - 1 - axis, 1)));
   return cast(select(keep, real, scalar_like(real, 0)), all_scales.element());
 }
 
@@ -161,7 +201,7 @@ const Family family("ONNX Runtime's weights in blocks", [](Registry& registry) {
   registry.add("com.microsoft.GatherBlockQuantized", 1, with_inputs<4, gather_block_quantized>);
   registry.add("com.microsoft.MatMulBnb4", 1, with_inputs<3, matmul_bnb4>).note = "the weights are widened in memory";
   registry.add("com.microsoft.MatMulNBits", 1, with_inputs<6, matmul_n_bits>).note =
-      "2, 4 or 8 bits, not prepacked; the weights are widened in memory";
+      "2, 4 or 8 bits, not prepacked; with `g_idx` the weights are widened in memory";
 });
 
 }  // namespace

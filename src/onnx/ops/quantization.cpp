@@ -1,6 +1,10 @@
 // Conversions between real and quantised values, and the products that work on quantised values.
+#include <algorithm>
+
 #include "onnx/ops/codes.h"
 #include "onnx/ops/microsoft.h"
+#include "onnx/ops/pack_rows.h"
+#include "onnx/scope.h"
 
 namespace propfan::onnx {
 namespace {
@@ -57,14 +61,46 @@ Expr quantize(Call& call) {
   return parts.join(encode(steps, zero_point, type, call.flag("saturate", true)));
 }
 
+bool quantises_activations(const Call& call) {
+  return std::ranges::any_of(call.scope().import().model.graph.nodes,
+                             [](const NodeDef& node) { return node.op_type == "QuantizeLinear"; });
+}
+
+/// A Dequantise, for a constant matrix of weights that no integer product could take as they are. Else null.
+Expr dequantise_weights(Call& call, DataType type) {
+  const Expr codes = call.input(0), scales = call.input(1), zero_points = call.optional_input(2);
+  if (codes.rank() != 2 || !is_static(codes.shape()) || product(scales.shape()) == 1 || !is_float(type)) return {};
+  const std::int64_t bits = bit_width(codes.element());
+  const std::int64_t block = call.integer("block_size", 0);
+  if (block == 0 && (bits > 4 || quantises_activations(call))) return {};
+  const int axis = call.axis("axis", 1, 2);
+  const Dims by_block = block > 0 ? Blocks(codes.shape(), axis, block).parameter_shape() : Dims{codes.dim(axis)};
+  if (scales.shape() != by_block || (zero_points && zero_points.shape() != by_block)) return {};
+
+  const int along = block > 0 ? axis : 1 - axis;
+  const auto turned = [&](Expr x) { return x && x.rank() == 2 && along == 0 ? transpose(x, {1, 0}) : x; };
+  const std::int64_t columns = codes.dim(along).constant();
+  const std::optional<PackedRows> rows = pack_rows({.rows = {codes.dim(1 - along)},
+                                                    .columns = columns,
+                                                    .bits = bits,
+                                                    .block = block > 0 ? block : columns,
+                                                    .codes = turned(codes),
+                                                    .scales = turned(scales),
+                                                    .zero_points = turned(zero_points)});
+  return rows ? turned(rows->dequantised(rows->bytes, type)) : Expr{};
+}
+
 Expr dequantize(Call& call) {
   const Granularity parts(call);
+  const DataType scale_type = call.input(1).element();
+  const DataType type =
+      type_or(call, "output_dtype", scale_type == DataType::float8e8m0 ? DataType::float32 : scale_type);
+  if (const Expr weights = dequantise_weights(call, type)) return weights;
   const Expr codes = call.input(0), pairs = packed_pairs(codes);
   const Quantised x{.codes = parts.split(pairs ? unpack_pairs(pairs, codes.element()) : cast(codes, DataType::float32)),
                     .scale = parts.spread(1, "x_scale"),
                     .zero_point = call.has_input(2) ? parts.spread(2, "x_zero_point") : Expr{}};
-  const DataType type = x.scale.element() == DataType::float8e8m0 ? DataType::float32 : x.scale.element();
-  return parts.join(cast(x.decoded(), type_or(call, "output_dtype", type)));
+  return parts.join(cast(x.decoded(), type));
 }
 
 Exprs dynamic_quantize(Call& call) {

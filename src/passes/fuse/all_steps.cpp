@@ -78,7 +78,8 @@ Expr AllSteps::build(const Node& node) {
   }
   if (widens_half(node.result())) return (*this)[node.inputs[0]];
   const bool is_safe = node.op == Op::Constant || node.op == Op::Dims || node.op == Op::Iota || is_movement(node.op) ||
-                       node.op == Op::MatMul || (node.op == Op::Map && node.scalar != Scalar::check_index);
+                       node.op == Op::MatMul || node.op == Op::Dequantise ||
+                       (node.op == Op::Map && node.scalar != Scalar::check_index);
   if (!is_safe && node.op != Op::Gather) return {};
 
   Exprs operands;

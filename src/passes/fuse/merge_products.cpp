@@ -1,12 +1,15 @@
 // Makes one MatMul of several that apply constant weights to the same value. Its result is sliced, so this is only for
-// products whose readers rearrange them anyway, and so can read a slice in place.
+// products whose readers rearrange them anyway, and so can read a slice in place. Quantised weights are read in so
+// little time that a launch saved outweighs an epilogue lost, so there the readers may be Maps too.
 #include <algorithm>
 #include <cstring>
 #include <map>
+#include <tuple>
 #include <unordered_map>
 
 #include "core/types.h"
 #include "passes/match.h"
+#include "passes/quantise/quantised_weights.h"
 #include "passes/rewrites.h"
 
 namespace propfan::passes {
@@ -20,7 +23,8 @@ constexpr std::int64_t width_multiple = 8;
 
 struct Member {
   Expr product;
-  Expr end;  // the product, or its sum with the bias
+  Expr end;             // the product, or its sum with the bias
+  Expr quantised = {};  // the Dequantise of its weights, if any
   const Tensor* bias = nullptr;
   std::int64_t start = 0;
 };
@@ -31,18 +35,28 @@ struct Group {
   Expr merged;
 };
 
+/// Whether the product is all that reads its weights, and what they are made from.
+bool owns_weights(const Node& product, const Uses& uses) {
+  for (Expr x = product.input(1); x; x = x->input(0)) {
+    if (!only_reader(uses, x)) return false;
+  }
+  return true;
+}
+
 std::optional<Member> as_member(const Node& node, const Uses& uses) {
   if (node.op != Op::MatMul || node.inputs.size() != 2 || !is_arithmetic_float(node.type().element))
     return std::nullopt;
-  const Tensor* weights = tensor_of(node.input(1));
-  if (!weights || weights->shape().size() != 2 || weights->size() == 0) return std::nullopt;
-  if (weights->shape()[1] % width_multiple != 0 || !only_reader(uses, node.input(1))) return std::nullopt;
-  Member member{node.result(), node.result()};
+  const Expr weights = node.input(1);
+  Member member{.product = node.result(), .end = node.result(), .quantised = match_quantised_weights(weights)};
+  if (!member.quantised && (!tensor_of(weights) || has_quantised_rows(node.attributes))) return std::nullopt;
+  if (weights.rank() != 2 || product(weights.shape()) == 0) return std::nullopt;
+  if (weights.dim(1).constant() % width_multiple != 0 || !owns_weights(node, uses)) return std::nullopt;
   if (const Expr sum = only_reader(uses, member.product); sum.is(Scalar::add)) {
     member.bias = tensor_of(repeated_vector(other_operand(*sum.node, member.product), member.product.dim(-1)));
     if (member.bias) member.end = sum;
   }
-  const auto rearranges = [](const Node* reader) {
+  const auto rearranges = [&](const Node* reader) {
+    if (member.quantised && reader->op == Op::Map) return true;
     return reader->op == Op::Reshape || reader->op == Op::Transpose || reader->op == Op::Slice;
   };
   const bool suits =
@@ -60,19 +74,38 @@ void copy_columns(const Tensor& part, std::int64_t rows, const Tensor& whole, st
   }
 }
 
-Expr merge(const Rewriter& rewriter, const Group& group) {
-  Graph& graph = rewriter.graph();
+Expr join_columns(Graph& graph, const Group& group) {
   const Expr first = group.members[0].product;
   const std::int64_t rows = first->input(1).dim(0).constant();
   const Tensor weights(first.element(), {rows, group.width});
-  const Tensor bias = zeros(first.element(), {group.width});
   for (const Member& member : group.members) {
     copy_columns(*tensor_of(member.product->input(1)), rows, weights, member.start);
+  }
+  return constant(graph, weights);
+}
+
+Expr join_quantised_rows(Graph& graph, const Group& group) {
+  const Member& first = group.members[0];
+  const std::int64_t row_bytes = first.quantised->input(0).dim(1).constant();
+  const Tensor rows(DataType::uint8, {group.width, row_bytes});
+  for (const Member& member : group.members) {
+    copy_columns(*tensor_of(member.quantised->input(0)), 1, rows, member.start * row_bytes);
+    absorb_sources(graph, member.quantised);
+  }
+  return cast(transpose(rebuild(*first.quantised.node, {constant(graph, rows)}), {1, 0}), first.product.element());
+}
+
+Expr merge(const Rewriter& rewriter, const Group& group) {
+  Graph& graph = rewriter.graph();
+  const Expr first = group.members[0].product;
+  const Tensor bias = zeros(first.element(), {group.width});
+  for (const Member& member : group.members) {
     if (member.bias) copy_columns(*member.bias, 1, bias, member.start);
     absorb_sources(graph, member.end);
     absorb_sources(graph, member.product);
   }
-  const Expr product = matmul(rewriter[first->input(0)], constant(graph, weights));
+  const Expr weights = group.members[0].quantised ? join_quantised_rows(graph, group) : join_columns(graph, group);
+  const Expr product = matmul(rewriter[first->input(0)], weights);
   return std::ranges::any_of(group.members, &Member::bias) ? product + constant(graph, bias) : product;
 }
 
@@ -80,12 +113,13 @@ Expr merge(const Rewriter& rewriter, const Group& group) {
 
 GraphPtr merge_products(const Graph& graph) {
   const Uses uses(graph);
-  std::map<std::pair<int, int>, Group> by_operand;
+  std::map<std::tuple<int, int, std::uint64_t>, Group> by_operand;  // and by the form of the weights
   std::unordered_map<const Node*, std::pair<Group*, std::int64_t>> by_end;
   for (const Node* node : graph.nodes()) {
     std::optional<Member> member = as_member(*node, uses);
     if (!member) continue;
-    Group& group = by_operand[{node->input(0)->id, node->input(0).index}];
+    const std::uint64_t form = member->quantised ? member->quantised->attributes.hash() : 0;
+    Group& group = by_operand[{node->input(0)->id, node->input(0).index, form}];
     member->start = group.width;
     group.width += node->input(1).dim(1).constant();
     group.members.push_back(*member);

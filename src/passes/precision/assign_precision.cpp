@@ -15,6 +15,7 @@
 #include "passes/precision/magnitudes.h"
 #include "passes/precision/precision.h"
 #include "passes/precision/sensitivity.h"
+#include "passes/quantise/quantised_weights.h"
 #include "passes/rewrites.h"
 
 namespace propfan::passes {
@@ -192,6 +193,9 @@ class Narrower {
       facts.bound = largest_finite(*tensor_of(node.result()));
       facts.is_weight = true;
       facts.is_scalar = tensor_of(node.result())->size() == 1;
+    } else if (node.op == Op::Dequantise && node.type().element == DataType::float32) {
+      facts.bound = bound_of_weights(node);
+      facts.is_weight = true;
     } else if (is_movement(node.op) || node.op == Op::Gather) {
       const auto parts = std::span(node.inputs).first(node.op == Op::Gather ? 1 : node.inputs.size());
       facts.bound = 0;
@@ -322,6 +326,9 @@ class Narrower {
     if (value.element() == half_ || !facts_[old->id].is_weight || old.is(Op::Constant)) return cast(value, half_);
     if (const auto found = halves_.find(old.node); found != halves_.end()) return found->second;
     Exprs inputs = rewriter.inputs(*old.node);
+    if (old.is(Op::Dequantise)) {
+      return emit(rewriter.graph(), old->op, inputs, Attributes(old->attributes).set_type("type", half_));
+    }
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       if (is_float(inputs[i].element())) inputs[i] = to_half(rewriter, old->inputs[i]);
     }

@@ -7,6 +7,7 @@
 
 #include "core/types.h"
 #include "passes/match.h"
+#include "passes/quantise/quantised_weights.h"
 
 namespace propfan::passes {
 
@@ -85,6 +86,8 @@ class Guesser {
     switch (node.op) {
       case Op::Constant:
         return of_constant(*tensor_of(node.result()));
+      case Op::Dequantise:
+        return of_constant(sample_of_weights(node));
       case Op::Iota:
         return {.typical = length_of(node.result().dim(0)), .is_positive = true};
       case Op::Random:
@@ -277,7 +280,7 @@ class Guesser {
 
 std::vector<Magnitude> guess_magnitudes(const Graph& graph) { return Guesser(graph).all; }
 
-bool is_weight(Expr x) { return unbroadcast(x).is(Op::Constant); }
+bool is_weight(Expr x) { return unbroadcast(x).is(Op::Constant) || match_quantised_weights(x); }
 
 bool is_product(const Node& node) {
   return node.op == Op::MatMul || node.op == Op::Conv || node.op == Op::ConvTranspose || node.op == Op::Attention;

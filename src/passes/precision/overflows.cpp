@@ -9,6 +9,7 @@
 #include "passes/precision/fragments.h"
 #include "passes/precision/magnitudes.h"
 #include "passes/precision/observe.h"
+#include "passes/quantise/quantised_weights.h"
 
 namespace propfan::passes {
 
@@ -120,7 +121,8 @@ class Widener {
     }
     has_changed = true;
     Exprs inputs = rewriter.inputs(node);
-    if (!sites_ && inputs.size() == 2 && is_product(node) && tensor_of(inputs[1])) {
+    if (!sites_ && inputs.size() == 2 && is_product(node) &&
+        (tensor_of(inputs[1]) || match_quantised_weights(inputs[1]))) {
       // This needs no wide copy of the weights, and its digits are enough for a range.
       const Expr x = cast(inputs[0], DataType::float32);
       const Expr scale = map(Scalar::max, greatest_magnitude(x), std::numeric_limits<float>::min());

@@ -1,6 +1,7 @@
 // Gives a back end the primitives of the composites that it does not claim.
+#include "eval/evaluate.h"
 #include "ir/decompose.h"
-#include "ir/rewrite.h"
+#include "passes/match.h"
 #include "passes/recognise/norms_over_space.h"
 #include "passes/rewrites.h"
 
@@ -11,7 +12,10 @@ using namespace ir;
 GraphPtr decompose_composites(const Graph& graph, const NodePredicate& keep) {
   const GraphPtr decomposed = rewrite_values(graph, [&](Rewriter& rewriter, const Node& node) {
     const bool stays = !is_composite(node.op) || is_norm_over_space(node) || keep(node);
-    return stays ? Expr{} : decompose(node, rewriter.inputs(node));
+    if (stays) return Expr{};
+    const Tensor* rows = node.op == Op::Dequantise ? tensor_of(node.input(0)) : nullptr;
+    if (rows != nullptr) return constant(rewriter.graph(), eval::evaluate(node, {}, std::span(rows, 1))[0]);
+    return decompose(node, rewriter.inputs(node));
   });
   return after("decompose_composites", fold_constants(*decomposed));
 }

@@ -28,6 +28,7 @@ double count_elements(const Type& type) {
 
 bool can_evaluate(const Node& node) {
   if (node.op == Op::Input || node.op == Op::Random || node.op >= Op::ReadDims) return false;
+  if (node.op == Op::Dequantise) return false;  // a device decides whether it widens those
   return std::ranges::all_of(node.types, [](const Type& type) { return is_static(type.shape); }) &&
          symbols_used(node).empty();
 }

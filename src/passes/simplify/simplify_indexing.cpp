@@ -1,4 +1,5 @@
 // Turns Gathers whose indices merely count into movement, and decides comparisons and range checks of such indices.
+// Rows of quantised weights are picked before they are dequantised.
 // A rule fires only where the indices are in range at every size, so no error is lost.
 #include <algorithm>
 
@@ -51,9 +52,31 @@ Expr simplify_gather(Expr x) {
   return {};
 }
 
+/// For a Gather or a Slice of whole rows of a Dequantise, which may have been cast.
+Expr pick_before_dequantising(Expr x) {
+  const Expr table = x->input(0);
+  const Expr weights = is_float_cast(table) ? table->input(0) : table;
+  if (!weights.is(Op::Dequantise)) return {};
+  Expr rows = weights->input(0);
+  if (x.is(Op::Gather)) {
+    if (x->attributes.integer("axis") == table.rank() - 1) return {};
+    rows = rebuild(*x.node, {rows, x->input(1)});
+  } else {
+    const Ints& steps = x->attributes.ints("steps");
+    if (x.dim(-1) != table.dim(-1) || steps.back() != 1) return {};
+    Dims shape = x.shape();
+    shape.back() = rows.dim(-1);
+    rows = slice(rows, x->attributes.dims("starts"), shape, steps);
+  }
+  return cast(rebuild(*weights.node, {rows}), x.element());
+}
+
 }  // namespace
 
 Expr simplify_indexing(Expr x) {
+  if (x.is(Op::Gather) || x.is(Op::Slice)) {
+    if (const Expr picked = pick_before_dequantising(x)) return picked;
+  }
   if (x.is(Op::Gather)) return simplify_gather(x);
   if (x.is(Scalar::check_index)) {
     const std::optional<Affine> index = affine_of(x->input(0));

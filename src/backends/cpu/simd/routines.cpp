@@ -11,6 +11,7 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "backends/cpu/simd/weight_codes.h"
 #include "core/error.h"
 
 namespace propfan::cpu {
@@ -69,6 +70,10 @@ const Routines& choose_routines() {
     return all;
   }();
   return tables[static_cast<std::size_t>(std::min(supported, best_allowed()))];
+}
+
+WeightCodeRoutines weight_code_routines(const Routines& simd) {
+  return weight_code_routines(static_cast<InstructionSet>(std::ranges::find(names, simd.name) - names.begin()));
 }
 
 }  // namespace propfan::cpu

@@ -1,0 +1,24 @@
+// Moves the Dequantise of a product's weights into the product.
+#include "passes/fuse/fuse_weight_codes.h"
+
+#include "passes/match.h"
+#include "passes/quantise/quantised_weights.h"
+#include "passes/rewrites.h"
+
+namespace propfan::passes {
+
+using namespace ir;
+
+GraphPtr fuse_weight_codes(const Graph& graph, const WeightCodesPredicate& accepts) {
+  const auto rule = [&](Rewriter& rewriter, const Node& node) -> Expr {
+    if (node.op != Op::MatMul || node.inputs.size() != 2 || activation_of(node)) return {};
+    const Expr weights = match_quantised_weights(node.input(1));
+    if (!weights || !accepts(node, QuantisedRows::read(weights->attributes))) return {};
+    absorb_sources(rewriter.graph(), weights);
+    const Exprs inputs = {rewriter[node.input(0)], rewriter[weights->input(0)]};
+    return rewriter.graph().add(Op::MatMul, inputs, product_attributes(*weights.node)).result();
+  };
+  return after("fuse_weight_codes", rewrite_values(graph, rule));
+}
+
+}  // namespace propfan::passes
