@@ -263,7 +263,8 @@ class Rules {
     for (size_t i = 1; i < inputs_.size(); ++i) {
       if (inputs_[i]) same_shape(floating(inputs_[i]), {x.dim(-1)});
     }
-    return x.type();
+    // A device's lowering may give it the cast that follows.
+    return {attributes_.has("type") ? attributes_.type("type") : x.element(), x.shape()};
   }
 
   Type attention() {

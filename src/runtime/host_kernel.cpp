@@ -20,7 +20,11 @@ void evaluate_region(const ir::Graph& body, SymbolValues symbols, std::span<cons
     std::vector<const void*> operands;
     for (const ir::Expr input : node->inputs) operands.push_back(input ? values[input->id] : nullptr);
     void* const result = storage.emplace_back(node->type().element, evaluate(node->type().shape, symbols)).data();
-    eval::evaluate(*node, symbols, operands, {&result, 1}, random_keys);
+    if (node->op == ir::Op::Fused) {
+      evaluate_region(*node->graphs.at(0), symbols, operands, result, random_keys);
+    } else {
+      eval::evaluate(*node, symbols, operands, {&result, 1}, random_keys);
+    }
     values[node->id] = result;
   }
   const ir::Expr result = body.outputs().at(0).value;

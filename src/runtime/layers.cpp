@@ -24,7 +24,7 @@ bool is_product(const ir::Node& node) {
 const ir::Node* core_of(const ir::Node& node) {
   if (node.op != ir::Op::Fused) return &node;
   for (const ir::Node* inner : node.graphs.at(0)->nodes()) {
-    if (is_product(*inner)) return inner;
+    if (is_product(*core_of(*inner))) return core_of(*inner);
   }
   return &node;
 }
@@ -40,6 +40,7 @@ std::string operation(const ir::Node& node) {
   if (node.op == ir::Op::Host || node.op == ir::Op::Custom) return attributes.text("name");
   if (node.op == ir::Op::Fused) {
     const ir::Node& core = *core_of(node);
+    if (attributes.text("form") == "normed") return "Norm, " + operation(*node.graphs.at(0)->outputs()[0].value.node);
     std::vector<std::string> parts;
     for (const ir::Node* inner : node.graphs.at(0)->nodes()) {
       if (is_step(*inner) && inner->op != ir::Op::Broadcast && inner != &core) parts.push_back(operation(*inner));

@@ -44,6 +44,7 @@ const ir::Node* core_of(const ir::Node& node) {
   if (node.op != ir::Op::Fused) return nullptr;
   for (const ir::Node* inner : node.graphs[0]->nodes()) {
     if (inner->op == ir::Op::MatMul || inner->op == ir::Op::Conv || inner->op == ir::Op::Attention) return inner;
+    if (const ir::Node* nested = core_of(*inner)) return nested;
   }
   return nullptr;
 }

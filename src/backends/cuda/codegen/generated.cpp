@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "backends/cuda/passes/absorb_norms.h"
 #include "core/types.h"
 
 namespace propfan::cuda {
@@ -50,6 +51,7 @@ class GeneratedTactic final : public ReversibleTactic {
 }  // namespace
 
 bool can_generate(const ir::Node& node) {
+  if (is_normed_product(node)) return false;
   if (const ir::Node* core = core_of(node)) return can_generate(*core);
   return node.op == Op::Fused || node.op == Op::MatMul || node.op == Op::Conv;
 }

@@ -2,6 +2,7 @@
 #include "backends/cuda/codegen/value_writer.h"
 #include "core/types.h"
 #include "ir/build.h"
+#include "ir/quantised_rows.h"
 
 namespace propfan::cuda {
 namespace {
@@ -50,6 +51,33 @@ Names ValueWriter::window(const ir::Node& node, const Lanes& lanes) {
   return totals;
 }
 
+Names ValueWriter::quantised_weights(const ir::Node& product, const Lanes& lanes, const Index& k) {
+  const ir::QuantisedRows rows = ir::QuantisedRows::read(product.attributes);
+  const std::string bytes = code_.request_input(node_, 1, "types::uint8::Stored");
+  const auto load_part = [&](DataType type, std::int64_t offset, const Index& place) {
+    const auto size = static_cast<std::int64_t>(size_of(type));
+    Indices offsets;
+    std::vector<Condition> guards;
+    for (const Lane& lane : lanes) {
+      offsets.push_back(lane.position.back() * (rows.row_bytes() / size) + place + offset / size);
+      guards.push_back(lane.guard);
+    }
+    return load(text("reinterpret_cast<const {}::Stored*>({})", type_name(type), bytes), type, offsets, guards, false);
+  };
+  const Division in_bytes = divide(k, 8 / rows.bits);
+  const Index block = divide(k, rows.block).quotient;
+  const Names codes = load_part(DataType::uint8, 0, in_bytes.quotient);
+  const Names scales = load_part(rows.scale_type, rows.scales_offset(), block);
+  const Names zeros = rows.has_zero_points ? load_part(rows.scale_type, rows.zero_points_offset(), block)
+                                           : Names(lanes.size(), std::to_string(1 << (rows.bits - 1)));
+  Names weights;
+  for (size_t i = 0; i < lanes.size(); ++i) {
+    weights.push_back(text("((float({} >> {} & {}) - {}) * {})", codes[i], code_.index(in_bytes.remainder * rows.bits),
+                           (1 << rows.bits) - 1, zeros[i], scales[i]));
+  }
+  return weights;
+}
+
 Names ValueWriter::matmul(const ir::Node& node, const Lanes& lanes) {
   Names sums = declare_sums(node, lanes.size(), "0");
   const Index k = code_.open_loop(0, node.inputs[0].dim(-1), 1, lanes.size() == 1 ? 4 : 1);
@@ -61,7 +89,8 @@ Names ValueWriter::matmul(const ir::Node& node, const Lanes& lanes) {
     lane.position[lane.position.size() - 2] = k;
   }
   const Names a = values(node.inputs[0], left);
-  const Names b = values(node.inputs[1], right);
+  const Names b =
+      ir::has_quantised_rows(node.attributes) ? quantised_weights(node, lanes, k) : values(node.inputs[1], right);
   for (size_t i = 0; i < lanes.size(); ++i) code_.line(text("{} += {} * {};", sums[i], a[i], b[i]));
   code_.close();
   return sums;

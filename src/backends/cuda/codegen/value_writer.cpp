@@ -158,11 +158,12 @@ std::string activation_function(const ir::Node& node) {
   return text("{}::{}", has_quick_form && is_narrow ? "quick" : "scalar", to_string(*op));
 }
 
+// The node may be a tactic's altered copy, whose `result` would be the original's.
 ValueWriter::ValueWriter(Session& session, IndexWriter& code, const ir::Node& node)
     : session_(session),
       code_(code),
       node_(node),
-      result_(node.op == Op::Fused ? node.graphs[0]->outputs()[0].value : node.result()) {}
+      result_(node.op == Op::Fused ? node.graphs[0]->outputs()[0].value : Expr{const_cast<ir::Node*>(&node)}) {}
 
 Names ValueWriter::values(Expr value, const Lanes& lanes) {
   if (const auto fixed = fixed_.find(value.node); fixed != fixed_.end()) {

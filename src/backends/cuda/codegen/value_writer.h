@@ -61,6 +61,8 @@ class ValueWriter {
   Names product_at(const ir::Node& node, const Lanes& lanes);
   Names finish_product(const ir::Node& node, const Lanes& lanes, Names sums);
   Names matmul(const ir::Node& node, const Lanes& lanes);
+  /// At depth `k` of the lanes' columns.
+  Names quantised_weights(const ir::Node& product, const Lanes& lanes, const Index& k);
   Names conv(const ir::Node& node, const Lanes& lanes);
   Names declare_sums(const ir::Node& node, std::size_t count, const std::string& initial);
 

@@ -35,6 +35,8 @@ class Late {
  public:
   INLINE T* after(Waited) const { return address_; }
   INLINE T* as_soon_as_safe(Predecessor& predecessor) const { return after(predecessor.await()); }
+  /// Into the L2 cache, which every later write reaches, so it is safe at any time.
+  INLINE void prefetch(int64 index) const { prefetch_into_l2(address_ + index); }
 
  private:
   T* address_;

@@ -132,7 +132,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), 
     if (warp != 4 * groups || lane != 0) return;
     const auto weights_at = [&](int block, int tap, int column) {
       if (halo_taps > 1) block += (block / p.depth_per_tap * (halo_taps - 1) + tap) * p.depth_per_tap;
-      return packed.early() + (static_cast<int64>(block) * p.packed_width + column) * 128;
+      return packed.as_soon_as_safe(predecessor) + (static_cast<int64>(block) * p.packed_width + column) * 128;
     };
     const auto start_stage = [&](int stage, int block, int column) {
       barrier_expect(full + 8 * stage, input_bytes + halo_taps * weight_bytes);

@@ -31,6 +31,8 @@ INLINE void wait_for_predecessor() {
 #endif
 }
 
+INLINE void prefetch_into_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 INLINE unsigned shared_address(const void* pointer) { return static_cast<unsigned>(__cvta_generic_to_shared(pointer)); }
 
 template <int Count, class T>

@@ -3,14 +3,17 @@
 
 #include <algorithm>
 
+#include "backends/cuda/passes/absorb_norms.h"
 #include "backends/cuda/passes/absorb_regions.h"
 #include "backends/cuda/passes/convs.h"
 #include "backends/cuda/tactics/attention.h"
 #include "backends/cuda/tactics/product.h"
+#include "backends/cuda/tactics/streaming_product.h"
 #include "core/types.h"
 #include "ir/recurrence.h"
 #include "passes/fuse/absorb_encodings.h"
 #include "passes/fuse/fuse_quantised.h"
+#include "passes/fuse/fuse_weight_codes.h"
 #include "passes/fuse/merge_regions.h"
 #include "passes/passes.h"
 #include "passes/recognise/capped_attention.h"
@@ -26,7 +29,7 @@ bool accepts_view(const ir::Node& reader, std::size_t input, const Dims& strides
     return stride.lower() >= 0 && stride.known_divisor() % elements == 0;
   };
   if (!is_aligned(offset)) return false;
-  if (reader.op == ir::Op::Attention) {
+  if (reader.op == ir::Op::Attention || reader.op == ir::Op::CachedAttention) {
     return input < 3 && strides[3] == 1 && std::ranges::all_of(std::span(strides).first(3), is_aligned);
   }
   if (reader.op != ir::Op::MatMul || input > 1) return false;
@@ -38,9 +41,9 @@ bool accepts_view(const ir::Node& reader, std::size_t input, const Dims& strides
          (layout->row_stride == 1 && steps_forward(layout->column_stride) && !has_packed_weights);
 }
 
-bool has_numbers_only(const ir::Node& node) {
+bool is_fusible(const ir::Node& node) {
   const auto is_string = [](ir::Expr value) { return value && value.element() == DataType::string; };
-  return !is_string(node.result()) && std::ranges::none_of(node.inputs, is_string);
+  return !is_norm_prologue(node) && !is_string(node.result()) && std::ranges::none_of(node.inputs, is_string);
 }
 
 bool takes_epilogue(const ir::Node& node) { return is_float(node.type().element) && !is_scaled_product(node); }
@@ -59,9 +62,10 @@ ir::GraphPtr lower(const ir::Graph& graph, Precision precision, const Gpu& gpu) 
   const auto is_on_tensor_cores = [&](const ir::Node& node) {
     return has_kernel(node) && suits_tensor_cores(node, gpu);
   };
+  const auto stays_whole = [&](const ir::Node& node) { return has_kernel(node) || is_norm_prologue(node); };
   const auto is_8_bit = [&](const ir::Node& node) { return gpu.has_wgmma && suits_8_bits(node); };
   const auto generates_code = [&](const ir::Node& node) {
-    return has_kernel(node) || suits_product_kernel(node, precision, gpu);
+    return has_kernel(node) || passes::has_weight_codes(node) || suits_product_kernel(node, precision, gpu);
   };
   ir::GraphPtr result = passes::fuse_recurrences(graph, false);
   result = passes::recognise_capped_attention(*result);
@@ -71,22 +75,23 @@ ir::GraphPtr lower(const ir::Graph& graph, Precision precision, const Gpu& gpu) 
   result = passes::fuse_quantised(*result, is_8_bit);
   result = fit_heads(*result, gpu);
   result = passes::encode_in_attention(*result, is_on_tensor_cores);
-  result = passes::decompose_composites(*reshape_convs(*result, precision), has_kernel);
+  result = passes::fuse_weight_codes(*reshape_convs(*result, precision), suits_quantised_streaming);
+  result = passes::decompose_composites(*mark_norm_prologues(*result), stays_whole);
   result = pool_short_reductions(*result);
   result = narrow_early(*result);
   result = passes::fuse_epilogues(*result, takes_epilogue);
   result = pair_products(*result, generates_code);
   result = add_mask_spans(*result, gpu);
   // Decomposing again folds the rearranged weights.
-  result = passes::decompose_composites(*block_narrow_convs(*result, precision), has_kernel);
+  result = passes::decompose_composites(*block_narrow_convs(*result, precision), stays_whole);
   result = passes::make_views(*result, accepts_view);
   const auto may_inline = [is_table = find_mask_tables(*result)](const ir::Node& producer, const ir::Node& /*reader*/) {
     return !is_table[producer.id];
   };
-  result = passes::fuse_regions(*result, {.fusible = has_numbers_only, .may_inline = may_inline});
+  result = passes::fuse_regions(*result, {.fusible = is_fusible, .may_inline = may_inline});
   result = passes::encode_in_rows(*result);
   result = absorb_regions(*result, generates_code);
-  return passes::merge_regions(*result);
+  return passes::merge_regions(*absorb_norms(*result));
 }
 
 }  // namespace propfan::cuda

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "backends/cuda/passes/absorb_regions.h"
+#include "ir/quantised_rows.h"
 #include "passes/fuse/regions.h"
 #include "passes/match.h"
 #include "passes/rewrites.h"
@@ -17,7 +18,7 @@ using ir::Op;
 bool can_pair(const Node& node) {
   const auto is_constant = [](Expr x) { return !x || x.is(Op::Constant); };
   return node.op == Op::MatMul && node.inputs.size() <= 3 && node.inputs[1].rank() == 2 && is_constant(node.input(1)) &&
-         is_constant(node.input(2)) && node.inputs[1].dim(1).known_divisor() % 32 == 0;
+         is_constant(node.input(2)) && node.type().shape.back().known_divisor() % 32 == 0;
 }
 
 /// The first Map that combines what follows from `x` with another tensor; null if something else reads it before.
@@ -44,10 +45,21 @@ Expr side_by_side(ir::Rewriter& rewriter, const Node& first, const Node& second)
     return node.input(2) ? anew(node.input(2))
                          : passes::filled(graph, node.type().element, {node.type().shape.back()}, 0);
   };
-  ir::Exprs inputs = {rewriter[first.inputs[0]], ir::concat({anew(first.inputs[1]), anew(second.inputs[1])}, 1)};
+  const bool has_rows = ir::has_quantised_rows(first.attributes);
+  ir::Exprs inputs = {rewriter[first.inputs[0]],
+                      ir::concat({anew(first.inputs[1]), anew(second.inputs[1])}, has_rows ? 0 : 1)};
   if (first.input(2) || second.input(2)) inputs.push_back(ir::concat({bias_of(first), bias_of(second)}, 0));
   passes::absorb_sources(graph, second.result());
-  return graph.add(Op::MatMul, std::move(inputs)).result();
+  return graph
+      .add(Op::MatMul, std::move(inputs),
+           has_rows ? ir::QuantisedRows::read(first.attributes).written_to({}) : ir::Attributes())
+      .result();
+}
+
+bool have_weights_alike(const Node& a, const Node& b) {
+  if (ir::has_quantised_rows(a.attributes) != ir::has_quantised_rows(b.attributes)) return false;
+  return !ir::has_quantised_rows(a.attributes) ||
+         ir::QuantisedRows::read(a.attributes) == ir::QuantisedRows::read(b.attributes);
 }
 
 }  // namespace
@@ -61,7 +73,7 @@ ir::GraphPtr pair_products(const ir::Graph& graph, const passes::NodePredicate& 
     if (meeting == nullptr) continue;
     const Node* other = waiting.try_emplace(meeting, node).first->second;
     if (other == node || partners.contains(other) || other->inputs[0] != node->inputs[0] ||
-        other->type() != node->type())
+        other->type() != node->type() || !have_weights_alike(*other, *node))
       continue;
     partners[node] = other;
     partners[other] = node;

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "backends/cuda/codegen/value_writer.h"
+#include "backends/cuda/tactics/definitions.h"
 #include "core/types.h"
 
 namespace propfan::cuda {
@@ -68,26 +68,13 @@ std::unique_ptr<runtime::Launch> plan(const ir::Node& node, const AttentionFunct
 }
 
 std::string common_definitions(const ir::Node& node, int64_t warps) {
-  const ir::Attributes& attributes = node.attributes;
-  const DataType type = node.inputs[0].element();
   const ir::Expr mask = node.input(3);
-  std::string all = text("using Type = {};\nusing Result = {};\n", type_name(type), type_name(node.type().element));
-  all += text("constexpr int depth = {0}, value_depth = {1}, warps = {2}, rows = {2};\n", depth_of(node, 0),
-              depth_of(node, 2), warps);
-  const auto flag = [&](const char* name, bool value) { all += text("constexpr bool {} = {};\n", name, value); };
-  const auto real = [&](const char* name, double value) {
-    all += text("constexpr float {} = {:.9e};\n", name, std::clamp(value, -3e38, 3e38));
-  };
-  flag("has_mask", static_cast<bool>(mask));
-  flag("mask_by_query", mask && mask.dim(2) != 1);
-  flag("has_spans", static_cast<bool>(node.input(4)));
-  flag("causal", attributes.flag("causal"));
-  flag("zero_empty_rows", attributes.flag("zero_empty_rows"));
-  flag("zero_nan_rows", attributes.has("zero_nan_rows"));
-  flag("replaces", attributes.has("replacing"));
-  real("replacing", attributes.has("replacing") ? attributes.real("replacing") : 0);
-  real("cap_factor", attributes.has("cap") ? attributes.real("scale") / attributes.real("cap") : 0);
-  return all;
+  Definitions all(score_definitions(node));
+  all.type("Type", node.inputs[0].element()).type("Result", node.type().element);
+  all.number("depth", depth_of(node, 0)).number("value_depth", depth_of(node, 2));
+  all.number("warps", warps).number("rows", warps);
+  all.flag("has_mask", static_cast<bool>(mask)).flag("mask_by_query", mask && mask.dim(2) != 1);
+  return all.flag("has_spans", static_cast<bool>(node.input(4))).source();
 }
 
 }  // namespace
@@ -108,6 +95,15 @@ const Function& AttentionFunction::compile(SymbolValues symbols) const {
 void AttentionFunction::complete(KernelCall& call, SymbolValues symbols) const {
   call.function = !is_narrow_ || mask_->fits_32_bits(symbols) ? &typical_ : &compile(symbols);
   mask_->add_parameters(call, symbols);
+}
+
+std::string score_definitions(const ir::Node& node) {
+  const ir::Attributes& attributes = node.attributes;
+  Definitions all;
+  all.flag("causal", attributes.flag("causal")).flag("zero_empty_rows", attributes.flag("zero_empty_rows"));
+  all.flag("zero_nan_rows", attributes.has("zero_nan_rows")).flag("replaces", attributes.has("replacing"));
+  all.real("replacing", attributes.has("replacing") ? attributes.real("replacing") : 0);
+  return all.real("cap_factor", attributes.has("cap") ? attributes.real("scale") / attributes.real("cap") : 0).source();
 }
 
 double last_scale(const ir::Node& node) { return node.attributes.real(node.attributes.has("cap") ? "cap" : "scale"); }

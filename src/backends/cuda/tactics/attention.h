@@ -11,6 +11,8 @@ bool is_fused_attention(const ir::Node& node, const Gpu& gpu);
 bool suits_tensor_cores(const ir::Node& node, const Gpu& gpu);
 /// By which an Attention that stores codes multiplies its result; 1 for any other.
 double output_factor(const ir::Node& node);
+/// The constants that stand for the attributes of an Attention or a CachedAttention.
+std::string score_definitions(const ir::Node& node);
 /// What multiplies a score just before the mask is added: the soft cap if there is one.
 double last_scale(const ir::Node& node);
 /// Between the spans of two items of the batch.

@@ -64,7 +64,8 @@ std::optional<HopperProblem> matmul_problem(const ir::Node& node, HopperProblem 
 std::optional<HopperProblem> HopperProblem::of(const ir::Node& node) {
   if (node.op != ir::Op::MatMul && node.op != ir::Op::Conv) return std::nullopt;
   const ir::Expr weights = node.inputs[1];
-  if (!weights.is(ir::Op::Constant) || product(weights.shape()) == 0) return std::nullopt;
+  const bool is_packed = weights.is(ir::Op::Constant) || node.attributes.has("prepared_weights");
+  if (!is_packed || product(weights.shape()) == 0) return std::nullopt;
   if (is_scaled_product(node) && !node.input(2)) return std::nullopt;
   const Dims& shape = node.type().shape;
   const HopperProblem sizes{weights.element(), product(std::span(shape).first(shape.size() - 1)),

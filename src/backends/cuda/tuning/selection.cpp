@@ -10,7 +10,9 @@
 #include <tuple>
 #include <utility>
 
+#include "backends/cuda/tactics/cached_attention.h"
 #include "backends/cuda/tactics/product.h"
+#include "backends/cuda/tactics/streaming_product.h"
 #include "backends/cuda/tuning/tactic_kernel.h"
 #include "backends/cuda/tuning/tuner.h"
 #include "core/files.h"
@@ -23,9 +25,9 @@ namespace {
 
 using std::size_t;
 
-constexpr std::array offers = {offer_hopper_product, offer_depthwise,        offer_cublas,    offer_exact_product,
-                               offer_cudnn,          offer_hopper_attention, offer_attention, offer_scans,
-                               offer_sorting,        offer_recurrence,       offer_generated};
+constexpr std::array offers = {offer_hopper_product, offer_depthwise,        offer_cublas,     offer_exact_product,
+                               offer_cudnn,          offer_hopper_attention, offer_attention,  offer_cached_attention,
+                               offer_scans,          offer_sorting,          offer_recurrence, offer_generated};
 
 /// The node as its tactics see it: for a region with a core, that core on the region's operands.
 std::shared_ptr<const ir::Node> core_in_place(const ir::Node& node) {
@@ -38,10 +40,42 @@ std::shared_ptr<const ir::Node> core_in_place(const ir::Node& node) {
   return core;
 }
 
+void offer_all(const Site& site, Tactics& tactics) {
+  if (site.node.op == ir::Op::MatMul && ir::has_quantised_rows(site.node.attributes)) {
+    offer_dequantising(site, tactics);
+    offer_generated(site, tactics);
+    return;
+  }
+  for (const auto offer : offers) offer(site, tactics);
+}
+
+/// A node as its tactics see it, with a norm's prologue set apart.
+struct Subject {
+  explicit Subject(const ir::Node& node)
+      : prologue(NormPrologue::of(node)),
+        whole(prologue ? prologue->product() : std::shared_ptr<const ir::Node>(std::shared_ptr<void>(), &node)),
+        core(core_in_place(*whole)) {}
+
+  [[nodiscard]] Tactics tactics(Session& session, SymbolValues sizes) const {
+    const Site site{session, *core, sizes, core != whole ? whole.get() : nullptr};
+    Tactics all;
+    offer_streaming(site, prologue ? &*prologue : nullptr, all);
+    const size_t fused = all.size();
+    offer_all(site, all);
+    for (size_t i = fused; prologue && i < all.size(); ++i) all[i] = after_norm(site, *prologue, std::move(all[i]));
+    return all;
+  }
+
+  std::optional<NormPrologue> prologue;
+  std::shared_ptr<const ir::Node> whole;
+  std::shared_ptr<const ir::Node> core;
+};
+
 /// Of one node at one set of sizes.
 struct Choice {
   const ir::Node* node = nullptr;
-  std::shared_ptr<const ir::Node> core;
+  std::shared_ptr<const Subject> subject;
+  std::shared_ptr<const ir::Node> core;  // which keeps the subject alive
   SymbolValues sizes;
   size_t first = 0;  // the node's choice for the typical sizes
   Tactics tactics;
@@ -55,8 +89,9 @@ class Selection {
 
   void add(const ir::Node& node, SymbolValues typical, std::span<const std::vector<std::int64_t>> further) {
     const size_t first = choices_.size();
-    const std::shared_ptr<const ir::Node> core = core_in_place(node);
-    offer_tactics(choices_.emplace_back(&node, core, typical, first));
+    const auto subject = std::make_shared<const Subject>(node);
+    const std::shared_ptr<const ir::Node> core(subject, subject->core.get());
+    offer_tactics(choices_.emplace_back(&node, subject, core, typical, first));
     const bool has_loops = node.op == ir::Op::Fused && node.attributes.text("form") != "element";
     if (node.op == ir::Op::Recurrence || (choices_[first].key.empty() && !has_loops)) return;
     // Above this the GPU is full many times over, and the best tactic stays the same.
@@ -69,14 +104,13 @@ class Selection {
         return are_both_large || std::abs(its_work - work) < 0.5;
       };
       if (work == 0 || std::ranges::any_of(std::span(choices_).subspan(first), serves)) continue;
-      offer_tactics(choices_.emplace_back(&node, core, sizes, first));
+      offer_tactics(choices_.emplace_back(&node, subject, core, sizes, first));
     }
   }
 
   void offer_tactics(Choice& choice) const {
     const ir::Node& node = *choice.node;
-    const Site site{session_, *choice.core, choice.sizes, choice.core.get() != &node ? &node : nullptr};
-    for (const auto offer : offers) offer(site, choice.tactics);
+    choice.tactics = choice.subject->tactics(session_, choice.sizes);
     const std::string wanted = environment("PROPFAN_CUDA_TACTIC");
     const auto is_other = [&](const auto& tactic) { return !tactic->name().starts_with(wanted); };
     if (!std::ranges::all_of(choice.tactics, is_other)) std::erase_if(choice.tactics, is_other);
@@ -189,7 +223,8 @@ class Selection {
     all += to_string(node.type().element);
     all += options.guards(node) ? " guarded" : "";
     const std::vector<ir::Node*> none;
-    for (const ir::Node* member : node.graphs.empty() ? none : node.graphs[0]->nodes()) {
+    for (const ir::Node* member :
+         choice.subject->whole->graphs.empty() ? none : choice.subject->whole->graphs[0]->nodes()) {
       if (member->op == ir::Op::Map) all += to_string(member->scalar);
     }
     for (const auto& [name, value] : choice.core->attributes.items()) {

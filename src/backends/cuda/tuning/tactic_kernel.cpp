@@ -83,7 +83,8 @@ bool TacticKernel::reads_input(size_t index) const {
 
 void TacticKernel::warn_if_slow(const Tactic& tactic, SymbolValues symbols) const {
   constexpr double large = 1e8;  // about 100 microseconds in plain loops
-  if (tactic.name() != "generated loops" || multiply_adds(*core_, symbols) < large || has_warned_.exchange(true))
+  if (!tactic.name().starts_with("generated loops") || multiply_adds(*core_, symbols) < large ||
+      has_warned_.exchange(true))
     return;
   log_at(Severity::warning, "{}, in {}, runs as plain loops, which can be 100 times slower than a tuned kernel",
          describe(*core_), core_->inputs[0].element());

@@ -9,6 +9,7 @@
 #include "core/files.h"
 #include "core/log.h"
 #include "core/types.h"
+#include "ir/quantised_rows.h"
 #include "ir/scalar_ops.h"
 
 namespace propfan::cuda {
@@ -163,6 +164,11 @@ class Trial {
       for (int64_t i = 0; i < count; ++i)
         spans.push_back(std::min(queries - 1 - (i % queries), keys - 1) * (int64_t{2} << 32U));
       copy_now(session_.gpu, memory.get(), spans.data(), bytes_of(input));
+      return memory;
+    }
+    if (ir::has_quantised_rows(core_.attributes) && inputs_.size() == 1) {
+      // Random bytes would be no scales.
+      copy_now(session_.gpu, memory.get(), input->attributes.tensor("value").data(), bytes_of(input));
       return memory;
     }
     // Sums stay near 1, where a wrong bias or activation shows: either the weights or the scales see to that.

@@ -1,0 +1,21 @@
+// Makes one kernel of a product of a few rows and the norm before it, since a launch would cost as much as either.
+//
+// They become a Fused node of the form "normed", whose body is a Norm and a MatMul or a product's region. Its inputs
+// are the Norm's operand, the product's from the second on, and then the gain and the shift, which may be null.
+#pragma once
+
+#include "ir/graph.h"
+
+namespace propfan::cuda {
+
+/// Marks each Norm that only such products read, and gives it the casts and the gain around it.
+ir::GraphPtr mark_norm_prologues(const ir::Graph& graph);
+inline bool is_norm_prologue(const ir::Node& node) { return node.op == ir::Op::Norm && node.attributes.has("type"); }
+
+/// Puts those into their readers, after `absorb_regions`.
+ir::GraphPtr absorb_norms(const ir::Graph& graph);
+inline bool is_normed_product(const ir::Node& node) {
+  return node.op == ir::Op::Fused && node.attributes.text("form") == "normed";
+}
+
+}  // namespace propfan::cuda

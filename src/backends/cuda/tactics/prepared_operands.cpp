@@ -1,0 +1,189 @@
+// A kernel that makes an operand, and another tactic that reads it.
+#include "backends/cuda/tactics/prepared_operands.h"
+
+#include <array>
+
+#include "backends/cuda/passes/absorb_norms.h"
+#include "backends/cuda/passes/absorb_regions.h"
+#include "backends/cuda/tactics/product.h"
+#include "core/types.h"
+
+namespace propfan::cuda {
+namespace {
+
+using std::int64_t;
+using std::size_t;
+
+/// One launch of the kernel that makes an operand.
+struct Preparation {
+  KernelCall call;
+  int64_t bytes = 0;  // at the start of the workspace
+};
+
+class PreparedLaunch final : public runtime::Launch {
+ public:
+  PreparedLaunch(const Preparation& preparation, size_t input, std::unique_ptr<Launch> product)
+      : prepare_(make_launch({preparation.call})),
+        bytes_(static_cast<size_t>(round_up(preparation.bytes, runtime::memory_alignment))),
+        input_(input),
+        product_(std::move(product)) {}
+
+  void run(runtime::Queue& queue, const runtime::Arguments& arguments) const override {
+    prepare_->run(queue, arguments);
+    std::array<void*, 16> inputs{};
+    PROPFAN_ASSERT(arguments.inputs.size() <= inputs.size());
+    std::ranges::copy(arguments.inputs, inputs.begin());
+    inputs.at(input_) = arguments.workspace;
+    product_->run(queue, {inputs, arguments.outputs, static_cast<char*>(arguments.workspace) + bytes_});
+  }
+
+  [[nodiscard]] size_t workspace_bytes() const override { return bytes_ + product_->workspace_bytes(); }
+
+ private:
+  std::unique_ptr<Launch> prepare_;
+  size_t bytes_;
+  size_t input_;
+  std::unique_ptr<Launch> product_;
+};
+
+class PreparedTactic final : public Tactic {
+ public:
+  using Planner = std::function<Preparation(SymbolValues)>;
+
+  /// `planner` also keeps alive whatever `product` refers to.
+  PreparedTactic(const char* step, const Function& function, Planner planner, size_t input,
+                 std::unique_ptr<Tactic> product)
+      : Tactic(text("{}, after {}", product->name(), step)),
+        function_(function),
+        planner_(std::move(planner)),
+        input_(input),
+        product_(std::move(product)) {}
+
+  [[nodiscard]] std::vector<const Function*> functions() const override {
+    std::vector<const Function*> all = product_->functions();
+    all.push_back(&function_);
+    return all;
+  }
+
+  [[nodiscard]] std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const override {
+    std::unique_ptr<runtime::Launch> launch = product_->plan(symbols);
+    return launch ? std::make_unique<PreparedLaunch>(planner_(symbols), input_, std::move(launch)) : nullptr;
+  }
+
+  [[nodiscard]] double utilisation(SymbolValues symbols) const override { return product_->utilisation(symbols); }
+  [[nodiscard]] std::string library_version() const override { return product_->library_version(); }
+  [[nodiscard]] size_t packed_bytes() const override { return input_ == 1 ? 0 : product_->packed_bytes(); }
+  [[nodiscard]] std::string packed_form() const override { return product_->packed_form(); }
+  void pack(Queue& queue, const void* weights, void* packed) const override { product_->pack(queue, weights, packed); }
+
+ private:
+  const Function& function_;
+  Planner planner_;
+  size_t input_;
+  std::unique_ptr<Tactic> product_;
+};
+
+/// A MatMul with quantised weights, as if another kernel had widened them to [width][depth].
+struct WidenedProduct {
+  explicit WidenedProduct(const ir::Node& product) : node(product) {
+    const Dim depth = product.inputs[0].dim(-1);
+    const Dim width = product.type().shape.back();
+    const ir::Expr rows = operands.add_input("", {product.inputs[0].element(), {width, depth}});
+    ir::Attributes view;
+    view.set_dims("shape", {depth, width}).set_dims("strides", {1, depth}).set_dim("offset", 0);
+    node.inputs[1] = operands.add(ir::Op::View, {rows}, view).result();
+    node.attributes = ir::Attributes().set_int("prepared_weights", 1);
+    if (product.attributes.has("activation"))
+      node.attributes.set_text("activation", product.attributes.text("activation"));
+  }
+
+  ir::Graph operands;
+  ir::Node node;
+};
+
+}  // namespace
+
+std::optional<NormPrologue> NormPrologue::of(const ir::Node& node) {
+  if (!is_normed_product(node)) return std::nullopt;
+  return NormPrologue{&node, *std::ranges::find(node.graphs[0]->nodes(), ir::Op::Norm, &ir::Node::op)};
+}
+
+std::shared_ptr<const ir::Node> NormPrologue::product() const {
+  const ir::Node& inner = *region->graphs[0]->outputs()[0].value.node;
+  // The copy keeps the region's names, by which an overflow is reported.
+  const auto copy = std::make_shared<ir::Node>(*region);
+  copy->op = inner.op;
+  copy->attributes = inner.attributes;
+  copy->graphs = inner.graphs;
+  copy->inputs.resize(inner.inputs.size());
+  copy->inputs[0] = inner.inputs[0];
+  return copy;
+}
+
+void define_norm(Definitions& definitions, const NormPrologue* prologue, DataType type) {
+  const ir::Exprs inputs = prologue != nullptr ? prologue->region->inputs : ir::Exprs(3);
+  const ir::Expr gain = inputs[inputs.size() - 2];
+  const ir::Expr shift = inputs.back();
+  const auto type_of = [&](ir::Expr x) { return x ? x.element() : type; };
+  definitions.type("Source", type_of(inputs[0])).type("Gain", type_of(gain)).type("Shift", type_of(shift));
+  definitions.flag("has_gain", static_cast<bool>(gain)).flag("has_shift", static_cast<bool>(shift));
+  definitions.flag("centre", prologue != nullptr && prologue->norm->attributes.flag("centre"));
+  definitions.real("epsilon", prologue != nullptr ? prologue->norm->attributes.real("epsilon") : 0);
+  definitions.line(text("using GainInput = InputOf<{}, Gain::Stored>;", !gain || gain.is(ir::Op::Constant)));
+  definitions.line(text("using ShiftInput = InputOf<{}, Shift::Stored>;", !shift || shift.is(ir::Op::Constant)));
+}
+
+void define_rows(Definitions& definitions, const ir::QuantisedRows& rows) {
+  // A row's only block is as good as a longer one, and a power of two is cheap to divide by.
+  definitions.type("Scale", rows.scale_type)
+      .number("bits", rows.bits)
+      .number("block", rows.blocks() == 1 ? 1 << 30 : rows.block);
+  definitions.flag("has_zero_points", rows.has_zero_points).number("scales_offset", rows.scales_offset());
+  definitions.number("zero_points_offset", rows.zero_points_offset()).number("row_bytes", rows.row_bytes());
+}
+
+std::unique_ptr<Tactic> after_norm(const Site& site, const NormPrologue& prologue, std::unique_ptr<Tactic> product) {
+  const ir::Type& rows = site.node.inputs[0].type();
+  Definitions definitions;
+  definitions.type("Type", rows.element).number("depth", rows.shape.back().constant());
+  define_norm(definitions, &prologue, rows.element);
+  const Function& function = site.session.compiler.from_file("row_norm.cuh", "normalise_rows", definitions.source());
+  const auto planner = [&function, prologue, rows](SymbolValues symbols) {
+    const Shape shape = evaluate(rows.shape, symbols);
+    return Preparation{{&function,
+                        blocks(element_count(shape) / shape.back(), 128),
+                        {Parameter::input(0), prologue.gain(), prologue.shift(), Parameter::workspace()}},
+                       element_count(shape) * static_cast<int64_t>(size_of(rows.element))};
+  };
+  return std::make_unique<PreparedTactic>("a norm", function, planner, 0, std::move(product));
+}
+
+void offer_tiled_products(const Site& site, Tactics& tactics) { offer_hopper_product(site, tactics); }
+
+void offer_dequantising(const Site& site, Tactics& tactics) {
+  const DataType type = site.node.inputs[0].element();
+  const ir::QuantisedRows rows = ir::QuantisedRows::read(site.node.attributes);
+  const int64_t width = site.node.type().shape.back().constant();
+  const auto widened = std::make_shared<const WidenedProduct>(site.node);
+  const Site inner{site.session, widened->node, site.typical, site.region};
+  Tactics products;
+  if (is_half(type)) offer_tiled_products(inner, products);
+  const bool tiled = !products.empty();
+  // A region's finisher would look for the quantised rows, to compute an infinite result again.
+  if (!tiled && (site.region == nullptr || !site.session.options.guards(site.node))) offer_cublas(inner, products);
+
+  Definitions definitions;
+  definitions.type("Type", type).number("depth", rows.columns).number("width", width).flag("tiled", tiled);
+  define_rows(definitions.flag("gated", site.region != nullptr && is_gate(*site.region)), rows);
+  const Function& function = site.session.compiler.from_file("quantised_rows.cuh", "dequantise", definitions.source());
+  const int64_t threads = 8 * (tiled ? round_up(width, 32) : width) * divide_up(rows.columns, 256);
+  for (std::unique_ptr<Tactic>& product : products) {
+    const auto bytes = static_cast<int64_t>(tiled ? product->packed_bytes() : width * rows.columns * size_of(type));
+    const auto planner = [&function, widened, threads, bytes](SymbolValues /*symbols*/) {
+      return Preparation{{&function, threads_for(threads), {Parameter::input(1), Parameter::workspace()}}, bytes};
+    };
+    tactics.push_back(std::make_unique<PreparedTactic>("dequantising", function, planner, 1, std::move(product)));
+  }
+}
+
+}  // namespace propfan::cuda
