@@ -210,7 +210,9 @@ HWY_INLINE Words add_products(Words sum, Words weights, Words left) {
   asm volatile("" : "+x"(sum.raw));  // keeps the products in order, and so in registers
   return sum;
 #else
-  return hn::SumOfMulQuadAccumulate(words, hn::BitCast(unsigned_bytes, weights), hn::BitCast(signed_bytes, left), sum);
+  // With the intrinsic, GCC copies each sum in each step.
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum.raw) : "v"(weights.raw), "v"(left.raw));
+  return sum;
 #endif
 }
 
@@ -277,7 +279,7 @@ HWY_INLINE void add_stretch(const float* scales, const float* line, Index count,
 }
 
 template <int Bits, bool Vnni, Index Rows>
-void sum_byte_rows(const CodePanel& given, const std::int8_t* left, const LeftBlock* blocks, float* __restrict to) {
+void sum_byte_rows(const CodePanel& given, const std::int8_t* left, const LeftBlock* blocks, float* to) {
   const CodePanel panel = given;
   const Index stride = panel.padded_depth();
   const Index block_count = panel.blocks();
@@ -295,6 +297,7 @@ void sum_byte_rows(const CodePanel& given, const std::int8_t* left, const LeftBl
       add_stretch<Bits, Vnni, Rows>(block, line, count, left, stride, blocks, block_count, word == 0, to);
       line += count * width;
       left += count * (32 / Bits);
+      if constexpr (Rows > 2) asm volatile("" : : "r"(to) : "memory");  // the registers are for the integer sums
     }
   }
 }
