@@ -22,6 +22,7 @@
 #include "passes/io_formats.h"
 #include "passes/precision/overflows.h"
 #include "passes/precision/precision.h"
+#include "passes/simplify/store_once.h"
 #include "propfan/engine.h"
 
 namespace propfan::api {
@@ -49,6 +50,7 @@ formats::Durable make_durable(Bytes model, const std::string& folder, const std:
   // A default is in the model's own format.
   for (const auto& item : options.io) defaults.values.erase(item.first);
   if (dump_enabled()) dump("imported.txt", ir::to_string(*graph));
+  graph = passes::join_rows(std::move(graph));
   passes::Converted converted = passes::convert_io(graph, options.io);
   formats::Durable durable = {.precision = options.precision,
                               .workspace_bytes = options.workspace_bytes,
@@ -60,8 +62,10 @@ formats::Durable make_durable(Bytes model, const std::string& folder, const std:
   if (passes::has_float16(options.precision)) durable.model_halves = passes::find_model_halves(*graph);
   graph.reset();
   report(options, "simplifying");
-  durable.graph = passes::make_portable(
-      *converted.graph, {options.precision, options.node_precisions, options.calibration}, converted.float_types);
+  graph = passes::make_portable(*converted.graph, {options.precision, options.node_precisions, options.calibration},
+                                converted.float_types);
+  converted.graph.reset();
+  durable.graph = passes::share_weights(*passes::join_rows(std::move(graph)));
   return durable;
 }
 

@@ -329,3 +329,11 @@ def test_export_refuses_what_onnx_cannot_say(cli, tmp_path):
     assert "opset 19" in cli(*export, "--precision", "fp8", status=1).stderr
     assert "expected fp16" in cli(*export, status=2).stderr
     assert not (tmp_path / "exported.onnx").exists()
+
+
+def test_a_cast_to_bytes_is_no_quantisation():
+    body = "f = Cast<to = 1>(x)  p = MatMul(f, w)  c = Cast<to = 2>(p)  y = Max(c, least)"
+    constants = {"w": random_array(8, 8), "least": np.uint8(3)}
+    model = parse_model(f"g (uint8[2, 8] x) => (uint8[2, 8] y) {{ {body} }}", constants)
+    with pytest.raises(propfan.Error, match="needs scales"):
+        propfan.build(model, device="none", precision="int8")

@@ -11,6 +11,7 @@
 #include "backends/cpu/lower.h"
 #include "backends/cpu/machine.h"
 #include "backends/cpu/memory.h"
+#include "backends/cpu/tied_tables.h"
 #include "backends/cpu/tuner.h"
 #include "backends/cpu/weights.h"
 #include "passes/fuse/fuse_weight_codes.h"
@@ -74,6 +75,7 @@ class CpuBackend final : public runtime::Backend {
     if (node.op == Op::Dequantise) return make_dequantise(resources_, node);
     if (has_byte_kernel(resources_.simd, node)) return make_byte_product(resources_, node, typical);
     if (is_interpolation(node)) return make_interpolation(resources_, node);
+    if (is_tied_gather(node)) return make_tied_gather(resources_, node);
     if (node.op == Op::Gather || is_gather_pair(node)) return make_gather(resources_, node);
     if (is_range(node)) return make_range(resources_, node);
     if (is_table(node)) return make_table(resources_, node);

@@ -32,13 +32,13 @@ void for_each_line(const CodePanel& form, const Code& code, const Number& number
 
 bool fits_code_panels(const ir::QuantisedRows& rows) { return rows.blocks() == 1 || rows.block * rows.bits % 32 == 0; }
 
-CodePanels::CodePanels(const Resources& resources, const ir::Node& product)
+CodePanels::CodePanels(const Resources& resources, ir::Expr constant, const ir::QuantisedRows& rows)
     : routines_(weight_code_routines(resources.simd)),
-      rows_(ir::QuantisedRows::read(product.attributes)),
-      columns_(product.input(1).dim(0).constant()),
+      rows_(rows),
+      columns_(constant.dim(0).constant()),
       form_(form_of(rows_)),
       panel_floats_(form_.lines() * routines_.panel_width) {
-  const auto* source = product.input(1)->attributes.tensor("value").data<const std::byte>();
+  const auto* source = constant->attributes.tensor("value").data<const std::byte>();
   const Index width = routines_.panel_width;
   const auto pack = [&](float* packed) {
     Split(resources, count(), static_cast<double>(panel_floats_)).run([&](Index begin, Index end, int /*slot*/) {

@@ -11,10 +11,10 @@ namespace propfan::cpu {
 /// Whether each block starts a 32-bit word.
 bool fits_code_panels(const ir::QuantisedRows& rows);
 
-/// The weights of a MatMul that has quantised ones, as CodePanels that follow each other. Copies share their memory.
+/// A constant matrix of quantised rows, as CodePanels that follow each other. Copies share their memory.
 class CodePanels {
  public:
-  CodePanels(const Resources& resources, const ir::Node& product);
+  CodePanels(const Resources& resources, ir::Expr constant, const ir::QuantisedRows& rows);
 
   [[nodiscard]] const WeightCodeRoutines& routines() const { return routines_; }
   [[nodiscard]] Index count() const { return divide_up(columns_, routines_.panel_width); }

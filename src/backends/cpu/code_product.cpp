@@ -116,8 +116,8 @@ LaunchPtr plan_widened(const Problem& problem) {
 }  // namespace
 
 KernelPtr make_code_product(const Resources& resources, const ir::Node& node, bool may_round) {
-  const auto panels = std::make_shared<const CodePanels>(resources, node);
   const auto layout = ir::QuantisedRows::read(node.attributes);
+  const auto panels = std::make_shared<const CodePanels>(resources, node.input(1), layout);
   const bool rounds = may_round && node.attributes.has("accuracy_level") &&
                       node.attributes.integer("accuracy_level") == 4 &&
                       layout.bits <= panels->routines().most_integer_bits && layout.block <= longest_rounded_block;

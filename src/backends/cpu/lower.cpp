@@ -11,6 +11,7 @@
 #include "backends/cpu/gather_sum.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/maps.h"
+#include "backends/cpu/tied_tables.h"
 #include "core/types.h"
 #include "ir/build.h"
 #include "ir/recurrence.h"
@@ -155,7 +156,7 @@ GraphPtr lower(const Routines& simd, const Graph& graph, const runtime::BackendO
       simd.bytes.multiply != nullptr);
   lowered = fuse_ranges(*fuse_integer_epilogues(*lowered));
   lowered = split_phases(*widen_halves(*passes::float_integer_convolutions(*lowered), options));
-  lowered = passes::fuse_weight_codes(*lowered, [](const Node& product, const QuantisedRows& rows) {
+  lowered = passes::fuse_weight_codes(*view_tied_weights(*lowered), [](const Node& product, const QuantisedRows& rows) {
     return product.type().element == DataType::float32 && fits_code_panels(rows);
   });
   lowered = passes::decompose_composites(*make_tables(*lowered), keeps_composite);
@@ -166,7 +167,7 @@ GraphPtr lower(const Routines& simd, const Graph& graph, const runtime::BackendO
   });
   lowered = fuse_gather_pairs(*fuse_interpolations(*fuse_gather_sums(*lowered)));
   lowered = passes::fuse_epilogues(*lowered, takes_epilogue);
-  lowered = passes::make_views(*lowered, accepts_view);
+  lowered = passes::make_views(*mark_tied_gathers(*lowered), accepts_view);
   return passes::fuse_regions(*lowered, {.fusible = fusible, .fuse_reductions = false});
 }
 

@@ -1,5 +1,6 @@
 // MatMul as a Product. Either operand may be a View.
 #include "backends/cpu/product.h"
+#include "backends/cpu/tied_tables.h"
 
 namespace propfan::cpu {
 namespace {
@@ -34,12 +35,13 @@ LaunchPtr plan_matmul(const Resources& resources, const ir::Node& node, SymbolVa
 }  // namespace
 
 KernelPtr make_matmul(const Resources& resources, const ir::Node& node) {
-  const float* weights = constant_floats(node.input(1));
+  const bool is_tied = is_tied_view(node.input(1));
+  const float* weights = constant_floats(is_tied ? node.input(1)->input(0) : node.input(1));
   const Packed packed = weights != nullptr ? pack_right(resources, weights, right_operand(node.input(1), {})) : nullptr;
   const auto plan = [&resources, &node, packed](SymbolValues symbols) {
     return plan_matmul(resources, node, symbols, packed.get());
   };
-  return make_kernel("direct", plan, packed != nullptr);
+  return make_kernel("direct", plan, packed != nullptr && !is_tied);
 }
 
 }  // namespace propfan::cpu

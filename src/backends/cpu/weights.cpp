@@ -7,6 +7,7 @@
 
 #include "backends/cpu/conv.h"
 #include "backends/cpu/memory.h"
+#include "backends/cpu/tied_tables.h"
 #include "core/pages.h"
 #include "passes/quantise/integer_products.h"
 
@@ -29,7 +30,10 @@ std::vector<Use> find_uses(const ir::Graph& graph) {
   for (const ir::Node* node : graph.nodes()) {
     const bool is_product = node->op == ir::Op::MatMul || passes::is_integer_product(*node) ||
                             (node->op == ir::Op::Conv && !has_filler_taps(*node));
-    for (std::size_t i = 0; i < node->inputs.size(); ++i) add(node->inputs[i], is_product && i == 1);
+    const bool is_tied = node->op == ir::Op::View && is_tied_view(node->result());
+    for (std::size_t i = is_tied_gather(*node) ? 1 : 0; i < node->inputs.size(); ++i) {
+      add(node->inputs[i], is_tied || (is_product && i == 1));
+    }
     // An engine file stores equal tensors once, whatever holds them.
     for (const auto& [name, value] : node->attributes.items()) {
       const auto* tensor = std::get_if<Tensor>(&value);

@@ -1,8 +1,8 @@
-// Copies each row's parts together, with signed codes and their zero points raised to unsigned ones.
+// The rows are a Concat of the model's own tensors where it can be, so that passes::join_rows makes the only copy.
+// Signed codes and their zero points are raised to unsigned ones.
 #include "onnx/ops/pack_rows.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "eval/evaluate.h"
 #include "onnx/ops/operands.h"
@@ -30,19 +30,21 @@ class Codes {
     return ((element >> (column % per_element_ * bits_)) + rise_) % (1U << bits_);
   }
 
-  /// `to` holds zeros.
-  void pack(std::int64_t row, std::int64_t columns, std::uint8_t* to) const {
-    const std::uint8_t* from = start_of(row);
-    std::int64_t column = 0;
-    if (per_element_ * bits_ == 8 && rise_ == 0) {
-      std::memcpy(to, from, columns / per_element_);
-      column = columns / per_element_ * per_element_;
-    }
+  /// So many columns of each row, unsigned and packed, in at most `room` bytes. It shares memory where it can.
+  [[nodiscard]] Tensor packed(std::int64_t columns, std::int64_t room) const {
+    if (per_element_ * bits_ == 8 && rise_ == 0 && width_ <= room) return tensor_;
+    const std::int64_t rows = tensor_.size() / width_;
+    Tensor bytes = zeros(DataType::uint8, {rows, room});
     const unsigned mask = (1U << bits_) - 1;
-    for (; column < columns; ++column) {
-      const unsigned code = per_element_ == 1 ? (from[column] + rise_) & mask : at(row, column);
-      to[column * bits_ / 8] |= static_cast<std::uint8_t>(code << (column * bits_ % 8));
+    for (std::int64_t row = 0; row < rows; ++row) {
+      const std::uint8_t* from = start_of(row);
+      std::uint8_t* to = bytes.data<std::uint8_t>() + (row * room);
+      if (per_element_ > 1) std::copy_n(from, room, to);
+      for (std::int64_t column = 0; per_element_ == 1 && column < columns; ++column) {
+        to[column * bits_ / 8] |= static_cast<std::uint8_t>(((from[column] + rise_) & mask) << (column * bits_ % 8));
+      }
     }
+    return bytes;
   }
 
  private:
@@ -109,16 +111,19 @@ std::optional<PackedRows> pack_rows(const BlockedWeights& weights) {
   if (!zero_points || !codes.has(layout.columns)) return std::nullopt;
   layout.has_zero_points = zero_points->size() > 0;
 
-  const Tensor bytes = zeros(DataType::uint8, evaluate(joined(weights.rows, {layout.row_bytes()}), {}));
-  const std::size_t width = scales->bytes() / rows;
-  for (std::int64_t row = 0; row < rows; ++row) {
-    std::uint8_t* to = bytes.data<std::uint8_t>() + (row * layout.row_bytes());
-    codes.pack(row, layout.columns, to);
-    std::memcpy(to + layout.scales_offset(), scales->data<std::byte>() + (row * width), width);
-    if (!layout.has_zero_points) continue;
-    std::memcpy(to + layout.zero_points_offset(), zero_points->data<std::byte>() + (row * width), width);
-  }
-  return PackedRows{.bytes = constant(weights.codes.graph(), bytes), .attributes = layout.written_to({})};
+  Exprs parts;
+  const auto add = [&](const Tensor& part, std::int64_t room) {
+    const std::int64_t width = static_cast<std::int64_t>(part.bytes()) / rows;
+    const auto shaped = [&](std::int64_t size) { return evaluate(joined(weights.rows, {size}), {}); };
+    const std::shared_ptr<void> memory(std::make_shared<Tensor>(part), part.data());
+    parts.push_back(constant(weights.codes.graph(), Tensor(DataType::uint8, shaped(width), memory)));
+    if (width < room) parts.push_back(constant(weights.codes.graph(), zeros(DataType::uint8, shaped(room - width))));
+  };
+  const std::int64_t room = layout.zero_points_offset() - layout.scales_offset();
+  add(codes.packed(layout.columns, layout.scales_offset()), layout.scales_offset());
+  add(*scales, room);
+  if (layout.has_zero_points) add(*zero_points, room);
+  return PackedRows{.bytes = concat(parts, -1), .attributes = layout.written_to({})};
 }
 
 }  // namespace propfan::onnx

@@ -84,15 +84,15 @@ Expr join_columns(Graph& graph, const Group& group) {
   return constant(graph, weights);
 }
 
+/// The Concat is left to `join_rows`, or to constant folding.
 Expr join_quantised_rows(Graph& graph, const Group& group) {
   const Member& first = group.members[0];
-  const std::int64_t row_bytes = first.quantised->input(0).dim(1).constant();
-  const Tensor rows(DataType::uint8, {group.width, row_bytes});
+  Exprs parts;
   for (const Member& member : group.members) {
-    copy_columns(*tensor_of(member.quantised->input(0)), 1, rows, member.start * row_bytes);
+    parts.push_back(constant(graph, *tensor_of(member.quantised->input(0))));
     absorb_sources(graph, member.quantised);
   }
-  return cast(transpose(rebuild(*first.quantised.node, {constant(graph, rows)}), {1, 0}), first.product.element());
+  return cast(transpose(rebuild(*first.quantised.node, {concat(parts, 0)}), {1, 0}), first.product.element());
 }
 
 Expr merge(const Rewriter& rewriter, const Group& group) {

@@ -36,6 +36,8 @@ bool starts_afresh(const Node& node) {
          x.is(Scalar::sigmoid) || x.is(Scalar::tanh) || x.is(Scalar::erf) || x.is(Scalar::relu6);
 }
 
+bool are_weights(Expr x) { return tensor_of(x.is(Op::Transpose) ? x->input(0) : x) || match_quantised_weights(x); }
+
 Expr greatest_magnitude(Expr x) {
   const Expr magnitudes = reshape(map(Scalar::abs, x), {product(x.shape())});
   const Expr is_finite = magnitudes < std::numeric_limits<double>::infinity();
@@ -121,8 +123,7 @@ class Widener {
     }
     has_changed = true;
     Exprs inputs = rewriter.inputs(node);
-    if (!sites_ && inputs.size() == 2 && is_product(node) &&
-        (tensor_of(inputs[1]) || match_quantised_weights(inputs[1]))) {
+    if (!sites_ && inputs.size() == 2 && is_product(node) && are_weights(inputs[1])) {
       // This needs no wide copy of the weights, and its digits are enough for a range.
       const Expr x = cast(inputs[0], DataType::float32);
       const Expr scale = map(Scalar::max, greatest_magnitude(x), std::numeric_limits<float>::min());

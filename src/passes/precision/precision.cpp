@@ -7,6 +7,7 @@
 
 #include "core/log.h"
 #include "passes/match.h"
+#include "passes/precision/magnitudes.h"
 #include "passes/quantise/quantised.h"
 
 namespace propfan::passes {
@@ -20,19 +21,37 @@ int bits_of(Precision precision) {
   return precision == Precision::fp16 || precision == Precision::bf16 ? 16 : 32;
 }
 
+/// Whether it rounds a value to 8-bit codes by a scale, or multiplies by weights that are made from such codes.
+bool is_quantised(const Graph& graph) {
+  enum class Origin : std::uint8_t { constants, codes, data };
+  std::vector<Origin> origins(graph.nodes().size());
+  for (const Node* node : graph.nodes()) {
+    Origin& origin = origins[node->id];
+    if (node->op == Op::Input || is_dynamic(node->op)) origin = Origin::data;
+    for (const Expr input : node->inputs) {
+      if (input && is_product(*node) && origins[input->id] == Origin::codes) return true;
+      if (input) origin = std::max(origin, origins[input->id]);
+    }
+    if (is_dynamic(node->op) || !is_code_type(node->type().element)) continue;
+    if (match_encoded(node->result())) return true;
+    origin = std::max(origin, Origin::codes);
+  }
+  return false;
+}
+
 struct Names {
   std::set<std::string> nodes;
   std::set<std::string> tensors;
   std::vector<const Node*> fragments;
-  bool has_codes = false;  // an 8-bit constant, as the weights of a quantised model are
+  bool has_codes = false;
 
   void add(const Graph& graph) {
+    has_codes = has_codes || is_quantised(graph);
     for (const Node* node : graph.nodes()) {
       nodes.insert(node->sources.begin(), node->sources.end());
       if (node->op == Op::Deferred) fragments.push_back(node);
       for (const Expr result : node->results()) {
         if (!node->names[result.index].empty()) tensors.insert(node->names[result.index]);
-        has_codes |= is_code_type(result.element()) && (result.is(Op::Constant) || result.is(Scalar::cast));
       }
       for (const GraphPtr& inner : node->graphs) add(*inner);
     }

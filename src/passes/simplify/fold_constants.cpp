@@ -8,6 +8,7 @@
 #include "passes/precision/precision.h"
 #include "passes/quantise/quantised.h"
 #include "passes/rewrites.h"
+#include "passes/simplify/store_once.h"
 
 namespace propfan::passes {
 
@@ -187,7 +188,9 @@ GraphPtr fold_for_storage(const Graph& graph) { return Folder(graph, true).run()
 
 GraphPtr fold_all_but_codes(const Graph& graph) {
   Folder folder(graph, false);
+  const Uses uses(graph);
   for (const Node* node : graph.nodes()) {
+    if (is_tied_transpose(*node, uses)) folder.spare(*node);
     if (const auto product = match_quantised_product(*node)) folder.spare(*product->weights.node);
   }
   return folder.run();

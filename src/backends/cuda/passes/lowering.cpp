@@ -18,6 +18,7 @@
 #include "passes/passes.h"
 #include "passes/recognise/capped_attention.h"
 #include "passes/recognise/norms_over_space.h"
+#include "passes/simplify/store_once.h"
 
 namespace propfan::cuda {
 namespace {
@@ -67,7 +68,7 @@ ir::GraphPtr lower(const ir::Graph& graph, Precision precision, const Gpu& gpu) 
   const auto generates_code = [&](const ir::Node& node) {
     return has_kernel(node) || passes::has_weight_codes(node) || suits_product_kernel(node, precision, gpu);
   };
-  ir::GraphPtr result = passes::fuse_recurrences(graph, false);
+  ir::GraphPtr result = passes::fuse_recurrences(*passes::untie_weights(graph), false);
   result = passes::recognise_capped_attention(*result);
   result = passes::keep_norms_in_place(*result);
   result = gather_rows(*result);

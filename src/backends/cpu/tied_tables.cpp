@@ -1,0 +1,85 @@
+// A row of the table is a column of a panel, so each of its words lies in another cache line. That is little beside the
+// product, which reads all of them.
+#include "backends/cpu/tied_tables.h"
+
+#include "backends/cpu/code_panels.h"
+#include "backends/cpu/product.h"
+#include "ir/rewrite.h"
+#include "passes/fuse/fuse_weight_codes.h"
+#include "passes/simplify/store_once.h"
+
+namespace propfan::cpu {
+
+using namespace ir;
+
+namespace {
+
+using RowReader = std::function<void(Index row, std::byte* to)>;
+
+RowReader read_codes(const Resources& resources, const Node& gather) {
+  return [panels = CodePanels(resources, gather.input(0), QuantisedRows::read(gather.attributes))](
+             Index row, std::byte* to) { panels.restore_row(row, to); };
+}
+
+RowReader read_floats(const Resources& resources, Expr table) {
+  const Index rows = table.dim(0).constant();
+  const Index depth = table.dim(1).constant();
+  const Packed packed =
+      pack_right(resources, constant_floats(table),
+                 {.batch = {}, .depth = {.size = depth, .stride = 1}, .columns = {.size = rows, .stride = depth}});
+  return [=, &simd = resources.simd](Index row, std::byte* to) {
+    const Index first = row / simd.panel_width * simd.panel_width;
+    const Index stride = round_up(std::min(simd.panel_width, rows - first), simd.lanes);
+    simd.transpose(packed.get() + (first * depth) + (row - first), stride, reinterpret_cast<float*>(to), depth, depth,
+                   1);
+  };
+}
+
+}  // namespace
+
+GraphPtr view_tied_weights(const Graph& graph) {
+  return rewrite_values(graph, [](Rewriter& rewriter, const Node& node) {
+    if (!passes::is_tied_transpose(node, rewriter.uses()) || node.type().element != DataType::float32) return Expr{};
+    const Dims& shape = node.type().shape;
+    Attributes view;
+    view.set_dims("shape", shape).set_dims("strides", {1, shape[0]}).set_dim("offset", 0).set_int("tied", 1);
+    return rewriter.graph().add(Op::View, rewriter.inputs(node), view).result();
+  });
+}
+
+GraphPtr mark_tied_gathers(const Graph& graph) {
+  return rewrite_values(graph, [](Rewriter& rewriter, const Node& node) {
+    if (node.op != Op::Gather || !node.input(0).is(Op::Constant) || node.attributes.integer("axis") != 0) return Expr{};
+    for (const Node* reader : rewriter.uses().readers(*node.input(0).node)) {
+      const bool has_codes = passes::has_weight_codes(*reader) && reader->input(1) == node.input(0);
+      if (!has_codes && (reader->op != Op::View || !is_tied_view(reader->result()))) continue;
+      Attributes attributes = Attributes(node.attributes).set_int("tied", 1);
+      if (has_codes) attributes = QuantisedRows::read(reader->attributes).written_to(attributes);
+      return rewriter.graph().add(Op::Gather, rewriter.inputs(node), attributes).result();
+    }
+    return Expr{};
+  });
+}
+
+KernelPtr make_tied_gather(const Resources& resources, const Node& node) {
+  const Expr table = node.input(0);
+  const RowReader read =
+      has_quantised_rows(node.attributes) ? read_codes(resources, node) : read_floats(resources, table);
+  return make_kernel("tied", [&resources, &node, table, read](SymbolValues symbols) {
+    const Index rows = table.dim(0).constant();
+    const Index row_bytes = table.dim(1).constant() * static_cast<Index>(size_of(table.element()));
+    const bool is_wide = node.input(1).element() == DataType::int64;
+    const Split split(resources, element_count(shape_of(node.input(1), symbols)), static_cast<double>(row_bytes));
+    return make_launch([=, &node](const Arguments& arguments) {
+      split.run([&](Index begin, Index end, int /*slot*/) {
+        for (Index item = begin; item < end; ++item) {
+          const Index index = is_wide ? static_cast<const std::int64_t*>(arguments.inputs[1])[item]
+                                      : static_cast<const std::int32_t*>(arguments.inputs[1])[item];
+          read(checked_index(node, index, rows), static_cast<std::byte*>(arguments.outputs[0]) + (item * row_bytes));
+        }
+      });
+    });
+  });
+}
+
+}  // namespace propfan::cpu
