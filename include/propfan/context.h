@@ -78,6 +78,9 @@ class Context {
   /// Makes `output` of each run the `input` of the next, with no copy, unless that run is given the input. The first
   /// run needs it given or bound. `run` no longer returns the output, and `enqueue` needs no buffer for it.
   void carry(std::string_view output, std::string_view input);
+  /// Carries a decoder's cache by its usual names, as `present.0.key` to `past_key_values.0.key`, and returns the
+  /// inputs' names. Unless bound, they start empty. It also sets the `use_cache_branch` of a merged decoder.
+  std::vector<std::string> carry_cache();
   /// Forgets the carried values, so that the next run is a first one.
   void reset();
 

@@ -95,6 +95,12 @@ void bind(Context& context, nb::handle name, const Borrowed& tensor) {
   without_gil([&] { context.bind(input, tensor.view); });
 }
 
+nb::list carry_cache(Context& context) {
+  nb::list names;
+  for (const std::string& name : context.carry_cache()) names.append(to_python(name));
+  return names;
+}
+
 Context clone(Context& context, nb::handle device) {
   const std::string name = to_text(device);
   return without_gil([&] { return context.clone(name.empty() ? std::nullopt : std::optional(Device::parse(name))); });
@@ -122,6 +128,7 @@ void bind_context(nb::module_& module) {
       .def("profile", profile)
       .def("bind", bind)
       .def("carry", [](Context& self, nb::handle from, nb::handle to) { self.carry(to_text(from), to_text(to)); })
+      .def("carry_cache", carry_cache)
       .def("reset", [](Context& self) { self.reset(); })
       .def("clone", clone)
       .def("set_scratch", set_scratch)

@@ -108,6 +108,14 @@ class Context:
         with self._lock:
             self._context.carry(_arguments.text("output", output), _arguments.text("input", input))
 
+    def carry_cache(self) -> list[str]:
+        """Carries a decoder's cache by its usual names, as `present.0.key` to `past_key_values.0.key`.
+
+        Returns the inputs' names. Unless bound, they start empty. It also sets a merged decoder's `use_cache_branch`.
+        """
+        with self._lock:
+            return self._context.carry_cache()
+
     def reset(self) -> None:
         """Forgets the carried values, so that the next run is a first one."""
         with self._lock:

@@ -96,25 +96,16 @@ void Context::carry(std::string_view output, std::string_view input) {
   const ir::Graph& graph = impl_->graph;
   const std::size_t from = ir::find_port(graph.outputs(), output, "output", ErrorCode::invalid_argument);
   const std::size_t to = ir::find_port(graph.inputs(), input, "input", ErrorCode::invalid_argument);
-  const ir::Type& given = graph.outputs()[from].value.type();
-  const ir::Type& wanted = graph.inputs()[to].value.type();
-  const auto may_be_equal = [](const Dim& a, const Dim& b) { return !a.is_constant() || !b.is_constant() || a == b; };
-  if (given.is_tensor() && wanted.is_tensor() &&
-      (given.element != wanted.element || !std::ranges::equal(given.shape, wanted.shape, may_be_equal))) {
-    fail(ErrorCode::invalid_argument, "output '{}' is {}, so it cannot be carried to input '{}', which is {}", output,
-         to_string(given), input, to_string(wanted));
-  }
-  const int earlier = impl_->inputs[to].carried_from;
-  if (earlier >= 0 && earlier != static_cast<int>(from)) {
-    fail(ErrorCode::invalid_argument, "output '{}' is carried to input '{}' already", graph.outputs()[earlier].name,
-         input);
-  }
-  impl_->inputs[to].carried_from = static_cast<int>(from);
-  impl_->outputs[from].carried = true;
+  guarded([&] { impl_->carry(from, to); });
+}
+
+std::vector<std::string> Context::carry_cache() {
+  return guarded([&] { return impl_->carry_cache(); });
 }
 
 void Context::reset() {
   for (Impl::Input& input : impl_->inputs) input.carried = {};
+  impl_->stepper.drop_caches();
 }
 
 void Context::set_scratch(void* data, std::size_t bytes) {

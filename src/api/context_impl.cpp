@@ -28,6 +28,7 @@ Context::Impl::Impl(std::shared_ptr<Engine::Impl> shared)
       lane(engine->runnable()->first_program().target().backend(), hash_combine(0, engine->contexts++),
            engine->pools_results() ? engine->results : nullptr),
       runner(engine->runnable(), lane),
+      stepper(engine->steps(), lane),
       strided(engine->strided, *engine->target, lane),
       inputs(graph.inputs().size()),
       outputs(graph.outputs().size()),
@@ -91,6 +92,7 @@ bool Context::Impl::accept(const Bindings& tensors, const Values* others) {
       api::make_plain_booleans(slot);
     } else {
       slot = input.carried.kind != Value::Kind::none ? input.carried : input.bound;
+      if (slot.kind == Value::Kind::none && input.is_cache) start_empty(i, tensors);
       if (slot.kind == Value::Kind::none && !port.value.type().optional && missing == nullptr) missing = &port;
     }
   }
@@ -114,7 +116,16 @@ bool Context::Impl::accept(const Bindings& tensors, const Values* others) {
     const TensorView* const view = inputs[i].has_value_range ? inputs[i].view : nullptr;
     if (view != nullptr && !api::is_on_gpu(*view)) engine->ranges.admit_values(graph.inputs()[i].name, *view);
   }
-  if (admitted && std::ranges::equal(*admitted, runner.symbols())) return on_gpu;
+  const auto is_carried = [&](int i) {
+    return inputs[i].view == nullptr && inputs[i].carried.kind == Value::Kind::tensor;
+  };
+  may_step = !stepper.candidates().empty() && !lane.observer && std::ranges::all_of(stepper.candidates(), is_carried);
+  may_step ? engine->ranges.check(runner.inputs) : admit();
+  return on_gpu;
+}
+
+void Context::Impl::admit() {
+  if (admitted && std::ranges::equal(*admitted, runner.symbols())) return;
   engine->ranges.check(runner.inputs);
   try {
     const runtime::Program& program = runner.select();
@@ -129,7 +140,6 @@ bool Context::Impl::accept(const Bindings& tensors, const Values* others) {
   engine->ranges.widen(runner.inputs);
   if (!admitted) admitted.emplace();
   admitted->assign(runner.symbols().begin(), runner.symbols().end());
-  return on_gpu;
 }
 
 void Context::Impl::rethrow_with_shapes(const Error& error) const {
@@ -159,50 +169,6 @@ void Context::Impl::with_inputs(std::optional<Stream> stream, const Work& work) 
   runner.release();
 }
 
-void Context::Impl::keep_carried_values() {
-  for (std::size_t i = 0; i < inputs.size(); ++i) {
-    if (inputs[i].carried_from < 0) continue;
-    next_carried[i] = runner.outputs[inputs[i].carried_from];
-    api::detach(next_carried[i], lane);
-  }
-}
-
-void Context::Impl::advance_carried_values() {
-  for (std::size_t i = 0; i < inputs.size(); ++i) {
-    if (inputs[i].carried_from < 0) continue;
-    std::swap(inputs[i].carried, next_carried[i]);
-    next_carried[i].release();
-  }
-}
-
-void Context::Impl::copy_state(Impl& from) {
-  from.lane.finish();
-  // Copies, since each lane hands its memory out again in the order of its own queue.
-  const auto copy = [&](Slot slot) {
-    if (slot.kind == Value::Kind::none) return slot;
-    if (slot.kind != Value::Kind::tensor || engine != from.engine) {
-      const runtime::Lane::Scope scope(from.lane, std::nullopt);
-      slot.assign(from.lane.to_value(slot, false));
-    }
-    const runtime::Lane::Scope scope(lane, std::nullopt);
-    if (slot.kind == Value::Kind::sequence) {
-      for (const Tensor& item : std::exchange(slot.sequence, {})) slot.sequence.push_back(Tensor::copy_of(item));
-    } else if (slot.type != DataType::string) {
-      const Slot source = slot;  // keeps the memory until it is copied
-      lane.stage(slot);
-      lane.synchronize();
-      slot.host.reset();
-    }
-    return slot;
-  };
-  for (std::size_t i = 0; i < inputs.size(); ++i) {
-    inputs[i].bound = copy(from.inputs[i].bound);
-    inputs[i].carried = copy(from.inputs[i].carried);
-    inputs[i].carried_from = from.inputs[i].carried_from;
-  }
-  for (std::size_t i = 0; i < outputs.size(); ++i) outputs[i].carried = from.outputs[i].carried;
-}
-
 Named<Value> Context::Impl::run(const Bindings& tensors, const Values* others) {
   const runtime::Stopper::Scope watched(lane.stopper());
   if (has_unchecked_run) check_enqueued();
@@ -229,12 +195,13 @@ Named<Value> Context::Impl::run_once(const Bindings& tensors, const Values* othe
   const bool in_place = lane.shares_host_memory() || (on_gpu && engine->pools_results());
   for (std::size_t i = 0; i < outputs.size(); ++i) destinations[i] = {.allocate = in_place && !outputs[i].carried};
   with_inputs(api::stream_for(on_gpu), [&] {
+    choose_program();
     // A Replay is fastest with the addresses it had before, and a caller's tensors are rarely in the same place twice.
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       if (inputs[i].view != nullptr && runner.inputs[i].device) lane.stage(runner.inputs[i]);
     }
     try {
-      runner.run(destinations);
+      run_program(destinations);
       keep_carried_values();
       for (std::size_t i = 0; i < outputs.size(); ++i) {
         if (outputs[i].carried) continue;
@@ -327,11 +294,14 @@ bool Context::Impl::enqueue_once(const Bindings& tensors, const Bindings& buffer
   with_inputs(stream, [&] {
     if (std::ranges::any_of(outputs, &Output::carried))
       lane.refuse_capture("carries values, which a replay would not advance");
+    choose_program();
     try {
-      runner.run(destinations);
+      run_program(destinations);
     } catch (const Error& error) {
       rethrow_with_shapes(error);
     }
+    keep_carried_values();
+    read_out_caches();
     for (std::size_t i = 0; i < outputs.size(); ++i) {
       const Slot& result = runner.outputs[i];
       const TensorView* const view = outputs[i].view;
@@ -344,7 +314,6 @@ bool Context::Impl::enqueue_once(const Bindings& tensors, const Bindings& buffer
       if (!outputs[i].known_early) check_buffer(i, result.type, result.shape);
       if (result.device.get() != view->data) lane.copy_out(result, view->data, !api::is_on_gpu(*view));
     }
-    keep_carried_values();
     waits = lane.shares_host_memory() || (must_wait && !lane.is_captured());
     if (waits) lane.synchronize();
   });
@@ -355,6 +324,7 @@ void Context::Impl::repeat(const Bindings& tensors, const std::function<void(con
   const runtime::Stopper::Scope watched(lane.stopper());
   if (has_unchecked_run) check_enqueued();
   const auto work = [&] {
+    choose_program();
     for (Slot& input : runner.inputs) {
       if (input.type != DataType::string) lane.on_device(input);
     }
@@ -362,7 +332,7 @@ void Context::Impl::repeat(const Bindings& tensors, const std::function<void(con
       measure([&] {
         lane.stopper().restart();
         runner.bind();
-        runner.run();
+        run_program();
         std::ranges::for_each(runner.outputs, &Slot::release);
       });
       lane.synchronize();

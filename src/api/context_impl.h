@@ -3,7 +3,7 @@
 
 #include "api/buffers.h"
 #include "api/engine_impl.h"
-#include "runtime/runner.h"
+#include "runtime/stepper.h"
 
 namespace propfan {
 
@@ -12,8 +12,10 @@ struct Context::Impl {
     const TensorView* view = nullptr;  // in the present call
     api::Extent extent;
     runtime::Slot bound;
-    runtime::Slot carried;
-    int carried_from = -1;  // an output
+    runtime::Slot carried;      // it has no memory while the stepper holds it
+    int carried_from = -1;      // an output
+    bool is_cache = false;      // it starts empty, and an empty output leaves it as it was
+    runtime::Slot after_a_run;  // if it has a value: what is carried in place of an output
     bool has_value_range = false;
   };
 
@@ -35,6 +37,8 @@ struct Context::Impl {
   /// Describes the inputs to the runner and checks them, without starting any work. `others` is null, or has the
   /// inputs that are no tensors. Returns whether any is on a GPU.
   bool accept(const Bindings& tensors, const Values* others = nullptr);
+  /// Checks that the ordinary program can take the accepted inputs.
+  void admit();
   /// Calls `work` with the accepted inputs attached. After an error, none of its work is pending.
   template <class Work>
   void with_inputs(std::optional<Stream> stream, const Work& work);
@@ -53,6 +57,28 @@ struct Context::Impl {
   /// Returns whether it has waited for the run.
   bool enqueue_once(const Bindings& tensors, const Bindings& buffers, Stream stream);
 
+  // Carried values, in carried.cpp.
+
+  void carry(std::size_t output, std::size_t input);
+  std::vector<std::string> carry_cache();
+  /// Describes a cache before its first run.
+  void start_empty(std::size_t input, const Bindings& tensors);
+  /// In two steps, so that a run that fails leaves the carried values as they were.
+  void keep_carried_values();
+  void advance_carried_values();
+  /// Copies the bound and carried values of a context of the same model, and what it carries where.
+  void copy_state(Impl& from);
+
+  // These are called inside a Lane::Scope, and all but the last with the inputs attached.
+
+  /// Decides whether the run is a step on caches that stay in place, and gets the caches to where it needs them.
+  void choose_program();
+  void run_program(std::span<const runtime::Destination> places = {});
+  /// Gives the outputs of a step their memory, if any cache among them is wanted.
+  void read_out_caches();
+  /// Makes carried values like any other of the caches that the stepper holds.
+  void take_caches_back();
+
   // The guard against overflow, in overflow.cpp.
 
   /// Repeats an attempt to run these inputs, and widens the engine in between, until nothing is seen to overflow.
@@ -63,14 +89,8 @@ struct Context::Impl {
   bool widen(const std::vector<ir::Site>& sites, const ir::Site& first);
   void follow_engine();
 
-  /// Copies the bound and carried values of a context of the same model, and what it carries where.
-  void copy_state(Impl& from);
-
   void accept_buffers(const Bindings& buffers);
   void check_buffer(std::size_t output, DataType type, const Shape& shape) const;
-  /// In two steps, so that a run that fails leaves the carried values as they were.
-  void keep_carried_values();
-  void advance_carried_values();
 
   std::shared_ptr<Engine::Impl> engine;
   const ir::Graph& graph;
@@ -78,6 +98,7 @@ struct Context::Impl {
   std::vector<std::shared_ptr<const runtime::Routine>> captured_routines;
   runtime::Lane lane;
   runtime::Runner runner;
+  runtime::Stepper stepper;
   api::StridedCopier strided;
   std::vector<Input> inputs;
   std::vector<Output> outputs;
@@ -85,6 +106,8 @@ struct Context::Impl {
   std::vector<runtime::Slot> next_carried;            // by input
   std::optional<std::vector<std::int64_t>> admitted;  // the symbols that last passed the checks of ranges and scratch
   std::optional<std::size_t> scratch_bytes;           // of the caller's
+  bool may_step = false;  // the accepted inputs have carried values for all that may be caches
+  bool is_step = false;   // the present run
   bool enqueued = false;
   bool has_unchecked_run = false;  // that was enqueued, and may have overflowed
   bool must_wait = false;          // an enqueued run has overflowed, and may do so again further on

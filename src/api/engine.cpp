@@ -141,6 +141,7 @@ Engine::Impl::Impl(formats::EngineFile file, const LoadOptions& load, bool owns_
     sizes.further = runtime::further_sizes(*graph, as_first_tuned(sizes, profiles_.size(), store));
   }
   routine_ = std::make_shared<runtime::Routine>(graph, profiles_, *target, owns_weights);
+  steps_ = std::make_shared<runtime::StepPrograms>(routine_, profiles_.at(0).typical, *target, options);
 }
 
 std::shared_ptr<const runtime::Routine> Engine::Impl::runnable() const {
@@ -151,8 +152,13 @@ std::shared_ptr<const runtime::Routine> Engine::Impl::runnable() const {
   return routine_;
 }
 
+std::shared_ptr<runtime::StepPrograms> Engine::Impl::steps() const {
+  const std::scoped_lock lock(mutex_);
+  return steps_;
+}
+
 formats::Durable Engine::Impl::durable() const {
-  if (target) target->backend().restore_weights();
+  if (target) target->restore_weights();
   const std::scoped_lock lock(mutex_);
   return {latest_graph_,     options.precision,    options.workspace_bytes,
           ranges.profiles(), ranges.values(),      io,
@@ -164,7 +170,9 @@ bool Engine::Impl::widen(const ir::Sites& sites) {
   if (!wider) return false;
   if (dump_enabled()) dump("widen_overflows.txt", ir::to_string(*wider));
   auto routine = std::make_shared<const runtime::Routine>(wider, profiles_, *target);
+  auto steps = std::make_shared<runtime::StepPrograms>(routine, profiles_.at(0).typical, *target, options);
   const std::scoped_lock lock(mutex_);
+  steps_ = std::move(steps);
   latest_graph_ = std::move(wider);
   routine_ = std::move(routine);
   ++revision;

@@ -6,7 +6,7 @@
 #include "formats/tuning_store.h"
 #include "propfan/engine.h"
 #include "runtime/result_pool.h"
-#include "runtime/routine.h"
+#include "runtime/step_programs.h"
 
 namespace propfan {
 
@@ -21,6 +21,8 @@ struct Engine::Impl {
   }
   /// Throws if the engine has no device.
   [[nodiscard]] std::shared_ptr<const runtime::Routine> runnable() const;
+  /// Of a revision no older than what `runnable` has given.
+  [[nodiscard]] std::shared_ptr<runtime::StepPrograms> steps() const;
   /// As it would be saved now.
   [[nodiscard]] formats::Durable durable() const;
   /// Makes the next revision, in which these values are float32, unless no type would change. `widening` is locked.
@@ -42,9 +44,10 @@ struct Engine::Impl {
 
  private:
   std::vector<runtime::TunedSizes> profiles_;
-  mutable std::mutex mutex_;  // for these two
+  mutable std::mutex mutex_;  // for these three
   ir::GraphPtr latest_graph_;
   std::shared_ptr<const runtime::Routine> routine_;
+  std::shared_ptr<runtime::StepPrograms> steps_;
 };
 
 }  // namespace propfan

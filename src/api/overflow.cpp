@@ -61,11 +61,16 @@ std::vector<ir::Site> find_large_values(Context::Impl& context, const Bindings& 
 
 void Context::Impl::follow_engine() {
   if (revision == engine->revision.load(std::memory_order_acquire)) return;
+  if (stepper.holds_caches()) {
+    const runtime::Lane::Scope scope(lane, std::nullopt);
+    take_caches_back();
+  }
   lane.finish();
   revision = engine->revision.load(std::memory_order_acquire);
   // A graph of the caller's still launches the kernels that it has captured.
   if (lane.was_captured()) captured_routines.push_back(runner.routine());
   runner.switch_to(engine->runnable());
+  stepper.switch_to(engine->steps());
   admitted.reset();
   scratch_bytes.reset();  // it was right when the caller gave it; the lane makes up for what it now lacks
 }

@@ -16,9 +16,6 @@ namespace {
 
 constexpr std::size_t runner_limit = 64;
 
-/// Releases a runner's values at the end of a scope, also after an error.
-using Releasing = std::unique_ptr<Runner, decltype([](Runner* runner) { runner->release(); })>;
-
 std::int64_t read_one(Slot& slot, Lane& lane, const char* what) {
   if (slot.kind != Value::Kind::tensor || element_count(slot.shape) != 1 || slot.type == DataType::string) {
     fail(ErrorCode::invalid_input, "the {} must be a tensor with one element, but its shape is {}", what,

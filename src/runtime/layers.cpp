@@ -68,9 +68,9 @@ std::string operation(const ir::Node& node) {
     if (attributes.has("activation")) result += " + " + attributes.text("activation");
   }
   if (node.op == ir::Op::Dequantise) result += describe_codes(attributes);
-  if (node.op == ir::Op::Attention) {
+  if (node.op == ir::Op::Attention || node.op == ir::Op::CachedAttention) {
     if (attributes.has("cap")) result += " + cap";
-    if (node.input(3)) result += " + mask";
+    if (node.input(node.op == ir::Op::Attention ? 3 : 6)) result += " + mask";
     if (attributes.flag("causal")) result += " + causal";
   }
   return result;

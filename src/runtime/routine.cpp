@@ -7,6 +7,7 @@
 #include "core/dim_text.h"
 #include "core/log.h"
 #include "passes/passes.h"
+#include "runtime/shared_constants.h"
 
 namespace propfan::runtime {
 namespace {
@@ -45,13 +46,16 @@ void check(const Requirements& requirements, SymbolValues symbols) {
 
 Routine::Routine(ir::GraphPtr portable, std::vector<TunedSizes> profiles, Target& target, bool owns_weights)
     : portable_(std::move(portable)), target_(target), requirements_(input_requirements(*portable_)) {
-  target.backend().restore_weights();
+  target.restore_weights();
+  std::optional<Target::Recall> recall;
   for (TunedSizes& sizes : profiles) {
+    const Program* first = variants_.empty() ? nullptr : &first_program();
+    if (first != nullptr && !recall) recall.emplace(target);
     if (sizes.typical && first_unmet(requirements_, *sizes.typical) != nullptr) sizes.typical.reset();
     passes::Specialised specialised = {portable_, {}};
     if (sizes.typical && !is_reference(target)) specialised = passes::specialise(*portable_, *sizes.typical);
     std::erase_if(sizes.further, [&](const auto& other) { return first_failed(specialised.guards, other) != nullptr; });
-    std::unique_ptr<Program> program = compile(*specialised.graph, sizes, owns_weights && profiles.size() == 1);
+    std::unique_ptr<Program> program = compile(*specialised.graph, sizes, first, owns_weights && first == nullptr);
     variants_.push_back({std::move(sizes), std::move(specialised.guards), std::move(program)});
   }
   // If an end of a range needs the general program, as a decoder's empty cache can, no run should wait for it.
@@ -62,11 +66,21 @@ Routine::Routine(ir::GraphPtr portable, std::vector<TunedSizes> profiles, Target
   }
 }
 
-std::unique_ptr<Program> Routine::compile(const ir::Graph& graph, const TunedSizes& sizes, bool lend) const {
+Routine::Routine(ir::GraphPtr specialised, TunedSizes sizes, const Program* relative, Target& target)
+    : portable_(std::move(specialised)), target_(target), requirements_(input_requirements(*portable_)) {
+  target.restore_weights();
+  std::unique_ptr<Program> program = compile(*portable_, sizes, relative);
+  variants_.push_back({std::move(sizes), {}, std::move(program)});
+}
+
+std::unique_ptr<Program> Routine::compile(const ir::Graph& graph, const TunedSizes& sizes, const Program* relative,
+                                          bool lend) const {
   Backend& backend = target_.backend();
   ir::GraphPtr lowered = is_reference(target_) ? backend.lower(graph) : backend.lower(*passes::optimise(graph));
   if (dump_enabled()) dump("program.txt", ir::to_string(*lowered));
-  if (lend) backend.lend_weights(*lowered);
+  if (relative != nullptr) share_constants(*lowered, *relative);
+  if (lend) target_.lend_weights(*lowered);
+  target_.note_program(lowered);
   return std::make_unique<Program>(std::move(lowered), sizes.typical, sizes.stated, sizes.further, target_);
 }
 
@@ -86,9 +100,9 @@ const Program& Routine::program_for(SymbolValues symbols) const {
   if (!general_) {
     log_at(Severity::info, "compiling the general program, since {} does not hold for some inputs",
            brief(*first_failed(variants_.front().guards, symbols)));
-    target_.backend().restore_weights();
+    const Target::Recall recall(target_);
     const TunedSizes& sizes = variants_.front().sizes;
-    general_ = compile(*portable_, {.typical = sizes.typical, .stated = sizes.stated});
+    general_ = compile(*portable_, {.typical = sizes.typical, .stated = sizes.stated}, &first_program());
   }
   return *general_;
 }

@@ -17,10 +17,12 @@ struct TunedSizes {
 /// Thread-safe. Symbols are bound by the portable graph's inputs, whichever program runs.
 class Routine {
  public:
-  /// If it `owns_weights`, whoever else reads the graph's constants first calls Backend::restore_weights.
+  /// If it `owns_weights`, whoever else reads the graph's constants first calls Target::restore_weights.
   Routine(ir::GraphPtr portable, std::vector<TunedSizes> profiles, Target& target, bool owns_weights = false);
   Routine(ir::GraphPtr portable, Typical typical, Target& target)
       : Routine(std::move(portable), std::vector<TunedSizes>{{std::move(typical)}}, target) {}
+  /// For a graph that is specialised already. Its program shares what constants it can with `relative`, if any.
+  Routine(ir::GraphPtr specialised, TunedSizes sizes, const Program* relative, Target& target);
 
   [[nodiscard]] const ir::Graph& portable() const { return *portable_; }
   /// The program that runs at the first profile's typical sizes.
@@ -36,7 +38,7 @@ class Routine {
   };
 
   [[nodiscard]] std::unique_ptr<Program> compile(const ir::Graph& graph, const TunedSizes& sizes,
-                                                 bool lend = false) const;
+                                                 const Program* relative, bool lend = false) const;
 
   ir::GraphPtr portable_;
   Target& target_;

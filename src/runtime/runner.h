@@ -50,6 +50,12 @@ class Runner {
   Frame* frame_ = nullptr;
 };
 
+struct Release {
+  void operator()(Runner* runner) const noexcept { runner->release(); }
+};
+/// Releases a runner's values at the end of a scope, also after an error.
+using Releasing = std::unique_ptr<Runner, Release>;
+
 /// Throws ErrorCode::invalid_input, naming the port, if the value does not fit it.
 void check_input(const ir::Port& port, const Slot& value, SymbolValues symbols);
 /// Checks values against a graph's inputs, and gives the inputs' symbols their values.

@@ -1,7 +1,43 @@
 // Uploading each constant once.
 #include "runtime/target.h"
 
+#include <utility>
+
 namespace propfan::runtime {
+
+Target::Recall::Recall(Target& target) : target_(target), lock_(target.loan_mutex_) {
+  if (target.is_lent_ && target.recalls_ == 0) target.backend_->restore_weights();
+  ++target.recalls_;
+}
+
+Target::Recall::~Recall() {
+  if (--target_.recalls_ > 0) return;
+  const std::vector<ir::GraphPtr> graphs = std::exchange(target_.new_programs_, {});
+  if (!target_.is_lent_) return;
+  try {
+    for (const ir::GraphPtr& graph : graphs) target_.backend_->lend_weights(*graph);
+    if (graphs.empty()) target_.backend_->lend_weights(ir::Graph());
+  } catch (const std::bad_alloc&) {
+    target_.backend_->restore_weights();
+    target_.is_lent_ = false;
+  }
+}
+
+void Target::lend_weights(const ir::Graph& lowered) {
+  const std::scoped_lock lock(loan_mutex_);
+  backend_->lend_weights(lowered);
+  is_lent_ = true;
+}
+
+void Target::restore_weights() {
+  const std::scoped_lock lock(loan_mutex_);
+  if (recalls_ == 0 && std::exchange(is_lent_, false)) backend_->restore_weights();
+}
+
+void Target::note_program(ir::GraphPtr lowered) {
+  const std::scoped_lock lock(loan_mutex_);
+  if (recalls_ > 0) new_programs_.push_back(std::move(lowered));
+}
 
 std::shared_ptr<void> Target::upload(const Tensor& tensor) {
   if (tensor.bytes() == 0) return nullptr;

@@ -1,6 +1,7 @@
 // Attention, a few queries at a time, so that their scores never leave the cache. All inputs may be Views.
 #include <cmath>
 
+#include "backends/cpu/few_queries.h"
 #include "backends/cpu/strided.h"
 
 namespace propfan::cpu {
@@ -173,6 +174,7 @@ class AttentionLaunch final : public runtime::Launch {
 
 KernelPtr make_attention(const Resources& resources, const ir::Node& node) {
   return make_kernel("blocked", [&](SymbolValues symbols) -> LaunchPtr {
+    if (has_few_queries(node, symbols)) return plan_few_queries(resources, node, symbols);
     return std::make_unique<AttentionLaunch>(resources, node, symbols);
   });
 }

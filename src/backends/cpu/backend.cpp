@@ -7,6 +7,7 @@
 #include "backends/cpu/codes.h"
 #include "backends/cpu/conv.h"
 #include "backends/cpu/denormals.h"
+#include "backends/cpu/few_queries.h"
 #include "backends/cpu/gather_sum.h"
 #include "backends/cpu/lower.h"
 #include "backends/cpu/machine.h"
@@ -52,7 +53,7 @@ class CpuBackend final : public runtime::Backend {
     const std::vector<bool> keepers = nodes.empty() ? std::vector<bool>() : find_denormal_keepers(*nodes[0]->graph);
     for (const ir::Node* node : nodes) {
       KernelPtr kernel = compile_node(*node, typical, tuner);
-      kernels.push_back(keepers[node->id] ? keep_denormals(std::move(kernel)) : std::move(kernel));
+      kernels.push_back(kernel && keepers[node->id] ? keep_denormals(std::move(kernel)) : std::move(kernel));
       if (options_.load.progress) options_.load.progress("tuning", kernels.size(), nodes.size());
     }
     return kernels;
@@ -81,6 +82,7 @@ class CpuBackend final : public runtime::Backend {
     if (is_table(node)) return make_table(resources_, node);
     if (node.op == Op::Fused) return make_region(resources_, node);
     if (pools_bytes(node)) return make_window(resources_, node);
+    if (node.op == Op::CachedAttention) return make_cached_attention(resources_, node);
     if (node.op == Op::Recurrence) return make_recurrence(resources_, node);
     if (node.op == Op::Concat) return make_concat(resources_, node);
     if (node.op == Op::Pad) return make_pad(resources_, node);

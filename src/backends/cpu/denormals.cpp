@@ -76,6 +76,7 @@ class Tracer {
       case Op::Conv:
         return fate == Fate::magnified && !absorbs(node.input(2)) && pass_on(node, fate);
       case Op::Attention:
+      case Op::CachedAttention:
         return fate == Fate::magnified && pass_on(node, fate);
       case Op::Recurrence: {
         const Tracer step(*node.graphs[0], Fate::lost);

@@ -124,6 +124,7 @@ Expr merge_shifts(Rewriter& rewriter, const Node& node) {
 /// The matrix kernel reads rows of its left operand in place, and packs the right one from any strides.
 bool accepts_view(const Node& reader, std::size_t input, const Dims& strides, const Dim& /*offset*/) {
   if (reader.op == Op::Recurrence) return Recurrence(reader).role(input) != Recurrence::Role::weights;
+  if (reader.op == Op::CachedAttention) return input < 3 && strides.back() == 1;
   const bool is_product = reader.op == Op::Attention || (reader.op == Op::MatMul && input < 2);
   return is_product && has_float_kernel(reader) && (input > 0 || strides.back() == 1);
 }

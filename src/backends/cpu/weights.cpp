@@ -45,7 +45,29 @@ std::vector<Use> find_uses(const ir::Graph& graph) {
   return uses;
 }
 
+constexpr std::size_t least_bytes = std::size_t{64} << 10;
+
+/// A subgraph, or a region's, may hold the same bytes as the graph's own constants.
+bool may_hide_uses(const ir::Graph& graph) {
+  const auto holds_large = [](const ir::GraphPtr& inner) {
+    return std::ranges::any_of(find_uses(*inner), [](const Use& use) { return use.tensor->bytes() >= least_bytes; });
+  };
+  return std::ranges::any_of(graph.nodes(), [&](const ir::Node* node) {
+    return ir::has_inline_body(node->op) ? std::ranges::any_of(node->graphs, holds_large) : !node->graphs.empty();
+  });
+}
+
 }  // namespace
+
+void WeightCache::Loan::drop() {
+  packed = copy.lock();
+  if (packed) drop_pages({tensor.data<std::byte>(), tensor.bytes()});
+}
+
+void WeightCache::Loan::repay() {
+  if (packed) unpack(packed.get(), static_cast<float*>(tensor.data()));
+  packed.reset();
+}
 
 /// Weights of middling size lie side by side in slabs, so that they too get huge pages. Untouched pages cost nothing.
 std::shared_ptr<float> WeightCache::allocate(Index count) {
@@ -69,6 +91,7 @@ Packed WeightCache::get(const void* source, const std::string& form, Index count
                         const std::function<void(float*)>& pack, Unpack unpack) {
   const std::lock_guard lock(mutex_);
   std::weak_ptr<const float>& entry = entries_[{source, form}];
+  if (const auto loan = loans_.find(source); loan != loans_.end()) loan->second.is_asked_for = true;
   if (Packed packed = entry.lock()) return packed;
   const auto memory = allocate(count);
   auto loan = loans_.extract(source);
@@ -76,9 +99,9 @@ Packed WeightCache::get(const void* source, const std::string& form, Index count
   pack(memory.get());
   if (loan && unpack) {
     Loan& lent = loans_.insert(std::move(loan)).position->second;
-    lent.packed = memory;
+    lent.copy = memory;
     lent.unpack = std::move(unpack);
-    drop_pages({lent.tensor.data<std::byte>(), lent.tensor.bytes()});
+    if (!is_restored_) lent.drop();
   }
   entry = memory;
   if (entries_.size() % 256 == 0) std::erase_if(entries_, [](const auto& item) { return item.second.expired(); });
@@ -86,16 +109,10 @@ Packed WeightCache::get(const void* source, const std::string& form, Index count
 }
 
 void WeightCache::lend(const ir::Graph& graph) {
-  constexpr std::size_t least_bytes = std::size_t{64} << 10;
-  // A subgraph, or a region's, may hold the same bytes.
-  const auto holds_large = [](const ir::GraphPtr& inner) {
-    return std::ranges::any_of(find_uses(*inner), [](const Use& use) { return use.tensor->bytes() >= least_bytes; });
-  };
-  for (const ir::Node* node : graph.nodes()) {
-    if (ir::has_inline_body(node->op) ? std::ranges::any_of(node->graphs, holds_large) : !node->graphs.empty()) return;
-  }
-  const std::vector<Use> uses = find_uses(graph);
   const std::lock_guard lock(mutex_);
+  if (is_restored_) return lend_again(graph);
+  if (may_hide_uses(graph)) return;
+  const std::vector<Use> uses = find_uses(graph);
   std::uintptr_t end = 0;
   for (std::size_t i = 0; i < uses.size(); ++i) {
     const Use& use = uses[i];
@@ -108,10 +125,33 @@ void WeightCache::lend(const ir::Graph& graph) {
   }
 }
 
+void WeightCache::lend_again(const ir::Graph& graph) {
+  const bool is_unclear = may_hide_uses(graph);
+  const std::vector<Use> uses = find_uses(graph);
+  for (auto item = loans_.begin(); item != loans_.end();) {
+    Loan& loan = item->second;
+    const auto begin = reinterpret_cast<std::uintptr_t>(loan.tensor.data());
+    const auto reads_content = [&](const Use& use) {
+      if (use.begin() >= begin + loan.tensor.bytes() || use.begin() + use.tensor->bytes() <= begin) return false;
+      return !use.as_weights || !loan.is_asked_for || use.begin() != begin;
+    };
+    if (is_unclear || std::ranges::any_of(uses, reads_content)) {
+      loan.repay();
+      item = loans_.erase(item);
+    } else {
+      loan.drop();
+      ++item;
+    }
+  }
+}
+
 void WeightCache::restore() {
   const std::lock_guard lock(mutex_);
-  for (const auto& item : loans_) item.second.repay();
-  loans_.clear();
+  is_restored_ = true;
+  for (auto& [source, loan] : loans_) {
+    loan.repay();
+    loan.is_asked_for = false;
+  }
 }
 
 }  // namespace propfan::cpu

@@ -26,7 +26,8 @@ class WeightCache {
   Packed get(const void* source, const std::string& form, Index count, const std::function<void(float*)>& pack,
              Unpack unpack = {});
 
-  /// As Backend::lend_weights and Backend::restore_weights.
+  /// As Backend::lend_weights and Backend::restore_weights. A later `lend` is for a program that was compiled after a
+  /// `restore`: the weights that it has only packed too give up their pages again.
   void lend(const ir::Graph& graph);
   void restore();
 
@@ -35,11 +36,14 @@ class WeightCache {
     Tensor tensor;
     Packed packed = {};  // null while the tensor has its content
     Unpack unpack = {};
+    std::weak_ptr<const float> copy = {};  // what `unpack` reads, also while the tensor has its content
+    bool is_asked_for = false;             // since the last `restore`
 
-    void repay() const {
-      if (packed) unpack(packed.get(), static_cast<float*>(tensor.data()));
-    }
+    void drop();
+    void repay();
   };
+
+  void lend_again(const ir::Graph& graph);
 
   std::shared_ptr<float> allocate(Index count);
 
@@ -50,6 +54,7 @@ class WeightCache {
   std::mutex mutex_;
   std::map<std::pair<const void*, std::string>, std::weak_ptr<const float>> entries_;
   std::map<const void*, Loan> loans_;
+  bool is_restored_ = false;
 };
 
 }  // namespace propfan::cpu

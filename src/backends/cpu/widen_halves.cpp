@@ -16,7 +16,7 @@ namespace {
 bool is_arithmetic(const Node& node) {
   if (node.op == Op::Map) return node.scalar != Scalar::bitcast;
   return node.op == Op::Reduce || node.op == Op::Window || node.op == Op::MatMul || node.op == Op::Conv ||
-         is_composite(node.op);
+         is_composite(node.op) || node.op == Op::CachedAttention;
 }
 
 bool is_half_tensor(Expr x) { return x && x.type().is_tensor() && is_half(x.element()); }

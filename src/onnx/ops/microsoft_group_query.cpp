@@ -157,11 +157,20 @@ void normalise_and_rotate(Call& call, AttentionOperands& operands, const Places&
   const Expr turns = call.has_input(kPositionIds)
                          ? stated_positions(call.input(kPositionIds, 2), places.positions.shape(), places.is_prompt)
                          : places.positions;
-  for (Expr* x : {&operands.q, &operands.k}) {
-    const Expr own = slice_axis(turns, 1, 0, x->dim(1));
+  const auto turn = [&](Expr x) {
+    const Expr own = slice_axis(turns, 1, 0, x.dim(1));
     const Expr cosines = gather(call.input(kCosines, 2), own, 0);
-    *x = rotate(call, *x, cosines, gather(call.input(kSines, 2), own, 0), interleaved);
+    return rotate(call, x, cosines, gather(call.input(kSines, 2), own, 0), interleaved);
+  };
+  if (call.has_input(kKey) || call.has_input(kQueryGain) || !operands.q.is(ir::Op::Slice)) {
+    for (Expr* x : {&operands.q, &operands.k}) *x = turn(*x);
+    return;
   }
+  // Packed queries and keys are neighbours, so one kernel can turn both.
+  const Dim heads = operands.q.dim(2), groups = operands.k.dim(2);
+  const Expr both = turn(slice_axis(operands.q->input(0), 2, 0, heads + groups));
+  operands.q = slice_axis(both, 2, 0, heads);
+  operands.k = slice_axis(both, 2, heads, groups);
 }
 
 struct Caches {

@@ -162,7 +162,7 @@ class Builder {
     return true;
   }
 
-  /// The new value of `old` without the scales that it has before or between Reshapes and Transposes.
+  /// The new value of `old` without the scales that it has before or between Reshapes, Transposes and Broadcasts.
   Expr unscaled(Expr old, int depth = 6) {
     if (depth == 0 || !only_reader(rewriter_.uses(), old)) return rewriter_[old];
     if (const auto scaled = scaling(old)) {
@@ -177,7 +177,7 @@ class Builder {
         return unscaled(widened->input(0), depth - 1);
       }
     }
-    if (!old.is(Op::Reshape) && !old.is(Op::Transpose)) return rewriter_[old];
+    if (!old.is(Op::Reshape) && !old.is(Op::Transpose) && !old.is(Op::Broadcast)) return rewriter_[old];
     return simplified(rebuild(*old.node, {unscaled(old->input(0), depth - 1)}));
   }
 

@@ -21,7 +21,8 @@ Expr simplified(Expr x) {
 
 GraphPtr simplify(const Graph& graph) {
   return rewrite_values(graph, [](Rewriter& rewriter, const Node& node) {
-    if (node.op != Op::Map && node.op != Op::Gather && node.op != Op::MatMul && !is_movement(node.op)) return Expr{};
+    const bool is_indexing = node.op == Op::Gather || node.op == Op::Scatter;
+    if (node.op != Op::Map && !is_indexing && node.op != Op::MatMul && !is_movement(node.op)) return Expr{};
     return simplified(rewriter.copy(node, rewriter.inputs(node))[0]);
   });
 }

@@ -1,0 +1,359 @@
+"""A decoder's carried caches grow in place. Results are those of ONNX Runtime, or of a run that is given the caches."""
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import propfan
+from support import assert_close, decoders, node_model, random_array, relative_error
+from support.decoders import CACHES, GROUPS, HEAD, MASK, TOKENS, WIDTH, Writer, conversation
+
+pytestmark = pytest.mark.parametrize("device", ["cpu", "cuda"])
+
+# A prompt, steps, a few tokens at once, a second prompt, and steps across the first doubling of the capacity.
+LONG = [9, 1, 1, 3, 1, 238, 1, 1, 1, 1, 2, 1]
+SHORT = [9, 1, 1, 1]
+EIGHT = (0, 3, 8, 1, 0, 5, 2, 7)
+
+
+def steps_in_place(context, inputs):
+    return any(time.layer.kind == "CachedAttention" for time in context.profile(inputs, runs=1))
+
+
+class Oracle:
+    """Hands the caches from run to run through the host."""
+
+    def __init__(self, model, engine=None, past=0):
+        self.names = [output.name for output in model.graph.output]
+        self.engine, self.past, self.caches = engine, past, {}
+        self.dtype = np.float16 if model.graph.output[0].type.tensor_type.elem_type == 10 else np.float32
+        if engine is None:
+            self.session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+
+    def run(self, inputs):
+        empty = np.zeros((len(inputs["input_ids"]), GROUPS, self.past, HEAD), self.dtype)
+        inputs = {f"past_key_values.{name}": empty for name in CACHES} | self.caches | inputs
+        results = self.engine.run(inputs).values() if self.engine else self.session.run(None, inputs)
+        results = dict(zip(self.names, results, strict=True))
+        for name, value in results.items():
+            if name.startswith("present") and value.size:
+                self.caches[name.replace("present", "past_key_values")] = value
+        return results
+
+
+def start(model, device, **options):
+    engine = propfan.build(model, device=device, **options)
+    context = engine.make_context()
+    context.carry_cache()
+    return engine, context
+
+
+def follow(context, oracle, runs, bound=1e-5):
+    """Returns for each run whether it was a step in place."""
+    in_place = []
+    for inputs in runs:
+        in_place.append(steps_in_place(context, inputs))
+        assert relative_error(context.run(inputs)["logits"], oracle.run(inputs)["logits"]) < bound, len(in_place)
+    return in_place
+
+
+def short_runs(counts):
+    return [False] + [count <= 16 for count in counts[1:]]
+
+
+def read_out(context, oracle, inputs):
+    """Compares the caches too, which `enqueue` copies out."""
+    expected = oracle.run(inputs)
+    buffers = {name: np.full_like(value, np.nan) for name, value in expected.items()}
+    context.enqueue(inputs, buffers)
+    assert context.wait() == {name: value.shape for name, value in expected.items()}
+    assert_close(buffers, expected)
+
+
+@pytest.mark.parametrize("padding", [(0,), EIGHT], ids=["one", "eight"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"window": 5}, *({"positions": kind} for kind in ("learned", "sliced", "alibi", "relative"))],
+    ids=lambda options: "-".join(map(str, options.values())) or "plain",
+)
+def test_concat(device, options, padding):
+    model = decoders.concat(**options)
+    assert follow(start(model, device)[1], Oracle(model), conversation(LONG, padding)) == short_runs(LONG)
+
+
+@pytest.mark.parametrize(
+    "attributes", [{}, {"local_window_size": 5}, {"softcap": 2.0}, {"rotary_interleaved": 1}], ids=str
+)
+def test_group_query_attention(device, attributes):
+    model = decoders.group_query(**attributes)
+    assert follow(start(model, device)[1], Oracle(model), conversation(LONG)) == short_runs(LONG)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_group_query_attention_with_a_length_for_each_sequence(device, side):
+    model = decoders.group_query(local_window_size=7)
+    engine, context = start(model, device)
+    oracle = Oracle(model, engine)
+    *runs, last = conversation([*LONG, 1], EIGHT, side)
+    assert follow(context, oracle, runs) == short_runs(LONG)
+    read_out(context, oracle, last)
+
+
+def stated(count, lengths, total):
+    tokens = random_array(len(lengths), count, dtype=np.int64)
+    return {"input_ids": tokens, "seqlens_k": np.int32(lengths) - 1, "total_length": np.array(total, np.int32)}
+
+
+@pytest.mark.parametrize("past", [0, 30], ids=["growing", "of a fixed size"])
+def test_lengths_that_go_back_and_jump_ahead(device, past):
+    model = decoders.group_query(stated_lengths=True)
+    engine, context = start(model, device)
+    for name in CACHES:
+        context.bind(f"past_key_values.{name}", np.zeros((2, GROUPS, past, HEAD), np.float32))
+    oracle = Oracle(model, engine, past)
+    runs = [stated(9, [9, 6], 9), stated(1, [10, 7], 10), stated(1, [11, 8], 11), stated(1, [5, 9], 12)]
+    runs += [stated(1, [6, 10], 13), stated(1, [12, 11], 14), stated(2, [4, 4], 4)]
+    assert all(follow(context, oracle, runs)[1:])
+    with pytest.raises(propfan.Error, match="out of range"):
+        context.run(stated(1, [2, 2], 4) | {"input_ids": np.array([[1], [TOKENS]])})
+    read_out(context, oracle, stated(1, [5, 5], 5))
+
+
+@pytest.mark.parametrize("attributes", [{}, {"is_causal": 1}, {"softcap": 2.0}], ids=str)
+def test_onnx_attention(device, attributes):
+    model = decoders.onnx_attention(**attributes)
+    engine, context = start(model, device)
+    assert follow(context, Oracle(model, engine), conversation(LONG, (0, 4))) == short_runs(LONG)
+
+
+def scattered(count, starts, beyond=0):
+    tokens = random_array(len(starts), count, dtype=np.int64)
+    return {"input_ids": tokens, "starts": np.array(starts), "ends": np.array(starts) + count + beyond}
+
+
+@pytest.mark.parametrize("capacity", [40, "capacity"])
+def test_tensor_scatter(device, capacity):
+    model = decoders.tensor_scatter(capacity)
+    engine, context = start(model, device)
+    oracle = Oracle(model, engine)
+    oracle.caches = {f"past_key_values.{name}": random_array(2, GROUPS, 40, HEAD) for name in CACHES}
+    for name, value in oracle.caches.items():
+        context.bind(name, value)
+    runs = [scattered(9, [0, 0]), scattered(1, [9, 6]), scattered(1, [10, 7]), scattered(3, [11, 8])]
+    runs += [
+        scattered(1, [3, 20]),
+        scattered(1, [4, 21], beyond=2),
+        scattered(1, [5, 22], beyond=1),
+        scattered(1, [6, 38]),
+    ]
+    assert follow(context, oracle, runs) == [False, True, True, True, True, False, False, True]
+    read_out(context, oracle, scattered(1, [7, 39]))
+    with pytest.raises(propfan.Error, match="out of range"):
+        context.run(scattered(1, [8, 40]))
+
+
+@pytest.mark.parametrize("frames", [2, 30], ids=["as many frames as keys", "more frames"])
+def test_a_merged_decoder(device, frames):
+    model = decoders.merged()
+    _, context = start(model, device)
+    for batch in (1, 3):
+        context.reset()
+        oracle = Oracle(model)
+        encoded = {"encoder_hidden_states": random_array(batch, frames, WIDTH)}
+        context.bind(*next(iter(encoded.items())))
+        empty = np.zeros((batch, GROUPS, 0, HEAD), np.float32)
+        oracle.caches = {f"past_key_values.{name.replace('.', '.encoder.')}": empty for name in CACHES}
+        for step in range(5):
+            inputs = {"input_ids": random_array(batch, 1, dtype=np.int64)}
+            kinds = [time.layer.kind for time in context.profile(inputs, runs=1)]
+            assert step == 0 or ("CachedAttention" in kinds and not {"If", "Concat"} & set(kinds))
+            expected = oracle.run(inputs | encoded | {"use_cache_branch": np.array([step > 0])})["logits"]
+            assert relative_error(context.run(inputs)["logits"], expected) < 1e-5
+
+
+def prepended(w, past, new, output):
+    return w.Concat(new, past, axis=2, outputs=[output])
+
+
+def decayed(w, past, new, output):
+    return w.Concat(w.Mul(past, 0.5), new, axis=2, outputs=[output])
+
+
+def changed_on_the_way_out(w, past, new, output):
+    joined = w.Concat(past, new, axis=2)
+    w.Neg(joined, outputs=[output])
+    return joined
+
+
+def changed_on_the_way_to_attention(w, past, new, output):
+    return w.Tanh(w.Concat(past, new, axis=2, outputs=[output]))
+
+
+def also_summed(w, past, new, output):
+    return w.Concat(past, w.Add(new, w.ReduceSum(w.Mul(past, 0.1), [2])), axis=2, outputs=[output])
+
+
+def groups_swapped(w, past, new, output):
+    return w.Concat(w.Gather(past, [1, 0], axis=1), new, axis=2, outputs=[output])
+
+
+def reshaped_on_the_way_out(w, past, new, output):
+    joined = w.Concat(past, new, axis=2)
+    w.Reshape(w.Transpose(joined, perm=[0, 2, 1, 3]), w.Shape(joined), outputs=[output])
+    return joined
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        prepended,
+        decayed,
+        changed_on_the_way_out,
+        changed_on_the_way_to_attention,
+        also_summed,
+        groups_swapped,
+        reshaped_on_the_way_out,
+    ],
+)
+def test_other_updates_are_copied(device, spoil, messages):
+    model = decoders.concat(spoil=spoil)
+    assert not any(follow(start(model, device)[1], Oracle(model), conversation(SHORT)))
+    assert any("copied in each step" in message for message in messages)
+
+
+def test_an_output_that_grows_is_copied(device):
+    w = decoders.concatenating(Writer())
+    w.Neg("attention_mask", outputs=["negated"])
+    model = w.model(MASK, {"negated": MASK["attention_mask"]})
+    assert not any(follow(start(model, device)[1], Oracle(model), conversation(SHORT)))
+
+
+def test_a_circular_cache_is_copied(device):
+    model = decoders.tensor_scatter(mode="circular")
+    engine, context = start(model, device)
+    runs = [scattered(9, [0]), scattered(1, [9]), scattered(2, [39])]
+    assert not any(follow(context, Oracle(model, engine, past=40), runs))
+
+
+def test_keys_that_are_carried_to_the_values(device):
+    model = decoders.concat()
+    context, oracle = propfan.build(model, device=device).make_context(), Oracle(model)
+    pairs = {f"past_key_values.{name}": f"present.{CACHES[i ^ 1]}" for i, name in enumerate(CACHES)}
+    for past, present in pairs.items():
+        context.bind(past, np.zeros((1, GROUPS, 0, HEAD), np.float32))
+        context.carry(present, past)
+    for inputs in conversation(SHORT):
+        expected = oracle.run(inputs)
+        oracle.caches = {past: expected[present] for past, present in pairs.items()}
+        assert relative_error(context.run(inputs)["logits"], expected["logits"]) < 1e-5
+
+
+FORMS = pytest.mark.parametrize("make", [decoders.concat, decoders.group_query])
+
+
+@FORMS
+def test_a_call_that_throws_changes_nothing(device, make):
+    model = make()
+    context, oracle = start(model, device)[1], Oracle(model)
+    for inputs in conversation([253, 1, 1, 1, 1, 1]):
+        with pytest.raises(propfan.Error, match="out of range"):
+            context.run(inputs | {"input_ids": inputs["input_ids"] + TOKENS})
+        with pytest.raises(propfan.Error, match="must be int64"):
+            context.run(inputs | {"input_ids": np.float32(inputs["input_ids"])})
+        follow(context, oracle, [inputs])
+
+
+def test_the_models_own_limits_hold(device):
+    context = start(decoders.concat(positions="learned"), device)[1]
+    *runs, too_far = conversation([decoders.LONGEST - 2, 1, 1, 1])
+    for inputs in runs:
+        context.run(inputs)
+    with pytest.raises(propfan.Error, match="out of range"):
+        context.run(too_far)
+    with pytest.raises(propfan.Error, match="cannot broadcast"):
+        context.run(too_far | {"attention_mask": np.ones((1, 7), np.int64)})
+
+
+@FORMS
+def test_reading_giving_and_resetting_the_caches(device, make):
+    model = make()
+    context, oracle = start(model, device)[1], Oracle(model)
+    runs = list(conversation([9, 1, 1, 1, 1, 1, 1]))
+    follow(context, oracle, runs[:2])
+    read_out(context, oracle, runs[2])
+    assert follow(context, oracle, runs[3:4]) == [True]
+    given = {"past_key_values.1.key": random_array(1, GROUPS, 12, HEAD)}
+    assert follow(context, oracle, [runs[4] | given, *runs[5:]]) == [False, True, True]
+    context.release_memory()
+    context.reset()
+    assert follow(context, Oracle(model), conversation(SHORT, (0, 0))) == short_runs(SHORT)
+
+
+@FORMS
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_the_same_bits_after_a_reset_a_clone_and_a_load(device, make, dtype):
+    engine, context = start(make(dtype), device)
+    runs = list(conversation([250, *[1] * 10]))
+    expected = [context.run(inputs)["logits"] for inputs in runs]
+    context.reset()
+    loaded = propfan.load(engine.to_bytes(), device=device, tuning="fail").make_context()
+    loaded.carry_cache()
+    for number, (inputs, logits) in enumerate(zip(runs, expected, strict=True)):
+        for each in (context, loaded, *([context.clone()] if number % 3 == 0 else [])):
+            assert steps_in_place(each, inputs) == (number > 0)
+            np.testing.assert_array_equal(each.run(inputs)["logits"], logits)
+
+
+@FORMS
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_half_precision(device, make, dtype):
+    context = start(make(dtype), device, precision="fp16")[1]
+    assert follow(context, Oracle(make()), conversation(LONG), bound=1e-2) == short_runs(LONG)
+
+
+def test_an_overflow_in_a_step(device):
+    w = Writer()
+    x = w.Mul(w.Gather(w.random(TOKENS, WIDTH), "input_ids"), "gain")
+
+    def attention(x, past, present):
+        k, v = (
+            w.Concat(past[i], w.heads(y, GROUPS), axis=2, outputs=[present[i]]) for i, y in enumerate([w.Tanh(x), x])
+        )
+        return w.attend(w.heads(w.Tanh(x), decoders.HEADS), k, v)
+
+    w.layers(attention, x)
+    model = w.model({"gain": (np.float32, [])})
+    context, oracle = start(model, device, precision="fp16")[1], Oracle(model)
+    for number, (count, gain) in enumerate([(5, 1), (1, 1), (1, 1), (1, 1e5), (1, 1), (1, 1)]):
+        inputs = {"input_ids": np.full((1, count), number), "gain": np.float32(gain)}
+        assert (
+            relative_error(
+                context.run(inputs)["logits"], oracle.run(inputs | {"gain": np.array(gain, np.float32)})["logits"]
+            )
+            < 3e-2
+        )
+        assert steps_in_place(context, inputs | {"input_ids": np.array([[1]])})
+
+
+def test_one_plan_serves_every_step(device):
+    context = start(decoders.group_query(), device)[1]
+    runs = conversation([9, *[1] * 20])
+    for _ in range(2):
+        context.run(next(runs))
+    logged = []
+    propfan.set_logger(lambda _, message: logged.append(message), "debug")
+    try:
+        for inputs in runs:
+            context.run(inputs)
+    finally:
+        propfan.set_logger(None)
+    assert not [message for message in logged if message.startswith("planned")]
+
+
+def test_carry_cache_names_what_it_carries(device):
+    context = propfan.build(decoders.concat(), device=device).make_context()
+    assert context.carry_cache() == [f"past_key_values.{name}" for name in CACHES]
+    assert list(context.run(next(conversation(SHORT)))) == ["logits"]
+    plain = node_model("Relu", {"past": random_array(2)})
+    with pytest.raises(propfan.Error, match="no input named past_key_values"):
+        propfan.build(plain, device=device).make_context().carry_cache()

@@ -1,0 +1,242 @@
+"""Small decoders with their caches in each form that exporters write, and a conversation to hold with them."""
+
+import itertools
+
+import numpy as np
+import onnx
+
+from support.models import make_model, node, random_array
+
+LAYERS, HEADS, GROUPS, HEAD, TOKENS, LONGEST = 2, 4, 2, 16, 50, 600
+WIDTH = HEADS * HEAD
+OPSETS = {"": 24, "com.microsoft": 1}
+CACHES = [f"{layer}.{part}" for layer in range(LAYERS) for part in ("key", "value")]
+
+
+class Writer:
+    """`w.Add(x, y)` adds a node and returns its result's name. Operands that are no names become constants."""
+
+    def __init__(self, dtype=np.float32, prefix=""):
+        self.dtype, self.prefix = dtype, prefix
+        self.nodes, self.constants, self.seeds = [], {}, itertools.count()
+
+    def __getattr__(self, op_type):
+        def add(*operands, outputs=None, **attributes):
+            names = outputs or [f"{self.prefix}v{len(self.nodes)}"]
+            self.nodes.append(node(op_type, [self.name(x) for x in operands], names, **attributes))
+            return names[0] if len(names) == 1 else names
+
+        return add
+
+    def name(self, operand):
+        if isinstance(operand, str):
+            return operand
+        array = np.asarray(operand)
+        name = f"{self.prefix}c{len(self.constants)}"
+        self.constants[name] = array.astype(self.dtype) if array.dtype == np.float64 else array
+        return name
+
+    def random(self, *shape, gain=1.0):
+        return random_array(*shape, dtype=np.float64, seed=next(self.seeds)) * gain
+
+    def dense(self, x, columns, **options):
+        return self.MatMul(x, self.random(WIDTH, columns, gain=WIDTH**-0.5), **options)
+
+    def size(self, x, axis):
+        return self.Gather(self.Shape(x), axis)
+
+    def floats(self, x):
+        return self.Cast(x, to=onnx.helper.np_dtype_to_tensor_dtype(np.dtype(self.dtype)))
+
+    def heads(self, x, count):
+        """[batch, head, sequence, feature]"""
+        return self.Transpose(self.Reshape(self.dense(x, count * HEAD), [0, 0, count, HEAD]), perm=[0, 2, 1, 3])
+
+    def merged(self, x):
+        return self.Reshape(self.Transpose(x, perm=[0, 2, 1, 3]), [0, 0, WIDTH])
+
+    def attend(self, q, k, v, mask=None):
+        """Spelled out as by PyTorch, with each group repeated for its heads."""
+        spread = (self.Expand(self.Unsqueeze(x, [2]), [1, 1, HEADS // GROUPS, 1, 1]) for x in (k, v))
+        k, v = (self.Reshape(x, [0, HEADS, -1, HEAD]) for x in list(spread))
+        scores = self.Mul(self.MatMul(q, self.Transpose(k, perm=[0, 1, 3, 2])), HEAD**-0.5)
+        return self.merged(self.MatMul(self.Softmax(self.Add(scores, mask) if mask else scores, axis=-1), v))
+
+    def layers(self, attention, x=None):
+        """`attention(x, past names, present names)` gives what a layer adds."""
+        x = x or self.Gather(self.random(TOKENS, WIDTH), "input_ids")
+        for keys, values in zip(CACHES[::2], CACHES[1::2], strict=True):
+            past = [f"past_key_values.{name}" for name in (keys, values)]
+            present = [f"{self.prefix}present.{name}" for name in (keys, values)]
+            x = self.Add(x, self.dense(attention(x, past, present), WIDTH))
+        self.dense(x, TOKENS, outputs=[f"{self.prefix}logits"])
+
+    def model(self, inputs=None, outputs=None, past="past", present="total", caches=CACHES):
+        inputs = {"input_ids": (np.int64, ["batch", "new"])} | (inputs or {})
+        inputs = {f"past_key_values.{name}": (self.dtype, ["batch", GROUPS, past, HEAD]) for name in CACHES} | inputs
+        results = {"logits": (self.dtype, ["batch", "new", TOKENS])} | (outputs or {})
+        results |= {f"present.{name}": (self.dtype, ["batch", GROUPS, present, HEAD]) for name in caches}
+        return make_model(self.nodes, inputs, results, self.constants, OPSETS)
+
+
+MASK = {"attention_mask": (np.int64, ["batch", "total"])}
+
+
+def group_query(dtype=np.float32, stated_lengths=False, **attributes):
+    """As onnxruntime-genai writes it. With `stated_lengths`, the lengths are inputs in place of a mask."""
+    w = Writer(dtype)
+    last, total = "seqlens_k", "total_length"
+    if not stated_lengths:
+        last = w.Cast(w.Sub(w.ReduceSum("attention_mask", [1], keepdims=0), [1]), to=onnx.TensorProto.INT32)
+        total = w.Cast(w.size("attention_mask", 1), to=onnx.TensorProto.INT32)
+    angles = np.outer(np.arange(LONGEST), 100.0 ** -(np.arange(0, HEAD, 2) / HEAD))
+    tables = w.name(np.cos(angles)), w.name(np.sin(angles))
+    attributes |= {"domain": "com.microsoft", "num_heads": HEADS, "kv_num_heads": GROUPS, "do_rotary": 1}
+
+    def attention(x, past, present):
+        packed = w.dense(x, (HEADS + 2 * GROUPS) * HEAD)
+        outputs = [f"{x}_mixed", *present]
+        return w.GroupQueryAttention(packed, "", "", *past, last, total, *tables, outputs=outputs, **attributes)[0]
+
+    w.layers(attention)
+    return w.model({last: (np.int32, ["batch"]), total: (np.int32, [])} if stated_lengths else MASK)
+
+
+def distances(w):
+    """How far each key lies behind each query, [new, total]."""
+    past = w.size("past_key_values.0.key", 2)
+    total = w.Add(past, w.size("input_ids", 1))
+    return w.Sub(w.Unsqueeze(w.Range(past, total, 1), [1]), w.Range(0, total, 1))
+
+
+def padding_mask(w, window=None):
+    """Causal, without the padding, as an additive [batch, 1, new, total]."""
+    behind = distances(w)
+    allowed = w.And(
+        w.GreaterOrEqual(behind, 0), w.Unsqueeze(w.Cast("attention_mask", to=onnx.TensorProto.BOOL), [1, 2])
+    )
+    # A query that is padding sees itself, so that no row is empty.
+    allowed = w.Or(w.And(allowed, w.Less(behind, window)) if window else allowed, w.Equal(behind, 0))
+    return w.Where(allowed, 0.0, float(np.finfo(w.dtype).min))
+
+
+def counted_positions(w):
+    """Of all tokens, not counting the padding."""
+    return w.Mul(w.Sub(w.CumSum("attention_mask", 1), 1), "attention_mask")
+
+
+def _learned_positions(w):
+    past = w.Unsqueeze(w.size("past_key_values.0.key", 2), [0])
+    return w.Gather(w.random(LONGEST, WIDTH), w.Slice(counted_positions(w), past, [2**62], [1]))
+
+
+def _sliced_table(w):
+    past = w.Unsqueeze(w.size("past_key_values.0.key", 2), [0])
+    return w.Slice(w.random(LONGEST, WIDTH), past, w.Add(past, w.size("input_ids", 1)), [0])
+
+
+def _alibi(w):
+    slopes = w.random(1, HEADS, 1, 1, gain=0.05)
+    return w.Mul(slopes, w.Unsqueeze(w.floats(counted_positions(w)), [1, 2]))
+
+
+def _relative_bias(w):
+    """The index is out of range for keys that come after the last."""
+    buckets = w.Div(w.Add(distances(w), w.size("input_ids", 1)), -8)
+    return w.Transpose(w.Gather(w.random(LONGEST // 8, HEADS), w.Sub(w.Neg(buckets), LONGEST // 8)), perm=[2, 0, 1])
+
+
+POSITIONS = {"learned": _learned_positions, "sliced": _sliced_table}
+BIASES = {"alibi": _alibi, "relative": _relative_bias}
+
+
+def concatenating(w, positions=None, window=None, spoil=None):
+    """The layers as Optimum exports them. `spoil(w, past, new, output)` may update a cache in another way."""
+    mask = padding_mask(w, window)
+    x = w.Gather(w.random(TOKENS, WIDTH), "input_ids")
+    if positions in POSITIONS:
+        x = w.Add(x, POSITIONS[positions](w))
+    elif positions:
+        mask = w.Add(mask, BIASES[positions](w))
+
+    def append(w, past, new, output):
+        return w.Concat(past, new, axis=2, outputs=[output])
+
+    def attention(x, past, present):
+        k, v = ((spoil or append)(w, past[i], w.heads(x, GROUPS), present[i]) for i in range(2))
+        return w.attend(w.heads(x, HEADS), k, v, mask)
+
+    w.layers(attention, x)
+    return w
+
+
+def concat(dtype=np.float32, **options):
+    return concatenating(Writer(dtype), **options).model(MASK)
+
+
+def onnx_attention(**attributes):
+    w = Writer()
+
+    def attention(x, past, present):
+        q, k, v = (w.heads(x, count) for count in (HEADS, GROUPS, GROUPS))
+        return w.merged(w.Attention(q, k, v, mask, *past, outputs=[f"{x}_mixed", *present], **attributes)[0])
+
+    mask = padding_mask(w)
+    w.layers(attention)
+    return w.model(MASK)
+
+
+def tensor_scatter(capacity=40, **attributes):
+    """With caches of a fixed size, and the inputs `starts` and `ends` for each sequence's lengths."""
+    w = Writer()
+    queries = w.Add(w.Unsqueeze("starts", [1, 2, 3]), w.Unsqueeze(w.Range(0, w.size("input_ids", 1), 1), [1]))
+    causal = w.LessOrEqual(w.Range(0, w.size("past_key_values.0.key", 2), 1), queries)
+
+    def attention(x, past, present):
+        k, v = (
+            w.TensorScatter(past[i], w.heads(x, GROUPS), "starts", outputs=[present[i]], **attributes) for i in range(2)
+        )
+        return w.merged(w.Attention(w.heads(x, HEADS), k, v, causal, "", "", "ends"))
+
+    w.layers(attention)
+    return w.model(dict.fromkeys(["starts", "ends"], (np.int64, ["batch"])), past=capacity, present=capacity)
+
+
+def merged():
+    """As Optimum merges the two decoders of an encoder-decoder model."""
+    crossed = [name.replace(".", ".encoder.") for name in CACHES]
+    branches, constants = {}, {}
+    for branch in ("then", "else"):
+        w = Writer(prefix=branch)
+
+        def attention(x, past, present, w=w, is_first=branch == "else"):
+            own, encoder = [], []
+            for old, new in zip(past, present, strict=True):
+                rows, states = w.heads(x, GROUPS), w.heads("encoder_hidden_states", GROUPS)
+                own.append(w.Concat(*([] if is_first else [old]), rows, axis=2, outputs=[new]))
+                old, new = (".encoder.".join(name.rsplit(".", 1)) for name in (old, new))
+                w.Identity(states if is_first else np.zeros((0, GROUPS, 1, HEAD)), outputs=[new])
+                encoder.append(states if is_first else old)
+            return w.Add(w.attend(w.heads(x, HEADS), *own), w.attend(w.heads(x, HEADS), *encoder))
+
+        w.layers(attention)
+        names = ["logits", *(f"present.{name}" for name in CACHES + crossed)]
+        results = [onnx.helper.make_tensor_value_info(branch + name, onnx.TensorProto.FLOAT, None) for name in names]
+        branches[f"{branch}_branch"] = onnx.helper.make_graph(w.nodes, branch, [], results)
+        constants |= w.constants
+    w = Writer()
+    w.constants = constants
+    w.If("use_cache_branch", outputs=names, **branches)
+    inputs = {"encoder_hidden_states": (np.float32, ["batch", "frames", WIDTH]), "use_cache_branch": (bool, [1])}
+    inputs |= {f"past_key_values.{name}": (np.float32, ["batch", GROUPS, "frames", HEAD]) for name in crossed}
+    return w.model(inputs, {f"present.{name}": (np.float32, [None, GROUPS, None, HEAD]) for name in crossed})
+
+
+def conversation(counts, padding=(0,), side="left"):
+    """The inputs of runs with so many new tokens each. The first has that much padding in each sequence."""
+    tokens = np.random.default_rng(0).integers(0, TOKENS, (len(padding), sum(counts)))
+    mask = np.ones_like(tokens)
+    for row, count in zip(mask, padding, strict=True):
+        row[slice(0, count) if side == "left" else slice(counts[0] - count, counts[0])] = 0
+    for count, total in zip(counts, itertools.accumulate(counts), strict=True):
+        yield {"input_ids": tokens[:, total - count : total], "attention_mask": mask[:, :total]}
