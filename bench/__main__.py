@@ -1,6 +1,6 @@
 """Times Propfan beside its peers. `check` compares whole models with FP32 PyTorch, `sweep` does so for over 200
-architectures, `runtime` measures the library as a server uses it, `accuracy` measures what reduced precision costs, and
-`chart` draws results."""
+architectures, `runtime` measures the library as a server uses it, `accuracy` measures what reduced precision costs,
+`products` compares a GPU's products with its limits, and `chart` draws results."""
 
 from __future__ import annotations
 
@@ -115,12 +115,13 @@ def run_benchmark(words: list[str]) -> bool:
         parallel_builds=options.parallel_builds,
     )
     setting: dict[str, Any] = {
-        "hardware": gpu.hardware() if on_gpu else cpu.hardware(),
+        "hardware": gpu.hardware(device) if on_gpu else cpu.hardware(),
         "suite": options.suite,
         "exporter": settings.exporter,
         "weights": "pretrained" if options.pretrained else "random",
     }
     if on_gpu:
+        setting |= {"details": gpu.details(device), "propfan": propfan.__version__}
         setting |= {"builds": "side by side" if settings.parallel_builds else "one at a time"} | _versions("torch")
     else:
         setting |= {"threads": settings.threads} | _versions("onnxruntime", "openvino")
@@ -133,6 +134,7 @@ def run_benchmark(words: list[str]) -> bool:
         print(report.as_markdown(setting, results), flush=True)
         path = options.json or options.work / "results.json"
         path.write_text(json.dumps(report.as_json(setting, results), indent=2) + "\n")
+        print(f"{path} has all of this, with the hardware, the versions and the chosen tactics.")
     return not any(timing.problem for result in results for timing in result.timings)
 
 
@@ -154,7 +156,7 @@ def run_runtime(words: list[str]) -> bool:
     parser.add_argument("--tiny", action="store_true", help="small models of the same kinds, to try the measurements")
     options = parser.parse_args(words)
     device = _device(options.device)
-    print(f"The runtime on {gpu.hardware() if device.startswith('cuda') else cpu.hardware()}\n", flush=True)
+    print(f"The runtime on {gpu.hardware(device) if device.startswith('cuda') else cpu.hardware()}\n", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         setup = Setup(Workspace(options.work, options.pretrained), device, options.tiny, Path(folder))
         return table.run(setup, options.topics, options.timeout)
@@ -170,6 +172,18 @@ def run_accuracy(words: list[str]) -> bool:
     parser.add_argument("--work", type=Path, default=Path("build/bench"), metavar="DIR", help="keeps data and exports")
     options = parser.parse_args(words)
     return accuracy.run(options.models, options.work / "accuracy", options.device, options.threads)
+
+
+def run_products(words: list[str]) -> bool:
+    from bench import products  # as above
+
+    parser = argparse.ArgumentParser(prog="python -m bench products", description=products.__doc__)
+    parser.add_argument("--device", default="auto", help="cuda[:N]; the default is the first GPU")
+    device = _device(parser.parse_args(words).device)
+    if not device.startswith("cuda"):
+        parser.error("this needs a GPU")
+    print(products.run(device))
+    return True
 
 
 def run_sweep(words: list[str]) -> bool:
@@ -219,6 +233,7 @@ def main(words: list[str]) -> int:
         "accuracy": run_accuracy,
         "check": run_check,
         "chart": run_chart,
+        "products": run_products,
         "runtime": run_runtime,
         "sweep": run_sweep,
     }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +15,7 @@ from bench.workers import Worker
 
 
 def build_job(case: Case, settings: Settings) -> Iterator[Any]:
-    """Builds with no cache, in a process that has not used the device yet, and yields the seconds."""
+    """Builds with no cache, in a process that has not used the device yet, and yields the seconds and tactics."""
     io_types = {}
     if settings.device != "cpu":
         # The timing process holds PyTorch's CUDA libraries, and an engine's tuning is for one version of them.
@@ -40,16 +41,16 @@ def build_job(case: Case, settings: Settings) -> Iterator[Any]:
     )
     seconds = time.perf_counter() - start
     engine.save(settings.engine_path(case))
-    yield seconds
+    yield seconds, dict(Counter(f"{layer.kind}: {layer.tactic}" for layer in engine.layers))
 
 
 def record_build(builder: Worker, case: Case, settings: Settings, result: Result) -> bool:
     """Lets a `build_job` run, and says whether it left an engine."""
-    seconds = builder.results(settings.timeout)
-    if not seconds:
+    built = builder.results(settings.timeout)
+    if not built:
         result.timings.append(Timing(PROPFAN, problem=f"build: {builder.problem}"))
         return False
-    result.build_seconds = seconds[0]
+    result.build_seconds, result.tactics = built[0]
     result.engine_bytes = settings.engine_path(case).stat().st_size
     # The exporter puts weights of more than 2 GB beside the file.
     model = settings.onnx_path(case)

@@ -6,23 +6,36 @@ import contextlib
 import ctypes
 import dataclasses
 import os
-import subprocess
+import re
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+import propfan
 from bench.engines import record_build, record_timings
 from bench.report import one_line
 from bench.suite import EIGHT_BITS, PROPFAN, Case, Result, Settings, Timing
 from bench.workers import Worker, core_count, progress
 
 
-def hardware() -> str:
-    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
-    try:
-        return subprocess.run(query, capture_output=True, text=True, check=True).stdout.splitlines()[0]
-    except (OSError, subprocess.CalledProcessError):
-        return "an NVIDIA GPU"
+def _info(device: str) -> propfan.DeviceInfo:
+    return next(info for info in propfan.devices() if info.device == (device if ":" in device else f"{device}:0"))
+
+
+def hardware(device: str) -> str:
+    """A GPU that stands in for another generation says so in its name."""
+    return _info(device).name
+
+
+def details(device: str) -> str:
+    """Its compute capability, multiprocessors, driver and compiler."""
+    return _info(device).details
+
+
+def architecture(device: str) -> int:
+    """86 for compute capability 8.6."""
+    major, minor = re.findall(r"\d+", details(device))[:2]
+    return 10 * int(major) + int(minor)
 
 
 class MemoryGauge:

@@ -162,6 +162,8 @@ class Result:
     # What a process that runs the case holds on the GPU, with its CUDA context; the peer's is "compiled + graph".
     gpu_bytes: int | None = None
     peer_gpu_bytes: int | None = None
+    # How many layers of each kind chose each tactic.
+    tactics: dict[str, int] = field(default_factory=dict)
     # On the CPU, of a fresh process that loads the file and runs it once; the peer is ONNX Runtime.
     first_result_seconds: float | None = None
     peer_first_result_seconds: float | None = None

@@ -1,6 +1,5 @@
 """Takes models through the whole CUDA compile path with no GPU, for each generation, and checks what fused."""
 
-import functools
 import shutil
 import subprocess
 import sys
@@ -11,16 +10,10 @@ import pytest
 
 import propfan
 from support import BUILD, ROOT, parse_model, random_array
+from support.generations import dry_run_for
 from support.recurrent import recurrent_layer
 
-ARCHITECTURES = ["sm_75", "sm_80", "sm_90", "sm_120"]
-
-
-@functools.cache
-def problem():
-    if not (BUILD / "lib/libpropfan_cuda.so").exists():
-        return "built without the CUDA back end"
-    return next(info.problem for info in propfan.devices() if info.device == "cuda:0")
+ARCHITECTURES = ["sm_80", "sm_90", "sm_120"]
 
 
 @pytest.fixture
@@ -28,9 +21,7 @@ def compile_for(monkeypatch):
     """Gives the layers of a model, with each layer's first tactic compiled."""
 
     def build(architecture, model, **options):
-        monkeypatch.setenv("PROPFAN_CUDA_DRY_RUN", architecture)
-        if problem():
-            pytest.skip(problem())
+        dry_run_for(architecture, monkeypatch)
         return propfan.build(model, device="cuda", tuning="never", **options)
 
     return build
@@ -49,7 +40,7 @@ def test_a_bert_layer_is_seven_kernels(compile_for, architecture, exporter, prec
     # Embeddings with their norm, the mask, in 16 bits its spans, and Q, K and V.
     assert sorted(kinds[:-6]) == ["Fused"] * (3 if precision == "fp16" else 2) + ["MatMul"]
     on_hopper = architecture == "sm_90" and precision == "fp16"
-    assert families(engine, "MatMul") == {"hopper" if on_hopper else "cublaslt"}
+    assert families(engine, "MatMul") == {"hopper" if on_hopper else "mma" if precision == "fp16" else "cublaslt"}
     assert families(engine, "Attention") == {"hopper" if on_hopper else "flash" if precision == "fp16" else "exact"}
 
 
@@ -57,7 +48,7 @@ def test_a_bert_layer_is_seven_kernels(compile_for, architecture, exporter, prec
 def test_a_resnet_is_its_convolutions(compile_for, architecture):
     model = ROOT / "tests/data/tiny_resnet.dynamo.onnx"
     engine = compile_for(architecture, model, precision="fp16", shapes={"image": (2, 3, 32, 32)})
-    assert families(engine, "Conv") == {"hopper" if architecture == "sm_90" else "cudnn"}
+    assert families(engine, "Conv") == {"hopper" if architecture == "sm_90" else "mma"}
     # Only the input's layout, the pooling and the output's type are not part of a product.
     assert [layer.kind for layer in engine.layers].count("Fused") <= 4
 
@@ -87,9 +78,28 @@ def test_every_other_kernel_compiles_and_stays_on_the_gpu(compile_for, architect
 def test_a_recurrent_layer_is_one_kernel(compile_for, architecture, op_type, hidden, precision):
     model, _ = recurrent_layer(op_type, hidden, direction="bidirectional")
     layers = compile_for(architecture, model, precision=precision).layers
-    team = "block" if hidden == 20 else "cluster" if architecture in ("sm_90", "sm_120") else "grid"
+    team = "block" if hidden == 20 else "grid" if architecture == "sm_80" else "cluster"
     assert [layer.tactic.split()[1] for layer in layers if layer.kind == "Recurrence"] == [team]
     assert not any(layer.on_host for layer in layers)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "precision", "is_8_bit"),
+    [("sm_75", "int8", True), ("sm_86", "fp8", False), ("sm_89", "fp8", True)],
+)
+def test_a_quantised_model_runs_in_8_bits_where_the_tensor_cores_do(compile_for, architecture, precision, is_8_bit):
+    code = {"int8": "int8", "fp8": "float8e4m3fn"}[precision]
+    body = f"""zero = Constant<value = {code} {{0}}>()  q = QuantizeLinear(x, scale, zero)  a = DequantizeLinear(q, scale, zero)
+        r = QuantizeLinear(w, scale, zero)  b = DequantizeLinear(r, scale, zero)  y = MatMul(a, b)"""
+    constants = {"w": random_array(64, 48), "scale": np.float32(0.03)}
+    engine = compile_for(architecture, parse_model(f"g (float[n, 64] x) => (float[n, 48] y) {{ {body} }}", constants))
+    assert (families(engine, "MatMul") == {"mma"}) == is_8_bit
+
+
+def test_attention_that_does_not_fit_in_shared_memory_is_decomposed(compile_for):
+    model = parse_model("g (float[1, 2, s, 128] x) => (float[1, 2, s, 128] y) { y = Attention(x, x, x) }", opset=23)
+    assert families(compile_for("sm_86", model), "Attention") == {"exact"}
+    assert not families(compile_for("sm_75", model), "Attention")
 
 
 def test_weights_beyond_the_registers_go_step_by_step(compile_for):

@@ -5,6 +5,7 @@ import pytest
 
 import propfan
 from support import ROOT, make_model, node, oracle, parse_model, random_array, relative_error
+from support.generations import OWN_PRODUCT
 
 pytestmark = pytest.mark.gpu
 
@@ -254,7 +255,7 @@ def test_a_bad_index_is_reported_and_the_engine_goes_on():
         np.testing.assert_array_equal(engine.run({"x": x, "i": np.array([-1, 2])})["y"], x[[-1, 2]])
 
 
-@pytest.mark.parametrize("tactic", ["hopper", "cublaslt"])
+@pytest.mark.parametrize("tactic", [OWN_PRODUCT, "cublaslt"])
 def test_enqueue_follows_the_callers_buffers_and_capture(tactic, monkeypatch):
     torch = pytest.importorskip("torch")
     monkeypatch.setenv("PROPFAN_CUDA_TACTIC", tactic)

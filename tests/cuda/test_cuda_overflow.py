@@ -6,6 +6,7 @@ import pytest
 import propfan
 from support import oracle, parse_model, random_array, relative_error
 from support.emulator import use_device
+from support.generations import OWN_PRODUCT
 
 MATRIX, IMAGE = (301, 72), (2, 24, 19, 21)
 DENSE = "h = MatMul(x, w)"
@@ -24,8 +25,12 @@ LAYERS = {
     "depthwise": (IMAGE, (24, 1, 3, 3), "h = Conv<group = 24>(x, w)"),
 }
 CASES = [("emulator", "", name) for name in LAYERS] + [
-    *(("cuda", tactic, name) for name in ("dense", "ragged", "relu", "epilogue") for tactic in ("hopper", "cublaslt")),
-    *(("cuda", tactic, "conv") for tactic in ("hopper", "cudnn")),
+    *(
+        ("cuda", tactic, name)
+        for name in ("dense", "ragged", "relu", "epilogue")
+        for tactic in (OWN_PRODUCT, "cublaslt")
+    ),
+    *(("cuda", tactic, "conv") for tactic in (OWN_PRODUCT, "cudnn")),
     ("cuda", "depthwise", "depthwise"),
     ("cuda", "", "element"),
 ]
@@ -58,7 +63,7 @@ def test_one_large_value_is_noticed_and_an_infinity_is_not(device, tactic, name,
         assert relative_error(engine.run({"x": large})["y"], oracle(model, {"x": large})["y"]) < 3e-3
 
 
-@pytest.mark.parametrize(("device", "tactic"), [("emulator", ""), ("cuda", "hopper"), ("cuda", "cublaslt")])
+@pytest.mark.parametrize(("device", "tactic"), [("emulator", ""), ("cuda", OWN_PRODUCT), ("cuda", "cublaslt")])
 @pytest.mark.parametrize("ending", ["h = Add(p, bias)", "c = Greater(bias, zero)  h = Where(c, p, hidden)"])
 def test_infinities_of_the_models_own_neither_count_nor_hide_one(device, tactic, ending, messages, monkeypatch):
     monkeypatch.setenv("PROPFAN_CUDA_TACTIC", tactic)

@@ -6,6 +6,7 @@ import pytest
 import propfan
 from random_graphs import check_seed
 from support import parse_model, random_array, relative_error
+from support.generations import OWN_PRODUCT, has_tactic
 
 pytestmark = pytest.mark.gpu
 
@@ -15,7 +16,9 @@ def race_mode(monkeypatch):
     monkeypatch.setenv("PROPFAN_CUDA_RACE", "1")
 
 
-@pytest.fixture(params=[("hopper", "fp16"), ("hopper", "tf32"), ("exact", "fp32"), ("cublaslt", "fp16")], ids="-".join)
+@pytest.fixture(
+    params=[(OWN_PRODUCT, "fp16"), (OWN_PRODUCT, "tf32"), ("exact", "fp32"), ("cublaslt", "fp16")], ids="-".join
+)
 def check_runs(request, monkeypatch):
     """The first run launches plainly, and the others replay a graph."""
     tactic, precision = request.param
@@ -23,7 +26,7 @@ def check_runs(request, monkeypatch):
 
     def check(model, shapes, expected):
         engine = propfan.build(model, device="cuda", precision=precision, tuning="never")
-        if not all(layer.tactic.startswith(tactic) for layer in engine.layers if layer.kind == "MatMul"):
+        if not all(has_tactic(layer, tactic) for layer in engine.layers if layer.kind == "MatMul"):
             pytest.skip(f"this GPU has no tactic {tactic}")
         for _ in range(4):
             inputs = {name: random_array(*shape) for name, shape in shapes.items()}

@@ -5,6 +5,7 @@ import pytest
 
 import propfan
 from support import oracle, parse_model, random_array, relative_error
+from support.generations import OWN_PRODUCT, has_tactic
 
 pytestmark = pytest.mark.gpu
 
@@ -44,7 +45,7 @@ def test_a_range_that_runs_have_widened_loads_with_the_same_tactics():
 
 def test_profiles_share_their_packed_weights(monkeypatch):
     torch = pytest.importorskip("torch")
-    monkeypatch.setenv("PROPFAN_CUDA_TACTIC", "hopper")
+    monkeypatch.setenv("PROPFAN_CUDA_TACTIC", OWN_PRODUCT)
     profiles = [{"dims": {"n": (1, rows, rows)}} for rows in (4, 200, 5000)]
     before = torch.cuda.memory_allocated()
     engine = propfan.build(
@@ -56,4 +57,4 @@ def test_profiles_share_their_packed_weights(monkeypatch):
     )
     weight_bytes = 2 * WIDTH * WIDTH
     assert weight_bytes <= torch.cuda.memory_allocated() - before < 1.1 * weight_bytes
-    assert engine.layers[1].tactic.startswith("hopper")
+    assert has_tactic(engine.layers[1], OWN_PRODUCT)

@@ -1,19 +1,20 @@
 // The kernel that follows a library's product. It does the work that the library cannot, and looks for overflow.
 #include "backends/cuda/codegen/generated.h"
+#include "backends/cuda/codegen/library_sums.h"
 #include "core/types.h"
 
 namespace propfan::cuda {
 
 std::unique_ptr<Tactic> make_finisher(const Site& site, bool is_finished) {
   const Site whole = site.whole();
-  const DataType type = site.node.type().element;
+  const DataType type = library_sums_type(site.node);
   const bool only_checks = is_finished && site.region == nullptr;
   if (only_checks && !site.session.options.guards(site.node)) return nullptr;
 
   IndexWriter code;
   ValueWriter writer(site.session, code, whole.node);
   const ElementThreads own(whole, code, vector_width(whole, product(whole.node.type().shape)));
-  const std::string stored = site.region != nullptr
+  const std::string stored = has_sums_in_workspace(site)
                                  ? code.request_pointer(type_name(type) + "::Stored", "sums", Parameter::workspace())
                                  : writer.output();
   if (only_checks) {

@@ -1,4 +1,5 @@
 // Nodes for which each thread runs a loop: pooling, and the matrix products that no tuned kernel takes.
+#include "backends/cuda/codegen/library_sums.h"
 #include "backends/cuda/codegen/value_writer.h"
 #include "core/types.h"
 #include "ir/build.h"
@@ -134,9 +135,9 @@ Names ValueWriter::product_at(const ir::Node& node, const Lanes& lanes) {
     offsets.push_back(join_position(lane.position, node.type().shape));
     guards.push_back(lane.guard);
   }
-  const Names stored = load(pointer, node.type().element, offsets, guards, false);
+  const Names stored = load(pointer, library_sums_type(node), offsets, guards, false);
   Names names = is_finished ? stored : finish_product(node, lanes, stored);
-  if (!session_.options.guards(node)) return names;
+  if (!session_.options.guards(node) || is_scaled_product(node)) return names;
   // The library's rounding may have made the infinity, so the value is computed again.
   for (std::string& name : names) name = code_.declare("float", name);
   code_.open(text("if (has_infinity<{}>({{{}}}))", stored.size(), join(stored)));

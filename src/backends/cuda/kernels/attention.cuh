@@ -1,19 +1,23 @@
-// Attention in 16 bits for any length, on tensor cores. A warp keeps 16 queries in registers and walks
-// over the keys 64 at a time with a running softmax, so the scores are never stored.
+// Attention in 16 bits for any length, on mma.sync. A warp has one or two slabs of 16 queries, and walks over the keys
+// a step at a time with a running softmax, so the scores are never stored. Two slabs share each load of keys and
+// values.
 //
-// The includer defines what attention_mask.cuh needs, and Type, Result (Type, or 8-bit codes),
-// and the constants depth and value_depth (multiples of 8), warps, zero_empty_rows and zero_nan_rows.
+// The includer defines what attention_mask.cuh needs, and Type, Result (Type, or 8-bit codes), and the constants depth
+// and value_depth (multiples of 8), warps, slabs, keys_per_step (16, 32 or 64), zero_empty_rows and zero_nan_rows.
 #include "attention_mask.cuh"
 #include "mma.cuh"
 
 using Stored = Type::Stored;
 
-constexpr int keys_per_step = 64;
+constexpr int buffers = HAS_ASYNC_COPY ? 2 : 1;
+constexpr int eights = keys_per_step / 8;
 constexpr int key_steps = (depth + 15) / 16;
 constexpr int value_steps = (value_depth + 15) / 16;
 // Eight more than a row needs, which spreads the rows over the banks.
 constexpr int key_pitch = key_steps * 16 + 8;
 constexpr int value_pitch = value_steps * 16 + 8;
+// Beside a large result there are no registers for the queries, so each step reads them from shared memory again.
+constexpr bool holds_queries = slabs * (4 * key_steps + 8 * value_steps) <= 144;
 constexpr float log2_e = 1.44269504F;
 
 /// Starts to copy Rows rows of Width elements; those from `count` on, and the padding of each, become zeros.
@@ -30,6 +34,37 @@ INLINE void fetch(Stored* to, const Stored* from, int64 stride, int count) {
   }
 }
 
+/// A thread's share of 16 queries, in the layout of mma.cuh. Its two rows are their `halves`.
+struct Slab {
+  /// Makes weights of a step's scores, and brings the earlier steps' sums to the same scale.
+  INLINE void soften(float (&scores)[eights][4], float to_exponent) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float top = largest[half];
+#pragma unroll
+      for (int i = 0; i < 2 * eights; ++i) top = fmaxf(top, scores[i / 2][2 * half + i % 2]);
+      top = reduce_across<4>(top, [](float a, float b) { return fmaxf(a, b); });
+      const float base = top == -infinity() ? 0 : top;
+      const float shrink = power_of_two((largest[half] - base) * to_exponent);
+      largest[half] = top;
+      total[half] *= shrink;
+#pragma unroll
+      for (int i = 0; i < 4 * value_steps; ++i) result[i / 2][2 * half + i % 2] *= shrink;
+#pragma unroll
+      for (int i = 0; i < 2 * eights; ++i) {
+        float& score = scores[i / 2][2 * half + i % 2];
+        // A mask's huge numbers must cancel before they are multiplied.
+        score = power_of_two(has_mask ? (score - base) * to_exponent : fmaf(score, to_exponent, -base * to_exponent));
+        total[half] += score;
+      }
+    }
+  }
+
+  float result[2 * value_steps][4] = {};
+  float largest[2] = {-infinity(), -infinity()};
+  float total[2] = {};
+};
+
 extern "C" __global__ void __launch_bounds__(32 * warps)
     attention(Late<const Stored> late_q, Late<const Stored> late_k, Late<const Stored> late_v,
               Late<const int2> late_spans, Late<Result::Stored> late_out, int queries, int keys, int heads,
@@ -37,10 +72,10 @@ extern "C" __global__ void __launch_bounds__(32 * warps)
               int64 k_head, int64 v_batch, int64 v_row, int64 v_head, int64 spans_batch,
               float output_factor GENERATED_PARAMETERS) {
   extern __shared__ __align__(16) Stored shared[];
-  constexpr int block_rows = 16 * warps;
+  constexpr int block_rows = 16 * slabs * warps;
   Stored* const key_tiles = shared;
-  Stored* const value_tiles = key_tiles + 2 * keys_per_step * key_pitch;
-  Stored* const query_tile = value_tiles + 2 * keys_per_step * value_pitch;
+  Stored* const value_tiles = key_tiles + buffers * keys_per_step * key_pitch;
+  Stored* const query_tile = value_tiles + buffers * keys_per_step * value_pitch;
 
   const int warp = threadIdx.x / 32;
   const int lane = threadIdx.x % 32;
@@ -54,8 +89,8 @@ extern "C" __global__ void __launch_bounds__(32 * warps)
   const int64 q_start = batch * q_batch + head * q_head + first_row * q_row;
   const int64 k_start = batch * k_batch + head / heads_per_group * k_head;
   const int64 v_start = batch * v_batch + head / heads_per_group * v_head;
-  const int warp_row = first_row + warp * 16;
-  const int own_row = warp_row + lane / 4;  // and the one eight below
+  const int warp_row = first_row + warp * 16 * slabs;
+  const int own_row = warp_row + lane / 4;  // and every eighth below
 
   const Waited waited = begin_kernel();
   auto* q = late_q.after(waited) + q_start;
@@ -67,12 +102,13 @@ extern "C" __global__ void __launch_bounds__(32 * warps)
   const Span seen = keys_of_block<block_rows>(spans, first_row, queries, keys);
   const int start_key = seen.first / keys_per_step * keys_per_step;
   const int end_key = seen.end;
-  const RowSpans visible(spans, own_row, queries, keys);
-  const bool is_plain = has_spans ? visible.common.is_plain : !has_mask;
-  const int warp_end = warp_max(max(visible.rows[0].end, visible.rows[1].end));
+  const RowSpans visible[2] = {{spans, own_row, queries, keys}, {spans, own_row + (slabs - 1) * 16, queries, keys}};
+  const bool is_plain = has_spans ? visible[0].common.is_plain && visible[slabs - 1].common.is_plain : !has_mask;
+  const auto end_of = [&](int slab) { return max(visible[slab].rows[0].end, visible[slab].rows[1].end); };
+  const int warp_end = warp_max(max(end_of(0), end_of(slabs - 1)));
   const auto fetch_step = [&](int first_key) {
     if (first_key < end_key) {
-      const int buffer = first_key / keys_per_step % 2 * keys_per_step;
+      const int buffer = first_key / keys_per_step % buffers * keys_per_step;
       fetch<keys_per_step, depth, key_pitch>(key_tiles + buffer * key_pitch, k + first_key * k_row, k_row,
                                              keys - first_key);
       fetch<keys_per_step, value_depth, value_pitch>(value_tiles + buffer * value_pitch, v + first_key * v_row, v_row,
@@ -81,119 +117,129 @@ extern "C" __global__ void __launch_bounds__(32 * warps)
     commit_copies();
   };
   if (end_key > 0) fetch<block_rows, depth, key_pitch>(query_tile, q, q_row, queries - first_row);
-  fetch_step(start_key);
+  if constexpr (buffers == 2) fetch_step(start_key);
 
-  unsigned query[key_steps][4];
-  float result[2 * value_steps][4] = {};
-  float largest[2] = {-infinity(), -infinity()};
-  float total[2] = {};
+  unsigned query[slabs][key_steps][4];
+  const auto load_query = [&](int step) {
+#pragma unroll
+    for (int slab = 0; slab < slabs; ++slab) {
+      load_matrices(query[slab][step],
+                    query_tile + ((warp * slabs + slab) * 16 + lane % 16) * key_pitch + step * 16 + lane / 16 * 8);
+    }
+  };
+  Slab own[slabs];
   // Without a mask the scale, which the host makes sure is positive, goes into the exponent's factor.
   const float to_exponent = is_plain ? scale * log2_e : log2_e;
 
   for (int first_key = start_key; first_key < end_key; first_key += keys_per_step) {
-    fetch_step(first_key + keys_per_step);
+    fetch_step(first_key + (buffers - 1) * keys_per_step);
     const auto key_of = [&](int tile, int i) { return first_key + tile * 8 + lane % 4 * 2 + i % 2; };
-    float2 added[8][2];
-    if (!is_plain) {
+    float2 added[eights][2];
+    const auto load_mask = [&](int slab) {
 #pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        added[i % 8][i / 8] =
-            mask_at(batch, head, min(own_row + i / 8 * 8, queries - 1), min(key_of(i % 8, 0), keys - 1) / 2);
+      for (int i = 0; i < 2 * eights; ++i) {
+        added[i % eights][i / eights] = mask_at(batch, head, min(own_row + slab * 16 + i / eights * 8, queries - 1),
+                                                min(key_of(i % eights, 0), keys - 1) / 2);
       }
-    }
-    await_copies<1>();
+    };
+    if (slabs == 1 && !is_plain) load_mask(0);
+    await_copies<buffers - 1>();
     __syncthreads();
-    if (first_key == start_key) {
+    if (holds_queries && first_key == start_key) {
 #pragma unroll
-      for (int step = 0; step < key_steps; ++step) {
-        load_matrices(query[step], query_tile + (warp * 16 + lane % 16) * key_pitch + step * 16 + lane / 16 * 8);
-      }
+      for (int step = 0; step < key_steps; ++step) load_query(step);
     }
-    // The keys of this step that some query of this warp sees.
+    // The keys of this step that some query of this warp sees. One slab, which is for short sequences, stops there.
     const int live = warp_end - first_key;
     if (warp_row < queries && live > 0) {
-      const int buffer = first_key / keys_per_step % 2 * keys_per_step;
-      float scores[8][4] = {};
+      const int buffer = first_key / keys_per_step % buffers * keys_per_step;
+      float scores[slabs][eights][4] = {};
+      const auto multiply_keys = [&](int part, int step) {
+        unsigned key[4];
+        load_matrices(key, key_tiles + (buffer + part * 16 + lane / 16 * 8 + lane % 8) * key_pitch + step * 16 +
+                               lane / 8 % 2 * 8);
 #pragma unroll
-      for (int part = 0; part < 4; ++part) {
-        if (part * 16 >= live) break;
+        for (int i = 0; i < 2 * slabs; ++i)
+          multiply_fragments(Type{}, scores[i / 2][2 * part + i % 2], query[i / 2][step], key[i % 2 * 2],
+                             key[i % 2 * 2 + 1]);
+      };
+      if constexpr (holds_queries && slabs == 1) {
+#pragma unroll
+        for (int part = 0; part < eights / 2; ++part) {
+          if (part * 16 >= live) break;
+#pragma unroll
+          for (int step = 0; step < key_steps; ++step) multiply_keys(part, step);
+        }
+      } else {
 #pragma unroll
         for (int step = 0; step < key_steps; ++step) {
-          unsigned key[4];
-          load_matrices(key, key_tiles + (buffer + part * 16 + lane / 16 * 8 + lane % 8) * key_pitch + step * 16 +
-                                 lane / 8 % 2 * 8);
-          multiply_fragments(Type{}, scores[2 * part], query[step], key[0], key[1]);
-          multiply_fragments(Type{}, scores[2 * part + 1], query[step], key[2], key[3]);
-        }
-      }
+          if constexpr (!holds_queries) load_query(step);
 #pragma unroll
-      for (int i = 0; i < 32; ++i) scores[i / 4][i % 4] = capped(scores[i / 4][i % 4]);
-      if (!is_plain) {
-#pragma unroll
-        for (int i = 0; i < 32; ++i) {
-          const float2 pair = added[i / 4][i % 4 / 2];
-          scores[i / 4][i % 4] = with_mask(scores[i / 4][i % 4], scale, i % 2 == 0 ? pair.x : pair.y);
-        }
-      }
-      if (!visible.sees_all(first_key, keys_per_step)) {
-#pragma unroll
-        for (int i = 0; i < 32; ++i) {
-          if (!visible.sees(i % 4 / 2, key_of(i / 4, i))) scores[i / 4][i % 4] = -infinity();
+          for (int part = 0; part < eights / 2; ++part) multiply_keys(part, step);
         }
       }
 
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        float top = largest[half];
+      for (int slab = 0; slab < slabs; ++slab) {
+        const auto score = [&](int i) -> float& { return scores[slab][i / 4][i % 4]; };
 #pragma unroll
-        for (int i = 0; i < 16; ++i) top = fmaxf(top, scores[i / 2][2 * half + i % 2]);
-        top = reduce_across<4>(top, [](float a, float b) { return fmaxf(a, b); });
-        const float base = top == -infinity() ? 0 : top;
-        const float shrink = power_of_two((largest[half] - base) * to_exponent);
-        largest[half] = top;
-        total[half] *= shrink;
+        for (int i = 0; i < 4 * eights; ++i) score(i) = capped(score(i));
+        if (!is_plain) {
+          if constexpr (slabs > 1) load_mask(slab);
 #pragma unroll
-        for (int i = 0; i < 4 * value_steps; ++i) result[i / 2][2 * half + i % 2] *= shrink;
+          for (int i = 0; i < 4 * eights; ++i) {
+            const float2 pair = added[i / 4][i % 4 / 2];
+            score(i) = with_mask(score(i), scale, i % 2 == 0 ? pair.x : pair.y);
+          }
+        }
+        if (!visible[slab].sees_all(first_key, keys_per_step)) {
 #pragma unroll
-        for (int i = 0; i < 16; ++i) {
-          float& score = scores[i / 2][2 * half + i % 2];
-          // A mask's huge numbers must cancel before they are multiplied.
-          score = power_of_two(has_mask ? (score - base) * to_exponent : fmaf(score, to_exponent, -base * to_exponent));
-          total[half] += score;
+          for (int i = 0; i < 4 * eights; ++i) {
+            if (!visible[slab].sees(i % 4 / 2, key_of(i / 4, i))) score(i) = -infinity();
+          }
         }
       }
+#pragma unroll
+      for (int slab = 0; slab < slabs; ++slab) own[slab].soften(scores[slab], to_exponent);
 
 #pragma unroll
-      for (int part = 0; part < 4; ++part) {
-        if (part * 16 >= live) break;
-        unsigned weights[4];
+      for (int part = 0; part < eights / 2; ++part) {
+        if (slabs == 1 && part * 16 >= live) break;
+        unsigned weights[slabs][4];
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          weights[i] = Type::encode_pair(scores[2 * part + i / 2][i % 2 * 2], scores[2 * part + i / 2][i % 2 * 2 + 1]);
+        for (int i = 0; i < 4 * slabs; ++i) {
+          const float* pair = &scores[i / 4][2 * part + i % 4 / 2][i % 2 * 2];
+          weights[i / 4][i % 4] = Type::encode_pair(pair[0], pair[1]);
         }
 #pragma unroll
         for (int step = 0; step < value_steps; ++step) {
           unsigned value[4];
           load_transposed(value,
                           value_tiles + (buffer + part * 16 + lane % 16) * value_pitch + step * 16 + lane / 16 * 8);
-          multiply_fragments(Type{}, result[2 * step], weights, value[0], value[1]);
-          multiply_fragments(Type{}, result[2 * step + 1], weights, value[2], value[3]);
+#pragma unroll
+          for (int i = 0; i < 2 * slabs; ++i)
+            multiply_fragments(Type{}, own[i / 2].result[2 * step + i % 2], weights[i / 2], value[i % 2 * 2],
+                               value[i % 2 * 2 + 1]);
         }
       }
     }
-    if (first_key + 2 * keys_per_step < end_key) __syncthreads();
+    if (first_key + buffers * keys_per_step < end_key) __syncthreads();
   }
 
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const float sum = reduce_across<4>(total[half], [](float a, float b) { return a + b; });
+  for (int part = 0; part < 2 * slabs; ++part) {
+    const Slab& slab = own[part / 2];
+    const int half = part % 2;
+    const float sum = reduce_across<4>(slab.total[half], [](float a, float b) { return a + b; });
     const float factor = sum == 0 && (zero_empty_rows || keys == 0) ? 0 : output_factor / sum;
-    const int row = own_row + half * 8;
+    const int row = own_row + part * 8;
     if (row >= queries) continue;
     Result::Stored* const to = out + ((batch * queries + row) * heads + head) * value_depth + lane % 4 * 2;
 #pragma unroll
     for (int tile = 0; tile < value_depth / 8; ++tile) {
-      const auto value = [&](int i) { return zero_nan_rows && sum != sum ? 0 : result[tile][2 * half + i] * factor; };
+      const auto value = [&](int i) {
+        return zero_nan_rows && sum != sum ? 0 : slab.result[tile][2 * half + i] * factor;
+      };
       store_rounded<Result, 2>(to + tile * 8, {value(0), value(1)});
     }
   }

@@ -93,12 +93,6 @@ INLINE void copy_voxels(Waited, unsigned to, const TensorMap& map, int channel, 
       : "memory");
 }
 
-/// The larger magnitude in each half of two pairs of float16, with any sign. It ignores NaN.
-INLINE unsigned larger_halves(unsigned a, unsigned b) {
-  asm("max.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return a;
-}
-
 /// Describes rows of 128 bytes with the 128-byte swizzle, in groups of eight that are 1024 bytes apart. The swizzle
 /// goes by the address, so a matrix may start at any row of a tile.
 INLINE uint64 matrix_at(unsigned address) { return (address & 0x3ffff) >> 4 | 1ULL << 16 | 64ULL << 32 | 1ULL << 62; }

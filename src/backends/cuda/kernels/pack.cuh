@@ -1,15 +1,15 @@
 // Kernels that put constant weights into the order in which a tactic reads them.
 
-#ifdef KERNEL_pack_for_hopper
+#ifdef KERNEL_pack_for_tensor_cores
 #include "mma.cuh"
 
-/// To [block of the depth][column][128 bytes], each row swizzled as the tensor cores expect. Each tap starts a new
-/// block. The columns' order gives each thread of a quad `adjacent` ones in a row; a gate's halves
-/// alternate in runs of 32. Floats are rounded to TF32.
-extern "C" __global__ void pack_for_hopper(Late<const Type::Stored> late_weights, Late<Type::Stored> late_packed,
-                                           int64 count, int64 packed_width, int64 width, int64 taps, int64 channels,
-                                           int64 column_stride, int64 depth_stride, int adjacent, int64 groups,
-                                           int gated) {
+/// To [block of the depth][column][128 bytes], each row swizzled as the main loops expect. Each tap starts
+/// a new block. The columns' order gives each thread of a quad `adjacent` ones in a row; a gate's halves alternate in
+/// runs of 32. Floats are rounded to TF32.
+extern "C" __global__ void pack_for_tensor_cores(Late<const Type::Stored> late_weights, Late<Type::Stored> late_packed,
+                                                 int64 count, int64 packed_width, int64 width, int64 taps,
+                                                 int64 channels, int64 column_stride, int64 depth_stride, int adjacent,
+                                                 int64 groups, int gated) {
   constexpr int each = 16 / sizeof(Type::Stored);
   const Waited waited = begin_kernel();
   auto* weights = late_weights.after(waited);
@@ -54,14 +54,14 @@ extern "C" __global__ void pack_for_exact(Late<const float> late_weights, Late<f
 }
 #endif
 
-#ifdef KERNEL_pack_for_depthwise
-/// From [channel][tap] to [tap][channel].
-extern "C" __global__ void pack_for_depthwise(Late<const Type::Stored> late_weights, Late<Type::Stored> late_packed,
-                                              int64 channels, int64 taps) {
+#ifdef KERNEL_pack_transposed
+/// From [row][column] to [column][row].
+extern "C" __global__ void pack_transposed(Late<const Type::Stored> late_weights, Late<Type::Stored> late_packed,
+                                           int64 rows, int64 columns) {
   const Waited waited = begin_kernel();
   auto* weights = late_weights.after(waited);
   auto* packed = late_packed.after(waited);
   const int64 item = thread_index();
-  if (item < channels * taps) packed[item] = weights[item % channels * taps + item / channels];
+  if (item < rows * columns) packed[item] = weights[item % rows * columns + item / rows];
 }
 #endif

@@ -7,7 +7,6 @@
 // The instructions that the target has. Functions here and in mma.cuh make up for those that Turing lacks.
 #define HAS_ASYNC_COPY (__CUDA_ARCH__ >= 800)
 #define HAS_AMPERE_ARITHMETIC (__CUDA_ARCH__ >= 800)  // bfloat16, TF32, mma.sync of 32 bytes, redux, max.NaN
-#define HAS_MAGNITUDE_MAX (__CUDA_ARCH__ >= 860)
 #define HAS_FP8 (__CUDA_ARCH__ >= 890)
 #define HAS_EARLY_LAUNCH (__CUDA_ARCH__ >= 900)
 #define HAS_CLUSTERS (__CUDA_ARCH__ >= 900)
@@ -167,6 +166,16 @@ struct bfloat16 : Half<bfloat16> {
 };
 
 }  // namespace types
+
+/// The larger magnitude in each half of two pairs of float16. It may ignore NaN, but no infinity.
+INLINE unsigned larger_halves(unsigned a, unsigned b) {
+#if HAS_AMPERE_ARITHMETIC
+  asm("{.reg .b32 a, b; abs.f16x2 a, %0; abs.f16x2 b, %1; max.f16x2 %0, a, b;}" : "+r"(a) : "r"(b));
+#else
+  a = __vmaxu2(a & 0x7fff7fff, b & 0x7fff7fff);
+#endif
+  return a;
+}
 
 /// The saturated int8 codes of two numbers, below the low 16 bits of `upper`.
 INLINE unsigned prepend_int8(float low, float high, unsigned upper) {

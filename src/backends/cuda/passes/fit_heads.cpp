@@ -10,7 +10,7 @@ namespace propfan::cuda {
 
 ir::GraphPtr fit_heads(const ir::Graph& graph, const Gpu& gpu) {
   constexpr std::int64_t most_values = 256;
-  const std::int64_t largest = gpu.has_wgmma ? 512 : 128;
+  constexpr std::int64_t largest = 512;
   const auto rule = [&](ir::Rewriter& rewriter, const ir::Node& node) -> ir::Expr {
     if (node.op != ir::Op::Attention || !is_half(node.type().element) || node.attributes.real("scale") <= 0) return {};
     if (!gpu.multiplies(node.type().element)) return {};
@@ -27,7 +27,7 @@ ir::GraphPtr fit_heads(const ir::Graph& graph, const Gpu& gpu) {
     for (std::size_t i = 0; i < 3; ++i) inputs[i] = padded(inputs[i]);
     const ir::Expr all = inputs[2];
     const std::int64_t width = all.dim(3).constant();
-    // A warpgroup's registers hold no more columns, so the scores are computed twice.
+    // A warp's registers hold no more columns, so the scores are computed twice.
     const std::int64_t each = round_up(width > most_values ? width / 2 : width, 8);
     ir::Exprs parts;
     for (std::int64_t first = 0; first < width; first += each) {

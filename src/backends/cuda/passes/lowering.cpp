@@ -49,9 +49,9 @@ bool is_fusible(const ir::Node& node) {
 
 bool takes_epilogue(const ir::Node& node) { return is_float(node.type().element) && !is_scaled_product(node); }
 
-/// Only the Hopper kernel multiplies 8-bit operands.
-bool suits_8_bits(const ir::Node& node) {
+bool suits_8_bits(const ir::Node& node, const Gpu& gpu) {
   if (node.op == ir::Op::Window) return true;
+  if (!gpu.multiplies(node.inputs[0].element())) return false;
   if (node.op == ir::Op::Conv && (node.attributes.integer("groups") != 1 || node.inputs[0].rank() > 4)) return false;
   return node.inputs[0].dim(-1).known_divisor() % 16 == 0;
 }
@@ -64,7 +64,7 @@ ir::GraphPtr lower(const ir::Graph& graph, Precision precision, const Gpu& gpu) 
     return has_kernel(node) && suits_tensor_cores(node, gpu);
   };
   const auto stays_whole = [&](const ir::Node& node) { return has_kernel(node) || is_norm_prologue(node); };
-  const auto is_8_bit = [&](const ir::Node& node) { return gpu.has_wgmma && suits_8_bits(node); };
+  const auto is_8_bit = [&](const ir::Node& node) { return suits_8_bits(node, gpu); };
   const auto generates_code = [&](const ir::Node& node) {
     return has_kernel(node) || passes::has_weight_codes(node) || suits_product_kernel(node, precision, gpu);
   };

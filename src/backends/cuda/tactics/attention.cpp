@@ -16,33 +16,48 @@ using std::int64_t;
 struct Variant {
   const char* name;
   const char* file;
-  int64_t rows;  // queries in a block
+  int64_t rows;   // queries in a block
+  int64_t slabs;  // of 16 queries in a warp
+  int64_t keys;   // in a step
   int64_t threads;
   int64_t shared_bytes;
 };
 
 int64_t depth_of(const ir::Node& node, std::size_t input) { return node.inputs[input].dim(3).constant(); }
 
-std::vector<Variant> variants(const ir::Node& node, const Gpu& gpu) {
-  const int64_t depth = depth_of(node, 0);
-  const int64_t value_depth = depth_of(node, 2);
+std::vector<Variant> flash_variants(int64_t depth, int64_t value_depth, const Gpu& gpu) {
+  const int64_t key_pitch = round_up(depth, 16) + 8;
+  const int64_t key_elements = (gpu.has_async_copy ? 2 : 1) * (key_pitch + round_up(value_depth, 16) + 8);
+  // Hopper's own kernel needs just one for large heads, to be compared with.
+  const std::size_t most = gpu.has_wgmma && std::max(depth, value_depth) > 128 ? 1 : 3;
   std::vector<Variant> all;
-  if (suits_tensor_cores(node, gpu)) {
-    const int64_t key_pitch = round_up(depth, 16) + 8;
-    const int64_t tiles = 128 * (key_pitch + round_up(value_depth, 16) + 8);
-    for (const int64_t rows : {64, 128, 32, 16}) {
-      // Large heads are only for Hopper, whose own kernel needs just one to be compared with.
-      const bool is_large = std::max(depth, value_depth) > 128;
-      if (is_large != (rows == 16)) continue;
-      all.push_back({"flash", "attention.cuh", rows, 2 * rows, 2 * (tiles + (rows * key_pitch))});
-    }
-    return all;
+  for (const int64_t rows : {64, 128, 32}) {
+    const auto bytes = [&](int64_t keys) { return 2 * ((keys * key_elements) + (rows * key_pitch)); };
+    // Without cp.async, the copies need registers too.
+    const int64_t slabs = rows == 128 && value_depth <= (gpu.has_async_copy ? 128 : 64) ? 2 : 1;
+    // A wide result leaves few registers for scores.
+    int64_t keys = slabs * value_depth > 128 ? 32 : 64;
+    while (keys > 16 && bytes(keys) > gpu.shared_bytes) keys /= 2;
+    if (all.size() < most) all.push_back({"flash", "attention.cuh", rows, slabs, keys, 2 * rows / slabs, bytes(keys)});
   }
+  return all;
+}
+
+std::vector<Variant> exact_variants(int64_t depth, int64_t value_depth) {
   const int64_t key_pitch = (round_up(depth, 4) / 8 * 8) + 4;
   const int64_t tiles = 64 * (round_up(value_depth, 16) + std::max<int64_t>(key_pitch, 68));
+  std::vector<Variant> all;
   for (const int64_t rows : {64, 16}) {
-    all.push_back({"exact", "exact_attention.cuh", rows, 256, 4 * (tiles + (rows * key_pitch))});
+    all.push_back({"exact", "exact_attention.cuh", rows, 1, 64, 256, 4 * (tiles + (rows * key_pitch))});
   }
+  return all;
+}
+
+/// Those that fit in the GPU's shared memory.
+std::vector<Variant> variants(const ir::Node& node, const Gpu& gpu) {
+  std::vector<Variant> all = suits_tensor_cores(node, gpu) ? flash_variants(depth_of(node, 0), depth_of(node, 2), gpu)
+                                                           : exact_variants(depth_of(node, 0), depth_of(node, 2));
+  std::erase_if(all, [&](const Variant& variant) { return variant.shared_bytes > gpu.shared_bytes; });
   return all;
 }
 
@@ -126,8 +141,8 @@ bool is_fused_attention(const ir::Node& node, const Gpu& gpu) {
     return is_within(node.inputs[0].dim(3), most_depth) && is_within(node.inputs[2].dim(3), most_value_depth);
   };
   const DataType type = node.inputs[0].element();
-  if (fits(128, 128)) return is_half(type) || type == DataType::float32;
-  return gpu.has_wgmma && fits(512, 256) && suits_tensor_cores(node, gpu);
+  if (fits(128, 128)) return (is_half(type) || type == DataType::float32) && !variants(node, gpu).empty();
+  return fits(512, 256) && suits_tensor_cores(node, gpu);
 }
 
 bool suits_tensor_cores(const ir::Node& node, const Gpu& gpu) {
@@ -141,8 +156,9 @@ void offer_attention(const Site& site, Tactics& tactics) {
   if (!is_fused_attention(node, site.session.gpu)) return;
   const auto mask = std::make_shared<const InlineFunction>(InlineFunction::mask(site));
   for (const Variant& variant : variants(node, site.session.gpu)) {
-    if (variant.shared_bytes > site.session.gpu.shared_bytes) continue;
-    const AttentionFunction function(site, mask, variant.file, variant.rows / 16);
+    const AttentionFunction function(
+        site, mask, variant.file, variant.rows / 16 / variant.slabs,
+        text("constexpr int slabs = {}, keys_per_step = {};\n", variant.slabs, variant.keys));
     tactics.push_back(make_tactic(
         text("{} {} queries", variant.name, variant.rows), {&function.typical()},
         [&node, function, variant](SymbolValues symbols) { return plan(node, function, variant, symbols); }));

@@ -1,11 +1,14 @@
-// MatMul through cuBLASLt. It is column-major, so it is given the transposed problem: out' = b' a'.
+// Products through cuBLASLt. It is column-major, so it is given the transposed problem: out' = b' a'.
 #include <cublasLt.h>
 
 #include <algorithm>
 #include <array>
 #include <limits>
 
+#include "backends/cuda/codegen/library_sums.h"
+#include "backends/cuda/codegen/value_writer.h"
 #include "backends/cuda/tactics/library_tactic.h"
+#include "backends/cuda/tactics/product_problem.h"
 #include "core/types.h"
 #include "ir/build.h"
 
@@ -46,8 +49,62 @@ struct Handle {
 };
 
 cudaDataType_t library_type(DataType type) {
-  if (is_half(type)) return type == DataType::float16 ? CUDA_R_16F : CUDA_R_16BF;
-  return type == DataType::float32 ? CUDA_R_32F : CUDA_R_64F;
+  switch (type) {
+    case DataType::int8:
+      return CUDA_R_8I;
+    case DataType::int32:
+      return CUDA_R_32I;
+    case DataType::float8e4m3fn:
+      return CUDA_R_8F_E4M3;
+    case DataType::float16:
+      return CUDA_R_16F;
+    case DataType::bfloat16:
+      return CUDA_R_16BF;
+    case DataType::float32:
+      return CUDA_R_32F;
+    default:
+      return CUDA_R_64F;
+  }
+}
+
+cublasComputeType_t compute_type(DataType operands, Precision precision) {
+  if (operands == DataType::int8) return CUBLAS_COMPUTE_32I;
+  if (operands == DataType::float64) return CUBLAS_COMPUTE_64F;
+  return operands == DataType::float32 && precision == Precision::tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32
+                                                                       : CUBLAS_COMPUTE_32F;
+}
+
+/// The address of a 0 or a 1.
+template <class T>
+const void* factor_of(bool one) {
+  static constexpr std::array<T, 2> factors = {0, 1};
+  return &factors.at(one ? 1 : 0);
+}
+
+/// The sizes of a call. Strides are those of the batch, the rows and the columns.
+struct Sizes {
+  int64_t batch;
+  int64_t rows;
+  int64_t depth;
+  int64_t columns;
+  Shape a_strides;
+  Shape b_strides;
+};
+
+Sizes sizes_of(const ir::Node& matmul, SymbolValues symbols) {
+  const Shape result = evaluate(matmul.type().shape, symbols);
+  const int64_t columns = result.back();
+  const int64_t rows = matmul.inputs[1].rank() == 2 ? element_count(result) / columns : result[result.size() - 2];
+  const auto strides = [&](std::size_t input) {
+    const MatrixLayout layout = matrix_layout(matmul, input, strides_of(matmul.inputs[input])).value_or(MatrixLayout{});
+    return evaluate(Dims{layout.batch_stride, layout.row_stride, layout.column_stride}, symbols);
+  };
+  return {.batch = element_count(result) / columns / rows,
+          .rows = rows,
+          .depth = matmul.inputs[0].dim(-1).evaluate(symbols),
+          .columns = columns,
+          .a_strides = strides(0),
+          .b_strides = strides(1)};
 }
 
 /// A row-major matrix, as the library sees its transpose.
@@ -92,32 +149,20 @@ class CublasLaunch final : public runtime::Launch {
  public:
   CublasLaunch(Session& session, const ir::Node& node, bool fused)
       : handle_(session.cublas.get<Handle>().handle.get()),
-        type_(node.type().element),
+        type_(node.inputs[0].element()),
+        sums_type_(library_sums_type(node)),
         has_bias_(fused && node.input(2)),
         has_residual_(fused && node.input(3)) {}
 
-  bool plan(const Session& session, const ir::Node& node, SymbolValues symbols, cublasLtEpilogue_t epilogue, int rank) {
-    const Shape result = evaluate(node.type().shape, symbols);
-    const int64_t depth = node.inputs[0].dim(-1).evaluate(symbols);
-    const int64_t columns = result.back();
-    const int64_t rows = node.inputs[1].rank() == 2 ? element_count(result) / columns : result[result.size() - 2];
-    const int64_t batch = element_count(result) / columns / rows;
-    const auto strides = [&](std::size_t input) {
-      const MatrixLayout layout = matrix_layout(node, input, strides_of(node.inputs[input])).value_or(MatrixLayout{});
-      return evaluate(Dims{layout.batch_stride, layout.row_stride, layout.column_stride}, symbols);
-    };
+  bool plan(const Session& session, const Sizes& sizes, cublasLtEpilogue_t epilogue, int rank) {
+    const auto& [batch, rows, depth, columns, a_strides, b_strides] = sizes;
     if (std::max({batch, rows, columns, depth}) > std::numeric_limits<int>::max() ||
-        !a_.describe(type_, batch, rows, depth, strides(0)) || !b_.describe(type_, batch, depth, columns, strides(1)) ||
-        !out_.describe(type_, batch, rows, columns, {rows * columns, columns, 1})) {
+        !a_.describe(type_, batch, rows, depth, a_strides) || !b_.describe(type_, batch, depth, columns, b_strides) ||
+        !out_.describe(sums_type_, batch, rows, columns, {rows * columns, columns, 1})) {
       return false;
     }
-    const bool is_double = type_ == DataType::float64;
-    const bool allows_tf32 = type_ == DataType::float32 && session.options.precision == Precision::tf32;
-    check(cublas().cublasLtMatmulDescCreate(operation_.put(),
-                                            is_double     ? CUBLAS_COMPUTE_64F
-                                            : allows_tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32
-                                                          : CUBLAS_COMPUTE_32F,
-                                            is_double ? CUDA_R_64F : CUDA_R_32F));
+    check(cublas().cublasLtMatmulDescCreate(operation_.put(), compute_type(type_, session.options.precision),
+                                            library_type(is_half(sums_type_) ? DataType::float32 : sums_type_)));
     set(CUBLASLT_MATMUL_DESC_TRANSA, b_.operation);
     set(CUBLASLT_MATMUL_DESC_TRANSB, a_.operation);
     set(CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue);
@@ -127,10 +172,9 @@ class CublasLaunch final : public runtime::Launch {
   }
 
   void run(runtime::Queue& queue, const runtime::Arguments& arguments) const override {
-    static constexpr std::array<float, 2> singles = {0, 1};
-    static constexpr std::array<double, 2> doubles = {0, 1};
-    const auto factor = [&](bool one) -> const void* {
-      return type_ == DataType::float64 ? static_cast<const void*>(&doubles[one ? 1 : 0]) : &singles[one ? 1 : 0];
+    const auto factor = [&](bool one) {
+      if (sums_type_ == DataType::int32) return factor_of<int>(one);
+      return sums_type_ == DataType::float64 ? factor_of<double>(one) : factor_of<float>(one);
     };
     // The descriptor holds the bias's address.
     const std::scoped_lock lock(mutex_);
@@ -179,7 +223,8 @@ class CublasLaunch final : public runtime::Launch {
   }
 
   cublasLtHandle_t handle_;
-  DataType type_;
+  DataType type_;  // of the operands
+  DataType sums_type_;
   bool has_bias_;
   bool has_residual_;
   Operand a_;
@@ -190,29 +235,82 @@ class CublasLaunch final : public runtime::Launch {
   mutable std::mutex mutex_;
 };
 
-class CublasTactic final : public LibraryTactic {
+class CublasTactic : public LibraryTactic {
  public:
   CublasTactic(const Site& site, bool fused, int rank) : LibraryTactic("cublaslt", site, fused, rank) {}
 
-  [[nodiscard]] std::string library_version() const override { return std::to_string(cublas().cublasLtGetVersion()); }
+  [[nodiscard]] std::string library_version() const final { return std::to_string(cublas().cublasLtGetVersion()); }
 
  private:
   [[nodiscard]] std::unique_ptr<runtime::Launch> plan_call(SymbolValues symbols, bool fused, int rank) const override {
     auto launch = std::make_unique<CublasLaunch>(session(), node(), fused);
     const cublasLtEpilogue_t bare = CUBLASLT_EPILOGUE_DEFAULT;
-    if (!launch->plan(session(), node(), symbols, fused ? epilogue_of(node()).value_or(bare) : bare, rank))
+    if (!launch->plan(session(), sizes_of(node(), symbols), fused ? epilogue_of(node()).value_or(bare) : bare, rank))
       return nullptr;
     return launch;
   }
 };
 
+/// The library wants each column's weights in a row.
+class EightBitTactic final : public CublasTactic {
+ public:
+  EightBitTactic(const Site& site, ProductProblem problem, int rank)
+      : CublasTactic(site, false, rank),
+        problem_(std::move(problem)),
+        packer_(site.session.compiler.from_file("pack.cuh", "pack_transposed",
+                                                text("using Type = {};", type_name(problem_.type)))) {}
+
+  [[nodiscard]] std::vector<const Function*> functions() const override {
+    std::vector<const Function*> all = CublasTactic::functions();
+    all.push_back(&packer_);
+    return all;
+  }
+
+  [[nodiscard]] std::size_t packed_bytes() const override {
+    return static_cast<std::size_t>(problem_.channels * problem_.width);
+  }
+
+  void pack(Queue& queue, const void* weights, void* packed) const override {
+    const KernelCall call{
+        .function = &packer_,
+        .geometry = threads_for(problem_.channels * problem_.width),
+        .parameters = {Parameter::pointer(weights), Parameter::pointer(packed), problem_.channels, problem_.width}};
+    call.run(queue);
+  }
+
+ private:
+  [[nodiscard]] std::unique_ptr<runtime::Launch> plan_call(SymbolValues symbols, bool /*fused*/,
+                                                           int rank) const override {
+    const Sizes sizes{.batch = 1,
+                      .rows = problem_.height.evaluate(symbols),
+                      .depth = problem_.channels,
+                      .columns = problem_.width,
+                      .a_strides = {0, problem_.row_stride.evaluate(symbols), 1},
+                      .b_strides = {0, 1, problem_.channels}};
+    auto launch = std::make_unique<CublasLaunch>(session(), node(), false);
+    if (!launch->plan(session(), sizes, CUBLASLT_EPILOGUE_DEFAULT, rank)) return nullptr;
+    return launch;
+  }
+
+  ProductProblem problem_;
+  const Function& packer_;
+};
+
+void offer_8_bits(const Site& site, Tactics& tactics) {
+  // The sums pass through memory in 32 bits, which cannot beat a kernel of ours that has the GPU's full rate.
+  if (site.session.gpu.has_wgmma) return;
+  const std::optional<ProductProblem> problem = ProductProblem::of(site.node);
+  if (!problem || problem->width % 16 != 0 || problem->channels % 16 != 0) return;
+  for (int rank = 0; rank < 3; ++rank) tactics.push_back(std::make_unique<EightBitTactic>(site, *problem, rank));
+}
+
 }  // namespace
 
 void offer_cublas(const Site& site, Tactics& tactics) {
   const ir::Node& node = site.node;
-  if (node.op != ir::Op::MatMul || is_scaled_product(node) || !is_float(node.type().element) ||
-      bit_width(node.type().element) < 16)
-    return;
+  if (node.op != ir::Op::MatMul) return;
+  if (is_scaled_product(node)) return offer_8_bits(site, tactics);
+  if (!is_float(node.type().element) || bit_width(node.type().element) < 16) return;
   const bool can_fuse = epilogue_of(node).has_value();
   for (int rank = 0; rank < 5; ++rank) {
     if (can_fuse) tactics.push_back(std::make_unique<CublasTactic>(site, true, rank));

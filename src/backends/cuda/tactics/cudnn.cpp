@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 
+#include "backends/cuda/codegen/library_sums.h"
 #include "backends/cuda/tactics/library_tactic.h"
 #include "core/types.h"
 #include "ir/build.h"
@@ -98,15 +99,19 @@ class Descriptor {
 /// A tensor's identifier is the index of the node's input, or this.
 constexpr int64_t output_id = 4;
 
+cudnnDataType_t library_type(DataType type) {
+  if (is_half(type)) return type == DataType::float16 ? CUDNN_DATA_HALF : CUDNN_DATA_BFLOAT16;
+  return type == DataType::int8 ? CUDNN_DATA_INT8 : CUDNN_DATA_FLOAT;
+}
+
 class CudnnLaunch final : public runtime::Launch {
  public:
   bool plan(Session& session, const ir::Node& node, SymbolValues symbols, bool fused, int rank) {
     auto& planner = session.cudnn.get<Handle>();
     const std::scoped_lock lock(planner.mutex);
-    const DataType type = node.type().element;
-    element_ = type == DataType::float32   ? CUDNN_DATA_FLOAT
-               : type == DataType::float16 ? CUDNN_DATA_HALF
-                                           : CUDNN_DATA_BFLOAT16;
+    const DataType type = node.inputs[0].element();
+    operands_ = library_type(type);
+    sums_ = library_type(library_sums_type(node));
     const std::vector<cudnnBackendDescriptor_t> operations = describe(node, symbols, fused);
     if (!is_valid_) return false;
     auto* const graph = keep(Descriptor(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR)
@@ -158,9 +163,10 @@ class CudnnLaunch final : public runtime::Launch {
     Shape strides = evaluate(dense_strides(to_dims(shape)), {});
     for (Shape* list : {&shape, &strides}) std::rotate(list->begin() + 1, list->end() - 1, list->end());
     const bool is_virtual = id > output_id;
+    const cudnnDataType_t stored = id < 2 ? operands_ : sums_;
     if (!is_virtual) ids_.push_back(id);
     return keep(Descriptor(CUDNN_BACKEND_TENSOR_DESCRIPTOR)
-                    .set(CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE, is_virtual ? CUDNN_DATA_FLOAT : element_)
+                    .set(CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE, is_virtual ? CUDNN_DATA_FLOAT : stored)
                     .set_all(CUDNN_ATTR_TENSOR_DIMENSIONS, CUDNN_TYPE_INT64, shape)
                     .set_all(CUDNN_ATTR_TENSOR_STRIDES, CUDNN_TYPE_INT64, strides)
                     .set(CUDNN_ATTR_TENSOR_UNIQUE_ID, CUDNN_TYPE_INT64, id)
@@ -176,7 +182,8 @@ class CudnnLaunch final : public runtime::Launch {
     };
     return keep(
         Descriptor(CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR)
-            .set(CUDNN_ATTR_CONVOLUTION_COMP_TYPE, CUDNN_TYPE_DATA_TYPE, CUDNN_DATA_FLOAT)
+            .set(CUDNN_ATTR_CONVOLUTION_COMP_TYPE, CUDNN_TYPE_DATA_TYPE,
+                 operands_ == CUDNN_DATA_INT8 ? CUDNN_DATA_INT32 : CUDNN_DATA_FLOAT)
             .set(CUDNN_ATTR_CONVOLUTION_CONV_MODE, CUDNN_TYPE_CONVOLUTION_MODE, CUDNN_CROSS_CORRELATION)
             .set(CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, CUDNN_TYPE_INT64, int64_t{std::ssize(planar(sliding.strides, 1))})
             .set_all(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, CUDNN_TYPE_INT64,
@@ -262,7 +269,8 @@ class CudnnLaunch final : public runtime::Launch {
     return workspace_bytes_ <= most_workspace;
   }
 
-  cudnnDataType_t element_ = CUDNN_DATA_FLOAT;
+  cudnnDataType_t operands_ = CUDNN_DATA_FLOAT;
+  cudnnDataType_t sums_ = CUDNN_DATA_FLOAT;  // and the bias and the residual
   bool is_valid_ = true;
   std::vector<Descriptor> parts_;
   std::vector<int64_t> ids_;
@@ -289,7 +297,13 @@ class CudnnTactic final : public LibraryTactic {
 
 void offer_cudnn(const Site& site, Tactics& tactics) {
   const ir::Node& node = site.node;
-  if (node.op != ir::Op::Conv || is_scaled_product(node) || node.inputs[0].rank() > 5) return;
+  if (node.op != ir::Op::Conv || node.inputs[0].rank() > 5) return;
+  if (is_scaled_product(node)) {
+    // None of the precompiled engines takes FP8. As with cuBLASLt, the sums' way through memory loses on Hopper.
+    if (node.inputs[0].element() == DataType::int8 && (tactics.empty() || !site.session.gpu.has_wgmma))
+      tactics.push_back(std::make_unique<CudnnTactic>(site, false, 0));
+    return;
+  }
   if (!is_half(node.type().element) && node.type().element != DataType::float32) return;
   const bool can_fuse = ir::activation_of(node).value_or(ir::Scalar::relu) == ir::Scalar::relu;
   // Each suggestion costs tens of milliseconds to load, so there are fewer where our own kernels compete.

@@ -31,7 +31,7 @@ class Depthwise final : public ReversibleTactic {
         guard_(site.session.register_guard(node_)),
         function_(
             site.session.compiler.from_file("depthwise.cuh", "depthwise", input_definition(node_) + definitions())),
-        packer_(site.session.compiler.from_file("pack.cuh", "pack_for_depthwise", type_definition())) {}
+        packer_(site.session.compiler.from_file("pack.cuh", "pack_transposed", type_definition())) {}
 
   [[nodiscard]] std::vector<const Function*> functions() const override { return {&function_, &packer_}; }
   [[nodiscard]] std::size_t packed_bytes() const override {

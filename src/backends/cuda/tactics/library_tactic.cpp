@@ -1,6 +1,7 @@
 // A library's call, and the kernel that may follow it.
 #include "backends/cuda/tactics/library_tactic.h"
 
+#include "backends/cuda/codegen/library_sums.h"
 #include "core/types.h"
 
 namespace propfan::cuda {
@@ -33,7 +34,7 @@ LibraryTactic::LibraryTactic(const char* library, const Site& site, bool fused, 
       session_(site.session),
       node_(site.node),
       fused_(fused),
-      is_in_region_(site.region != nullptr),
+      has_sums_in_workspace_(has_sums_in_workspace(site)),
       rank_(rank),
       typical_shapes_(operand_shapes(site.typical)),
       finisher_(make_finisher(site, fused)) {}
@@ -57,9 +58,9 @@ std::unique_ptr<runtime::Launch> LibraryTactic::plan(SymbolValues symbols) const
   if (session_.gpu.context == nullptr || element_count(shapes[0]) == 0 || element_count(shapes[1]) == 0) return nullptr;
   std::unique_ptr<runtime::Launch> call = plan_call(symbols, fused_, shapes == typical_shapes_ ? rank_ : 0);
   if (!call || !finisher_) return call;
-  const std::int64_t sums = is_in_region_ ? product(node_.type().shape).evaluate(symbols) : 0;
+  const std::int64_t sums = has_sums_in_workspace_ ? product(node_.type().shape).evaluate(symbols) : 0;
   const std::int64_t bytes =
-      round_up(sums * static_cast<std::int64_t>(size_of(node_.type().element)), runtime::memory_alignment);
+      round_up(sums * static_cast<std::int64_t>(size_of(library_sums_type(node_))), runtime::memory_alignment);
   return std::make_unique<FinishedLaunch>(std::move(call), finisher_->plan(symbols), static_cast<std::size_t>(bytes));
 }
 

@@ -12,7 +12,7 @@ class LibraryTactic : public Tactic {
  public:
   LibraryTactic(const char* library, const Site& site, bool fused, int rank);
 
-  [[nodiscard]] std::vector<const Function*> functions() const final;
+  [[nodiscard]] std::vector<const Function*> functions() const override;
   [[nodiscard]] std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const final;
 
   /// Whether the node has a bias, a residual or an activation.
@@ -32,7 +32,7 @@ class LibraryTactic : public Tactic {
   Session& session_;
   const ir::Node& node_;
   bool fused_;
-  bool is_in_region_;
+  bool has_sums_in_workspace_;
   int rank_;
   std::vector<Shape> typical_shapes_;
   std::unique_ptr<Tactic> finisher_;

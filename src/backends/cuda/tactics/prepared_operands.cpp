@@ -158,7 +158,10 @@ std::unique_ptr<Tactic> after_norm(const Site& site, const NormPrologue& prologu
   return std::make_unique<PreparedTactic>("a norm", function, planner, 0, std::move(product));
 }
 
-void offer_tiled_products(const Site& site, Tactics& tactics) { offer_hopper_product(site, tactics); }
+void offer_tiled_products(const Site& site, Tactics& tactics) {
+  offer_hopper_product(site, tactics);
+  offer_mma_product(site, tactics);
+}
 
 void offer_dequantising(const Site& site, Tactics& tactics) {
   const DataType type = site.node.inputs[0].element();

@@ -9,5 +9,6 @@ namespace propfan::cuda {
 bool suits_product_kernel(const ir::Node& node, Precision precision, const Gpu& gpu);
 
 void offer_hopper_product(const Site& site, Tactics& tactics);
+void offer_mma_product(const Site& site, Tactics& tactics);
 
 }  // namespace propfan::cuda

@@ -5,13 +5,13 @@
 #include <atomic>
 #include <cmath>
 #include <future>
+#include <ranges>
 #include <set>
 #include <thread>
 #include <tuple>
 #include <utility>
 
 #include "backends/cuda/tactics/cached_attention.h"
-#include "backends/cuda/tactics/product.h"
 #include "backends/cuda/tactics/streaming_product.h"
 #include "backends/cuda/tuning/tactic_kernel.h"
 #include "backends/cuda/tuning/tuner.h"
@@ -25,7 +25,7 @@ namespace {
 
 using std::size_t;
 
-constexpr std::array offers = {offer_hopper_product, offer_depthwise,        offer_cublas,     offer_exact_product,
+constexpr std::array offers = {offer_tiled_products, offer_depthwise,        offer_cublas,     offer_exact_product,
                                offer_cudnn,          offer_hopper_attention, offer_attention,  offer_cached_attention,
                                offer_scans,          offer_sorting,          offer_recurrence, offer_generated};
 
@@ -71,6 +71,14 @@ struct Subject {
   std::shared_ptr<const ir::Node> core;
 };
 
+/// $PROPFAN_CUDA_TACTIC has starts of names, with `|` between them.
+bool is_wanted(const Tactic& tactic) {
+  const std::string wanted = environment("PROPFAN_CUDA_TACTIC");
+  return std::ranges::any_of(std::views::split(wanted, '|'), [&](const auto& start) {
+    return tactic.name().starts_with(std::string_view(start.begin(), start.end()));
+  });
+}
+
 /// Of one node at one set of sizes.
 struct Choice {
   const ir::Node* node = nullptr;
@@ -111,8 +119,7 @@ class Selection {
   void offer_tactics(Choice& choice) const {
     const ir::Node& node = *choice.node;
     choice.tactics = choice.subject->tactics(session_, choice.sizes);
-    const std::string wanted = environment("PROPFAN_CUDA_TACTIC");
-    const auto is_other = [&](const auto& tactic) { return !tactic->name().starts_with(wanted); };
+    const auto is_other = [&](const auto& tactic) { return !is_wanted(*tactic); };
     if (!std::ranges::all_of(choice.tactics, is_other)) std::erase_if(choice.tactics, is_other);
     const auto is_empty = [&](ir::Expr value) { return value && product(value.shape()).evaluate(choice.sizes) == 0; };
     // A Recurrence's are in the order of their estimated times: each would take long to compile.

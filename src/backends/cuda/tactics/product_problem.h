@@ -1,4 +1,4 @@
-// A MatMul or Conv as the Hopper kernel sees it, and its operand as TMA does.
+// A MatMul or Conv as the main loops of kernels/product see it, and its operand as TMA does.
 #pragma once
 
 #include "backends/cuda/driver/kernel_launch.h"
@@ -8,7 +8,7 @@
 namespace propfan::cuda {
 
 /// A product of [height, taps x channels] and [taps x channels, width].
-struct HopperProblem {
+struct ProductProblem {
   DataType type;  // of the operands
   Dim height;
   std::int64_t width = 0;
@@ -20,23 +20,29 @@ struct HopperProblem {
   Dim images;
   std::vector<PlaneAxis> axes;  // x, y and perhaps z; none for a plain matrix
 
-  /// Empty unless the kernel can compute it.
-  static std::optional<HopperProblem> of(const ir::Node& node);
+  /// Empty unless the main loops can compute it.
+  static std::optional<ProductProblem> of(const ir::Node& node);
 
   [[nodiscard]] std::int64_t block_depth() const { return 128 / static_cast<std::int64_t>(size_of(type)); }
-  /// In blocks.
+  /// In Hopper's blocks, of which each tap starts a new one.
   [[nodiscard]] std::int64_t depth() const { return taps * divide_up(channels, block_depth()); }
+  /// In chunks of 16 bytes, rounded down.
+  [[nodiscard]] std::int64_t chunks_per_tap() const { return channels / (block_depth() / 8); }
   [[nodiscard]] bool is_ragged() const { return width % 8 != 0; }
 
   [[nodiscard]] std::int64_t group_width() const { return width / groups; }
   [[nodiscard]] std::int64_t tiles_across(std::int64_t columns) const {
     return groups * divide_up(group_width(), columns);
   }
+  /// Whether tiles so wide would pad a group by more than a third.
+  [[nodiscard]] bool wastes_columns(std::int64_t columns) const {
+    return round_up(group_width(), columns) * 3 > round_up(group_width(), 32) * 4;
+  }
 
   /// Whether the taps along x can share a stage.
   [[nodiscard]] bool can_have_halo() const { return !axes.empty() && axes[0].kernel > 1 && axes[0].stride == 1; }
   /// The same with one tap along x, and a row for each pixel of the padded lines.
-  [[nodiscard]] HopperProblem with_halo() const;
+  [[nodiscard]] ProductProblem with_halo() const;
 
   /// Describes input 0, for boxes of `rows`.
   [[nodiscard]] MapEncoder encoder(std::int64_t rows, SymbolValues symbols) const;

@@ -1,5 +1,5 @@
 // Reading a node's geometry, within the limits of TMA's im2col mode.
-#include "backends/cuda/tactics/hopper_problem.h"
+#include "backends/cuda/tactics/product_problem.h"
 
 #include <algorithm>
 #include <array>
@@ -13,7 +13,7 @@ namespace {
 
 using std::int64_t;
 
-std::optional<HopperProblem> conv_problem(const ir::Node& node, HopperProblem problem) {
+std::optional<ProductProblem> conv_problem(const ir::Node& node, ProductProblem problem) {
   if (node.inputs[0].rank() > 5) return std::nullopt;
   std::vector<PlaneAxis> axes = axes_of(node);
   std::ranges::reverse(axes);
@@ -50,7 +50,7 @@ std::optional<HopperProblem> conv_problem(const ir::Node& node, HopperProblem pr
   return problem;
 }
 
-std::optional<HopperProblem> matmul_problem(const ir::Node& node, HopperProblem problem) {
+std::optional<ProductProblem> matmul_problem(const ir::Node& node, ProductProblem problem) {
   const std::optional<MatrixLayout> layout = matrix_layout(node, 0, strides_of(node.inputs[0]));
   if (node.inputs[1].rank() != 2 || !layout || layout->column_stride != 1 || layout->row_stride == 0)
     return std::nullopt;
@@ -61,22 +61,22 @@ std::optional<HopperProblem> matmul_problem(const ir::Node& node, HopperProblem 
 
 }  // namespace
 
-std::optional<HopperProblem> HopperProblem::of(const ir::Node& node) {
+std::optional<ProductProblem> ProductProblem::of(const ir::Node& node) {
   if (node.op != ir::Op::MatMul && node.op != ir::Op::Conv) return std::nullopt;
   const ir::Expr weights = node.inputs[1];
   const bool is_packed = weights.is(ir::Op::Constant) || node.attributes.has("prepared_weights");
   if (!is_packed || product(weights.shape()) == 0) return std::nullopt;
   if (is_scaled_product(node) && !node.input(2)) return std::nullopt;
   const Dims& shape = node.type().shape;
-  const HopperProblem sizes{weights.element(), product(std::span(shape).first(shape.size() - 1)),
-                            shape.back().constant()};
-  std::optional<HopperProblem> problem = (node.op == ir::Op::Conv ? conv_problem : matmul_problem)(node, sizes);
+  const ProductProblem sizes{weights.element(), product(std::span(shape).first(shape.size() - 1)),
+                             shape.back().constant()};
+  std::optional<ProductProblem> problem = (node.op == ir::Op::Conv ? conv_problem : matmul_problem)(node, sizes);
   if (problem && problem->row_stride.known_divisor() % (problem->block_depth() / 8) != 0) return std::nullopt;
   return problem;
 }
 
-HopperProblem HopperProblem::with_halo() const {
-  HopperProblem result = *this;
+ProductProblem ProductProblem::with_halo() const {
+  ProductProblem result = *this;
   PlaneAxis& x = result.axes[0];
   x.output = x.input + x.before + x.after;
   result.taps /= std::exchange(x.kernel, 1);
@@ -85,7 +85,7 @@ HopperProblem HopperProblem::with_halo() const {
   return result;
 }
 
-MapEncoder HopperProblem::encoder(int64_t rows, SymbolValues symbols) const {
+MapEncoder ProductProblem::encoder(int64_t rows, SymbolValues symbols) const {
   if (axes.empty())
     return tile_encoder(0, type, {channels, height.evaluate(symbols)}, {row_stride.evaluate(symbols)}, rows);
   const auto value = [&](const Dim& dim) { return static_cast<cuuint64_t>(dim.evaluate(symbols)); };
@@ -116,7 +116,10 @@ MapEncoder HopperProblem::encoder(int64_t rows, SymbolValues symbols) const {
 }
 
 bool suits_product_kernel(const ir::Node& node, Precision precision, const Gpu& gpu) {
-  return gpu.has_wgmma && HopperProblem::of(node) && uses_tensor_cores(node, precision);
+  const std::optional<ProductProblem> problem = ProductProblem::of(node);
+  if (!problem || !uses_tensor_cores(node, precision) || !gpu.multiplies(problem->type)) return false;
+  // Only TMA cuts a chunk short.
+  return gpu.has_wgmma || problem->channels % (problem->block_depth() / 8) == 0;
 }
 
 }  // namespace propfan::cuda

@@ -1,0 +1,231 @@
+// What a product does with its sums, whichever main loop made them: out = epilogue(activate(a w + bias + residual)).
+//
+// Warps store straight from their accumulators. A warp has `slabs` slabs of 16 rows, by `columns`. Lane 4 g + t has the
+// rows g and g + 8 of each, which are its *parts*, and two of every eight columns. The weights' columns are packed in
+// the order that makes those adjacent in the result, in *runs* of eight:
+//
+//   sums of a slab    0  1  2  3    4  5  6  7    8  9 10 11   12 13 14 15   16 ...
+//   row               g  g g+8 g+8  g  g g+8 g+8  ...
+//   place in the run  0  1  0  1    2  3  2  3    4  5  4  5    6  7  6  7    0 of the next run
+//
+// The includer defines the result's Type, BiasType, ResidualType, Sum (the accumulators' type), activate(), and these
+// constants:
+//   slabs, columns
+//   adjacent         8 or 16 columns in a row for each thread, so that it stores 16 bytes if it can
+//   ragged           rows are not 16-byte aligned
+//   scaled           the operands have 8 bits, and the product has a scale and a bias for each column
+//   rescales         the result is multiplied after the activation
+//   has_residual
+//   early_residual   the main loop has registers for all of it at once, and calls load_residual()
+//   has_activation   activate() is not the identity
+//   has_epilogue     InlineFunction::epilogue follows, and PREFETCH_EXTRAS(prefetch) names what it will read
+//   gated            it takes two columns for each result; runs of 32 from the weights' two halves alternate
+//   guarded          a result that overflows float16 is reported
+#pragma once
+
+#include "product/params.cuh"
+
+using Stored = Type::Stored;
+
+constexpr int runs = columns / 32;  // for each thread and row
+constexpr int parts = 2 * slabs;
+constexpr int staged_width = columns + 8;  // a warp stages eight ragged rows of so many elements
+
+using Sums = Sum[slabs][columns / 2];
+
+/// Of `count` elements that remain in the row; the rest are zero.
+template <class From>
+INLINE Elements<From, 8> load_eight(const typename From::Stored* from, int count) {
+  if constexpr (!ragged) return Elements<From, 8>::load(from, count > 0);
+  Vector<typename From::Stored, 8> stored;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) stored.at[i] = i < count ? from[i] : 0;
+  return narrow::bits_as<Elements<From, 8>>(stored);
+}
+
+/// Of one warp, for one tile. `RowOf` gives the row of a thread's part; one that is not stored is `height` or more.
+template <class RowOf>
+class Epilogue {
+ public:
+  /// The warp's columns start at `x`, and those of its group end at `end`.
+  INLINE Epilogue(const ProductParams& p, int x, int end, RowOf row_of)
+      : p_(p), x_(x), end_(end), lane_(threadIdx.x % 32), row_of_(row_of) {}
+
+  /// Gives the sums their first values. Of the blocks that share a tile, one is `first`.
+  INLINE void start(Sums& sums, const BiasType::Stored* bias, const float* scale, bool first) const {
+#pragma unroll
+    for (int run = 0; run < runs; ++run) {
+      const bool has_bias = !scaled && bias != nullptr && first;
+      const auto values = load_eight<BiasType>(bias + column_of(run), has_bias ? count_from(run) : 0);
+#pragma unroll
+      for (int i = 0; i < 8 * parts; ++i) sums[i / 16][place(i / 8, run, i % 8)] = values[i % 8];
+    }
+    if (scaled && lane_ * 32 < columns && x_ + lane_ * 32 < p_.width) {
+      prefetch_line(scale + x_ + lane_ * 32);
+      prefetch_line(bias + x_ + lane_ * 32);
+    }
+  }
+
+  /// For a tensor of the result's shape that is read after the products.
+  template <class T>
+  INLINE void prefetch(const T* tensor) const {
+    constexpr int line = 128 / sizeof(T);
+    constexpr int count = gated ? columns / 2 : columns;
+#pragma unroll
+    for (int first = 0; first < count; first += 4 * line) {
+#pragma unroll
+      for (int part = 0; part < parts; ++part) {
+        const int offset = first + lane_ % 4 * line;
+        const int column = (gated ? x_ / 2 : x_) + offset;
+        if (offset < count && row_of_(part) < p_.height && column < result_width()) {
+          prefetch_line(tensor + static_cast<int64>(row_of_(part)) * result_width() + column);
+        }
+      }
+    }
+  }
+
+  INLINE void load_residual(const ResidualType::Stored* residual, int part, bool wanted = true) {
+    const int row = row_of_(part);
+    const ResidualType::Stored* from = residual + static_cast<int64>(row) * p_.width;
+#pragma unroll
+    for (int run = 0; run < runs; ++run) {
+      const int count = row < p_.height && wanted ? count_from(run) : 0;
+      if constexpr (adjacent == 8 || sizeof(ResidualType::Stored) > 1) {
+        added_[part][run] = load_eight<ResidualType>(from + column_of(run), count);
+      } else if (run % 2 == 0) {
+        const auto both = Elements<ResidualType, 16>::load(from + column_of(run), count > 0);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) added_[part][run + i / 2].raw.at[i % 2] = both.raw.at[i];
+      }
+    }
+  }
+
+  /// Makes totals of the sums. Those of 8-bit operands get their scale now, and their bias if `adds_bias`.
+  INLINE void take(const Sums& sums, const BiasType::Stored* bias, const float* scale, bool adds_bias) {
+#pragma unroll
+    for (int run = 0; run < runs; ++run) {
+      // Columns past the end are never stored, so any factors will do for them.
+      const int column = ragged ? column_of(run) : min(column_of(run), p_.width - 8);
+      const int count = !scaled ? 0 : ragged ? p_.width - column : 8;
+      const auto factors = load_eight<types::float32>(scale + column, count);
+      const auto offsets = load_eight<BiasType>(bias + column, adds_bias ? count : 0);
+#pragma unroll
+      for (int i = 0; i < 8 * parts; ++i) {
+        const float product = sums[i / 16][place(i / 8, run, i % 8)];
+        total(i / 8, run, i % 8) = scaled ? product * factors[i % 8] + offsets[i % 8] : product;
+      }
+    }
+  }
+
+  INLINE float& total(int part, int run, int i) { return totals_[part / 2][place(part, run, i)]; }
+
+  /// Finishes a part and stores it. `generated` is InlineFunction::epilogue, and `staged` the warp's shared memory.
+  template <class Generated>
+  INLINE void store(int part, const ResidualType::Stored* residual, const Generated& generated, Stored* out,
+                    Stored* staged, Reports* reports) {
+    if constexpr (has_residual && !early_residual) load_residual(residual, part);
+    const int row = row_of_(part);
+    // Before any store, so that its loads can all be on their way together.
+    if constexpr (has_epilogue) apply(generated, part, row);
+
+    Stored* const to = out + static_cast<int64>(row) * result_width();
+    unsigned top = 0;
+#pragma unroll
+    for (int run = 0; run < runs; run += runs_each) {
+      float results[adjacent];
+#pragma unroll
+      for (int i = 0; i < adjacent; ++i)
+        results[i] = has_epilogue ? total(part, run, i) : activated(part, run + i / 8, i % 8);
+      if constexpr (ragged) {
+        store_rounded<Type>(staged + lane_ / 4 * staged_width + run * 32 + lane_ % 4 * 8, results);
+      } else if (row < p_.height && is_inside(run)) {
+        store_rounded<Type>(to + column_of(run), results);
+      }
+      if (guarded && row < p_.height && is_inside(run)) {
+#pragma unroll
+        for (int i = 0; i < 8; i += 2)
+          top = larger_halves(top, types::float16::encode_pair(results[i], results[i + 1]));
+      }
+    }
+    // Adding to the exponents carries into the signs only from an infinity.
+    if (guarded && ((top & 0x7c007c00) + 0x04000400 & 0x80008000) != 0) find_overflow(part, reports);
+    if constexpr (ragged) store_staged(row, staged, out);
+  }
+
+ private:
+  static constexpr int runs_each = gated ? 2 : adjacent / 8;  // that are stored together
+
+  /// Among the sums of the part's slab.
+  static INLINE constexpr int place(int part, int run, int i) { return run * 16 + i / 2 * 4 + part % 2 * 2 + i % 2; }
+
+  /// Of a run, in the order in which the weights are packed.
+  INLINE int start_of(int run) const {
+    return x_ + lane_ % 4 * adjacent + (adjacent == 16 ? run / 2 * 64 + run % 2 * 8 : run * 32);
+  }
+  INLINE int column_of(int run) const {
+    return gated ? x_ / 2 + run / 2 * 32 + lane_ % 4 * 8 + run % 2 * (p_.width / 2) : start_of(run);
+  }
+  INLINE bool is_inside(int run) const { return start_of(run) < end_; }
+  /// How many columns there are from that one on.
+  INLINE int count_from(int run) const { return end_ - start_of(run); }
+  INLINE int result_width() const { return gated ? p_.width / 2 : p_.width; }
+
+  INLINE float activated(int part, int run, int i) {
+    float& value = total(part, run, i);
+    if constexpr (has_residual) value += added_[part][run][i] * (scaled ? p_.residual_scale : 1.0F);
+    return activate(value) * (rescales ? p_.output_factor : 1.0F);
+  }
+
+  /// Leaves the results in the place of the totals.
+  template <class Generated>
+  INLINE void apply(const Generated& generated, int part, int row) {
+#pragma unroll
+    for (int run = 0; run < runs; run += runs_each) {
+      float operands[2][8];
+      float results[8];
+#pragma unroll
+      for (int i = 0; i < 8 * runs_each; ++i) operands[i / 8][i % 8] = activated(part, run + i / 8, i % 8);
+      generated(min(row, p_.height - 1), min(column_of(run), result_width() - 8) >> 3, operands[0], operands[1],
+                results);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) total(part, run, i) = results[i];
+    }
+  }
+
+  /// For a part whose rounded results hold an infinity.
+  INLINE void find_overflow(int part, Reports* reports) {
+#pragma unroll
+    for (int run = 0; run < runs; run += runs_each) {
+      // An activation that reaches so far is a ReLU there.
+      float wide[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        wide[i] = has_activation && !has_epilogue ? fmaxf(total(part, run, i), 0) : total(part, run, i);
+      if (is_inside(run)) check_range(wide, reports, p_.guard);
+    }
+  }
+
+  /// Unaligned rows leave through shared memory, so that a warp still writes adjacent elements.
+  INLINE void store_staged(int row, const Stored* staged, Stored* out) const {
+    __syncwarp();
+#pragma unroll 2
+    for (int down = 0; down < 8; ++down) {
+      const int its_row = __shfl_sync(~0U, row, 4 * down);
+      if (its_row >= p_.height) continue;
+      Stored* const line = out + static_cast<int64>(its_row) * p_.width + x_ + lane_;
+#pragma unroll
+      for (int run = 0; run < runs; ++run) {
+        if (x_ + lane_ + run * 32 < p_.width) line[run * 32] = staged[down * staged_width + lane_ + run * 32];
+      }
+    }
+    __syncwarp();
+  }
+
+  const ProductParams& p_;
+  int x_;
+  int end_;
+  int lane_;
+  RowOf row_of_;
+  Elements<ResidualType, 8> added_[parts][runs];
+  float totals_[slabs][columns / 2];
+};

@@ -1,0 +1,70 @@
+// The sizes of one launch of a product's main loop. The host includes this too.
+#pragma once
+
+struct ProductParams {
+  /// One spatial axis of a convolution.
+  struct Axis {
+    int positions = 1;  // of windows
+    int taps = 1;       // that are fetched one by one
+    int stride = 1;
+    int padding = 0;  // before the first pixel
+    int dilation = 1;
+  };
+
+  /// For n below 2^31, the quotient is (n + the high word of n * multiplier) >> shift.
+  struct Divisor {
+    unsigned multiplier = 0;
+    int shift = 0;
+  };
+
+  /// Where the left operand's chunks of 16 bytes lie, for threads that fetch them without TMA.
+  struct Gather {
+    struct Axis {
+      int pixels = 1;
+      unsigned pitch = 0;  // chunks from one pixel to the next, or for x between a matrix's rows
+      Divisor by_positions;
+      Divisor by_taps;
+    };
+
+    int chunks = 0;  // in the whole depth
+    int chunks_per_tap = 1;
+    Divisor by_chunks_per_tap;
+    unsigned image_pitch = 0;
+    Axis x;
+    Axis y;
+    Axis z;
+  };
+
+  int height = 0;  // rows of the result
+  int width = 0;   // columns of the weights
+  int packed_width = 0;
+  int group_width = 0;
+  int packed_group_width = 0;
+  int group_channels = 0;
+  int depth = 0;  // stages for each tile
+  Axis x;
+  Axis y;
+  Axis z;
+
+  int split = 1;  // blocks that share the depth of one tile (split-K)
+  int tiles_down = 0;
+  int tiles_across = 0;
+  int backwards = 0;
+
+  float residual_scale = 1;
+  float output_factor = 1;
+  int guard = 0;  // the number by which an overflow is reported
+
+  // For mainloop_sm90.cuh.
+  int depth_per_tap = 1;
+  int is_image = 0;
+  int line_width = 1;  // with a halo, only so many of x's positions are results
+  int stages = 0;
+  int pair = 1;  // 2 if a cluster shares the weights of two tiles by multicast
+  /// A block stays in one column of tiles and the depth divides the number of stages, so a stage always needs the
+  /// weights that it already has.
+  int holds = 0;
+
+  // For mainloop_sm80.cuh.
+  Gather gather;
+};

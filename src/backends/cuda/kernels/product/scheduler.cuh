@@ -1,0 +1,52 @@
+// Which tile of a product a block computes, and which part of its depth.
+//
+// The includer defines these constants:
+//   tile_rows, tile_columns
+//   grouped                  each tile lies in one group of columns, and reads that group's channels
+#pragma once
+
+#include "product/params.cuh"
+
+/// Where a tile starts.
+struct Corner {
+  int x;
+  int y;
+  int end;  // of its group's columns
+  int packed_x;
+  int channel;
+};
+
+/// Tiles that run together share the larger operand, so that it is read from memory once. They spread over Band lines
+/// of tiles at a time, for caches that cannot hold the other operand whole. Of a `pair` of tiles, one below the other,
+/// this is number `member`.
+template <int Band>
+INLINE Corner corner_of(const ProductParams& p, int tile, int pair = 1, int member = 0) {
+  if (p.backwards) tile = p.tiles_down * p.tiles_across - 1 - tile;
+  const bool down_first = p.width > p.height;
+  const int length = down_first ? p.tiles_down : p.tiles_across;
+  int line = tile / (Band * length) * Band;
+  int place = tile - line * length;
+  if constexpr (Band > 1) {
+    const int lines = min(Band, (down_first ? p.tiles_across : p.tiles_down) - line);
+    line += place % lines;
+    place /= lines;
+  }
+  const int down = down_first ? place : line;
+  const int across = down_first ? line : place;
+  const int row = (pair > 1 ? 2 * down + member : down) * tile_rows;
+  if constexpr (!grouped) return Corner{across * tile_columns, row, p.width, across * tile_columns, 0};
+  const int tiles_each = (p.group_width + tile_columns - 1) / tile_columns;
+  const int group = across / tiles_each;
+  const int x = across % tiles_each * tile_columns;
+  return Corner{group * p.group_width + x, row, (group + 1) * p.group_width, group * p.packed_group_width + x,
+                group * p.group_channels};
+}
+
+/// The stages of the depth that one of `split` blocks takes.
+struct DepthShare {
+  INLINE DepthShare(int depth, int split, int rank)
+      : first(split > 1 ? rank * depth / split : 0), end(split > 1 ? (rank + 1) * depth / split : depth) {}
+
+  int first;
+  int end;
+};

@@ -1,0 +1,162 @@
+// Packing a product's weights, and the definitions and parameters that every main loop takes.
+#include "backends/cuda/tactics/product_tactic.h"
+
+#include <algorithm>
+
+#include "backends/cuda/passes/absorb_regions.h"
+
+namespace propfan::cuda {
+namespace {
+
+using std::int64_t;
+
+double scale_of(const ir::Node& node, const char* name) {
+  return is_scaled_product(node) ? node.attributes.real(name) : 1;
+}
+
+/// Of the region's inputs that are as large as its result, and so are most likely read in its order.
+std::string prefetches(const ir::Node* region) {
+  std::string calls;
+  for (std::size_t i = core_inputs; region != nullptr && i < region->inputs.size(); ++i) {
+    if (product(region->inputs[i].shape()) == product(region->type().shape)) calls += text(" prefetch(in{});", i);
+  }
+  return calls;
+}
+
+}  // namespace
+
+ProductJob::ProductJob(const Site& site)
+    : session(site.session),
+      node(site.node),
+      region(site.region),
+      problem(ProductProblem::of(site.node).value_or(ProductProblem{})),
+      epilogue(InlineFunction::epilogue(site)),
+      result(site.whole().node.type().element),
+      gated(region != nullptr && is_gate(*region)),
+      guard(session.register_guard(site.whole().node)) {}
+
+int64_t ProductJob::staged_bytes(int64_t columns) const {
+  return problem.is_ragged() ? 8 * (columns + 8) * static_cast<int64_t>(size_of(result)) : 0;
+}
+
+ProductTactic::ProductTactic(std::string name, const Site& site, std::shared_ptr<const ProductJob> job,
+                             int64_t warp_columns, const Packing& packing)
+    : ReversibleTactic(std::move(name)),
+      job_(std::move(job)),
+      packing_(packing),
+      adjacent_(size_of(job_->result) == 1 && job_->problem.width % 16 == 0 && warp_columns % 64 == 0 ? 16 : 8),
+      is_narrow_(job_->epilogue.fits_32_bits(site.typical)),
+      packer_(site.session.compiler.from_file("pack.cuh", "pack_for_tensor_cores",
+                                              text("using Type = {};", type_name(job_->problem.type)))) {}
+
+int64_t ProductTactic::packed_width() const {
+  return job_->problem.groups * round_up(job_->problem.group_width(), 4 * adjacent_);
+}
+
+// The last tile of the last row reads past the last column.
+std::size_t ProductTactic::packed_bytes() const {
+  return static_cast<std::size_t>(((packing_.rows * packed_width()) + 256) * 128);
+}
+
+std::string ProductTactic::packed_form() const {
+  return text("product {} {} {} {} {}", to_string(job_->node.op), job_->problem.groups, packing_.taps, adjacent_,
+              job_->gated);
+}
+
+void ProductTactic::pack(Queue& queue, const void* weights, void* packed) const {
+  const ProductProblem& problem = job_->problem;
+  const auto count = static_cast<int64_t>(packed_bytes() / 16);
+  const int64_t depth = problem.taps * problem.channels;
+  const bool is_conv = job_->node.op == ir::Op::Conv;
+  const KernelCall call{&packer_,
+                        threads_for(count),
+                        {Parameter::pointer(weights), Parameter::pointer(packed), count, packed_width(), problem.width,
+                         packing_.taps, depth / packing_.taps, is_conv ? depth : 1, is_conv ? 1 : problem.width,
+                         adjacent_, problem.groups, job_->gated ? 1 : 0}};
+  call.run(queue);
+}
+
+ProductKernel ProductTactic::make_kernel(const char* file, Definitions own, const TileShape& tile,
+                                         SymbolValues typical) const {
+  const ir::Node& node = job_->node;
+  const auto type_of = [&](std::size_t input) {
+    return node.input(input) ? node.inputs[input].element() : job_->result;
+  };
+  const int64_t residual_bytes = tile.warp_slabs * tile.warp_columns / 2 * static_cast<int64_t>(size_of(type_of(3)));
+  own.type("Type", job_->result);
+  own.type("BiasType", type_of(2));
+  own.type("ResidualType", type_of(3));
+  own.line(text("using Sum = {};", wide_name(job_->problem.type)));
+  own.number("tile_rows", tile.rows);
+  own.number("tile_columns", tile.columns);
+  own.number("slabs", tile.warp_slabs);
+  own.number("columns", tile.warp_columns);
+  own.number("adjacent", adjacent_);
+  own.flag("grouped", job_->problem.groups > 1);
+  own.flag("ragged", job_->problem.is_ragged());
+  own.flag("scaled", is_scaled_product(node));
+  own.flag("rescales", scale_of(node, "output_scale") != 1);
+  own.flag("has_residual", static_cast<bool>(node.input(3)));
+  own.flag("early_residual", tile.spare_bytes >= residual_bytes);
+  own.flag("has_activation", node.attributes.has("activation"));
+  own.flag("has_epilogue", job_->region != nullptr);
+  own.flag("gated", job_->gated);
+  own.flag("guarded", job_->guard != 0);
+  own.line(text("INLINE float activate(float x) {{ return {}(x); }}\n#define PREFETCH_EXTRAS(prefetch){}",
+                activation_function(node), prefetches(job_->region)));
+  ProductKernel kernel{.file = file, .definitions = input_definition(node) + own.source(), .typical = nullptr};
+  kernel.typical = &compile(kernel, typical);
+  return kernel;
+}
+
+const Function& ProductTactic::compile(const ProductKernel& kernel, SymbolValues symbols) const {
+  return job_->session.compiler.from_file(kernel.file, "product",
+                                          kernel.definitions + job_->epilogue.definitions(symbols));
+}
+
+ProductParams ProductTactic::common_params(std::span<const PlaneAxis> axes, SymbolValues symbols) const {
+  const ProductProblem& problem = job_->problem;
+  const auto value = [&](const Dim& dim) { return static_cast<int>(dim.evaluate(symbols)); };
+  const auto axis = [&](std::size_t i) -> ProductParams::Axis {
+    if (i >= axes.size()) return {};
+    return {.positions = value(axes[i].output),
+            .taps = value(axes[i].kernel),
+            .stride = value(axes[i].stride),
+            .padding = value(axes[i].before),
+            .dilation = value(axes[i].dilation)};
+  };
+  return {.height = value(problem.height),
+          .width = value(problem.width),
+          .packed_width = value(packed_width()),
+          .group_width = value(problem.group_width()),
+          .packed_group_width = value(packed_width() / problem.groups),
+          .group_channels = value(problem.channels),
+          .x = axis(0),
+          .y = axis(1),
+          .z = axis(2),
+          .backwards = value(backwards().value),
+          .residual_scale = static_cast<float>(scale_of(job_->node, "residual_scale")),
+          .output_factor = static_cast<float>(1 / scale_of(job_->node, "output_scale")),
+          .guard = job_->guard,
+          .gather = {}};
+}
+
+KernelCall ProductTactic::make_call(const ProductKernel& kernel, const ProductParams& params,
+                                    std::vector<Parameter> own, SymbolValues symbols) const {
+  own.insert(own.end(), {Parameter::input(1), Parameter::input(2), Parameter::input(3), Parameter::input(4),
+                         Parameter::output(), Parameter::reports()});
+  KernelCall call{
+      .function = !is_narrow_ || job_->epilogue.fits_32_bits(symbols) ? kernel.typical : &compile(kernel, symbols),
+      .geometry = {},
+      .parameters = std::move(own),
+      .structure = std::make_shared<ProductParams>(params)};
+  job_->epilogue.add_parameters(call, symbols);
+  return call;
+}
+
+double ProductTactic::utilisation_of(int64_t height, int64_t rows, int64_t across) const {
+  const int64_t tiles = round_up(divide_up(height, rows) * across, job_->session.gpu.multiprocessors);
+  return static_cast<double>(height * across) / static_cast<double>(std::max<int64_t>(tiles * rows, 1));
+}
+
+}  // namespace propfan::cuda

@@ -1,0 +1,156 @@
+"""A small model for each form of each hand-written GPU kernel: the start of its tactic's name, a precision and a maker."""
+
+import numpy as np
+
+import propfan
+from support.models import parse_model, random_array
+from support.recurrent import recurrent_layer
+
+
+def product(rows, depth, columns):
+    graph = f"""g (float[n, {depth}] x, float[n, {columns}] r) => (float[n, {columns}] y) {{
+      p = MatMul(x, w)  b = Add(p, bias)  s = Add(b, r)  y = Relu(s)
+    }}"""
+    model = parse_model(graph, {"w": random_array(depth, columns), "bias": random_array(columns)})
+    return model, {"x": random_array(rows, depth), "r": random_array(rows, columns)}
+
+
+def convs(shape, filters, group=1):
+    graph = f"""g (float[n, {shape[1]}, h, w] x) => (float[n, {filters}, a, b] y) {{
+      c = Conv<pads = [1, 0, 2, 1], strides = [1, 2], group = {group}>(x, first)  r = Relu(c)  y = Conv(r, second)
+    }}"""
+    weights = {"first": random_array(filters, shape[1] // group, 3, 3), "second": random_array(filters, filters, 1, 1)}
+    return parse_model(graph, weights), {"x": random_array(*shape)}
+
+
+def attention(batch, length, depth, causal=0):
+    port = f"float[n, 4, s, {depth}]"
+    graph = f"g ({port} x) => ({port} y) {{ y = Attention<is_causal = {causal}>(x, x, x) }}"
+    return parse_model(graph, opset=23), {"x": random_array(batch, 4, length, depth)}
+
+
+def gate():
+    graph = """g (float[n, 72] x, float[n, 96] r) => (float[n, 96] y) {
+      p = MatMul(x, w)  a, b = Split<axis = 1, num_outputs = 2>(p)  s = Sigmoid(a)  m = Mul(s, b)  y = Add(m, r)
+    }"""
+    return parse_model(graph, {"w": random_array(72, 192)}), {"x": random_array(131, 72), "r": random_array(131, 96)}
+
+
+def volume():
+    graph = "g (float[n, 16, d, h, w] x) => (float[n, 30, d, h, w] y) { y = Conv<pads = [1, 1, 1, 1, 1, 1]>(x, k) }"
+    return parse_model(graph, {"k": random_array(30, 16, 3, 3, 3)}), {"x": random_array(1, 16, 9, 41, 43)}
+
+
+def masked_attention(batch, length, depth):
+    port = f"float[n, 4, s, {depth}]"
+    graph = f"g ({port} x, bool[s, s] seen) => ({port} y) {{ y = Attention(x, x, x, seen) }}"
+    seen = np.tri(length, dtype=bool) & ~np.tri(length, k=-90, dtype=bool)
+    seen[200, 150] = False
+    return parse_model(graph, opset=23), {"x": random_array(batch, 4, length, depth), "seen": seen}
+
+
+def normed_rows(rows, quantised):
+    """A norm, and a product whose weights have 16 bits or 4."""
+    product, constants = "MatMul(normed, w)", {"w": random_array(288, 264) / 17}
+    if quantised:
+        product = "com.microsoft.MatMulNBits<K = 288, N = 264, bits = 4, block_size = 32>(normed, w, scales)"
+        constants = {"w": random_array(264, 9, 16, dtype=np.uint8), "scales": random_array(264 * 9) / 64}
+    graph = (
+        f"g (float[{rows}, 288] x) => (float[{rows}, 264] y) {{ normed = RMSNormalization(x, gain)  y = {product} }}"
+    )
+    model = parse_model(graph, constants | {"gain": random_array(288)}, {"": 23, "com.microsoft": 1})
+    return model, {"x": random_array(rows, 288)}
+
+
+def sorts():
+    graph = """g (float[a, b] x, int64[a, b] i) => (float[a, 5] top, int64[a, 5] at, float[a, b] y) {
+      top, at = TopK(x, five)  sums = CumSum(x, one)  y = ScatterElements<axis = 1, reduction = "add">(x, i, sums)
+    }"""
+    inputs = {"x": random_array(3, 2049), "i": np.arange(3 * 2049).reshape(3, -1) % 77}
+    return parse_model(graph, {"one": np.int64(1), "five": np.array([5])}), inputs
+
+
+def group_norm(side, groups):
+    graph = f"""g (float[n, h, w, 40] x) => (float[n, h, w, 40] y) {{
+      a = Transpose<perm = [0, 3, 1, 2]>(x)  b = GroupNormalization<num_groups = {groups}>(a, gain, gain)
+      y = Transpose<perm = [0, 2, 3, 1]>(b)
+    }}"""
+    return parse_model(graph, {"gain": random_array(40)}), {"x": random_array(2, side, side, 40)}
+
+
+def transpose():
+    graph = "g (float[n, 70, t] x) => (float[n, t, 70] y) { y = Transpose<perm = [0, 2, 1]>(x) }"
+    return parse_model(graph), {"x": random_array(3, 70, 131)}
+
+
+def recurrent(op_type, hidden, batch):
+    model, sample = recurrent_layer(op_type, hidden, direction="bidirectional")
+    return model, sample(5, batch)
+
+
+HOPPER_CASES = [
+    ("hopper 64x64 blocks=2 split=4", "fp16", lambda: product(77, 1096, 200)),
+    ("hopper 64x96 blocks=2", "tf32", lambda: product(130, 72, 187)),
+    ("hopper 128x128 alternating blocks=1 paired", "fp16", lambda: product(17003, 264, 120)),
+    ("hopper 128x64 blocks=2 holding", "fp16", lambda: product(68003, 40, 56)),
+    ("hopper 128x256 blocks=1", "bf16", lambda: product(5701, 72, 248)),
+    ("hopper 64x64", "fp16", lambda: convs((3, 72, 13, 11), 56)),
+    ("hopper 64x64", "int8", lambda: convs((3, 80, 13, 11), 112)),
+    ("hopper 128x128", "fp8", lambda: convs((3, 16, 57, 71), 112)),
+    ("hopper 64x64", "fp16", gate),
+    ("hopper 256x32 halo", "fp16", volume),
+    ("hopper 128x128 blocks=1 split=8", "fp16", lambda: product(1101, 4104, 120)),
+    ("hopper 64 queries by 64 keys persistent", "fp16", lambda: attention(51, 77, 32)),
+    ("hopper 128 queries by 64 keys split=2", "fp16", lambda: attention(1, 197, 64, causal=1)),
+    ("hopper 128 queries by 128 keys persistent", "fp16", lambda: masked_attention(17, 301, 72)),
+    ("hopper 128 queries by 80 keys", "fp16", lambda: masked_attention(1, 301, 200)),
+]
+MMA_CASES = [
+    ("mma 128x128", "fp16", lambda: product(11003, 264, 120)),
+    ("mma 128x256", "int8", lambda: convs((2, 16, 77, 143), 240)),
+    ("mma 128x96", "tf32", lambda: product(11003, 40, 96)),
+    ("mma 256x64", "fp16", lambda: convs((4, 8, 105, 211), 56)),
+    ("mma 128x64", "fp8", lambda: convs((2, 16, 77, 143), 48)),
+    ("mma 64x128", "bf16", lambda: product(801, 2056, 251)),
+    ("mma 128x32", "fp16", volume),
+    ("mma 64x64", "fp16", gate),
+    ("mma 64x64", "fp16", lambda: product(77, 1096, 201)),
+    ("mma 64x64", "fp16", lambda: normed_rows(70, quantised=True)),
+]
+CLUSTER_CASES = [
+    ("recurrence cluster", "fp16", lambda: recurrent("LSTM", 150, 131)),
+    ("recurrence cluster", "fp32", lambda: recurrent("GRU", 70, 3)),
+]
+COMMON_CASES = [
+    ("streaming", "fp16", lambda: normed_rows(3, quantised=False)),
+    ("streaming", "fp16", lambda: normed_rows(1, quantised=True)),
+    ("exact 64x64 split", "fp32", lambda: product(131, 301, 67)),
+    ("exact few", "fp32", lambda: product(11, 900, 301)),
+    ("exact 128x64", "fp32", lambda: convs((3, 20, 23, 19), 68)),
+    ("depthwise", "fp16", lambda: convs((3, 40, 13, 11), 40, group=40)),
+    ("flash", "fp16", lambda: masked_attention(1, 301, 40)),
+    ("flash", "fp16", lambda: attention(2, 77, 40, causal=1)),
+    ("flash 128", "fp16", lambda: masked_attention(1, 301, 128)),
+    ("flash", "fp16", lambda: attention(1, 77, 512)),
+    ("exact 64 queries", "fp32", lambda: attention(2, 77, 20)),
+    ("bitonic sort", "fp32", sorts),
+    ("generated group_norm", "fp32", lambda: group_norm(13, 4)),
+    ("generated norm_moments", "fp32", lambda: group_norm(171, 40)),
+    ("generated tiles", "fp32", transpose),
+    ("recurrence block", "fp32", lambda: recurrent("GRU", 45, 3)),
+    ("recurrence grid", "fp16", lambda: recurrent("GRU", 150, 11)),
+    ("recurrence stepwise", "fp16", lambda: recurrent("GRU", 152, 11)),
+]
+
+
+def build_case(case, monkeypatch, **options):
+    """An engine with the case's tactic and no tuning, and its inputs."""
+    tactic, precision, make = case
+    monkeypatch.setenv("PROPFAN_CUDA_TACTIC", tactic)
+    model, inputs = make()
+    samples = [inputs] if precision in ("int8", "fp8") else ()
+    shapes = {name: array.shape for name, array in inputs.items()}
+    portable = propfan.build(model, device="none", precision=precision, samples=samples, shapes=shapes)
+    engine = propfan.load(portable.to_bytes(), device="cuda", tuning="never", **options)
+    assert any(layer.tactic.startswith(tactic) for layer in engine.layers), tactic
+    return engine, inputs
