@@ -4,6 +4,7 @@
 #include "passes/precision/precision.h"
 #include "passes/quantise/integer_products.h"
 #include "passes/rewrites.h"
+#include "passes/simplify/merge_branches.h"
 
 namespace propfan::passes {
 
@@ -92,6 +93,7 @@ GraphPtr optimise(const Graph& graph) {
       {"fold_constants",        fold_all_but_codes},
       {"merge_products",        merge_products},  // those whose weights were quantised
       {"recover_codes",         recover_codes},
+      {"merge_branches",        merge_branches},  // here, since their sum would quantise badly
       {"integer_products",      float_integer_products},
       {"recognise_attention",   recognise_attention},
       {"sink_transposes",       sink_transposes},

@@ -30,6 +30,7 @@ def compare(op_type, inputs, constants=None, outputs=("y",), tolerance=0, tactic
     tactics = [layer.tactic for layer in three.layers]
     assert "evaluator" not in tactics
     assert tactic is None or tactic in tactics
+    return tactics
 
 
 def numbers(shape, dtype, special=False):
@@ -127,6 +128,24 @@ def test_an_index_out_of_range_is_an_error(op_type, axis, bad):
     indices.flat[170] = bad
     with pytest.raises(propfan.Error, match="out of range"):
         engine.run(inputs)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int64, np.uint8])
+@pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.parametrize("given", [(4, 30, 101), (1, 30, 101), (4, 30, 1)])
+def test_gathered_elements_need_no_stored_positions(given, axis, dtype):
+    x = numbers((5, 33, 103), dtype)
+    inputs = {"x": x, "some": numbers(given, np.int64) % (2 * x.shape[axis]) - x.shape[axis]}
+    nodes = [node("Expand", "some shape", "indices"), node("GatherElements", "x indices", "y", axis=axis)]
+    described = {"x": (dtype, ["a", "b", "c"]), "some": inputs["some"]}
+    model = make_model(nodes, described, ["y"], {"shape": np.array([4, 30, 101])})
+    engine = propfan.build(model, device="cpu", threads=3, shapes={"x": x.shape})
+    assert_close(engine.run(inputs), propfan.build(model, device="reference").run(inputs), rtol=0, atol=0)
+    assert len(engine.layers) == 1
+
+
+def test_one_element_gathered_along_a_middle_axis():
+    compare("GatherElements", {"x": random_array(3, 50, 40), "i": numbers((3, 1, 40), np.int64) % 50}, axis=1)
 
 
 @pytest.mark.parametrize("axes", [(1, 2), (2, 1)])
@@ -242,7 +261,8 @@ def test_pooling_of_few_channels(op_type, channels):
 def test_depthwise_convolution_of_any_window(channels, filters, kernel, attributes):
     weights = {"w": random_array(channels * filters, 1, *kernel), "b": random_array(channels * filters)}
     inputs = {"x": random_array(2, channels, 12, 61)}
-    compare("Conv", inputs, weights, tolerance=2e-5, tactic="depthwise", group=channels, **attributes)
+    tactics = compare("Conv", inputs, weights, tolerance=2e-5, group=channels, **attributes)
+    assert {"depthwise", "depthwise planes"} & set(tactics)
 
 
 @pytest.mark.parametrize(

@@ -245,3 +245,31 @@ def test_packed_weights_come_back_whole(kind):
     expected = propfan.load(stored, device="reference").run(inputs)
     assert_close(loaded.run(inputs), expected, rtol=0, atol=0)
     assert_close(loaded.clone("reference").run(inputs), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("by_channel", [False, True])
+@pytest.mark.parametrize("dtype", BYTES)
+@pytest.mark.parametrize(
+    ("op_type", "x", "weights", "axis", "attributes"),
+    [
+        ("MatMul", (2, 5, 130), (130, 70), 1, {}),
+        ("Gemm", (5, 130), (70, 130), 0, {"transB": 1}),
+        ("Conv", (2, 33, 6, 7), (35, 33, 3, 3), 0, {"pads": [1, 0, 2, 1]}),
+        ("Conv", (2, 130, 3, 3), (70, 130, 1, 1), 0, {}),
+    ],
+)
+def test_asymmetric_weights_between_quantize_and_dequantize(op_type, x, weights, axis, attributes, dtype, by_channel):
+    count = (weights[axis],) if by_channel else ()
+    constants = {"step": np.float32(0.03), "zero": np.uint8(100), "w": codes(*weights, dtype=dtype)}
+    constants |= {"ws": np.abs(random_array(*count)) + np.float32(0.1), "wz": codes(*count, dtype=dtype) | dtype(1)}
+    nodes = [
+        node("QuantizeLinear", "x step zero", "q"),
+        node("DequantizeLinear", "q step zero", "real"),
+        node("DequantizeLinear", "w ws wz", "factors", axis=axis),
+        node(op_type, "real factors", "p", **attributes),
+        node("Relu", "p", "y"),
+    ]
+    inputs = {"x": random_array(*x)}
+    model = make_model(nodes, inputs, ["y"], constants)
+    expected = propfan.build(model, device="reference").run(inputs)["y"]
+    assert relative_error(build(model, "int8").run(inputs)["y"], expected) < 2e-6

@@ -134,6 +134,22 @@ def test_depthwise_convolution(channels, kernel, stride, dilation, width):
     )
 
 
+@pytest.mark.parametrize(("channels", "activation"), [(3, "Relu"), (16, "Gelu"), (37, "Gelu")])
+@pytest.mark.parametrize(
+    ("size", "kernel", "dilations", "pads"),
+    [
+        ((7, 7), (9, 9), [1, 1], [4, 4, 4, 4]),
+        ((5, 30), (3, 13), [3, 2], [9, 0, 11, 3]),
+        ((70, 64), (2, 8), [1, 1], [0, 20, 0, 0]),
+        ((33,), (31,), [1], [30, 0]),
+    ],
+)
+def test_depthwise_convolution_with_a_large_window(channels, activation, size, kernel, dilations, pads):
+    x, weights = random_array(2, channels, *size), random_array(channels, 1, *kernel)
+    model = conv_model(x, weights, activation, True, group=channels, dilations=dilations, pads=pads)
+    compare(*model, tactic="depthwise planes")
+
+
 def test_depthwise_convolution_in_one_dimension():
     compare(*conv_model(random_array(2, 20, 33), random_array(20, 1, 5), group=20, pads=[4, 0]), tactic="depthwise")
 

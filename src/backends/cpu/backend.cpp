@@ -8,6 +8,7 @@
 #include "backends/cpu/conv.h"
 #include "backends/cpu/denormals.h"
 #include "backends/cpu/few_queries.h"
+#include "backends/cpu/gather_elements.h"
 #include "backends/cpu/gather_sum.h"
 #include "backends/cpu/lower.h"
 #include "backends/cpu/machine.h"
@@ -75,6 +76,7 @@ class CpuBackend final : public runtime::Backend {
       return make_code_product(resources_, node, options_.precision != Precision::fp32);
     if (node.op == Op::Dequantise) return make_dequantise(resources_, node);
     if (has_byte_kernel(resources_.simd, node)) return make_byte_product(resources_, node, typical);
+    if (is_element_gather(node)) return make_element_gather(resources_, node);
     if (is_interpolation(node)) return make_interpolation(resources_, node);
     if (is_tied_gather(node)) return make_tied_gather(resources_, node);
     if (node.op == Op::Gather || is_gather_pair(node)) return make_gather(resources_, node);

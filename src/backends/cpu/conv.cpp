@@ -189,7 +189,7 @@ LaunchPtr plan_direct(const Resources& resources, const ir::Node& node, SymbolVa
 }
 
 std::vector<Tactic> conv_tactics(const Routines& simd, const ir::Node& node, SymbolValues typical) {
-  if (is_depthwise(node)) return {{"depthwise", make_depthwise}};
+  if (is_depthwise(node)) return depthwise_tactics(node);
   const Tactic direct{"direct", make_direct};
   if (suits_onednn(simd, node)) return {{"onednn", make_onednn}, direct};
   if (!suits_winograd(node)) return {direct};

@@ -42,7 +42,7 @@ std::string onednn_version();
 
 /// Has a group for each channel, and one or two spatial axes.
 bool is_depthwise(const ir::Node& node);
-KernelPtr make_depthwise(const Resources& resources, const ir::Node& node);
+std::vector<Tactic> depthwise_tactics(const ir::Node& node);
 
 /// Has constant 3x3 weights, one group, steps of 1, and enough channels for the transforms to pay.
 bool suits_winograd(const ir::Node& node);

@@ -1,5 +1,6 @@
-// Depthwise convolution, a row of the result at a time, vectorised over channels.
+// Depthwise convolution, vectorised over channels: a row of the result at a time, or a few channels of many rows.
 #include "backends/cpu/conv.h"
+#include "backends/cpu/simd/planes.h"
 #include "backends/cpu/weights.h"
 
 namespace propfan::cpu {
@@ -66,6 +67,68 @@ LaunchPtr plan_depthwise(const Resources& resources, const ir::Node& node, Symbo
       packed != nullptr ? 0 : taps * channels * float_bytes);
 }
 
+/// The weights are packed.
+LaunchPtr plan_planes(const Resources& resources, const ir::Node& node, SymbolValues symbols, const float* packed) {
+  constexpr Index most_band_pixels = 2048;  // which stay in the second cache level
+  const Geometry geometry(node, symbols, 2);
+  const auto axis = [&](std::size_t i) {
+    return PlaneAxis{.input = geometry.input[i],
+                     .output = geometry.output[i],
+                     .taps = geometry.kernel[i],
+                     .dilation = geometry.dilations[i],
+                     .before = geometry.before[i]};
+  };
+  PlaneBand whole{.down = axis(0), .across = axis(1), .channels = geometry.input_channels};
+  const Index height = whole.down.output;
+  const Index groups = divide_up(whole.channels, plane_channels);
+  const Index bands = std::min(std::max(divide_up(height * whole.across.output, most_band_pixels),
+                                        divide_up(resources.threads, geometry.batch * groups)),
+                               height);
+  whole.rows = divide_up(height, bands);
+  const Index scratch_floats = whole.scratch_floats();
+  const Index products = whole.rows * whole.across.output * whole.down.taps * whole.across.taps;
+  const Split split(resources, geometry.batch * bands * groups, static_cast<double>(products) / 4);
+  if (std::cmp_greater(scratch_floats * float_bytes, resources.workspace_bytes / max_threads)) {
+    return plan_depthwise(resources, node, symbols, packed);
+  }
+  const Activation activation = find_activation(resources.simd, node);
+  const PlaneFunction convolve = choose_plane_function(resources.simd.lanes);
+  const auto run = [=](const Arguments& arguments) {
+    split.run([&](Index begin, Index end, int slot) {
+      for (Index item = begin; item < end; ++item) {
+        const Index channel = item % groups * plane_channels;
+        const Index part = item / groups % bands;
+        const Index image = item / groups / bands;
+        PlaneBand band = whole;
+        band.count = std::min(plane_channels, whole.channels - channel);
+        band.first_row = height * part / bands;
+        band.rows = (height * (part + 1) / bands) - band.first_row;
+        band.input = floats(arguments, 0) + (image * whole.down.input * whole.across.input * whole.channels) + channel;
+        band.weights = packed + channel;
+        band.to = destination(arguments, activation).at(image * height * whole.across.output * whole.channels, channel);
+        convolve(band, workspace_floats(arguments) + (slot * scratch_floats));
+      }
+    });
+  };
+  return make_launch(run, split.threads() * scratch_floats * float_bytes);
+}
+
+using Planner = LaunchPtr (*)(const Resources&, const ir::Node&, SymbolValues, const float*);
+
+KernelPtr make_depthwise(const Resources& resources, const ir::Node& node, const char* name, Planner planner) {
+  Packed packed;
+  if (const float* weights = constant_floats(node.input(1))) {
+    const Shape shape = shape_of(node.input(1), {});
+    const Index taps = count_of(shape, 1, shape.size());
+    packed = resources.weights.get(weights, text("depthwise {} {}", shape[0], taps), shape[0] * taps,
+                                   [&](float* to) { pack(resources.simd, weights, shape[0], taps, to); });
+  }
+  const auto plan = [&resources, &node, packed, planner](SymbolValues symbols) {
+    return planner(resources, node, symbols, packed.get());
+  };
+  return make_kernel(name, plan, packed != nullptr);
+}
+
 }  // namespace
 
 bool is_depthwise(const ir::Node& node) {
@@ -74,18 +137,23 @@ bool is_depthwise(const ir::Node& node) {
   return groups > 1 && weights.rank() <= 4 && weights.dim(0) == groups && weights.dim(-1) == 1;
 }
 
-KernelPtr make_depthwise(const Resources& resources, const ir::Node& node) {
-  Packed packed;
-  if (const float* weights = constant_floats(node.input(1))) {
-    const Shape shape = shape_of(node.input(1), {});
-    const Index taps = count_of(shape, 1, shape.size());
-    packed = resources.weights.get(weights, text("depthwise {} {}", shape[0], taps), shape[0] * taps,
-                                   [&](float* to) { pack(resources.simd, weights, shape[0], taps, to); });
-  }
-  const auto plan = [&resources, &node, packed](SymbolValues symbols) {
-    return plan_depthwise(resources, node, symbols, packed.get());
+std::vector<Tactic> depthwise_tactics(const ir::Node& node) {
+  constexpr Index least_plane_taps = 25;
+  constexpr Index most_sliding_taps = 7;  // across
+  const auto tactic = [](const char* name, Planner planner) {
+    return Tactic{.name = name, .make = [=](const Resources& resources, const ir::Node& conv) {
+                    return make_depthwise(resources, conv, name, planner);
+                  }};
   };
-  return make_kernel("depthwise", plan, packed != nullptr);
+  const Tactic rows = tactic("depthwise", plan_depthwise);
+  const ir::Expr weights = node.input(1);
+  const ir::Ints& strides = node.attributes.ints("strides");
+  if (!weights.is(ir::Op::Constant) || std::ranges::count(strides, 1) < std::ssize(strides)) return {rows};
+  const Shape shape = shape_of(weights, {});
+  const bool slides = shape.end()[-2] <= most_sliding_taps;
+  if (slides && count_of(shape, 1, shape.size()) < least_plane_taps) return {rows};
+  const Tactic planes = tactic("depthwise planes", plan_planes);
+  return slides ? std::vector{rows, planes} : std::vector{planes, rows};
 }
 
 }  // namespace propfan::cpu

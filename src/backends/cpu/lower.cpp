@@ -8,6 +8,7 @@
 #include "backends/cpu/code_panels.h"
 #include "backends/cpu/codes.h"
 #include "backends/cpu/conv.h"
+#include "backends/cpu/gather_elements.h"
 #include "backends/cpu/gather_sum.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/maps.h"
@@ -166,7 +167,7 @@ GraphPtr lower(const Routines& simd, const Graph& graph, const runtime::BackendO
       return suit_axis_kernels(rewriter, node);
     return node.op == Op::Conv ? repeat_channels(rewriter, node) : merge_shifts(rewriter, node);
   });
-  lowered = fuse_gather_pairs(*fuse_interpolations(*fuse_gather_sums(*lowered)));
+  lowered = fuse_element_gathers(*fuse_gather_pairs(*fuse_interpolations(*fuse_gather_sums(*lowered))));
   lowered = passes::fuse_epilogues(*lowered, takes_epilogue);
   lowered = passes::make_views(*mark_tied_gathers(*lowered), accepts_view);
   return passes::fuse_regions(*lowered, {.fusible = fusible, .fuse_reductions = false});

@@ -11,6 +11,7 @@
 #include "core/types.h"
 #include "passes/match.h"
 #include "passes/precision/precision.h"
+#include "passes/quantise/asymmetric_products.h"
 #include "passes/quantise/integer_products.h"
 #include "passes/quantise/quantised.h"
 #include "passes/rewrites.h"
@@ -282,8 +283,9 @@ GraphPtr fuse_chains(const Graph& graph, const NodePredicate& accepts) {
 
 GraphPtr fuse_quantised(const Graph& graph, const NodePredicate& accepts, bool has_integer_products) {
   const auto is_refused = [&](const Node* node) { return !has_integer_products && is_integer_product(*node); };
-  if (std::ranges::none_of(graph.nodes(), is_refused)) return fuse_chains(graph, accepts);
-  GraphPtr plain = rewrite_values(graph, [&](Rewriter& rewriter, const Node& node) {
+  GraphPtr plain = lower_asymmetric_products(graph, has_integer_products);
+  if (std::ranges::none_of(plain->nodes(), is_refused)) return fuse_chains(*plain, accepts);
+  plain = rewrite_values(*plain, [&](Rewriter& rewriter, const Node& node) {
     return is_refused(&node) ? unwrap(node, rewriter.inputs(node)) : Expr{};
   });
   plain = float_integer_products(*fold_all_but_codes(*plain));

@@ -6,6 +6,7 @@
 #include "ir/simplify.h"
 #include "passes/match.h"
 #include "passes/precision/precision.h"
+#include "passes/quantise/asymmetric_products.h"
 #include "passes/quantise/quantised.h"
 #include "passes/rewrites.h"
 #include "passes/simplify/store_once.h"
@@ -190,6 +191,7 @@ GraphPtr fold_all_but_codes(const Graph& graph) {
   Folder folder(graph, false);
   const Uses uses(graph);
   for (const Node* node : graph.nodes()) {
+    if (const Expr codes = asymmetric_codes(*node)) folder.spare(*codes.node);
     if (is_tied_transpose(*node, uses)) folder.spare(*node);
     if (const auto product = match_quantised_product(*node)) folder.spare(*product->weights.node);
   }
