@@ -11,6 +11,7 @@
 #include "core/log.h"
 #include "core/types.h"
 #include "passes/match.h"
+#include "passes/precision/centre_signals.h"
 #include "passes/precision/fragments.h"
 #include "passes/precision/magnitudes.h"
 #include "passes/precision/precision.h"
@@ -397,7 +398,8 @@ GraphPtr assign_precision(const Graph& graph, const PrecisionPlan& plan) {
   if (!in_other_half.empty()) find_products(graph, [](DataType type) { return type == DataType::float32; }, kept);
   if (!in_half.empty() && in_other_half.empty()) return widen(graph, half, {});
 
-  const GraphPtr wide = widen(graph, half, plan);
+  const GraphPtr wide =
+      centre_signals(*widen(graph, half, plan), precision == Precision::int8 || precision == Precision::fp8);
   Choices choices{half, plan, find_sensitive_nodes(*wide, plan.is_for_fragment), std::move(kept)};
   GraphPtr result = Narrower(*wide, choices).run();
   if (!choices.overflowing.empty()) {

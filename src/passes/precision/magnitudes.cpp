@@ -56,8 +56,10 @@ Magnitude of_constant(const Tensor& tensor) {
   for (const double number : sample) {
     result.typical = std::hypot(result.typical, number / std::sqrt(static_cast<double>(sample.size())));
     result.least = std::min(result.least, std::abs(number));
+    result.mean += number / static_cast<double>(sample.size());
     result.is_positive = result.is_positive && number >= 0;
   }
+  if (!sample.empty()) result.highest = std::ranges::max(sample);
   return result;
 }
 
@@ -174,6 +176,7 @@ class Guesser {
       if (of(is_weight(a) ? a : b).is_positive) result.form = summed(operands.form);
     } else if (!of(a).spans_decades && !of(b).spans_decades) {
       result.form = Form::moment;  // not if one holds weights, such as probabilities
+      result.is_positive = result.is_positive || is_squared_norm(node);
     }
     return result;
   }
@@ -284,6 +287,14 @@ bool is_weight(Expr x) { return unbroadcast(x).is(Op::Constant) || match_quantis
 
 bool is_product(const Node& node) {
   return node.op == Op::MatMul || node.op == Op::Conv || node.op == Op::ConvTranspose || node.op == Op::Attention;
+}
+
+bool is_squared_norm(const Node& node) {
+  const auto unmoved = [](Expr x) {
+    while (x.is(Op::Reshape) || x.is(Op::Transpose)) x = x->input(0);
+    return x;
+  };
+  return node.op == Op::MatMul && node.result().dim(-1) == 1 && unmoved(node.input(0)) == unmoved(node.input(1));
 }
 
 bool is_long_reduction(const Node& node) { return node.op == Op::Reduce && reduced_length(node) >= long_reduction; }

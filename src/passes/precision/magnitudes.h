@@ -17,6 +17,8 @@ struct Magnitude {
 
   double typical = unknown;
   double least = 0;            // of a constant; else 0
+  double mean = 0;             // of a constant
+  double highest = 0;          // of a constant, with its sign
   bool is_raw = true;          // no product or norm has brought it to about 1
   bool is_positive = false;    // or zero
   bool spans_decades = false;  // as squares, exponentials and probabilities do
@@ -34,6 +36,9 @@ bool is_weight(ir::Expr x);
 
 /// MatMul, Conv, ConvTranspose and Attention.
 bool is_product(const ir::Node& node);
+
+/// Whether it is a MatMul of each row with itself.
+bool is_squared_norm(const ir::Node& node);
 
 /// Whether a Reduce combines so many elements that none of them matters on its own.
 bool is_long_reduction(const ir::Node& node);

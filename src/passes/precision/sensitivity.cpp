@@ -2,7 +2,8 @@
 //
 // Two things make 16 bits too few. A logarithm, a divisor or a pole needs small values as exactly as large ones, so
 // their operands must neither underflow nor come from a difference of rounded numbers. A sine or an index needs an
-// absolute accuracy, so it amplifies its operand's relative error by that operand's magnitude.
+// absolute accuracy, so it amplifies its operand's relative error by that operand's magnitude. levels.cpp does the same
+// for a softmax, from the constants alone.
 #include "passes/precision/sensitivity.h"
 
 #include <algorithm>
@@ -12,6 +13,8 @@
 
 #include "core/types.h"
 #include "passes/match.h"
+#include "passes/precision/differences.h"
+#include "passes/precision/levels.h"
 #include "passes/precision/magnitudes.h"
 
 namespace propfan::passes {
@@ -35,6 +38,14 @@ constexpr std::int64_t many_steps = 256;
 constexpr int most_sums = 2;
 /// A convolution with fewer output channels in a group is a filter, and not a network's stem.
 constexpr std::int64_t fewest_stem_channels = 8;
+/// Products of two inputs that are no deeper transform coordinates.
+constexpr std::int64_t most_coordinates = 4;
+/// A norm with a smaller epsilon magnifies what float16 flushes to zero.
+constexpr double faint_epsilon = 1e-13;
+/// Beside a larger term, nothing is small enough to underflow.
+constexpr double faint_term = 1e-4;
+/// Reaches through a sigmoid and two cheap products.
+constexpr double of_close_operands = 8 * intolerable;
 /// Bounds the time that nested Loops take.
 constexpr int most_visits = 4;
 
@@ -50,26 +61,43 @@ struct Need {
   double near = 0;  // by how much the value's relative error is amplified, with no product on the way
   double far = 0;   // the same where that is worth only a cheap product
   Small small = Small::not_at_all;
-  bool is_phase = false;  // of a sine
-  bool offsets = false;   // it is set against a number of its own size, if it comes straight from raw data
-  int sums = 0;           // those passed since `small` was asked for
+  bool is_phase = false;         // of a sine
+  bool offsets = false;          // it is set against a number of its own size, if it comes straight from raw data
+  bool is_complemented = false;  // it is taken from a constant, as a cosine is from 1
+  bool is_rescaled = false;      // its scale is divided out, however small that is
+  int sums = 0;                  // those passed since `small` was asked for
 
   [[nodiscard]] Need scaled(double factor) const {
-    return {near * factor, far * factor, small, is_phase, offsets, sums};
+    Need result = *this;
+    result.near *= factor;
+    result.far *= factor;
+    return result;
   }
-  [[nodiscard]] Need with(Small other) const { return {near, far, other, is_phase, offsets, other > small ? 0 : sums}; }
+  [[nodiscard]] Need with(Small other) const {
+    Need result = *this;
+    result.small = other;
+    if (other > small) result.sums = 0;
+    return result;
+  }
   /// Behind a product, a norm or a long sum, the errors of all earlier layers are as large as that of rounding.
   [[nodiscard]] Need distant() const { return {.far = std::max(near, far) / 2}; }
 
   Need& operator|=(const Need& other) {
-    return *this = {std::max(near, other.near),   std::max(far, other.far),
-                    std::max(small, other.small), is_phase || other.is_phase,
-                    offsets || other.offsets,     std::min(sums_if_each(), other.sums_if_each())};
+    return *this = {.near = std::max(near, other.near),
+                    .far = std::max(far, other.far),
+                    .small = std::max(small, other.small),
+                    .is_phase = is_phase || other.is_phase,
+                    .offsets = offsets || other.offsets,
+                    .is_complemented = is_complemented || other.is_complemented,
+                    .is_rescaled = is_rescaled || other.is_rescaled,
+                    .sums = std::min(sums_if_each(), other.sums_if_each())};
   }
   [[nodiscard]] int sums_if_each() const { return small >= Small::each ? sums : most_sums; }
   friend bool operator==(const Need&, const Need&) = default;
 };
 
+/// An output's type has the range for small probabilities.
+constexpr Need of_callers = {.small = Small::all_together};
 constexpr Need of_unseen_readers = {.far = intolerable, .small = Small::all_together};
 
 /// The other of two operands, which may be the same value.
@@ -79,6 +107,33 @@ Expr beside(const Node& node, Expr x) { return node.input(node.input(0) == x ? 1
 bool is_linear(const Node& node) {
   return node.op == Op::Map && (node.scalar == Scalar::add || node.scalar == Scalar::sub ||
                                 node.scalar == Scalar::mul || node.scalar == Scalar::neg);
+}
+
+/// What `x` is made from by movement and by constant factors and terms.
+Expr source_of(Expr x) {
+  for (;;) {
+    const bool is_affine = is_linear(*x.node) && x->inputs.size() == 2 && std::ranges::any_of(x->inputs, is_weight);
+    if (!is_affine && (!is_movement(x->op) || x.is(Op::Concat))) return x;
+    x = x->input(is_affine && is_weight(x->input(0)) ? 1 : 0);
+  }
+}
+
+/// Whether it is an exponential whose greatest element has not been brought to 1.
+bool is_free_exponential(Expr x) {
+  x = source_of(x);
+  if (!x.is(Scalar::exp)) return false;
+  const Expr shift = x->input(0).is(Scalar::sub) ? source_of(x->input(0)->input(1)) : Expr{};
+  return !shift.is(Op::Reduce) || shift->attributes.text("op") != "max";
+}
+
+/// Whether an epsilon keeps a divisor above what float16 flushes to zero.
+bool has_floor(Expr divisor) {
+  divisor = unbroadcast(divisor);
+  const bool is_squared = divisor.is(Scalar::sqrt);
+  if (is_squared) divisor = divisor->input(0);
+  const double least = is_squared ? faint_epsilon : std::sqrt(faint_epsilon);
+  return (divisor.is(Scalar::add) || divisor.is(Scalar::max)) &&
+         std::ranges::any_of(divisor->inputs, [&](Expr x) { return uniform_value(x) >= least; });
 }
 
 bool is_cheap(const Node& node) {
@@ -118,8 +173,12 @@ bool is_linear_recurrence(Expr next, Expr state) {
 
 class Analysis {
  public:
-  explicit Analysis(const Graph& graph) : graph_(graph), magnitudes_(guess_magnitudes(graph)) {
-    for (const Node* node : graph.nodes()) needs_.emplace_back(node->types.size());
+  explicit Analysis(const Graph& graph)
+      : graph_(graph), magnitudes_(guess_magnitudes(graph)), is_marked_(find_high_levels(graph, magnitudes_)) {
+    for (const Node* node : graph.nodes()) {
+      needs_.emplace_back(node->types.size());
+      if (node->op == Op::Map && node->scalar == Scalar::sub) examine_difference(node->input(0), node->input(1));
+    }
   }
 
   /// Adds the needs of the outputs.
@@ -155,19 +214,55 @@ class Analysis {
     if (x && !is_integer(x.element()) && x.element() != DataType::boolean) need_of(x) |= need;
   }
 
+  void examine_difference(Expr a, Expr b) {
+    if (!is_float(a.element()) || is_weight(a) || is_weight(b)) return;
+    for (const Node* node : find_finite_difference(a, b)) is_marked_[node->id] = true;
+    if (!share_a_term(a, b) && !are_neighbours(a, b)) return;
+    for (const Expr x : {a, b}) ask(x, {.far = are_neighbours(a, b) ? intolerable : of_close_operands});
+  }
+
+  /// Whether it is raw data, or such data after a few linear layers.
+  [[nodiscard]] bool has_raw_level(Expr x) const {
+    for (int layers = 0; layers < 3 && !magnitude(x).is_raw; ++layers) {
+      x = source_of(x);
+      if (!is_product(*x.node) || !is_cheap(*x.node) || !is_weight(x->input(1))) break;
+      x = x->input(0);
+    }
+    return magnitude(x).is_raw;
+  }
+
+  /// Whether it has been divided by its own length.
+  [[nodiscard]] bool is_unit_vector(Expr x) const {
+    x = source_of(x);
+    if (x.is(Scalar::div)) return magnitude(x->input(1)).is_energy();
+    const auto is_inverse_root = [](Expr factor) { return unbroadcast(factor).is(Scalar::rsqrt); };
+    return x.is(Op::Norm) || (x.is(Scalar::mul) && std::ranges::any_of(x->inputs, is_inverse_root));
+  }
+
   [[nodiscard]] bool is_sensitive(const Node& node) const {
     const Need need = need_of(node);
-    if (need.small >= Small::each || need.near > tolerable) return true;
+    if (is_marked_[node.id] || need.small >= Small::each || need.near > tolerable) return true;
     if (is_product(node)) return is_sensitive_product(node, need);
     return need.far > tolerable || (need.small == Small::all_together && magnitudes_[node.id].spans_decades);
   }
 
   [[nodiscard]] bool is_sensitive_product(const Node& node, const Need& need) const {
     if (need.far == unbounded || (need.far > tolerable && is_cheap(node))) return true;
-    if (!tensor_of(node.input(1))) return false;
+    if (node.op == Op::Attention) return false;
+    const auto operands = std::span(node.inputs).first(2);
+    const auto is_unit = [&](Expr x) { return is_unit_vector(x); };
+    if (need.is_complemented && std::ranges::all_of(operands, [&](Expr x) { return is_unit(x) || is_weight(x); }))
+      return true;
+    if (need.is_rescaled && std::ranges::any_of(operands, is_free_exponential)) return true;
+    if (!tensor_of(node.input(1))) {
+      const bool is_raw = std::ranges::all_of(operands, [&](Expr x) { return magnitude(x).is_raw; });
+      return is_squared_norm(node) ||
+             (is_raw && node.op == Op::MatMul && node.input(0).dim(-1).upper() <= most_coordinates);
+    }
     // A bank of filters over a power spectrum underflows, whatever reads it.
     if (magnitudes_[node.id].is_energy()) return true;
-    return magnitude(node.input(0)).is_raw && (need.offsets || is_difference_filter(node));
+    if (magnitude(node.input(0)).is_raw && (need.offsets || is_difference_filter(node))) return true;
+    return (need.offsets || need.is_rescaled) && is_cheap(node) && has_raw_level(node.input(0));
   }
 
   void pass_on(const Node& node) {
@@ -179,10 +274,13 @@ class Analysis {
       case Op::Map:
         return pass_through_map(node, need);
       case Op::Norm:
+        ask(node.input(0), {.is_rescaled = node.attributes.real("epsilon") < faint_epsilon});
+        [[fallthrough]];
       case Op::Softmax:
         return ask(node.input(0), need.distant());
       case Op::Reduce:
         if (node.attributes.text("op") == "mul") need |= {.far = intolerable};
+        if (node.attributes.text("op") == "max") ask(node.input(0), {.is_complemented = need.is_complemented});
         if (is_long_reduction(node)) need = need.distant().with(std::min(need.small, Small::all_together));
         break;
       case Op::PrefixScan: {
@@ -204,6 +302,7 @@ class Analysis {
     if (!is_sensitive(node)) return;
     for (const Expr input : node.inputs) {
       if (!input) continue;
+      ask(input, {.offsets = need.offsets && !magnitude(input).is_raw, .is_rescaled = need.is_rescaled});
       if (is_cheap(node) || need.far == unbounded) ask(input, need.distant());
       if (!magnitude(input).spans_decades) continue;
       // A bank of filters has few terms in each sum.
@@ -242,6 +341,10 @@ class Analysis {
     // A layer's result is near 1, so a large bias makes up for an offset in the data.
     if (is_sum && is_weight(other)) need.offsets |= magnitude(other).typical > tolerable;
     if (node.scalar == Scalar::sub) need.offsets |= magnitude(other).is_raw;
+    if (is_sum && is_weight(other)) {
+      need.is_complemented |= node.scalar == Scalar::sub && other == node.input(0) && uniform_value(other) > 0;
+      need.is_rescaled = need.is_rescaled && magnitude(other).typical < faint_term;
+    }
     return is_sum ? need.scaled(magnitude(term).typical / magnitudes_[node.id].typical) : need;
   }
 
@@ -252,7 +355,10 @@ class Analysis {
   }
 
   void pass_through_map(const Node& node, Need need) {
-    need.offsets = need.offsets && (is_linear(node) || node.scalar == Scalar::div || node.scalar == Scalar::cast);
+    if (!is_linear(node) && node.scalar != Scalar::div && node.scalar != Scalar::cast) {
+      need.offsets = need.is_rescaled = false;
+      need.is_complemented = need.is_complemented && (node.scalar == Scalar::min || node.scalar == Scalar::max);
+    }
     const Expr x = node.input(0);
     const Need digits = {need.near, need.far};
     const Need index = {std::max(magnitude(x).typical, intolerable), need.far == unbounded ? unbounded : 0};
@@ -266,6 +372,7 @@ class Analysis {
         return;
       case Scalar::div:
         ask(x, need);
+        ask(x, {.is_rescaled = magnitude(node.input(1)).spans_decades && !has_floor(node.input(1))});
         return ask(node.input(1), need.with(std::max(need.small, Small::each)));
       case Scalar::pow:
         ask(node.input(1), digits);
@@ -348,6 +455,7 @@ class Analysis {
 
   const Graph& graph_;
   std::vector<Magnitude> magnitudes_;
+  std::vector<bool> is_marked_;           // sensitive whatever its needs are
   std::vector<std::vector<Need>> needs_;  // by node and result
   std::unordered_map<const Graph*, std::unique_ptr<Analysis>> inner_;
   int visits_ = 0;
@@ -357,7 +465,7 @@ class Analysis {
 
 std::unordered_set<const Node*> find_sensitive_nodes(const Graph& graph, bool is_fragment) {
   Analysis analysis(graph);
-  analysis.visit(std::vector(graph.outputs().size(), is_fragment ? of_unseen_readers : Need{}));
+  analysis.visit(std::vector(graph.outputs().size(), is_fragment ? of_unseen_readers : of_callers));
   std::unordered_set<const Node*> found;
   analysis.collect(found);
   return found;

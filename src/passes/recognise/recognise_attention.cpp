@@ -4,6 +4,7 @@
 #include <cmath>
 #include <unordered_map>
 
+#include "core/types.h"
 #include "passes/match.h"
 #include "passes/recognise/capped_attention.h"
 #include "passes/recognise/causal_mask.h"
@@ -100,7 +101,10 @@ std::optional<Match> find_attention(const Uses& uses, const Node& node, bool wit
   if (!x.is(Op::Softmax) || x->attributes.flag("log") || x->attributes.integer("axis") != x.rank() - 1)
     return std::nullopt;
   match.steps.push_back({x, 0});
-  if (!find_scores(uses, x->input(0), match) || match.scores.element() != node.type().element) return std::nullopt;
+  if (!find_scores(uses, x->input(0), match)) return std::nullopt;
+  // Where only the scores need float32, the values join them.
+  const bool has_wide_scores = match.scores.element() == DataType::float32 && is_half(node.type().element);
+  if (match.scores.element() != node.type().element && !has_wide_scores) return std::nullopt;
   return match;
 }
 
@@ -243,14 +247,14 @@ GraphPtr recognise(const Graph& graph, bool with_caps) {
     for (const Step& step : match->steps) absorb_sources(rewriter.graph(), step.value);
     absorb_sources(rewriter.graph(), match->scores);
     const auto swap = [](Expr x) { return transpose(x, {0, 2, 1, 3}); };
-    const Expr plain =
-        attention(swap(q), swap(k), swap(v), mask, builder.scale, beside_causal.has_value(), match->clears_nan);
+    const Expr plain = attention(swap(q), swap(k), swap(cast(v, q.element())), mask, builder.scale,
+                                 beside_causal.has_value(), match->clears_nan);
     Attributes attributes = plain->attributes;
     if (match->clears_nan) attributes.set_int("zero_nan_rows", 1);
     if (builder.cap) attributes.set_real("cap", *builder.cap);
     if (mask && builder.replacing) attributes.set_real("replacing", *builder.replacing);
     const Expr result = plain.is(Op::Attention) ? emit(plain.graph(), Op::Attention, plain->inputs, attributes) : plain;
-    return reshape(swap(result), node.type().shape);
+    return reshape(swap(cast(result, node.type().element)), node.type().shape);
   });
 }
 
