@@ -15,7 +15,7 @@ FP16_ERROR = 1.5e-3
 
 
 def check(device, nodes, shape, weights, constants=None):
-    """Runs an FP16 engine at two sizes and with one infinity, and returns the shapes of its products' weights."""
+    """Runs an FP16 engine at two sizes and with infinities, and returns the shapes of its products' weights."""
     constants = {"w": random_array(*weights) / np.float32(np.sqrt(np.prod(weights[1:])))} | (constants or {})
     sizes = ["n", shape[1], *"abc"[: len(shape) - 2]]
     model = make_model(nodes, {"x": (np.float32, sizes)}, ["y"], constants)
@@ -25,8 +25,8 @@ def check(device, nodes, shape, weights, constants=None):
         engine = propfan.build(model, device=name, precision="fp16", shapes={"x": shape})
         for inputs in ({"x": x}, {"x": other}):
             assert relative_error(engine.run(inputs)["y"], oracle(model, inputs)["y"]) < FP16_ERROR
-        place = (0, -1, *(size // 2 for size in shape[2:]))
-        x[place] = np.inf
+        x[0, -1, *(size // 2 for size in shape[2:])] = np.inf
+        x[-1, 0, *(size // 4 * 2 for size in shape[2:])] = np.inf if shape[0] > 1 else 0  # another phase of a stride
         expected, y = oracle(model, {"x": x})["y"], engine.run({"x": x})["y"]
         np.testing.assert_array_equal(np.isfinite(y), np.isfinite(expected))
         assert not (np.isnan(y) & ~np.isnan(expected)).any()
@@ -80,6 +80,12 @@ def test_a_transposed_convolution_multiplies_no_zeros(device, x, weights, attrib
         ((1, 3, 4, 9, 9), (16, 3, 3, 7, 7), {"strides": [1, 2, 2], "pads": [1, 3, 3] * 2}, [(16, 7, 7, 16)]),
         ((1, 3, 4, 8, 8), (16, 3, 2, 4, 4), {"strides": [2, 4, 4]}, [(16, 1, 1, 96)]),
         ((2, 2, 53), (24, 2, 7), {"strides": [3], "pads": [3, 1]}, [(24, 1, 16)]),
+        # Images, with kernels that are multiples of their strides or not.
+        ((2, 3, 14, 15), (16, 3, 7, 7), {"strides": [2, 2], "pads": [3] * 4}, [(16, 2, 7, 16)]),
+        ((2, 3, 10, 11), (16, 3, 3, 3), {"strides": [2, 2], "pads": [0, 0, 1, 1]}, [(16, 1, 3, 16)]),
+        ((2, 3, 23, 22), (8, 3, 11, 11), {"strides": [4, 4], "pads": [2] * 4}, [(8, 2, 11, 24)]),
+        ((2, 1, 10, 14), (8, 1, 4, 5), {"strides": [2, 3], "pads": [1, 2, 0, 1]}, [(8, 1, 5, 8)]),
+        ((2, 3, 14, 15), (16, 3, 6, 6), {"strides": [2, 2], "pads": [2] * 4}, [(16, 3, 3, 16)]),
         # Groups with long kernels.
         ((1, 96, 40), (96, 48, 128), {"group": 2, "pads": [64, 64]}, [(96, 128, 48)]),
         ((2, 48, 41), (72, 16, 32), {"group": 3, "pads": [16, 15], "strides": [2]}, [(72, 32, 16)]),

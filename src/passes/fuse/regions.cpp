@@ -296,6 +296,8 @@ class Placer {
   }
 
   static bool repeats_input(const Node& node, std::size_t index) {
+    // Windows on a few channels overlap too little to be worth a kernel that stores their operand.
+    if (node.op == Op::Gather && index == 0 && node.attributes.has("windows")) return false;
     if (node.op == Op::Gather) return index == 0 || product(node.type().shape) != product(node.input(1).shape());
     if (node.op == Op::Window) return overlaps(node);
     return node.op == Op::Broadcast || (node.op == Op::Pad && index == 1);

@@ -423,6 +423,16 @@ Names ValueWriter::concat(const ir::Node& node, const Lanes& lanes) {
 
 Names ValueWriter::gather(const ir::Node& node, const Lanes& lanes) {
   const std::int64_t axis = node.attributes.integer("axis");
+  if (node.attributes.has("windows")) {
+    const ir::Ints& steps = node.attributes.ints("windows");
+    Lanes of_windows = lanes;
+    for (Lane& lane : of_windows) {
+      const auto window = lane.position.begin() + axis;
+      window[0] = (window[0] * steps[0]) + (window[1] * steps[1]);
+      lane.position.erase(window + 1);
+    }
+    return values(node.inputs[0], of_windows);
+  }
   const Dim& size = node.inputs[0].dim(axis);
   Lanes of_indices;
   for (const Lane& lane : lanes) {

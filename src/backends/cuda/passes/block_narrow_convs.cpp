@@ -1,4 +1,7 @@
-// Rewrites a Conv on a few channels as one on blocks of pixels.
+// Rewrites a Conv on a few channels as one on blocks or columns of pixels.
+#include <bit>
+
+#include "backends/cuda/passes/convs.h"
 #include "backends/cuda/passes/lowering.h"
 #include "backends/cuda/tactic.h"
 #include "backends/cuda/tactics/plane.h"
@@ -22,6 +25,51 @@ ir::Expr to_blocks(ir::Expr x, const Plane& plane, const Dim& top, const Dim& le
   return reshape(x, {x.dim(0), rows, columns, high * wide * padded});
 }
 
+/// Of a column of so many pixels of `x`, in a multiple of 16 bytes.
+std::int64_t column_width(ir::Expr x, std::int64_t pixels) {
+  return round_up(pixels * x.dim(-1).constant(), static_cast<std::int64_t>(16 / size_of(x.element())));
+}
+
+/// From [N, lines, taps, W, C] to [N, lines, W, a multiple of 16 bytes].
+ir::Expr to_columns(ir::Expr x) {
+  const std::int64_t channels = x.dim(4).constant();
+  const std::int64_t width = column_width(x, x.dim(2).constant());
+  // With a power of two, each lane of the kernel that stores them has a fixed tap.
+  const auto whole = static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(x.dim(2).constant())));
+  if (whole * channels <= width) x = pad(x, Dims(5), {0, 0, whole - x.dim(2), 0, 0});
+  x = reshape(transpose(x, {0, 1, 3, 4, 2}), {x.dim(0), x.dim(1), x.dim(3), x.dim(2) * channels});
+  return pad(x, Dims(4), {0, 0, 0, width - x.dim(3)});
+}
+
+/// From [O, kernel, W, C] to [O, 2, kernel - stride, W, C]: two parts, a stride apart, that each have half of the
+/// weights where they overlap.
+ir::Expr in_two_parts(ir::Expr weights, const PlaneAxis& y) {
+  const std::int64_t rows = y.kernel - y.stride;
+  std::vector<double> shares(static_cast<std::size_t>(y.kernel), 1);
+  std::fill(shares.begin() + y.stride, shares.begin() + rows, 0.5);
+  weights = weights * constant(weights.graph(), make_tensor(weights.element(), {y.kernel, 1, 1}, shares));
+  const auto part = [&](std::int64_t first) { return unsqueeze(slice_axis(weights, 1, first, rows), 1); };
+  return ir::concat({part(0), part(y.stride)}, 1);
+}
+
+/// Blocks would fill up a kernel that is no multiple of its stride with zero weights, and those make NaN of an infinity
+/// beside the window. So each pixel gets the column of pixels that one line of the result reads, or most of it.
+ir::Expr convolve_columns(const ir::Node& node, const Plane& plane, ir::Exprs inputs) {
+  const auto& [y, x] = plane;
+  const Convolution conv{
+      .x = pad(inputs[0], {0, y.before, x.before, 0}, {0, y.after, x.after, 0}),
+      .weights = inputs[1],
+      .sliding = {.strides = {y.stride, x.stride}, .dilations = {1, 1}, .before = {0, 0}, .after = {0, 0}}};
+  const bool is_split = y.kernel > 2 * y.stride && size_of(inputs[1].element()) > 1 &&
+                        column_width(inputs[1], y.kernel - y.stride) < column_width(inputs[1], y.kernel);
+  inputs[0] =
+      to_columns(is_split ? windows(conv, y.output + 1, y.kernel - y.stride) : windows(conv, y.output, y.kernel));
+  inputs[1] = to_columns(is_split ? in_two_parts(inputs[1], y) : unsqueeze(inputs[1], 1));
+  ir::Attributes attributes = node.attributes;
+  attributes.set_ints("strides", {1, x.stride}).set_dims("before", {0, 0}).set_dims("after", {0, 0});
+  return emit(inputs[0].graph(), ir::Op::Conv, inputs, attributes);
+}
+
 }  // namespace
 
 ir::GraphPtr block_narrow_convs(const ir::Graph& graph, Precision precision) {
@@ -38,6 +86,9 @@ ir::GraphPtr block_narrow_convs(const ir::Graph& graph, Precision precision) {
     const std::int64_t taps_y = divide_up(plane->y.kernel, plane->y.stride);
     const std::int64_t taps_x = divide_up(plane->x.kernel, plane->x.stride);
     ir::Exprs inputs = rewriter.inputs(node);
+    const bool has_zero_taps =
+        taps_y * plane->y.stride != plane->y.kernel || taps_x * plane->x.stride != plane->x.kernel;
+    if (has_zero_taps && is_float(inputs[0].element())) return convolve_columns(node, *plane, std::move(inputs));
     inputs[0] = to_blocks(inputs[0], *plane, plane->y.before, plane->x.before, plane->y.output + (taps_y - 1),
                           plane->x.output + (taps_x - 1));
     inputs[1] = to_blocks(inputs[1], *plane, 0, 0, taps_y, taps_x);

@@ -31,6 +31,9 @@ struct Convolution {
 /// Builds a Conv in the best form that the rewrites have for it.
 ir::Expr build_conv(const Convolution& conv);
 
+/// From [N, first, others…, C] to [N, count, taps, others…, C]: the first `taps` elements of each of `count` windows.
+ir::Expr windows(const Convolution& conv, const Dim& count, std::int64_t taps);
+
 // Each of these returns null for a convolution that it does not suit.
 
 /// A strided ConvTranspose as Convs that give all phases of the result side by side, and a depth-to-space.

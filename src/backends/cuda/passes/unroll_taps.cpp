@@ -8,9 +8,6 @@ namespace propfan::cuda {
 using namespace ir;
 using std::int64_t;
 
-namespace {
-
-/// From [N, first, others…, C] to [N, count, taps, others…, C]: the first `taps` elements of each of `count` windows.
 Expr windows(const Convolution& conv, const Dim& count, int64_t taps) {
   Graph& graph = conv.x.graph();
   const Sliding& sliding = conv.sliding;
@@ -19,10 +16,12 @@ Expr windows(const Convolution& conv, const Dim& count, int64_t taps) {
   before[1] = sliding.before[0];
   after[1] = sliding.after[0];
   const Expr starts = iota_along(graph, count, 0, 2) * static_cast<double>(sliding.strides[0]);
-  return gather(pad(conv.x, before, after), starts + iota(graph, taps) * static_cast<double>(sliding.dilations[0]), 1);
+  const Expr places = starts + iota(graph, taps) * static_cast<double>(sliding.dilations[0]);
+  // With their steps, a kernel computes the places and need not read them.
+  const Attributes attributes =
+      Attributes().set_int("axis", 1).set_ints("windows", {sliding.strides[0], sliding.dilations[0]});
+  return emit(graph, Op::Gather, {pad(conv.x, before, after), places}, attributes);
 }
-
-}  // namespace
 
 Expr unroll_narrow(const Convolution& conv) {
   if (conv.groups != 1 || conv.channels() >= conv.alignment || (conv.axes() != 1 && conv.axes() != 3)) return {};
