@@ -67,6 +67,18 @@ def test_a_product_and_what_follows_are_one_kernel(device, name):
     assert check_rows(device, body, f"float[n, s, {width}] y", [(3, tall), (1, 1), (2, 131)]) == ["MatMul"]
 
 
+def test_tactics_that_round_to_different_sides_of_a_threshold_pass_the_tuners_check(device):
+    body = PRODUCT + "  c = Greater(p, small)  y = Where(c, r, p)"
+    model = parse_model(
+        f"g (float[n, 72] x, float[n, 192] r) => (float[n, 192] y) {{ {body} }}",
+        {"w": random_array(72, 192) / 9, "bias": random_array(192), "small": np.float32(0.25)},
+    )
+    inputs = {name: random_array(40000 if device == "cuda" else 9, width) for name, width in [("x", 72), ("r", 192)]}
+    with use_device(device) as name:
+        engine = propfan.build(model, device=name, precision="fp16", shapes={"x": inputs["x"].shape}, cache=False)
+        assert np.mean(abs(engine.run(inputs)["y"] - oracle(model, inputs)["y"]) > 0.02) < 2e-3
+
+
 @pytest.mark.parametrize(
     ("body", "outputs"),
     [

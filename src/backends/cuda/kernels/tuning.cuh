@@ -10,13 +10,16 @@ extern "C" __global__ void fill_randomly(Late<Type::Stored> late_out, int64 coun
 #endif
 
 #ifdef KERNEL_compare_results
-/// Raises `found` to the largest difference and the largest finite expected magnitude, and counts the differences above
-/// `tolerance`. As integers, floats that are not negative keep their order, and NaN is above them all.
+/// Raises `found` to the largest difference and the largest finite expected magnitude. As integers, floats that are not
+/// negative keep their order, and NaN is above them all. Unless `tolerance` is negative, an element that differs by
+/// more gets a strike, and `found` also has how many did, and the most strikes of any.
 extern "C" __global__ void compare_results(Late<const Type::Stored> late_actual, Late<const Type::Stored> late_expected,
-                                           int64 count, float tolerance, Late<unsigned> late_found) {
+                                           int64 count, float tolerance, Late<unsigned char> late_strikes,
+                                           Late<unsigned> late_found) {
   const Waited waited = begin_kernel();
   auto* actual = late_actual.after(waited);
   auto* expected = late_expected.after(waited);
+  auto* strikes = late_strikes.after(waited);
   auto* found = late_found.after(waited);
   unsigned largest[2] = {};
   unsigned outliers = 0;
@@ -27,7 +30,9 @@ extern "C" __global__ void compare_results(Late<const Type::Stored> late_actual,
     const float difference = fabsf(static_cast<float>(Type::decode(actual[i])) - wanted);
     largest[0] = max(largest[0], __float_as_uint(difference) & 0x7fffffff);
     largest[1] = max(largest[1], __float_as_uint(wanted) & 0x7fffffff);
-    outliers += !(difference <= tolerance);
+    if (tolerance < 0 || difference <= tolerance) continue;
+    ++outliers;
+    atomicMax(found + 3, static_cast<unsigned>(++strikes[i]));
   }
   for (int i = 0; i < 2; ++i) {
     const unsigned most = warp_max(largest[i]);

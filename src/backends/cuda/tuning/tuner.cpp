@@ -40,6 +40,7 @@ struct Comparison {
   float difference = 0;  // the largest
   float largest = 0;     // of the expected magnitudes that are finite
   unsigned outliers = 0;
+  unsigned most_strikes = 0;
 };
 
 /// Whether a region may turn a difference in rounding into a large one, as a threshold or a pole does.
@@ -68,7 +69,10 @@ class Trial {
         output_(session_.allocate(output_bytes())),
         expected_(session_.allocate(output_bytes())),
         largest_(session_.allocate(sizeof(Comparison))) {
-    for (const ir::Expr& input : node.inputs) inputs_.push_back(input ? random_operand(input) : nullptr);
+    for (const ir::Expr& input : node.inputs) {
+      inputs_.push_back(input ? session_.allocate(bytes_of(input)) : nullptr);
+      if (input) fill(inputs_.size() - 1);
+    }
   }
 
   Trial(const Trial&) = delete;
@@ -93,17 +97,38 @@ class Trial {
     return queue_.time([&] { run_into(expected_.get()); });
   }
 
+  /// Whether the selected tactic, which is `tactic`, differs from `plainest` by more than `tolerance` only where a sum
+  /// happens to lie at a jump. Those places are few and move with the operands, and a fault's stay. If 1% of 10^7
+  /// elements jump, one has six strikes in eight rounds by chance in 0.03% of trials.
+  bool differs_only_at_jumps(const Tactic& tactic, const Tactic& plainest, double tolerance) {
+    constexpr unsigned rounds = 8;
+    constexpr unsigned too_many = 6;
+    const auto bytes = static_cast<size_t>(round_up(count_, 4));
+    const Memory strikes = session_.allocate(bytes);
+    clear(strikes, 0, bytes);
+    for (unsigned round = 1;; ++round) {
+      const Comparison found = compare(tolerance, strikes.get());
+      if (found.outliers > (count_ / 100) + 2 || found.most_strikes >= too_many) return false;
+      if (found.most_strikes + (rounds - round) < too_many) return true;
+      for (size_t i = 0; i < inputs_.size(); ++i) {
+        if (inputs_[i] && i != 1) fill(i);  // the weights are packed already
+      }
+      select(plainest);
+      run_as_expected();
+      select(tactic);
+    }
+  }
+
   /// With the expected result.
-  Comparison compare(double tolerance) {
-    check(driver().cuMemsetD32Async(address_of(output_.get()), ~0U, output_bytes() / 4, queue_.stream_for_work()),
-          "clear");
-    check(driver().cuMemsetD32Async(address_of(largest_.get()), 0, sizeof(Comparison) / 4, queue_.stream_for_work()),
-          "clear");
+  Comparison compare(double tolerance = -1, void* strikes = nullptr) {
+    clear(output_, ~0U, output_bytes());
+    clear(largest_, 0, sizeof(Comparison));
     run_into(output_.get());
-    const KernelCall comparison{&tuning_kernel(session_, "compare_results", node_.type().element),
-                                blocks(std::min<int64_t>(divide_up(count_, 256), 2048)),
-                                {Parameter::pointer(output_.get()), Parameter::pointer(expected_.get()), count_,
-                                 Parameter::real(tolerance), Parameter::pointer(largest_.get())}};
+    const KernelCall comparison{
+        &tuning_kernel(session_, "compare_results", node_.type().element),
+        blocks(std::min<int64_t>(divide_up(count_, 256), 2048)),
+        {Parameter::pointer(output_.get()), Parameter::pointer(expected_.get()), count_, Parameter::real(tolerance),
+         Parameter::pointer(strikes), Parameter::pointer(largest_.get())}};
     comparison.run(queue_);
     Comparison found;
     queue_.copy(&found, largest_.get(), sizeof(found), runtime::Direction::to_host);
@@ -153,10 +178,16 @@ class Trial {
     return static_cast<size_t>(product(stored(input).shape()).evaluate(typical_)) * size_of(input.element());
   }
 
-  Memory random_operand(ir::Expr input) {
+  void clear(const Memory& memory, unsigned word, size_t bytes) {
+    check(driver().cuMemsetD32Async(address_of(memory.get()), word, bytes / 4, queue_.stream_for_work()), "clear");
+  }
+
+  /// Gives an operand new random elements.
+  void fill(size_t index) {
+    const ir::Expr input = node_.inputs[index];
     const int64_t count = product(stored(input).shape()).evaluate(typical_);
-    Memory memory = session_.allocate(bytes_of(input));
-    if (core_.op == ir::Op::Attention && inputs_.size() == 4) {
+    const Memory& memory = inputs_[index];
+    if (core_.op == ir::Op::Attention && index == 4) {
       // Most masks that differ from query to query are causal. With these spans the mask itself is not read.
       const int64_t queries = input.dim(2).evaluate(typical_);
       const int64_t keys = node_.inputs[1].dim(1).evaluate(typical_);
@@ -164,29 +195,28 @@ class Trial {
       for (int64_t i = 0; i < count; ++i)
         spans.push_back(std::min(queries - 1 - (i % queries), keys - 1) * (int64_t{2} << 32U));
       copy_now(session_.gpu, memory.get(), spans.data(), bytes_of(input));
-      return memory;
+      return;
     }
-    if (ir::has_quantised_rows(core_.attributes) && inputs_.size() == 1) {
+    if (ir::has_quantised_rows(core_.attributes) && index == 1) {
       // Random bytes would be no scales.
       copy_now(session_.gpu, memory.get(), input->attributes.tensor("value").data(), bytes_of(input));
-      return memory;
+      return;
     }
     // Sums stay near 1, where a wrong bias or activation shows: either the weights or the scales see to that.
     const Shape weights = evaluate(node_.inputs[1].shape(), typical_);
     const int64_t depth = core_.op == ir::Op::Conv ? element_count(weights) / weights[0] : weights[weights.size() - 2];
     const double byte_range = 16;
     double scale = size_of(input.element()) == 1 ? byte_range : 1;
-    if (core_.op != ir::Op::Attention && inputs_.size() == (is_scaled_product(core_) ? 4 : 1)) {
+    if (core_.op != ir::Op::Attention && index == (is_scaled_product(core_) ? 4 : 1)) {
       scale = 3 / std::sqrt(depth) / (is_scaled_product(core_) ? byte_range * byte_range : 1);
       // Unless they are stored as codes with no further factor.
       const bool stores_int8 = is_scaled_product(node_) && node_.type().element == DataType::int8;
       if (stores_int8 && node_.attributes.real("output_scale") == 1) scale *= byte_range;
     }
-    const KernelCall fill{&tuning_kernel(session_, "fill_randomly", input.element()),
+    const KernelCall call{&tuning_kernel(session_, "fill_randomly", input.element()),
                           threads_for(count),
-                          {Parameter::pointer(memory.get()), count, std::ssize(inputs_), Parameter::real(scale)}};
-    fill.run(queue_);
-    return memory;
+                          {Parameter::pointer(memory.get()), count, fills_++, Parameter::real(scale)}};
+    call.run(queue_);
   }
 
   void place_weights(const Tactic& tactic) {
@@ -234,6 +264,7 @@ class Trial {
   SymbolValues typical_;
   bool rotates_;
   int64_t count_;
+  int64_t fills_ = 0;  // the key of the next
   Memory output_;
   Memory expected_;
   Memory largest_;
@@ -304,12 +335,12 @@ Tuner::Outcome Tuner::choose(const ir::Node& node, const Tactics& tactics, Symbo
       const double time = trial.time(best, sweep);
       log_at(Severity::debug, "  {:8.2f} us  {}", time, name);
       if (time >= best && !checks_all) continue;
-      const auto [difference, largest, _] = trial.compare(0);
-      const double allowed = tolerance(node, session.options.precision, largest);
-      const auto few = static_cast<unsigned>((product(node.type().shape).evaluate(typical) / 100) + 2);
-      if (!(difference <= allowed) && !(can_jump(node) && trial.compare(allowed).outliers <= few)) {
+      const Comparison found = trial.compare();
+      const double allowed = tolerance(node, session.options.precision, found.largest);
+      if (!(found.difference <= allowed) &&
+          !(can_jump(node) && trial.differs_only_at_jumps(*tactics[i], *tactics[plainest], allowed))) {
         fail(ErrorCode::internal, "its result differs from that of '{}' by {:.2g}, among values up to {:.2g}",
-             tactics[plainest]->name(), difference, largest);
+             tactics[plainest]->name(), found.difference, found.largest);
       }
       if (time < best) winner = i;
       best = std::min(best, time);
