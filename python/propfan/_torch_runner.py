@@ -17,6 +17,7 @@ from propfan._build import build
 from propfan._engine import Engine
 from propfan._error import Error
 from propfan._torch_graph import CannotCompile, Parts, export
+from propfan._torch_stream import StreamRuns
 from propfan._torch_weights import Watch, to_bytes
 from propfan._types import Shape
 
@@ -135,6 +136,7 @@ class _Instance:
         self._dtypes = {port.name: dtype for port, dtype in zip(engine.outputs, parts.dtypes, strict=True)}
         # `run` waits for its results, and so can repeat one in which float16 has overflowed.
         self._enqueues = engine.has_exact_output_shapes and engine.precision != "fp16"
+        self._runs = StreamRuns(self._context, self._device) if self._enqueues and self._device.type == "cuda" else None
 
         @functools.lru_cache(256)
         def output_shapes(*inputs: tuple[str, Shape]) -> dict[str, Any]:
@@ -143,17 +145,16 @@ class _Instance:
         self._output_shapes = output_shapes
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
-        stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
         if not self._enqueues:
-            if stream is not None:
-                stream.synchronize()
+            if self._device.type == "cuda":
+                torch.cuda.current_stream(self._device).synchronize()
             results = self._context.run(inputs)
             return [_to_torch(results[name], dtype).to(self._device) for name, dtype in self._dtypes.items()]
         shapes = self._output_shapes(*((name, value.shape) for name, value in inputs.items()))
         outputs = {
             name: torch.empty(shapes[name], dtype=type, device=self._device) for name, type in self._dtypes.items()
         }
-        self._context.enqueue(inputs, outputs, stream)
+        (self._runs or self._context).enqueue(inputs, outputs)
         return list(outputs.values())
 
 

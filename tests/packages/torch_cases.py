@@ -121,16 +121,85 @@ def test_weights_that_change_at_every_call_end_in_pytorch(device, builds):
     assert len(builds) == 9
 
 
-def test_an_unchanged_call_does_not_read_the_weights(device, monkeypatch):
+def test_an_unchanged_call_does_not_read_the_weights(device, monkeypatch, tmp_path):
     model, x = small(device), images(device)
-    model[4].bias.data = torch.from_numpy(np.ones(4, np.float32)).to(device)  # memory that is not PyTorch's
+    np.ones(4, np.float32).tofile(tmp_path / "bias")
+    model[4].bias.data = torch.from_file(str(tmp_path / "bias"), size=4).to(device)  # as a checkpoint is mapped
+    state = model.state_dict()  # PyTorch's own aliases do not count
     fast = compiled(model)
     first = fast(x)
     with monkeypatch.context() as patch:
         patch.setattr("propfan._torch_weights._digest", None)
+        patch.setattr("propfan._torch_weights._Copy.matches", None)
         assert_close(fast(x), first)
+    state["4.weight"].zero_()
     model[4].bias.data.add_(1)
-    assert_close(fast(x), first + 1)
+    assert_close(fast(x), torch.full_like(first, 2))
+
+
+def through_an_array(model):
+    array = model[0].weight.detach().numpy()
+    return lambda: np.add.at(array, (1, 2, 0, 1), 1)
+
+
+def through_dlpack(model):
+    foreign = torch.from_dlpack(model[4].bias.detach())  # with a storage of its own, as another library's tensor has
+    return lambda: foreign[2].add_(1)
+
+
+def through_lent_memory(model):
+    owner = model[4].bias.detach().clone()
+    model[4].bias.data = torch.from_dlpack(owner)
+    return lambda: owner[2].add_(1)
+
+
+def by_a_replay(model):
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        model[4].bias[1].add_(1)
+    return lambda: graph.replay()
+
+
+@pytest.mark.parametrize("is_prepared_first", [True, False])
+def test_writes_that_go_around_pytorch_are_noticed(is_prepared_first, device, builds, monkeypatch):
+    for prepare in (through_dlpack, through_lent_memory, through_an_array if device == "cpu" else by_a_replay):
+        model, x = small(device), images(device)
+        fast = compiled(model)
+        if not is_prepared_first:
+            fast(x)
+        write = prepare(model)
+        for _ in range(2):
+            fast(x)
+            with monkeypatch.context() as patch:
+                patch.setattr("propfan._torch_weights._digest", None)
+                before = fast(x)
+            write()
+            after = fast(x)
+            assert not torch.equal(before, after)
+            assert_close(after, copy.deepcopy(model)(x))
+
+
+def test_a_replay_that_writes_no_weight_builds_nothing(device, builds, monkeypatch):
+    model, x = small(device), images(device)
+    fast = compiled(model)
+    expected = fast(x)
+    write = by_a_replay(small(device)) if device == "cuda" else lambda: None
+    for _ in range(3):
+        write()
+        assert_close(fast(x), expected)
+        monkeypatch.setattr("propfan._torch_weights._digest", None)
+    assert len(builds) == 1
+
+
+def test_an_index_out_of_range_is_reported(device):
+    fast = compiled(table := nn.Embedding(5, 8).to(device))
+    good, bad = torch.tensor([[1, 4], [1, 5]], device=device)
+    with pytest.raises(propfan.Error, match="index"):
+        fast(bad)
+    assert_close(fast(good), table(good))
+    with pytest.raises(propfan.Error, match="in an earlier call: .*index" if device == "cuda" else "index"):
+        fast(bad).cpu()
+        fast(good)
+    assert_close(fast(good), table(good))
 
 
 def test_modules_of_one_class_have_an_engine_each(device, builds):
@@ -295,10 +364,13 @@ def unet(batch):
 
 
 @pytest.mark.parametrize("make", [resnet, bert, unet])
-def test_real_models_match_eager(make, device, builds):
+def test_real_models_match_eager(make, device, builds, monkeypatch):
     model, inputs = make(2)
     model, inputs = model.eval().to(device), [value.to(device) for value in inputs]
     leaves = torch.utils._pytree.tree_leaves
     for got, expected in zip(leaves(compiled(model)(*inputs)), leaves(model(*inputs)), strict=True):
         assert got.device == expected.device and (got - expected).norm() < 1e-4 * expected.norm()
+    monkeypatch.setattr("propfan._torch_weights._Copy.matches", None)  # no weight is compared at each call
+    for _ in range(2):
+        compiled(model)(*inputs)
     assert len(builds) == 1
