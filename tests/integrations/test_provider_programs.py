@@ -7,7 +7,8 @@ from propfan import provider
 from support import BUILD, ROOT, relative_error
 from support.packages import python_with, run
 
-PROGRAMS = ["rapidocr", "fastembed", "optimum_encoder", "optimum_t5", "kokoro", "piper", "silero", "magika"]
+PROGRAMS = ["rapidocr", "fastembed", "optimum_encoder", "optimum_t5", "piper", "silero", "magika"]
+PROGRAMS += ["kokoro", "steady_kokoro"]
 
 
 @pytest.mark.slow
@@ -29,8 +30,7 @@ def test_a_program_gives_the_same_results(name, tmp_path):
     for key, expected in theirs.items():
         assert expected.size > 0 and ours[key].shape == expected.shape
         if name == "kokoro":
-            # The model takes the phase of empty frequency bins, which is rounding noise: with this voice, ONNX
-            # Runtime's own optimisation levels differ by 60%. The length follows from all that comes before.
+            # Its waveform follows rounding noise: ONNX Runtime's own optimisation levels differ by 20 to 70%.
             assert np.isfinite(ours[key]).all()
         elif expected.dtype.kind == "f":
             assert relative_error(ours[key], expected) < 1e-3, key

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 from huggingface_hub import hf_hub_download
 
@@ -67,15 +68,32 @@ def optimum_t5(folder):
     return lambda: {"tokens": model.generate(**inputs, max_new_tokens=30)}
 
 
-def kokoro(folder):
+def kokoro(folder, change=None):
     from kokoro_onnx import Kokoro
 
     # A made-up voice, so that the model is the only download.
     np.savez(folder / "voices.npz", plain=np.random.default_rng(0).normal(0, 0.1, (510, 1, 256)).astype(np.float32))
-    model = Kokoro(
-        hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"), str(folder / "voices.npz")
-    )
+    path = hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
+    if change:
+        change(graph := onnx.load(path))
+        onnx.save(graph, path := str(folder / "model.onnx"))
+    model = Kokoro(path, str(folder / "voices.npz"))
     return lambda: {"audio": model.create(SENTENCE, "plain", trim=False)[0]}
+
+
+def steady_kokoro(folder):
+    """Without the two steps that magnify rounding: the sine of a huge angle, and the phase of empty frequency bins."""
+
+    def change(model):
+        nodes = {node.name.removeprefix("/decoder/decoder/generator/"): node for node in model.graph.node}
+        nodes["Concat_3"].input[1] = nodes["Div"].input[0]  # the imaginary part, for the phase
+        sine = nodes["m_source/l_sin_gen/Sin"]
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(1e-3), "slowdown"))
+        slow = onnx.helper.make_node("Mul", [sine.input[0], "slowdown"], ["slow_angle"])
+        sine.input[0] = "slow_angle"
+        model.graph.node.insert(list(model.graph.node).index(sine), slow)
+
+    return kokoro(folder, change)
 
 
 def speaker():
@@ -123,7 +141,17 @@ def magika(folder):
 
 PROGRAMS = {
     program.__name__: program
-    for program in (rapidocr, fastembed, optimum_encoder, optimum_t5, kokoro, piper, silero, magika)
+    for program in (
+        rapidocr,
+        fastembed,
+        optimum_encoder,
+        optimum_t5,
+        kokoro,
+        steady_kokoro,
+        piper,
+        silero,
+        magika,
+    )
 }
 
 
