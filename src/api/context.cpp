@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "api/context_impl.h"
-#include "api/guard.h"
+#include "core/guard.h"
 #include "ir/ports.h"
 #include "runtime/profiler.h"
 

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "api/guard.h"
+#include "core/guard.h"
 #include "core/hash.h"
 #include "ir/ports.h"
 #include "passes/precision/precision.h"

@@ -8,10 +8,10 @@
 #include <filesystem>
 
 #include "api/gpu_listing.h"
-#include "api/guard.h"
 #include "backends/cpu/backend.h"
 #include "backends/reference/backend.h"
 #include "core/files.h"
+#include "core/guard.h"
 #include "core/log.h"
 #include "core/types.h"
 

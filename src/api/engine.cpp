@@ -7,7 +7,7 @@
 #include "api/builder.h"
 #include "api/devices.h"
 #include "api/engine_impl.h"
-#include "api/guard.h"
+#include "core/guard.h"
 #include "core/log.h"
 #include "ir/ports.h"
 #include "passes/precision/overflows.h"

@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "core/files.h"
+#include "core/guard.h"
 #include "onnx/identify.h"
 #include "propfan/calibration.h"
 
@@ -143,25 +144,34 @@ Calibration read_table(std::span<const std::byte> bytes, const std::string& labe
 
 }  // namespace
 
-Calibration read_calibration(const std::string& path) { return read_table(map_file(path).bytes, text("'{}'", path)); }
+Calibration read_calibration(const std::string& path) {
+  return api::guarded([&] { return read_table(map_file(path).bytes, text("'{}'", path)); });
+}
 
-Calibration read_calibration(std::span<const std::byte> bytes) { return read_table(bytes, "the given table"); }
+Calibration read_calibration(std::span<const std::byte> bytes) {
+  return api::guarded([&] { return read_table(bytes, "the given table"); });
+}
 
 std::vector<std::byte> calibration_to_bytes(const Calibration& calibration, CalibrationFormat format) {
-  for (const auto& [name, range] : calibration) {
-    const auto is_finite = [](float number) { return std::isfinite(number); };
-    if (!is_finite(range.low) || !is_finite(range.high) || !std::ranges::all_of(range.channels, is_finite)) {
-      fail(ErrorCode::invalid_argument, "the range of '{}' is not finite", name);
+  return api::guarded([&]() -> std::vector<std::byte> {
+    for (const auto& [name, range] : calibration) {
+      const auto is_finite = [](float number) { return std::isfinite(number); };
+      if (!is_finite(range.low) || !is_finite(range.high) || !std::ranges::all_of(range.channels, is_finite)) {
+        fail(ErrorCode::invalid_argument, "the range of '{}' is not finite", name);
+      }
     }
-  }
-  const std::string content = format == CalibrationFormat::json ? as_json(calibration) : as_tensorrt_cache(calibration);
-  const auto bytes = std::as_bytes(std::span(content));
-  return {bytes.begin(), bytes.end()};
+    const std::string content =
+        format == CalibrationFormat::json ? as_json(calibration) : as_tensorrt_cache(calibration);
+    const auto bytes = std::as_bytes(std::span(content));
+    return {bytes.begin(), bytes.end()};
+  });
 }
 
 void write_calibration(const std::string& path, const Calibration& calibration) {
-  const CalibrationFormat format = path.ends_with(".json") ? CalibrationFormat::json : CalibrationFormat::tensorrt;
-  write_file(path, calibration_to_bytes(calibration, format), true);
+  api::guarded([&] {
+    const CalibrationFormat format = path.ends_with(".json") ? CalibrationFormat::json : CalibrationFormat::tensorrt;
+    write_file(path, calibration_to_bytes(calibration, format), true);
+  });
 }
 
 }  // namespace propfan

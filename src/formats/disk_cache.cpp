@@ -1,6 +1,7 @@
 // The cache folder has one file for each entry, named by the digest of its key: a checksum and then the value,
 // or an engine file.
 #include "formats/disk_cache.h"
+#include "core/guard.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -85,21 +86,23 @@ std::vector<Entry> list_entries(const std::string& folder) {
 CacheInfo cache_info(const std::string& folder) { return prune_cache(std::numeric_limits<std::size_t>::max(), folder); }
 
 CacheInfo prune_cache(std::size_t bytes, const std::string& folder) {
-  CacheInfo info = {resolve_folder(folder)};
-  if (info.folder.empty()) return info;
-  std::vector<Entry> entries = list_entries(info.folder);
-  std::ranges::sort(entries, {}, [](const Entry& entry) { return std::pair(entry.is_tuning, entry.used); });
-  info.entries = entries.size();
-  for (const Entry& entry : entries) info.bytes += entry.bytes;
-  for (const Entry& entry : entries) {
-    if (info.bytes <= bytes && bytes != 0) break;
-    std::error_code problem;
-    fs::remove(entry.path, problem);
-    if (problem) fail(ErrorCode::io, "cannot remove '{}': {}", entry.path.string(), problem.message());
-    info.bytes -= entry.bytes;
-    --info.entries;
-  }
-  return info;
+  return api::guarded([&] {
+    CacheInfo info = {resolve_folder(folder)};
+    if (info.folder.empty()) return info;
+    std::vector<Entry> entries = list_entries(info.folder);
+    std::ranges::sort(entries, {}, [](const Entry& entry) { return std::pair(entry.is_tuning, entry.used); });
+    info.entries = entries.size();
+    for (const Entry& entry : entries) info.bytes += entry.bytes;
+    for (const Entry& entry : entries) {
+      if (info.bytes <= bytes && bytes != 0) break;
+      std::error_code problem;
+      fs::remove(entry.path, problem);
+      if (problem) fail(ErrorCode::io, "cannot remove '{}': {}", entry.path.string(), problem.message());
+      info.bytes -= entry.bytes;
+      --info.entries;
+    }
+    return info;
+  });
 }
 
 namespace formats {

@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "core/files.h"
+#include "core/guard.h"
 #include "core/log.h"
 #include "formats/npy.h"
 #include "formats/polygraphy.h"
@@ -258,20 +259,11 @@ void write_folder(const std::string& folder, const Named<Value>& values, const s
   }
 }
 
-}  // namespace
-
-Value read_value(const std::string& path, const Port& port) {
-  const SharedBytes file = open_data(path);
-  return within(path, [&] { return parse_value(path, file.bytes, port); });
-}
-
-Sample read_sample(const std::string& path, const Signature& signature) { return read_runs(path, signature).front(); }
-
-std::vector<Sample> read_runs(const std::string& path, const Signature& signature) {
+std::vector<Sample> runs_in(const std::string& path, const Signature& signature) {
   if (std::error_code ignored; fs::is_directory(path, ignored)) {
     std::vector<Sample> runs;
     for (const auto& [number, file] : numbered_runs(path)) {
-      std::ranges::move(read_runs(file, signature), std::back_inserter(runs));
+      std::ranges::move(runs_in(file, signature), std::back_inserter(runs));
     }
     if (!runs.empty()) return runs;
     Sample sample = {read_folder(path, "input", signature.inputs), read_folder(path, "output", signature.outputs)};
@@ -296,20 +288,39 @@ std::vector<Sample> read_runs(const std::string& path, const Signature& signatur
   });
 }
 
+}  // namespace
+
+Value read_value(const std::string& path, const Port& port) {
+  return api::guarded([&] {
+    const SharedBytes file = open_data(path);
+    return within(path, [&] { return parse_value(path, file.bytes, port); });
+  });
+}
+
+Sample read_sample(const std::string& path, const Signature& signature) {
+  return std::move(read_runs(path, signature).front());
+}
+
+std::vector<Sample> read_runs(const std::string& path, const Signature& signature) {
+  return api::guarded([&] { return runs_in(path, signature); });
+}
+
 void write_outputs(const std::string& path, const Named<Value>& values, const std::vector<Port>& ports) {
-  if (path.ends_with(".npz")) {
-    write_file(path, bytes_of(serialize_arrays(values)));
-  } else if (path.ends_with(".npy") || path.ends_with(".pb")) {
-    if (ports.size() != 1) {
-      fail(ErrorCode::invalid_argument, "'{}' can hold one output, but there are {}; write an .npz or a folder", path,
-           ports.size());
+  api::guarded([&] {
+    if (path.ends_with(".npz")) {
+      write_file(path, bytes_of(serialize_arrays(values)));
+    } else if (path.ends_with(".npy") || path.ends_with(".pb")) {
+      if (ports.size() != 1) {
+        fail(ErrorCode::invalid_argument, "'{}' can hold one output, but there are {}; write an .npz or a folder", path,
+             ports.size());
+      }
+      const Port& port = ports[0];
+      write_file(path, bytes_of(path.ends_with(".pb") ? serialize_proto(values, port)
+                                                      : serialize_array(port.name, values.at(port.name))));
+    } else {
+      write_folder(path, values, ports);
     }
-    const Port& port = ports[0];
-    write_file(path, bytes_of(path.ends_with(".pb") ? serialize_proto(values, port)
-                                                    : serialize_array(port.name, values.at(port.name))));
-  } else {
-    write_folder(path, values, ports);
-  }
+  });
 }
 
 }  // namespace propfan

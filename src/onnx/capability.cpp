@@ -4,6 +4,7 @@
 #include <filesystem>
 
 #include "core/files.h"
+#include "core/guard.h"
 #include "onnx/partition.h"
 
 namespace propfan {
@@ -46,23 +47,27 @@ Capability examine(std::span<const std::byte> bytes, const std::string& folder, 
 Signature read_signature(const std::string& onnx_path) { return read_signature(onnx_path, {}); }
 
 Signature read_signature(const std::string& onnx_path, const std::vector<std::string>& fed) {
-  onnx::ModelDef model = onnx::read_model(map_file(onnx_path).bytes, "", text("'{}'", onnx_path), onnx::Parts::ports);
-  const std::size_t required = model.graph.inputs.size();
-  model.graph.release_defaults({fed.begin(), fed.end()});
-  Signature signature{to_ports(model.graph.inputs), to_ports(model.graph.outputs)};
-  for (Port& port : std::span(signature.inputs).subspan(required)) port.has_default = true;
-  return signature;
+  return api::guarded([&] {
+    onnx::ModelDef model = onnx::read_model(map_file(onnx_path).bytes, "", text("'{}'", onnx_path), onnx::Parts::ports);
+    const std::size_t required = model.graph.inputs.size();
+    model.graph.release_defaults({fed.begin(), fed.end()});
+    Signature signature{to_ports(model.graph.inputs), to_ports(model.graph.outputs)};
+    for (Port& port : std::span(signature.inputs).subspan(required)) port.has_default = true;
+    return signature;
+  });
 }
 
 Capability capability(const std::string& onnx_path, const CapabilityOptions& options) {
-  const SharedBytes file = map_file(onnx_path);
-  std::string folder = options.external_data_dir;
-  if (folder.empty()) folder = (std::filesystem::path(onnx_path).parent_path() / ".").string();
-  return examine(file.bytes, folder, text("'{}'", onnx_path), options.partition);
+  return api::guarded([&] {
+    const SharedBytes file = map_file(onnx_path);
+    std::string folder = options.external_data_dir;
+    if (folder.empty()) folder = (std::filesystem::path(onnx_path).parent_path() / ".").string();
+    return examine(file.bytes, folder, text("'{}'", onnx_path), options.partition);
+  });
 }
 
 Capability capability(std::span<const std::byte> onnx_bytes, const CapabilityOptions& options) {
-  return examine(onnx_bytes, options.external_data_dir, "the model", options.partition);
+  return api::guarded([&] { return examine(onnx_bytes, options.external_data_dir, "the model", options.partition); });
 }
 
 }  // namespace propfan

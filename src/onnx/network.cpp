@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <set>
 
+#include "core/guard.h"
 #include "onnx/model.h"
 
 namespace propfan {
@@ -30,15 +31,27 @@ struct Network::Impl {
     fail(code, "the network has no tensor named '{}'; add the input, constant or node that makes it first", name);
   }
 
+  /// Returns the name. If memory runs out, neither it nor what `add` adds is there.
+  template <class Add>
+  std::string define(std::string name, const Add& add) {
+    std::set<std::string> made = {name};
+    add();
+    tensors.merge(made);
+    return name;
+  }
+
   onnx::ModelDef model;
   std::set<std::string> tensors;
 };
 
-Network::Network(int opset) : impl_(std::make_unique<Impl>()) {
+Network::Network(int opset) {
   if (opset < 1) fail(code, "an opset must be positive, but it is {}", opset);
-  impl_->model.ir_version = ir_version;
-  impl_->model.opsets[""] = opset;
-  impl_->model.graph.name = "network";
+  api::guarded([&] {
+    impl_ = std::make_unique<Impl>();
+    impl_->model.ir_version = ir_version;
+    impl_->model.opsets[""] = opset;
+    impl_->model.graph.name = "network";
+  });
 }
 
 Network::Network(Network&&) noexcept = default;
@@ -47,66 +60,74 @@ Network::~Network() = default;
 
 std::string Network::add_input(const std::string& name, DataType type, const Shape& shape,
                                const std::vector<std::string>& dim_names) {
-  impl_->require_new(name);
-  if (type == DataType::undefined) fail(code, "input '{}' needs an element type", name);
-  if (std::ranges::any_of(shape, [](std::int64_t size) { return size < -1; }) || dim_names.size() > shape.size()) {
-    fail(code, "input '{}' needs sizes from -1 up and at most a name for each, but it has the shape {} and {} names",
-         name, to_string(shape), dim_names.size());
-  }
-  onnx::TypeDef declared = {.kind = ir::Type::Kind::tensor, .element = type, .shape = shape, .dim_names = dim_names};
-  declared.dim_names.resize(shape.size());
-  impl_->model.graph.inputs.push_back({name, std::move(declared)});
-  return *impl_->tensors.insert(name).first;
+  return api::guarded([&] {
+    impl_->require_new(name);
+    if (type == DataType::undefined) fail(code, "input '{}' needs an element type", name);
+    if (std::ranges::any_of(shape, [](std::int64_t size) { return size < -1; }) || dim_names.size() > shape.size()) {
+      fail(code, "input '{}' needs sizes from -1 up and at most a name for each, but it has the shape {} and {} names",
+           name, to_string(shape), dim_names.size());
+    }
+    onnx::TypeDef declared = {.kind = ir::Type::Kind::tensor, .element = type, .shape = shape, .dim_names = dim_names};
+    declared.dim_names.resize(shape.size());
+    return impl_->define(name, [&] { impl_->model.graph.inputs.push_back({name, std::move(declared)}); });
+  });
 }
 
 std::string Network::add_constant(const std::string& name, const TensorView& value) {
-  impl_->require_new(name);
-  impl_->model.graph.initializers.push_back({name, host_copy(value, name)});
-  return *impl_->tensors.insert(name).first;
+  return api::guarded([&] {
+    impl_->require_new(name);
+    return impl_->define(name, [&] { impl_->model.graph.initializers.push_back({name, host_copy(value, name)}); });
+  });
 }
 
 void Network::add_node(const std::string& op, const std::vector<std::string>& inputs,
                        const std::vector<std::string>& outputs, const OperatorAttributes& attributes) {
-  for (const std::string& input : inputs) {
-    if (!input.empty()) impl_->require_known(input);
-  }
-  std::set<std::string> made;
-  for (const std::string& output : outputs) {
-    if (output.empty()) continue;
-    impl_->require_new(output);
-    if (!made.insert(output).second) fail(code, "the {} node has two outputs named '{}'", op, output);
-  }
-  if (made.empty()) fail(code, "the {} node needs an output", op);
+  api::guarded([&] {
+    for (const std::string& input : inputs) {
+      if (!input.empty()) impl_->require_known(input);
+    }
+    std::set<std::string> made;
+    for (const std::string& output : outputs) {
+      if (output.empty()) continue;
+      impl_->require_new(output);
+      if (!made.insert(output).second) fail(code, "the {} node has two outputs named '{}'", op, output);
+    }
+    if (made.empty()) fail(code, "the {} node needs an output", op);
 
-  onnx::NodeDef node;
-  node.name = *std::ranges::find_if_not(outputs, &std::string::empty);
-  const std::size_t split = op.rfind("::");
-  node.op_type = split == std::string::npos ? op : op.substr(split + 2);
-  node.domain = split == std::string::npos ? "" : op.substr(0, split);
-  node.inputs = inputs;
-  node.outputs = outputs;
-  for (const auto& [name, value] : attributes) {
-    onnx::AttributeDef& attribute = node.attributes.emplace_back();
-    attribute.name = name;
-    std::visit([&](const auto& content) { attribute.value = content; }, value);
-    if (const auto* tensor = std::get_if<Tensor>(&value)) attribute.value = host_copy(*tensor, name);
-  }
-  impl_->model.opsets.try_emplace(node.domain, 1);
-  impl_->model.graph.nodes.push_back(std::move(node));
-  impl_->tensors.merge(made);
+    onnx::NodeDef node;
+    node.name = *std::ranges::find_if_not(outputs, &std::string::empty);
+    const std::size_t split = op.rfind("::");
+    node.op_type = split == std::string::npos ? op : op.substr(split + 2);
+    node.domain = split == std::string::npos ? "" : op.substr(0, split);
+    node.inputs = inputs;
+    node.outputs = outputs;
+    for (const auto& [name, value] : attributes) {
+      onnx::AttributeDef& attribute = node.attributes.emplace_back();
+      attribute.name = name;
+      std::visit([&](const auto& content) { attribute.value = content; }, value);
+      if (const auto* tensor = std::get_if<Tensor>(&value)) attribute.value = host_copy(*tensor, name);
+    }
+    impl_->model.opsets.try_emplace(node.domain, 1);
+    impl_->model.graph.nodes.push_back(std::move(node));
+    impl_->tensors.merge(made);
+  });
 }
 
 void Network::mark_output(const std::string& name) {
-  impl_->require_known(name);
-  std::vector<onnx::ValueDef>& outputs = impl_->model.graph.outputs;
-  if (std::ranges::count(outputs, name, &onnx::ValueDef::name) == 0) outputs.push_back({name});
+  api::guarded([&] {
+    impl_->require_known(name);
+    std::vector<onnx::ValueDef>& outputs = impl_->model.graph.outputs;
+    if (std::ranges::count(outputs, name, &onnx::ValueDef::name) == 0) outputs.push_back({name});
+  });
 }
 
 std::vector<std::byte> Network::to_onnx() const {
-  if (impl_->model.graph.outputs.empty()) fail(code, "the network has no output; call mark_output");
-  const std::string model = onnx::write_model(impl_->model);
-  const auto bytes = std::as_bytes(std::span(model));
-  return {bytes.begin(), bytes.end()};
+  return api::guarded([&]() -> std::vector<std::byte> {
+    if (impl_->model.graph.outputs.empty()) fail(code, "the network has no output; call mark_output");
+    const std::string model = onnx::write_model(impl_->model);
+    const auto bytes = std::as_bytes(std::span(model));
+    return {bytes.begin(), bytes.end()};
+  });
 }
 
 }  // namespace propfan

@@ -121,7 +121,9 @@ void write_node(const NodeDef& node, pb::NodeProto& proto) {
 std::string write_model(const ModelDef& model) {
   // From this version on, initializers need not be inputs too.
   constexpr std::int64_t kOldestVersion = 4;
-  pb::ModelProto proto;
+  // Off an arena, a message cannot be destroyed once memory has run out in the midst of a oneof.
+  google::protobuf::Arena arena;
+  pb::ModelProto& proto = *google::protobuf::Arena::Create<pb::ModelProto>(&arena);
   proto.set_ir_version(std::max(model.ir_version, kOldestVersion));
   proto.set_producer_name("propfan");
   write_opsets(model.opsets, *proto.mutable_opset_import());

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <set>
 
-#include "api/guard.h"
+#include "core/guard.h"
 #include "core/types.h"
 #include "passes/precision/precision.h"
 #include "passes/quantise/quantised.h"

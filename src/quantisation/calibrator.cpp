@@ -1,6 +1,6 @@
 // Watches every named floating-point tensor of a model as it runs in FP32.
-#include "api/guard.h"
 #include "api/observed_engine.h"
+#include "core/guard.h"
 #include "passes/precision/observe.h"
 #include "quantisation/histogram.h"
 #include "quantisation/taps.h"

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <tuple>
 
-#include "api/guard.h"
+#include "core/guard.h"
 #include "core/log.h"
 #include "core/types.h"
 #include "onnx/editor.h"

@@ -1,6 +1,7 @@
-// Makes each allocation of a build, a save, a load and a run fail in turn. test_faults.py runs it as
+// Makes each allocation of a build, a save, a load, a run and the calls that need no engine fail in turn.
+// test_faults.py runs it as
 // `propfan_failing_allocations MODEL DEVICE BUILD_STRIDE STRIDE`, for a model with static float32 inputs.
-// The second stride is for the other three, and a stride of 1 skips none.
+// The second stride is for the others, and a stride of 1 skips none.
 #include <propfan/propfan.h>
 
 #include <algorithm>
@@ -93,6 +94,46 @@ int fail_each(const char* stage, long stride, const Attempt& attempt) {
   return faults;
 }
 
+int fail_calls_without_an_engine(const std::string& model, long stride, const Engine& engine,
+                                 const Named<Tensor>& outputs) {
+  int faults = fail_each("capability", stride, [&](const auto& tried) {
+    std::size_t inputs = 0;
+    const bool ran = tried([&] {
+      static_cast<void>(capability(model));
+      inputs = read_signature(model).inputs.size();
+    });
+    return !ran || inputs == engine.inputs().size();
+  });
+
+  const Shape shape = {2};
+  const std::vector<std::string> x = {"x"};
+  const std::vector<std::string> y = {"y"};
+  faults += fail_each("network", 1, [&](const auto& tried) {
+    std::vector<std::byte> bytes;
+    const bool ran = tried([&] {
+      Network network;
+      network.add_input(x[0], DataType::float32, shape);
+      network.add_node("Relu", x, y);
+      network.mark_output(y[0]);
+      bytes = network.to_onnx();
+    });
+    return !ran || !bytes.empty();
+  });
+
+  Named<Value> values;
+  for (const auto& [name, tensor] : outputs) values.emplace_back(name, tensor);
+  const Signature signature = {.inputs = {}, .outputs = engine.outputs()};
+  const std::string path = model + ".npz";
+  return faults + fail_each("files", 1, [&](const auto& tried) {
+           Sample sample;
+           const bool ran = tried([&] {
+             write_outputs(path, values, signature.outputs);
+             sample = read_sample(path, signature);
+           });
+           return !ran || sample.outputs.size() == values.size();
+         });
+}
+
 }  // namespace
 
 int main(int count, char** words) {
@@ -139,5 +180,6 @@ int main(int count, char** words) {
     if (!context) context = fresh.make_context();
     return are_equal(ran ? outputs : context->run(inputs), expected);
   });
+  faults += fail_calls_without_an_engine(model, stride, engine, expected);
   return faults == 0 && are_equal(Engine::build(model, options).make_context().run(inputs), expected) ? 0 : 1;
 }

@@ -47,7 +47,8 @@ def test_each_allocation_may_fail(tmp_path, device, strides):
     result = subprocess.run(command, capture_output=True, text=True)
     print(result.stdout)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
-    assert re.findall(r"(\w+): [1-9]\d* failed", result.stdout) == ["build", "load", "save", "run"]
+    stages = ["build", "load", "save", "run", "capability", "network", "files"]
+    assert re.findall(r"(\w+): [1-9]\d* failed", result.stdout) == stages
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 // Whether requests may be joined: the shapes of the ports, which give the plainer reasons, and then the proof.
 #include "api/batching/proof.h"
 #include "api/engine_impl.h"
-#include "api/guard.h"
+#include "core/guard.h"
 
 namespace propfan {
 namespace {

@@ -1,16 +1,9 @@
 // Errors at the library's edge.
-#include "api/guard.h"
+#include "core/guard.h"
 
 #include <new>
 
-#include "ir/ports.h"
-#include "propfan/context.h"
-
 namespace propfan {
-
-void detail::no_such_name(std::string_view name, const std::vector<std::string_view>& names) {
-  fail(ErrorCode::invalid_argument, "there is nothing named '{}'; the names are: {}", name, ir::quote_all(names));
-}
 
 void api::rethrow_as_error(const std::exception& exception) {
   if (dynamic_cast<const std::bad_alloc*>(&exception) != nullptr ||
