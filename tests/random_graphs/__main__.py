@@ -18,11 +18,14 @@ def main():
     parser.add_argument("--device", nargs="+", default=["reference", "cpu"], help="also `emulator`")
     parser.add_argument("--precision", nargs="+", default=["model"], choices=["model", "fp16"])
     parser.add_argument("--largest", type=float, metavar="ELEMENTS", help="real sizes, with tensors of up to so many")
+    parser.add_argument("--for-gpu", action="store_true", help="start each with a pattern that the GPU rewrites")
     parser.add_argument("--jobs", type=int, default=1, help="processes")
     arguments = parser.parse_args()
 
     largest = arguments.largest and int(arguments.largest)
-    check = functools.partial(failure_of, devices=arguments.device, precisions=arguments.precision, largest=largest)
+    check = functools.partial(
+        failure_of, devices=arguments.device, precisions=arguments.precision, largest=largest, for_gpu=arguments.for_gpu
+    )
     seeds = range(arguments.first, arguments.first + arguments.count)
     failures = 0
     with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn"), log_warnings) as pool:

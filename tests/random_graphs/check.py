@@ -8,7 +8,7 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 
 import propfan
-from random_graphs import operators, patterns, real_sizes
+from random_graphs import gpu_patterns, operators, patterns, real_sizes
 from random_graphs.builder import Builder, RejectedError, make_session
 from support.emulator import use_device
 
@@ -17,9 +17,24 @@ STEPS = operators.STEPS | patterns.STEPS
 ROUNDING = {"model": (1e-6, 1e-4), "fp16": (1e-3, 2e-2)}
 
 
-def generate(seed, largest=None):
-    """The builder with the seed's graph, and its outputs. With `largest`, tensors have up to so many elements."""
-    if largest:
+def offer_one(b, step):
+    for _ in range(50):
+        with contextlib.suppress(RejectedError):
+            if b.offer(step(b)) in b.values:
+                return
+    raise AssertionError(f"{step.__name__} never fits")
+
+
+def generate(seed, largest=None, for_gpu=False):
+    """The builder with the seed's graph, and its outputs. With `largest`, tensors have up to so many elements.
+
+    With `for_gpu`, it starts with the pattern of one of the GPU's rewrites.
+    """
+    if for_gpu:
+        b, steps = Builder(seed), STEPS
+        offer_one(b, gpu_patterns.STEPS[seed % len(gpu_patterns.STEPS)])
+        wanted = len(b.values) - b.pick(1, 1, 0)
+    elif largest:
         b, steps = real_sizes.RealBuilder(seed, largest), STEPS | real_sizes.STEPS
         b.offer(real_sizes.first_input(b))
         wanted = b.pick(1, 2, 3, 5)
@@ -28,10 +43,10 @@ def generate(seed, largest=None):
         b.offer(b.input(b.pick([b.batch, b.length, b.pick(4, 8)], [b.batch, b.pick(3, 8), b.pick(b.length, 6), 5])))
         wanted = b.pick(3, 6, 10, 16)
     for _ in range(wanted * 5):
-        with contextlib.suppress(RejectedError):
-            b.offer(b.random.choices(list(steps), steps.values())[0](b))
         if len(b.values) > wanted:
             break
+        with contextlib.suppress(RejectedError):
+            b.offer(b.random.choices(list(steps), steps.values())[0](b))
     read = {name for each in b.nodes for name in each.input}
     outputs = [value for value in b.values[:-1] if value.name not in read or b.chance(0.12)]
     return b, [*outputs, b.values[-1]]
@@ -106,9 +121,9 @@ def find_fault(b, outputs, device, precision):
     return None
 
 
-def failure_of(seed, devices, precisions=("model",), largest=None):
+def failure_of(seed, devices, precisions=("model",), largest=None, for_gpu=False):
     """The smallest part of the seed's graph that is found to fail, and how; None if all is right."""
-    b, outputs = generate(seed, largest)
+    b, outputs = generate(seed, largest, for_gpu)
     for device in devices:
         for precision in precisions:
             if not (first := find_fault(b, outputs, device, precision)):

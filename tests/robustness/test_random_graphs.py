@@ -30,3 +30,10 @@ def test_generated_kernels_of_a_few_graphs(device, first):
 def test_graphs_of_real_sizes(device, first):
     for seed in range(first, first + 10):
         check_seed(seed, [device], ["fp16" if seed % 2 else "model"], largest=40_000_000)
+
+
+@pytest.mark.parametrize("device", ["emulator", "cuda"])
+@pytest.mark.parametrize("first", range(0, 26, 13))
+def test_the_patterns_that_the_gpu_rewrites(device, first):
+    for seed in range(first, first + 13):
+        check_seed(seed, [device], ["fp16"], for_gpu=True)

@@ -1,0 +1,151 @@
+"""What the GPU's own rewrites look for. Each step makes its inputs, since those rewrites want particular sizes."""
+
+import math
+
+import numpy as np
+
+from random_graphs import patterns
+
+
+def dense(b, x, width):
+    return b("MatMul", x, b.weights(x.dims[-1], width, scale=x.dims[-1] ** -0.5))
+
+
+def image(b, channels, axes):
+    """Its first spatial size is dynamic, so no convolution is too small to be rewritten."""
+    first = (b.pick(7, 8), b.pick(9, 10), 11) if axes < 3 else (4, 5, 6)
+    return b.offer(b.input([b.pick(1, 2), channels, first, *(b.pick(4, 5, 6, 8) for _ in range(axes - 1))]))
+
+
+def sliding(b, axes, kernels, strides):
+    kernel = [b.pick(*kernels) for _ in range(axes)]
+    pads = [b.pick(0, size // 2, size // 2) for size in kernel * 2]
+    dilations = [b.pick(*[1] * 9, 2) for _ in kernel]
+    return kernel, {"strides": [b.pick(*strides) for _ in kernel], "pads": pads, "dilations": dilations}
+
+
+def convolve(b, x, kernels=(1, 3, 3), strides=(1,), filters=None):
+    kernel, options = sliding(b, x.rank - 2, kernels, strides)
+    filters, channels = filters or b.pick(4, 8, 16), x.dims[1]
+    weights = b.weights(filters, channels, *kernel, scale=(channels * math.prod(kernel)) ** -0.5)
+    return b("Conv", x, weights, b.pick(None, b.weights(filters)), **options)
+
+
+def awkward_convolution(b):
+    """On few or odd channels, and pointwise along some axes."""
+    axes = b.pick(1, 2, 2, 3)
+    x = image(b, b.pick(1, 2, 3, 3, 5, 9, 13), axes)
+    return patterns.epilogue(b, convolve(b, x, (1, 2, 3, 3, 4, 7) if axes < 3 else (1, 1, 3), (1, 2, 2, 3)), 1)
+
+
+def transposed_convolution(b):
+    axes, groups = b.pick(1, 2, 2, 3), b.pick(1, 1, 1, 2)
+    x = image(b, 8, axes)
+    kernel, options = sliding(b, axes, (1, 2, 3, 4, 5) if axes < 3 else (2, 3), (1, 2, 2, 3))
+    extra = [b.random.randrange(stride) for stride in options["strides"]]
+    weights = b.weights(8, b.pick(1, 2, 4), *kernel, scale=0.2)
+    return patterns.epilogue(b, b("ConvTranspose", x, weights, group=groups, output_padding=extra, **options), 1)
+
+
+def upsampled_convolution(b):
+    x = image(b, 32, b.pick(1, 2))
+    scales = b.constant(np.float32([1, 1, *(b.pick(1, 2, 2, 2, 3, 1.5) for _ in x.dims[2:])]))
+    large = b("Resize", x, None, scales, nearest_mode="floor", coordinate_transformation_mode="asymmetric")
+    return patterns.epilogue(b, convolve(b, b.maybe_offer(large), (2, 3, 3, 5), (*[1] * 7, 2)), 1)
+
+
+def norm_over_space(b):
+    x = convolve(b, image(b, b.pick(2, 8), b.pick(1, 2)), filters=8)
+    groups = b.pick(1, 2, 8, 8)
+    grouped = x if groups == 8 else b("Reshape", x, b.ints([0, groups, -1]))
+    y = b("InstanceNormalization", grouped, b.weights(groups), b.weights(groups), epsilon=1e-2)
+    return patterns.epilogue(b, b("Reshape", y, b("Shape", b.maybe_offer(x))), 1)
+
+
+def short_reduction(b):
+    x = convolve(b, image(b, 8, 2))
+    if b.chance(0.5):
+        y = b(b.pick("ReduceSum", "ReduceMean", "ReduceMax"), x, b.ints([b.pick(0, 1, 3, 3)]))
+    else:
+        y = b(b.pick("MaxPool", "AveragePool"), x, kernel_shape=[2, 2], strides=[2, b.pick(2, 2, 1)])
+    return patterns.activation(b, y)
+
+
+def tiled_transpose(b):
+    x = b.offer(b.input([b.batch, b.pick(11, 12, 33, (12, 40, 3)), b.pick(12, 20, 70)]))
+    y = b("Transpose", b.maybe_offer(patterns.activation(b, x)), perm=b.pick([0, 2, 1], [2, 0, 1]))
+    return b.either_order("Add", y, b.partner(y))
+
+
+def shifted_windows(b):
+    """A roll and a partition into windows between a norm and a product."""
+    x = b.offer(b.input([b.pick(1, 2), 4, 8, 16]))
+    y = b.maybe_offer(b("LayerNormalization", x, b.weights(16), b.weights(16), epsilon=1e-2))
+    for axis in b.pick([], [1], [1, 2], [3]):
+        parts = [b("Slice", y, b.ints([start]), b.ints([end]), b.ints([axis])) for start, end in [(1, 99), (0, 1)]]
+        y = b("Concat", *parts, axis=axis)
+    y = b("Transpose", b.reshape(y, [-1, 2, 2, 4, 2, 16]), perm=[0, 1, 3, 2, 4, 5])
+    return dense(b, b.reshape(y, [-1, 4, 16]), 24)
+
+
+def rotary_after_a_norm(b):
+    x = b.offer(b.input([b.pick(1, 2), b.length, 16]))
+    batch, length, _ = x.dims
+    y = b("LayerNormalization", b.reshape(dense(b, x, 32), [batch, length, 2, 16]), b.weights(16), epsilon=1e-2)
+    y = b.maybe_offer(b("Transpose", y, perm=[0, 2, 1, 3]))
+    first, second = b("Split", y, axis=-1, num_outputs=2, results=2)
+    turned = b("Concat", b("Neg", second), b.pick(first, first, first, second), axis=-1)
+    angles = b("Transpose", b.input([16, length]))
+    return b("Add", b("Mul", y, b("Cos", angles)), b("Mul", turned, b("Sin", angles)))
+
+
+def gate(b):
+    x = b.offer(b.input([b.batch, b.length, 16]))
+    width = b.pick(32, 64, 24)
+    if b.chance(0.5):
+        halves = b("Split", patterns.project(b, x, 2 * width), axis=-1, num_outputs=2, results=2)
+    else:
+        halves = [patterns.project(b, x, width) for _ in range(2)]
+    gated, other = b.random.sample([b.maybe_offer(half) for half in halves], 2)
+    return patterns.epilogue(b, b.either_order("Mul", patterns.activation(b, gated), other), -1)
+
+
+def looked_up_scores(b):
+    """Relative positions, as a product with a shared operand and a GatherElements."""
+    x = b.offer(b.input([b.batch, 2, b.length, 8]))
+    batch, _, length, _ = x.dims
+    scores = b("MatMul", x, b("Expand", b.input([1, 2, 8, 6]), b.shape([batch, 2, 8, 6])))
+    distances = b("Sub", b("Unsqueeze", b.count_to(length), b.ints([1])), b.count_to(length))
+    places = b("Clip", b("Add", distances, b.ints(3)), b.ints(0), b.ints(5))
+    return b("GatherElements", scores, b("Expand", places, b.shape([batch, 2, length, length])), axis=-1)
+
+
+def attention_with_a_score_function(b):
+    """A soft cap, a computed bias and a window, with heads of any size."""
+    length, size = b.pick(b.length, (20, 70, 5)), b.pick(8, 12, 20, 32)
+    q, k, v = (b.offer(b.input([1, 2, length, size])) for _ in range(3))
+    scores = b("Mul", b("MatMul", q, b("Transpose", k, perm=[0, 1, 3, 2])), size**-0.5)
+    if b.chance(0.5):
+        scores = b("Mul", b.maybe_offer(b("Tanh", b("Div", scores, 2))), patterns.nearly(b, 2))
+    if b.chance(0.4):
+        scores = b("Add", scores, b("Add", b.input([1, 2, length, 1]), b.input([1, 2, 1, length])))
+    if b.chance(0.7):
+        distances = b("Sub", b("Unsqueeze", b.count_to(length), b.ints([1])), b.count_to(length))
+        is_near = b("LessOrEqual", b("Abs", b("Sub", distances, b.ints(b.pick(0, 2)))), b.ints(b.pick(2, 9)))
+        scores = b("Add", scores, b("Where", is_near, b.pick(0, 0, 0.5), b.pick(-math.inf, patterns.LOWEST, -5)))
+    return b("MatMul", b("Softmax", scores), v)
+
+
+def siblings(b):
+    """Two results of element-wise work on one value, both of which are stored."""
+    x = dense(b, b.offer(b.input([b.batch, b.length, 8])), 16)
+    first = b.offer(patterns.activation(b, x))
+    b.offer(dense(b, first, 8))
+    return b.either_order("Mul", b.pick(x, first), b.partner(x))
+
+
+STEPS = (
+    *(awkward_convolution, awkward_convolution, transposed_convolution, upsampled_convolution, norm_over_space),
+    *(short_reduction, tiled_transpose, shifted_windows, rotary_after_a_norm, gate, looked_up_scores),
+    *(attention_with_a_score_function, siblings),
+)
