@@ -63,6 +63,26 @@ def test_an_index_beyond_a_tied_table_is_an_error():
         propfan.build(tied("transposed")[0], device="cpu").run({"x": np.array([[1003]])})
 
 
+def test_both_branches_of_an_if_share_quantised_weights(device):
+    """As in a merged decoder, whose branches capture the weights of the main graph."""
+    product, constants = n_bits("x", "y", 500, 300, zero_points="packed")
+
+    def branch(activation):
+        nodes = [product, node(activation, "y", activation)]
+        return onnx.helper.make_graph(nodes, activation, [], [onnx.helper.make_empty_tensor_value_info(activation)])
+
+    choice = node("If", "first", "z", then_branch=branch("Relu"), else_branch=branch("Tanh"))
+    inputs = {"x": (np.float32, ["n", 500]), "first": np.array(True)}
+    model = make_model([choice], inputs, {"z": (np.float32, ["n", 300])}, constants, OPSETS)
+    stored = propfan.build(model, device="none", cache=False)
+    assert [layer.kind for layer in stored.layers].count("Dequantise") == 2
+    assert stored.weight_bytes < 1.3 * model.ByteSize()
+    engine = propfan.build(model, device=device)
+    for first in (True, False):
+        given = {"x": random_array(3, 500), "first": np.array(first)}
+        assert_close(engine.run(given), oracle(model, given))
+
+
 def growth(model, folder, device, field):
     """How much that field of the status of a new process grows, when it builds the model."""
     onnx.save(model, folder / "model.onnx", save_as_external_data=True)

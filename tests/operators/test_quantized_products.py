@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from onnx import TensorProto, helper
 
 import propfan
 from support import make_model, node, oracle, random_array, relative_error
@@ -37,6 +38,30 @@ def test_products(device, bits, zero_points, depth, width, block):
     model = n_bits_model(depth, width, bits=bits, block=block, zero_points=zero_points)
     assert len(details(model, "Dequantise")) == 1
     assert_right(model, device, rows_of(depth))
+
+
+def test_an_operand_whose_width_is_not_stated(device):
+    product, constants = n_bits("x", "y", 64, 24)
+    model = make_model([product], {"x": (np.float32, ["batch", "rows", "width"])}, ["y"], constants, OPSETS)
+    engine = assert_right(model, device, rows_of(64), shapes={"x": ((1, 1, 1), (2, 4, 64), (2, 99, 99))})
+    with pytest.raises(propfan.Error, match="63"):
+        engine.run({"x": random_array(1, 2, 63)})
+
+
+def test_a_product_in_a_loop_of_any_width(device):
+    """The body's sizes are its own, so nothing says that they fit the weights until it runs."""
+    product, constants = n_bits("state", "next", 48, 48)
+    typed = helper.make_tensor_value_info
+    inputs = [
+        typed("i", TensorProto.INT64, []),
+        typed("go", TensorProto.BOOL, []),
+        typed("state", TensorProto.FLOAT, ["a", "b"]),
+    ]
+    outputs = [typed("on", TensorProto.BOOL, []), typed("next", TensorProto.FLOAT, ["a", "b"])]
+    body = helper.make_graph([product, node("Identity", "go", "on")], "body", inputs, outputs)
+    loop, described = node("Loop", ["trips", "", "x"], "y", body=body), (np.float32, ["rows", "width"])
+    model = make_model([loop], {"x": described}, {"y": described}, constants | {"trips": np.array(3)}, OPSETS)
+    assert_right(model, device, [{"x": random_array(rows, 48)} for rows in (1, 5)])
 
 
 def test_zero_points_that_are_fractions(device):

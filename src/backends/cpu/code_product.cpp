@@ -26,8 +26,8 @@ struct Problem {
 
   /// Shares out each band of rows times each panel, where a row and a line of the panel take that long.
   [[nodiscard]] Split split(double nanoseconds) const {
-    // Reading a line costs as much as a few rows.
-    const auto units = static_cast<double>((std::min(rows, band_rows) + 4) * panels[0].lines());
+    constexpr Index rows_like_reading = 7;  // from memory
+    const auto units = static_cast<double>((std::min(rows, band_rows) + rows_like_reading) * panels[0].lines());
     return {resources, divide_up(rows, band_rows) * panels.count(), units * nanoseconds};
   }
 
@@ -76,7 +76,7 @@ LaunchPtr plan_rounded(const Problem& problem) {
 
 LaunchPtr plan_streamed(const Problem& problem) {
   const Index stride = problem.panels[0].padded_depth();
-  const Split items = problem.split(1);
+  const Split items = problem.split(0.8);
   const auto run = [=](const Arguments& arguments) {
     float* left = workspace_floats(arguments);
     for (Index row = 0; row < problem.rows; ++row) {

@@ -15,7 +15,10 @@ GraphPtr fuse_weight_codes(const Graph& graph, const WeightCodesPredicate& accep
     const Expr weights = match_quantised_weights(node.input(1));
     if (!weights || !accepts(node, QuantisedRows::read(weights->attributes))) return {};
     absorb_sources(rewriter.graph(), weights);
-    const Exprs inputs = {rewriter[node.input(0)], rewriter[weights->input(0)]};
+    // The graph requires this size already, but the operand's type need not state it.
+    Dims shape = node.input(0).shape();
+    shape.back() = weights.dim(1);
+    const Exprs inputs = {reshape(rewriter[node.input(0)], shape), rewriter[weights->input(0)]};
     return rewriter.graph().add(Op::MatMul, inputs, product_attributes(*weights.node)).result();
   };
   return after("fuse_weight_codes", rewrite_values(graph, rule));
