@@ -73,6 +73,7 @@ std::vector<std::string> Context::Impl::carry_cache() {
     input.bound.assign(make_tensor(flag->value.element(), shape, {0}));
     input.after_a_run.assign(make_tensor(flag->value.element(), shape, {1}));
   }
+  stepper.prepare();
   return names;
 }
 
@@ -160,8 +161,9 @@ void Context::Impl::choose_program() {
   if (choice == Choice::resume) return;
   if (stepper.holds_caches()) {
     take_caches_back();
-    for (const int input : stepper.candidates()) {
-      if (inputs[input].view == nullptr && inputs[input].carried.device) runner.inputs[input] = inputs[input].carried;
+    for (const auto& [output, input] : stepper.candidates()) {
+      if (inputs[input].view == nullptr && inputs[input].carried.kind == Value::Kind::tensor)
+        runner.inputs[input] = inputs[input].carried;
     }
   }
   is_step ? stepper.enter(runner.inputs) : stepper.drop_caches();

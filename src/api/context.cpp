@@ -96,7 +96,10 @@ void Context::carry(std::string_view output, std::string_view input) {
   const ir::Graph& graph = impl_->graph;
   const std::size_t from = ir::find_port(graph.outputs(), output, "output", ErrorCode::invalid_argument);
   const std::size_t to = ir::find_port(graph.inputs(), input, "input", ErrorCode::invalid_argument);
-  guarded([&] { impl_->carry(from, to); });
+  guarded([&] {
+    impl_->carry(from, to);
+    impl_->stepper.prepare();
+  });
 }
 
 std::vector<std::string> Context::carry_cache() {

@@ -116,8 +116,8 @@ bool Context::Impl::accept(const Bindings& tensors, const Values* others) {
     const TensorView* const view = inputs[i].has_value_range ? inputs[i].view : nullptr;
     if (view != nullptr && !api::is_on_gpu(*view)) engine->ranges.admit_values(graph.inputs()[i].name, *view);
   }
-  const auto is_carried = [&](int i) {
-    return inputs[i].view == nullptr && inputs[i].carried.kind == Value::Kind::tensor;
+  const auto is_carried = [&](const passes::Carry& carry) {
+    return inputs[carry.input].view == nullptr && inputs[carry.input].carried.kind == Value::Kind::tensor;
   };
   may_step = !stepper.candidates().empty() && !lane.observer && std::ranges::all_of(stepper.candidates(), is_carried);
   may_step ? engine->ranges.check(runner.inputs) : admit();

@@ -7,7 +7,6 @@
 #include "core/dim_text.h"
 #include "core/log.h"
 #include "passes/passes.h"
-#include "runtime/shared_constants.h"
 
 namespace propfan::runtime {
 namespace {
@@ -49,13 +48,12 @@ Routine::Routine(ir::GraphPtr portable, std::vector<TunedSizes> profiles, Target
   target.restore_weights();
   std::optional<Target::Recall> recall;
   for (TunedSizes& sizes : profiles) {
-    const Program* first = variants_.empty() ? nullptr : &first_program();
-    if (first != nullptr && !recall) recall.emplace(target);
+    if (!variants_.empty() && !recall) recall.emplace(target);
     if (sizes.typical && first_unmet(requirements_, *sizes.typical) != nullptr) sizes.typical.reset();
     passes::Specialised specialised = {portable_, {}};
     if (sizes.typical && !is_reference(target)) specialised = passes::specialise(*portable_, *sizes.typical);
     std::erase_if(sizes.further, [&](const auto& other) { return first_failed(specialised.guards, other) != nullptr; });
-    std::unique_ptr<Program> program = compile(*specialised.graph, sizes, first, owns_weights && first == nullptr);
+    std::unique_ptr<Program> program = compile(*specialised.graph, sizes, owns_weights && variants_.empty());
     variants_.push_back({std::move(sizes), std::move(specialised.guards), std::move(program)});
   }
   // If an end of a range needs the general program, as a decoder's empty cache can, no run should wait for it.
@@ -66,21 +64,20 @@ Routine::Routine(ir::GraphPtr portable, std::vector<TunedSizes> profiles, Target
   }
 }
 
-Routine::Routine(ir::GraphPtr specialised, TunedSizes sizes, const Program* relative, Target& target)
-    : portable_(std::move(specialised)), target_(target), requirements_(input_requirements(*portable_)) {
+Routine::Routine(AsItIs /*tag*/, ir::GraphPtr graph, Typical typical, Target& target)
+    : portable_(std::move(graph)), target_(target), requirements_(input_requirements(*portable_)) {
   target.restore_weights();
-  std::unique_ptr<Program> program = compile(*portable_, sizes, relative);
+  TunedSizes sizes{std::move(typical)};
+  std::unique_ptr<Program> program = compile(*portable_, sizes);
   variants_.push_back({std::move(sizes), {}, std::move(program)});
 }
 
-std::unique_ptr<Program> Routine::compile(const ir::Graph& graph, const TunedSizes& sizes, const Program* relative,
-                                          bool lend) const {
+std::unique_ptr<Program> Routine::compile(const ir::Graph& graph, const TunedSizes& sizes, bool lend) const {
   Backend& backend = target_.backend();
   ir::GraphPtr lowered = is_reference(target_) ? backend.lower(graph) : backend.lower(*passes::optimise(graph));
   if (dump_enabled()) dump("program.txt", ir::to_string(*lowered));
-  if (relative != nullptr) share_constants(*lowered, *relative);
+  target_.add_program(lowered);
   if (lend) target_.lend_weights(*lowered);
-  target_.note_program(lowered);
   return std::make_unique<Program>(std::move(lowered), sizes.typical, sizes.stated, sizes.further, target_);
 }
 
@@ -102,7 +99,7 @@ const Program& Routine::program_for(SymbolValues symbols) const {
            brief(*first_failed(variants_.front().guards, symbols)));
     const Target::Recall recall(target_);
     const TunedSizes& sizes = variants_.front().sizes;
-    general_ = compile(*portable_, {.typical = sizes.typical, .stated = sizes.stated}, &first_program());
+    general_ = compile(*portable_, {.typical = sizes.typical, .stated = sizes.stated});
   }
   return *general_;
 }

@@ -21,8 +21,9 @@ class Routine {
   Routine(ir::GraphPtr portable, std::vector<TunedSizes> profiles, Target& target, bool owns_weights = false);
   Routine(ir::GraphPtr portable, Typical typical, Target& target)
       : Routine(std::move(portable), std::vector<TunedSizes>{{std::move(typical)}}, target) {}
-  /// For a graph that is specialised already. Its program shares what constants it can with `relative`, if any.
-  Routine(ir::GraphPtr specialised, TunedSizes sizes, const Program* relative, Target& target);
+  /// One program for all sizes, of a graph that is specialised already.
+  struct AsItIs {};
+  Routine(AsItIs /*tag*/, ir::GraphPtr graph, Typical typical, Target& target);
 
   [[nodiscard]] const ir::Graph& portable() const { return *portable_; }
   /// The program that runs at the first profile's typical sizes.
@@ -38,7 +39,7 @@ class Routine {
   };
 
   [[nodiscard]] std::unique_ptr<Program> compile(const ir::Graph& graph, const TunedSizes& sizes,
-                                                 const Program* relative, bool lend = false) const;
+                                                 bool lend = false) const;
 
   ir::GraphPtr portable_;
   Target& target_;

@@ -1,10 +1,9 @@
-// Compares by content. Two different weights differ within their first bytes, so only a match is read whole.
+// Compares constants by content. Different weights differ in their first bytes, so only equal ones are read whole.
 #include "runtime/shared_constants.h"
 
 #include <algorithm>
 #include <cstring>
-
-#include "runtime/routine.h"
+#include <map>
 
 namespace propfan::runtime {
 namespace {
@@ -17,30 +16,30 @@ const Tensor* large_tensor(const ir::Node& node) {
   return tensor.bytes() >= least_bytes ? &tensor : nullptr;
 }
 
-void collect(const Program& program, std::vector<const Tensor*>& tensors) {
-  for (const ir::Node* node : program.graph().nodes()) {
-    if (const Tensor* tensor = large_tensor(*node)) tensors.push_back(tensor);
-  }
-  for (const Phase& phase : program.phases()) {
-    for (const auto& routine : phase.routines) collect(routine->first_program(), tensors);
-  }
-}
-
 }  // namespace
 
-void share_constants(ir::Graph& graph, const Program& earlier) {
-  std::vector<const Tensor*> known;
-  collect(earlier, known);
-  for (ir::Node* node : graph.nodes()) {
+void SharedConstants::share(const ir::GraphPtr& graph) {
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(earlier_, [](const auto& other) { return other.expired(); });
+  std::multimap<std::size_t, Tensor> by_bytes;
+  for (const auto& weak : earlier_) {
+    const std::shared_ptr<const ir::Graph> other = weak.lock();
+    if (!other) continue;
+    for (const ir::Node* node : other->nodes()) {
+      if (const Tensor* tensor = large_tensor(*node)) by_bytes.emplace(tensor->bytes(), *tensor);
+    }
+  }
+  for (ir::Node* node : graph->nodes()) {
     const Tensor* own = large_tensor(*node);
     if (own == nullptr) continue;
-    if (std::ranges::any_of(known, [&](const Tensor* other) { return other->data() == own->data(); })) continue;
-    const auto same = std::ranges::find_if(known, [&](const Tensor* other) {
-      return other->type() == own->type() && other->shape() == own->shape() &&
-             std::memcmp(other->data(), own->data(), own->bytes()) == 0;
+    const auto [first, end] = by_bytes.equal_range(own->bytes());
+    if (std::any_of(first, end, [&](const auto& entry) { return entry.second.data() == own->data(); })) continue;
+    const auto equal = std::find_if(first, end, [&](const auto& entry) {
+      return entry.second.type() == own->type() && std::memcmp(entry.second.data(), own->data(), own->bytes()) == 0;
     });
-    if (same != known.end()) node->attributes.set_tensor("value", **same);
+    if (equal != end) node->attributes.set_tensor("value", equal->second.reshaped(own->shape()));
   }
+  earlier_.emplace_back(graph);
 }
 
 }  // namespace propfan::runtime

@@ -1,12 +1,22 @@
-// Programs that come from one graph fold the same constants, each into a tensor of its own.
+// Lets an engine's programs hold one copy of the weights that their passes have folded or rearranged alike.
 #pragma once
 
-#include "runtime/program.h"
+#include <mutex>
+
+#include "ir/graph.h"
 
 namespace propfan::runtime {
 
-/// Gives each large constant of a lowered graph the memory of an equal one in `earlier`, so that a device keeps and
-/// packs it once. The weights must not be lent.
-void share_constants(ir::Graph& graph, const Program& earlier);
+/// Thread-safe. It keeps no graph alive.
+class SharedConstants {
+ public:
+  /// Gives each large constant of a new graph the memory of an equal one in an earlier graph, if there is one. Weights
+  /// are known by their address, so a device then holds them once too. They must not be lent.
+  void share(const ir::GraphPtr& graph);
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::weak_ptr<const ir::Graph>> earlier_;
+};
 
 }  // namespace propfan::runtime

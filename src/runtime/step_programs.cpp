@@ -6,6 +6,7 @@
 
 #include "core/log.h"
 #include "passes/state/cache_copies.h"
+#include "passes/state/guess_step.h"
 
 namespace propfan::runtime {
 namespace {
@@ -52,10 +53,10 @@ bool has_kernels(const Program& program) {
   });
 }
 
-std::shared_ptr<const Routine> make_copy(ir::GraphPtr graph, std::int64_t capacity, Target& target) {
-  std::vector<std::int64_t> sizes = {1, capacity - (capacity / 2), capacity};
+std::shared_ptr<const Routine> make_copy(ir::GraphPtr graph, Target& target) {
+  std::vector<std::int64_t> sizes = {1, least_capacity / 2, least_capacity};
   sizes.resize(graph->symbol_count(), typical_batch);
-  return std::make_shared<Routine>(std::move(graph), TunedSizes{sizes}, nullptr, target);
+  return std::make_shared<Routine>(Routine::AsItIs{}, std::move(graph), sizes, target);
 }
 
 }  // namespace
@@ -74,14 +75,23 @@ StepPrograms::StepPrograms(std::shared_ptr<const Routine> ordinary, Typical typi
       options_(options),
       controls_(passes::find_controls(ordinary_->portable())) {}
 
-std::vector<int> StepPrograms::candidates(std::span<const passes::Carry> carries) const {
-  std::vector<int> inputs;
-  for (const passes::Carry& carry : carries) {
-    if (passes::may_be_cache(ordinary_->portable(), carry)) inputs.push_back(carry.input);
-  }
+std::vector<passes::Carry> StepPrograms::candidates(std::vector<passes::Carry> carries) const {
+  const ir::Graph& graph = ordinary_->portable();
+  std::erase_if(carries,
+                [&](const passes::Carry& carry) { return !passes::may_be_cache(graph.inputs()[carry.input]); });
   const bool is_reference = target_.backend().device().kind == Device::Kind::reference;
-  if (inputs.size() < 2 || is_reference || !may_attend(ordinary_->portable())) inputs.clear();
-  return inputs;
+  if (carries.size() < 2 || is_reference || !may_attend(graph)) carries.clear();
+  return carries;
+}
+
+void StepPrograms::prepare(const std::vector<passes::Carry>& candidates) {
+  const ir::Graph& graph = ordinary_->portable();
+  // Until then, more calls to `carry` are likely to follow.
+  const bool is_complete = std::ranges::count_if(graph.outputs(), passes::may_be_cache) == std::ssize(candidates);
+  if (!typical_ || candidates.empty() || !is_complete) return;
+  std::vector<std::int64_t> sizes = passes::guess_step(graph, controls_, *typical_);
+  sizes.push_back(0);
+  find(candidates, sizes);
 }
 
 const StepProgram* StepPrograms::find(const std::vector<passes::Carry>& carries, std::span<std::int64_t> sizes) {
@@ -139,8 +149,8 @@ std::vector<std::int64_t> StepPrograms::sizes_to_tune_for(const passes::StepGrap
 
 void StepPrograms::compile(StepProgram& program, SymbolValues sizes) const {
   const passes::StepGraph& step = program.step;
-  auto routine = std::make_shared<const Routine>(step.graph, TunedSizes{sizes_to_tune_for(step, sizes)},
-                                                 &ordinary_->first_program(), target_);
+  auto routine =
+      std::make_shared<const Routine>(Routine::AsItIs{}, step.graph, sizes_to_tune_for(step, sizes), target_);
   if (!has_kernels(routine->first_program())) {
     fail(ErrorCode::unsupported, "the device has no kernel for attention on such a cache");
   }
@@ -149,8 +159,10 @@ void StepPrograms::compile(StepProgram& program, SymbolValues sizes) const {
   for (const ir::Port& port : step.graph->inputs()) {
     program.reads.push_back(uses.is_output(*port.value.node) || !uses.readers(*port.value.node).empty());
   }
-  program.entry = make_copy(passes::make_cache_entry(ordinary_->portable(), step), least_capacity, target_);
-  program.exit = make_copy(passes::make_cache_exit(ordinary_->portable(), step), least_capacity, target_);
+  program.entry = make_copy(passes::make_cache_entry(ordinary_->portable(), step), target_);
+  program.exit = make_copy(passes::make_cache_exit(ordinary_->portable(), step), target_);
+  if (!step.narrowed.empty())
+    program.narrowing = make_copy(passes::make_narrowing(ordinary_->portable(), step), target_);
   program.routine = std::move(routine);
   log_at(Severity::info, "{} caches grow in place", step.caches.size());
 }

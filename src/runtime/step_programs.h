@@ -13,10 +13,11 @@ struct StepProgram {
   passes::StepGraph step;
   std::vector<bool> reads = {};  // by input of the portable graph
 
-  // Null until it is compiled. See passes/state/cache_copies.h for the last two.
+  // Null until it is compiled. See passes/state/cache_copies.h for the last three.
   std::shared_ptr<const Routine> routine = {};
   std::shared_ptr<const Routine> entry = {};
   std::shared_ptr<const Routine> exit = {};
+  std::shared_ptr<const Routine> narrowing = {};  // if the step has such inputs
 
   /// Whether it serves these sizes. Their last is the capacity, which this sets.
   [[nodiscard]] bool accepts(std::span<std::int64_t> sizes) const;
@@ -28,8 +29,10 @@ class StepPrograms {
   StepPrograms(std::shared_ptr<const Routine> ordinary, Typical typical, Target& target, const BackendOptions& options);
 
   [[nodiscard]] const std::vector<passes::Control>& controls() const { return controls_; }
-  /// The inputs among those that may be caches. Empty if there can be no step.
-  [[nodiscard]] std::vector<int> candidates(std::span<const passes::Carry> carries) const;
+  /// The carried values that may be caches. Empty if there can be no step.
+  [[nodiscard]] std::vector<passes::Carry> candidates(std::vector<passes::Carry> carries) const;
+  /// Makes the program for the likeliest step on those, so that no run has to wait for it.
+  void prepare(const std::vector<passes::Carry>& candidates);
   /// Null if the ordinary program has to serve. `sizes` are the portable graph's symbols, the controls' values, and
   /// room for the capacity.
   const StepProgram* find(const std::vector<passes::Carry>& carries, std::span<std::int64_t> sizes);

@@ -51,7 +51,7 @@ Stepper::Choice Stepper::select(std::span<Slot> inputs, SymbolValues symbols) {
     if (sizes_.back() < 0) return Choice::ordinary;
   }
   sizes_.push_back(0);
-  if (program_ == nullptr || !program_->accepts(sizes_)) program_ = programs_->find(carries_, sizes_);
+  if (program_ == nullptr || !program_->accepts(sizes_)) program_ = programs_->find(candidates_, sizes_);
   if (program_ == nullptr || !read_lengths(inputs)) return Choice::ordinary;
 
   const passes::StepGraph& step = program_->step;
@@ -102,6 +102,29 @@ void Stepper::enter(std::span<const Slot> inputs) {
     buffer.host.reset();
   }
   entered_ = program_;
+}
+
+void Stepper::narrow(std::span<const Slot> inputs, std::span<Slot> own) {
+  const std::vector<passes::Cache>& wanted = program_->step.narrowed;
+  // Memory that a slot holds never changes, and is not handed out again.
+  const auto is_same = [&](const passes::Cache& cache, const Slot& last) {
+    const Slot& input = inputs[cache.ports.input];
+    return input.device == last.device && input.shape == last.shape;
+  };
+  if (narrowed_for_ != program_ || !std::ranges::equal(wanted, wide_, is_same)) {
+    narrowed_for_ = nullptr;
+    wide_.clear();
+    for (const passes::Cache& cache : wanted) wide_.push_back(inputs[cache.ports.input]);
+    const Releasing runner(&runners(*program_).narrowing.value());
+    std::ranges::copy(wide_, runner->inputs.begin());
+    runner->bind();
+    runner->run();
+    narrowed_ = runner->outputs;
+    // The caller may change its memory, and give it again.
+    std::erase_if(wide_, [](const Slot& input) { return !input.device || is_borrowed(input.device); });
+    narrowed_for_ = program_;
+  }
+  for (std::size_t i = 0; i < wanted.size(); ++i) own[wanted[i].ports.input] = narrowed_[i];
 }
 
 void Stepper::upload(std::span<const Slot> inputs, std::span<Slot> own) {
@@ -159,6 +182,7 @@ void Stepper::run(std::span<const Slot> inputs, std::span<Slot> outputs, std::sp
     }
   }
   for (std::size_t i = 0; i < buffers_.size(); ++i) own[step.caches[i].ports.input] = buffers_[i];
+  if (!step.narrowed.empty()) narrow(inputs, own);
   upload(inputs, own);
   runner->bind();
   runner->run(destinations);
@@ -194,6 +218,9 @@ std::vector<std::pair<passes::Carry, Slot>> Stepper::copy_caches(bool after_run)
 void Stepper::drop_caches() {
   buffers_.clear();
   as_entered_.clear();
+  narrowed_.clear();
+  wide_.clear();
+  narrowed_for_ = nullptr;
   is_committed_ = false;
 }
 

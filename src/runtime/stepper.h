@@ -21,8 +21,9 @@ class Stepper {
 
   void set_carries(std::vector<passes::Carry> carries);
   [[nodiscard]] const std::vector<passes::Carry>& carries() const { return carries_; }
-  /// The inputs that must all have their carried values for a run to be a step. Empty if none can be.
-  [[nodiscard]] const std::vector<int>& candidates() const { return candidates_; }
+  /// Those whose inputs must all have their carried values for a run to be a step. Empty if none can be.
+  [[nodiscard]] const std::vector<passes::Carry>& candidates() const { return candidates_; }
+  void prepare() { programs_->prepare(candidates_); }
   /// To those of another revision of the engine. It must hold no caches, and the lane must be idle.
   void switch_to(std::shared_ptr<StepPrograms> programs);
 
@@ -43,9 +44,12 @@ class Stepper {
     Runner step;
     Runner entry;
     Runner exit;
+    std::optional<Runner> narrowing;
 
     Runners(const StepProgram& program, Lane& lane)
-        : step(program.routine, lane), entry(program.entry, lane), exit(program.exit, lane) {}
+        : step(program.routine, lane), entry(program.entry, lane), exit(program.exit, lane) {
+      if (program.narrowing) narrowing.emplace(program.narrowing, lane);
+    }
   };
 
   /// How much of the buffers counts.
@@ -56,12 +60,13 @@ class Stepper {
 
   bool read_lengths(std::span<Slot> inputs);
   Runners& runners(const StepProgram& program);
+  void narrow(std::span<const Slot> inputs, std::span<Slot> own);
   void upload(std::span<const Slot> inputs, std::span<Slot> own);
 
   std::shared_ptr<StepPrograms> programs_;
   Lane& lane_;
   std::vector<passes::Carry> carries_;
-  std::vector<int> candidates_;
+  std::vector<passes::Carry> candidates_;
   std::map<const StepProgram*, Runners> runners_;
 
   // The step that was selected.
@@ -76,6 +81,11 @@ class Stepper {
   std::vector<Slot> as_entered_;  // for the rows beyond the lengths, where a step keeps those
   Extent committed_;
   bool is_committed_ = false;
+
+  // The inputs that a step takes in a narrower type, and what they were last made from.
+  const StepProgram* narrowed_for_ = nullptr;
+  std::vector<Slot> narrowed_;
+  std::vector<Slot> wide_;
 
   std::vector<std::byte> staging_;
   std::vector<std::pair<std::size_t, std::size_t>> staged_;  // an input, and its offset there

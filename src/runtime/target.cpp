@@ -34,9 +34,10 @@ void Target::restore_weights() {
   if (recalls_ == 0 && std::exchange(is_lent_, false)) backend_->restore_weights();
 }
 
-void Target::note_program(ir::GraphPtr lowered) {
+void Target::add_program(const ir::GraphPtr& lowered) {
+  constants_.share(lowered);
   const std::scoped_lock lock(loan_mutex_);
-  if (recalls_ > 0) new_programs_.push_back(std::move(lowered));
+  if (recalls_ > 0) new_programs_.push_back(lowered);
 }
 
 std::shared_ptr<void> Target::upload(const Tensor& tensor) {

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "runtime/backend.h"
+#include "runtime/shared_constants.h"
 
 namespace propfan::runtime {
 
@@ -33,14 +34,15 @@ class Target {
   void lend_weights(const ir::Graph& lowered);
   /// Due before anything else reads a constant. It is for good, unless this thread is within a Recall.
   void restore_weights();
-  /// Tells the present Recall, if any, of a new program's graph.
-  void note_program(ir::GraphPtr lowered);
+  /// Shares the constants of a new program's graph with the earlier ones, and tells the present Recall of it.
+  void add_program(const ir::GraphPtr& lowered);
 
   /// The tensor in device memory. Programs that hold the same tensor share one copy.
   std::shared_ptr<void> upload(const Tensor& tensor);
 
  private:
   std::unique_ptr<Backend> backend_;
+  SharedConstants constants_;
   std::recursive_mutex loan_mutex_;  // for these three
   bool is_lent_ = false;
   int recalls_ = 0;

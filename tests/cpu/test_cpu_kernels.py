@@ -198,6 +198,9 @@ def test_long_integer_convolution(weights, group):
         (40, 131, 3, 3, 7, 5, (1, 3, 40, 131)),
         (1, 200, 6, 1, 64, 64, (1, 200)),
         (50, 9, 1, 1, 32, 32, None),
+        (1, 200, 6, 2, 64, 80, (2, 6, 1, 200)),
+        (4, 65, 2, 2, 7, 3, (1, 1, 4, 65)),
+        (3, 128, 3, 1, 24, 130, None),
     ],
 )
 def test_attention(queries, keys, heads, groups, key_size, value_size, mask, causal):

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import propfan
-from support import assert_close, make_model, node, oracle, random_array, relative_error
+from support import assert_close, decoders, make_model, node, oracle, random_array, relative_error
 
 
 def layers(*extra_nodes, outputs=("y",)):
@@ -119,3 +119,26 @@ print(peak() - before)
 """
     grown = int(subprocess.check_output([sys.executable, "-c", script, tmp_path / "engine"]))
     assert grown < 1.4 * count * width * width * 4
+
+
+def test_a_decoder_holds_the_weights_once_for_all_its_programs(tmp_path, monkeypatch):
+    monkeypatch.setattr(decoders, "TOKENS", 200_000)
+    onnx.save(model := decoders.group_query(), tmp_path / "model.onnx")
+    script = """
+import re, sys, numpy as np, propfan
+def held(): return int(re.findall(r"RssAnon:\\s*(\\d+)", open("/proc/self/status").read())[0]) * 1024
+before = held()
+engine = propfan.build(sys.argv[1], device="cpu", cache=False)
+context = engine.make_context()
+context.carry_cache()
+for new, total in [(1, 1), (1, 2), (2, 4)]:
+    logits = context.run({"input_ids": [[7] * new], "attention_mask": [[1] * total]})["logits"]
+print(held() - before)
+engine.save(sys.argv[2])
+"""
+    grown = int(subprocess.check_output([sys.executable, "-c", script, tmp_path / "model.onnx", tmp_path / "engine"]))
+    assert grown < 1.3 * model.ByteSize()
+    empty = np.zeros((1, decoders.GROUPS, 0, decoders.HEAD), np.float32)
+    inputs = next(decoders.conversation([3])) | {f"past_key_values.{name}": empty for name in decoders.CACHES}
+    logits = propfan.load(tmp_path / "engine", device="cpu").run(inputs)["logits"]
+    assert relative_error(logits, oracle(model, inputs)["logits"]) < 1e-5

@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import propfan
-from support import BUILD, ROOT, manual, parse_model, random_array
+from support import BUILD, ROOT, decoders, manual, parse_model, random_array
 from support.packages import python_with, run, variables_of
 from support.sandbox import sandbox
 
@@ -52,6 +52,7 @@ def files(tmp_path_factory):
     onnx.save(parse_model(CLASSIFIER, weights), folder / "model.onnx")
     for name, text in OTHER_MODELS.items():
         onnx.save(parse_model(text, opset={"": 21, "vendor": 1, "example": 1}), folder / f"{name}.onnx")
+    onnx.save(decoders.concat(), folder / "chat.onnx")
     (folder / "samples").mkdir()
     for seed, name in enumerate(["inputs", "samples/0", "samples/1"]):
         np.savez(folder / name, image=random_array(1, 3, 224, 224, seed=seed))

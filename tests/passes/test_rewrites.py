@@ -155,3 +155,16 @@ def test_attention_needs_no_memory_for_each_pair_of_tokens(device, leading, body
     # A name is only a hint.
     inputs = {name: random_array(*leading, 7 if name == "q" else 12, 16) for name in "qkv"}
     assert_close(engine.run(inputs), oracle(model, inputs))
+
+
+@FAST
+@pytest.mark.parametrize(("rows", "stays"), [("Range(zero, n, one)", False), ("Range(last, minus, minus)", True)])
+def test_a_scatter_to_every_row_in_order_is_its_updates(device, rows, stays):
+    model = parse_model(
+        f"""g (float[N, 3] x) => (float[N, 3] y) {{
+            shape = Shape(x)  n = Gather(shape, zero)  last = Sub(n, one)  rows = {rows}  places = Unsqueeze(rows, axis)
+            updates = Neg(x)  y = ScatterND(x, places, updates)
+        }}""",
+        {"zero": 0, "one": 1, "minus": -1, "axis": [1]},
+    )
+    assert bool(details(check(model, {"x": random_array(5, 3)}, device), "Scatter")) == stays

@@ -1,5 +1,7 @@
 """A decoder's carried caches grow in place. Results are those of ONNX Runtime, or of a run that is given the caches."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -31,7 +33,7 @@ class Oracle:
             self.session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
 
     def run(self, inputs):
-        empty = np.zeros((len(inputs["input_ids"]), GROUPS, self.past, HEAD), self.dtype)
+        empty = np.zeros((len(inputs["input_ids"]), GROUPS, self.past, decoders.HEAD), self.dtype)
         inputs = {f"past_key_values.{name}": empty for name in CACHES} | self.caches | inputs
         results = self.engine.run(inputs).values() if self.engine else self.session.run(None, inputs)
         results = dict(zip(self.names, results, strict=True))
@@ -73,7 +75,7 @@ def read_out(context, oracle, inputs):
 @pytest.mark.parametrize("padding", [(0,), EIGHT], ids=["one", "eight"])
 @pytest.mark.parametrize(
     "options",
-    [{}, {"window": 5}, *({"positions": kind} for kind in ("learned", "sliced", "alibi", "relative"))],
+    [{}, {"window": 5}, *({"positions": kind} for kind in ("learned", "sliced", "alibi", "relative", "rearranged"))],
     ids=lambda options: "-".join(map(str, options.values())) or "plain",
 )
 def test_concat(device, options, padding):
@@ -153,10 +155,11 @@ def test_tensor_scatter(device, capacity):
 
 
 @pytest.mark.parametrize("frames", [2, 30], ids=["as many frames as keys", "more frames"])
-def test_a_merged_decoder(device, frames):
+@pytest.mark.parametrize(("precision", "bound"), [("fp32", 1e-5), ("fp16", 1e-2)])
+def test_a_merged_decoder(device, frames, precision, bound):
     model = decoders.merged()
-    _, context = start(model, device)
-    for batch in (1, 3):
+    _, context = start(model, device, precision=precision)
+    for batch in (1, 3, 3):
         context.reset()
         oracle = Oracle(model)
         encoded = {"encoder_hidden_states": random_array(batch, frames, WIDTH)}
@@ -168,7 +171,7 @@ def test_a_merged_decoder(device, frames):
             kinds = [time.layer.kind for time in context.profile(inputs, runs=1)]
             assert step == 0 or ("CachedAttention" in kinds and not {"If", "Concat"} & set(kinds))
             expected = oracle.run(inputs | encoded | {"use_cache_branch": np.array([step > 0])})["logits"]
-            assert relative_error(context.run(inputs)["logits"], expected) < 1e-5
+            assert relative_error(context.run(inputs)["logits"], expected) < bound
 
 
 def prepended(w, past, new, output):
@@ -226,6 +229,18 @@ def test_an_output_that_grows_is_copied(device):
     w.Neg("attention_mask", outputs=["negated"])
     model = w.model(MASK, {"negated": MASK["attention_mask"]})
     assert not any(follow(start(model, device)[1], Oracle(model), conversation(SHORT)))
+
+
+def test_a_bias_that_cannot_be_padded_is_copied(device):
+    model = decoders.concat(positions="averaged")
+    assert not any(follow(start(model, device)[1], Oracle(model), conversation(SHORT)))
+
+
+def test_heads_that_the_gpu_has_no_kernel_for(device, monkeypatch):
+    monkeypatch.setattr(decoders, "HEAD", 6)
+    monkeypatch.setattr(decoders, "WIDTH", 6 * decoders.HEADS)
+    model = decoders.concat()
+    assert any(follow(start(model, device)[1], Oracle(model), conversation(SHORT))) == (device == "cpu")
 
 
 def test_a_circular_cache_is_copied(device):
@@ -311,7 +326,8 @@ def test_half_precision(device, make, dtype):
     assert follow(context, Oracle(make()), conversation(LONG), bound=1e-2) == short_runs(LONG)
 
 
-def test_an_overflow_in_a_step(device):
+def overflowing():
+    """Its values grow with the input `gain`, and its queries and keys do not."""
     w = Writer()
     x = w.Mul(w.Gather(w.random(TOKENS, WIDTH), "input_ids"), "gain")
 
@@ -322,8 +338,18 @@ def test_an_overflow_in_a_step(device):
         return w.attend(w.heads(w.Tanh(x), decoders.HEADS), k, v)
 
     w.layers(attention, x)
-    model = w.model({"gain": (np.float32, [])})
-    context, oracle = start(model, device, precision="fp16")[1], Oracle(model)
+    return w.model({"gain": (np.float32, [])})
+
+
+@pytest.mark.parametrize("is_widened", [False, True], ids=["as built", "widened before"])
+def test_an_overflow_in_a_step(device, is_widened):
+    model = overflowing()
+    engine, context = start(model, "reference" if is_widened else device, precision="fp16")
+    if is_widened:
+        context.run({"input_ids": [[1, 2]], "gain": 1e5})
+        context = engine.clone(device).make_context()
+        context.carry_cache()
+    oracle = Oracle(model)
     for number, (count, gain) in enumerate([(5, 1), (1, 1), (1, 1), (1, 1e5), (1, 1), (1, 1)]):
         inputs = {"input_ids": np.full((1, count), number), "gain": np.float32(gain)}
         assert (
@@ -333,6 +359,12 @@ def test_an_overflow_in_a_step(device):
             < 3e-2
         )
         assert steps_in_place(context, inputs | {"input_ids": np.array([[1]])})
+
+
+@pytest.mark.parametrize("make", [decoders.concat, decoders.group_query, decoders.merged])
+def test_the_first_step_does_not_wait_for_its_program(device, make, messages):
+    start(make(), device)
+    assert messages.count("4 caches grow in place") == 1
 
 
 def test_one_plan_serves_every_step(device):
@@ -348,6 +380,38 @@ def test_one_plan_serves_every_step(device):
     finally:
         propfan.set_logger(None)
     assert not [message for message in logged if message.startswith("planned")]
+
+
+@FORMS
+def test_contexts_in_threads(device, make):
+    engine = propfan.build(make(), device=device)
+
+    def talk(_):
+        context = engine.make_context()
+        context.carry_cache()
+        return np.hstack([context.run(inputs)["logits"] for inputs in conversation(LONG, (0, 0))])
+
+    with ThreadPoolExecutor(4) as pool:
+        for logits in pool.map(talk, range(4)):
+            np.testing.assert_array_equal(logits, talk(None))
+
+
+@FORMS
+def test_inputs_on_the_device(device, make):
+    torch = pytest.importorskip("torch")
+    model = make()
+    engine, context = start(model, device)
+    oracle = Oracle(model, engine)
+    for number, inputs in enumerate(conversation([9, *[1] * 6], (0, 2))):
+        tensors = {name: torch.tensor(value, device=device) for name, value in inputs.items()}
+        expected = oracle.run(inputs)["logits"]
+        assert steps_in_place(context, tensors) == (number > 0)
+        if number % 2:
+            logits = torch.from_dlpack(context.run(tensors)["logits"])
+        else:
+            context.enqueue(tensors, {"logits": (logits := torch.empty(expected.shape, device=device))})
+            context.wait()
+        assert relative_error(logits.cpu().numpy(), expected) < 1e-5
 
 
 def test_carry_cache_names_what_it_carries(device):

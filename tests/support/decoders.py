@@ -146,8 +146,24 @@ def _relative_bias(w):
     return w.Transpose(w.Gather(w.random(LONGEST // 8, HEADS), w.Sub(w.Neg(buckets), LONGEST // 8)), perm=[2, 0, 1])
 
 
+def _rearranged(w):
+    """Every way to move and reduce the elements of an input whose length grows."""
+    x = w.Add(w.floats(counted_positions(w)), w.floats("attention_mask"))
+    shifted = w.Slice(w.Concat(w.Slice(x, [-1], [2**62], [1]), x, x, axis=1), [0], w.Shape(x, start=1), [1])
+    padded = w.Slice(w.Pad(x, [0, 2, 0, 1], 7.0), [1], [-2], [1])
+    backwards = w.Slice(x, [-1], [-(2**62)], [1], [-1])
+    regrouped = w.Transpose(w.Reshape(x, [-1, 1, 1]), perm=[2, 0, 1])
+    regrouped = w.Transpose(w.Reshape(regrouped, w.Shape(w.Transpose(x))))
+    scale = w.Sum(w.ReduceMax(w.Neg(x), [1]), w.ReduceMin(x, [1]), w.ReduceSum(x, [1]), w.Gather(x, [-2], axis=1))
+    return w.Unsqueeze(w.Sin(w.Sum(shifted, w.Mul(padded, 2.0), w.Neg(backwards), regrouped, scale)), [1, 2])
+
+
+def _averaged(w):
+    return w.Unsqueeze(w.Softmax(w.floats(counted_positions(w)), axis=1), [1, 2])
+
+
 POSITIONS = {"learned": _learned_positions, "sliced": _sliced_table}
-BIASES = {"alibi": _alibi, "relative": _relative_bias}
+BIASES = {"alibi": _alibi, "relative": _relative_bias, "rearranged": _rearranged, "averaged": _averaged}
 
 
 def concatenating(w, positions=None, window=None, spoil=None):

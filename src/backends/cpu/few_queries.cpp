@@ -114,6 +114,11 @@ class FewQueriesLaunch final : public runtime::Launch {
     for (Index query = 0; query < queries_; ++query) {
       chunk.count = std::min(chunk_keys, count_visible(arguments, batch, query) - first);
       for (Index head = group * group_heads; chunk.count > 0 && head < (group + 1) * group_heads; ++head) {
+        // The heads share the work of fetching the next chunk.
+        const Index ahead =
+            query == 0 ? std::clamp<Index>(count_keys(arguments, batch) - first - chunk_keys, 0, chunk_keys) : 0;
+        chunk.upcoming = chunk_keys + (ahead * (head % group_heads) / group_heads);
+        chunk.upcoming_end = chunk_keys + (ahead * ((head % group_heads) + 1) / group_heads);
         chunk.query = row_of(arguments, 0, batch, query, head);
         if (!mask_strides_.empty()) {
           chunk.mask = floats(arguments, mask_input_) + (batch * mask_strides_[0]) + (head * mask_strides_[1]) +

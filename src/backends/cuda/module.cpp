@@ -1,7 +1,6 @@
 // The CUDA back end, and the entry through which the library finds it.
 #include "backends/cuda/driver/queue.h"
 #include "backends/cuda/passes/lowering.h"
-#include "backends/cuda/shared_constants.h"
 #include "backends/cuda/tuning/selection.h"
 
 namespace propfan::cuda {
@@ -14,7 +13,7 @@ class Backend final : public runtime::Backend {
   [[nodiscard]] Device device() const override { return Device::cuda(session_.gpu.index); }
   [[nodiscard]] bool shares_host_memory() const override { return false; }
   [[nodiscard]] ir::GraphPtr lower(const ir::Graph& graph) const override {
-    return constants_.share(cuda::lower(graph, session_.options.precision, session_.gpu));
+    return cuda::lower(graph, session_.options.precision, session_.gpu);
   }
 
   std::vector<std::unique_ptr<runtime::Kernel>> compile(std::span<const ir::Node* const> nodes,
@@ -40,7 +39,6 @@ class Backend final : public runtime::Backend {
 
  private:
   Session session_;
-  mutable SharedConstants constants_;
 };
 
 DeviceInfo device_info(int index) {

@@ -102,9 +102,12 @@ std::optional<Match> find_attention(const Uses& uses, const Node& node, bool wit
     return std::nullopt;
   match.steps.push_back({x, 0});
   if (!find_scores(uses, x->input(0), match)) return std::nullopt;
-  // Where only the scores need float32, the values join them.
-  const bool has_wide_scores = match.scores.element() == DataType::float32 && is_half(node.type().element);
-  if (match.scores.element() != node.type().element && !has_wide_scores) return std::nullopt;
+  // Where only one of the products needs float32, the other joins it.
+  const DataType first = match.scores.element();
+  const DataType second = node.type().element;
+  const bool is_mixed =
+      (first == DataType::float32 && is_half(second)) || (second == DataType::float32 && is_half(first));
+  if (first != second && !is_mixed) return std::nullopt;
   return match;
 }
 
@@ -247,8 +250,9 @@ GraphPtr recognise(const Graph& graph, bool with_caps) {
     for (const Step& step : match->steps) absorb_sources(rewriter.graph(), step.value);
     absorb_sources(rewriter.graph(), match->scores);
     const auto swap = [](Expr x) { return transpose(x, {0, 2, 1, 3}); };
-    const Expr plain = attention(swap(q), swap(k), swap(cast(v, q.element())), mask, builder.scale,
-                                 beside_causal.has_value(), match->clears_nan);
+    const auto operand = [&](Expr x) { return swap(cast(x, is_half(q.element()) ? v.element() : q.element())); };
+    const Expr plain = attention(operand(q), operand(k), operand(v), mask, builder.scale, beside_causal.has_value(),
+                                 match->clears_nan);
     Attributes attributes = plain->attributes;
     if (match->clears_nan) attributes.set_int("zero_nan_rows", 1);
     if (builder.cap) attributes.set_real("cap", *builder.cap);

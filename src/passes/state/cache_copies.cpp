@@ -1,4 +1,4 @@
-// Each graph has a symbol for the batch size, one for the rows and one for the capacity.
+// A graph for caches has a symbol for the batch size, one for the rows and one for the capacity.
 #include "passes/state/cache_copies.h"
 
 #include "ir/build.h"
@@ -75,6 +75,17 @@ GraphPtr make_cache_exit(const Graph& portable, const StepGraph& step) {
     graph.add_output(text("cache {}", i), x);
   }
   return copies.graph;
+}
+
+GraphPtr make_narrowing(const Graph& portable, const StepGraph& step) {
+  const auto graph = std::make_shared<Graph>();
+  for (const Cache& cache : step.narrowed) {
+    const Port& port = portable.inputs()[cache.ports.input];
+    Type type = port.value.type();
+    for (Dim& size : type.shape) size = size.is_constant() ? size : graph->new_symbol();
+    graph->add_output(port.name, to_stored_type(graph->add_input(port.name, type), cache));
+  }
+  return graph;
 }
 
 }  // namespace propfan::passes

@@ -13,4 +13,7 @@ ir::GraphPtr make_cache_entry(const ir::Graph& portable, const StepGraph& step);
 /// entered. Outputs: each cache as the model has it. Beyond a sequence's length it has zeros, or what it entered with.
 ir::GraphPtr make_cache_exit(const ir::Graph& portable, const StepGraph& step);
 
+/// From the model's tensors to `step.narrowed`.
+ir::GraphPtr make_narrowing(const ir::Graph& portable, const StepGraph& step);
+
 }  // namespace propfan::passes

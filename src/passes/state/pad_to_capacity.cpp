@@ -75,6 +75,7 @@ class Padder {
       Type type = port.value.type();
       result_.is_flat.push_back(varies(type.shape) && !is_buffer(port.value));
       type.shape = padded(type.shape);
+      if (result_.is_flat.back() && type.element == DataType::string) refuse(*port.value.node);
       if (result_.is_flat.back()) type.shape = {product(type.shape)};
       graph.add_input(port.name, type);
     }

@@ -53,7 +53,7 @@ class Settler {
   [[nodiscard]] std::vector<Carry> find_growing(const Graph& graph) const {
     std::vector<Carry> growing;
     for (const Carry& carry : request_.carries) {
-      if (!may_be_cache(graph, carry) || output(graph, carry).rank() != 4) continue;
+      if (output(graph, carry).rank() != 4) continue;
       const Dim& past = input(graph, carry).dim(2);
       const Dim& present = output(graph, carry).dim(2);
       const bool is_at_least_past =
@@ -73,12 +73,16 @@ class Settler {
   /// An attention mask has a symbol of its own, and often nothing in the model says that it spans all keys.
   void tie_totals(const Graph& graph, const Dim& total) {
     std::vector<int> others;  // such as an encoder's length, which may be the same by chance
-    for (const Carry& carry : request_.carries) {
-      for (const Dim& size : input(graph, carry).shape()) size.collect_symbols(others);
+    total.collect_symbols(others);
+    for (const Port& port : graph.inputs()) {
+      if (port.value.rank() > 0) port.value.dim(0).collect_symbols(others);
+      if (may_be_cache(port)) port.value.dim(2).collect_symbols(others);
     }
     for (const Port& port : graph.inputs()) {
-      for (std::size_t axis = 1; axis < port.value.shape().size(); ++axis) {
-        if (!has_symbol(port.value.shape()[axis], others)) tie(port.value.shape()[axis], total);
+      for (const Dim& size : port.value.shape()) {
+        if (!size.is_symbol() || has_symbol(size, others)) continue;
+        tie(size, total);
+        if (!ties_.contains(size.symbol_number())) guards_.push_back(1 - equal(size, total));
       }
     }
   }

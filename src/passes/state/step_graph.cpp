@@ -149,6 +149,21 @@ GraphPtr fix_ones(const Graph& graph, std::size_t count, SymbolValues sizes, Ste
   return rewrite(graph, {.rule = drop, .dim = std::ref(fix)});
 }
 
+/// What stays the same from step to step can then be rounded once.
+GraphPtr take_rounded_inputs(const Graph& graph, StepGraph& step) {
+  const Rule rule = [&](Rewriter& rewriter, const Node& node) {
+    if (node.op != Op::Input) return Exprs{};
+    const auto index = static_cast<int>(node.attributes.integer("index"));
+    const Port& port = graph.inputs()[index];
+    const Expr rounded = only_reader(rewriter.uses(), node.result());
+    const bool is_rounded = is_float_cast(rounded) && is_half(rounded.element());
+    if (!may_be_cache(port) || is_half(port.value.element()) || !is_rounded) return Exprs{};
+    step.narrowed.push_back({{.output = -1, .input = index}, rounded.element(), Site::of(*rounded.node)});
+    return Exprs{rewriter.graph().add_input(port.name, rounded.type())};
+  };
+  return rewrite(graph, {.rule = rule});
+}
+
 void check_symbols(const Graph& graph) {
   std::vector<int> symbols;
   for (const Node* node : graph.nodes()) std::ranges::copy(symbols_used(*node), std::back_inserter(symbols));
@@ -184,6 +199,7 @@ void build_step(const Graph& first, const StepRequest& request, StepGraph& step)
   if (padded.graph->inputs()[buffers[0]].value.dim(2) != step.capacity) {
     fail(ErrorCode::unsupported, "attention does not read the caches to their end");
   }
+  if (!request.widen) padded.graph = take_rounded_inputs(*padded.graph, step);
   check_symbols(*padded.graph);
   step.is_flat.assign(padded.is_flat.begin(), padded.is_flat.end() - 1);
   step.sizes = std::move(padded.sizes);
@@ -209,8 +225,8 @@ Expr to_stored_type(Expr rows, const Cache& cache) {
   return stored;
 }
 
-bool may_be_cache(const Graph& graph, const Carry& carry) {
-  const Type& type = graph.inputs()[carry.input].value.type();
+bool may_be_cache(const Port& port) {
+  const Type& type = port.value.type();
   return type.is_tensor() && type.shape.size() == 4 && (type.element == DataType::float32 || is_half(type.element));
 }
 

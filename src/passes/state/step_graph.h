@@ -69,6 +69,9 @@ struct StepGraph {
   ir::GraphPtr graph;
   Growth growth;
   std::vector<Cache> caches;
+  /// Inputs that the step only rounds, such as an encoder's keys in float32. It takes them rounded; they have no
+  /// output.
+  std::vector<Cache> narrowed;
   std::vector<bool> is_flat;  // by input of the portable graph
   std::vector<Dims> sizes;
   Dim capacity;  // a symbol of its own, unless the form is `overwrite`
@@ -90,7 +93,7 @@ std::optional<StepGraph> derive_step(const StepRequest& request);
 /// Casts rows for a cache's buffer, so that an overflow is taken for one of the model's own cast.
 ir::Expr to_stored_type(ir::Expr rows, const Cache& cache);
 
-/// Whether a carried value can be a cache, judging by its input's type.
-bool may_be_cache(const ir::Graph& graph, const Carry& carry);
+/// Judging by its type.
+bool may_be_cache(const ir::Port& port);
 
 }  // namespace propfan::passes

@@ -19,17 +19,25 @@ namespace {
 constexpr Index together = 4;  // keys, or vectors of a value
 constexpr Index line = 16;     // floats
 
-/// The first head of a group finds the rows in memory, so it also asks for those that it needs next.
+/// Of the upcoming keys or values, those that are due after the chunk's row `done`.
+HWY_INLINE void prefetch(const KeyChunk& chunk, const float* rows, Index stride, Index size, Index done, Index& next) {
+  for (; next < chunk.upcoming_end &&
+         (next - chunk.upcoming) * chunk_keys <= done * (chunk.upcoming_end - chunk.upcoming);
+       ++next) {
+    for (Index at = 0; at < size; at += line) __builtin_prefetch(rows + (next * stride) + at, 0, 2);
+  }
+}
+
 HWY_INLINE void multiply_keys(const KeyChunk& chunk, float* scores) {
+  Index next = chunk.upcoming;
   for (Index first = 0; first < chunk.count; first += together) {
+    prefetch(chunk, chunk.keys, chunk.key_stride, chunk.key_size, first + together, next);
     const float* rows[together];
     Vector sums[together];
     PROPFAN_UNROLLED for (Index i = 0; i < together; ++i) {
       const Index key = std::min(first + i, chunk.count - 1);
       rows[i] = chunk.keys + (key * chunk.key_stride);
       sums[i] = splat(0);
-      for (Index at = 0; at < chunk.value_size; at += line)
-        __builtin_prefetch(chunk.values + (key * chunk.value_stride) + at);
     }
     for_each_vector(chunk.key_size, [&](Index at, Index count) PROPFAN_INLINED {
       const Vector query = load(chunk.query + at, count);
@@ -69,7 +77,9 @@ HWY_INLINE void sum_values(const KeyChunk& chunk, const float* weights, Index co
   Vector sums[Vectors];
   PROPFAN_UNROLLED for (Vector& sum : sums) sum = splat(0);
   const float* row = chunk.values + column;
+  Index next = column == 0 ? chunk.upcoming : chunk.upcoming_end;
   for (Index key = 0; key < chunk.count; ++key, row += chunk.value_stride) {
+    prefetch(chunk, chunk.values, chunk.value_stride, chunk.value_size, key, next);
     const Vector weight = splat(weights[key]);
     PROPFAN_UNROLLED for (Index i = 0; i < Vectors; ++i) sums[i] =
         hn::MulAdd(load(row + (i * lanes), count), weight, sums[i]);

@@ -14,6 +14,9 @@ struct KeyChunk {
   const float* values = nullptr;
   const float* mask = nullptr;  // may be null
   Index count = 0;              // from 1 to `chunk_keys`
+  // The rows after these that are fetched into the cache meanwhile.
+  Index upcoming = 0;
+  Index upcoming_end = 0;
   Index key_stride = 0;
   Index value_stride = 0;
   Index mask_stride = 0;
