@@ -110,6 +110,14 @@ TEST_F(Passes, OnlyZerosArePaddingOfAConvolution) {
   EXPECT_THAT(first_of(*result, Op::Conv)->attributes.dims("after"), ElementsAre(2));
 }
 
+TEST_F(Passes, DropsReshapesAroundASoftmaxOfTheSameRows) {
+  const Expr x = input({n, 4, 6});
+  const auto flattened = [&](const Dims& shape) { return reshape(softmax(reshape(x, shape), 1), x.shape()); };
+  const GraphPtr result = simplify(returning(flattened({n * 4, 6}), flattened({n, 24})));
+  EXPECT_TRUE(result->outputs()[0].value.is(Op::Softmax));
+  EXPECT_TRUE(result->outputs()[1].value.is(Op::Reshape));
+}
+
 TEST_F(Passes, ComputesOnlyTheRowThatIsRead) {
   const Expr x = input({n, s, 8});
   const Expr y = norm(x + matmul(x, weights({8, 8})), {}, {}, 1e-5);

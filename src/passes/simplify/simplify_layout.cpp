@@ -1,5 +1,6 @@
 // Brings chains of Reshapes and Transposes into the form Transpose(Reshape(x)) where they have one, in which a
-// Transpose can sink and cancel, and reads a Slice of a Concat from the part that holds it.
+// Transpose can sink and cancel, reads a Slice of a Concat from the part that holds it, and drops
+// Reshapes around a Softmax.
 #include "passes/layout.h"
 #include "passes/match.h"
 #include "passes/simplify/simplify.h"
@@ -42,9 +43,22 @@ Expr slice_of_concat(Expr x) {
   return {};
 }
 
+/// ONNX's version converter flattens the operand of each old Softmax and reshapes its result, which hides attention.
+Expr softmax_in_place(Expr x) {
+  const Expr flat = x->input(0);
+  if (!flat->input(0).is(Op::Reshape) || flat->attributes.integer("axis") != flat.rank() - 1) return {};
+  const Expr source = flat->input(0)->input(0);
+  if (source.shape() != x.shape() || x.rank() == 0 || x.dim(-1) != flat.dim(-1)) return {};
+  absorb_sources(x.graph(), flat);
+  return softmax(source, -1, flat->attributes.flag("log"));
+}
+
 }  // namespace
 
 Expr simplify_layout(Expr x) {
+  if (x.is(Op::Reshape) && x->input(0).is(Op::Softmax)) {
+    if (const Expr whole = softmax_in_place(x)) return whole;
+  }
   if (x.is(Op::Slice) && x->input(0).is(Op::Concat)) return slice_of_concat(x);
   Exprs chain;
   for (; (x.is(Op::Reshape) || x.is(Op::Transpose)) && chain.size() < longest_chain; x = x->input(0))
