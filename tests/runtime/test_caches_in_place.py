@@ -128,6 +128,11 @@ def test_onnx_attention(device, attributes):
     assert follow(context, Oracle(model, engine), conversation(LONG, (0, 4))) == short_runs(LONG)
 
 
+def test_an_attention_operator_on_repeated_heads_with_a_gathered_mask(device):
+    model = decoders.gathered_mask()
+    assert follow(start(model, device)[1], Oracle(model), conversation(LONG, EIGHT)) == short_runs(LONG)
+
+
 def scattered(count, starts, beyond=0):
     tokens = random_array(len(starts), count, dtype=np.int64)
     return {"input_ids": tokens, "starts": np.array(starts), "ends": np.array(starts) + count + beyond}

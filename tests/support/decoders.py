@@ -16,8 +16,8 @@ CACHES = [f"{layer}.{part}" for layer in range(LAYERS) for part in ("key", "valu
 class Writer:
     """`w.Add(x, y)` adds a node and returns its result's name. Operands that are no names become constants."""
 
-    def __init__(self, dtype=np.float32, prefix=""):
-        self.dtype, self.prefix = dtype, prefix
+    def __init__(self, dtype=np.float32, prefix="", has_operator=False):
+        self.dtype, self.prefix, self.has_operator = dtype, prefix, has_operator
         self.nodes, self.constants, self.seeds = [], {}, itertools.count()
 
     def __getattr__(self, op_type):
@@ -56,9 +56,11 @@ class Writer:
         return self.Reshape(self.Transpose(x, perm=[0, 2, 1, 3]), [0, 0, WIDTH])
 
     def attend(self, q, k, v, mask=None):
-        """Spelled out as by PyTorch, with each group repeated for its heads."""
+        """As by PyTorch, with each group repeated for its heads."""
         spread = (self.Expand(self.Unsqueeze(x, [2]), [1, 1, HEADS // GROUPS, 1, 1]) for x in (k, v))
         k, v = (self.Reshape(x, [0, HEADS, -1, HEAD]) for x in list(spread))
+        if self.has_operator:
+            return self.merged(self.Attention(q, k, v, mask))
         scores = self.Mul(self.MatMul(q, self.Transpose(k, perm=[0, 1, 3, 2])), HEAD**-0.5)
         return self.merged(self.MatMul(self.Softmax(self.Add(scores, mask) if mask else scores, axis=-1), v))
 
@@ -166,9 +168,9 @@ POSITIONS = {"learned": _learned_positions, "sliced": _sliced_table}
 BIASES = {"alibi": _alibi, "relative": _relative_bias, "rearranged": _rearranged, "averaged": _averaged}
 
 
-def concatenating(w, positions=None, window=None, spoil=None):
+def concatenating(w, positions=None, window=None, spoil=None, mask=None):
     """The layers as Optimum exports them. `spoil(w, past, new, output)` may update a cache in another way."""
-    mask = padding_mask(w, window)
+    mask = mask or padding_mask(w, window)
     x = w.Gather(w.random(TOKENS, WIDTH), "input_ids")
     if positions in POSITIONS:
         x = w.Add(x, POSITIONS[positions](w))
@@ -188,6 +190,16 @@ def concatenating(w, positions=None, window=None, spoil=None):
 
 def concat(dtype=np.float32, **options):
     return concatenating(Writer(dtype), **options).model(MASK)
+
+
+def gathered_mask():
+    """As the dynamo exporter writes it: the Attention operator, and a mask whose sizes nothing ties to the others."""
+    w = Writer(has_operator=True)
+    rows = w.Mul(w.Unsqueeze(w.Range(0, w.size("input_ids", 0), 1), [1, 2, 3]), w.size("attention_mask", 1))
+    keys = w.Range(0, w.size(behind := distances(w), 1), 1)
+    present = w.Gather(w.Reshape(w.Cast("attention_mask", to=onnx.TensorProto.BOOL), [-1]), w.Add(rows, keys))
+    mask = w.Or(w.And(w.GreaterOrEqual(behind, 0), present), w.Equal(behind, 0))
+    return concatenating(w, mask=mask).model({"attention_mask": (np.int64, [None, None])})
 
 
 def onnx_attention(**attributes):

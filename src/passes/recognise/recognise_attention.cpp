@@ -213,6 +213,22 @@ Expr distinct_heads(Expr x) {
   return simplified(reshape(copies->input(0), {x.dim(0), copies == x ? 1 : shape[1], x.dim(2), x.dim(3)}));
 }
 
+Expr swap_heads(Expr x) { return transpose(x, {0, 2, 1, 3}); }
+
+/// Exporters repeat each group's keys and values for the Attention operator too.
+GraphPtr share_groups(const Graph& graph) {
+  return rewrite_values(graph, [](Rewriter& rewriter, const Node& node) {
+    if (node.op != Op::Attention) return Expr{};
+    Exprs inputs = rewriter.inputs(node);
+    const Expr k = distinct_heads(swap_heads(inputs[1]));
+    const Expr v = distinct_heads(swap_heads(inputs[2]));
+    if (k.dim(1) != v.dim(1) || k.dim(1) == inputs[1].dim(2)) return Expr{};
+    inputs[1] = swap_heads(k);
+    inputs[2] = swap_heads(v);
+    return rebuild(node, inputs);
+  });
+}
+
 GraphPtr recognise(const Graph& graph, bool with_caps) {
   std::unordered_map<const Node*, std::optional<Expr>> causal_masks;  // all layers share one
   const auto beside_causal_part = [&](Expr mask) -> std::optional<Expr> {
@@ -249,8 +265,7 @@ GraphPtr recognise(const Graph& graph, bool with_caps) {
     }
     for (const Step& step : match->steps) absorb_sources(rewriter.graph(), step.value);
     absorb_sources(rewriter.graph(), match->scores);
-    const auto swap = [](Expr x) { return transpose(x, {0, 2, 1, 3}); };
-    const auto operand = [&](Expr x) { return swap(cast(x, is_half(q.element()) ? v.element() : q.element())); };
+    const auto operand = [&](Expr x) { return swap_heads(cast(x, is_half(q.element()) ? v.element() : q.element())); };
     const Expr plain = attention(operand(q), operand(k), operand(v), mask, builder.scale, beside_causal.has_value(),
                                  match->clears_nan);
     Attributes attributes = plain->attributes;
@@ -258,13 +273,13 @@ GraphPtr recognise(const Graph& graph, bool with_caps) {
     if (builder.cap) attributes.set_real("cap", *builder.cap);
     if (mask && builder.replacing) attributes.set_real("replacing", *builder.replacing);
     const Expr result = plain.is(Op::Attention) ? emit(plain.graph(), Op::Attention, plain->inputs, attributes) : plain;
-    return reshape(swap(cast(result, node.type().element)), node.type().shape);
+    return reshape(swap_heads(cast(result, node.type().element)), node.type().shape);
   });
 }
 
 }  // namespace
 
-GraphPtr recognise_attention(const Graph& graph) { return recognise(graph, false); }
+GraphPtr recognise_attention(const Graph& graph) { return recognise(*share_groups(graph), false); }
 
 GraphPtr recognise_capped_attention(const Graph& graph) {
   return after("recognise_capped_attention", recognise(graph, true));

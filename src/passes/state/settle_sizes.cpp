@@ -43,6 +43,12 @@ class Settler {
     }
     graph = apply(*graph);
     tie_totals(*graph, is_truncated ? total : output(*graph, growing[0]).dim(2));
+    graph = apply(*graph);
+    // A step takes such an input as a vector, which cannot tell it a batch size of its own.
+    for (const Port& port : graph->inputs()) {
+      const auto varies = [&](const Dim& size) { return has_symbol(size, varying_); };
+      if (std::ranges::any_of(port.value.shape(), varies)) tie(port.value.dim(0), input(*graph, growing[0]).dim(0));
+    }
     return {after("settle_sizes", apply(*graph)), varying_};
   }
 
