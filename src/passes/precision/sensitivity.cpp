@@ -128,7 +128,7 @@ bool is_free_exponential(Expr x) {
 
 /// Whether an epsilon keeps a divisor above what float16 flushes to zero.
 bool has_floor(Expr divisor) {
-  divisor = unbroadcast(divisor);
+  while (divisor.is(Op::Broadcast) || divisor.is(Op::Reshape) || divisor.is(Op::Transpose)) divisor = divisor->input(0);
   const bool is_squared = divisor.is(Scalar::sqrt);
   if (is_squared) divisor = divisor->input(0);
   const double least = is_squared ? faint_epsilon : std::sqrt(faint_epsilon);
