@@ -76,7 +76,7 @@ def mma_rate(precision: str, architecture: int) -> float:
     module, kernel, address = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_void_p(data.data_ptr())
     _call("cuModuleLoadData", ctypes.byref(module), _source(instruction).encode())
     _call("cuModuleGetFunction", ctypes.byref(kernel), module, b"loop")
-    blocks = 2 * torch.cuda.get_device_properties(data.device).multi_processor_count
+    blocks: int = 2 * torch.cuda.get_device_properties(data.device).multi_processor_count
     parameters = (ctypes.c_void_p * 1)(ctypes.addressof(address))
     stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
     milliseconds, _ = time_runs(
@@ -89,4 +89,4 @@ def mma_rate(precision: str, architecture: int) -> float:
 def copy_rate() -> float:
     """Bytes per second, read and written together."""
     source, target = torch.randn(2, 1 << 26, device="cuda")
-    return 2e3 * source.nbytes / time_runs(lambda: target.copy_(source), 30)[0]
+    return 2e3 * int(source.nbytes) / time_runs(lambda: target.copy_(source), 30)[0]

@@ -89,7 +89,8 @@ def test_a_recurrent_layer_is_one_kernel(compile_for, architecture, op_type, hid
 )
 def test_a_quantised_model_runs_in_8_bits_where_the_tensor_cores_do(compile_for, architecture, precision, is_8_bit):
     code = {"int8": "int8", "fp8": "float8e4m3fn"}[precision]
-    body = f"""zero = Constant<value = {code} {{0}}>()  q = QuantizeLinear(x, scale, zero)  a = DequantizeLinear(q, scale, zero)
+    body = f"""zero = Constant<value = {code} {{0}}>()
+        q = QuantizeLinear(x, scale, zero)  a = DequantizeLinear(q, scale, zero)
         r = QuantizeLinear(w, scale, zero)  b = DequantizeLinear(r, scale, zero)  y = MatMul(a, b)"""
     constants = {"w": random_array(64, 48), "scale": np.float32(0.03)}
     engine = compile_for(architecture, parse_model(f"g (float[n, 64] x) => (float[n, 48] y) {{ {body} }}", constants))

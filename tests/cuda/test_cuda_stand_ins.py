@@ -1,4 +1,4 @@
-"""The GPU at hand, standing in for other generations: their kernels at awkward sizes, each checked while it is tuned."""
+"""The GPU at hand, standing in for other generations: their kernels, at awkward sizes."""
 
 import numpy as np
 import pytest
@@ -12,7 +12,14 @@ pytestmark = pytest.mark.gpu
 
 GENERATIONS = ["sm_75", "sm_80", "sm_89", "sm_120"]
 BOUNDS = {"fp32": 1e-4, "tf32": 2e-3, "fp16": 3e-3, "bf16": 2e-2, "int8": 1e-2, "fp8": 4e-2}
-CASES = [(name, case) for name in GENERATIONS for case in MMA_CASES + COMMON_CASES if multiplies(name, case[1])]
+# Beyond Turing, only these depend on what a generation can do.
+OWN_CASES = MMA_CASES + [case for case in COMMON_CASES if case[0].startswith(("flash", "streaming", "recurrence grid"))]
+CASES = [
+    (name, case)
+    for name in GENERATIONS
+    for case in (MMA_CASES + COMMON_CASES if name == "sm_75" else OWN_CASES)
+    if multiplies(name, case[1])
+]
 
 
 @pytest.mark.parametrize(("generation", "case"), CASES, ids=[f"{name} {case[0]} {case[1]}" for name, case in CASES])

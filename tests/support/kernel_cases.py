@@ -1,4 +1,7 @@
-"""A small model for each form of each hand-written GPU kernel: the start of its tactic's name, a precision and a maker."""
+"""A small model for each form of each hand-written GPU kernel.
+
+A case is the start of a tactic's name, a precision, and a function that makes the model and its inputs.
+"""
 
 import numpy as np
 

@@ -299,7 +299,7 @@ void offer_cudnn(const Site& site, Tactics& tactics) {
   const ir::Node& node = site.node;
   if (node.op != ir::Op::Conv || node.inputs[0].rank() > 5) return;
   if (is_scaled_product(node)) {
-    // None of the precompiled engines takes FP8. As with cuBLASLt, the sums' way through memory loses on Hopper.
+    // As with cuBLASLt, the sums' way through memory cannot beat Hopper's own kernel.
     if (node.inputs[0].element() == DataType::int8 && (tactics.empty() || !site.session.gpu.has_wgmma))
       tactics.push_back(std::make_unique<CudnnTactic>(site, false, 0));
     return;

@@ -215,7 +215,8 @@ void offer_exact_product(const Site& site, Tactics& tactics) {
   // Below so many multiply-adds, a run takes as long as its launch whatever does it.
   constexpr double least_work = 1 << 20;
   const std::optional<Problem> problem = problem_of(site.node);
-  if (!problem || site.region != nullptr || uses_tensor_cores(site.node, site.session.options.precision)) return;
+  if (!problem || site.region != nullptr) return;
+  if (site.session.gpu.has_tf32 && uses_tensor_cores(site.node, site.session.options.precision)) return;
   offer_few_rows(site, *problem, tactics);
   const auto height = static_cast<double>(problem->height.evaluate(site.typical));
   if (height * static_cast<double>(problem->width * problem->depth()) < least_work) return;
