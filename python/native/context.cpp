@@ -1,4 +1,4 @@
-// Binds Context. Every call that runs a model releases the GIL.
+// Binds Context. Every call that runs or compiles a model releases the GIL.
 #include "calibration.h"
 #include "watch.h"
 
@@ -95,9 +95,15 @@ void bind(Context& context, nb::handle name, const Borrowed& tensor) {
   without_gil([&] { context.bind(input, tensor.view); });
 }
 
+void carry(Context& context, nb::handle from, nb::handle to) {
+  const std::string output = to_text(from);
+  const std::string input = to_text(to);
+  without_gil([&] { context.carry(output, input); });
+}
+
 nb::list carry_cache(Context& context) {
   nb::list names;
-  for (const std::string& name : context.carry_cache()) names.append(to_python(name));
+  for (const std::string& name : without_gil([&] { return context.carry_cache(); })) names.append(to_python(name));
   return names;
 }
 
@@ -127,7 +133,7 @@ void bind_context(nb::module_& module) {
       .def("time", time)
       .def("profile", profile)
       .def("bind", bind)
-      .def("carry", [](Context& self, nb::handle from, nb::handle to) { self.carry(to_text(from), to_text(to)); })
+      .def("carry", carry)
       .def("carry_cache", carry_cache)
       .def("reset", [](Context& self) { self.reset(); })
       .def("clone", clone)

@@ -113,9 +113,7 @@ const StepProgram* StepPrograms::find(const std::vector<passes::Carry>& carries,
     compile(*found, sizes);
     return found;
   } catch (const Error& error) {
-    // An engine that may not be tuned lacks the step's tactics, unless it was saved after one.
-    if (error.code() != ErrorCode::unsupported && error.code() != ErrorCode::invalid_engine) throw;
-    log_at(Severity::info, "the carried values are copied in each step, since {}", error.what());
+    passes::do_without_step(error);
     found->step.graph = nullptr;
     return nullptr;
   }

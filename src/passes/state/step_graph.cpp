@@ -230,6 +230,15 @@ bool may_be_cache(const Port& port) {
   return type.is_tensor() && type.shape.size() == 4 && (type.element == DataType::float32 || is_half(type.element));
 }
 
+void do_without_step(const Error& error) {
+  using enum ErrorCode;
+  // An engine that may not be tuned is invalid for a step whose tactics it lacks.
+  constexpr std::array causes = {unsupported, invalid_model, invalid_engine, internal};
+  if (std::ranges::count(causes, error.code()) == 0) throw error;
+  log_at(error.code() == internal ? Severity::warning : Severity::info,
+         "the carried values are copied in each step, since {}", error.what());
+}
+
 std::optional<StepGraph> derive_step(const StepRequest& request) {
   StepGraph step;
   try {
@@ -240,8 +249,7 @@ std::optional<StepGraph> derive_step(const StepRequest& request) {
     if (std::ranges::any_of(graph->requirements(), fails)) return std::nullopt;
     build_step(*graph, request, step);
   } catch (const Error& error) {
-    if (error.code() != ErrorCode::unsupported && error.code() != ErrorCode::invalid_model) throw;
-    log_at(Severity::info, "the carried values are copied in each step, since {}", error.what());
+    do_without_step(error);
   }
   drop_repeats(step.guards);
   drop_repeats(step.fits);

@@ -90,6 +90,9 @@ struct StepRequest {
 /// Logs why, if the result has no graph. Gives nothing if a branch cannot take these sizes.
 std::optional<StepGraph> derive_step(const StepRequest& request);
 
+/// Logs why the ordinary program has to serve. Throws the error if that is no way out, as with a lack of memory.
+void do_without_step(const Error& error);
+
 /// Casts rows for a cache's buffer, so that an overflow is taken for one of the model's own cast.
 ir::Expr to_stored_type(ir::Expr rows, const Cache& cache);
 
