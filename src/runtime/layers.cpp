@@ -17,7 +17,8 @@ bool is_step(const ir::Node& node) {
 }
 
 bool is_product(const ir::Node& node) {
-  return node.op == ir::Op::MatMul || node.op == ir::Op::Conv || node.op == ir::Op::Attention;
+  return node.op == ir::Op::MatMul || node.op == ir::Op::Conv || node.op == ir::Op::Attention ||
+         node.op == ir::Op::CachedAttention;
 }
 
 /// The product inside a region, which the layer is named for; else the node itself.

@@ -7,6 +7,7 @@
 #include "core/log.h"
 #include "passes/state/cache_copies.h"
 #include "passes/state/guess_step.h"
+#include "runtime/layers.h"
 
 namespace propfan::runtime {
 namespace {
@@ -46,7 +47,9 @@ bool may_attend(const ir::Graph& graph) {
 
 /// The evaluator has no CachedAttention.
 bool has_kernels(const Program& program) {
-  const auto is_attention = [](const ir::Node* node) { return node != nullptr && node->op == ir::Op::CachedAttention; };
+  const auto is_attention = [](const ir::Node* node) {
+    return node != nullptr && describe_layer(*node).kind == to_string(ir::Op::CachedAttention);
+  };
   return std::ranges::none_of(program.phases().front().steps, [&](const Step& step) {
     const auto lacks_kernel = [&](const Task& task) { return task.on_host && is_attention(task.node); };
     return step.segment ? std::ranges::any_of(step.segment->tasks(), lacks_kernel) : is_attention(step.host_node);
@@ -125,7 +128,7 @@ StepProgram* StepPrograms::derive(const std::vector<passes::Carry>& carries, Sym
                            .controls = controls_,
                            .carries = carries,
                            .sizes = sizes,
-                           .widen = target_.backend().shares_host_memory(),
+                           .widen = target_.backend().device().kind == Device::Kind::cpu,
                            .is_guarded = [&](const ir::Node& node) { return options_.guards(node); }});
   return step ? &programs_.emplace_back(carries, std::move(*step)) : nullptr;
 }

@@ -5,6 +5,8 @@
 #include "api/devices.h"
 #include "backends/cuda/codegen/generated.h"
 #include "backends/cuda/passes/lowering.h"
+#include "backends/cuda/tactics/cached_attention.h"
+#include "backends/cuda/tuning/selection.h"
 #include "backends/reference/backend.h"
 #include "host_compiler.h"
 #include "runtime/slot.h"
@@ -117,6 +119,11 @@ class Backend final : public runtime::Backend {
     std::vector<std::unique_ptr<runtime::Kernel>> kernels = host_->compile(nodes, typical);
     std::vector<Source> sources;
     for (std::size_t i = 0; i < nodes.size(); ++i) {
+      if (cuda::has_cached_kernel(cuda::core_of(*nodes[i]) != nullptr ? *cuda::core_of(*nodes[i]) : *nodes[i])) {
+        // Nothing here can run it, so steps fall back to the ordinary program; but its kernel must compile.
+        cuda::select_kernels(session_, nodes.subspan(i, 1), typical);
+        kernels[i].reset();
+      }
       if (!cuda::can_generate(*nodes[i])) continue;
       auto kernel = std::make_unique<Kernel>(cuda::Site{session_, *nodes[i], typical});
       kernel->add_sources(sources, typical);

@@ -43,7 +43,9 @@ std::unique_ptr<Tactic> make_tactic(std::string name, std::vector<const Function
 const ir::Node* core_of(const ir::Node& node) {
   if (node.op != ir::Op::Fused) return nullptr;
   for (const ir::Node* inner : node.graphs[0]->nodes()) {
-    if (inner->op == ir::Op::MatMul || inner->op == ir::Op::Conv || inner->op == ir::Op::Attention) return inner;
+    using enum ir::Op;
+    if (inner->op == MatMul || inner->op == Conv || inner->op == Attention || inner->op == CachedAttention)
+      return inner;
     if (const ir::Node* nested = core_of(*inner)) return nested;
   }
   return nullptr;

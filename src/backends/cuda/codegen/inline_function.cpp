@@ -58,6 +58,24 @@ InlineFunction InlineFunction::mask(const Site& site) {
   return {code, "mask_at", "int batch, int head, int query, int pair"};
 }
 
+InlineFunction InlineFunction::new_rows(const Site& site) {
+  IndexWriter code;
+  ValueWriter writer(site.session, code, site.whole().node);
+  for (std::size_t operand = 0; operand < 3; ++operand) {
+    const ir::Expr x = (site.region != nullptr ? *core_of(*site.region) : site.node).inputs[operand];
+    code.open(text("if (operand == {})", operand));
+    const Indices row = {code.variable("batch", x.dim(0), false), code.variable("query", x.dim(1), false),
+                         code.variable("head", x.dim(2), false)};
+    const Index start = code.variable("piece", x.dim(3).constant() / 8, false) * 8;
+    Lanes lanes(8, {row});
+    for (std::int64_t i = 0; i < 8; ++i) lanes[static_cast<std::size_t>(i)].position.push_back(start + i);
+    const Names results = writer.values(x, lanes);
+    for (std::size_t i = 0; i < results.size(); ++i) code.line(text("results[{}] = {};", i, results[i]));
+    code.close();
+  }
+  return {code, "new_rows", "int operand, int batch, int query, int head, int piece, float* results"};
+}
+
 std::string InlineFunction::definitions(SymbolValues symbols) const {
   return prelude(!fits_32_bits(symbols)) + source_;
 }

@@ -1,4 +1,4 @@
-// Generated code inside a hand-written kernel: a product's epilogue, and attention's mask.
+// Generated code inside a hand-written kernel: a product's epilogue, and attention's mask and operands.
 #pragma once
 
 #include "backends/cuda/codegen/index_writer.h"
@@ -13,6 +13,9 @@ class InlineFunction {
   static InlineFunction epilogue(const Site& site);
   /// `mask_at(batch, head, query, pair)` gives what an Attention adds to the scores of the key 2 * `pair` and the next.
   static InlineFunction mask(const Site& site);
+  /// `new_rows(operand, batch, query, head, piece, results)` gives eight adjacent elements of a CachedAttention's q, k
+  /// or v, from element 8 * `piece` on.
+  static InlineFunction new_rows(const Site& site);
 
   /// Index, and the macros of IndexWriter::inline_source. They differ between sizes only by the width of Index.
   [[nodiscard]] std::string definitions(SymbolValues symbols) const;

@@ -150,7 +150,7 @@ void Queue::call_library(const LibraryCall& call) {
 
 void Queue::launch(const Function& function, const Geometry& geometry, void** parameters) {
   if (graph_ != nullptr) return graph_->put_kernel(function.handle(), geometry, parameters);
-  std::array<CUlaunchAttribute, 2> attributes{};
+  std::array<CUlaunchAttribute, 3> attributes{};
   unsigned count = 0;
   geometry.for_each_attribute([&](const CUlaunchAttribute& attribute) { attributes.at(count++) = attribute; });
   if (session_.gpu.has_early_launch && !geometry.together) {

@@ -17,6 +17,7 @@
 //   ahead                   steps after the ring's first, which are fetched into the L2 cache before the wait
 //   on_tensor_cores, is_bfloat, has_bias, has_residual, has_epilogue, gated
 //   normalises              the rows go through row_norm.cuh first
+#include "mma.cuh"
 #include "quantised_rows.cuh"
 #include "row_norm.cuh"
 #include "tile_packing.cuh"
@@ -76,8 +77,8 @@ INLINE void fetch(unsigned char* stage, const unsigned char* weights, const Curs
     const bool is_inside = depth % step_depth == 0 || piece * piece_depth < depth;
 #pragma unroll
     for (int column = lane / 8, i = 0; i < 4; column += 4, ++i) {
-      copy_later<16>(stage + piece_in_stage(column, lane % 8),
-                     address_of(weights, first + column, is_inside ? piece : 0), is_inside);
+      stream_later(stage + piece_in_stage(column, lane % 8), address_of(weights, first + column, is_inside ? piece : 0),
+                   is_inside);
     }
     if constexpr (quantised) {
 #pragma unroll
@@ -87,8 +88,8 @@ INLINE void fetch(unsigned char* stage, const unsigned char* weights, const Curs
         const int run = at.step() * step_depth / block / scales_in_run + item % runs;
         const bool exists = 16 * run < zero_points_offset - scales_offset;
         const int part = item % all_runs < runs ? scales_offset : zero_points_offset;
-        copy_later<16>(stage + 2048 + 16 * item, address_of(weights, first + item / all_runs, exists ? run : 0) + part,
-                       exists);
+        stream_later(stage + 2048 + 16 * item, address_of(weights, first + item / all_runs, exists ? run : 0) + part,
+                     exists);
       }
     }
   }
@@ -153,29 +154,6 @@ INLINE unsigned weight_pair(unsigned word, int i, float2 scaling) {
   return multiply_add_pairs(pair, twice(scaling.x), 0x80008000);
 }
 
-INLINE void multiply(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-#if __CUDA_ARCH__ >= 800
-#define MULTIPLY(type)                                             \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"         \
-      " {%0, %1, %2, %3};"                                         \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (is_bfloat) {
-    MULTIPLY("bf16");
-  } else {
-    MULTIPLY("f16");
-  }
-#else
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(a[2 * i]), "r"(a[2 * i + 1]), "r"(i == 0 ? b0 : b1));
-  }
-#endif
-}
-
 /// A warp's sums for one tile.
 template <class Operand, bool OnTensorCores>
 struct Sums {
@@ -196,7 +174,7 @@ struct Sums {
           const int word = pair / (word_depth / 2);
           a[j] = weight_pair<Operand>(words[j % 2].at[word], pair % (word_depth / 2), scaling(j % 2, word));
         }
-        multiply(chains[i], a, b.at[2 * i], b.at[2 * i + 1]);
+        multiply_fragments(Operand(), chains[i], a, b.at[2 * i], b.at[2 * i + 1]);
       }
     }
   }
@@ -265,7 +243,7 @@ struct Terms {
   Type::Stored single[8];
 };
 
-extern "C" __global__ void __launch_bounds__(32 * warps)
+extern "C" __global__ void __launch_bounds__(32 * warps, most_rows == 1 && on_tensor_cores ? 4 : 1)
     streaming(Late<const Source::Stored> late_x, Input<1, unsigned char> constant_weights,
               Late<const Type::Stored> late_bias, Late<const Type::Stored> late_residual, GainInput gain,
               ShiftInput shift, Late<Result::Stored> late_out, Late<Reports> late_reports, int guard, int height,
@@ -298,6 +276,7 @@ extern "C" __global__ void __launch_bounds__(32 * warps)
   }
 
   const Waited waited = await_predecessor();
+  if (blockIdx.x >= rounds) return;
   const Source::Stored* const x = late_x.after(waited) + first_row * x_pitch;
   GENERATED_FUNCTION;
   // These threads finish the results, eight each.

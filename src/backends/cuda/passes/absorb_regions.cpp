@@ -2,6 +2,9 @@
 #include "backends/cuda/passes/absorb_regions.h"
 
 #include <algorithm>
+#include <map>
+#include <set>
+#include <utility>
 
 #include "backends/cuda/tactic.h"
 #include "core/types.h"
@@ -18,6 +21,7 @@ using ir::Graph;
 using ir::Node;
 using ir::Op;
 using passes::without_reshapes;
+using Regions = std::set<const Node*>;
 
 /// An epilogue is compiled for each run of a tile, and shares the registers with the sums.
 constexpr std::size_t most_nodes = 48;
@@ -99,19 +103,46 @@ bool is_better_computed(Expr mask, const Node& attention, const ir::Uses& uses) 
   return !has_member(region, {Op::Concat}) && std::ranges::all_of(region.inputs, is_smaller);
 }
 
+/// The small regions, two deep, that serve nothing but the new rows of a CachedAttention.
+Regions regions_before(const Node& attention, const ir::Uses& uses, const std::vector<bool>& has_core) {
+  Regions found;
+  const std::function<bool(const Node&)> is_private = [&](const Node& node) {
+    return !uses.is_output(node) && std::ranges::all_of(uses.readers(node), [&](const Node* reader) {
+      return reader == &attention || found.contains(reader) || (reader->op == Op::Reshape && is_private(*reader));
+    });
+  };
+  Exprs candidates(attention.inputs.begin(), attention.inputs.begin() + 3);
+  for (int depth = 0; depth < 2; ++depth) {
+    for (const Expr x : std::exchange(candidates, {})) {
+      const Node& region = *without_reshapes(x).node;
+      if (!is_small_region(region) || has_core[region.id] || !is_private(region)) continue;
+      found.insert(&region);
+      candidates.insert(candidates.end(), region.inputs.begin(), region.inputs.end());
+    }
+  }
+  return found;
+}
+
 class RegionMaker {
  public:
-  /// The core's inputs from `computed` on have no place outside.
-  RegionMaker(ir::Rewriter& rewriter, const Node& core, std::size_t computed) : rewriter_(rewriter), core_(core) {
+  /// The core's inputs with the numbers `computed` have no place outside.
+  RegionMaker(ir::Rewriter& rewriter, const Node& core, const std::vector<std::size_t>& computed = {})
+      : rewriter_(rewriter), core_(core) {
     body_->reserve_symbols(rewriter.graph().symbol_count());
-    for (std::size_t i = 0; i < core_inputs; ++i) operands_.push_back(take(i < computed ? core.input(i) : Expr{}));
+    for (std::size_t i = 0; i < std::max(core_inputs, core.inputs.size()); ++i) {
+      operands_.push_back(take(std::ranges::count(computed, i) == 0 ? core.input(i) : Expr{}));
+    }
   }
 
-  /// Adds the core, with `last` after its operands if there is one.
-  Expr add_core(Expr last = {}) {
-    if (last) *std::ranges::find(operands_, Expr{}) = last;
-    return copy(core_, operands_);
+  /// Adds those of `regions` that make these inputs of the core.
+  void compute(const std::vector<std::size_t>& inputs, const Regions& regions) {
+    for (const Node* region : regions) inside_[region] = {};
+    for (const std::size_t input : inputs) {
+      if (inside_.contains(without_reshapes(core_.input(input)).node)) operands_[input] = value_of(core_.inputs[input]);
+    }
   }
+
+  Expr add_core() { return copy(core_, operands_); }
 
   /// Adds a region's body, with `inner` for its input `index`.
   Expr add_region(const Node& region, std::size_t index = 0, Expr inner = {}) {
@@ -125,7 +156,7 @@ class RegionMaker {
         continue;
       }
       const auto place = static_cast<std::size_t>(node->attributes.integer("index"));
-      values.push_back(inner && place == index ? reshape(inner, node->type().shape) : take(region.inputs[place]));
+      values.push_back(inner && place == index ? reshape(inner, node->type().shape) : value_of(region.inputs[place]));
     }
     return values[old.outputs()[0].value->id];
   }
@@ -138,6 +169,13 @@ class RegionMaker {
   }
 
  private:
+  Expr value_of(Expr outer) {
+    const auto found = inside_.find(without_reshapes(outer).node);
+    if (found == inside_.end()) return take(outer);
+    if (!found->second) found->second = add_region(*found->first);
+    return reshape(found->second, outer.shape());
+  }
+
   Expr take(Expr outer) {
     inputs_.push_back(rewriter_[outer]);
     const Expr input = body_->add_input("", outer ? outer.type() : ir::Type{DataType::float32});
@@ -154,7 +192,16 @@ class RegionMaker {
   ir::GraphPtr body_ = std::make_shared<Graph>();
   Exprs inputs_;
   Exprs operands_;
+  std::map<const Node*, Expr> inside_;  // null until it is added
 };
+
+/// An attention's region, in which `regions` compute those of its inputs.
+Expr with_operands(ir::Rewriter& rewriter, const Node& attention, const std::vector<std::size_t>& computed,
+                   const Regions& regions) {
+  RegionMaker maker(rewriter, attention, computed);
+  maker.compute(computed, regions);
+  return maker.finish(maker.add_core(), "attention", attention.type());
+}
 
 }  // namespace
 
@@ -198,15 +245,20 @@ ir::GraphPtr absorb_regions(const Graph& graph, const passes::NodePredicate& acc
     if (const Expr mask = node.op == Op::Attention ? node.input(3) : Expr{}) {
       const Node& region = *without_reshapes(mask).node;
       if (has_core[region.id] || !accepts(node) || !is_better_computed(mask, node, rewriter.uses())) return {};
-      RegionMaker maker(rewriter, node, 3);
-      return maker.finish(maker.add_core(reshape(maker.add_region(region), mask.shape())), "attention", node.type());
+      return with_operands(rewriter, node, {3, 4}, {&region});
+    }
+    if (node.op == Op::CachedAttention && accepts(node)) {
+      const Regions own = regions_before(node, rewriter.uses(), has_core);
+      std::vector<std::size_t> computed = {0, 1, 2};
+      std::erase_if(computed, [&](std::size_t i) { return !own.contains(without_reshapes(node.inputs[i]).node); });
+      return computed.empty() ? Expr{} : with_operands(rewriter, node, computed, own);
     }
     const std::optional<std::size_t> index =
         is_small_region(node) ? find_product(node, rewriter.uses(), accepts) : std::nullopt;
     if (!index) return {};
     has_core[node.id] = true;
     const Expr core = without_reshapes(node.inputs[*index]);
-    RegionMaker maker(rewriter, *core.node, core_inputs);
+    RegionMaker maker(rewriter, *core.node);
     return maker.finish(maker.add_region(node, *index, maker.add_core()), "product", node.type());
   };
   return passes::after("absorb_regions", rewrite_values(graph, rule));

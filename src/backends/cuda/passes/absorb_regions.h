@@ -1,7 +1,9 @@
-// Makes one kernel of a product and the element-wise work after it, and of an Attention and that which makes its mask.
+// Makes one kernel of a product and the element-wise work after it, of an Attention and that which makes its mask, and
+// of a CachedAttention and that which makes its new rows, such as a rotary embedding.
 //
-// Both become a Fused node with that core in its body, of the form "product" or "attention". Its first `core_inputs`
-// inputs are the core's own, null where the core has none or the body computes it; the region's others follow.
+// Each becomes a Fused node with that core in its body, of the form "product" or "attention". Its first inputs, at
+// least `core_inputs`, are the core's own, null where the core has none or the body computes it; the region's others
+// follow.
 #pragma once
 
 #include "passes/passes.h"

@@ -8,6 +8,7 @@
 #include "backends/cuda/passes/convs.h"
 #include "backends/cuda/passes/join_queries_and_keys.h"
 #include "backends/cuda/tactics/attention.h"
+#include "backends/cuda/tactics/cached_attention.h"
 #include "backends/cuda/tactics/product.h"
 #include "backends/cuda/tactics/streaming_product.h"
 #include "core/types.h"
@@ -31,7 +32,7 @@ bool accepts_view(const ir::Node& reader, std::size_t input, const Dims& strides
     return stride.lower() >= 0 && stride.known_divisor() % elements == 0;
   };
   if (!is_aligned(offset)) return false;
-  if (reader.op == ir::Op::Attention || reader.op == ir::Op::CachedAttention) {
+  if (reader.op == ir::Op::Attention) {
     return input < 3 && strides[3] == 1 && std::ranges::all_of(std::span(strides).first(3), is_aligned);
   }
   if (reader.op != ir::Op::MatMul || input > 1) return false;
@@ -67,7 +68,8 @@ ir::GraphPtr lower(const ir::Graph& graph, Precision precision, const Gpu& gpu) 
   const auto stays_whole = [&](const ir::Node& node) { return has_kernel(node) || is_norm_prologue(node); };
   const auto is_8_bit = [&](const ir::Node& node) { return suits_8_bits(node, gpu); };
   const auto generates_code = [&](const ir::Node& node) {
-    return has_kernel(node) || passes::has_weight_codes(node) || suits_product_kernel(node, precision, gpu);
+    return has_kernel(node) || has_cached_kernel(node) || passes::has_weight_codes(node) ||
+           suits_product_kernel(node, precision, gpu);
   };
   ir::GraphPtr result = passes::fuse_recurrences(*passes::untie_weights(graph), false);
   result = passes::recognise_capped_attention(*result);

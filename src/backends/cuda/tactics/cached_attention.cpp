@@ -22,41 +22,43 @@ class CachedAttention final : public Tactic {
  public:
   explicit CachedAttention(const Site& site)
       : Tactic("cached"),
+        session_(site.session),
         node_(site.node),
-        multiprocessors_(site.session.gpu.multiprocessors),
         depth_(node_.inputs[1].dim(3).constant()),
         value_depth_(node_.inputs[2].dim(3).constant()),
-        lanes_(static_cast<int64_t>(std::bit_ceil(static_cast<std::uint64_t>(std::max(depth_, value_depth_) / 8)))),
+        on_tensor_cores_(is_half(node_.type().element) && session_.gpu.multiplies(node_.type().element)),
         rows_(rows_in_block(site.typical)),
-        attend_(site.session.compiler.from_file("cached_attention.cuh", "cached_attention", definitions())),
-        merge_(site.session.compiler.from_file("cached_attention.cuh", "merge_splits", definitions())) {}
+        guard_(site.region != nullptr && node_.type().element == DataType::float16
+                   ? session_.register_inner_guard(*site.region)
+                   : 0),
+        new_rows_(InlineFunction::new_rows(site)),
+        attend_(compile(site.typical)),
+        merge_(session_.compiler.from_file("cached_attention.cuh", "merge_splits", definitions())) {}
 
   [[nodiscard]] std::vector<const Function*> functions() const override { return {&attend_, &merge_}; }
 
   [[nodiscard]] std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const override {
     const Shape q = evaluate(node_.inputs[0].shape(), symbols);
     const Shape cache = evaluate(node_.inputs[3].shape(), symbols);
-    if (std::max(cache[2], q[1] * q[2]) > std::numeric_limits<int>::max() / 4) return nullptr;
+    const int64_t new_elements = (rows_ * depth_) + (q[1] * (depth_ + value_depth_));
+    const int64_t shared_bytes =
+        (warps * rows_ * state_bytes()) + (new_elements * static_cast<int64_t>(size_of(node_.type().element)));
+    if (cache[2] > std::numeric_limits<int>::max() / 4 || shared_bytes > session_.gpu.shared_bytes) return nullptr;
     const int64_t tiles = q[0] * cache[1] * divide_up(q[1] * q[2] / cache[1], rows_);
-    // A second kernel costs about as much as two rounds of keys.
-    const int64_t round = 4 * 32 * warps / lanes_;
-    const int64_t wanted = cache[2] <= 2 * round ? 1 : std::min(2 * multiprocessors_ / tiles, cache[2] / round);
-    const int64_t splits = std::clamp<int64_t>(wanted, 1, most_splits);
+    const int64_t splits = count_splits(tiles, cache[2]);
 
-    KernelCall attend{&attend_, blocks(tiles, 32 * warps), {}};
+    KernelCall attend{new_rows_.fits_32_bits(symbols) ? &attend_ : &compile(symbols),
+                      blocks(tiles, 32 * warps),
+                      {Parameter::input(3), Parameter::input(4), Parameter::input(5), Parameter::input(mask_input),
+                       Parameter::output(), Parameter::workspace(), Parameter::reports(), guard_, q[1], cache[1],
+                       q[2] / cache[1], cache[2], Parameter::real(last_scale(node_))}};
     attend.geometry.grid[1] = static_cast<unsigned>(splits);
-    attend.geometry.shared_bytes = static_cast<unsigned>(warps * rows_ * state_bytes());
-    std::vector<Parameter>& parameters = attend.parameters;
-    for (std::size_t input = 0; input <= mask_input; ++input) parameters.push_back(Parameter::input(input));
-    parameters.insert(parameters.end(), {Parameter::output(), Parameter::workspace(), q[1], cache[1], q[2] / cache[1],
-                                         cache[2], Parameter::real(last_scale(node_))});
-    const auto add_strides = [&](ir::Expr x, std::initializer_list<std::size_t> axes) {
-      for (const std::size_t axis : axes) {
-        parameters.emplace_back(!x || x.shape()[axis] == 1 ? 0 : strides_of(x)[axis].evaluate(symbols));
-      }
-    };
-    for (std::size_t input = 0; input < 3; ++input) add_strides(node_.inputs[input], {0, 1, 2});
-    add_strides(node_.input(mask_input), {0, 2, 1, 3});
+    attend.geometry.shared_bytes = static_cast<unsigned>(shared_bytes);
+    const ir::Expr mask = node_.input(mask_input);
+    for (const std::size_t axis : {0, 2, 1, 3}) {
+      attend.parameters.emplace_back(!mask || mask.shape()[axis] == 1 ? 0 : strides_of(mask)[axis].evaluate(symbols));
+    }
+    new_rows_.add_parameters(attend, symbols);
     if (splits == 1) return make_launch({attend});
 
     const int64_t rows = q[0] * q[1] * q[2];
@@ -68,13 +70,31 @@ class CachedAttention final : public Tactic {
 
  private:
   [[nodiscard]] int64_t state_bytes() const { return 4 * (value_depth_ + 4); }
+  [[nodiscard]] int64_t lanes() const {
+    return static_cast<int64_t>(std::bit_ceil(static_cast<std::uint64_t>(std::max(depth_, value_depth_) / 8)));
+  }
 
-  /// Equal shares of the rows that read one group, up to four.
+  /// Equal shares of the rows that read one group.
   [[nodiscard]] int64_t rows_in_block(SymbolValues typical) const {
     const Shape q = evaluate(node_.inputs[0].shape(), typical);
-    const int64_t all =
-        std::max<int64_t>(q[1] * q[2] / std::max<int64_t>(node_.inputs[1].dim(2).evaluate(typical), 1), 1);
-    return divide_up(all, divide_up(all, 4));
+    const int64_t groups = std::max<int64_t>(node_.inputs[1].dim(2).evaluate(typical), 1);
+    const int64_t all = std::max<int64_t>(q[1] * q[2] / groups, 1);
+    return divide_up(all, divide_up(all, on_tensor_cores_ && value_depth_ <= 128 ? 8 : 4));
+  }
+
+  [[nodiscard]] int64_t count_splits(int64_t tiles, int64_t capacity) const {
+    const int64_t tensor_span = depth_ + value_depth_ <= 128 ? 32 : 16;
+    const int64_t round = warps * (on_tensor_cores_ ? tensor_span : 128 / lanes());
+    // A second kernel costs about as much as two rounds of keys.
+    if (capacity <= 2 * round) return 1;
+    const int64_t multiprocessors = session_.gpu.multiprocessors;
+    const int64_t slots = 4 * tiles > multiprocessors ? 2 * multiprocessors : multiprocessors;
+    return std::clamp<int64_t>(std::min(slots / tiles, capacity / round), 1, most_splits);
+  }
+
+  [[nodiscard]] const Function& compile(SymbolValues symbols) const {
+    return session_.compiler.from_file("cached_attention.cuh", "cached_attention",
+                                       definitions() + new_rows_.definitions(symbols));
   }
 
   [[nodiscard]] std::string definitions() const {
@@ -82,37 +102,41 @@ class CachedAttention final : public Tactic {
     return Definitions(score_definitions(node_))
         .type("Type", node_.type().element)
         .type("Mask", mask ? mask.element() : DataType::float32)
+        .line(on_tensor_cores_ ? "#define WALKER TensorWalker" : "#define WALKER ExactWalker")
         .number("depth", depth_)
         .number("value_depth", value_depth_)
-        .number("lanes", lanes_)
+        .number("lanes", lanes())
         .number("rows", rows_)
         .number("most_splits", most_splits)
         .flag("has_mask", static_cast<bool>(mask))
         .source();
   }
 
+  Session& session_;
   const ir::Node& node_;
-  int64_t multiprocessors_;
   int64_t depth_;
   int64_t value_depth_;
-  int64_t lanes_;
+  bool on_tensor_cores_;
   int64_t rows_;
+  int guard_;
+  InlineFunction new_rows_;
   const Function& attend_;
   const Function& merge_;
 };
 
 }  // namespace
 
-void offer_cached_attention(const Site& site, Tactics& tactics) {
-  const ir::Node& node = site.node;
-  if (node.op != ir::Op::CachedAttention) return;
+bool has_cached_kernel(const ir::Node& node) {
+  if (node.op != ir::Op::CachedAttention) return false;
   const auto fits = [](const Dim& depth) {
     return depth.is_constant() && depth.constant() > 0 && depth.constant() <= 256 && depth.constant() % 8 == 0;
   };
-  if (compute_type(node.type().element) != DataType::float32 || bit_width(node.type().element) < 16) return;
-  if (fits(node.inputs[1].dim(3)) && fits(node.inputs[2].dim(3))) {
-    tactics.push_back(std::make_unique<CachedAttention>(site));
-  }
+  const DataType type = node.type().element;
+  return (is_half(type) || type == DataType::float32) && fits(node.inputs[1].dim(3)) && fits(node.inputs[2].dim(3));
+}
+
+void offer_cached_attention(const Site& site, Tactics& tactics) {
+  if (has_cached_kernel(site.node)) tactics.push_back(std::make_unique<CachedAttention>(site));
 }
 
 }  // namespace propfan::cuda

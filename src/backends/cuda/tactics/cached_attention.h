@@ -5,7 +5,9 @@
 
 namespace propfan::cuda {
 
-/// Offers nothing for heads above 256 or that are no multiple of 8, nor for float64.
+/// Whether it is a CachedAttention in 16 or 32 bits, whose heads are multiples of 8 up to 256.
+bool has_cached_kernel(const ir::Node& node);
+
 void offer_cached_attention(const Site& site, Tactics& tactics);
 
 }  // namespace propfan::cuda

@@ -12,7 +12,8 @@ using std::int64_t;
 
 /// The kernel's constants of the same names.
 struct Config {
-  Config(const Site& site, bool normalises) : type(site.node.inputs[0].element()) {
+  explicit Config(const Site& site)
+      : type(site.node.inputs[0].element()), slot_bytes(site.session.gpu.shared_bytes * 44 / 100) {
     const ir::Node& node = site.node;
     const Gpu& gpu = site.session.gpu;
     depth = node.inputs[0].dim(-1).constant();
@@ -26,9 +27,9 @@ struct Config {
     on_tensor_cores = rows.bits >= 4 && (type == DataType::float16 || fits_bfloat);
     if (height.evaluate(site.typical) > 1) most_rows = on_tensor_cores ? 8 : 4;
     share_tiles(gpu.multiprocessors);
-    // Three kernels fit on a multiprocessor, so that the next two can fetch while this one runs.
-    const int64_t room = (gpu.shared_bytes * 49 / 100) - 1024 - shared_bytes(1, 0) - (normalises ? 128 : 0);
-    stages = std::min(std::clamp<int64_t>(room / (warps * stage_bytes()), 2, 16), items());
+    const int64_t room = slot_bytes - shared_bytes(std::min(height.evaluate(site.typical), most_rows), 0);
+    stages = std::min(std::clamp<int64_t>(room / (warps * stage_bytes()), 3, 16), items());
+    if (rows_in_pass(1, gpu) == 0) stages = std::min<int64_t>(stages, 2);
   }
 
   /// Takes the number of warps on a tile that leaves the busiest multiprocessor the least to do.
@@ -74,6 +75,9 @@ struct Config {
   [[nodiscard]] int64_t most_height() const { return most_rows * (rows.bits == 16 ? 2 : 8); }
 
   DataType type;
+  /// Two kernels share a multiprocessor, so that one fetches while the other runs, and leave room for the small ones
+  /// between them.
+  int64_t slot_bytes;
   Dim height;
   int64_t depth = 0;
   int64_t width = 0;
@@ -123,6 +127,12 @@ class StreamingProduct final : public Tactic {
                      Parameter::output(), Parameter::reports(), guard_, height, rows, row_stride_.evaluate(symbols)}};
     call.geometry.grid[1] = static_cast<unsigned>(divide_up(height, rows));
     call.geometry.shared_bytes = static_cast<unsigned>(config_.shared_bytes(rows, config_.stages));
+    if (gpu_.has_early_launch && rows == height) {
+      // Each block then takes the place of one of the last kernel but one. Otherwise some multiprocessors get two, and
+      // as one can fetch only about 44 GB/s, they finish long after the rest.
+      call.geometry.grid[0] = static_cast<unsigned>(gpu_.multiprocessors);
+      call.geometry.shared_bytes = std::max(call.geometry.shared_bytes, static_cast<unsigned>(config_.slot_bytes));
+    }
     epilogue_.add_parameters(call, symbols);
     return make_launch({call});
   }
@@ -181,7 +191,7 @@ bool suits_streaming(const ir::Node& node) {
 
 void offer_streaming(const Site& site, const NormPrologue* prologue, Tactics& tactics) {
   if (!suits_streaming(site.node)) return;
-  const Config config(site, prologue != nullptr);
+  const Config config(site);
   if (config.height.evaluate(site.typical) > config.most_height() || config.rows_in_pass(1, site.session.gpu) == 0)
     return;
   std::unique_ptr<Tactic> tiles;
