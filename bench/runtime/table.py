@@ -39,6 +39,8 @@ JOBS = (
     Job("files", "files:read_only_job"),
     Job("decoding", "decoding:decoding_job", arguments=("gpt2",)),
     Job("decoding", "decoding:decoding_job", arguments=("whisper",)),
+    *(Job("chat", "chat:engine_job", arguments=(weights,)) for weights in ("float", "int4")),
+    Job("chat", "chat:pytorch_job"),
     *(Job("recurrent", "recurrent:recurrent_job", arguments=(precision,)) for precision in ("fp32", "fp16")),
 )
 TOPICS = tuple(dict.fromkeys(job.topic for job in JOBS))

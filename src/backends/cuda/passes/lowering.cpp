@@ -6,7 +6,6 @@
 #include "backends/cuda/passes/absorb_norms.h"
 #include "backends/cuda/passes/absorb_regions.h"
 #include "backends/cuda/passes/convs.h"
-#include "backends/cuda/passes/join_queries_and_keys.h"
 #include "backends/cuda/tactics/attention.h"
 #include "backends/cuda/tactics/cached_attention.h"
 #include "backends/cuda/tactics/product.h"
@@ -75,7 +74,6 @@ ir::GraphPtr lower(const ir::Graph& graph, Precision precision, const Gpu& gpu) 
   result = passes::recognise_capped_attention(*result);
   result = passes::keep_norms_in_place(*result);
   result = gather_rows(*result);
-  result = join_queries_and_keys(*result);
   result = fold_batches(*result);
   result = passes::fuse_quantised(*result, is_8_bit);
   result = fit_heads(*result, gpu);

@@ -1,0 +1,152 @@
+"""Times a chat model's steps for one sequence, each of which brings its logits to the host.
+
+On a GPU the model has the shape of Llama-3.2-1B, and the peer is the same layers in PyTorch on a fixed cache, compiled
+and replayed as one CUDA graph. On the CPU it has that of SmolLM2-135M, and the peer is ONNX Runtime on the same file.
+"""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import propfan
+from bench.inputs import Arrays, relative_error
+from bench.runtime import chat_model
+from bench.runtime.chat_model import HEAD_SIZE, LONGEST, Shape
+from bench.runtime.common import MIB, Row, Setup, seconds_of
+
+STEPS = 40
+
+
+def _shape(setup: Setup) -> Shape:
+    return chat_model.TINY if setup.tiny else chat_model.LLAMA_1B if setup.on_gpu else chat_model.SMOLLM_135M
+
+
+def _lengths(setup: Setup) -> tuple[int, int]:
+    return (128, 2048) if setup.on_gpu and not setup.tiny else (32, 1024)
+
+
+def _inputs(new: int, total: int) -> Arrays:
+    return {"input_ids": np.arange(total - new, total)[None] % 500, "attention_mask": np.ones((1, total), np.int64)}
+
+
+def _step_milliseconds(run: Callable[[Arrays], object], length: int) -> float:
+    return 1000 * statistics.median(seconds_of(run, _inputs(1, length + i + 1)) for i in range(STEPS))
+
+
+def _onnxruntime_milliseconds(path: Path, shape: Shape, length: int) -> float:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path)
+    empty = np.zeros((1, shape.groups, 0, HEAD_SIZE), np.float32)
+    caches = {port.name: empty for port in session.get_inputs()[2:]}
+
+    def run(inputs: Arrays) -> None:
+        caches.update(zip(list(caches), session.run(None, inputs | caches)[1:], strict=True))
+
+    run(_inputs(length, length))
+    return _step_milliseconds(run, length)
+
+
+def engine_job(setup: Setup, weights: str) -> Iterator[Any]:
+    """`weights` is "float" or "int4"."""
+    path, shape = setup.folder / f"chat_{weights}.onnx", _shape(setup)
+    chat_model.write(path, shape, np.float16 if setup.on_gpu else np.float32, weights == "int4")
+    setup.memory_in_use()
+    yield None
+    before, start = setup.memory_in_use(), time.perf_counter()
+    dims: Any = {"batch": 1, "new": (1, 1, 2048), "past": (0, 512, LONGEST - 1), "total": (1, 513, LONGEST)}
+    context = propfan.build(path, device=setup.device, dims=dims, cache=False).make_context()
+    built = time.perf_counter()
+    context.carry_cache()
+    yield Row(
+        f"chat, {weights}: build, and carry_cache", f"{built - start:.1f} s and {time.perf_counter() - built:.1f} s"
+    )
+    for length in _lengths(setup):
+        context.reset()
+        context.run(_inputs(length, length))
+        ours = _step_milliseconds(context.run, length)
+        stepped = context.run(_inputs(1, length + STEPS + 1))["logits"]
+        used = (setup.memory_in_use() - before) // MIB
+        context.reset()
+        context.run(_inputs(length - 1, length - 1))
+        context.reset()
+        prompt = seconds_of(context.run, _inputs(length, length))
+        error = relative_error(stepped, context.run(_inputs(STEPS + 1, length + STEPS + 1))["logits"][:, -1:])
+        result = (
+            f"{ours:.3f} ms a token, {error:.1e} from the ordinary program; prompt {1000 * prompt:.1f} ms; {used} MiB"
+        )
+        if not setup.on_gpu:
+            result += f"; ONNX Runtime takes {_onnxruntime_milliseconds(path, shape, length):.3f} ms a token"
+        yield Row(f"chat, {weights}: after {length} tokens", result)
+
+
+def _pytorch_step(shape: Shape, device: str) -> Callable[..., Any]:
+    import torch
+    from torch.nn import functional
+
+    def weights(width: int, depth: int) -> torch.Tensor:
+        return torch.randn(width, depth, device=device, dtype=torch.half) * depth**-0.5
+
+    width, half = shape.width, HEAD_SIZE // 2
+    sizes = [(shape.packed_width, width), (width, width), (2 * shape.inner, width), (width, shape.inner)]
+    layers = [[weights(*size) for size in sizes] for _ in range(shape.layers)]
+    table, head = weights(shape.vocabulary, width), weights(shape.vocabulary, width)
+    gain, turns = weights(1, width)[0] + 1, weights(LONGEST, HEAD_SIZE)
+
+    def normed(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+        return functional.linear(functional.rms_norm(x, [width], gain), matrix)
+
+    def step(token: torch.Tensor, position: torch.Tensor, caches: list[list[torch.Tensor]]) -> torch.Tensor:
+        x, (cos, sin) = table[token], turns[position].chunk(2, -1)
+
+        def rotate(v: torch.Tensor) -> torch.Tensor:
+            return torch.cat([v[..., :half] * cos - v[..., half:] * sin, v[..., :half] * sin + v[..., half:] * cos], -1)
+
+        for (qkv, out, up, down), (keys, values) in zip(layers, caches, strict=True):
+            q, k, v = torch.split(
+                normed(x, qkv).view(1, -1, 1, HEAD_SIZE), [shape.heads, shape.groups, shape.groups], 1
+            )
+            keys[:, :, position], values[:, :, position] = rotate(k), v
+            mixed = functional.scaled_dot_product_attention(rotate(q), keys, values, enable_gqa=True)
+            x = x + functional.linear(mixed.view(1, -1), out)
+            gate, inner = normed(x, up).chunk(2, -1)
+            x = x + functional.linear(functional.silu(gate) * inner, down)
+        return normed(x, head)
+
+    return torch.compile(step, dynamic=False, options={"coordinate_descent_tuning": True})
+
+
+def pytorch_job(setup: Setup) -> Iterator[Any]:
+    if not setup.on_gpu:
+        yield None
+        return
+    import torch
+
+    torch.set_grad_enabled(False)
+    torch.cuda.set_stream(torch.cuda.Stream(setup.device))
+    shape, graphs = _shape(setup), []
+    step = _pytorch_step(shape, setup.device)
+    for length in _lengths(setup):
+        caches = torch.randn(shape.layers, 2, 1, shape.groups, length, HEAD_SIZE, device=setup.device, dtype=torch.half)
+        token, position = (torch.tensor([number], device=setup.device) for number in (7, length - 1))
+        arguments = (token, position, [[cache.clone() for cache in layer] for layer in caches])
+        for _ in range(3):
+            step(*arguments)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+            graphs.append((length, graph, step(*arguments), arguments))
+    yield None
+
+    def replay(graph: torch.cuda.CUDAGraph, logits: torch.Tensor) -> None:
+        graph.replay()
+        logits.cpu()
+
+    for length, graph, logits, _ in graphs:
+        milliseconds = 1000 * statistics.median(seconds_of(replay, graph, logits) for _ in range(STEPS))
+        yield Row(f"chat, compiled PyTorch: after {length} tokens", f"{milliseconds:.3f} ms a token")
