@@ -123,3 +123,23 @@ def test_scores_that_keep_growing(check):
     inputs = operands(64, 1, 70, 700)
     inputs["q"][..., 0], inputs["k"][:, :, 0] = 8, np.arange(700) / 16
     check(attention(64, "t = Identity(s)"), [inputs])
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize(("floor", "is_fused"), [(np.finfo(np.float32).min, True), (-1e9, True), (-1.0, False)])
+def test_a_floor_under_the_masked_scores(device, floor, is_fused):
+    """The first query sees no key, and so weighs all alike."""
+    model = parse_model(
+        """g (float[2, 3, 5, 8] q, float[2, 3, 8, 7] k, float[2, 3, 7, 8] v, float[2, 1, 5, 7] mask)
+            => (float[2, 3, 5, 8] y) {
+            scores = MatMul(q, k)  masked = Add(scores, mask)  raised = Max(masked, floor)
+            weights = Softmax<axis = -1>(raised)  y = MatMul(weights, v)
+        }""",
+        {"floor": np.float32(floor)},
+    )
+    mask = np.where(random_array(2, 1, 5, 7) > 0.5, -np.inf, random_array(2, 1, 5, 7)).astype(np.float32)
+    mask[:, :, 0] = -np.inf
+    inputs = {"q": random_array(2, 3, 5, 8), "k": random_array(2, 3, 8, 7), "v": random_array(2, 3, 7, 8), "mask": mask}
+    engine = propfan.build(model, device=device)
+    assert relative_error(engine.run(inputs)["y"], oracle(model, inputs)["y"]) < 1e-5
+    assert any(layer.kind == "Attention" for layer in engine.layers) == is_fused

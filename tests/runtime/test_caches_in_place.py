@@ -133,6 +133,24 @@ def test_an_attention_operator_on_repeated_heads_with_a_gathered_mask(device):
     assert follow(start(model, device)[1], Oracle(model), conversation(LONG, EIGHT)) == short_runs(LONG)
 
 
+@pytest.mark.parametrize("padding", [(0,), (0, 4)], ids=["one", "two"])
+def test_dynamic_quantisation(device, padding):
+    """A difference in rounding can change a code."""
+    model = decoders.concat(form="quantised")
+    engine, context = start(model, device)
+    assert follow(context, Oracle(model, engine), conversation(SHORT, padding), bound=2e-2) == short_runs(SHORT)
+
+
+def test_scores_that_are_kept_finite(device):
+    model = decoders.concat(form="clamped")
+    assert follow(start(model, device)[1], Oracle(model), conversation(LONG, EIGHT)) == short_runs(LONG)
+
+
+def test_new_rows_whose_number_follows_from_the_mask(device):
+    model = decoders.positions_from_the_mask()
+    assert follow(start(model, device)[1], Oracle(model), conversation(LONG)) == short_runs(LONG)
+
+
 def scattered(count, starts, beyond=0):
     tokens = random_array(len(starts), count, dtype=np.int64)
     return {"input_ids": tokens, "starts": np.array(starts), "ends": np.array(starts) + count + beyond}

@@ -16,8 +16,9 @@ CACHES = [f"{layer}.{part}" for layer in range(LAYERS) for part in ("key", "valu
 class Writer:
     """`w.Add(x, y)` adds a node and returns its result's name. Operands that are no names become constants."""
 
-    def __init__(self, dtype=np.float32, prefix="", has_operator=False):
-        self.dtype, self.prefix, self.has_operator = dtype, prefix, has_operator
+    def __init__(self, dtype=np.float32, prefix="", form="plain"):
+        """`form` is of attention: "plain", "operator", "clamped", or "quantised" for its projections."""
+        self.dtype, self.prefix, self.form = dtype, prefix, form
         self.nodes, self.constants, self.seeds = [], {}, itertools.count()
 
     def __getattr__(self, op_type):
@@ -40,6 +41,10 @@ class Writer:
         return random_array(*shape, dtype=np.float64, seed=next(self.seeds)) * gain
 
     def dense(self, x, columns, **options):
+        if self.form == "quantised":
+            codes, scale, zero = self.DynamicQuantizeLinear(x, outputs=[f"q{len(self.nodes)}_{i}" for i in range(3)])
+            sums = self.MatMulInteger(codes, self.random(WIDTH, columns, gain=16).astype(np.int8), zero)
+            return self.Mul(self.floats(sums), self.Mul(scale, WIDTH**-0.5 / 16), **options)
         return self.MatMul(x, self.random(WIDTH, columns, gain=WIDTH**-0.5), **options)
 
     def size(self, x, axis):
@@ -59,10 +64,24 @@ class Writer:
         """As by PyTorch, with each group repeated for its heads."""
         spread = (self.Expand(self.Unsqueeze(x, [2]), [1, 1, HEADS // GROUPS, 1, 1]) for x in (k, v))
         k, v = (self.Reshape(x, [0, HEADS, -1, HEAD]) for x in list(spread))
-        if self.has_operator:
+        if self.form == "operator":
             return self.merged(self.Attention(q, k, v, mask))
+        if self.form == "clamped":
+            return self.merged(self.clamped(q, k, v, mask))
         scores = self.Mul(self.MatMul(q, self.Transpose(k, perm=[0, 1, 3, 2])), HEAD**-0.5)
         return self.merged(self.MatMul(self.Softmax(self.Add(scores, mask) if mask else scores, axis=-1), v))
+
+    def clamped(self, q, k, v, mask):
+        """As in XGLM: with heads as part of the batch, and masked scores that stay finite."""
+        batch, new, total = (self.Shape(x, start=axis, end=axis + 1) for x, axis in ((q, 0), (q, 2), (k, 2)))
+        flat = self.Mul(batch, [HEADS])
+        q, k, v = (self.Reshape(x, self.Concat(flat, [-1, HEAD], axis=0)) for x in (q, k, v))
+        scores = self.MatMul(self.Mul(q, HEAD**-0.5), self.Transpose(k, perm=[0, 2, 1]))
+        scores = self.Add(self.Reshape(scores, self.Concat(batch, [HEADS], new, total, axis=0)), self.Add(mask, mask))
+        scores = self.Reshape(self.Max(scores, float(np.finfo(self.dtype).min)), self.Concat(flat, new, total, axis=0))
+        return self.Reshape(
+            self.MatMul(self.Softmax(scores, axis=-1), v), self.Concat(batch, [HEADS], new, [HEAD], axis=0)
+        )
 
     def layers(self, attention, x=None):
         """`attention(x, past names, present names)` gives what a layer adds."""
@@ -188,18 +207,33 @@ def concatenating(w, positions=None, window=None, spoil=None, mask=None):
     return w
 
 
-def concat(dtype=np.float32, **options):
-    return concatenating(Writer(dtype), **options).model(MASK)
+def concat(dtype=np.float32, form="plain", **options):
+    return concatenating(Writer(dtype, form=form), **options).model(MASK)
 
 
 def gathered_mask():
     """As the dynamo exporter writes it: the Attention operator, and a mask whose sizes nothing ties to the others."""
-    w = Writer(has_operator=True)
+    w = Writer(form="operator")
     rows = w.Mul(w.Unsqueeze(w.Range(0, w.size("input_ids", 0), 1), [1, 2, 3]), w.size("attention_mask", 1))
     keys = w.Range(0, w.size(behind := distances(w), 1), 1)
     present = w.Gather(w.Reshape(w.Cast("attention_mask", to=onnx.TensorProto.BOOL), [-1]), w.Add(rows, keys))
     mask = w.Or(w.And(w.GreaterOrEqual(behind, 0), present), w.Equal(behind, 0))
     return concatenating(w, mask=mask).model({"attention_mask": (np.int64, [None, None])})
+
+
+def positions_from_the_mask():
+    """As in OPT: the number of new rows follows from the mask's length too, and nothing else ties that to the rest."""
+    w = Writer()
+    past = w.Unsqueeze(w.size("past_key_values.0.key", 2), [0])
+    positions = w.Slice(counted_positions(w), past, [2**63 - 1], [1])
+    x = w.Add(w.Gather(w.random(TOKENS, WIDTH), "input_ids"), w.Gather(w.random(LONGEST, WIDTH), positions))
+
+    def attention(x, past, present):
+        k, v = (w.Concat(past[i], w.heads(x, GROUPS), axis=2, outputs=[present[i]]) for i in range(2))
+        return w.attend(w.heads(x, HEADS), k, v)
+
+    w.layers(attention, x)
+    return w.model(MASK)
 
 
 def onnx_attention(**attributes):

@@ -58,12 +58,18 @@ std::optional<std::pair<double, int>> scaling(Expr x) {
   return std::nullopt;
 }
 
+/// For a maximum with a number that hides a key, which keeps the sum of two masks finite: that number.
+std::optional<double> floor_of(Expr x) {
+  const std::optional<double> number = x.is(Scalar::max) ? uniform_value(x->input(1)) : std::nullopt;
+  return number && is_masking(*number, x.element()) && x.element() != DataType::float64 ? number : std::nullopt;
+}
+
 /// The operands of `x` that could be scores.
 std::vector<int> ways_back(Expr x, bool with_caps) {
   if (is_float_cast(x) || keeps_matrices(x) || (with_caps && x.is(Scalar::tanh))) return {0};
   if (const auto scaled = scaling(x)) return {scaled->second};
   if (x.is(Scalar::add)) return {0, 1};
-  if (x.is(Scalar::sub)) return {0};
+  if (x.is(Scalar::sub) || floor_of(x)) return {0};
   for (int side = 1; side <= 2 && x.is(Scalar::select); ++side) {
     if (is_masking(uniform_value(x->input(3 - side)).value_or(0), x.element())) return {side};
   }
@@ -160,6 +166,10 @@ class Builder {
         const Expr hidden = scalar_like(kept, std::min(fill, absorbing));
         replacing = std::max(replacing.value_or(-HUGE_VAL), absorbing / 2);
         mask = step->operand == 1 ? select(condition, kept, hidden) : select(condition, hidden, kept);
+      } else if (const std::optional<double> floor = floor_of(step->value)) {
+        // A smaller number is exchanged for a huge one, as above.
+        if (!mask || (*floor > absorbing && std::any_of(softmax, step, is_mask))) return false;
+        raise_mask_to(*floor);
       } else if (is_mask(*step)) {
         Expr term = by_head(rewriter_[step->beside()]);
         if (step->value.is(Scalar::sub)) term = -term;
@@ -194,6 +204,12 @@ class Builder {
   std::optional<double> replacing;  // the mask is no higher where it replaces a score
 
  private:
+  void raise_mask_to(double floor) {
+    mask = widened(mask);
+    mask = select(mask <= floor, scalar_like(mask, std::min(floor, absorbing)), mask);
+    replacing = std::max(replacing.value_or(-HUGE_VAL), absorbing / 2);
+  }
+
   static Expr widened(Expr x) { return x.element() == DataType::float64 ? x : cast(x, DataType::float32); }
 
   const Rewriter& rewriter_;

@@ -103,6 +103,10 @@ class Finder {
       growth = keys->growth;
       uses.emplace(node, use);
     }
+    if (!growth && std::ranges::count(graph_.nodes(), Op::Softmax, &Node::op) != 0) {
+      fail(ErrorCode::unsupported, "{} is in no form of attention that can read a cache in place",
+           describe(**std::ranges::find(graph_.nodes(), Op::Softmax, &Node::op)));
+    }
     if (!growth) fail(ErrorCode::unsupported, "no attention reads carried keys and values that only get new rows");
     return {*growth, uses};
   }

@@ -96,7 +96,8 @@ class Settler {
   /// The operand that a minimum, a maximum or a broadcast is now, and if possible in the next step too.
   [[nodiscard]] Dim choose(const Dim& atom) const {
     Shape next = sizes_;
-    for (const int symbol : varying_) ++next[symbol];
+    // A broadcast has no turning point, and one of its sizes may be a total length that is not tied yet.
+    for (const int symbol : varying_) next[symbol] += atom.kind() == Dim::Kind::broadcast ? 0 : 1;
     const auto rank = [&](const Dim& operand) {
       return std::tuple(operand.evaluate(sizes_) == atom.evaluate(sizes_),
                         operand.evaluate(next) == atom.evaluate(next), !has_symbol(operand, varying_),

@@ -173,9 +173,16 @@ void check_symbols(const Graph& graph) {
   }
 }
 
+/// The rest of `optimise` waits for the step's final sizes, since the bodies of the nodes that it fuses keep theirs.
+GraphPtr expose_attention(const Graph& graph) {
+  GraphPtr result = fold_for_storage(*simplify(graph));
+  result = sink_transposes(*recognise_attention(*result));
+  return recognise_capped_attention(*simplify(*result));
+}
+
 void build_step(const Graph& first, const StepRequest& request, StepGraph& step) {
   const Settled settled = settle_sizes(first, request, step.guards);
-  GraphPtr graph = recognise_capped_attention(*optimise(*narrow_caches(*settled.graph, request.is_guarded)));
+  GraphPtr graph = expose_attention(*narrow_caches(*settled.graph, request.is_guarded));
   const FoundCaches found = find_caches(*graph, request.carries);
   CacheWriter writer(*graph, found, request.widen);
   step.growth = found.growth;
