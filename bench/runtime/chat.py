@@ -119,7 +119,8 @@ def _pytorch_step(shape: Shape, device: str) -> Callable[..., Any]:
             x = x + functional.linear(functional.silu(gate) * inner, down)
         return normed(x, head)
 
-    return torch.compile(step, dynamic=False, options={"coordinate_descent_tuning": True})
+    compiled: Callable[..., Any] = torch.compile(step, dynamic=False, options={"coordinate_descent_tuning": True})
+    return compiled
 
 
 def pytorch_job(setup: Setup) -> Iterator[Any]:
