@@ -63,19 +63,6 @@ INLINE void copy_later(void* to, const void* from, bool real) {
 #endif
 }
 
-/// The same for 16 bytes that are read only once, and should leave the L2 cache to others.
-INLINE void stream_later(void* to, const void* from, bool real) {
-#if !HAS_ASYNC_COPY || defined(NO_EVICT)
-  copy_later<16>(to, from, real);
-#else
-  uint64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to)), "l"(from),
-               "r"(real ? 16 : 0), "l"(policy)
-               : "memory");
-#endif
-}
-
 INLINE void commit_copies() {
 #if HAS_ASYNC_COPY
   asm volatile("cp.async.commit_group;" ::: "memory");

@@ -77,8 +77,8 @@ INLINE void fetch(unsigned char* stage, const unsigned char* weights, const Curs
     const bool is_inside = depth % step_depth == 0 || piece * piece_depth < depth;
 #pragma unroll
     for (int column = lane / 8, i = 0; i < 4; column += 4, ++i) {
-      stream_later(stage + piece_in_stage(column, lane % 8), address_of(weights, first + column, is_inside ? piece : 0),
-                   is_inside);
+      copy_later<16>(stage + piece_in_stage(column, lane % 8),
+                     address_of(weights, first + column, is_inside ? piece : 0), is_inside);
     }
     if constexpr (quantised) {
 #pragma unroll
@@ -88,8 +88,8 @@ INLINE void fetch(unsigned char* stage, const unsigned char* weights, const Curs
         const int run = at.step() * step_depth / block / scales_in_run + item % runs;
         const bool exists = 16 * run < zero_points_offset - scales_offset;
         const int part = item % all_runs < runs ? scales_offset : zero_points_offset;
-        stream_later(stage + 2048 + 16 * item, address_of(weights, first + item / all_runs, exists ? run : 0) + part,
-                     exists);
+        copy_later<16>(stage + 2048 + 16 * item, address_of(weights, first + item / all_runs, exists ? run : 0) + part,
+                       exists);
       }
     }
   }
