@@ -46,7 +46,7 @@ Exprs scaled_dot_product(Call& call) {
   const std::int64_t stage = call.integer("qk_matmul_output_mode", 0);
   if (stage < 0 || stage > 3) invalid("qk_matmul_output_mode is {}; expected 0 to 3", stage);
 
-  const Expr result = attend(call, operands);
+  const Expr result = attend(call, operands, static_cast<bool>(operands.mask));
   const Expr scores = call.has_output(3) ? cast(attention_scores(call, operands)[stage], result.element()) : Expr{};
   return {merged ? merge_heads(result) : swap_heads(result), swap_heads(operands.k), swap_heads(operands.v), scores};
 }

@@ -89,15 +89,18 @@ Exprs attention_scores(const Call& call, AttentionOperands operands) {
   return {scaled, capped, masked, softmax(masked, -1)};
 }
 
-Expr attend(const Call& call, AttentionOperands operands) {
+Expr attend(const Call& call, AttentionOperands operands, bool zero_empty_rows) {
   check_shapes(call, operands);
   const auto& [q, k, v, mask, scale, softcap, causal_offset] = operands;
   if (softcap > 0) {
     const Expr weights = cast(attention_scores(call, operands).back(), v.element());
-    return swap_heads(matmul(weights, for_each_head(v, q.dim(2))));
+    const Expr result = matmul(weights, for_each_head(v, q.dim(2)));
+    if (!zero_empty_rows || !mask) return swap_heads(result);
+    const Expr largest = reduce(with_causal_mask(operands), {-1}, "max");
+    return swap_heads(select(largest <= -HUGE_VAL, scalar_like(result, 0), result));
   }
   const bool aligned_at_end = causal_offset == k.dim(1) - q.dim(1);
-  return attention(q, k, v, aligned_at_end ? mask : with_causal_mask(operands), scale, aligned_at_end, false);
+  return attention(q, k, v, aligned_at_end ? mask : with_causal_mask(operands), scale, aligned_at_end, zero_empty_rows);
 }
 
 }  // namespace propfan::onnx

@@ -35,8 +35,8 @@ struct AttentionOperands {
 /// size.
 double scale_or_default(const Call& call, double stated, Expr q);
 
-/// One Attention composite unless there is a softcap.
-Expr attend(const Call& call, AttentionOperands operands);
+/// One Attention composite unless there is a softcap. A query that sees no key gives NaN, or 0 with `zero_empty_rows`.
+Expr attend(const Call& call, AttentionOperands operands, bool zero_empty_rows = false);
 /// The scores [batch, head, query, key] at each stage: scaled, capped, masked, and after the softmax.
 Exprs attention_scores(const Call& call, AttentionOperands operands);
 

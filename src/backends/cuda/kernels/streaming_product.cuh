@@ -14,7 +14,6 @@
 //   bits                    of a weight; below 16 it also defines what quantised_rows.cuh needs
 //   most_rows               in one pass over the weights: 1, or up to 8
 //   warps, ways, stages     of a block, on one tile, and steps in a ring
-//   ahead                   steps after the ring's first, which are fetched into the L2 cache before the wait
 //   on_tensor_cores, is_bfloat, has_bias, has_residual, has_epilogue, gated
 //   normalises              the rows go through row_norm.cuh first
 #include "mma.cuh"
@@ -263,12 +262,10 @@ extern "C" __global__ void __launch_bounds__(32 * warps, most_rows == 1 && on_te
   const RowNorm<row_threads> norm(gain.early(), shift.early());
   Cursor fetching;
 #pragma unroll
-  for (int stage = 0; stage < stages; ++stage, fetching.advance()) fetch(ring + stage * stage_bytes, weights, fetching);
-  Cursor later = fetching;
-  for (int i = 0; i < ahead; ++i, later.advance()) {
-    if (later.is_real() && lane < 16) {
-      prefetch_into_l2(address_of(weights, tile_start(later.round, warp) + lane, 8 * later.step()));
-    }
+  for (int stage = 0; stage < stages; ++stage, fetching.advance()) {
+    // Two at a time: all at once would queue ahead of the loads of the kernel that is still running.
+    await_copies<1>();
+    fetch(ring + stage * stage_bytes, weights, fetching);
   }
   constexpr int padding = (steps * step_depth - depth) / 8;
   for (int row = warp; row < rows; row += warps) {

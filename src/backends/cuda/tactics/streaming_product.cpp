@@ -144,7 +144,6 @@ class StreamingProduct final : public Tactic {
     all.type("Type", config_.type).type("Result", site.whole().node.type().element);
     all.number("depth", config_.depth).number("width", config_.width).number("most_rows", config_.most_rows);
     all.number("warps", config_.warps).number("ways", config_.ways).number("stages", config_.stages);
-    all.number("ahead", 0);
     all.flag("on_tensor_cores", config_.on_tensor_cores).flag("is_bfloat", config_.type == DataType::bfloat16);
     all.flag("has_bias", static_cast<bool>(node.input(2))).flag("has_residual", static_cast<bool>(node.input(3)));
     all.flag("has_epilogue", site.region != nullptr)
