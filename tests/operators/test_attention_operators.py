@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import propfan
-from support import random_array
+from support import assert_close, make_model, node, node_model, oracle, random_array
 from support.operators import Dynamic, check_operator, integers, randoms, run_operator
 
 check_microsoft = functools.partial(check_operator, domain="com.microsoft")
@@ -239,3 +239,25 @@ def test_packed_weights_whose_rows_name_their_blocks(device, with_zero_points):
     using = with_zeros if with_zero_points else "onnxruntime"
     operands = tokens(depth), packed, scales, zero_points, owners
     check_microsoft(device, "MatMulNBits", *operands, K=depth, N=columns, bits=4, block_size=32, using=using)
+
+
+@pytest.mark.parametrize("softcap", [0.0, 5.0])
+def test_a_query_that_sees_no_key_gives_zeros(device, softcap):
+    seen = np.tri(5, dtype=bool)
+    seen[:, :2] = False
+    inputs = {name: random_array(2, 2, 5, 16) for name in "qkv"} | {"seen": seen}
+    model = node_model("Attention", inputs, opset=23, softcap=softcap)
+    result = propfan.build(model, device=device).run(inputs)["y"]
+    assert not result[:, :, :2].any()
+    assert_close(result[:, :, 2:], oracle(model, inputs)["y"][:, :, 2:])
+
+
+@pytest.mark.parametrize("queries", [1, 3])
+def test_causal_queries_stand_at_the_end_of_each_sequence(device, queries):
+    q, (k, v) = random_array(2, 2, queries, 16), random_array(2, 2, 2, 8, 16)
+    inputs = {"q": q, "k": k, "v": v, "lengths": np.array([5, 8])}
+    attention = node("Attention", ["q", "k", "v", "", "", "", "lengths"], ["y"], is_causal=1)
+    result = propfan.build(make_model([attention], inputs, ["y"], opset=24), device=device).run(inputs)["y"]
+    ends = inputs["lengths"][:, None, None, None] - queries + np.arange(queries)[:, None]
+    weights = np.exp(q @ k.swapaxes(2, 3) / 4) * (np.arange(8) <= ends)
+    assert_close(result, weights / weights.sum(-1, keepdims=True) @ v)

@@ -13,7 +13,9 @@ Expr read_heads(Call& call, std::size_t index, std::string_view heads) {
   return swap_heads(call.input(index, 4));
 }
 
-Expr read_mask(Call& call, const Dim& batch, const Dim& keys) {
+bool is_causal_by_lengths(Call& call) { return call.flag("is_causal") && call.has_input(6) && !call.has_input(4); }
+
+Expr read_mask(Call& call, const Dim& batch, const Dim& queries, const Dim& keys) {
   Expr mask = call.optional_input(3);
   if (mask) {
     mask = mask.element() == DataType::boolean ? additive_mask(mask, -HUGE_VAL)
@@ -28,7 +30,11 @@ Expr read_mask(Call& call, const Dim& batch, const Dim& keys) {
   }
   if (!call.has_input(6)) return mask;
   const Expr lengths = along_axis(with_shape(call, call.input(6), {batch}, "nonpad_kv_seqlen"), 0, 4);
-  return add_masks(mask, additive_mask(iota(call.graph(), keys) < lengths, -HUGE_VAL));
+  // Causal queries are the last of each sequence's real keys.
+  const Expr ends = is_causal_by_lengths(call)
+                        ? lengths + iota_along(call.graph(), queries, 0, 2) + dim_scalar(call.graph(), 1 - queries)
+                        : lengths;
+  return add_masks(mask, additive_mask(iota(call.graph(), keys) < ends, -HUGE_VAL));
 }
 
 Exprs scaled_dot_product(Call& call) {
@@ -37,9 +43,10 @@ Exprs scaled_dot_product(Call& call) {
   operands.q = read_heads(call, 0, "q_num_heads");
   operands.k = append_to_cache(call, call.optional_input(4), read_heads(call, 1, "kv_num_heads"), "past_key");
   operands.v = append_to_cache(call, call.optional_input(5), read_heads(call, 2, "kv_num_heads"), "past_value");
-  operands.mask = read_mask(call, operands.q.dim(0), operands.k.dim(1));
+  operands.mask = read_mask(call, operands.q.dim(0), operands.q.dim(1), operands.k.dim(1));
   operands.softcap = call.real("softcap", 0);
-  if (call.flag("is_causal")) operands.causal_offset = call.has_input(4) ? call.input(4).dim(2) : 0;
+  if (call.flag("is_causal") && !is_causal_by_lengths(call))
+    operands.causal_offset = call.has_input(4) ? call.input(4).dim(2) : 0;
   const bool merged = call.input(0).rank() == 3;
   operands.scale = call.has("scale") ? call.real("scale") : scale_or_default(call, 0, operands.q);
   call.ignore("softmax_precision");
