@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import propfan
-from support import oracle, parse_model, random_array, relative_error
+from support import decoders, oracle, parse_model, random_array, relative_error
 from support.generations import multiplies, stand_in_for
 from support.kernel_cases import COMMON_CASES, MMA_CASES, build_case, convs
 
@@ -49,6 +49,21 @@ def test_any_depth_and_split(generation, rows, depth, columns, monkeypatch):
     for count in (rows, 1, rows // 2 + 1, rows):
         inputs = {"x": random_array(count, depth)}
         assert relative_error(engine.run(inputs)["y"], oracle(model, inputs)["y"]) < BOUNDS["fp16"]
+
+
+@pytest.mark.parametrize("generation", ["sm_75", "sm_86"])
+def test_steps_of_a_decoder(generation, monkeypatch):
+    """Their kernels are compiled at the first step, so no dry run meets them."""
+    stand_in_for(generation, monkeypatch)
+    model = decoders.group_query()
+    gpu = propfan.build(model, device="cuda", precision="fp16", tuning="never").make_context()
+    cpu = propfan.build(model, device="cpu").make_context()
+    for context in (gpu, cpu):
+        context.carry_cache()
+    for inputs in decoders.conversation([9, 1, 3, 1]):
+        kinds = [time.layer.kind for time in gpu.profile(inputs, runs=1)]
+        assert relative_error(gpu.run(inputs)["logits"], cpu.run(inputs)["logits"]) < 1e-2
+    assert "CachedAttention" in kinds
 
 
 def two_matmuls():
