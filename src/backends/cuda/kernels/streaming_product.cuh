@@ -99,7 +99,9 @@ INLINE void fetch(unsigned char* stage, const unsigned char* weights, const Curs
 INLINE float2 scaling_of(const unsigned char* stage, int step, int column, int piece, int word) {
   if constexpr (quantised) {
     const int k = step * step_depth + piece * piece_depth + (block < piece_depth ? word * word_depth : 0);
-    const int index = static_cast<unsigned>(k) / block % (runs * scales_in_run);
+    // What follows the last scale may be NaN, which the zeros after a row would not cancel.
+    const int index =
+        static_cast<unsigned>(depth % step_depth == 0 ? k : min(k, depth - 1)) / block % (runs * scales_in_run);
     const unsigned char* own = stage + 2048 + 16 * all_runs * column;
     return {scale_at(own, index), has_zero_points ? scale_at(own + 16 * runs, index) : middle_code};
   }
