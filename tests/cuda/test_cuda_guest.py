@@ -105,7 +105,7 @@ def test_tuning_goes_on_beside_device_wide_waits(torch, warnings, precision):
 
 def in_child(code, **variables):
     """What the code prints in a new process, as JSON."""
-    header = f"import sys; sys.path.insert(0, '{ROOT}/tests')\nfrom test_cuda_guest import *\n"
+    header = f"import sys; sys.path[:0] = ['{ROOT}/tests', '{ROOT}/tests/cuda']\nfrom test_cuda_guest import *\n"
     command = [sys.executable, "-c", header + code]
     return json.loads(subprocess.check_output(command, env=os.environ | variables, timeout=120))
 
