@@ -25,7 +25,8 @@ enum class Op : std::uint8_t {
   Pad,        // (x, fill of rank 0) {before: dims, after: dims}, none negative
   Concat,     // (parts…) {axis}
 
-  Gather,   // (x, int32|int64 indices) {axis}: as in ONNX; negative indices wrap, others out of range are an error
+  Gather,   // (x, int32|int64 indices) {axis}: as in ONNX; negative indices wrap, others out of range are an error.
+            // On a GPU {windows: stride, dilation} says that they are the places of a convolution's taps
   Scatter,  // (x [R, C], int64 rows [N], updates [N, C]) {op: assign|add|mul|min|max}: in order; rows wrap as Gather's
 
   Reduce,      // (x) {axes: ascending ints, op: add|mul|min|max|mean}: reduced axes stay, with size 1; sums are wide
@@ -54,7 +55,7 @@ enum class Op : std::uint8_t {
 
   // Composites: a back end claims one whole or gets its decomposition (ir/decompose.h).
   Norm,       // (x, scale [C]?, bias [C]?) {epsilon: real, centre: 0|1}: LayerNorm or RMSNorm on the last axis;
-              // scale and bias may be of another float type
+              // scale and bias may be of another float type. On a GPU {type} is the result's, in a product's prologue
   Softmax,    // (x) {axis, log: 0|1}
   Attention,  // (q [B, Sq, H, D], k [B, Sk, G, D], v [B, Sk, G, E], mask?) -> [B, Sq, H, E]; G divides H, and head h
               // reads group h / (H / G). The mask, of any float type, is added to the scaled scores; each of its sizes
@@ -65,8 +66,8 @@ enum class Op : std::uint8_t {
               // cuda/passes/mask_spans.cpp
   ConvTranspose,  // (x [N, spatial…, C], w [O, kernel…, C / groups]) {strides, dilations, before, after, groups}: input
                   // i and tap k add to output i * stride + k * dilation - before; the crops may be negative
-  Dequantise,     // (uint8 rows [R…, bytes]) {columns, bits, block, scale_type, zero_points: 0|1, type}
-                  // -> [R…, columns] of `type`; see ir/quantised_rows.h
+  Dequantise,     // (uint8 rows [R…, bytes]) {columns, bits, block, scale_type, zero_points: 0|1, type,
+                  // accuracy_level?} -> [R…, columns] of `type`; see ir/quantised_rows.h
 
   // The runtime runs these. Their result types are stated, not inferred, and may define symbols (Node::symbols).
   ReadDims,  // (integer x with a static shape) -> nothing; defines one symbol per element, with its value
@@ -85,8 +86,8 @@ enum class Op : std::uint8_t {
                     // int64 lengths [B], mask?) {as Attention's}: writes k and v into the caches from position
                     // lengths[b] on, and attends to their first lengths[b] + S positions, of which the queries are the
                     // last. The caches are dense inputs of the program. The mask is Attention's, with C for Sk.
-  Fused,       // (inputs…) {form: element|row|reduce, and on a GPU norm|product|attention}; graph: its results, in the
-               // symbols of the graph around it
+  Fused,  // (inputs…) {form: element|row|reduce, and on a GPU norm|product|attention|normed}; graph: its results, in
+          // the symbols of the graph around it
   Recurrence,  // (inputs…) {steps: dim, states: count}: a counted Loop as one kernel; see ir/recurrence.h
 };
 
