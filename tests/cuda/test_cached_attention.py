@@ -14,11 +14,13 @@ pytestmark = pytest.mark.parametrize("device", ["emulator", "cuda"])
 def layer(heads, groups, depth, rotates):
     cache = f"[n, {groups}, past, {depth}]"
     present = f"[n, {groups}, total, {depth}]"
-    graph = f"""g (float[n, s, {(heads + 2 * groups) * depth}] x, int64[n, total] seen, float{cache} pk, float{cache} pv)
+    attributes = f"num_heads = {heads}, kv_num_heads = {groups}, do_rotary = {int(rotates)}"
+    graph = f"""g (float[n, s, {(heads + 2 * groups) * depth}] x, int64[n, total] seen,
+                   float{cache} pk, float{cache} pv)
         => (float[n, s, {heads * depth}] y, float{present} k, float{present} v) {{
       count = ReduceSum<keepdims = 0>(seen, one)  before = Sub(count, one)  last = Cast<to = 6>(before)
       shape = Shape<start = 1>(seen)  size = Squeeze(shape)  total = Cast<to = 6>(size)
-      y, k, v = com.microsoft.GroupQueryAttention<num_heads = {heads}, kv_num_heads = {groups}, do_rotary = {int(rotates)}>
+      y, k, v = com.microsoft.GroupQueryAttention<{attributes}>
           (x, "", "", pk, pv, last, total {", cosines, sines" if rotates else ""})
     }}"""
     angles = random_array(4200, depth // 2)
