@@ -18,7 +18,7 @@ import propfan
 from bench.inputs import Arrays, relative_error
 from bench.runtime import chat_model
 from bench.runtime.chat_model import HEAD_SIZE, LONGEST, Shape
-from bench.runtime.common import MIB, Row, Setup, seconds_of
+from bench.runtime.common import Row, Setup, seconds_of
 
 STEPS = 40
 
@@ -57,9 +57,8 @@ def engine_job(setup: Setup, weights: str) -> Iterator[Any]:
     """`weights` is "float" or "int4"."""
     path, shape = setup.folder / f"chat_{weights}.onnx", _shape(setup)
     chat_model.write(path, shape, np.float16 if setup.on_gpu else np.float32, weights == "int4")
-    setup.memory_in_use()
     yield None
-    before, start = setup.memory_in_use(), time.perf_counter()
+    start = time.perf_counter()
     dims: Any = {"batch": 1, "new": (1, 1, 2048), "past": (0, 512, LONGEST - 1), "total": (1, 513, LONGEST)}
     context = propfan.build(path, device=setup.device, dims=dims, cache=False).make_context()
     built = time.perf_counter()
@@ -72,15 +71,12 @@ def engine_job(setup: Setup, weights: str) -> Iterator[Any]:
         context.run(_inputs(length, length))
         ours = _step_milliseconds(context.run, length)
         stepped = context.run(_inputs(1, length + STEPS + 1))["logits"]
-        used = (setup.memory_in_use() - before) // MIB
         context.reset()
         context.run(_inputs(length - 1, length - 1))
         context.reset()
         prompt = seconds_of(context.run, _inputs(length, length))
         error = relative_error(stepped, context.run(_inputs(STEPS + 1, length + STEPS + 1))["logits"][:, -1:])
-        result = (
-            f"{ours:.3f} ms a token, {error:.1e} from the ordinary program; prompt {1000 * prompt:.1f} ms; {used} MiB"
-        )
+        result = f"{ours:.3f} ms a token, {error:.1e} from the ordinary program; prompt {1000 * prompt:.1f} ms"
         if not setup.on_gpu:
             result += f"; ONNX Runtime takes {_onnxruntime_milliseconds(path, shape, length):.3f} ms a token"
         yield Row(f"chat, {weights}: after {length} tokens", result)
