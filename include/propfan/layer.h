@@ -32,6 +32,8 @@ struct LayerTime {
   Layer layer;
   double milliseconds = 0;  // in one run of the model, over all calls: the median of the runs
   int calls = 0;            // in one run; more than 1 inside a Loop
+  double bytes = 0;         // that it must read and write in one run
+  double operations = 0;    // the multiplications and additions of its products in one run
 };
 
 }  // namespace propfan

@@ -65,6 +65,10 @@ class LayerTime:
     """Over all its calls: the median of the runs."""
     calls: int
     """More than 1 inside a Loop."""
+    bytes: float = 0
+    """What it must read and write."""
+    operations: float = 0
+    """The multiplications and additions of its products."""
 
 
 @dataclass(frozen=True)

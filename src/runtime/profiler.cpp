@@ -62,6 +62,9 @@ void Profiler::time_on_device(const Segment& segment, const Plan& plan, std::spa
   for (const Call& call : plan.schedule) {
     while (task->node != call.node) ++task;
     Record& record = add(*call.node, time_call(lane_, call, bases));
+    const Work work = work_of(*call.node, plan.symbols);
+    record.work.bytes += work.bytes;
+    record.work.operations += work.operations;
     if (record.calls != 1) continue;
     record.layer = describe_layer(*task);
     note_scratch(call, plan);
@@ -106,7 +109,8 @@ std::vector<LayerTime> Profiler::results() const {
     sorted.resize(runs_);
     std::ranges::sort(sorted);
     const double median = (sorted[(runs_ - 1) / 2] + sorted[runs_ / 2]) / 2;
-    times.push_back({record.layer, median, (record.calls + runs_ - 1) / runs_});
+    times.push_back({record.layer, median, (record.calls + runs_ - 1) / runs_, record.work.bytes / runs_,
+                     record.work.operations / runs_});
   }
   return times;
 }

@@ -6,6 +6,7 @@
 #include "propfan/layer.h"
 #include "runtime/lane.h"
 #include "runtime/segment.h"
+#include "runtime/work.h"
 
 namespace propfan::runtime {
 
@@ -29,6 +30,7 @@ class Profiler {
     Layer layer;
     std::vector<double> milliseconds;  // by run
     int calls = 0;
+    Work work;  // of all calls
   };
 
   Record& add(const ir::Node& node, double milliseconds);

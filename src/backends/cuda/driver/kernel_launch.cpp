@@ -6,11 +6,18 @@
 namespace propfan::cuda {
 namespace {
 
+/// Such a launch needs no L1 cache.
+bool is_small(const Geometry& geometry) {
+  const auto& [x, y, z] = geometry.grid;
+  return std::uint64_t{x} * y * z * geometry.threads <= (1 << 16);
+}
+
 class KernelSequence final : public runtime::Launch {
  public:
   KernelSequence(std::vector<KernelCall> calls, std::size_t workspace_bytes)
       : calls_(std::move(calls)), workspace_bytes_(workspace_bytes) {
-    for (const KernelCall& call : calls_) {
+    for (KernelCall& call : calls_) {
+      if (is_small(call.geometry)) call.geometry.prefers_shared = true;
       call.function->check_shared_bytes(call.geometry.shared_bytes);
       call.function->prepare();
     }
