@@ -24,16 +24,18 @@ struct Layer {
   std::string tactic;                // how it computes that at the `opt` shapes
   std::vector<std::string> sources;  // the ONNX nodes it stands for
   bool on_host = false;
-  DataType type = DataType::undefined;     // of the operands of a product or of attention, else of the first result
-  std::vector<ScratchBlock> scratch = {};  // what it writes in its first call; only `Context::profile` fills this
+  DataType type = DataType::undefined;  // of the operands of a product or of attention, else of the first result
+
+  // Only `Context::profile` fills these.
+  std::vector<ScratchBlock> scratch = {};  // what it writes in its first call
+  double bytes = 0;                        // that it must read and write in one run
+  double operations = 0;                   // the multiplications and additions of its products in one run
 };
 
 struct LayerTime {
   Layer layer;
   double milliseconds = 0;  // in one run of the model, over all calls: the median of the runs
   int calls = 0;            // in one run; more than 1 inside a Loop
-  double bytes = 0;         // that it must read and write in one run
-  double operations = 0;    // the multiplications and additions of its products in one run
 };
 
 }  // namespace propfan

@@ -85,7 +85,8 @@ nb::list profile(Context& context, const nb::dict& inputs, int runs) {
   const Bindings bindings = to_bindings(inputs);
   nb::list result;
   for (const LayerTime& time : Watch(context).over([&] { return context.profile(bindings, runs); })) {
-    result.append(nb::make_tuple(describe(time.layer), time.milliseconds, time.calls, time.bytes, time.operations));
+    result.append(
+        nb::make_tuple(describe(time.layer), time.milliseconds, time.calls, time.layer.bytes, time.layer.operations));
   }
   return result;
 }

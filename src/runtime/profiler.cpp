@@ -109,8 +109,9 @@ std::vector<LayerTime> Profiler::results() const {
     sorted.resize(runs_);
     std::ranges::sort(sorted);
     const double median = (sorted[(runs_ - 1) / 2] + sorted[runs_ / 2]) / 2;
-    times.push_back({record.layer, median, (record.calls + runs_ - 1) / runs_, record.work.bytes / runs_,
-                     record.work.operations / runs_});
+    Layer& layer = times.emplace_back(record.layer, median, (record.calls + runs_ - 1) / runs_).layer;
+    layer.bytes = record.work.bytes / runs_;
+    layer.operations = record.work.operations / runs_;
   }
   return times;
 }
