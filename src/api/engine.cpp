@@ -110,14 +110,15 @@ runtime::TunedSizes as_first_tuned(runtime::TunedSizes sizes, std::size_t profil
 }  // namespace
 
 Engine::Impl::Impl(formats::EngineFile file, const LoadOptions& load, bool owns_weights)
-    : graph(file.durable.graph),
+    : weights(owns_weights),
+      graph(weights.adopt(file.durable.graph)),
       io(file.durable.io),
       built_by(file.durable.built_by),
       defaults(file.durable.defaults),
       ranges(*graph, file.durable.profiles, compile::check_value_ranges(*graph, file.durable.values),
              load.strict_shapes),
       store(std::move(file.disposable), load),
-      options{load, file.durable.precision, file.durable.workspace_bytes, &store, file.durable.model_halves},
+      options{load, file.durable.precision, file.durable.workspace_bytes, &store, file.durable.model_halves, &weights},
       latest_graph_(graph) {
   if (load.threads < 0) {
     fail(ErrorCode::invalid_argument, "the number of threads must not be negative, but it is {}", load.threads);
@@ -132,7 +133,9 @@ Engine::Impl::Impl(formats::EngineFile file, const LoadOptions& load, bool owns_
   }
   std::unique_ptr<runtime::Backend> backend = api::open_backend(options);
   if (!backend) return;
-  target = std::make_unique<runtime::Target>(std::move(backend));
+  target = std::make_unique<runtime::Target>(std::move(backend), weights);
+  // An engine file stores equal tensors once, whatever holds them.
+  for (const auto& item : defaults.values) weights.keep(item.second);
   report(load, "compiling");
   const compile::DataSizes data(graph, ranges.values());
   for (const auto& profile : file.durable.profiles) {
@@ -140,7 +143,7 @@ Engine::Impl::Impl(formats::EngineFile file, const LoadOptions& load, bool owns_
     if (device().kind != Device::Kind::cuda) continue;
     sizes.further = runtime::further_sizes(*graph, as_first_tuned(sizes, profiles_.size(), store));
   }
-  routine_ = std::make_shared<runtime::Routine>(graph, profiles_, *target, owns_weights);
+  routine_ = std::make_shared<runtime::Routine>(graph, profiles_, *target);
   steps_ = std::make_shared<runtime::StepPrograms>(routine_, profiles_.at(0).typical, *target, options);
 }
 
@@ -158,16 +161,26 @@ std::shared_ptr<runtime::StepPrograms> Engine::Impl::steps() const {
 }
 
 formats::Durable Engine::Impl::durable() const {
-  if (target) target->restore_weights();
-  const std::scoped_lock lock(mutex_);
-  return {latest_graph_,     options.precision,    options.workspace_bytes,
-          ranges.profiles(), ranges.values(),      io,
-          built_by,          options.model_halves, defaults};
+  const ir::GraphPtr latest = [&] {
+    const std::scoped_lock lock(mutex_);
+    return latest_graph_;
+  }();
+  return {weights.whole(latest),
+          options.precision,
+          options.workspace_bytes,
+          ranges.profiles(),
+          ranges.values(),
+          io,
+          built_by,
+          options.model_halves,
+          defaults};
 }
 
 bool Engine::Impl::widen(const ir::Sites& sites) {
-  ir::GraphPtr wider = passes::widen_overflows(*durable().graph, sites, options.model_halves);
+  const ir::GraphPtr whole = durable().graph;
+  ir::GraphPtr wider = passes::widen_overflows(*whole, sites, options.model_halves);
   if (!wider) return false;
+  wider = weights.adopt(std::move(wider));
   if (dump_enabled()) dump("widen_overflows.txt", ir::to_string(*wider));
   auto routine = std::make_shared<const runtime::Routine>(wider, profiles_, *target);
   auto steps = std::make_shared<runtime::StepPrograms>(routine, profiles_.at(0).typical, *target, options);
@@ -273,6 +286,7 @@ Named<std::optional<Shape>> Engine::output_shapes(const std::map<std::string, Sh
   return api::guarded([&] {
     const ir::Graph& graph = *impl_->graph;
     const std::vector<std::int64_t> symbols = symbols_for(*impl_, inputs);
+    const runtime::WeightStore::Reading reading(impl_->weights);
     const compile::DataSizes data(impl_->graph, impl_->ranges.values());
     const auto size = [&](const Dim& dim) {
       return runtime::depends_on_data(graph, dim) ? data.upper_bound(dim, symbols).value_or(-1) : dim.evaluate(symbols);

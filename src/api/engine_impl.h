@@ -23,11 +23,12 @@ struct Engine::Impl {
   [[nodiscard]] std::shared_ptr<const runtime::Routine> runnable() const;
   /// Of a revision no older than what `runnable` has given.
   [[nodiscard]] std::shared_ptr<runtime::StepPrograms> steps() const;
-  /// As it would be saved now.
+  /// As it would be saved now. The constants have their content while its graph lives.
   [[nodiscard]] formats::Durable durable() const;
   /// Makes the next revision, in which these values are float32, unless no type would change. `widening` is locked.
   bool widen(const ir::Sites& sites);
 
+  mutable runtime::WeightStore weights;
   const ir::GraphPtr graph;  // portable; later revisions have the same inputs, outputs and symbols
   const std::map<std::string, IoFormat> io;
   const std::string built_by;

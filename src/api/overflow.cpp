@@ -38,7 +38,8 @@ std::vector<ir::Site> find_large_values(Context::Impl& context, const Bindings& 
   };
   try {
     formats::Durable durable = context.engine->durable();
-    durable.graph = passes::measure_ranges(*durable.graph, durable.model_halves);
+    const ir::GraphPtr whole = durable.graph;  // the twin shares its constants
+    durable.graph = passes::measure_ranges(*whole, durable.model_halves);
     api::ObservedEngine twin(std::move(durable), context.engine->options.load, note);
     twin.context.copy_state(context);
     twin.context.lane.generator = context.lane.generator;

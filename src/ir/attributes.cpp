@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "core/hash.h"
 #include "core/types.h"
+#include "ir/constant_reads.h"
 
 namespace propfan::ir {
 namespace {
@@ -94,7 +95,12 @@ double Attributes::real(std::string_view name) const { return get<double>(items_
 const std::string& Attributes::text(std::string_view name) const { return get<std::string>(items_, name); }
 const Ints& Attributes::ints(std::string_view name) const { return get<Ints>(items_, name); }
 const Dims& Attributes::dims(std::string_view name) const { return get<Dims>(items_, name); }
-const Tensor& Attributes::tensor(std::string_view name) const { return get<Tensor>(items_, name); }
+
+const Tensor& Attributes::tensor(std::string_view name) const {
+  const auto& tensor = get<Tensor>(items_, name);
+  ReadObserver::notify(tensor);
+  return tensor;
+}
 
 const Dim& Attributes::dim(std::string_view name) const {
   const Dims& list = dims(name);

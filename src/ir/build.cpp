@@ -88,11 +88,11 @@ Expr unbroadcast(Expr x) { return x.is(Op::Broadcast) ? x->inputs[0] : x; }
 std::optional<double> uniform_value(Expr x) {
   x = unbroadcast(x);
   if (!x.is(Op::Constant) || x.element() == DataType::string) return std::nullopt;
-  const Tensor& value = x->attributes.tensor("value");
-  if (value.size() == 1) return to_doubles(value)[0];
+  if (product(x.shape()) == 1) return to_doubles(x->attributes.tensor("value"))[0];
   // The broadcast of a small integer has become a constant of its own.
   const std::optional<Dims> values = known_values(x);
-  if (!values || values->empty() || std::ranges::count(*values, values->front()) != value.size()) return std::nullopt;
+  if (!values || values->empty() || std::ranges::count(*values, values->front()) != std::ssize(*values))
+    return std::nullopt;
   return static_cast<double>(values->front().constant());
 }
 

@@ -6,6 +6,7 @@
 #include "core/dim_text.h"
 #include "core/limits.h"
 #include "core/types.h"
+#include "ir/constant_reads.h"
 #include "ir/quantised_rows.h"
 #include "ir/scalar_ops.h"
 
@@ -27,7 +28,7 @@ class Rules {
       : graph_(graph), op_(op), inputs_(inputs), attributes_(attributes) {}
 
   Type constant() {
-    const Tensor& value = attributes_.tensor("value");
+    const Tensor& value = peek_value(attributes_);
     return {value.type(), to_dims(value.shape())};
   }
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "ir/build.h"
+#include "ir/constant_reads.h"
 #include "ir/simplify.h"
 
 namespace propfan::ir {
@@ -18,7 +19,7 @@ Expr simplify_reshape(Expr x, const Dims& shape) {
   if (x.shape() == shape) return x;
   if (x.is(Op::Reshape)) return reshape(x->inputs[0], shape);
   if (x.is(Op::Constant) && is_static(shape)) {
-    return constant(x.graph(), x->attributes.tensor("value").reshaped(evaluate(shape, {})));
+    return constant(x.graph(), peek_value(x->attributes).reshaped(evaluate(shape, {})));
   }
   if (!x.is(Op::Broadcast)) return {};
   const Expr source = x->inputs[0];

@@ -17,6 +17,7 @@
 namespace propfan::runtime {
 
 class Queue;
+class WeightStore;
 
 /// Memory from Backend::allocate and offsets in an arena are multiples of this. A caller's buffers are multiples of
 /// `buffer_alignment`, or the runtime copies them.
@@ -137,6 +138,7 @@ struct BackendOptions {
   std::size_t workspace_bytes = 0;
   Store* store = nullptr;
   std::set<std::string> model_halves = {};  // see passes::find_model_halves
+  WeightStore* weights = nullptr;           // which a back end asks for each packed copy
 
   /// Whether float16 for the node's result is the builder's choice. It must then not overflow unnoticed: a back end
   /// keeps the value wider, or reports it in Queue::overflows.
@@ -155,7 +157,8 @@ class Backend {
   /// The device's own passes. They leave the graphs of If and Loop alone, which become programs of their own.
   [[nodiscard]] virtual ir::GraphPtr lower(const ir::Graph& graph) const = 0;
   /// A kernel for each node, tuned for `typical` sizes, or null to have the node evaluated on the host. The runtime
-  /// keeps Input, Constant, Reshape, View, the dynamic nodes and nodes with strings to itself.
+  /// keeps Input, Constant, Reshape, View, the dynamic nodes and nodes with strings to itself. A back end whose packing
+  /// can be undone reads constants within a WeightStore::Reading.
   virtual std::vector<std::unique_ptr<Kernel>> compile(std::span<const ir::Node* const> nodes,
                                                        SymbolValues typical) = 0;
   /// The same, for a device whose best kernel depends on the sizes, with further valid sizes to tune for.
@@ -164,12 +167,6 @@ class Backend {
       std::span<const std::vector<std::int64_t>> /*further*/) {
     return compile(nodes, typical);
   }
-
-  /// Says that the constants of a lowered graph lie in the engine's own memory, and that only its program reads them.
-  /// `compile` may then give up the pages of those that it has packed.
-  virtual void lend_weights(const ir::Graph& /*graph*/) {}
-  /// Brings back their content, for good. Due before anything else reads a constant.
-  virtual void restore_weights() {}
 
   /// Through the caller's allocator if there is one. Throws ErrorCode::out_of_memory. The memory may outlive the back
   /// end, and must not be released while work on it is pending.

@@ -13,6 +13,14 @@ namespace {
 
 bool is_reference(const Target& target) { return target.backend().device().kind == Device::Kind::reference; }
 
+ir::GraphPtr lower(const ir::Graph& graph, const Target& target) {
+  const WeightStore::Reading reading(target.weights());
+  const Backend& backend = target.backend();
+  ir::GraphPtr lowered = is_reference(target) ? backend.lower(graph) : backend.lower(*passes::optimise(graph));
+  if (dump_enabled()) dump("program.txt", ir::to_string(*lowered));
+  return target.weights().merge(std::move(lowered));
+}
+
 const Dim* first_failed(const Dims& guards, SymbolValues symbols) {
   const auto failed = std::ranges::find_if(guards, [&](const Dim& guard) { return guard.evaluate(symbols) == 0; });
   return failed == guards.end() ? nullptr : &*failed;
@@ -43,17 +51,19 @@ void check(const Requirements& requirements, SymbolValues symbols) {
   }
 }
 
-Routine::Routine(ir::GraphPtr portable, std::vector<TunedSizes> profiles, Target& target, bool owns_weights)
-    : portable_(std::move(portable)), target_(target), requirements_(input_requirements(*portable_)) {
-  target.restore_weights();
-  std::optional<Target::Recall> recall;
+Routine::Routine(ir::GraphPtr portable, std::vector<TunedSizes> profiles, Target& target)
+    : portable_(target.weights().adopt(std::move(portable))),
+      target_(target),
+      requirements_(input_requirements(*portable_)) {
   for (TunedSizes& sizes : profiles) {
-    if (!variants_.empty() && !recall) recall.emplace(target);
     if (sizes.typical && first_unmet(requirements_, *sizes.typical) != nullptr) sizes.typical.reset();
     passes::Specialised specialised = {portable_, {}};
-    if (sizes.typical && !is_reference(target)) specialised = passes::specialise(*portable_, *sizes.typical);
+    if (sizes.typical && !is_reference(target)) {
+      const WeightStore::Reading reading(target.weights());
+      specialised = passes::specialise(*portable_, *sizes.typical);
+    }
     std::erase_if(sizes.further, [&](const auto& other) { return first_failed(specialised.guards, other) != nullptr; });
-    std::unique_ptr<Program> program = compile(*specialised.graph, sizes, owns_weights && variants_.empty());
+    std::unique_ptr<Program> program = compile(*specialised.graph, sizes);
     variants_.push_back({std::move(sizes), std::move(specialised.guards), std::move(program)});
   }
   // If an end of a range needs the general program, as a decoder's empty cache can, no run should wait for it.
@@ -65,20 +75,16 @@ Routine::Routine(ir::GraphPtr portable, std::vector<TunedSizes> profiles, Target
 }
 
 Routine::Routine(AsItIs /*tag*/, ir::GraphPtr graph, Typical typical, Target& target)
-    : portable_(std::move(graph)), target_(target), requirements_(input_requirements(*portable_)) {
-  target.restore_weights();
+    : portable_(target.weights().adopt(std::move(graph))),
+      target_(target),
+      requirements_(input_requirements(*portable_)) {
   TunedSizes sizes{std::move(typical)};
   std::unique_ptr<Program> program = compile(*portable_, sizes);
   variants_.push_back({std::move(sizes), {}, std::move(program)});
 }
 
-std::unique_ptr<Program> Routine::compile(const ir::Graph& graph, const TunedSizes& sizes, bool lend) const {
-  Backend& backend = target_.backend();
-  ir::GraphPtr lowered = is_reference(target_) ? backend.lower(graph) : backend.lower(*passes::optimise(graph));
-  if (dump_enabled()) dump("program.txt", ir::to_string(*lowered));
-  target_.add_program(lowered);
-  if (lend) target_.lend_weights(*lowered);
-  return std::make_unique<Program>(std::move(lowered), sizes.typical, sizes.stated, sizes.further, target_);
+std::unique_ptr<Program> Routine::compile(const ir::Graph& graph, const TunedSizes& sizes) const {
+  return std::make_unique<Program>(lower(graph, target_), sizes.typical, sizes.stated, sizes.further, target_);
 }
 
 const Program& Routine::program_for(SymbolValues symbols) const {
@@ -97,7 +103,6 @@ const Program& Routine::program_for(SymbolValues symbols) const {
   if (!general_) {
     log_at(Severity::info, "compiling the general program, since {} does not hold for some inputs",
            brief(*first_failed(variants_.front().guards, symbols)));
-    const Target::Recall recall(target_);
     const TunedSizes& sizes = variants_.front().sizes;
     general_ = compile(*portable_, {.typical = sizes.typical, .stated = sizes.stated});
   }

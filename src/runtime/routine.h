@@ -17,8 +17,7 @@ struct TunedSizes {
 /// Thread-safe. Symbols are bound by the portable graph's inputs, whichever program runs.
 class Routine {
  public:
-  /// If it `owns_weights`, whoever else reads the graph's constants first calls Target::restore_weights.
-  Routine(ir::GraphPtr portable, std::vector<TunedSizes> profiles, Target& target, bool owns_weights = false);
+  Routine(ir::GraphPtr portable, std::vector<TunedSizes> profiles, Target& target);
   Routine(ir::GraphPtr portable, Typical typical, Target& target)
       : Routine(std::move(portable), std::vector<TunedSizes>{{std::move(typical)}}, target) {}
   /// One program for all sizes, of a graph that is specialised already.
@@ -38,8 +37,7 @@ class Routine {
     std::unique_ptr<Program> program;
   };
 
-  [[nodiscard]] std::unique_ptr<Program> compile(const ir::Graph& graph, const TunedSizes& sizes,
-                                                 bool lend = false) const;
+  [[nodiscard]] std::unique_ptr<Program> compile(const ir::Graph& graph, const TunedSizes& sizes) const;
 
   ir::GraphPtr portable_;
   Target& target_;

@@ -65,7 +65,7 @@ class Runner::Frame {
   Slot& slot(ir::Expr stored) {
     Slot& found = *slots_[liveness_.index(stored)];
     if (found.kind == Value::Kind::none && stored.is(ir::Op::Constant)) {
-      found.assign(stored->attributes.tensor("value"));
+      found.assign(program_.target().weights().keep(stored->attributes.tensor("value")));
     }
     return found;
   }

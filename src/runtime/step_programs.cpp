@@ -109,7 +109,7 @@ const StepProgram* StepPrograms::find(const std::vector<passes::Carry>& carries,
   if (found == nullptr && programs_.size() == most_programs) return nullptr;
   if (first_unmet(input_requirements(ordinary_->portable()), sizes) != nullptr) return nullptr;
 
-  const Target::Recall recall(target_);
+  const WeightStore::Reading reading(target_.weights());
   if (found == nullptr) found = derive(carries, sizes.first(sizes.size() - 1));
   if (found == nullptr || !found->step.graph || !found->accepts(sizes)) return nullptr;
   try {
@@ -130,6 +130,7 @@ StepProgram* StepPrograms::derive(const std::vector<passes::Carry>& carries, Sym
                            .sizes = sizes,
                            .widen = target_.backend().device().kind == Device::Kind::cpu,
                            .is_guarded = [&](const ir::Node& node) { return options_.guards(node); }});
+  if (step && step->graph) step->graph = target_.weights().adopt(step->graph);
   return step ? &programs_.emplace_back(carries, std::move(*step)) : nullptr;
 }
 

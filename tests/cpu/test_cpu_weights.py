@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -85,6 +86,31 @@ def test_weights_that_equal_an_attribute_stay():
     assert relative_error(loaded.run({"x": x})["y"], x @ weights @ weights) < 1e-5
 
 
+def test_weights_that_equal_a_default_stay():
+    weights, x = random_array(256, 256), random_array(2, 256)
+    nodes = [node("MatMul", "x w", "p"), node("MatMul", "p given", "y")]
+    inputs = {"x": x, "given": weights}
+    model = make_model(nodes, inputs, ["y"], {"w": weights, "given": weights})
+    built = propfan.build(model, device="none", shapes={"given": (256, 256)})
+    loaded = propfan.load(built.to_bytes(), device="cpu")
+    assert [port.has_default for port in loaded.inputs] == [False, True]
+    assert relative_error(loaded.run({"x": x})["y"], x @ weights @ weights) < 1e-5
+
+
+def test_saving_and_compiling_side_by_side():
+    built, _ = build_and_load(layers())
+    saved, inputs = built.to_bytes(), {"x": random_array(2, 67, 4, 5)}
+    expected = built.run(inputs)["y"]
+    for _ in range(10):
+        engine = propfan.load(saved, device="cpu")
+        with ThreadPoolExecutor(3) as pool:
+            copies = [pool.submit(engine.to_bytes) for _ in range(2)]
+            results = [pool.submit(engine.run, inputs).result()]
+        results += [propfan.load(copy.result(), device="cpu").run(inputs) for copy in copies]
+        for result in results:
+            assert relative_error(result["y"], expected) < 1e-5
+
+
 def deep_model(count, width):
     constants = {f"w{i}": random_array(width, width) + i for i in range(count)}
     nodes = []
@@ -93,51 +119,78 @@ def deep_model(count, width):
     return make_model(nodes, {"x0": (np.float32, ["n", width])}, [f"x{count}"], constants)
 
 
-def test_a_built_engine_holds_the_weights_once(tmp_path):
-    count, width = 24, 1024
-    onnx.save(deep_model(count, width), tmp_path / "model.onnx")
-    script = """
+def growth(field, code, *arguments):
+    """How much that field of the status of a new process grows, when it runs the code."""
+    script = f"""
 import re, sys, propfan
-def held(): return int(re.findall(r"RssAnon:\\s*(\\d+)", open("/proc/self/status").read())[0]) * 1024
+def held(): return int(re.findall(r"{field}:\\s*(\\d+)", open("/proc/self/status").read())[0]) * 1024
 before = held()
-engine = propfan.build(sys.argv[1], device="cpu", cache=False)
+{code}
 print(held() - before)
 """
-    grown = int(subprocess.check_output([sys.executable, "-c", script, tmp_path / "model.onnx"]))
-    assert grown < 1.4 * count * width * width * 4
+    return int(subprocess.check_output([sys.executable, "-c", script, *arguments]))
 
 
-def test_loading_never_holds_the_weights_twice(tmp_path):
+def in_both_branches(model):
+    def branch(name):
+        result = onnx.helper.make_empty_tensor_value_info(model.graph.output[0].name)
+        return onnx.helper.make_graph(model.graph.node, name, [], [result])
+
+    choice = node("If", "first", "y", then_branch=branch("then"), else_branch=branch("else"))
+    constants = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    rows = (np.float32, ["n", 1024])
+    return make_model([choice], {"x0": rows, "first": np.array(True)}, {"y": rows}, constants)
+
+
+BUILD = 'engine = propfan.build(sys.argv[1], device="cpu", cache=False{})\n'
+THREE_PROFILES = ', profiles=[{"dims": {"n": rows}} for rows in (1, 8, 200)]'
+HISTORIES = {
+    "built": BUILD.format(""),
+    "saved": BUILD.format("") + 'engine.save(sys.argv[1] + ".engine")',
+    "cloned": BUILD.format("") + 'engine.clone("reference")',
+    "three profiles": BUILD.format(THREE_PROFILES),
+    "two branches": BUILD.format(""),
+}
+
+
+@pytest.mark.parametrize("history", HISTORIES)
+def test_an_engine_holds_the_weights_once(history, tmp_path):
     count, width = 24, 1024
-    propfan.build(deep_model(count, width), device="none", cache=False).save(tmp_path / "engine")
-    script = """
-import re, sys, propfan
-def peak(): return int(re.findall(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[0]) * 1024
-before = peak()
-engine = propfan.load(sys.argv[1], device="cpu")
-print(peak() - before)
-"""
-    grown = int(subprocess.check_output([sys.executable, "-c", script, tmp_path / "engine"]))
+    model = deep_model(count, width)
+    onnx.save(in_both_branches(model) if history == "two branches" else model, tmp_path / "model.onnx")
+    assert growth("RssAnon", HISTORIES[history], tmp_path / "model.onnx") < 1.4 * count * width * width * 4
+
+
+def test_loading_three_profiles_never_holds_the_weights_twice(tmp_path):
+    count, width = 24, 1024
+    profiles = [{"dims": {"n": rows}} for rows in (1, 8, 200)]
+    propfan.build(deep_model(count, width), device="none", profiles=profiles, cache=False).save(tmp_path / "engine")
+    grown = growth("VmHWM", 'engine = propfan.load(sys.argv[1], device="cpu")', tmp_path / "engine")
     assert grown < 1.4 * count * width * width * 4
+
+
+DECODE = """
+engine = propfan.load(sys.argv[1], device="cpu")
+context = engine.make_context()
+context.carry_cache()
+for new, total in [(1, 1), (1, 2), (2, 4)]:
+    context.run({"input_ids": [[7] * new], "attention_mask": [[1] * total]})
+"""
+
+
+def test_a_decoder_never_holds_the_weights_twice(tmp_path, monkeypatch):
+    """The largest weight is briefly there in both forms, so this decoder has many."""
+    monkeypatch.setattr(decoders, "HEAD", 256)
+    monkeypatch.setattr(decoders, "WIDTH", 1024)
+    monkeypatch.setattr(decoders, "TOKENS", 2000)
+    propfan.build(model := decoders.group_query(), device="none", cache=False).save(tmp_path / "engine")
+    assert growth("VmHWM", DECODE, tmp_path / "engine") < 1.4 * model.ByteSize()
 
 
 def test_a_decoder_holds_the_weights_once_for_all_its_programs(tmp_path, monkeypatch):
     monkeypatch.setattr(decoders, "TOKENS", 200_000)
-    onnx.save(model := decoders.group_query(), tmp_path / "model.onnx")
-    script = """
-import re, sys, numpy as np, propfan
-def held(): return int(re.findall(r"RssAnon:\\s*(\\d+)", open("/proc/self/status").read())[0]) * 1024
-before = held()
-engine = propfan.build(sys.argv[1], device="cpu", cache=False)
-context = engine.make_context()
-context.carry_cache()
-for new, total in [(1, 1), (1, 2), (2, 4)]:
-    logits = context.run({"input_ids": [[7] * new], "attention_mask": [[1] * total]})["logits"]
-print(held() - before)
-engine.save(sys.argv[2])
-"""
-    grown = int(subprocess.check_output([sys.executable, "-c", script, tmp_path / "model.onnx", tmp_path / "engine"]))
-    assert grown < 1.3 * model.ByteSize()
+    propfan.build(model := decoders.group_query(), device="none", cache=False).save(tmp_path / "engine")
+    assert growth("RssAnon", DECODE + "engine.save(sys.argv[1])", tmp_path / "engine") < 1.3 * model.ByteSize()
     empty = np.zeros((1, decoders.GROUPS, 0, decoders.HEAD), np.float32)
     inputs = next(decoders.conversation([3])) | {f"past_key_values.{name}": empty for name in decoders.CACHES}
     logits = propfan.load(tmp_path / "engine", device="cpu").run(inputs)["logits"]

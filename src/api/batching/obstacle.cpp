@@ -37,6 +37,7 @@ std::string Engine::obstacle_to_batching() const {
   return api::guarded([&]() -> std::string {
     if (std::string obstacle = obstacle_in_shapes(*this); !obstacle.empty()) return obstacle;
     try {
+      const runtime::WeightStore::Reading reading(impl_->weights);
       return api::batching::find_row_dependence(*impl_->graph);
     } catch (const Error& error) {
       if (error.code() != ErrorCode::unsupported) throw;

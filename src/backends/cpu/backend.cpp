@@ -37,7 +37,7 @@ class CpuBackend final : public runtime::Backend {
  public:
   explicit CpuBackend(const runtime::BackendOptions& options)
       : options_(options),
-        weights_(options.load.allocator),
+        weights_(*options.weights, options.load.allocator),
         resources_{choose_routines(),
                    std::min(options.load.threads > 0 ? options.load.threads : usable_cpus(), max_threads), weights_,
                    options.workspace_bytes} {}
@@ -48,20 +48,19 @@ class CpuBackend final : public runtime::Backend {
   }
 
   std::vector<KernelPtr> compile(std::span<const ir::Node* const> nodes, SymbolValues typical) override {
+    const runtime::WeightStore::Reading reading(*options_.weights);
     Tuner tuner(resources_, options_, nodes, typical);
     std::vector<KernelPtr> kernels;
     kernels.reserve(nodes.size());
     const std::vector<bool> keepers = nodes.empty() ? std::vector<bool>() : find_denormal_keepers(*nodes[0]->graph);
     for (const ir::Node* node : nodes) {
+      const runtime::WeightStore::Reading for_node(*options_.weights);  // so that plain copies go one by one
       KernelPtr kernel = compile_node(*node, typical, tuner);
       kernels.push_back(kernel && keepers[node->id] ? keep_denormals(std::move(kernel)) : std::move(kernel));
       if (options_.load.progress) options_.load.progress("tuning", kernels.size(), nodes.size());
     }
     return kernels;
   }
-
-  void lend_weights(const ir::Graph& graph) override { weights_.lend(graph); }
-  void restore_weights() override { weights_.restore(); }
 
   std::shared_ptr<void> allocate(std::size_t bytes) override { return allocate_memory(bytes, options_.load.allocator); }
   std::shared_ptr<void> upload(const Tensor& tensor) override {
@@ -109,7 +108,7 @@ class CpuBackend final : public runtime::Backend {
   }
 
   const runtime::BackendOptions& options_;
-  WeightCache weights_;
+  WeightPacker weights_;
   Resources resources_;
 };
 

@@ -155,7 +155,7 @@ Packed pack(const Resources& resources, const ByteProblem& problem, const ByteWe
   if (problem.weight_zeros != nullptr) {
     name.append(reinterpret_cast<const char*>(problem.weight_zeros), problem.columns * word_bytes);
   }
-  return resources.weights.get(problem.weights.data(), name, size / word_bytes, pack_all, std::move(unpack));
+  return resources.weights.get(problem.weights, name, size / word_bytes, pack_all, std::move(unpack));
 }
 
 /// With 128 added, its products with two neighbouring weights add up to a number of 16 bits. That always holds for 0.

@@ -38,7 +38,8 @@ CodePanels::CodePanels(const Resources& resources, ir::Expr constant, const ir::
       columns_(constant.dim(0).constant()),
       form_(form_of(rows_)),
       panel_floats_(form_.lines() * routines_.panel_width) {
-  const auto* source = constant->attributes.tensor("value").data<const std::byte>();
+  const Tensor& plain = ir::peek_value(constant->attributes);
+  const auto* source = plain.data<const std::byte>();
   const Index width = routines_.panel_width;
   const auto pack = [&](float* packed) {
     Split(resources, count(), static_cast<double>(panel_floats_)).run([&](Index begin, Index end, int /*slot*/) {
@@ -55,7 +56,7 @@ CodePanels::CodePanels(const Resources& resources, ir::Expr constant, const ir::
   };
   const std::string form = text("codes {} {} {} {} {} {}", columns_, rows_.columns, rows_.bits, rows_.block,
                                 rows_.scale_type, rows_.has_zero_points);
-  packed_ = resources.weights.get(source, form, count() * panel_floats_, pack, unpack);
+  packed_ = resources.weights.get(plain, form, count() * panel_floats_, pack, unpack);
 }
 
 CodePanel CodePanels::operator[](Index panel) const {

@@ -99,8 +99,9 @@ Shape between(Index first, Shape middle, Index last) {
 }
 
 KernelPtr make_direct(const Resources& resources, const ir::Node& node) {
-  const float* weights = constant_floats(node.input(1));
-  const Packed packed = weights != nullptr ? pack_right(resources, weights, right_operand(node, {})) : nullptr;
+  const ir::Expr weights = node.input(1);
+  const Packed packed =
+      weights.is(ir::Op::Constant) ? pack_right(resources, weights, right_operand(node, {})) : nullptr;
   const auto plan = [&resources, &node, packed](SymbolValues symbols) {
     return plan_direct(resources, node, symbols, packed.get());
   };

@@ -56,9 +56,9 @@ class Tracer {
     if (x && x.is(Op::Input) && !outer_.empty()) x = outer_[x->attributes.integer("index")];
     constexpr Index most_elements = 1 << 16;  // of a vector by channel; reading more would slow a load
     if (!x || !x.is(Op::Constant) || !is_float(x.element())) return false;
-    const Tensor& tensor = x->attributes.tensor("value");
+    if (product(x.shape()).constant() > most_elements) return false;
     const auto within = [&](double number) { return std::abs(number) >= low && std::abs(number) <= high; };
-    return tensor.size() <= most_elements && std::ranges::all_of(to_doubles(tensor), within);
+    return std::ranges::all_of(to_doubles(x->attributes.tensor("value")), within);
   }
   [[nodiscard]] bool absorbs(Expr x) const { return lies_between(x, absorbing, HUGE_VAL); }
 

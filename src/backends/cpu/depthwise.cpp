@@ -120,8 +120,9 @@ KernelPtr make_depthwise(const Resources& resources, const ir::Node& node, const
   if (const float* weights = constant_floats(node.input(1))) {
     const Shape shape = shape_of(node.input(1), {});
     const Index taps = count_of(shape, 1, shape.size());
-    packed = resources.weights.get(weights, text("depthwise {} {}", shape[0], taps), shape[0] * taps,
-                                   [&](float* to) { pack(resources.simd, weights, shape[0], taps, to); });
+    packed =
+        resources.weights.get(node.input(1)->attributes.tensor("value"), text("depthwise {} {}", shape[0], taps),
+                              shape[0] * taps, [&](float* to) { pack(resources.simd, weights, shape[0], taps, to); });
   }
   const auto plan = [&resources, &node, packed, planner](SymbolValues symbols) {
     return planner(resources, node, symbols, packed.get());

@@ -9,17 +9,17 @@ namespace {
 
 class FunctionKernel final : public runtime::Kernel {
  public:
-  FunctionKernel(std::string tactic, std::function<LaunchPtr(SymbolValues)> plan, bool packed)
-      : tactic_(std::move(tactic)), plan_(std::move(plan)), packed_(packed) {}
+  FunctionKernel(std::string tactic, std::function<LaunchPtr(SymbolValues)> plan, std::vector<std::size_t> packed)
+      : tactic_(std::move(tactic)), plan_(std::move(plan)), packed_(std::move(packed)) {}
 
   [[nodiscard]] LaunchPtr plan(SymbolValues symbols) const override { return plan_(symbols); }
   [[nodiscard]] std::string tactic() const override { return tactic_; }
-  [[nodiscard]] bool reads_input(std::size_t index) const override { return index != 1 || !packed_; }
+  [[nodiscard]] bool reads_input(std::size_t index) const override { return std::ranges::count(packed_, index) == 0; }
 
  private:
   std::string tactic_;
   std::function<LaunchPtr(SymbolValues)> plan_;
-  bool packed_;
+  std::vector<std::size_t> packed_;
 };
 
 class EvaluatedLaunch final : public runtime::Launch {
@@ -39,7 +39,12 @@ class EvaluatedLaunch final : public runtime::Launch {
 }  // namespace
 
 KernelPtr make_kernel(std::string tactic, std::function<LaunchPtr(SymbolValues)> plan, bool packed) {
-  return std::make_unique<FunctionKernel>(std::move(tactic), std::move(plan), packed);
+  return make_packed_kernel(std::move(tactic), std::move(plan), std::vector<std::size_t>(packed ? 1 : 0, 1));
+}
+
+KernelPtr make_packed_kernel(std::string tactic, std::function<LaunchPtr(SymbolValues)> plan,
+                             std::vector<std::size_t> packed) {
+  return std::make_unique<FunctionKernel>(std::move(tactic), std::move(plan), std::move(packed));
 }
 
 LaunchPtr plan_evaluated(const ir::Node& node, SymbolValues symbols) {

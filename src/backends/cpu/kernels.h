@@ -18,13 +18,13 @@ using KernelPtr = std::unique_ptr<runtime::Kernel>;
 using LaunchPtr = std::unique_ptr<runtime::Launch>;
 using runtime::Arguments;
 
-class WeightCache;
+class WeightPacker;
 
 /// What an engine computes with. It outlives the engine's kernels.
 struct Resources {
   const Routines& simd;
   int threads;
-  WeightCache& weights;
+  WeightPacker& weights;
   std::size_t workspace_bytes;  // the most for what a kernel can do without
 
   /// How many threads are worth their start for work that takes one about this long.
@@ -74,6 +74,9 @@ LaunchPtr make_launch(Function function, Index workspace_bytes = 0) {
 
 /// With `packed`, the kernel has its own copy of input 1.
 KernelPtr make_kernel(std::string tactic, std::function<LaunchPtr(SymbolValues)> plan, bool packed = false);
+/// For a kernel that has its own copies of these inputs.
+KernelPtr make_packed_kernel(std::string tactic, std::function<LaunchPtr(SymbolValues)> plan,
+                             std::vector<std::size_t> packed);
 
 constexpr Index float_bytes = sizeof(float);
 constexpr Index line_floats = 16;

@@ -35,13 +35,13 @@ LaunchPtr plan_matmul(const Resources& resources, const ir::Node& node, SymbolVa
 }  // namespace
 
 KernelPtr make_matmul(const Resources& resources, const ir::Node& node) {
-  const bool is_tied = is_tied_view(node.input(1));
-  const float* weights = constant_floats(is_tied ? node.input(1)->input(0) : node.input(1));
-  const Packed packed = weights != nullptr ? pack_right(resources, weights, right_operand(node.input(1), {})) : nullptr;
+  const ir::Expr weights = is_tied_view(node.input(1)) ? node.input(1)->input(0) : node.input(1);
+  const Packed packed =
+      weights.is(ir::Op::Constant) ? pack_right(resources, weights, right_operand(node.input(1), {})) : nullptr;
   const auto plan = [&resources, &node, packed](SymbolValues symbols) {
     return plan_matmul(resources, node, symbols, packed.get());
   };
-  return make_kernel("direct", plan, packed != nullptr && !is_tied);
+  return make_kernel("direct", plan, packed != nullptr);
 }
 
 }  // namespace propfan::cpu

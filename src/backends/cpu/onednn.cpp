@@ -101,11 +101,11 @@ class LibraryLaunch final : public runtime::Launch {
  private:
   /// The layout may depend on the shape. Plans that want the same one share a copy.
   void pack(const Description& from, const Description& to) {
-    const float* data = constant_floats(node_.input(1));
+    const Tensor& plain = node_.input(1)->attributes.tensor("value");
     std::string form = "onednn " + to_string(to.get_dims()) + to_string(to.get_strides());
     form += " " + to_string(to.get_inner_blks()) + " " + to_string(to.get_inner_idxs());
-    packed_ = resources_.weights.get(data, form, static_cast<Index>(to.get_size()) / float_bytes, [&](float* packed) {
-      const dnnl::memory source = wrap(from, data);
+    packed_ = resources_.weights.get(plain, form, static_cast<Index>(to.get_size()) / float_bytes, [&](float* packed) {
+      const dnnl::memory source = wrap(from, plain.data<const float>());
       const dnnl::memory target = wrap(to, packed);
       execute(resources_.threads, dnnl::reorder(source, target), {{DNNL_ARG_FROM, source}, {DNNL_ARG_TO, target}});
     });

@@ -21,7 +21,9 @@ Tiling cut_tasks(const Resources& resources, const ProductLayout& layout) {
 
 }  // namespace
 
-Packed pack_right(const Resources& resources, const float* data, const RightOperand& right) {
+Packed pack_right(const Resources& resources, ir::Expr constant, const RightOperand& right) {
+  const Tensor& weights = ir::peek_value(constant->attributes);
+  const auto* data = weights.data<const float>();
   const Routines& simd = resources.simd;
   const Index depth = right.depth.size;
   const Index columns = right.columns.size;
@@ -55,7 +57,7 @@ Packed pack_right(const Resources& resources, const float* data, const RightOper
       }
     }
   };
-  return resources.weights.get(data, form, batches * batch_floats, pack, unpack);
+  return resources.weights.get(weights, form, batches * batch_floats, pack, unpack);
 }
 
 Product::Product(const Resources& resources, ProductLayout layout, const float* packed)

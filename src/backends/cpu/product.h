@@ -15,7 +15,7 @@ struct RightOperand {
 };
 
 /// Batch after batch, and in each panel after panel.
-Packed pack_right(const Resources& resources, const float* data, const RightOperand& right);
+Packed pack_right(const Resources& resources, ir::Expr constant, const RightOperand& right);
 
 struct ProductLayout {
   static constexpr Index skipped = -1;

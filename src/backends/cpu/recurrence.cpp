@@ -31,8 +31,10 @@ struct Prepared {
     programs.emplace_back(resources.simd, recurrence, recurrence.outputs());
     for (size_t chain = 0; chain < recurrence.chains; ++chain) {
       for (size_t product = 0; product < recurrence.products.size(); ++product) {
-        const float* constant = constant_floats(recurrence.weights_of(chain, product));
-        weights.push_back(constant ? pack_right(resources, constant, layout_of(recurrence, product)) : nullptr);
+        const ir::Expr right = recurrence.weights_of(chain, product);
+        const bool is_constant = right.is(ir::Op::Constant);
+        weights.push_back(is_constant ? pack_right(resources, right, layout_of(recurrence, product)) : nullptr);
+        if (is_constant) packed_inputs.push_back(recurrence.input(chain, recurrence.weights(product)));
       }
     }
   }
@@ -42,6 +44,7 @@ struct Prepared {
   std::vector<Index> first_gates;     // by product
   Index gates = 0;
   std::vector<Packed> weights;  // by chain and product; null for those that are packed in each run
+  std::vector<size_t> packed_inputs;
 };
 
 class RecurrenceLaunch final : public runtime::Launch {
@@ -258,9 +261,10 @@ class RecurrenceLaunch final : public runtime::Launch {
 
 KernelPtr make_recurrence(const Resources& resources, const ir::Node& node) {
   const auto prepared = std::make_shared<const Prepared>(resources, node);
-  return make_kernel("steps", [&resources, prepared](SymbolValues symbols) -> LaunchPtr {
+  const auto plan = [&resources, prepared](SymbolValues symbols) -> LaunchPtr {
     return std::make_unique<RecurrenceLaunch>(resources, *prepared, symbols);
-  });
+  };
+  return make_packed_kernel("steps", plan, prepared->packed_inputs);
 }
 
 }  // namespace propfan::cpu

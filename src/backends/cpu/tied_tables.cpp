@@ -25,7 +25,7 @@ RowReader read_floats(const Resources& resources, Expr table) {
   const Index rows = table.dim(0).constant();
   const Index depth = table.dim(1).constant();
   const Packed packed =
-      pack_right(resources, constant_floats(table),
+      pack_right(resources, table,
                  {.batch = {}, .depth = {.size = depth, .stride = 1}, .columns = {.size = rows, .stride = depth}});
   return [=, &simd = resources.simd](Index row, std::byte* to) {
     const Index first = row / simd.panel_width * simd.panel_width;
@@ -65,7 +65,7 @@ KernelPtr make_tied_gather(const Resources& resources, const Node& node) {
   const Expr table = node.input(0);
   const RowReader read =
       has_quantised_rows(node.attributes) ? read_codes(resources, node) : read_floats(resources, table);
-  return make_kernel("tied", [&resources, &node, table, read](SymbolValues symbols) {
+  const auto plan = [&resources, &node, table, read](SymbolValues symbols) {
     const Index rows = table.dim(0).constant();
     const Index row_bytes = table.dim(1).constant() * static_cast<Index>(size_of(table.element()));
     const bool is_wide = node.input(1).element() == DataType::int64;
@@ -79,7 +79,8 @@ KernelPtr make_tied_gather(const Resources& resources, const Node& node) {
         }
       });
     });
-  });
+  };
+  return make_packed_kernel("tied", plan, {0});
 }
 
 }  // namespace propfan::cpu

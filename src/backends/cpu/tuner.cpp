@@ -88,7 +88,7 @@ void Tuner::read_other_weights(const ir::Node& node) const {
   for (const ir::Node* other : nodes_) {
     const bool has_weights = other->op == ir::Op::Conv || other->op == ir::Op::MatMul;
     if (other == &node || !has_weights || !other->input(1).is(ir::Op::Constant)) continue;
-    const Tensor& weights = other->input(1)->attributes.tensor("value");
+    const Tensor& weights = ir::peek_value(other->input(1)->attributes);
     const auto* bytes = weights.data<const volatile char>();
     const std::size_t size = std::min(weights.bytes(), most_cache_bytes - total);
     Split(resources_, static_cast<Index>(size / 64), 2).run([&](Index begin, Index end, int /*slot*/) {
@@ -104,7 +104,8 @@ const Tactic& Tuner::fastest(const ir::Node& node, const std::vector<Tactic>& ta
   for (const ir::Expr x : node.inputs)
     inputs.push_back(x ? tensors.emplace_back(make_input(x, typical_)).data() : nullptr);
 
-  WeightCache weights(options_.load.allocator);  // so that the losers leave nothing behind
+  runtime::WeightStore store;  // so that the losers leave nothing behind
+  WeightPacker weights(store, options_.load.allocator);
   const Resources trial{resources_.simd, resources_.threads, weights, resources_.workspace_bytes};
   std::vector<Contender> contenders;
   std::size_t workspace_bytes = 0;

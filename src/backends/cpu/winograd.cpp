@@ -30,7 +30,7 @@ Packed transform_weights(const Resources& resources, ir::Expr weights, Index siz
       transforms(simd, size).transform_weights(taps.data(), tap_floats, packed + column * depth, place_floats);
     });
   };
-  return resources.weights.get(data, text("winograd {} {} {}", size, depth, columns),
+  return resources.weights.get(weights->attributes.tensor("value"), text("winograd {} {} {}", size, depth, columns),
                                (size + 2) * (size + 2) * place_floats, pack);
 }
 

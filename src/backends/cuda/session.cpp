@@ -1,4 +1,4 @@
-// The tables that an engine's programs share: packed weights, and the numbers by which kernels report.
+// The numbers by which the kernels of an engine's programs report.
 #include "backends/cuda/session.h"
 
 #include <algorithm>
@@ -7,17 +7,6 @@
 #include "passes/precision/precision.h"
 
 namespace propfan::cuda {
-
-std::shared_ptr<void> PackedWeights::find(const Tensor& weights, const std::string& form) {
-  const std::scoped_lock lock(mutex_);
-  const auto found = copies_.find({weights.data(), form});
-  return found != copies_.end() ? found->second.lock() : nullptr;
-}
-
-void PackedWeights::add(const Tensor& weights, const std::string& form, const std::shared_ptr<void>& packed) {
-  const std::scoped_lock lock(mutex_);
-  copies_[{weights.data(), form}] = packed;
-}
 
 int Session::register_fault(std::string message) {
   const std::scoped_lock lock(mutex_);

@@ -39,19 +39,6 @@ class Shared {
   std::shared_ptr<void> object_;
 };
 
-/// The packed copies of weights on the device, which all programs of an engine share for as long as one needs them.
-class PackedWeights {
- public:
-  /// Null if there is none. `form` says all that the copy depends on, besides the weights.
-  std::shared_ptr<void> find(const Tensor& weights, const std::string& form);
-  /// Whoever holds the copy must keep the weights alive, since they are known by their address.
-  void add(const Tensor& weights, const std::string& form, const std::shared_ptr<void>& packed);
-
- private:
-  std::mutex mutex_;
-  std::map<std::pair<const void*, std::string>, std::weak_ptr<void>> copies_;
-};
-
 class Session {
  public:
   explicit Session(const runtime::BackendOptions& chosen)
@@ -81,7 +68,6 @@ class Session {
   const runtime::BackendOptions options;
   const Gpu gpu;
   Compiler compiler;
-  PackedWeights weights;
   Shared cublas;
   Shared cudnn;
   std::atomic<bool> has_warned_of_graphs = false;

@@ -48,7 +48,7 @@ std::optional<Member> as_member(const Node& node, const Uses& uses) {
     return std::nullopt;
   const Expr weights = node.input(1);
   Member member{.product = node.result(), .end = node.result(), .quantised = match_quantised_weights(weights)};
-  if (!member.quantised && (!tensor_of(weights) || has_quantised_rows(node.attributes))) return std::nullopt;
+  if (!member.quantised && (!weights.is(Op::Constant) || has_quantised_rows(node.attributes))) return std::nullopt;
   if (weights.rank() != 2 || product(weights.shape()) == 0) return std::nullopt;
   if (weights.dim(1).constant() % width_multiple != 0 || !owns_weights(node, uses)) return std::nullopt;
   if (const Expr sum = only_reader(uses, member.product); sum.is(Scalar::add)) {

@@ -316,7 +316,7 @@ class Placer {
 
 std::vector<Placement> place_nodes(const Graph& graph, const FusionRules& rules) { return Placer(graph, rules).run(); }
 
-bool is_literal(Expr x) { return x.is(Op::Constant) && tensor_of(x)->size() == 1; }
+bool is_literal(Expr x) { return x.is(Op::Constant) && product(x.shape()) == 1; }
 
 bool reduces_rows(const Node& node) {
   const Ints& axes = node.attributes.ints("axes");

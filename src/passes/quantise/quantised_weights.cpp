@@ -36,7 +36,7 @@ Expr match_quantised_weights(Expr weights) {
   if (!moved.is(Op::Transpose) && (!moved.is(Op::Reshape) || weights.dim(1) != 1)) return {};
   const Expr rows = before_casts(moved->input(0));
   const bool fits = rows.is(Op::Dequantise) && rows.shape() == Dims{weights.dim(1), weights.dim(0)};
-  return fits && tensor_of(rows->input(0)) != nullptr && rows.dim(0) != 0 ? rows : Expr{};
+  return fits && rows->input(0).is(Op::Constant) && rows.dim(0) != 0 ? rows : Expr{};
 }
 
 Attributes product_attributes(const Node& dequantise) {

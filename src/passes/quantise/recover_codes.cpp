@@ -88,7 +88,7 @@ GraphPtr dequantise_integer_products(const Graph& graph, const PrecisionPlan& pl
 
 GraphPtr recover_codes(const Graph& graph) {
   return rewrite_values(graph, [](Rewriter& rewriter, const Node& node) -> Expr {
-    if (!is_plain_product(node) || !tensor_of(node.input(1))) return {};
+    if (!is_plain_product(node) || !node.input(1).is(Op::Constant)) return {};
     const std::optional<Decoded> operand = match_decoded(node.input(0));
     const auto weights = operand ? exact_codes(node, signed_code_type(operand->encoding.type)) : std::nullopt;
     return weights ? rebuild(node, {rewriter[node.input(0)], weights->decoded(rewriter.graph(), node)}) : Expr{};

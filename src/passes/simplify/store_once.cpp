@@ -9,6 +9,7 @@
 
 #include "core/hash.h"
 #include "eval/evaluate.h"
+#include "ir/constant_reads.h"
 #include "passes/match.h"
 
 namespace propfan::passes {
@@ -63,10 +64,11 @@ GraphPtr plan_joins(const Graph& graph, std::vector<Join>& joins) {
   return rewrite(graph, {.rule = rule, .subgraph = [&](const Graph& inner) { return plan_joins(inner, joins); }});
 }
 
-const Tensor* large_tensor(Expr x) {
-  const Tensor* tensor = tensor_of(x);
-  return tensor && tensor->type() != DataType::string && tensor->bytes() >= least_bytes ? tensor : nullptr;
+bool is_large_constant(Expr x) {
+  return x.is(Op::Constant) && x.element() != DataType::string && peek_value(x->attributes).bytes() >= least_bytes;
 }
+
+const Tensor* large_tensor(Expr x) { return is_large_constant(x) ? tensor_of(x) : nullptr; }
 
 /// By the hash of their first bytes.
 using Known = std::multimap<std::uint64_t, Tensor>;
@@ -113,7 +115,7 @@ bool is_transpose(const Tensor& a, const Tensor& b) {
 
 bool gathers_rows(const Node* node) {
   return node->op == Op::Gather && node->attributes.integer("axis") == 0 && node->input(0).rank() == 2 &&
-         is_arithmetic_float(node->type().element) && large_tensor(node->input(0)) != nullptr;
+         is_arithmetic_float(node->type().element) && is_large_constant(node->input(0));
 }
 
 /// Not in subgraphs: a GPU would transpose the table for each branch of an If, and hold it twice.

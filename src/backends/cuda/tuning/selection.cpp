@@ -19,6 +19,7 @@
 #include "core/hash.h"
 #include "core/types.h"
 #include "ir/scalar_ops.h"
+#include "runtime/weight_store.h"
 
 namespace propfan::cuda {
 namespace {
@@ -202,7 +203,6 @@ class Selection {
                                                        choices_[choice.first].sizes));
     }
     if (queue) queue->synchronize();
-    for (const auto& [key, entry] : packed_) session_.weights.add(entry.first, key.second, entry.second);
     return kernels;
   }
 
@@ -315,26 +315,23 @@ class Selection {
     const Tensor& weights = node.inputs[1]->attributes.tensor("value");
     const std::string form =
         text("{} {} {}", to_string(node.inputs[1].type()), tactic.packed_bytes(), tactic.packed_form());
-    if (std::shared_ptr<void> known = session_.weights.find(weights, form)) return known;
-    if (const auto own = packed_.find({weights.data(), form}); own != packed_.end()) return own->second.second;
-    if (weights.bytes() > staging_bytes_) {
-      queue.synchronize();
-      staging_ = session_.allocate(weights.bytes());
-      staging_bytes_ = weights.bytes();
-    }
-    std::shared_ptr<void> packed = session_.allocate(tactic.packed_bytes());
-    queue.copy(staging_.get(), weights.data(), weights.bytes(), runtime::Direction::to_device);
-    tactic.pack(queue, staging_.get(), packed.get());
-    packed_[{weights.data(), form}] = {weights, packed};
-    return packed;
+    return session_.options.weights->get(weights, form, [&] {
+      if (weights.bytes() > staging_bytes_) {
+        staging_ = session_.allocate(weights.bytes());
+        staging_bytes_ = weights.bytes();
+      }
+      std::shared_ptr<void> packed = session_.allocate(tactic.packed_bytes());
+      queue.copy(staging_.get(), weights.data(), weights.bytes(), runtime::Direction::to_device);
+      tactic.pack(queue, staging_.get(), packed.get());
+      queue.synchronize();  // another program may use it at once
+      return packed;
+    });
   }
 
   Session& session_;
   std::vector<Choice> choices_;
   std::map<const std::int64_t*, std::set<const ir::Node*>> walk_backwards_;  // by set of sizes
-  /// Other programs may use these once they are finished.
-  std::map<std::pair<const void*, std::string>, std::pair<Tensor, std::shared_ptr<void>>> packed_;
-  std::shared_ptr<void> staging_;  // weights on their way to being packed
+  std::shared_ptr<void> staging_;                                            // weights on their way to being packed
   size_t staging_bytes_ = 0;
 };
 
