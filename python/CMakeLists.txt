@@ -11,7 +11,7 @@ nanobind_add_module(propfan_python STABLE_ABI NB_DOMAIN propfan NB_SUPPRESS_WARN
 set_target_properties(propfan_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package})
 propfan_optimize(propfan_python 1)
 propfan_optimize(nanobind-static-abi3 1)
-target_link_libraries(propfan_python PRIVATE propfan dlpack::dlpack)
+target_link_libraries(propfan_python PRIVATE propfan dlpack::dlpack external::xxhash)
 propfan_bundle(propfan_python ../../lib)
 
 file(GLOB files RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/propfan CONFIGURE_DEPENDS propfan/*.py propfan/*.pyi propfan/py.typed)
@@ -42,7 +42,7 @@ if(PROPFAN_PYTHON311_ROOT)
   target_compile_definitions(propfan_python311 PRIVATE NB_DOMAIN=propfan)
   target_include_directories(propfan_python311 SYSTEM PRIVATE
     ${PROPFAN_PYTHON311_ROOT}/include/python3.11 ${NB_DIR}/include ${NB_DIR}/ext/robin_map/include)
-  target_link_libraries(propfan_python311 PRIVATE propfan dlpack::dlpack)
+  target_link_libraries(propfan_python311 PRIVATE propfan dlpack::dlpack external::xxhash)
   propfan_bundle(propfan_python311 ../../lib)
   add_dependencies(propfan_python311 propfan_python_files)
 endif()

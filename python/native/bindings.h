@@ -31,6 +31,7 @@ Shape to_shape(nb::handle sizes);
 nb::tuple describe(const Layer& layer);
 
 void bind_tensors(nb::module_& module);
+void bind_checksums(nb::module_& module);
 void bind_context(nb::module_& module);
 void bind_engine(nb::module_& module);
 void bind_operators(nb::module_& module);

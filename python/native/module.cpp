@@ -45,6 +45,7 @@ NB_MODULE(_native, module) {
   module.def("version", [] { return propfan::version(); });
   module.def("set_logger", propfan::python::use_logger, nanobind::arg().none(), nanobind::arg());
   propfan::python::bind_tensors(module);
+  propfan::python::bind_checksums(module);
   propfan::python::bind_context(module);
   propfan::python::bind_engine(module);
   propfan::python::bind_operators(module);

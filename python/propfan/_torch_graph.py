@@ -17,6 +17,7 @@ from torch._dynamo.symbolic_convert import TensorifyState
 from torch.fx import Graph, GraphModule, Node
 
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv)
+_LARGE_TABLE_BYTES = 4 << 20
 
 
 class CannotCompile(Exception):
@@ -30,7 +31,7 @@ class Parts:
     places: list[int]
     dynamic_shapes: list[Any]
     weights: list[int]
-    """Which of the core's inputs are parameters or buffers."""
+    """Which of the core's inputs are parameters or buffers to build into the engine."""
     dtypes: list[Any]
     """Of the core's results, which are all on `device`."""
     device: Any
@@ -126,9 +127,15 @@ def _dynamic_shape(value: Any) -> Any:
 
 
 def _is_weight(node: Node, argument: Any) -> bool:
-    # The tracer marks the buffers of modules. Another process can write to shared memory unseen.
+    # The tracer marks the buffers of modules.
     is_modules = isinstance(argument, torch.nn.Parameter) or hasattr(argument, "_dynamo_static_input_type")
-    return is_modules and not _dynamic_shape(_value(node)) and not (argument.is_cpu and argument.is_shared())
+    return is_modules and not _dynamic_shape(_value(node)) and not _is_large_table(node, argument)
+
+
+def _is_large_table(node: Node, argument: Any) -> bool:
+    """An engine reads its few rows in place as fast as from a copy, and then it need not be watched."""
+    is_looked_up = all(user.target is torch.nn.functional.embedding for user in node.users)
+    return is_looked_up and argument.nbytes >= _LARGE_TABLE_BYTES
 
 
 def _axes_in_memory(node: Node) -> list[int]:

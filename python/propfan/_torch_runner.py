@@ -43,7 +43,8 @@ class Runner:
     def __init__(self, traced: Any, parts: Parts, options: Mapping[str, Any]) -> None:
         self._traced = traced
         self._parts = parts
-        self._options = options
+        self._options = {"threads": torch.get_num_threads(), **options}
+        self._is_frozen = self._options.pop("frozen_weights", False)
         self._weights = [parts.places[index] for index in parts.weights]
         self._inputs = {f"input_{place}": place for place in sorted(set(parts.places) - set(self._weights))}
         self._lock = threading.Lock()
@@ -51,6 +52,7 @@ class Runner:
         self._is_refused = False
         self._changes_in_a_row = 0
         self._instances: dict[tuple[int, ...], _Instance] = {}
+        self._captured: list[_Instance] = []  # outdated, but a CUDA graph may still refer to their memory
 
     def __call__(self, *arguments: Any) -> Any:
         if self._is_refused:
@@ -60,15 +62,17 @@ class Runner:
         key = tuple(map(id, weights))
         with self._lock:
             instance = self._instances.get(key)
-            if instance is None or not instance.watch.is_unchanged(weights):
-                instance = self._renew(key, arguments, inputs)
-            else:
+            results = instance.run_unless_changed(weights, inputs) if instance else None
+            if results is not None:
                 self._changes_in_a_row = 0
-            results = instance.run(inputs) if instance else None
+            elif instance := self._renew(key, arguments, inputs):
+                results = instance.run(inputs)
         return self._traced(*arguments) if results is None else self._parts.tail(results, arguments)
 
     def _renew(self, key: tuple[int, ...], arguments: Sequence[Any], inputs: Mapping[str, Any]) -> "_Instance | None":
-        self._changes_in_a_row += self._instances.pop(key, None) is not None
+        if old := self._instances.pop(key, None):
+            self._changes_in_a_row += 1
+            self._captured += [old] if old.was_captured else []
         weights = {f"input_{place}": arguments[place] for place in self._weights}
         try:
             if self._changes_in_a_row > _MOST_CHANGES_IN_A_ROW:
@@ -81,7 +85,8 @@ class Runner:
             notice(str(error))
             return None
         instances = self._instances
-        instance = instances[key] = _Instance(engine, self._parts, Watch(list(weights.values())))
+        watch = None if self._is_frozen else Watch(list(weights.values()), torch.get_num_threads())
+        instance = instances[key] = _Instance(engine, self._parts, watch)
         instance.owners = [weakref.ref(weight, lambda _: instances.pop(key, None)) for weight in weights.values()]
         return instance
 
@@ -103,8 +108,7 @@ class Runner:
     def _build(self, weights: Mapping[str, Any], inputs: Mapping[str, Any]) -> Engine:
         model = copy.deepcopy(self._model)
         types = {port.name: port.type.tensor_type.elem_type for port in model.graph.input}
-        options = {"threads": torch.get_num_threads(), **self._options}
-        options["shapes"] = {name: tuple(value.shape) for name, value in inputs.items()}
+        options = self._options | {"shapes": {name: tuple(value.shape) for name, value in inputs.items()}}
         # An ONNX file holds at most 2 GB. An input with an initializer is a constant to the engine.
         with tempfile.TemporaryDirectory() as folder:
             with Path(folder, "weights").open("wb") as file:
@@ -128,8 +132,8 @@ class Runner:
 class _Instance:
     """The engine for one set of weights."""
 
-    def __init__(self, engine: Engine, parts: Parts, watch: Watch) -> None:
-        self.watch = watch
+    def __init__(self, engine: Engine, parts: Parts, watch: Watch | None) -> None:
+        self._watch = watch
         self.owners: list[object] = []
         self._context = engine.make_context()
         self._device = parts.device
@@ -143,6 +147,24 @@ class _Instance:
             return engine.output_shapes(dict(inputs))
 
         self._output_shapes = output_shapes
+
+    @property
+    def was_captured(self) -> bool:
+        return self._runs is not None and self._runs.was_captured
+
+    def run_unless_changed(self, weights: Sequence[Any], inputs: Mapping[str, Any]) -> list[Any] | None:
+        if self._watch is None:
+            return self.run(inputs)
+        if not self._watch.start(weights):
+            return None
+        if self._runs is None:
+            return self.run(inputs) if self._watch.finish() else None
+        # The run is queued before the answer is known, so that the GPU has work while the host goes on to the next call.
+        try:
+            results = self.run(inputs)
+        finally:
+            is_unchanged = self._watch.finish()
+        return results if is_unchanged else None
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
         if not self._enqueues:

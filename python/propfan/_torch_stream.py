@@ -13,6 +13,16 @@ from propfan._error import Error
 # A caller who always stays ahead of the GPU loses one launch's time in so many.
 _MOST_UNCHECKED_RUNS = 64
 
+_streams: dict[tuple[int, int], Any] = {}
+
+
+def current_stream(device: Any) -> Any:
+    """As `torch.cuda.current_stream`, which is slow to make its result."""
+    key = device.index, torch._C._cuda_getCurrentRawStream(device.index)
+    if key not in _streams:
+        _streams[key] = torch.cuda.current_stream(device)
+    return _streams[key]
+
 
 class StreamRuns:
     """The first run is waited for. The error of a later one is raised by the first call that finds the GPU idle."""
@@ -20,15 +30,17 @@ class StreamRuns:
     def __init__(self, context: Context, device: Any) -> None:
         self._context = context
         self._device = device
-        self._streams: dict[int, Any] = {}  # by handle, since PyTorch is slow to make these objects
         self._finished = torch.cuda.Event()
         self._is_first = True
+        self.was_captured = False
         self._unchecked = 0
         weakref.finalize(self, _warn_of_last_error, context)
 
     def enqueue(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
-        handle = torch._C._cuda_getCurrentRawStream(self._device.index)
+        stream = current_stream(self._device)
+        handle = stream.cuda_stream
         if torch.cuda.is_current_stream_capturing():
+            self.was_captured = True
             self._context.enqueue(inputs, outputs, handle)
             return
         if self._unchecked >= _MOST_UNCHECKED_RUNS or (self._unchecked and self._finished.query()):
@@ -42,9 +54,7 @@ class StreamRuns:
             self._context.wait()
             self._is_first = False
             return
-        if handle not in self._streams:
-            self._streams[handle] = torch.cuda.current_stream(self._device)
-        self._finished.record(self._streams[handle])
+        self._finished.record(stream)
         self._unchecked += 1
 
 

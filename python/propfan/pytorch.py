@@ -22,7 +22,7 @@ from propfan._torch_runner import Runner, notice
 __all__ = ["backend", "build"]
 
 # The others name inputs or dimensions, and those of a traced graph have no names that a caller could know.
-_OPTIONS = ("precision", "workspace_bytes", "threads", "cache", "cache_dir", "tuning")
+_OPTIONS = ("precision", "workspace_bytes", "threads", "cache", "cache_dir", "tuning", "frozen_weights")
 
 
 def build(
@@ -73,6 +73,7 @@ def backend(
 
     Args:
         options: "precision", "workspace_bytes", "threads", "cache", "cache_dir" and "tuning", as for `propfan.build`.
+            "frozen_weights" promises that no weight changes after the first call, and saves each call their checksums.
         mode: has no effect, since every engine is tuned and uses CUDA graphs.
     """
     options = dict(options or {})

@@ -1,6 +1,7 @@
 """`torch.compile(backend="propfan")` and `propfan.pytorch.build`, against eager PyTorch."""
 
 import copy
+import ctypes
 import gc
 import weakref
 
@@ -10,7 +11,8 @@ import torch
 from torch import nn
 
 import propfan
-from propfan import _torch_runner
+from propfan import _torch_gpu_checksums, _torch_runner
+from propfan._torch_weights import Watch
 
 pytestmark = [
     pytest.mark.parametrize("device", ["cpu", "cuda"]),
@@ -121,20 +123,66 @@ def test_weights_that_change_at_every_call_end_in_pytorch(device, builds):
     assert len(builds) == 9
 
 
-def test_an_unchanged_call_does_not_read_the_weights(device, monkeypatch, tmp_path):
+def test_frozen_weights_are_not_read(device, builds, monkeypatch):
+    monkeypatch.setattr(_torch_runner, "Watch", None)
+    model, x = small(device), images(device)
+    fast = compiled(model, options={"frozen_weights": True})
+    for _ in range(2):
+        assert_close(fast(x), model(x))
+    assert len(builds) == 1
+
+
+def test_a_mapped_checkpoint_is_watched(tmp_path, device):
     model, x = small(device), images(device)
     np.ones(4, np.float32).tofile(tmp_path / "bias")
-    model[4].bias.data = torch.from_file(str(tmp_path / "bias"), size=4).to(device)  # as a checkpoint is mapped
-    state = model.state_dict()  # PyTorch's own aliases do not count
-    fast = compiled(model)
+    model[4].bias.data = torch.from_file(str(tmp_path / "bias"), size=4).to(device)
+    state, fast = model.state_dict(), compiled(model)
     first = fast(x)
-    with monkeypatch.context() as patch:
-        patch.setattr("propfan._torch_weights._digest", None)
-        patch.setattr("propfan._torch_weights._Copy.matches", None)
-        assert_close(fast(x), first)
     state["4.weight"].zero_()
-    model[4].bias.data.add_(1)
+    state["4.bias"].add_(1)
     assert_close(fast(x), torch.full_like(first, 2))
+
+
+@pytest.mark.parametrize("offset", [0, 3])
+def test_any_change_of_any_bytes_shows(offset, device):
+    count = 1_200_001  # many chunks, and a last word that is partly filled
+    weight = torch.randn(offset + count, device=device).half()[offset:]
+    others = [torch.randn(5, 3, device=device).T, torch.empty(0, device=device), torch.tensor(True, device=device)]
+    changes = [lambda at=at: weight.view(torch.int16)[at].bitwise_xor_(1) for at in (0, 4095, 4096, 700_000, -1)]
+    changes += [weight.neg_, lambda: weight[8:24].copy_(weight[8:24].roll(8)), lambda: weight.copy_(weight.roll(4096))]
+    for change in [*changes, lambda: others[0][-1, -1].add_(1), others[2].logical_not_]:
+        watch = Watch(tensors := [*others, weight], threads=2)
+        assert watch.start(tensors) and watch.finish()
+        change()
+        assert not (watch.start(tensors) and watch.finish())
+
+
+def test_the_kernel_for_checksums_compiles(device):
+    for capability in [(7, 5), (9, 0), (12, 0)]:
+        assert b"checksums" in _torch_gpu_checksums.compile_kernel(capability).raw
+
+
+def test_a_large_table_is_read_in_place(device, builds):
+    model = nn.Sequential(nn.Embedding(20000, 64), nn.Linear(64, 8)).to(device)
+    fast, x = compiled(model), torch.tensor([[3, 19999]], device=device)
+    for _ in range(2):
+        assert_close(fast(x), model(x))
+        model[0].weight[3].add_(1)
+    assert len(builds) == 1 and builds[0]().weight_bytes < 10000
+
+
+def through_an_address(model):
+    address, new = model[4].bias.data_ptr(), np.zeros(1, np.float32)
+
+    def write():
+        new[0] += 1
+        if model[4].bias.is_cuda:
+            upload = ctypes.CDLL("libcuda.so.1").cuMemcpyHtoD_v2
+            assert upload(ctypes.c_void_p(address), ctypes.c_void_p(new.ctypes.data), ctypes.c_size_t(4)) == 0
+        else:
+            ctypes.memmove(address, new.ctypes.data, 4)
+
+    return write
 
 
 def through_an_array(model):
@@ -160,8 +208,9 @@ def by_a_replay(model):
 
 
 @pytest.mark.parametrize("is_prepared_first", [True, False])
-def test_writes_that_go_around_pytorch_are_noticed(is_prepared_first, device, builds, monkeypatch):
-    for prepare in (through_dlpack, through_lent_memory, through_an_array if device == "cpu" else by_a_replay):
+def test_writes_that_go_around_pytorch_are_noticed(is_prepared_first, device):
+    own = through_an_array if device == "cpu" else by_a_replay
+    for prepare in (through_an_address, through_dlpack, through_lent_memory, own):
         model, x = small(device), images(device)
         fast = compiled(model)
         if not is_prepared_first:
@@ -169,16 +218,14 @@ def test_writes_that_go_around_pytorch_are_noticed(is_prepared_first, device, bu
         write = prepare(model)
         for _ in range(2):
             fast(x)
-            with monkeypatch.context() as patch:
-                patch.setattr("propfan._torch_weights._digest", None)
-                before = fast(x)
+            before = fast(x)
             write()
             after = fast(x)
             assert not torch.equal(before, after)
             assert_close(after, copy.deepcopy(model)(x))
 
 
-def test_a_replay_that_writes_no_weight_builds_nothing(device, builds, monkeypatch):
+def test_a_replay_that_writes_no_weight_builds_nothing(device, builds):
     model, x = small(device), images(device)
     fast = compiled(model)
     expected = fast(x)
@@ -186,7 +233,6 @@ def test_a_replay_that_writes_no_weight_builds_nothing(device, builds, monkeypat
     for _ in range(3):
         write()
         assert_close(fast(x), expected)
-        monkeypatch.setattr("propfan._torch_weights._digest", None)
     assert len(builds) == 1
 
 
@@ -309,9 +355,10 @@ def test_a_bad_option_is_an_error(device):
             compiled(small(device), options=options)(images(device))
 
 
-def test_work_is_ordered_on_the_current_stream(device):
+@pytest.mark.parametrize("is_frozen", [True, False])
+def test_work_is_ordered_on_the_current_stream(is_frozen, device):
     model, x = small(device), images(device)
-    fast, expected = compiled(model), model(x + 1)
+    fast, expected = compiled(model, options={"frozen_weights": is_frozen}), model(x + 1)
     if device == "cuda":
         torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream() if device == "cuda" else None):
@@ -320,8 +367,19 @@ def test_work_is_ordered_on_the_current_stream(device):
         if device == "cuda":
             torch.cuda._sleep(1_000_000_000)
         got = fast(x + 1)
-        assert device == "cpu" or not torch.cuda.current_stream().query()
+        assert device == "cpu" or not is_frozen or not torch.cuda.current_stream().query()
         assert_close(got, expected)
+
+
+def test_a_write_that_is_still_queued_is_noticed(device):
+    model, x = small(device), images(device)
+    fast = compiled(model)
+    for _ in range(3):
+        fast(x)
+    if device == "cuda":
+        torch.cuda._sleep(200_000_000)
+    model[4].bias.add_(1)
+    assert_close(fast(x), model(x))
 
 
 def test_a_module_becomes_an_engine_that_can_be_saved(device, tmp_path):
@@ -364,13 +422,12 @@ def unet(batch):
 
 
 @pytest.mark.parametrize("make", [resnet, bert, unet])
-def test_real_models_match_eager(make, device, builds, monkeypatch):
+def test_real_models_match_eager(make, device, builds):
     model, inputs = make(2)
     model, inputs = model.eval().to(device), [value.to(device) for value in inputs]
     leaves = torch.utils._pytree.tree_leaves
     for got, expected in zip(leaves(compiled(model)(*inputs)), leaves(model(*inputs)), strict=True):
         assert got.device == expected.device and (got - expected).norm() < 1e-4 * expected.norm()
-    monkeypatch.setattr("propfan._torch_weights._Copy.matches", None)  # no weight is compared at each call
     for _ in range(2):
         compiled(model)(*inputs)
     assert len(builds) == 1
