@@ -70,6 +70,6 @@ def test_weights_stay_small_and_are_decoded_at_most_once(kind, tmp_path):
     path = tmp_path / "model.engine"
     propfan.build(model, device="cpu").save(path)
     assert path.stat().st_size < 1.15 * model.ByteSize()
-    engine = propfan.load(path, device="cpu")
+    engine = propfan.load(path, device="cpu", threads=2)  # each has scratch memory of its own
     assert relative_error(engine.run({"x": x})["y"], oracle(model, {"x": x})["y"]) < (5e-3 if kind == "lstm" else 1e-5)
     assert engine.scratch_bytes({"x": x.shape}) < SIZE * SIZE // 2

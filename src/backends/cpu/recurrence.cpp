@@ -127,6 +127,7 @@ class RecurrenceLaunch final : public runtime::Launch {
                           static_cast<double>(products_) * meeting_nanoseconds;
     row_parts_ = shared < alone ? least_parts : row_parts;
     column_parts_ = shared < alone ? column_parts : 1;
+    threads_ = static_cast<int>(std::clamp<Index>(chains_ * row_parts_ * column_parts_, 1, threads_));
     if (column_parts_ == 1) stages_at_once_ = static_cast<Index>(longest_nanoseconds / alone + 1) * products_;
   }
 
