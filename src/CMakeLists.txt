@@ -34,8 +34,11 @@ propfan_component(backends/reference 2)
 propfan_component(backends/cpu       2   external::dnnl hwy::hwy)
 propfan_component(formats            1   ${onnx} nlohmann_json::nlohmann_json external::zip)
 propfan_component(compile            1)
+propfan_component(engine             1)
 propfan_component(api                1)
 propfan_component(quantisation       1)
+
+include(${PROJECT_SOURCE_DIR}/cmake/include_order.cmake)
 
 set_source_files_properties(core/version.cpp PROPERTIES COMPILE_DEFINITIONS PROPFAN_VERSION="${PROJECT_VERSION}")
 propfan_bundle(propfan .)

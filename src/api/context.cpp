@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "api/context_impl.h"
 #include "core/guard.h"
+#include "engine/context_impl.h"
 #include "ir/ports.h"
 #include "runtime/profiler.h"
 
@@ -64,8 +64,8 @@ std::vector<double> Context::time(const Bindings& inputs, int runs, int warmups)
     impl_->repeat(inputs, [&](const std::function<void()>& run_once) {
       times.clear();  // of an attempt that has overflowed
       for (int i = 0; i < warmups; ++i) run_once();
-      impl_->lane.synchronize();
-      for (int i = 0; i < runs; ++i) times.push_back(impl_->lane.work().time(run_once));
+      impl_->executor.synchronize();
+      for (int i = 0; i < runs; ++i) times.push_back(impl_->executor.work().time(run_once));
     });
     return times;
   });
@@ -77,7 +77,7 @@ std::vector<LayerTime> Context::profile(const Bindings& inputs, int runs) {
     std::vector<LayerTime> times;
     impl_->repeat(inputs, [&](const std::function<void()>& run_once) {
       run_once();
-      runtime::Profiler profiler(impl_->lane);
+      runtime::Profiler profiler(impl_->executor);
       for (int i = 0; i < runs; ++i) {
         profiler.start_run();
         run_once();
@@ -106,9 +106,11 @@ std::vector<std::string> Context::carry_cache() {
   return guarded([&] { return impl_->carry_cache(); });
 }
 
-void Context::reset() {
+void Context::reset() try {
   for (Impl::Input& input : impl_->inputs) input.carried = {};
   impl_->stepper.drop_caches();
+} catch (const std::bad_alloc& error) {
+  api::rethrow_as_error(error);
 }
 
 void Context::set_scratch(void* data, std::size_t bytes) {
@@ -116,7 +118,7 @@ void Context::set_scratch(void* data, std::size_t bytes) {
     fail(ErrorCode::invalid_argument, "scratch memory must be aligned to {} bytes, but its address is {}",
          runtime::memory_alignment, data);
   }
-  guarded([&] { impl_->lane.set_arena(data, bytes); });
+  guarded([&] { impl_->executor.set_arena(data, bytes); });
   const std::optional<std::size_t> size = data != nullptr ? std::optional(bytes) : std::nullopt;
   if (size != impl_->scratch_bytes) impl_->admitted.reset();
   impl_->scratch_bytes = size;
@@ -125,7 +127,7 @@ void Context::set_scratch(void* data, std::size_t bytes) {
 void Context::release_memory() {
   guarded([&] {
     impl_->runner.release();
-    impl_->lane.release_memory();
+    impl_->executor.release_memory();
   });
 }
 
@@ -136,15 +138,15 @@ Context Context::clone(std::optional<Device> device) {
   return other;
 }
 
-void Context::seed(std::uint64_t seed) { impl_->lane.seed(seed); }
+void Context::seed(std::uint64_t seed) { impl_->executor.seed(seed); }
 
 void Context::set_timeout(std::optional<double> seconds) {
   if (seconds && std::isnan(*seconds)) fail(ErrorCode::invalid_argument, "a timeout must be a number, but it is NaN");
-  impl_->lane.stopper().timeout = seconds;
+  impl_->executor.stopper().timeout = seconds;
 }
 
 void Context::stop_when(std::function<bool()> should_stop) {
-  impl_->lane.stopper().should_stop = std::move(should_stop);
+  impl_->executor.stopper().should_stop = std::move(should_stop);
 }
 
 }  // namespace propfan

@@ -5,8 +5,9 @@
 #include <map>
 #include <mutex>
 
-#include "api/devices.h"
+#include "core/guard.h"
 #include "core/log.h"
+#include "engine/devices.h"
 
 namespace propfan {
 
@@ -32,7 +33,7 @@ struct LoggingAllocator::Impl {
     const std::scoped_lock lock(mutex);
     Opened& gpu = gpus[device.index];
     gpu.options.load.device = device;
-    if (!gpu.backend) gpu.backend = api::open_backend(gpu.options);
+    if (!gpu.backend) gpu.backend = engine::open_backend(gpu.options);
     try {
       return gpu.backend->allocate(bytes);
     } catch (const Error& error) {
@@ -48,8 +49,10 @@ struct LoggingAllocator::Impl {
   Usage usage;
 };
 
-LoggingAllocator::LoggingAllocator(std::shared_ptr<Allocator> source) : impl_(std::make_unique<Impl>()) {
+LoggingAllocator::LoggingAllocator(std::shared_ptr<Allocator> source) try : impl_(std::make_unique<Impl>()) {
   impl_->source = std::move(source);
+} catch (const std::bad_alloc& error) {
+  api::rethrow_as_error(error);
 }
 
 LoggingAllocator::~LoggingAllocator() {
@@ -59,7 +62,7 @@ LoggingAllocator::~LoggingAllocator() {
   }
 }
 
-void* LoggingAllocator::allocate(Device device, std::size_t bytes, std::size_t alignment) {
+void* LoggingAllocator::allocate(Device device, std::size_t bytes, std::size_t alignment) try {
   Impl::Block block = {device, bytes, 0, impl_->source ? nullptr : impl_->from_device(device, bytes, alignment)};
   void* const data = impl_->source ? impl_->source->allocate(device, bytes, alignment) : block.memory.get();
   if (data == nullptr) {
@@ -80,6 +83,8 @@ void* LoggingAllocator::allocate(Device device, std::size_t bytes, std::size_t a
   log_at(Severity::info, "allocated block {}: {} bytes at {} on {}; {} bytes are out", now.allocations, bytes, data,
          to_string(device), now.bytes);
   return data;
+} catch (const std::bad_alloc& error) {
+  api::rethrow_as_error(error);
 }
 
 void LoggingAllocator::deallocate(Device device, void* data, std::size_t bytes) noexcept {

@@ -3,6 +3,7 @@
 
 #include <fmt/format.h>
 
+#include "core/guard.h"
 #include "propfan/printable.h"
 
 namespace propfan {
@@ -39,8 +40,10 @@ std::string format_arguments(fmt::string_view pattern, fmt::format_args argument
   return fmt::vformat(pattern, arguments);
 }
 
-void fail_with(ErrorCode code, fmt::string_view pattern, fmt::format_args arguments) {
+void fail_with(ErrorCode code, fmt::string_view pattern, fmt::format_args arguments) try {
   throw Error(code, printable(fmt::vformat(pattern, arguments), true));
+} catch (const std::bad_alloc& error) {
+  api::rethrow_as_error(error);
 }
 
 void rethrow_within(const Error& error, std::string_view context) {

@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "core/error.h"
+#include "core/guard.h"
 
 namespace propfan {
 namespace {
@@ -63,9 +64,11 @@ Observation& observation() {
 
 }  // namespace
 
-void set_file_observer(FileObserver observer) {
+void set_file_observer(FileObserver observer) try {
   const std::scoped_lock lock(observation().mutex);
   observation().observer = std::move(observer);
+} catch (const std::bad_alloc& error) {
+  api::rethrow_as_error(error);
 }
 
 void report_file(FileUse use, const std::string& path) {

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "core/error.h"
+#include "core/guard.h"
 #include "propfan/options.h"
 
 namespace propfan {
@@ -68,7 +69,7 @@ void parse_layout(std::string_view layout, IoFormat& format) {
 
 }  // namespace
 
-IoFormat IoFormat::parse(std::string_view text) {
+IoFormat IoFormat::parse(std::string_view text) try {
   IoFormat format;
   std::set<std::string_view> seen;
   for (const std::string_view item : split(text, ',')) {
@@ -95,9 +96,11 @@ IoFormat IoFormat::parse(std::string_view text) {
     if (!seen.insert(key).second) fail(code, "the {} is given twice", key);
   }
   return format;
+} catch (const std::bad_alloc& error) {
+  api::rethrow_as_error(error);
 }
 
-std::string to_string(const IoFormat& format) {
+std::string to_string(const IoFormat& format) try {
   std::string items;
   const auto add_numbers = [&](const char* key, const std::vector<double>& numbers) {
     if (!numbers.empty()) items += text(",{}", key);
@@ -113,6 +116,8 @@ std::string to_string(const IoFormat& format) {
   add_numbers("std", format.deviation);
   if (format.row_pitch != 0) items += text(",pitch:{}", format.row_pitch);
   return items.empty() ? "layout:nchw" : items.substr(1);
+} catch (const std::bad_alloc& error) {
+  api::rethrow_as_error(error);
 }
 
 }  // namespace propfan

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "core/files.h"
+#include "core/guard.h"
 #include "core/log_recorder.h"
 #include "propfan/printable.h"
 
@@ -47,10 +48,12 @@ bool is_wanted(Severity severity) { return severity >= state().least.load(std::m
 LogRecorder::LogRecorder() : outer_(std::exchange(recorder, this)) {}
 LogRecorder::~LogRecorder() { recorder = outer_; }
 
-void set_logger(Logger logger, Severity least) {
+void set_logger(Logger logger, Severity least) try {
   const std::scoped_lock lock(state().mutex);
   state().least = logger ? least : default_severity();
   state().logger = std::move(logger);
+} catch (const std::bad_alloc& error) {
+  api::rethrow_as_error(error);
 }
 
 bool log_enabled(Severity severity) { return is_wanted(severity) || is_recorded(severity); }

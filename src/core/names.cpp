@@ -3,6 +3,7 @@
 #include <charconv>
 
 #include "core/error.h"
+#include "core/guard.h"
 #include "propfan/options.h"
 
 namespace propfan {
@@ -25,14 +26,16 @@ bool parse_count(std::string_view digits, Integer& count) {
 
 }  // namespace
 
-std::string to_string(const Shape& shape) {
+std::string to_string(const Shape& shape) try {
   if (shape.empty()) return "scalar";
   std::string result;
   for (const std::int64_t size : shape) result += text("{}{}", result.empty() ? "" : "x", size);
   return result;
+} catch (const std::bad_alloc& error) {
+  api::rethrow_as_error(error);
 }
 
-Shape parse_shape(std::string_view text) {
+Shape parse_shape(std::string_view text) try {
   if (trimmed(text) == "scalar") return {};
   Shape shape;
   for (std::size_t start = 0; start <= text.size();) {
@@ -43,9 +46,11 @@ Shape parse_shape(std::string_view text) {
     start = end + 1;
   }
   return shape;
+} catch (const std::bad_alloc& error) {
+  api::rethrow_as_error(error);
 }
 
-Device Device::parse(std::string_view text) {
+Device Device::parse(std::string_view text) try {
   for (std::size_t i = 0; i < device_names.size(); ++i) {
     if (text == device_names[i]) return {static_cast<Kind>(i), 0};
   }
@@ -54,11 +59,15 @@ Device Device::parse(std::string_view text) {
   if (text.starts_with(prefix) && parse_count(text.substr(prefix.size()), index)) return cuda(index);
   fail(ErrorCode::invalid_argument, "'{}' is not a device; the devices are auto, cpu, cuda, cuda:N, reference and none",
        text);
+} catch (const std::bad_alloc& error) {
+  api::rethrow_as_error(error);
 }
 
-std::string to_string(Device device) {
+std::string to_string(Device device) try {
   if (device.kind == Device::Kind::cuda) return text("cuda:{}", device.index);
   return device_names.at(static_cast<std::size_t>(device.kind));
+} catch (const std::bad_alloc& error) {
+  api::rethrow_as_error(error);
 }
 
 const char* to_string(Precision precision) { return precision_names.at(static_cast<std::size_t>(precision)); }

@@ -4,10 +4,11 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/guard.h"
 
 namespace propfan {
 
-std::string printable(std::string_view text, bool keep_lines) {
+std::string printable(std::string_view text, bool keep_lines) try {
   const std::string_view kept = keep_lines ? "\"\\\n\t" : "\"\\";
   std::string shown;
   while (!text.empty()) {
@@ -17,6 +18,8 @@ std::string printable(std::string_view text, bool keep_lines) {
     text.remove_prefix(std::min(end + 1, text.size()));
   }
   return shown;
+} catch (const std::bad_alloc& error) {
+  api::rethrow_as_error(error);
 }
 
 }  // namespace propfan

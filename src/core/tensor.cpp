@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "core/error.h"
+#include "core/guard.h"
 #include "core/types.h"
 #include "propfan/value.h"
 
@@ -87,14 +88,16 @@ bool TensorView::is_contiguous() const {
   return true;
 }
 
-Tensor::Tensor(DataType type, Shape shape) : shape_(std::move(shape)), size_(element_count(shape_)), type_(type) {
+Tensor::Tensor(DataType type, Shape shape) try : shape_(std::move(shape)), size_(element_count(shape_)), type_(type) {
   data_ = allocate(type_, shape_, size_);
+} catch (const std::bad_alloc& error) {
+  api::rethrow_as_error(error);
 }
 
 Tensor::Tensor(DataType type, Shape shape, std::shared_ptr<void> data, Device device)
     : data_(std::move(data)), shape_(std::move(shape)), size_(element_count(shape_)), type_(type), device_(device) {}
 
-Tensor Tensor::copy_of(const TensorView& view) {
+Tensor Tensor::copy_of(const TensorView& view) try {
   if (!on_host(view.device)) {
     fail(ErrorCode::invalid_argument, "copy_of takes host memory, but the view is on {}", to_string(view.device));
   }
@@ -106,6 +109,8 @@ Tensor Tensor::copy_of(const TensorView& view) {
     copy_strided(view, 0, static_cast<const char*>(view.data), result.data<char>());
   }
   return result;
+} catch (const std::bad_alloc& error) {
+  api::rethrow_as_error(error);
 }
 
 Tensor Tensor::reshaped(Shape shape) const {
@@ -115,7 +120,7 @@ Tensor Tensor::reshaped(Shape shape) const {
   return {type_, std::move(shape), data_, device_};
 }
 
-Tensor Tensor::converted(DataType type) const {
+Tensor Tensor::converted(DataType type) const try {
   if (type == type_) return *this;
   if (!on_host(device_)) {
     fail(ErrorCode::invalid_argument, "only host tensors can be converted, but this is on {}", to_string(device_));
@@ -123,13 +128,17 @@ Tensor Tensor::converted(DataType type) const {
   Tensor result(type, shape_);
   convert(data(), type_, result.data(), type, size_);
   return result;
+} catch (const std::bad_alloc& error) {
+  api::rethrow_as_error(error);
 }
 
-Tensor Tensor::to(Device device) const {
+Tensor Tensor::to(Device device) const try {
   if (device == device_ || (on_host(device) && on_host(device_))) return *this;
   const TransferFunction transfer = transfer_function;
   PROPFAN_ASSERT(transfer != nullptr);
   return transfer(*this, device);
+} catch (const std::bad_alloc& error) {
+  api::rethrow_as_error(error);
 }
 
 void set_transfer_function(TransferFunction function) { transfer_function = function; }

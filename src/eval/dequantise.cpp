@@ -77,7 +77,7 @@ void matmul_quantised(const Call& call) {
       sums[(row * n) + column] = std::inner_product(weights.begin(), weights.end(), &a[row * layout.columns], 0.0);
     }
   }
-  finish_product(call, sums);
+  store(call, sums);
 }
 
 }  // namespace propfan::eval

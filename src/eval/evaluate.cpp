@@ -7,6 +7,7 @@
 #include "core/limits.h"
 #include "eval/call.h"
 #include "eval/copy.h"
+#include "ir/body.h"
 #include "ir/quantised_rows.h"
 
 namespace propfan::eval {
@@ -17,6 +18,26 @@ using ir::Op;
 bool can_be_constant(const ir::Node& node) {
   const Op op = node.op;
   return op != Op::Input && op != Op::Random && !is_device_only(op) && !is_dynamic(op) && symbols_used(node).empty();
+}
+
+void evaluate_body(const Call& call, ir::RandomKeys random_keys) {
+  const ir::Graph& body = *call.node.graphs.at(0);
+  std::vector<const void*> values(body.nodes().size());
+  std::vector<Tensor> storage;
+  for (const ir::Node* node : body.nodes()) {
+    if (node->op == Op::Input) {
+      values[node->id] = call.inputs[ir::input_index(*node)];
+      continue;
+    }
+    std::vector<const void*> operands;
+    for (const ir::Expr input : node->inputs) operands.push_back(input ? values[input->id] : nullptr);
+    const Shape shape = propfan::evaluate(node->type().shape, call.symbols);
+    void* const result = storage.emplace_back(node->type().element, shape).data();
+    evaluate(*node, call.symbols, operands, {&result, 1}, random_keys);
+    values[node->id] = result;
+  }
+  copy_elements(call.output_type(), values[body.outputs().at(0).value->id], call.outputs[0],
+                element_count(call.output_shape()));
 }
 
 }  // namespace
@@ -57,6 +78,7 @@ void evaluate(const ir::Node& node, SymbolValues symbols, std::span<const void* 
     case Op::Attention: return attention(call);
     case Op::ConvTranspose: return conv_transpose(call);
     case Op::Dequantise: return dequantise(call);
+    case Op::Fused: case Op::Product: return evaluate_body(call, random_keys);
     default: fail(ErrorCode::internal, "{} cannot be evaluated by itself", describe(node));
   }
   // clang-format on

@@ -5,7 +5,6 @@
 
 #include "eval/copy.h"
 #include "eval/wide.h"
-#include "ir/build.h"
 
 namespace propfan::eval {
 namespace {
@@ -18,27 +17,6 @@ void add_multiple(T factor, const T* __restrict from, T* __restrict to, std::int
 #pragma GCC unroll 4
   for (; index < whole; ++index) to[index] = scalar::add(to[index], scalar::mul(factor, from[index]));
   for (; index < count; ++index) to[index] = scalar::add(to[index], scalar::mul(factor, from[index]));
-}
-
-/// The epilogue of a product on 8-bit operands, whose sums a double holds exactly.
-void finish_8_bit_product(const Call& call, std::vector<double>& sums) {
-  const std::vector<double> bias = load<double>(call, 2);
-  const std::vector<double> residual = load<double>(call, 3);
-  const std::vector<double> scale = load<double>(call, 4);
-  const double residual_scale = call.attributes().real("residual_scale");
-  const double output_scale = call.attributes().real("output_scale");
-  for (std::size_t i = 0; i < sums.size(); ++i) {
-    sums[i] = sums[i] * scale[i % scale.size()] + (bias.empty() ? 0 : bias[i % bias.size()]) +
-              (residual.empty() ? 0 : residual[i] * residual_scale);
-  }
-  if (const auto activation = ir::activation_of(call.node)) {
-    apply<double>(*activation, sums.data(), nullptr, sums.data(), std::ssize(sums));
-  }
-  for (double& sum : sums) {
-    sum /= output_scale;
-    if (call.output_type() == DataType::int8) sum = std::clamp(std::nearbyint(sum), -128.0, 127.0);
-  }
-  convert(sums.data(), DataType::float64, call.outputs[0], call.output_type(), std::ssize(sums));
 }
 
 }  // namespace
@@ -59,26 +37,8 @@ void add_product(Rows<const T> a, Rows<const T> b, Rows<T> c, std::int64_t m, st
   }
 }
 
-template <class T>
-void finish_product(const Call& call, std::vector<T>& sums) {
-  if constexpr (std::is_same_v<T, double>) {
-    if (call.node.input(4)) return finish_8_bit_product(call, sums);
-  }
-  for (const std::size_t input : {2, 3}) {
-    const std::vector<T> terms = load<T>(call, input);
-    for (std::size_t start = 0; !terms.empty() && start < sums.size(); start += terms.size()) {
-      apply(ir::Scalar::add, &sums[start], terms.data(), &sums[start], std::ssize(terms));
-    }
-  }
-  if (const auto activation = ir::activation_of(call.node)) {
-    apply<T>(*activation, sums.data(), nullptr, sums.data(), std::ssize(sums));
-  }
-  store(call, sums);
-}
-
-#define PROPFAN_INSTANTIATE(T)                                                                                \
-  template void add_product(Rows<const T>, Rows<const T>, Rows<T>, std::int64_t, std::int64_t, std::int64_t); \
-  template void finish_product(const Call&, std::vector<T>&);
+#define PROPFAN_INSTANTIATE(T) \
+  template void add_product(Rows<const T>, Rows<const T>, Rows<T>, std::int64_t, std::int64_t, std::int64_t);
 PROPFAN_INSTANTIATE(double)
 PROPFAN_INSTANTIATE(std::int64_t)
 PROPFAN_INSTANTIATE(std::uint64_t)
@@ -92,14 +52,14 @@ void matmul(const Call& call) {
   const std::int64_t m = count_between(shape, batch_axes, shape.size() - 1);
   const std::int64_t k = b_shape[batch_axes];
   const std::int64_t n = shape.back();
-  with_wide_type(call.input_type(call.node.input(4) ? 4 : 0), [&]<class T>(T) {
+  with_wide_type(call.output_type(), [&]<class T>(T) {
     const std::vector<T> a = load<T>(call, 0);
     const std::vector<T> b = load<T>(call, 1);
     std::vector<T> sums(element_count(shape));
     for (std::int64_t batch = 0; batch < batches; ++batch) {
       add_product<T>({a.data() + batch * m * k, k}, {b.data() + batch * k * n, n}, {&sums[batch * m * n], n}, m, n, k);
     }
-    finish_product(call, sums);
+    store(call, sums);
   });
 }
 

@@ -113,14 +113,14 @@ class Convolution {
 void convolve(const Call& call, bool transposed) {
   const Shape windows = transposed ? call.input_shape(0) : call.output_shape();
   const Shape image = transposed ? call.output_shape() : call.input_shape(0);
-  with_wide_type(call.input_type(call.node.input(4) ? 4 : 0), [&]<class T>(T) {
+  with_wide_type(call.output_type(), [&]<class T>(T) {
     Convolution<T> convolution(call);
     const auto visit = [&](std::int64_t window, std::int64_t tap, std::int64_t pixel) {
       convolution.connect(transposed ? window : pixel, tap, transposed ? pixel : window);
     };
     slide(call, windows, convolution.kernel, image, visit, [](std::int64_t) {});
     convolution.flush();
-    finish_product(call, convolution.sums);
+    store(call, convolution.sums);
   });
 }
 

@@ -93,10 +93,6 @@ struct Rows {
 template <class T>
 void add_product(Rows<const T> a, Rows<const T> b, Rows<T> c, std::int64_t m, std::int64_t n, std::int64_t k);
 
-/// Adds the bias and the residual of a MatMul or Conv, applies its activation, and stores the result.
-template <class T>
-void finish_product(const Call& call, std::vector<T>& sums);
-
 /// Replaces scores by their softmax, or its logarithm.
 void softmax_row(std::span<double> row, bool log);
 

@@ -3,6 +3,7 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "core/guard.h"
 #include "propfan/cache.h"
 
 namespace propfan {
@@ -47,6 +48,10 @@ class MemoryCache final : public Cache {
 
 }  // namespace
 
-std::shared_ptr<Cache> make_memory_cache(std::size_t bytes) { return std::make_shared<MemoryCache>(bytes); }
+std::shared_ptr<Cache> make_memory_cache(std::size_t bytes) try {
+  return std::make_shared<MemoryCache>(bytes);
+} catch (const std::bad_alloc& error) {
+  api::rethrow_as_error(error);
+}
 
 }  // namespace propfan

@@ -324,8 +324,4 @@ Expr attention(Expr q, Expr k, Expr v, Expr mask, double scale, bool causal, boo
                      .set_int("zero_empty_rows", zero_empty_rows ? 1 : 0));
 }
 
-std::optional<Scalar> activation_of(const Node& node) {
-  return node.attributes.has("activation") ? find_scalar(node.attributes.text("activation")) : std::nullopt;
-}
-
 }  // namespace propfan::ir

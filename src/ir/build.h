@@ -120,7 +120,4 @@ Expr softmax(Expr x, std::int64_t axis, bool log = false);
 /// The mask, if any, broadcasts against [B, H, Sq, Sk].
 Expr attention(Expr q, Expr k, Expr v, Expr mask, double scale, bool causal, bool zero_empty_rows);
 
-/// The activation of a MatMul or Conv.
-std::optional<Scalar> activation_of(const Node& node);
-
 }  // namespace propfan::ir

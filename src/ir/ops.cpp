@@ -7,11 +7,11 @@ namespace propfan::ir {
 namespace {
 
 constexpr std::array names = {
-    "Input",     "Constant", "Dims",   "Map",      "Iota",     "Random",  "Reshape",   "Transpose",       "Broadcast",
-    "Slice",     "Pad",      "Concat", "Gather",   "Scatter",  "Reduce",  "ArgReduce", "PrefixScan",      "Window",
-    "MatMul",    "Conv",     "Sort",   "Suppress", "Norm",     "Softmax", "Attention", "ConvTranspose",   "Dequantise",
-    "ReadDims",  "If",       "Loop",   "Host",     "Deferred", "Custom",  "View",      "CachedAttention", "Fused",
-    "Recurrence"};
+    "Input",    "Constant",  "Dims",   "Map",      "Iota",     "Random",  "Reshape",   "Transpose",       "Broadcast",
+    "Slice",    "Pad",       "Concat", "Gather",   "Scatter",  "Reduce",  "ArgReduce", "PrefixScan",      "Window",
+    "MatMul",   "Conv",      "Sort",   "Suppress", "Norm",     "Softmax", "Attention", "ConvTranspose",   "Dequantise",
+    "ReadDims", "If",        "Loop",   "Host",     "Deferred", "Custom",  "View",      "CachedAttention", "Fused",
+    "Product",  "Recurrence"};
 static_assert(names.size() == static_cast<std::size_t>(Op::Recurrence) + 1);
 
 }  // namespace

@@ -35,16 +35,12 @@ enum class Op : std::uint8_t {
   Window,      // (x [N, spatial…, C]) {op: max|add|mean, kernel, strides, dilations: ints, before, after: dims}:
                // padding takes no part, not even in the count of `mean`
 
-  // Both give activation(product + bias [N] + residual), summed in at least FP32. Only a device's program has the
-  // last two inputs and the activation, the name of a Scalar with one operand.
-  MatMul,  // (a [batch…, M, K], b [batch…, K, N] or [K, N], bias?, residual?) {activation?}
-  Conv,    // (x [N, spatial…, C], w [O, kernel…, C / groups], bias?, residual?)
-           // {strides, dilations: ints, before, after: dims not negative, groups, activation?}
-  // A device's program also has both in 8 bits, with a and b both int8 or both float8e4m3fn:
-  // (a, b, float32 bias [N]?, residual?, float32 scale [N]) {activation?, type, residual_scale, output_scale: real}
-  // gives activation(product * scale + bias + residual * residual_scale) / output_scale, rounded to nearest even and
-  // saturated in `type`: the operands', float16 or float32. The residual is of the operands' type or float16.
-  // And it has a MatMul with quantised weights: b is the operand [N, bytes] of a Dequantise, whose attributes it takes.
+  // Both sum in at least FP32.
+  MatMul,  // (a [batch…, M, K], b [batch…, K, N] or [K, N])
+  Conv,    // (x [N, spatial…, C], w [O, kernel…, C / groups])
+           // {strides, dilations: ints, before, after: dims not negative, groups}
+  // A device's program also has both on int8 or float8e4m3fn operands, with a result of {sum_type}. And it has a
+  // MatMul with quantised weights: b is the operand [N, bytes] of a Dequantise, whose attributes it takes.
 
   Sort,      // (x) {count: dim, descending: 0|1} -> the first values and int64 indices along the last axis; stable;
              // NaN is largest
@@ -86,8 +82,9 @@ enum class Op : std::uint8_t {
                     // int64 lengths [B], mask?) {as Attention's}: writes k and v into the caches from position
                     // lengths[b] on, and attends to their first lengths[b] + S positions, of which the queries are the
                     // last. The caches are dense inputs of the program. The mask is Attention's, with C for Sk.
-  Fused,  // (inputs…) {form: element|row|reduce, and on a GPU norm|product|attention|normed}; graph: its results, in
-          // the symbols of the graph around it
+  Fused,    // (inputs…) {form: element|row|reduce, and on a GPU norm|attention}; graph: its results, in the symbols
+            // of the graph around it
+  Product,  // (a, weights, extras…) {its core's}; graph: a prologue, a MatMul or Conv and an epilogue; see ir/product.h
   Recurrence,  // (inputs…) {steps: dim, states: count}: a counted Loop as one kernel; see ir/recurrence.h
 };
 
@@ -96,10 +93,12 @@ std::optional<Op> find_op(std::string_view name);
 
 /// Reshape, Transpose, Broadcast, Slice, Pad and Concat.
 constexpr bool is_movement(Op op) { return op >= Op::Reshape && op <= Op::Concat; }
+/// Dims, Map, Iota, Random, movement and Gather: each element follows from its position and a few loads.
+constexpr bool is_per_element(Op op) { return op >= Op::Dims && op <= Op::Gather; }
 constexpr bool is_composite(Op op) { return op >= Op::Norm && op <= Op::Dequantise; }
 constexpr bool is_dynamic(Op op) { return op >= Op::ReadDims && op <= Op::Custom; }
 /// Whether its graph is the code of one kernel, in the symbols of the graph around it.
-constexpr bool has_inline_body(Op op) { return op == Op::Fused || op == Op::Recurrence; }
+constexpr bool has_inline_body(Op op) { return op >= Op::Fused && op <= Op::Recurrence; }
 constexpr bool is_device_only(Op op) { return op >= Op::View; }
 
 /// A run's keys for Random nodes.

@@ -4,6 +4,7 @@
 #include "core/dim_text.h"
 #include "core/types.h"
 #include "ir/graph.h"
+#include "ir/product.h"
 
 namespace propfan::ir {
 namespace {
@@ -94,8 +95,8 @@ std::string to_string(const Graph& graph) {
 }
 
 std::string describe(const Node& node) {
-  std::string kind =
-      node.op == Op::Custom && node.attributes.has("name") ? node.attributes.text("name") : to_string(node.op);
+  const Op op = node.op == Op::Product ? core_of(node)->op : node.op;
+  std::string kind = op == Op::Custom && node.attributes.has("name") ? node.attributes.text("name") : to_string(op);
   if (node.sources.empty()) return kind;
   if (node.sources.size() == 1) return text("{} (node '{}')", kind, node.sources[0]);
   return text("{} (nodes '{}' to '{}')", kind, node.sources.front(), node.sources.back());

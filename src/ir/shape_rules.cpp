@@ -209,7 +209,7 @@ class Rules {
       Type type = floating(input(0)).type();
       check(type.shape.size() >= 2 && type.shape.back() == quantised_columns(input(1, 2)), "the weights do not fit");
       type.shape.back() = input(1).dim(0);
-      return with_epilogue(type);
+      return type;
     }
     const Expr a = numeric(input(0));
     const Expr b = input(1);
@@ -221,7 +221,7 @@ class Rules {
     if (fits != 1) require_shapes(fits, "cannot multiply", a.shape(), "by", b.shape());
     Type type = a.type();
     type.shape.back() = b.dim(-1);
-    return with_epilogue(type);
+    return as_sums(type);
   }
 
   Type conv() {
@@ -236,7 +236,7 @@ class Rules {
     graph_.require(equal(floor_mod(weights.dim(0), groups), 0), "{} output channels do not divide into {} groups",
                    {weights.dim(0), groups});
     const Dims kernel(weights.shape().begin() + 1, weights.shape().end() - 1);
-    return with_epilogue({x.element(), slide(x, kernel, weights.dim(0))});
+    return as_sums({x.element(), slide(x, kernel, weights.dim(0))});
   }
 
   std::vector<Type> sort() {
@@ -429,31 +429,8 @@ class Rules {
     return shape;
   }
 
-  Type with_8_bit_epilogue(Type type) {
-    const DataType codes = type.element;
-    check(codes == DataType::int8 || codes == DataType::float8e4m3fn, "a product of {} takes no scale", codes);
-    for (const size_t i : {2, 4}) {
-      if (i == 2 && !inputs_[i]) continue;
-      element_is(input(i), DataType::float32);
-      same_shape(input(i), {type.shape.back()});
-    }
-    if (const Expr residual = inputs_[3]) {
-      if (residual.element() != DataType::float16) element_is(residual, codes);
-      same_shape(residual, type.shape);
-    }
-    type.element = attributes_.type("type");
-    check(type.element == codes || type.element == DataType::float16 || type.element == DataType::float32,
-          "a product of {} cannot give {}", codes, type.element);
-    return type;
-  }
-
-  Type with_epilogue(Type type) {
-    if (inputs_.size() == 5) return with_8_bit_epilogue(std::move(type));
-    for (size_t i = 2; i < inputs_.size(); ++i) {
-      if (!inputs_[i]) continue;
-      element_is(inputs_[i], type.element);
-      same_shape(inputs_[i], i == 2 ? Dims{type.shape.back()} : type.shape);
-    }
+  [[nodiscard]] Type as_sums(Type type) const {
+    if (attributes_.has("sum_type")) type.element = attributes_.type("sum_type");
     return type;
   }
 

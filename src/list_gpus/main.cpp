@@ -1,7 +1,7 @@
 // The program through which propfan::devices() asks the driver, so that its own process need not start it.
 #include <iostream>
 
-#include "api/devices.h"
-#include "api/gpu_listing.h"
+#include "engine/devices.h"
+#include "engine/gpu_listing.h"
 
-int main() { std::cout << propfan::api::write_listing(propfan::api::gpus()); }
+int main() { std::cout << propfan::engine::write_listing(propfan::engine::gpus()); }

@@ -78,7 +78,7 @@ void try_ranks(const Call& call) {
   constexpr int most_axes = 5;
   const NodeDef& node = call.node();
   const Operator* entry = Registry::find(node.domain, node.op_type, call.opset());
-  if (entry == nullptr || node.has_subgraphs() || find_custom(node.domain, node.op_type)) return;
+  if (entry == nullptr || node.has_subgraphs() || eval::find_custom(node.domain, node.op_type)) return;
   const std::vector<TypeRule> rules = type_rules(node, call.opset());
   const ModelDef no_model;
   Import import(no_model);

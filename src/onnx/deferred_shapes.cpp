@@ -64,7 +64,7 @@ std::optional<Dims> deferred_shape(const Call& call) {
   const NodeDef& node = call.node();
   const std::string& name = node.op_type;
   const Expr x = call.value(0);
-  if (!x || !x.type().is_tensor() || !node.domain.empty() || find_custom(node.domain, name)) return std::nullopt;
+  if (!x || !x.type().is_tensor() || !node.domain.empty() || eval::find_custom(node.domain, name)) return std::nullopt;
   if (name == "CumSum" || name == "CumProd") return x.shape();
 
   std::int64_t rank = x.rank();

@@ -77,7 +77,8 @@ GraphDefPtr branch_for(const RankCase& one, const std::vector<const NodeDef*>& f
 }  // namespace
 
 std::vector<RankCase> rank_cases(const Scope& scope, const NodeDef& node, const std::string& setting) {
-  const bool is_standard = scope.import().find_function(node) == nullptr && !find_custom(node.domain, node.op_type);
+  const bool is_standard =
+      scope.import().find_function(node) == nullptr && !eval::find_custom(node.domain, node.op_type);
   if (!node.domain.empty() || !is_standard) return {};
   for (const Expr result : scope.find(node.outputs)) {
     if (!result || result.type().kind != ir::Type::Kind::unranked) continue;

@@ -224,7 +224,7 @@ Exprs Scope::dispatch(const NodeDef& node) {
   }
   Call call(*this, node, opset, inputs);
   try {
-    const auto custom = find_custom(node.domain, node.op_type);
+    const auto custom = eval::find_custom(node.domain, node.op_type);
     return custom ? lower_custom(call, *custom) : lower_built_in(call);
   } catch (const Defer& reason) {
     if (reason.need == Defer::Need::type && group_levels_ > 0) throw;
@@ -237,7 +237,7 @@ Exprs Scope::lower_built_in(Call& call) {
   const Operator* entry = Registry::find(node.domain, node.op_type, call.opset());
   const Body body = entry != nullptr ? Body::none : standard_body(node.domain, node.op_type, call.opset());
   if (entry == nullptr && body == Body::none) {
-    if (import_.was_built) refuse_missing_custom(node.domain, node.op_type);
+    if (import_.was_built) eval::refuse_missing_custom(node.domain, node.op_type);
     refuse_operator(node, call.opset());
   }
   check_signature(node, call.opset(), call.values());

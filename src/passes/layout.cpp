@@ -79,6 +79,15 @@ Layout::Runs Layout::all_runs() const {
   return all;
 }
 
+Layout::Runs Layout::merged_runs() const {
+  Runs merged;
+  for (const Run& run : all_runs()) {
+    merged.push_back(run);
+    merge_last(merged);
+  }
+  return merged;
+}
+
 bool Layout::reshape(const Dims& shape) {
   Runs rest = all_runs();
   axes_.assign(shape.size(), {});

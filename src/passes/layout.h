@@ -28,6 +28,8 @@ class Layout {
   /// One stride per axis, if that describes it; 0 for an axis of size 1.
   [[nodiscard]] std::optional<Dims> strides() const;
   [[nodiscard]] const std::vector<Runs>& axes() const { return axes_; }
+  /// Of all axes in turn, with those merged that follow each other in memory.
+  [[nodiscard]] Runs merged_runs() const;
   [[nodiscard]] const Dim& offset() const { return offset_; }
   /// Whether the elements follow each other in memory.
   [[nodiscard]] bool is_contiguous() const;

@@ -29,12 +29,6 @@ Expr without_reshapes(Expr x) {
   return x;
 }
 
-bool is_epilogue_activation(Expr x) {
-  constexpr std::array activations = {Scalar::relu, Scalar::relu6,      Scalar::gelu,    Scalar::gelu_tanh,
-                                      Scalar::silu, Scalar::hard_swish, Scalar::sigmoid, Scalar::tanh};
-  return x.is(Op::Map) && std::ranges::count(activations, x->scalar) > 0;
-}
-
 Expr only_reader(const Uses& uses, Expr x) {
   const auto& readers = uses.readers(*x.node);
   if (readers.size() != 1 || uses.is_output(*x.node) || readers[0]->types.size() != 1) return {};

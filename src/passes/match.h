@@ -18,9 +18,6 @@ ir::Expr other_operand(const ir::Node& node, ir::Expr operand);
 /// What `x` is a Reshape of, through any number of them; else `x`.
 ir::Expr without_reshapes(ir::Expr x);
 
-/// Whether it is an activation that a product's kernel can apply.
-bool is_epilogue_activation(ir::Expr x);
-
 /// The result of the node that reads `x`, if there is one such node, with one result, and `x` is no graph output.
 ir::Expr only_reader(const ir::Uses& uses, ir::Expr x);
 

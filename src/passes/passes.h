@@ -28,7 +28,7 @@ Specialised specialise(const ir::Graph& graph, SymbolValues typical);
 /// What every fast device wants: attention recognised, transposes sunk, unread rows dropped and constants folded.
 ir::GraphPtr optimise(const ir::Graph& graph);
 
-// A back end's `lower` calls these, in this order.
+// A back end's list of passes has these, in this order.
 
 using NodePredicate = std::function<bool(const ir::Node&)>;
 
@@ -40,7 +40,7 @@ ir::GraphPtr fuse_recurrences(const ir::Graph& graph, bool widen);
 /// Replaces the composites that `keep` refuses by primitives, and folds constants.
 ir::GraphPtr decompose_composites(const ir::Graph& graph, const NodePredicate& keep);
 
-/// Moves bias, residual and activation into each MatMul and Conv that `accepts`.
+/// Makes a Product of each MatMul, Conv or integer product that `accepts` and the terms of ir/product.h that follow it.
 ir::GraphPtr fuse_epilogues(const ir::Graph& graph, const NodePredicate& accepts);
 
 /// Turns chains of Reshape, Transpose, Slice and Broadcast into a View where `accepts(reader, input, strides, offset)`.

@@ -1,6 +1,6 @@
 // The order of the rewrites.
-#include "core/log.h"
 #include "ir/rewrite.h"
+#include "passes/pass_list.h"
 #include "passes/precision/precision.h"
 #include "passes/quantise/integer_products.h"
 #include "passes/rewrites.h"
@@ -12,27 +12,9 @@ using namespace ir;
 
 namespace {
 
-struct Step {
-  const char* name;
-  std::function<GraphPtr(const Graph&)> run;
-};
-
-/// Holds one graph at a time, so that weights which a step has replaced are freed.
-GraphPtr run_steps(const Graph& first, std::initializer_list<Step> steps, GraphPtr graph = nullptr) {
-  for (const Step& step : steps) {
-    try {
-      graph = after(step.name, step.run(graph ? *graph : first));
-    } catch (const Error& error) {
-      if (error.code() != ErrorCode::internal) throw;
-      rethrow_within(error, step.name);
-    }
-  }
-  return graph;
-}
-
 GraphPtr before_precision(const Graph& graph) {
   // clang-format off
-  return run_steps(graph, {
+  return run_passes(graph, {
       {"subgraphs",             [&](const Graph& old) { return rewrite(old, {.subgraph = before_precision}); }},
       {"fold_for_storage",      fold_for_storage},
       {"simplify",              simplify},
@@ -52,7 +34,7 @@ GraphPtr before_precision(const Graph& graph) {
 GraphPtr after_precision(const Graph& graph, const PrecisionPlan& plan, GraphPtr owned = nullptr) {
   const Rewrite enter_subgraphs{.subgraph = [&](const Graph& inner) { return after_precision(inner, plan); }};
   // clang-format off
-  return run_steps(graph, {
+  return run_passes(graph, {
       {"subgraphs",             [&](const Graph& old) { return rewrite(old, enter_subgraphs); }},
       {"simplify",              simplify},
       {"fold_for_storage",      fold_for_storage},
@@ -65,12 +47,6 @@ GraphPtr after_precision(const Graph& graph, const PrecisionPlan& plan, GraphPtr
 }
 
 }  // namespace
-
-GraphPtr after(std::string_view pass, GraphPtr graph) {
-  log_at(Severity::debug, "{}: {} nodes", pass, graph->nodes().size());
-  if (dump_enabled()) dump(text("{}.txt", pass), to_string(*graph));
-  return graph;
-}
 
 GraphPtr make_portable(const Graph& graph, const PrecisionPlan& plan, const std::map<std::string, DataType>& io_types) {
   check_plan(graph, plan);
@@ -87,7 +63,7 @@ GraphPtr make_portable(const Graph& graph, Precision precision, const std::map<s
 
 GraphPtr optimise(const Graph& graph) {
   // clang-format off
-  return run_steps(graph, {
+  return run_passes(graph, {
       {"simplify",              simplify},
       {"wrap_integer_products", wrap_integer_products},
       {"fold_constants",        fold_all_but_codes},

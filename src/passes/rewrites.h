@@ -1,8 +1,6 @@
 // The steps of the pipelines in passes.h, one for each file. None enters the graphs of If and Loop.
 #pragma once
 
-#include <string_view>
-
 #include "passes/passes.h"
 
 namespace propfan::passes {
@@ -45,8 +43,5 @@ ir::GraphPtr hoist_slices(const ir::Graph& graph);
 
 /// Computes MatMul and Conv on 8-bit integers in float32, exactly.
 ir::GraphPtr float_integer_products(const ir::Graph& graph);
-
-/// Returns the result of a pass, after dumping it if dumps are on.
-ir::GraphPtr after(std::string_view pass, ir::GraphPtr graph);
 
 }  // namespace propfan::passes

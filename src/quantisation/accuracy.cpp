@@ -87,14 +87,14 @@ struct Stretch {
 /// An engine's graph, cut into stretches and measured against FP32.
 class Comparison {
  public:
-  Comparison(const api::ModelSource& model, const BuildOptions& options, Samples samples)
+  Comparison(const quantisation::ModelSource& model, const BuildOptions& options, Samples samples)
       : durable_(model.build(options)) {
-    const formats::Durable exact = model.build(api::in_fp32(options));
+    const formats::Durable exact = model.build(quantisation::in_fp32(options));
     const ir::Exprs exact_taps = choose_taps(*exact.graph);
     for (std::size_t i = 0; i < taps_.size(); ++i) trace(i);
 
-    api::TappedEngine engine(durable_, taps_, options);
-    api::TappedEngine oracle(exact, exact_taps, options);
+    quantisation::TappedEngine engine(durable_, taps_, options);
+    quantisation::TappedEngine oracle(exact, exact_taps, options);
     std::vector<Distance> distances(taps_.size());
     for (std::size_t done = 0; done < samples.size(); ++done) {
       if (options.progress) options.progress("comparing layers", done, samples.size());
@@ -193,8 +193,8 @@ class Search {
  public:
   Search(const std::string& path, const BuildOptions& options, Samples samples, double max_error)
       : model_(path, options), options_(options), samples_(samples), max_error_(max_error) {
-    const formats::Durable exact = model_.build(api::in_fp32(options));
-    api::TappedEngine oracle(exact, float_outputs(*exact.graph), options);
+    const formats::Durable exact = model_.build(quantisation::in_fp32(options));
+    quantisation::TappedEngine oracle(exact, float_outputs(*exact.graph), options);
     for (const auto& sample : samples) expected_.push_back(oracle.run(sample));
     // The CPU computes these in float32, which would hide what the engine loses on a GPU.
     if (is_16_bit() && oracle.device().kind == Device::Kind::cpu) options_.device = Device{Device::Kind::reference};
@@ -232,7 +232,7 @@ class Search {
     options.node_precisions = pinned(groups, wider);
     const formats::Durable durable = model_.build(options);
     const ir::Exprs outputs = float_outputs(*durable.graph);
-    api::TappedEngine engine(durable, outputs, options);
+    quantisation::TappedEngine engine(durable, outputs, options);
     std::vector<Distance> distances(outputs.size());
     for (std::size_t sample = 0; sample < samples_.size(); ++sample) {
       const std::vector<Tensor> actual = engine.run(samples_[sample]);
@@ -265,7 +265,7 @@ class Search {
     return suffices;
   }
 
-  api::ModelSource model_;
+  quantisation::ModelSource model_;
   BuildOptions options_;
   Samples samples_;
   double max_error_;
@@ -283,7 +283,7 @@ void need_samples(Samples samples) {
 std::vector<LayerError> compare_layers(const std::string& onnx_path, const BuildOptions& options, Samples samples) {
   need_samples(samples);
   return api::guarded([&] {
-    Comparison comparison(api::ModelSource(onnx_path, options), options, samples);
+    Comparison comparison(quantisation::ModelSource(onnx_path, options), options, samples);
     std::vector<LayerError> layers;
     layers.reserve(comparison.stretches.size());
     for (Stretch& stretch : comparison.stretches) layers.push_back(std::move(stretch.layer));

@@ -1,6 +1,6 @@
 // Watches every named floating-point tensor of a model as it runs in FP32.
-#include "api/observed_engine.h"
 #include "core/guard.h"
+#include "engine/observed_engine.h"
 #include "passes/precision/observe.h"
 #include "quantisation/histogram.h"
 #include "quantisation/taps.h"
@@ -10,13 +10,13 @@ namespace propfan {
 struct Calibrator::Impl {
   Impl(formats::Durable durable, const LoadOptions& options)
       : engine(std::move(durable), options, [this](const ir::Node& node, const Tensor& value) { note(node, value); }) {
-    engine.context.lane.seed(0);  // so that scales repeat
+    engine.context.executor.seed(0);  // so that scales repeat
   }
 
   template <class Model>
   static std::unique_ptr<Impl> make(const Model& model, const BuildOptions& options) {
     return api::guarded([&] {
-      formats::Durable durable = api::ModelSource(model, options).build(api::in_fp32(options));
+      formats::Durable durable = quantisation::ModelSource(model, options).build(quantisation::in_fp32(options));
       durable.graph = passes::observe_tensors(*durable.graph);
       return std::make_unique<Impl>(std::move(durable), options);
     });
@@ -28,8 +28,8 @@ struct Calibrator::Impl {
         {numbers.data<const float>(), static_cast<std::size_t>(numbers.size())}, passes::observed_channels(node));
   }
 
-  std::map<std::string, api::Histogram> histograms;
-  api::ObservedEngine engine;
+  std::map<std::string, quantisation::Histogram> histograms;
+  engine::ObservedEngine engine;
   bool has_sample = false;
 };
 
@@ -58,13 +58,15 @@ void Calibrator::add(const std::map<std::string, Value>& inputs) {
   });
 }
 
-Calibration Calibrator::ranges(CalibrationMethod method) const {
+Calibration Calibrator::ranges(CalibrationMethod method) const try {
   if (!impl_->has_sample) fail(ErrorCode::invalid_argument, "calibration needs at least one sample, but got none");
   Calibration result;
   for (const auto& [name, histogram] : impl_->histograms) {
     if (!histogram.empty()) result[name] = histogram.range(method);
   }
   return result;
+} catch (const std::bad_alloc& error) {
+  api::rethrow_as_error(error);
 }
 
 }  // namespace propfan

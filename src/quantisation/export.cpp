@@ -156,7 +156,7 @@ class CodeWriter {
         if (offset_of(encoding) != 0) offsets[node->names[0]] = offset_of(encoding);
       }
     }
-    offsets_ = api::place_offsets(editor, offsets, products, stored);
+    offsets_ = quantisation::place_offsets(editor, offsets, products, stored);
   }
 
   void write(NodeDef node) {
@@ -183,7 +183,7 @@ class CodeWriter {
       node = followed_by_sum(std::move(node), terms);
     } else if (!terms.empty()) {
       node.inputs.resize(std::max<std::size_t>(node.inputs.size(), 3));
-      node.inputs[2] = api::changed_bias(editor_, original, terms);
+      node.inputs[2] = quantisation::changed_bias(editor_, original, terms);
     }
     const bool is_stored = stored_.contains(output) && editor_.element_type(output) == DataType::float32 &&
                            node.op_type != "DequantizeLinear";
@@ -196,7 +196,7 @@ class CodeWriter {
   struct Operand {
     double scale = 1;
     double offset = 0;                 // with which the scale can be 1/128 of it
-    std::vector<double> factors = {};  // of smoothing, by channel
+    std::vector<double> factors = {};  // of SmoothQuant, by channel
   };
 
   static Operand operand_of(const passes::Decoded& decoded, const ir::Node& product) {
@@ -297,7 +297,7 @@ class CodeWriter {
   DataType type_;
   std::map<std::string, std::pair<Operand, const ir::Node*>> products_;  // by node
   std::map<std::string, passes::Encoding> stored_;                       // by tensor
-  api::Offsets offsets_;
+  quantisation::Offsets offsets_;
   std::map<std::tuple<std::string, const ir::Node*, double>, std::string> operands_;
 };
 
@@ -322,7 +322,7 @@ void check_request(const onnx::ModelDef& model, const BuildOptions& options) {
 
 void export_model(const std::string& onnx_path, const std::string& destination, const BuildOptions& options) {
   api::guarded([&] {
-    const api::ModelSource source(onnx_path, options);
+    const quantisation::ModelSource source(onnx_path, options);
     onnx::ModelDef model = onnx::read_model(source.content.bytes, source.folder, source.label);
     check_request(model, options);
     const formats::Durable durable = source.build(options);

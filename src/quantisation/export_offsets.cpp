@@ -5,7 +5,7 @@
 
 #include "core/types.h"
 
-namespace propfan::api {
+namespace propfan::quantisation {
 namespace {
 
 using onnx::NodeDef;
@@ -82,4 +82,4 @@ std::string changed_bias(onnx::Editor& editor, const NodeDef& node, const std::v
   return editor.add_constant(node.outputs[0] + "_bias", make_tensor(DataType::float32, {channels}, bias));
 }
 
-}  // namespace propfan::api
+}  // namespace propfan::quantisation

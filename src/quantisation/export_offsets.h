@@ -6,7 +6,7 @@
 
 #include "onnx/editor.h"
 
-namespace propfan::api {
+namespace propfan::quantisation {
 
 struct Offsets {
   std::map<std::string, double> tensors;  // how far each is below its real value
@@ -21,4 +21,4 @@ Offsets place_offsets(const onnx::Editor& editor, const std::map<std::string, do
 /// A new constant: the bias of a Conv or a BatchNormalization plus `terms`, one for each channel or one for all.
 std::string changed_bias(onnx::Editor& editor, const onnx::NodeDef& node, const std::vector<double>& terms);
 
-}  // namespace propfan::api
+}  // namespace propfan::quantisation

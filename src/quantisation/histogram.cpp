@@ -6,7 +6,7 @@
 #include <limits>
 #include <numeric>
 
-namespace propfan::api {
+namespace propfan::quantisation {
 namespace {
 
 /// At least half of them are in use.
@@ -117,4 +117,4 @@ TensorRange Histogram::range(CalibrationMethod method) const {
   return {clip(low_), clip(high_), channels_};
 }
 
-}  // namespace propfan::api
+}  // namespace propfan::quantisation

@@ -7,7 +7,7 @@
 
 #include "propfan/calibration.h"
 
-namespace propfan::api {
+namespace propfan::quantisation {
 
 class Histogram {
  public:
@@ -31,4 +31,4 @@ class Histogram {
   double width_ = 0;
 };
 
-}  // namespace propfan::api
+}  // namespace propfan::quantisation

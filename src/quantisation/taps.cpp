@@ -4,10 +4,10 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "api/builder.h"
-#include "api/observed_engine.h"
+#include "compile/builder.h"
+#include "engine/observed_engine.h"
 
-namespace propfan::api {
+namespace propfan::quantisation {
 namespace {
 
 Engine load_with_taps(const formats::Durable& durable, const ir::Exprs& taps, LoadOptions options) {
@@ -19,7 +19,7 @@ Engine load_with_taps(const formats::Durable& durable, const ir::Exprs& taps, Lo
   std::vector<std::byte> bytes;
   formats::write_engine_file(
       {durable, {}}, [&](std::span<const std::byte> part) { bytes.insert(bytes.end(), part.begin(), part.end()); });
-  return Engine::load(bytes, for_few_runs(std::move(options)));
+  return Engine::load(bytes, engine::for_few_runs(std::move(options)));
 }
 
 }  // namespace
@@ -35,7 +35,7 @@ ModelSource::ModelSource(std::span<const std::byte> bytes, const BuildOptions& o
 
 formats::Durable ModelSource::build(BuildOptions options) const {
   options.cache = false;
-  return build_durable(content.bytes, folder, label, options);
+  return compile::build_durable(content.bytes, folder, label, options);
 }
 
 BuildOptions in_fp32(BuildOptions options) {
@@ -61,4 +61,4 @@ std::vector<Tensor> TappedEngine::run(const std::map<std::string, Value>& inputs
   return values;
 }
 
-}  // namespace propfan::api
+}  // namespace propfan::quantisation

@@ -5,7 +5,7 @@
 #include "formats/engine_file.h"
 #include "propfan/engine.h"
 
-namespace propfan::api {
+namespace propfan::quantisation {
 
 /// A model as `Engine::build` takes it.
 struct ModelSource {
@@ -39,4 +39,4 @@ class TappedEngine {
   Context context_;
 };
 
-}  // namespace propfan::api
+}  // namespace propfan::quantisation

@@ -5,9 +5,8 @@
 
 #include "core/limits.h"
 #include "core/types.h"
+#include "eval/custom_operators.h"
 #include "eval/host_ops.h"
-#include "onnx/custom.h"
-#include "onnx/import.h"
 #include "passes/precision/fragments.h"
 #include "passes/precision/observe.h"
 
@@ -16,20 +15,20 @@ namespace {
 
 constexpr std::size_t runner_limit = 64;
 
-std::int64_t read_one(Slot& slot, Lane& lane, const char* what) {
+std::int64_t read_one(Slot& slot, Executor& executor, const char* what) {
   if (slot.kind != Value::Kind::tensor || element_count(slot.shape) != 1 || slot.type == DataType::string) {
     fail(ErrorCode::invalid_input, "the {} must be a tensor with one element, but its shape is {}", what,
          to_string(slot.shape));
   }
   std::int64_t number = 0;
-  convert(lane.on_host(slot), slot.type, &number, DataType::int64, 1);
+  convert(executor.on_host(slot), slot.type, &number, DataType::int64, 1);
   return number;
 }
 
 /// The values that a Loop's iterations give for one stacked output.
 class Stack {
  public:
-  void push(Slot& item, Lane& lane) {
+  void push(Slot& item, Executor& executor) {
     if (item.kind != Value::Kind::tensor) fail(ErrorCode::invalid_input, "a scan output must be a tensor");
     if (count_ == 0) whole_.reset(item.type, item.shape);
     if (item.type != whole_.type || item.shape != whole_.shape) {
@@ -43,11 +42,11 @@ class Stack {
     } else if (bytes != 0) {
       if (count_ == capacity_) {
         capacity_ = std::max<std::size_t>(2 * capacity_, 4);
-        std::shared_ptr<void> larger = lane.acquire(capacity_ * bytes);
-        lane.copy(larger.get(), whole_.device.get(), count_ * bytes, Direction::within_device);
+        std::shared_ptr<void> larger = executor.acquire(capacity_ * bytes);
+        executor.copy(larger.get(), whole_.device.get(), count_ * bytes, Direction::within_device);
         whole_.device = std::move(larger);
       }
-      lane.copy_out(item, static_cast<std::byte*>(whole_.device.get()) + count_ * bytes, false);
+      executor.copy_out(item, static_cast<std::byte*>(whole_.device.get()) + count_ * bytes, false);
     }
     ++count_;
   }
@@ -70,29 +69,29 @@ class Stack {
 };
 
 /// The place that the operand `index` names in the sequence that is the first, or else `fallback`. It may be invalid.
-std::int64_t read_place(std::span<Slot> inputs, std::size_t index, std::int64_t fallback, Lane& lane) {
+std::int64_t read_place(std::span<Slot> inputs, std::size_t index, std::int64_t fallback, Executor& executor) {
   if (index >= inputs.size() || inputs[index].kind == Value::Kind::none) return fallback;
-  const std::int64_t place = read_one(inputs[index], lane, "position");
+  const std::int64_t place = read_one(inputs[index], executor, "position");
   return place < 0 ? place + std::ssize(inputs[0].sequence) : place;
 }
 
 /// What a Loop's body does with a list, at a cost that does not grow with it. The rest, errors included, is left to the
 /// host's functions, which copy the list.
-bool run_on_shared_sequence(const std::string& function, std::span<Slot> inputs, Slot& result, Lane& lane) {
+bool run_on_shared_sequence(const std::string& function, std::span<Slot> inputs, Slot& result, Executor& executor) {
   if (inputs.empty() || inputs[0].kind != Value::Kind::sequence) return false;
   const Sequence& sequence = inputs[0].sequence;
   const std::int64_t count = std::ssize(sequence);
   if (function == "sequence_length") {
     result.assign(make_integers(DataType::int64, {}, {count}));
   } else if (function == "sequence_at") {
-    const std::int64_t place = read_place(inputs, 1, count - 1, lane);
+    const std::int64_t place = read_place(inputs, 1, count - 1, executor);
     if (place < 0 || place >= count) return false;
     result.assign(sequence.begin()[place]);
   } else if (function == "sequence_insert" && inputs.size() > 1 && inputs[1].kind == Value::Kind::tensor) {
-    if (read_place(inputs, 2, count, lane) != count || !sequence.holds_only(inputs[1].type)) return false;
+    if (read_place(inputs, 2, count, executor) != count || !sequence.holds_only(inputs[1].type)) return false;
     result = inputs[0];
-    result.sequence.push_back(lane.to_value(inputs[1], true).tensor());
-  } else if (function == "sequence_erase" && count > 0 && read_place(inputs, 1, count - 1, lane) == count - 1) {
+    result.sequence.push_back(executor.to_value(inputs[1], true).tensor());
+  } else if (function == "sequence_erase" && count > 0 && read_place(inputs, 1, count - 1, executor) == count - 1) {
     result = inputs[0];
     result.sequence.pop_back();
   } else {
@@ -117,14 +116,14 @@ void append_to_key(std::string& key, const Tensor& tensor, bool is_static) {
 
 }  // namespace
 
-DynamicNode::DynamicNode(const Program& program, const Phase& phase, Lane& lane)
+DynamicNode::DynamicNode(const Program& program, const Phase& phase, Executor& executor)
     : inputs(phase.dynamic->inputs.size()),
       outputs(phase.dynamic->types.size()),
       program_(program),
       phase_(phase),
       node_(*phase.dynamic),
-      lane_(lane) {
-  for (const auto& routine : phase.routines) runners_.push_back(std::make_unique<Runner>(routine, lane));
+      executor_(executor) {
+  for (const auto& routine : phase.routines) runners_.push_back(std::make_unique<Runner>(routine, executor));
 }
 
 void DynamicNode::run(std::span<std::int64_t> symbols) {
@@ -135,7 +134,7 @@ void DynamicNode::run(std::span<std::int64_t> symbols) {
         read_dims(symbols);
         break;
       case ir::Op::If:
-        call(*runners_.at(read_one(inputs[0], lane_, "condition") != 0 ? 0 : 1), 1);
+        call(*runners_.at(read_one(inputs[0], executor_, "condition") != 0 ? 0 : 1), 1);
         break;
       case ir::Op::Loop:
         run_loop(symbols);
@@ -172,7 +171,7 @@ void DynamicNode::bind_outputs(std::span<std::int64_t> symbols) {
 void DynamicNode::read_dims(std::span<std::int64_t> symbols) {
   const Dims& defined = node_.attributes.dims("symbols");
   PROPFAN_ASSERT(element_count(inputs[0].shape) == std::ssize(defined));
-  const auto* data = static_cast<const std::byte*>(lane_.on_host(inputs[0]));
+  const auto* data = static_cast<const std::byte*>(executor_.on_host(inputs[0]));
   for (const Dim& symbol : defined) {
     std::int64_t number = 0;
     convert(data, inputs[0].type, &number, DataType::int64, 1);
@@ -188,13 +187,14 @@ void DynamicNode::read_dims(std::span<std::int64_t> symbols) {
 void DynamicNode::run_host() {
   if (passes::is_observation(node_)) {
     outputs[0] = inputs[0];
-    return lane_.observer(node_, lane_.to_value(inputs[1], false).tensor());
+    return executor_.observer(node_, executor_.to_value(inputs[1], false).tensor());
   }
-  if (outputs.size() == 1 && run_on_shared_sequence(node_.attributes.text("name"), inputs, outputs[0], lane_)) return;
+  if (outputs.size() == 1 && run_on_shared_sequence(node_.attributes.text("name"), inputs, outputs[0], executor_))
+    return;
   std::vector<Value> values;
   values.reserve(inputs.size());
   for (std::size_t i = 0; i < inputs.size(); ++i) {
-    values.push_back(lane_.to_value(inputs[i], eval::moves_tensors_only(node_, i)));
+    values.push_back(executor_.to_value(inputs[i], eval::moves_tensors_only(node_, i)));
   }
   const std::vector<Value> results = eval::run_host(node_, values);
   if (results.size() < outputs.size()) fail(ErrorCode::invalid_engine, "it states more results than it has");
@@ -202,15 +202,16 @@ void DynamicNode::run_host() {
 }
 
 void DynamicNode::run_custom() {
-  const onnx::BoundOperator& custom = *phase_.custom;
-  const Device device = custom.on_gpu() ? lane_.memory_device() : Device::cpu();
+  const eval::BoundOperator& custom = *phase_.custom;
+  const Device device = custom.on_gpu() ? executor_.memory_device() : Device::cpu();
   std::vector<TensorType> types;
   std::vector<TensorView> operands;
   for (Slot& input : inputs) {
     TensorView& view = operands.emplace_back();
     if (input.kind == Value::Kind::tensor) {
       if (custom.on_gpu() && input.type == DataType::string) fail(ErrorCode::unsupported, "a GPU cannot hold strings");
-      view = {custom.on_gpu() ? lane_.on_device(input) : lane_.on_host(input), input.type, input.shape, {}, device};
+      view = {
+          custom.on_gpu() ? executor_.on_device(input) : executor_.on_host(input), input.type, input.shape, {}, device};
     }
     types.push_back({view.type, view.shape});
   }
@@ -220,13 +221,13 @@ void DynamicNode::run_custom() {
     if (custom.on_gpu()) {
       if (type == DataType::string) fail(ErrorCode::unsupported, "a GPU cannot hold strings");
       output.reset(type, shape);
-      output.device = lane_.acquire(output.bytes());
+      output.device = executor_.acquire(output.bytes());
     } else {
       output.assign(Tensor(type, shape));
     }
     results.push_back({(custom.on_gpu() ? output.device : output.host).get(), type, shape, {}, device});
   }
-  custom.run(std::move(operands), std::move(results), custom.on_gpu() ? lane_.work().custom_stream() : Stream{});
+  custom.run(std::move(operands), std::move(results), custom.on_gpu() ? executor_.work().custom_stream() : Stream{});
 }
 
 void DynamicNode::call(Runner& runner, std::size_t first) {
@@ -244,7 +245,7 @@ void DynamicNode::run_deferred() {
   std::string key;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const bool is_static = std::ranges::count(static_inputs, static_cast<std::int64_t>(i)) != 0;
-    const Value& value = values.emplace_back(lane_.to_value(inputs[i], !is_static));
+    const Value& value = values.emplace_back(executor_.to_value(inputs[i], !is_static));
     key += text("|{}", static_cast<int>(value.kind()));
     if (value.kind() == Value::Kind::tensor) append_to_key(key, value.tensor(), is_static);
     if (value.kind() != Value::Kind::sequence) continue;
@@ -254,23 +255,23 @@ void DynamicNode::run_deferred() {
 
   if (const auto* known = lowerings_.find(key)) return call(**known, 0);
   const auto routine = program_.lowering(phase_, key, [&] {
-    ir::GraphPtr graph = passes::make_portable_fragment(*onnx::lower_deferred(node_, values), node_);
+    ir::GraphPtr graph = passes::make_portable_fragment(*executor_.lower_deferred(node_, values), node_);
     std::vector<std::int64_t> symbols(graph->symbol_count(), 1);
     bind_inputs(*graph, inputs, symbols);
     return std::make_shared<const Routine>(std::move(graph), std::move(symbols), program_.target());
   });
   if (lowerings_.size() >= runner_limit) {
-    lane_.synchronize();
+    executor_.synchronize();
     lowerings_.keep_newest(runner_limit / 2);
   }
-  call(*lowerings_.add(key, std::make_unique<Runner>(routine, lane_)), 0);
+  call(*lowerings_.add(key, std::make_unique<Runner>(routine, executor_)), 0);
 }
 
 void DynamicNode::run_loop(std::span<std::int64_t> symbols) {
   const auto given = [&](std::size_t i) { return inputs[i].kind != Value::Kind::none; };
   const std::int64_t trips =
-      given(0) ? read_one(inputs[0], lane_, "trip count") : std::numeric_limits<std::int64_t>::max();
-  bool going = !given(1) || read_one(inputs[1], lane_, "condition") != 0;
+      given(0) ? read_one(inputs[0], executor_, "trip count") : std::numeric_limits<std::int64_t>::max();
+  bool going = !given(1) || read_one(inputs[1], executor_, "condition") != 0;
   const auto carried = static_cast<std::size_t>(node_.attributes.integer("carried"));
 
   Runner& body = *runners_.at(0);
@@ -284,8 +285,8 @@ void DynamicNode::run_loop(std::span<std::int64_t> symbols) {
     body.bind();
     body.run();
     // After an overflow the run is lost, and a NaN could keep the condition true for ever.
-    going = read_one(body.outputs[0], lane_, "condition") != 0 && !lane_.has_overflowed();
-    for (std::size_t i = 0; i < stacks.size(); ++i) stacks[i].push(body.outputs[1 + carried + i], lane_);
+    going = read_one(body.outputs[0], executor_, "condition") != 0 && !executor_.has_overflowed();
+    for (std::size_t i = 0; i < stacks.size(); ++i) stacks[i].push(body.outputs[1 + carried + i], executor_);
     for (std::size_t i = 1; i <= carried; ++i) std::swap(body.inputs[i], body.outputs[i]);
     std::ranges::for_each(body.outputs, &Slot::release);
   }

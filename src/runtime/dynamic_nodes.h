@@ -8,7 +8,7 @@ namespace propfan::runtime {
 /// One context's state for the dynamic node of one phase.
 class DynamicNode {
  public:
-  DynamicNode(const Program& program, const Phase& phase, Lane& lane);
+  DynamicNode(const Program& program, const Phase& phase, Executor& executor);
 
   /// Turns `inputs`, which it releases, into `outputs`, and gives the node's symbols their values.
   void run(std::span<std::int64_t> symbols);
@@ -30,7 +30,7 @@ class DynamicNode {
   const Program& program_;
   const Phase& phase_;
   const ir::Node& node_;
-  Lane& lane_;
+  Executor& executor_;
   std::vector<std::unique_ptr<Runner>> runners_;  // by graph
   Lru<std::string, std::unique_ptr<Runner>> lowerings_;
 };

@@ -1,36 +1,10 @@
 // Computing a program's node with the evaluator.
 #include "runtime/host_kernel.h"
 
-#include <cstring>
-
 #include "eval/evaluate.h"
 
 namespace propfan::runtime {
 namespace {
-
-void evaluate_region(const ir::Graph& body, SymbolValues symbols, std::span<const void* const> inputs, void* output,
-                     ir::RandomKeys random_keys) {
-  std::vector<const void*> values(body.nodes().size());
-  std::vector<Tensor> storage;
-  for (const ir::Node* node : body.nodes()) {
-    if (node->op == ir::Op::Input) {
-      values[node->id] = inputs[node->attributes.integer("index")];
-      continue;
-    }
-    std::vector<const void*> operands;
-    for (const ir::Expr input : node->inputs) operands.push_back(input ? values[input->id] : nullptr);
-    void* const result = storage.emplace_back(node->type().element, evaluate(node->type().shape, symbols)).data();
-    if (node->op == ir::Op::Fused) {
-      evaluate_region(*node->graphs.at(0), symbols, operands, result, random_keys);
-    } else {
-      eval::evaluate(*node, symbols, operands, {&result, 1}, random_keys);
-    }
-    values[node->id] = result;
-  }
-  const ir::Expr result = body.outputs().at(0).value;
-  const auto count = static_cast<std::size_t>(element_count(evaluate(result.shape(), symbols)));
-  if (count != 0) std::memcpy(output, values[result->id], count * size_of(result.element()));
-}
 
 class HostLaunch final : public Launch {
  public:
@@ -71,11 +45,7 @@ void evaluate_on_host(const ir::Node& node, SymbolValues symbols, const Argument
                              evaluate(input->attributes.dims("strides"), symbols)};
     inputs[i] = gathered.emplace_back(Tensor::copy_of(view)).data();
   }
-  if (node.op == ir::Op::Fused) {
-    evaluate_region(*node.graphs.at(0), symbols, inputs, arguments.outputs[0], random_keys);
-  } else {
-    eval::evaluate(node, symbols, inputs, arguments.outputs, random_keys);
-  }
+  eval::evaluate(node, symbols, inputs, arguments.outputs, random_keys);
 }
 
 std::unique_ptr<Kernel> make_host_kernel(const ir::Node& node) { return std::make_unique<HostKernel>(node); }

@@ -3,10 +3,11 @@
 
 #include <algorithm>
 
+#include "eval/custom_operators.h"
+#include "ir/product.h"
 #include "ir/quantised_rows.h"
 #include "ir/recurrence.h"
 #include "ir/scalar_ops.h"
-#include "onnx/custom.h"
 #include "runtime/routine.h"
 
 namespace propfan::runtime {
@@ -16,38 +17,44 @@ bool is_step(const ir::Node& node) {
   return node.op != ir::Op::Input && node.op != ir::Op::Constant && !is_alias(node);
 }
 
-bool is_product(const ir::Node& node) {
-  return node.op == ir::Op::MatMul || node.op == ir::Op::Conv || node.op == ir::Op::Attention ||
-         node.op == ir::Op::CachedAttention;
-}
-
-/// The product inside a region, which the layer is named for; else the node itself.
-const ir::Node* core_of(const ir::Node& node) {
-  if (node.op != ir::Op::Fused) return &node;
-  for (const ir::Node* inner : node.graphs.at(0)->nodes()) {
-    if (is_product(*core_of(*inner))) return core_of(*inner);
-  }
-  return &node;
-}
-
 std::string describe_codes(const ir::Attributes& attributes) {
   if (!has_quantised_rows(attributes)) return {};
   return text(" of {} bits in blocks of {}", attributes.integer("bits"), attributes.integer("block"));
+}
+
+std::string operation(const ir::Node& node);
+
+/// "[add relu]", for the nodes of a body from the id `first` on, other than its core.
+std::string describe_body(const ir::Node& node, int first = 0) {
+  std::vector<std::string> parts;
+  for (const ir::Node* inner : std::span(node.graphs.at(0)->nodes()).subspan(first)) {
+    if (is_step(*inner) && inner->op != ir::Op::Broadcast && inner != core_of(node)) parts.push_back(operation(*inner));
+  }
+  return text("[{}]", parts.empty() ? "copy" : join(parts, " "));
+}
+
+std::string describe_product(const ir::Node& node) {
+  const ir::Product product(node);
+  const ir::Node& core = product.core;
+  std::string result = text("{}{}", product.norm != nullptr ? "Norm, " : "", to_string(core.op));
+  if (is_8_bit_product(node) || is_integer_product(node)) result += text(" in {}", node.inputs[0].element());
+  Dims weights = core.inputs[1].shape();
+  if (has_quantised_rows(core.attributes)) weights = {core.attributes.integer("columns"), weights[0]};
+  result += text(" {} by {}", to_string(core.inputs[0].shape()), to_string(weights)) + describe_codes(core.attributes);
+  if (product.terms.bias) result += " + bias";
+  if (product.terms.residual) result += " + residual";
+  if (product.terms.activation) result += text(" + {}", to_string(*product.terms.activation));
+  return product.has_rest ? result + " + " + describe_body(node, product.finished->id + 1) : result;
 }
 
 std::string operation(const ir::Node& node) {
   const ir::Attributes& attributes = node.attributes;
   if (node.op == ir::Op::Map) return to_string(node.scalar);
   if (node.op == ir::Op::Host || node.op == ir::Op::Custom) return attributes.text("name");
+  if (is_matmul_or_conv(node)) return describe_product(node);
   if (node.op == ir::Op::Fused) {
-    const ir::Node& core = *core_of(node);
-    if (attributes.text("form") == "normed") return "Norm, " + operation(*node.graphs.at(0)->outputs()[0].value.node);
-    std::vector<std::string> parts;
-    for (const ir::Node* inner : node.graphs.at(0)->nodes()) {
-      if (is_step(*inner) && inner->op != ir::Op::Broadcast && inner != &core) parts.push_back(operation(*inner));
-    }
-    if (&core != &node) return text("{} + [{}]", operation(core), parts.empty() ? "copy" : join(parts, " "));
-    return text("{}[{}]", attributes.text("form"), parts.empty() ? "copy" : join(parts, " "));
+    const ir::Node* core = core_of(node);
+    return (core != nullptr ? operation(*core) + " + " : attributes.text("form")) + describe_body(node);
   }
   std::string result = to_string(node.op);
   if (node.op == ir::Op::Recurrence) {
@@ -59,15 +66,6 @@ std::string operation(const ir::Node& node) {
     }
   }
   if (attributes.has("op")) result += "." + attributes.text("op");
-  if (node.op == ir::Op::MatMul || node.op == ir::Op::Conv) {
-    if (node.input(4)) result += text(" in {}", node.inputs[0].element());
-    Dims weights = node.inputs[1].shape();
-    if (has_quantised_rows(attributes)) weights = {attributes.integer("columns"), weights[0]};
-    result += text(" {} by {}", to_string(node.inputs[0].shape()), to_string(weights)) + describe_codes(attributes);
-    if (node.input(2)) result += " + bias";
-    if (node.input(3)) result += " + residual";
-    if (attributes.has("activation")) result += " + " + attributes.text("activation");
-  }
   if (node.op == ir::Op::Dequantise) result += describe_codes(attributes);
   if (node.op == ir::Op::Attention || node.op == ir::Op::CachedAttention) {
     if (attributes.has("cap")) result += " + cap";
@@ -88,15 +86,15 @@ void add_sources(const ir::Node& node, std::vector<std::string>& sources) {
 }
 
 Layer describe_with(const ir::Node& node, std::string tactic, bool on_host) {
-  const ir::Node& core = *core_of(node);
-  Layer layer = {to_string(core.op), operation(node), std::move(tactic), {}, on_host};
+  const ir::Node* core = core_of(node);
+  Layer layer = {to_string(core != nullptr ? core->op : node.op), operation(node), std::move(tactic), {}, on_host};
   std::vector<std::string> types;
   types.reserve(node.types.size());
   for (const ir::Type& type : node.types) types.push_back(to_string(type));
   if (!types.empty()) layer.detail += " -> " + join(types);
   add_sources(node, layer.sources);
-  if (is_product(core)) {
-    layer.type = core.inputs[0].element();
+  if (core != nullptr) {
+    layer.type = core->inputs[0].element();
   } else if (node.op == ir::Op::Recurrence) {
     layer.type = ir::Recurrence(node).products[0]->type().element;
   } else if (!node.types.empty()) {

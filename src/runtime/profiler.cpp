@@ -25,28 +25,28 @@ class Borrowed final : public Launch {
   const Launch& launch_;
 };
 
-double time_call(Lane& lane, const Call& call, std::span<void* const> bases) {
-  const int repeats = lane.shares_host_memory() ? 1 : device_repeats;
+double time_call(Executor& executor, const Call& call, std::span<void* const> bases) {
+  const int repeats = executor.shares_host_memory() ? 1 : device_repeats;
   Schedule schedule;
   for (int i = 0; i < repeats; ++i) {
     schedule.push_back(
         {call.node, std::make_unique<Borrowed>(*call.launch), call.inputs, call.outputs, call.workspace});
   }
-  const std::unique_ptr<Replay> replay = lane.work().prepare(schedule);
+  const std::unique_ptr<Replay> replay = executor.work().prepare(schedule);
   try {
     for (int i = 0; repeats > 1 && i < device_warmups; ++i) replay->run(bases);
-    return lane.work().time([&] { replay->run(bases); }) / repeats;
+    return executor.work().time([&] { replay->run(bases); }) / repeats;
   } catch (...) {
-    lane.abandon();
+    executor.abandon();
     throw;
   }
 }
 
 }  // namespace
 
-Profiler::Profiler(Lane& lane) : lane_(lane) { lane.profiler = this; }
+Profiler::Profiler(Executor& executor) : executor_(executor) { executor.profiler = this; }
 
-Profiler::~Profiler() { lane_.profiler = nullptr; }
+Profiler::~Profiler() { executor_.profiler = nullptr; }
 
 Profiler::Record& Profiler::add(const ir::Node& node, double milliseconds) {
   const auto [place, is_new] = places_.try_emplace(&node, records_.size());
@@ -61,7 +61,7 @@ void Profiler::time_on_device(const Segment& segment, const Plan& plan, std::spa
   auto task = segment.tasks().begin();
   for (const Call& call : plan.schedule) {
     while (task->node != call.node) ++task;
-    Record& record = add(*call.node, time_call(lane_, call, bases));
+    Record& record = add(*call.node, time_call(executor_, call, bases));
     const Work work = work_of(*call.node, plan.symbols);
     record.work.bytes += work.bytes;
     record.work.operations += work.operations;
@@ -94,7 +94,7 @@ void Profiler::note_scratch(const Call& call, const Plan& plan) {
 }
 
 void Profiler::time_on_host(const ir::Node& node, const std::function<void()>& work) {
-  lane_.synchronize();
+  executor_.synchronize();
   const auto start = std::chrono::steady_clock::now();
   work();
   const std::chrono::duration<double, std::milli> elapsed = std::chrono::steady_clock::now() - start;

@@ -4,16 +4,16 @@
 #include <unordered_map>
 
 #include "propfan/layer.h"
-#include "runtime/lane.h"
+#include "runtime/executor.h"
 #include "runtime/segment.h"
 #include "runtime/work.h"
 
 namespace propfan::runtime {
 
-/// While it exists, the lane's runs go through it, one layer at a time. It must live inside one Lane::Scope.
+/// While it exists, the executor's runs go through it, one layer at a time. It must live inside one Executor::Scope.
 class Profiler {
  public:
-  explicit Profiler(Lane& lane);
+  explicit Profiler(Executor& executor);
   Profiler(const Profiler&) = delete;
   Profiler& operator=(const Profiler&) = delete;
   ~Profiler();
@@ -37,7 +37,7 @@ class Profiler {
   /// Notes the blocks that a layer's first call writes, and that those which it reads live until then.
   void note_scratch(const Call& call, const Plan& plan);
 
-  Lane& lane_;
+  Executor& executor_;
   int runs_ = 0;
   std::vector<Record> records_;
   std::unordered_map<const ir::Node*, std::size_t> places_;

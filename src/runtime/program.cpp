@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "core/dim_walk.h"
-#include "onnx/custom.h"
+#include "eval/custom_operators.h"
 #include "runtime/host_kernel.h"
 #include "runtime/routine.h"
 #include "runtime/slot.h"
@@ -38,7 +38,7 @@ Program::Program(ir::GraphPtr graph, Typical typical, std::span<const int> state
     if (phase.dynamic == nullptr) break;
     make_routines(phase);
     if (phase.dynamic->op == ir::Op::Custom) {
-      phase.custom = std::make_shared<onnx::BoundOperator>(*phase.dynamic, target_.backend().device());
+      phase.custom = std::make_shared<eval::BoundOperator>(*phase.dynamic, target_.backend().device());
     }
     if (typical_) guess_symbols(phase, phases_[i + 1], stated);
   }

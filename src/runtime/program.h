@@ -7,7 +7,7 @@
 #include "runtime/segment.h"
 #include "runtime/typical.h"
 
-namespace propfan::onnx {
+namespace propfan::eval {
 class BoundOperator;
 }
 
@@ -31,7 +31,7 @@ struct Phase {
   const ir::Node* dynamic = nullptr;   // null for the last phase
 
   std::vector<std::shared_ptr<const Routine>> routines;  // the graphs of `dynamic`
-  std::shared_ptr<const onnx::BoundOperator> custom;     // if `dynamic` is a Custom node
+  std::shared_ptr<const eval::BoundOperator> custom;     // if `dynamic` is a Custom node
 
   // What is made on first need, under the program's mutex.
   mutable std::atomic<bool> compiled = false;

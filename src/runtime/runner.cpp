@@ -30,7 +30,7 @@ class Runner::Frame {
       : program_(program),
         liveness_(program.liveness()),
         runner_(runner),
-        lane_(runner.lane_),
+        executor_(runner.executor_),
         symbols_(std::max<std::size_t>(program.graph().symbol_count(), runner.symbols_.size())),
         storage_(liveness_.value_count()),
         slots_(storage_.size()),
@@ -44,7 +44,7 @@ class Runner::Frame {
 
   void run(std::span<const Destination> destinations) {
     std::ranges::copy(runner_.symbols_, symbols_.begin());
-    if (program_.draws_random_numbers()) random_keys_ = lane_.next_random_keys();
+    if (program_.draws_random_numbers()) random_keys_ = executor_.next_random_keys();
     try {
       for (std::size_t i = 0; i < phases_.size(); ++i) run_phase(i, destinations);
       const std::vector<ir::Port>& ports = program_.graph().outputs();
@@ -99,7 +99,7 @@ class Runner::Frame {
   void run_phase(std::size_t index, std::span<const Destination> destinations) {
     const Phase& phase = program_.phases()[index];
     PhaseState& state = phases_[index];
-    lane_.stopper().check();
+    executor_.stopper().check();
     if (index != 0) check(phase.requirements, symbols_);
     const std::vector<Step>& steps = program_.steps(phase, symbols_);
     state.replays.resize(steps.size());
@@ -111,7 +111,7 @@ class Runner::Frame {
       }
     }
     if (phase.dynamic == nullptr) return;
-    if (!state.dynamic) state.dynamic = std::make_unique<DynamicNode>(program_, phase, lane_);
+    if (!state.dynamic) state.dynamic = std::make_unique<DynamicNode>(program_, phase, executor_);
     if (phase.dynamic->graphs.empty() && phase.dynamic->op != ir::Op::Deferred) {
       timed(*phase.dynamic, [&] { run_dynamic(*phase.dynamic, *state.dynamic); });
     } else {
@@ -121,7 +121,7 @@ class Runner::Frame {
 
   template <class Work>
   void timed(const ir::Node& node, const Work& work) {
-    if (lane_.profiler != nullptr) return lane_.profiler->time_on_host(node, work);
+    if (executor_.profiler != nullptr) return executor_.profiler->time_on_host(node, work);
     work();
   }
 
@@ -130,10 +130,10 @@ class Runner::Frame {
     if (const auto* known = replays.find(key_)) return **known;
     if (replays.size() >= replay_limit) {
       // Many at a time, since the device must be done with them.
-      lane_.synchronize();
+      executor_.synchronize();
       replays.keep_newest(replay_limit * 3 / 4);
     }
-    return *replays.add(key_, std::make_unique<Prepared>(segment.plan(symbols_), lane_.work()));
+    return *replays.add(key_, std::make_unique<Prepared>(segment.plan(symbols_), executor_.work()));
   }
 
   void run_segment(const Segment& segment, Lru<PlanKey, std::unique_ptr<Prepared>>& replays,
@@ -141,7 +141,7 @@ class Runner::Frame {
     const Prepared& prepared = prepare(segment, replays);
     const Plan& plan = *prepared.plan;
     bases_.assign(Segment::first_import_base, nullptr);
-    for (const ir::Expr import : segment.imports()) bases_.push_back(lane_.on_device(slot(import)));
+    for (const ir::Expr import : segment.imports()) bases_.push_back(executor_.on_device(slot(import)));
     for (std::size_t i = 0; i < segment.exports().size(); ++i) {
       const ir::Expr result = segment.exports()[i];
       const int output = destinations.empty() ? -1 : liveness_.output(result);
@@ -149,15 +149,15 @@ class Runner::Frame {
       into.reset(result.element(), plan.export_shapes[i]);
       place(into, output < 0 ? Destination{} : destinations[output]);
       bases_.push_back(into.device.get());
-      lane_.work().mark_undefined(into.device.get(), into.bytes());
+      executor_.work().mark_undefined(into.device.get(), into.bytes());
     }
     // An arena that is not used stays out of the bases, where its growth would look like a change.
-    if (plan.arena_bytes != 0) bases_[Segment::arena_base] = lane_.arena(plan.arena_bytes);
-    lane_.work().mark_undefined(bases_[Segment::arena_base], plan.arena_bytes);
+    if (plan.arena_bytes != 0) bases_[Segment::arena_base] = executor_.arena(plan.arena_bytes);
+    executor_.work().mark_undefined(bases_[Segment::arena_base], plan.arena_bytes);
 
-    if (segment.draws_random_numbers()) lane_.work().set_random_keys(random_keys_);
-    if (lane_.profiler != nullptr) {
-      lane_.profiler->time_on_device(segment, plan, bases_);
+    if (segment.draws_random_numbers()) executor_.work().set_random_keys(random_keys_);
+    if (executor_.profiler != nullptr) {
+      executor_.profiler->time_on_device(segment, plan, bases_);
     } else if (!plan.schedule.empty()) {
       prepared.replay->run(bases_);
     }
@@ -167,19 +167,19 @@ class Runner::Frame {
   void place(Slot& result, const Destination& destination) {
     const std::size_t bytes = result.bytes();
     if (destination.allocate) {
-      result.device = lane_.allocate_result(bytes);
+      result.device = executor_.allocate_result(bytes);
       result.fresh = true;
     } else if (destination.data != nullptr && bytes <= destination.capacity) {
       result.device = borrowed(destination.data);
     } else {
-      result.device = lane_.acquire(bytes);
+      result.device = executor_.acquire(bytes);
     }
   }
 
   void run_on_host(const ir::Node& node) {
     std::vector<void*> inputs;
     for (const ir::Expr input : node.inputs) {
-      auto* data = static_cast<std::byte*>(input ? lane_.on_host(slot(storage_of(input))) : nullptr);
+      auto* data = static_cast<std::byte*>(input ? executor_.on_host(slot(storage_of(input))) : nullptr);
       if (data != nullptr && input.is(ir::Op::View)) {
         data += input->attributes.dim("offset").evaluate(symbols_) * std::int64_t(size_of(input.element()));
       }
@@ -210,7 +210,7 @@ class Runner::Frame {
   const Program& program_;
   const Liveness& liveness_;
   Runner& runner_;
-  Lane& lane_;
+  Executor& executor_;
   std::vector<std::int64_t> symbols_;
   std::vector<Slot> storage_;
   std::vector<Slot*> slots_;  // by value: into `storage_`, or the runner's inputs
@@ -233,11 +233,11 @@ void bind_inputs(const ir::Graph& graph, std::span<const Slot> inputs, std::span
   for (std::size_t i = 0; i < ports.size(); ++i) check_input(ports[i], inputs[i], symbols);
 }
 
-Runner::Runner(std::shared_ptr<const Routine> routine, Lane& lane)
+Runner::Runner(std::shared_ptr<const Routine> routine, Executor& executor)
     : inputs(routine->portable().inputs().size()),
       outputs(routine->portable().outputs().size()),
       routine_(std::move(routine)),
-      lane_(lane),
+      executor_(executor),
       symbols_(routine_->portable().symbol_count()) {}
 
 Runner::~Runner() = default;

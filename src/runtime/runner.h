@@ -1,7 +1,7 @@
 // One context's state for running one routine.
 #pragma once
 
-#include "runtime/lane.h"
+#include "runtime/executor.h"
 #include "runtime/routine.h"
 
 namespace propfan::runtime {
@@ -13,11 +13,11 @@ struct Destination {
   bool allocate = false;  // new memory, which makes the slot `fresh`
 };
 
-/// Fill `inputs`, call `bind` and `run`, read `outputs`, and call `release`. The lane must be idle when it is
+/// Fill `inputs`, call `bind` and `run`, read `outputs`, and call `release`. The executor must be idle when it is
 /// destroyed.
 class Runner {
  public:
-  Runner(std::shared_ptr<const Routine> routine, Lane& lane);
+  Runner(std::shared_ptr<const Routine> routine, Executor& executor);
   ~Runner();
 
   /// Checks the inputs' types and sizes. It does not look at their memory.
@@ -30,7 +30,7 @@ class Runner {
   void release() noexcept;
 
   [[nodiscard]] const std::shared_ptr<const Routine>& routine() const { return routine_; }
-  /// To one with the same inputs, outputs and symbols. The lane must be idle.
+  /// To one with the same inputs, outputs and symbols. The executor must be idle.
   void switch_to(std::shared_ptr<const Routine> routine);
 
   /// After `bind`: the symbols of the inputs.
@@ -43,7 +43,7 @@ class Runner {
   class Frame;
 
   std::shared_ptr<const Routine> routine_;
-  Lane& lane_;
+  Executor& executor_;
   std::vector<std::int64_t> symbols_;
   std::vector<std::int64_t> accepted_;  // the symbols for which `frame_` was picked
   std::vector<std::unique_ptr<Frame>> frames_;

@@ -40,14 +40,14 @@ void Stepper::switch_to(std::shared_ptr<StepPrograms> programs) {
 }
 
 Stepper::Runners& Stepper::runners(const StepProgram& program) {
-  return runners_.try_emplace(&program, program, lane_).first->second;
+  return runners_.try_emplace(&program, program, executor_).first->second;
 }
 
 Stepper::Choice Stepper::select(std::span<Slot> inputs, SymbolValues symbols) {
   sizes_.assign(symbols.begin(), symbols.end());
   for (const passes::Control& control : programs_->controls()) {
     Slot& input = inputs[control.input];
-    convert(lane_.on_host(input), input.type, &sizes_.emplace_back(), DataType::int64, 1);
+    convert(executor_.on_host(input), input.type, &sizes_.emplace_back(), DataType::int64, 1);
     if (sizes_.back() < 0) return Choice::ordinary;
   }
   sizes_.push_back(0);
@@ -72,7 +72,7 @@ bool Stepper::read_lengths(std::span<Slot> inputs) {
   lengths_.assign(growth.batch.evaluate(sizes_), past);
   for (const passes::RowSum& sum : growth.lengths) {
     Slot& input = inputs[sum.input];
-    const void* data = lane_.on_host(input);
+    const void* data = executor_.on_host(input);
     const std::int64_t count = element_count(input.shape) / std::ssize(lengths_);
     for (std::int64_t row = 0; row < std::ssize(lengths_); ++row) {
       const std::uint64_t total = input.type == DataType::int64 ? sum_row<std::int64_t>(data, row, count)
@@ -98,7 +98,7 @@ void Stepper::enter(std::span<const Slot> inputs) {
   entry->run();
   buffers_ = entry->outputs;
   for (Slot& buffer : buffers_) {
-    lane_.on_device(buffer);
+    executor_.on_device(buffer);
     buffer.host.reset();
   }
   entered_ = program_;
@@ -148,7 +148,7 @@ void Stepper::upload(std::span<const Slot> inputs, std::span<Slot> own) {
     auto* values = reinterpret_cast<std::int64_t*>(stage(input, own[input].bytes()));
     for (const Dim& size : step.sizes[i]) *values++ = size.evaluate(sizes_);
   }
-  for (std::size_t i = 0; i < inputs.size() && !lane_.shares_host_memory(); ++i) {
+  for (std::size_t i = 0; i < inputs.size() && !executor_.shares_host_memory(); ++i) {
     const bool is_on_host = own[i].host && !own[i].device && own[i].type != DataType::string;
     if (is_on_host && program_->reads[i] && own[i].bytes() <= small_bytes)
       stage_from(i, own[i].host.get(), own[i].bytes());
@@ -158,12 +158,12 @@ void Stepper::upload(std::span<const Slot> inputs, std::span<Slot> own) {
     if (step.is_flat[i] && program_->reads[i]) stage_from(i, inputs[i].host.get(), inputs[i].bytes());
   }
 
-  const std::shared_ptr<void> block = lane_.acquire(end);
-  lane_.copy(block.get(), staging_.data(), staging_.size(), Direction::to_device);
+  const std::shared_ptr<void> block = executor_.acquire(end);
+  executor_.copy(block.get(), staging_.data(), staging_.size(), Direction::to_device);
   for (const auto& [input, offset] : staged_) {
     own[input].device = {block, static_cast<std::byte*>(block.get()) + offset};
     const bool is_left = input < inputs.size() && !inputs[input].host;
-    if (is_left) lane_.copy_out(inputs[input], own[input].device.get(), false);
+    if (is_left) executor_.copy_out(inputs[input], own[input].device.get(), false);
   }
 }
 

@@ -8,7 +8,7 @@ namespace propfan::runtime {
 
 /// A step writes only beyond the rows that the last one committed, so one that fails changes nothing. The inputs and
 /// outputs are those of the ordinary program, where a cache that is in its buffer has a slot with no memory. All that
-/// starts work is called inside a Lane::Scope. The lane must be idle when it is destroyed.
+/// starts work is called inside an Executor::Scope. The executor must be idle when it is destroyed.
 class Stepper {
  public:
   enum class Choice : std::uint8_t {
@@ -17,14 +17,15 @@ class Stepper {
     resume,    // a step on the buffers as they are
   };
 
-  Stepper(std::shared_ptr<StepPrograms> programs, Lane& lane) : programs_(std::move(programs)), lane_(lane) {}
+  Stepper(std::shared_ptr<StepPrograms> programs, Executor& executor)
+      : programs_(std::move(programs)), executor_(executor) {}
 
   void set_carries(std::vector<passes::Carry> carries);
   [[nodiscard]] const std::vector<passes::Carry>& carries() const { return carries_; }
   /// Those whose inputs must all have their carried values for a run to be a step. Empty if none can be.
   [[nodiscard]] const std::vector<passes::Carry>& candidates() const { return candidates_; }
   void prepare() { programs_->prepare(candidates_); }
-  /// To those of another revision of the engine. It must hold no caches, and the lane must be idle.
+  /// To those of another revision of the engine. It must hold no caches, and the executor must be idle.
   void switch_to(std::shared_ptr<StepPrograms> programs);
 
   /// Reads the inputs that say where the new rows go.
@@ -46,9 +47,9 @@ class Stepper {
     Runner exit;
     std::optional<Runner> narrowing;
 
-    Runners(const StepProgram& program, Lane& lane)
-        : step(program.routine, lane), entry(program.entry, lane), exit(program.exit, lane) {
-      if (program.narrowing) narrowing.emplace(program.narrowing, lane);
+    Runners(const StepProgram& program, Executor& executor)
+        : step(program.routine, executor), entry(program.entry, executor), exit(program.exit, executor) {
+      if (program.narrowing) narrowing.emplace(program.narrowing, executor);
     }
   };
 
@@ -64,7 +65,7 @@ class Stepper {
   void upload(std::span<const Slot> inputs, std::span<Slot> own);
 
   std::shared_ptr<StepPrograms> programs_;
-  Lane& lane_;
+  Executor& executor_;
   std::vector<passes::Carry> carries_;
   std::vector<passes::Carry> candidates_;
   std::map<const StepProgram*, Runners> runners_;

@@ -28,6 +28,7 @@ class Counter {
         return size(recurrence.steps) * static_cast<double>(recurrence.chains) * operations(recurrence.step);
       }
       case Op::Fused:
+      case Op::Product:
         return operations(*node.graphs[0]);
       default:
         return 0;
@@ -37,7 +38,7 @@ class Counter {
   /// How many elements of that input the node needs.
   [[nodiscard]] double elements_read(const ir::Node& node, std::size_t input) const {
     const double all = elements(node.inputs[input]);
-    if (node.op == Op::Fused) return elements_read(node.graphs[0]->inputs()[input].value);
+    if (node.op == Op::Fused || node.op == Op::Product) return elements_read(node.graphs[0]->inputs()[input].value);
     if (node.op == Op::Reshape || node.op == Op::Transpose) return elements_read(node.result());
     const bool picks = input == 0 && (node.op == Op::Slice || node.op == Op::Gather);
     return picks ? std::min(all, elements(node.result())) : all;

@@ -3,8 +3,8 @@
 
 #include <gtest/gtest.h>
 
-#include "api/devices.h"
 #include "core/types.h"
+#include "engine/devices.h"
 #include "formats/engine_file.h"
 #include "ir/build.h"
 #include "mock_gpu.h"
@@ -43,7 +43,7 @@ inline std::string message_of(ErrorCode code, const std::function<void()>& call)
 class WithMockGpu : public ::testing::Test {
  protected:
   WithMockGpu() {
-    api::replace_device_module(&gpu);
+    engine::replace_device_module(&gpu);
     set_logger([this](Severity, std::string_view message) { log.emplace_back(message); });
     options.device = Device::cuda();
     options.cache = false;
@@ -51,7 +51,7 @@ class WithMockGpu : public ::testing::Test {
 
   ~WithMockGpu() override {
     set_logger({});
-    api::replace_device_module(nullptr);
+    engine::replace_device_module(nullptr);
     EXPECT_EQ(gpu.breaches, std::vector<std::string>());
     EXPECT_EQ(gpu.bytes_in_use(), 0U);
   }

@@ -74,7 +74,7 @@ TEST_F(Quantised, ActivationsStayFp8BetweenLayers) {
   const GraphPtr fused = fuse_quantised(*wide, any_node);
   EXPECT_THAT(steps(fused),
               testing::EndsWith("cast Conv+bias+relu Window Conv+bias+relu Conv+bias+residual+relu cast"));
-  EXPECT_EQ(first_of(*fused, Op::Conv).element(), DataType::float8e4m3fn);
+  EXPECT_EQ(first_of(*fused, Op::Product).element(), DataType::float8e4m3fn);
   EXPECT_LT(difference(*wide, *fused), 2e-2);
 }
 
@@ -89,7 +89,7 @@ TEST_F(Quantised, RefusedProductsStayWide) {
 TEST_F(Quantised, ARefusedEpilogueLeavesTheProductIn8Bits) {
   const GraphPtr wide = block(Precision::int8);
   const GraphPtr fused = fuse_quantised(*wide, [](const Node& node) { return is_float(node.type().element); });
-  EXPECT_TRUE(is_8_bit_product(*first_of(*fused, Op::Conv).node));
+  EXPECT_TRUE(is_8_bit_product(*first_of(*fused, Op::Product).node));
   EXPECT_EQ(first_of(*fused, Op::Window).element(), DataType::float32);
   EXPECT_LT(difference(*wide, *fused), 1e-2);
 }

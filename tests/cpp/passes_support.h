@@ -6,6 +6,7 @@
 
 #include "core/types.h"
 #include "ir/build.h"
+#include "ir/product.h"
 #include "passes/rewrites.h"
 
 namespace propfan::passes {
@@ -22,9 +23,11 @@ inline std::string steps(const Graph& graph) {
       continue;
     std::string name = node->op == Op::Map ? to_string(node->scalar) : to_string(node->op);
     if (node->op == Op::Fused) name = text("{}[{}]", node->attributes.text("form"), steps(*node->graphs[0]));
-    if (node->op == Op::MatMul || node->op == Op::Conv) {
-      name += std::string(node->input(2) ? "+bias" : "") + (node->input(3) ? "+residual" : "");
-      if (const auto activation = activation_of(*node)) name += text("+{}", to_string(*activation));
+    if (node->op == Op::Product) {
+      const ProductTerms terms = terms_of(*node);
+      name =
+          text("{}{}{}", to_string(core_of(*node)->op), terms.bias ? "+bias" : "", terms.residual ? "+residual" : "");
+      if (terms.activation) name += text("+{}", to_string(*terms.activation));
     }
     if (node->op == Op::Attention) {
       name += std::string(node->input(3) ? "+mask" : "") + (node->attributes.flag("causal") ? "+causal" : "");

@@ -2,12 +2,12 @@
 // host with checks; products take their generated loops, and the evaluator does the work of the hand-written kernels.
 #include <algorithm>
 
-#include "api/devices.h"
 #include "backends/cuda/codegen/generated.h"
 #include "backends/cuda/passes/lowering.h"
 #include "backends/cuda/tactics/cached_attention.h"
 #include "backends/cuda/tuning/selection.h"
 #include "backends/reference/backend.h"
+#include "engine/devices.h"
 #include "host_compiler.h"
 #include "runtime/slot.h"
 
@@ -119,7 +119,7 @@ class Backend final : public runtime::Backend {
     std::vector<std::unique_ptr<runtime::Kernel>> kernels = host_->compile(nodes, typical);
     std::vector<Source> sources;
     for (std::size_t i = 0; i < nodes.size(); ++i) {
-      if (cuda::has_cached_kernel(cuda::core_of(*nodes[i]) != nullptr ? *cuda::core_of(*nodes[i]) : *nodes[i])) {
+      if (cuda::has_cached_kernel(ir::core_of(*nodes[i]) != nullptr ? *ir::core_of(*nodes[i]) : *nodes[i])) {
         // Nothing here can run it, so steps fall back to the ordinary program; but its kernel must compile.
         cuda::select_kernels(session_, nodes.subspan(i, 1), typical);
         kernels[i].reset();
@@ -161,5 +161,5 @@ class Module final : public runtime::DeviceModule {
 /// Makes it the device "cuda", or ends that. $PROPFAN_CUDA_DRY_RUN must name the generation that it stands for.
 extern "C" void propfan_emulate_gpu(bool emulates) {
   static propfan::emulator::Module module;
-  propfan::api::replace_device_module(emulates ? &module : nullptr);
+  propfan::engine::replace_device_module(emulates ? &module : nullptr);
 }

@@ -120,6 +120,19 @@ int fail_calls_without_an_engine(const std::string& model, long stride, const En
     return !ran || !bytes.empty();
   });
 
+  faults += fail_each("descriptions", 1, [&](const auto& tried) {
+    std::size_t ports = 0;
+    const bool ran = tried([&] {
+      ports = engine.inputs().size() + engine.outputs().size() + engine.info().profiles;
+      static_cast<void>(engine.weight_bytes());
+      static_cast<void>(Tensor(DataType::float32, parse_shape("2x3")).converted(DataType::float16));
+      static_cast<void>(to_string(IoFormat::parse("uint8,layout:nhwc,mean:0.485:0.456:0.406")));
+      static_cast<void>(make_memory_cache(1024));
+      const LoggingAllocator allocator;
+    });
+    return !ran || ports > 2;
+  });
+
   Named<Value> values;
   for (const auto& [name, tensor] : outputs) values.emplace_back(name, tensor);
   const Signature signature = {.inputs = {}, .outputs = engine.outputs()};

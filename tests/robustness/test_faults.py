@@ -47,7 +47,7 @@ def test_each_allocation_may_fail(tmp_path, device, strides):
     result = subprocess.run(command, capture_output=True, text=True)
     print(result.stdout)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
-    stages = ["build", "load", "save", "run", "capability", "network", "files"]
+    stages = ["build", "load", "save", "run", "capability", "network", "descriptions", "files"]
     assert re.findall(r"(\w+): [1-9]\d* failed", result.stdout) == stages
 
 

@@ -94,7 +94,7 @@ def recurrent(op_type, hidden, batch):
 HOPPER_CASES = [
     ("hopper 64x64 blocks=2 split=4", "fp16", lambda: product(77, 1096, 200)),
     ("hopper 64x96 blocks=2", "tf32", lambda: product(130, 72, 187)),
-    ("hopper 128x128 alternating blocks=1 paired", "fp16", lambda: product(17003, 264, 120)),
+    ("hopper 128x128 ping-pong blocks=1 paired", "fp16", lambda: product(17003, 264, 120)),
     ("hopper 128x64 blocks=2 holding", "fp16", lambda: product(68003, 40, 56)),
     ("hopper 128x256 blocks=1", "bf16", lambda: product(5701, 72, 248)),
     ("hopper 64x64", "fp16", lambda: convs((3, 72, 13, 11), 56)),

@@ -93,8 +93,8 @@ class CpuBackend final : public runtime::Backend {
     if (KernelPtr kernel = node.op == Op::Iota ? make_iota(resources_, node) : nullptr) return kernel;
     if (works_along_axis(resources_.simd, node)) return make_along_axis(resources_, node);
     if (has_float_kernel(node)) {
-      if (node.op == Op::MatMul) return make_matmul(resources_, node);
-      if (node.op == Op::Conv) {
+      if (is_matmul(node)) return make_matmul(resources_, node);
+      if (is_conv(node)) {
         KernelPtr kernel = tuner.choose(node, conv_tactics(resources_.simd, node, typical));
         return has_filler_taps(node) ? skip_filler_taps(resources_, node, std::move(kernel)) : std::move(kernel);
       }

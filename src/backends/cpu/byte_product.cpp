@@ -4,13 +4,11 @@
 
 #include "backends/cpu/codes.h"
 #include "backends/cpu/conv.h"
-#include "passes/fuse/fuse_quantised.h"
-#include "passes/quantise/integer_products.h"
 
 namespace propfan::cpu {
 namespace {
 
-using passes::IntegerInput;
+using ir::ProductInput;
 
 constexpr Index word_bytes = ByteWeights::word_bytes;
 /// A kernel reads whole words or vectors, whose surplus meets zeros or is not stored. A copy has room for that.
@@ -156,7 +154,7 @@ const T* input_from(const Arguments& arguments, std::optional<std::size_t> index
 }  // namespace
 
 ByteProblem::ByteProblem(const Routines& simd, const ir::Node& node)
-    : product(passes::is_integer_product(node) ? passes::inner_product(node) : node),
+    : product(*core_of(node)),
       weights(node.input(1)->attributes.tensor("value")),
       has_signed_codes(node.input(0).element() == DataType::int8),
       columns(node.result().dim(-1).constant()),
@@ -164,26 +162,21 @@ ByteProblem::ByteProblem(const Routines& simd, const ir::Node& node)
       channels(product.op == ir::Op::Conv ? weights.shape().back() : weights.shape().front()),
       taps(weights.size() / columns / channels),
       epilogue{.activation = find_activation(simd, node), .result_type = node.type().element, .stride = columns} {
-  const ir::Attributes& attributes = node.attributes;
-  if (passes::is_integer_product(node)) {
-    const auto named = [&](const char* name) {
-      return attributes.has(name) ? std::optional<std::size_t>(attributes.integer(name)) : std::nullopt;
-    };
-    weight_zeros = node.input(IntegerInput::weight_zeros)->attributes.tensor("value").data<std::int32_t>();
-    zero = IntegerInput::zero;
-    offsets = named("offsets");
-    scale = named("scale");
-    bias = named("bias");
-    residual = named("residual");
-    if (attributes.has("result_zero")) epilogue.result_zero = static_cast<float>(attributes.real("result_zero"));
-  } else {
-    bias = 2;
-    if (node.input(3)) residual = 3;
-    scale = 4;
-    epilogue.residual_scale = static_cast<float>(attributes.real("residual_scale"));
-    epilogue.result_factor = static_cast<float>(1 / attributes.real("output_scale"));
+  const ir::ProductTerms terms = terms_of(node);
+  if (terms.zero) {
+    zero = ProductInput::zero;
+    weight_zeros = terms.weight_zeros->attributes.tensor("value").data<std::int32_t>();
   }
-  if (residual) epilogue.residual_type = node.input(*residual).element();
+  if (terms.offsets) offsets = ProductInput::offsets;
+  if (terms.scale) scale = ProductInput::scale;
+  if (terms.bias) bias = ProductInput::bias;
+  if (terms.residual) {
+    residual = ProductInput::residual;
+    epilogue.residual_type = terms.residual.element();
+  }
+  epilogue.residual_scale = terms.residual_scale;
+  epilogue.result_factor = terms.result_factor;
+  epilogue.result_zero = terms.result_zero;
 }
 
 BytePanelProduct panel_product(const ByteProblem& problem, const ByteWeights& weights, const Arguments& arguments,
@@ -205,9 +198,9 @@ BytePanelProduct panel_product(const ByteProblem& problem, const ByteWeights& we
 
 bool has_byte_kernel(const Routines& simd, const ir::Node& node) {
   if (simd.bytes.multiply == nullptr) return false;
-  if (passes::is_integer_product(node)) return true;
-  if (!passes::is_8_bit_product(node) || node.input(0).element() != DataType::int8) return false;
-  if (!node.input(1).is(ir::Op::Constant) || !node.input(2)) return false;
+  if (is_integer_product(node)) return true;
+  if (!is_8_bit_product(node) || node.input(0).element() != DataType::int8) return false;
+  if (!node.input(1).is(ir::Op::Constant) || !terms_of(node).bias) return false;
   // Longer sums could overflow, which those of an integer product are meant to do.
   const Index count = product(node.input(1).shape()).constant();
   return count > 0 && count / node.result().dim(-1).constant() <= 65536;

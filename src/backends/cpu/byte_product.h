@@ -12,7 +12,7 @@ struct ByteProblem {
 
   [[nodiscard]] bool is_depthwise() const { return groups > 1 && groups == columns && channels == 1; }
 
-  const ir::Node& product;  // the MatMul or Conv: the node, or one in its body
+  const ir::Node& product;  // its core
   const Tensor& weights;
   const std::int32_t* weight_zeros = nullptr;  // by column
   bool has_signed_codes;

@@ -92,7 +92,8 @@ LaunchPtr plan(const Resources& resources, const ByteProblem& problem, const Byt
 }  // namespace
 
 bool suits_byte_winograd(const ByteRoutines& simd, const ir::Node& node, SymbolValues typical) {
-  if (simd.multiply_tiles == nullptr || node.op != ir::Op::Conv || !suits_winograd(node)) return false;
+  if (simd.multiply_tiles == nullptr || !is_conv(node) || !is_8_bit_product(node) || !suits_winograd(node))
+    return false;
   const Geometry geometry(node, typical);
   // Four times a longer sum could overflow, and a few tiles do not pay for reading the larger weights.
   return geometry.input_channels % (2 * simd.lanes) == 0 && geometry.input_channels <= 2048 &&

@@ -5,14 +5,6 @@
 
 namespace propfan::cpu {
 
-/// Moves what follows each integer product into it:
-///
-///   activation(float(sum + offsets) * scale + bias + residual), perhaps rounded, shifted and saturated to a byte
-///
-/// The attributes "offsets", "scale", "bias" and "residual" say which input each is, if the node has it. The first
-/// three are vectors by output channel, and there is a bias wherever there is a scale. "result_zero" is the shift.
-ir::GraphPtr fuse_integer_epilogues(const ir::Graph& graph);
-
 /// Makes one Fused node of the minimum and the maximum of a whole tensor. Its result has the two.
 ir::GraphPtr fuse_ranges(const ir::Graph& graph);
 bool is_range(const ir::Node& node);

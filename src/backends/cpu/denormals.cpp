@@ -6,6 +6,7 @@
 #include "backends/cpu/float_mode.h"
 #include "core/types.h"
 #include "ir/build.h"
+#include "ir/product.h"
 
 namespace propfan::cpu {
 namespace {
@@ -74,7 +75,9 @@ class Tracer {
         return visit_region(node, fate);
       case Op::MatMul:
       case Op::Conv:
-        return fate == Fate::magnified && !absorbs(node.input(2)) && pass_on(node, fate);
+      case Op::Product:
+        if (is_integer_product(node)) return visit_region(node, fate);
+        return fate == Fate::magnified && !absorbs(terms_of(node).bias) && pass_on(node, fate);
       case Op::Attention:
       case Op::CachedAttention:
         return fate == Fate::magnified && pass_on(node, fate);

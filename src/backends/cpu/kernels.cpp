@@ -74,7 +74,7 @@ void fail_index(const ir::Node& node, Index index, Index size) {
 }
 
 Activation find_activation(const Routines& simd, const ir::Node& node) {
-  const std::optional<ir::Scalar> op = ir::activation_of(node);
+  const std::optional<ir::Scalar> op = terms_of(node).activation;
   if (!op) return {};
   if (op == ir::Scalar::relu) return {Activation::Clamp::relu};
   if (op == ir::Scalar::relu6) return {Activation::Clamp::relu6};

@@ -10,6 +10,7 @@
 
 #include "backends/cpu/simd/routines.h"
 #include "backends/cpu/thread_pool.h"
+#include "ir/product.h"
 #include "runtime/backend.h"
 
 namespace propfan::cpu {
@@ -87,9 +88,10 @@ inline const float* floats(const Arguments& arguments, std::size_t index) {
 }
 inline float* result_floats(const Arguments& arguments) { return static_cast<float*>(arguments.outputs[0]); }
 inline float* workspace_floats(const Arguments& arguments) { return static_cast<float*>(arguments.workspace); }
-/// Of a MatMul or Conv.
+/// Of a product.
 inline Destination destination(const Arguments& arguments, const Activation& activation) {
-  return {result_floats(arguments), floats(arguments, 2), floats(arguments, 3), activation};
+  return {result_floats(arguments), floats(arguments, ir::ProductInput::bias),
+          floats(arguments, ir::ProductInput::residual), activation};
 }
 
 inline Shape shape_of(ir::Expr x, SymbolValues symbols) { return evaluate(x.shape(), symbols); }

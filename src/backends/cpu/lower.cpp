@@ -20,6 +20,7 @@
 #include "passes/fuse/fuse_quantised.h"
 #include "passes/fuse/fuse_weight_codes.h"
 #include "passes/match.h"
+#include "passes/pass_list.h"
 #include "passes/passes.h"
 #include "passes/quantise/float_integer_products.h"
 
@@ -126,7 +127,7 @@ Expr merge_shifts(Rewriter& rewriter, const Node& node) {
 bool accepts_view(const Node& reader, std::size_t input, const Dims& strides, const Dim& /*offset*/) {
   if (reader.op == Op::Recurrence) return Recurrence(reader).role(input) != Recurrence::Role::weights;
   if (reader.op == Op::CachedAttention) return input < 3 && strides.back() == 1;
-  const bool is_product = reader.op == Op::Attention || (reader.op == Op::MatMul && input < 2);
+  const bool is_product = reader.op == Op::Attention || (is_matmul(reader) && input < 2);
   return is_product && has_float_kernel(reader) && (input > 0 || strides.back() == 1);
 }
 
@@ -139,10 +140,23 @@ bool takes_epilogue(const Node& node) {
   return passes::has_weight_codes(node) || (has_float_kernel(node) && !has_filler_taps(node));
 }
 
+bool takes_weight_codes(const Node& product, const QuantisedRows& rows) {
+  return product.type().element == DataType::float32 && fits_code_panels(rows);
+}
+
+GraphPtr suit_kernels(const Graph& graph) {
+  return rewrite_values(graph, [](Rewriter& rewriter, const Node& node) {
+    if (node.op == Op::Reduce || node.op == Op::ArgReduce || node.op == Op::PrefixScan)
+      return suit_axis_kernels(rewriter, node);
+    return node.op == Op::Conv ? repeat_channels(rewriter, node) : merge_shifts(rewriter, node);
+  });
+}
+
 }  // namespace
 
 bool has_float_kernel(const Node& node) {
-  constexpr std::array kinds = {Op::MatMul, Op::Conv, Op::Attention, Op::Norm, Op::Softmax, Op::Reduce, Op::Window};
+  constexpr std::array kinds = {Op::MatMul, Op::Conv,    Op::Product, Op::Attention,
+                                Op::Norm,   Op::Softmax, Op::Reduce,  Op::Window};
   if (std::ranges::count(kinds, node.op) == 0 || !takes_floats(node)) return false;
   return node.op != Op::Reduce || (node.attributes.text("op") != "mul" && are_neighbours(node.attributes.ints("axes")));
 }
@@ -152,25 +166,33 @@ GraphPtr lower(const Routines& simd, const Graph& graph, const runtime::BackendO
     if (node.op == Op::Map) return can_map(simd, node);
     return is_movement(node.op) && node.op != Op::Pad && node.op != Op::Concat;
   };
-  GraphPtr lowered = passes::fuse_recurrences(graph, true);
-  lowered = passes::fuse_quantised(
-      *lowered, [&](const Node& node) { return has_byte_kernel(simd, node) || pools_bytes(node); },
-      simd.bytes.multiply != nullptr);
-  lowered = fuse_ranges(*fuse_integer_epilogues(*lowered));
-  lowered = split_phases(*widen_halves(*passes::float_integer_convolutions(*lowered), options));
-  lowered = passes::fuse_weight_codes(*view_tied_weights(*lowered), [](const Node& product, const QuantisedRows& rows) {
-    return product.type().element == DataType::float32 && fits_code_panels(rows);
+  const auto works_on_bytes = [&](const Node& node) { return has_byte_kernel(simd, node) || pools_bytes(node); };
+  using namespace passes;
+  const FusionRules rules{.fusible = fusible, .fuse_reductions = false};
+  // clang-format off
+  return run_passes(graph, {
+      {"fuse_recurrences",           with(fuse_recurrences, true)},
+      {"fuse_quantised",             with(fuse_quantised, works_on_bytes, simd.bytes.multiply != nullptr)},
+      {"fuse_integer_epilogues",     with(fuse_epilogues, is_integer_product)},
+      {"fuse_ranges",                fuse_ranges},
+      {"float_integer_convolutions", float_integer_convolutions},
+      {"widen_halves",               with(widen_halves, std::cref(options))},
+      {"split_phases",               split_phases},
+      {"view_tied_weights",          view_tied_weights},
+      {"fuse_weight_codes",          with(fuse_weight_codes, takes_weight_codes)},
+      {"make_tables",                make_tables},
+      {"decompose_composites",       with(decompose_composites, keeps_composite)},
+      {"suit_kernels",               suit_kernels},
+      {"fuse_gather_sums",           fuse_gather_sums},
+      {"fuse_interpolations",        fuse_interpolations},
+      {"fuse_gather_pairs",          fuse_gather_pairs},
+      {"fuse_element_gathers",       fuse_element_gathers},
+      {"fuse_epilogues",             with(fuse_epilogues, takes_epilogue)},
+      {"mark_tied_gathers",          mark_tied_gathers},
+      {"make_views",                 with(make_views, accepts_view)},
+      {"fuse_regions",               with(fuse_regions, rules)},
   });
-  lowered = passes::decompose_composites(*make_tables(*lowered), keeps_composite);
-  lowered = rewrite_values(*lowered, [](Rewriter& rewriter, const Node& node) {
-    if (node.op == Op::Reduce || node.op == Op::ArgReduce || node.op == Op::PrefixScan)
-      return suit_axis_kernels(rewriter, node);
-    return node.op == Op::Conv ? repeat_channels(rewriter, node) : merge_shifts(rewriter, node);
-  });
-  lowered = fuse_element_gathers(*fuse_gather_pairs(*fuse_interpolations(*fuse_gather_sums(*lowered))));
-  lowered = passes::fuse_epilogues(*lowered, takes_epilogue);
-  lowered = passes::make_views(*mark_tied_gathers(*lowered), accepts_view);
-  return passes::fuse_regions(*lowered, {.fusible = fusible, .fuse_reductions = false});
+  // clang-format on
 }
 
 }  // namespace propfan::cpu

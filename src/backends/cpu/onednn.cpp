@@ -65,9 +65,10 @@ class LibraryLaunch final : public runtime::Launch {
   LibraryLaunch(const Resources& resources, const ir::Node& node, const Geometry& geometry)
       : resources_(resources),
         node_(node),
+        activation_(terms_of(node).activation),
         source_({geometry.batch, geometry.input_channels, geometry.input[0], geometry.input[1]}, f32, Tag::nhwc),
         result_({geometry.batch, geometry.output_channels, geometry.output[0], geometry.output[1]}, f32, Tag::nhwc),
-        bias_(node.input(2) ? Description({geometry.output_channels}, f32, Tag::a) : Description()) {
+        bias_(terms_of(node).bias ? Description({geometry.output_channels}, f32, Tag::a) : Description()) {
     const Index groups = node.attributes.integer("groups");
     const dnnl::memory::dims weights = {groups, geometry.output_channels / groups, geometry.input_channels / groups,
                                         geometry.kernel[0], geometry.kernel[1]};
@@ -91,11 +92,11 @@ class LibraryLaunch final : public runtime::Launch {
       execute(resources_.threads, convolution_,
               {{DNNL_ARG_SRC, wrap(source_, floats(arguments, 0))},
                {DNNL_ARG_WEIGHTS, weights_},
-               {DNNL_ARG_BIAS, wrap(bias_, floats(arguments, 2))},
+               {DNNL_ARG_BIAS, wrap(bias_, floats(arguments, ir::ProductInput::bias))},
                {DNNL_ARG_DST, wrap(result_, result_floats(arguments))},
                {DNNL_ARG_SCRATCHPAD, wrap(scratch_, arguments.workspace)}});
     });
-    finish(floats(arguments, 3), result_floats(arguments));
+    finish(floats(arguments, ir::ProductInput::residual), result_floats(arguments));
   }
 
  private:
@@ -114,18 +115,18 @@ class LibraryLaunch final : public runtime::Launch {
 
   /// With our own activations, so that NaN and rounding are as in every other tactic.
   void finish(const float* residual, float* result) const {
-    const std::optional<ir::Scalar> activation = ir::activation_of(node_);
-    if (residual == nullptr && !activation) return;
+    if (residual == nullptr && !activation_) return;
     const Split split(resources_, static_cast<Index>(result_.get_size()) / float_bytes, 0.1);
     split.run([&](Index begin, Index end, int /*slot*/) {
       const std::array<const void*, 2> operands = {result + begin, residual != nullptr ? residual + begin : nullptr};
       if (residual != nullptr) resources_.simd.find_map(ir::Scalar::add)(operands.data(), result + begin, end - begin);
-      if (activation) resources_.simd.find_map (*activation)(operands.data(), result + begin, end - begin);
+      if (activation_) resources_.simd.find_map (*activation_)(operands.data(), result + begin, end - begin);
     });
   }
 
   const Resources& resources_;
   const ir::Node& node_;
+  std::optional<ir::Scalar> activation_;
   Description source_;
   Description result_;
   Description bias_;

@@ -2,6 +2,7 @@
 #include <unordered_map>
 
 #include "backends/cpu/codes.h"
+#include "ir/body.h"
 #include "ir/build.h"
 #include "ir/rewrite.h"
 
@@ -17,12 +18,10 @@ bool reduces_all(const Node& node, std::string_view op) {
 }
 
 Expr range_of(Expr x, const Ints& axes) {
-  const auto body = std::make_shared<Graph>();
-  body->reserve_symbols(x.graph().symbol_count());
-  const Expr inner = body->add_input("", x.type());
+  BodyBuilder body(x.graph());
+  const Expr inner = body.take(x);
   const Expr both = concat({reshape(reduce(inner, axes, "min"), {1}), reshape(reduce(inner, axes, "max"), {1})}, 0);
-  body->add_output("", both);
-  return x.graph().add_typed(Op::Fused, {x}, Attributes().set_text("form", "range"), {both.type()}, {body}).result();
+  return body.finish(Op::Fused, Attributes().set_text("form", "range"), {both}).result();
 }
 
 LaunchPtr plan_range(const Resources& resources, const Node& node, SymbolValues symbols) {

@@ -58,7 +58,7 @@ Tuner::Tuner(const Resources& resources, const runtime::BackendOptions& options,
 
 /// The number of threads is left out, so that an engine gives the same bits with any.
 std::string Tuner::key_of(const ir::Node& node) const {
-  std::string key = text("cpu tactic 1|{}|{}|{}", processor_, resources_.simd.name, to_string(node.op));
+  std::string key = text("cpu tactic 1|{}|{}|{}", processor_, resources_.simd.name, to_string(core_of(node)->op));
   for (const ir::Expr x : {node.input(0), node.input(1), node.result()}) key += "|" + to_string(shape_of(x, typical_));
 
   return key + "|" + to_string(node.attributes.ints("strides")) + "|" + to_string(node.attributes.ints("dilations"));
@@ -86,7 +86,7 @@ KernelPtr Tuner::choose(const ir::Node& node, const std::vector<Tactic>& tactics
 void Tuner::read_other_weights(const ir::Node& node) const {
   std::size_t total = 0;
   for (const ir::Node* other : nodes_) {
-    const bool has_weights = other->op == ir::Op::Conv || other->op == ir::Op::MatMul;
+    const bool has_weights = is_matmul_or_conv(*other) && !is_integer_product(*other);
     if (other == &node || !has_weights || !other->input(1).is(ir::Op::Constant)) continue;
     const Tensor& weights = ir::peek_value(other->input(1)->attributes);
     const auto* bytes = weights.data<const volatile char>();

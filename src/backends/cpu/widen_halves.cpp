@@ -4,8 +4,8 @@
 #include "backends/cpu/lower.h"
 #include "core/types.h"
 #include "ir/build.h"
+#include "ir/product.h"
 #include "ir/rewrite.h"
-#include "passes/fuse/fuse_quantised.h"
 
 namespace propfan::cpu {
 
@@ -23,17 +23,18 @@ bool is_half_tensor(Expr x) { return x && x.type().is_tensor() && is_half(x.elem
 
 /// An 8-bit product can give float32 instead, but not take it as its residual.
 Exprs widen_result(Rewriter& rewriter, const Node& node) {
-  Exprs inputs = rewriter.inputs(node);
-  if (const Expr residual = node.input(3)) inputs[3] = cast(inputs[3], residual.element());
-  Attributes attributes = node.attributes;
-  if (is_half(node.type().element)) attributes.set_type("type", DataType::float32);
-  return rewriter.graph().add(node.op, std::move(inputs), std::move(attributes)).results();
+  const Exprs inputs = rewriter.inputs(node);
+  const ProductTerms old = terms_of(node);
+  ProductTerms terms = old.on(inputs);
+  if (old.residual) terms.residual = cast(terms.residual, old.residual.element());
+  if (is_half(terms.type)) terms.type = DataType::float32;
+  return {make_product(core_of(node)->op, inputs[0], inputs[1], node.attributes, terms)};
 }
 
 /// The new value of a half is a float32 once arithmetic has touched it. Until then it is moved about as it is, so that
 /// an embedding table or a cache of keys is never widened as a whole.
 Exprs widen_node(Rewriter& rewriter, const Node& node, const runtime::BackendOptions& options) {
-  if (passes::is_8_bit_product(node)) return widen_result(rewriter, node);
+  if (is_8_bit_product(node)) return widen_result(rewriter, node);
   if (node.op == Op::Map && node.scalar == Scalar::cast && options.guards(node)) {
     return {cast(rewriter[node.input(0)], DataType::float32)};
   }

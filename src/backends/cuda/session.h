@@ -11,11 +11,6 @@
 
 namespace propfan::cuda {
 
-/// Whether it is a MatMul or Conv of 8-bit operands, with a scale for each column.
-inline bool is_scaled_product(const ir::Node& node) {
-  return (node.op == ir::Op::MatMul || node.op == ir::Op::Conv) && node.input(4);
-}
-
 /// What kernels tell the host, as numbers from a Session; 0 is nothing. kernels/common.cuh has the other side.
 struct Reports {
   int fault = 0;

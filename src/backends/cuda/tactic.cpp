@@ -40,20 +40,9 @@ std::unique_ptr<Tactic> make_tactic(std::string name, std::vector<const Function
   return std::make_unique<PlannedTactic>(std::move(name), std::move(functions), std::move(plan));
 }
 
-const ir::Node* core_of(const ir::Node& node) {
-  if (node.op != ir::Op::Fused) return nullptr;
-  for (const ir::Node* inner : node.graphs[0]->nodes()) {
-    using enum ir::Op;
-    if (inner->op == MatMul || inner->op == Conv || inner->op == Attention || inner->op == CachedAttention)
-      return inner;
-    if (const ir::Node* nested = core_of(*inner)) return nested;
-  }
-  return nullptr;
-}
-
 bool uses_tensor_cores(const ir::Node& node, Precision precision) {
   const DataType type = node.inputs[0].element();
-  return is_half(type) || is_scaled_product(node) || (type == DataType::float32 && precision == Precision::tf32);
+  return is_half(type) || is_8_bit_product(node) || (type == DataType::float32 && precision == Precision::tf32);
 }
 
 std::string input_definition(const ir::Node& node) {

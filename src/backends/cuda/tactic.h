@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backends/cuda/driver/kernel_launch.h"
-#include "ir/graph.h"
+#include "ir/product.h"
 
 namespace propfan::cuda {
 
@@ -62,14 +62,12 @@ struct Site {
   Session& session;
   const ir::Node& node;
   SymbolValues typical;  // valid only while tactics are being offered
-  /// If `node` is the core of a region, with its operands outside: that region, all of which a tactic must compute.
+  /// If `node` is only part of a layer, namely a Product as far as its terms go or the attention in a Fused node: that
+  /// layer, all of which a tactic must compute.
   const ir::Node* region = nullptr;
 
   [[nodiscard]] Site whole() const { return {session, region != nullptr ? *region : node, typical}; }
 };
-
-/// The MatMul, Conv or Attention in a region that absorb_regions.h has made; null for any other node.
-const ir::Node* core_of(const ir::Node& node);
 
 /// A tactic with a fixed list of kernels, planned by a function.
 std::unique_ptr<Tactic> make_tactic(std::string name, std::vector<const Function*> functions,
@@ -89,8 +87,8 @@ void offer_sorting(const Site& site, Tactics& tactics);
 /// Fused nodes, and the MatMul and Conv that work for any type and size.
 void offer_generated(const Site& site, Tactics& tactics);
 
-/// What has to follow a library's MatMul or Conv; null if nothing has to. That `is_finished` if it has its bias,
-/// residual and activation. It lies in the output, or for a region at the start of the workspace.
+/// What has to follow a library's MatMul or Conv; null if nothing has to. That `is_finished` if it has its terms.
+/// It lies in the output, or for a region at the start of the workspace.
 std::unique_ptr<Tactic> make_finisher(const Site& site, bool is_finished);
 
 /// Whether a MatMul's or Conv's operands are of a type that tensor cores may multiply, on a GPU that `multiplies` it.

@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "ir/body.h"
 #include "passes/match.h"
 #include "passes/quantise/quantised.h"
-#include "passes/rewrites.h"
 
 namespace propfan::passes {
 
@@ -39,37 +39,18 @@ const Node* encoded_rows(const Node& node) {
   return is_row_region(rows) ? rows.node : nullptr;
 }
 
-/// Builds the nodes of `body` on `inputs`, in their graph, and returns its result.
-Expr copy_body(const Graph& body, const Exprs& inputs) {
-  Exprs values;
-  for (const Node* node : body.nodes()) {
-    Exprs operands;
-    for (const Expr input : node->inputs) operands.push_back(values[input->id]);
-    values.push_back(node->op == Op::Input ? inputs[node->attributes.integer("index")]
-                                           : inputs[0].graph().add(node->op, operands, node->attributes).result());
-  }
-  return values[body.outputs()[0].value->id];
-}
-
 Exprs merge_regions(Rewriter& rewriter, const Node& rows, const Node& encoder) {
-  const auto body = std::make_shared<Graph>();
-  body->reserve_symbols(rewriter.graph().symbol_count());
-  Exprs inputs = rewriter.inputs(rows);
+  BodyBuilder body(rewriter.graph());
   Exprs operands;
-  for (const Expr input : inputs) operands.push_back(body->add_input("", input.type()));
+  for (const Expr input : rewriter.inputs(rows)) operands.push_back(body.take(input));
   const Expr result = copy_body(*rows.graphs[0], operands);
   operands.clear();
   for (const Expr input : encoder.inputs) {
     const Tensor* numbers = tensor_of(input);
-    if (numbers) inputs.push_back(constant(rewriter.graph(), *numbers));
-    operands.push_back(numbers ? body->add_input("", input.type()) : reshape(result, input.shape()));
+    operands.push_back(numbers ? body.take(constant(rewriter.graph(), *numbers)) : reshape(result, input.shape()));
   }
   const Expr codes = reshape(copy_body(*encoder.graphs[0], operands), result.shape());
-  body->add_output("", result);
-  body->add_output("", codes);
-  return rewriter.graph()
-      .add_typed(Op::Fused, inputs, rows.attributes, {result.type(), codes.type()}, {body})
-      .results();
+  return body.finish(Op::Fused, rows.attributes, {result, codes}).results();
 }
 
 }  // namespace
@@ -104,7 +85,7 @@ GraphPtr encode_in_rows(const Graph& graph) {
     codes[encoders[&node]] = results[1];
     return results[0];
   };
-  return after("encode_in_rows", rewrite_values(graph, rule));
+  return rewrite_values(graph, rule);
 }
 
 }  // namespace propfan::passes

@@ -5,14 +5,16 @@
 #include <array>
 #include <cmath>
 #include <numeric>
+#include <ranges>
 #include <unordered_map>
 #include <utility>
 
 #include "core/types.h"
+#include "ir/body.h"
+#include "passes/fuse/epilogue_finder.h"
 #include "passes/match.h"
 #include "passes/precision/precision.h"
 #include "passes/quantise/asymmetric_products.h"
-#include "passes/quantise/integer_products.h"
 #include "passes/quantise/quantised.h"
 #include "passes/rewrites.h"
 
@@ -22,17 +24,14 @@ using namespace ir;
 
 namespace {
 
-/// `end` is output(activation(the product of the codes * scale + bias + residual)).
+/// Its `end` is output(activation(the product of the codes * scale + bias + residual)).
 struct Chain {
-  const Node* product = nullptr;
   Decoded operand;
   Expr weights;
   std::vector<double> scale;
   std::vector<double> bias;
-  Expr residual = {};
-  std::optional<Scalar> activation = {};
   std::optional<Encoding> output = {};
-  Expr end = {};
+  Epilogue epilogue = {};
 };
 
 Expr shifted(Expr codes, double amount, DataType type) { return cast(cast(codes, DataType::float32) + amount, type); }
@@ -60,12 +59,13 @@ bool is_all_float32(Expr codes, Expr source) {
 }
 
 /// Takes in `next`, which reads `value`, if it scales or shifts each channel by a constant.
-bool take_constant(Chain& chain, Expr value, Expr next) {
-  if (!next.is(Op::Map) || next->inputs.size() != 2 || (!is_commutative(next->scalar) && next->input(0) != value)) {
+bool take_constant(Chain& chain, const Epilogue& epilogue, Expr value, Expr next) {
+  if (next->inputs.size() != 2 || (!is_commutative(next->scalar) && next->input(0) != value)) {
     return false;
   }
   const bool multiplies = next.is(Scalar::mul) || next.is(Scalar::div);
-  if (multiplies ? static_cast<bool>(chain.residual) : !next.is(Scalar::add) && !next.is(Scalar::sub)) return false;
+  if (multiplies ? static_cast<bool>(epilogue.terms.residual) : !next.is(Scalar::add) && !next.is(Scalar::sub))
+    return false;
   const Expr other = other_operand(*next.node, value);
   const Tensor* vector =
       tensor_of(uniform_value(other) ? unbroadcast(other) : repeated_vector(other, std::ssize(chain.scale)));
@@ -87,55 +87,39 @@ std::optional<Decoded> residual_codes(const Chain& chain, Expr term) {
   return decoded && signed_code_type(decoded->encoding.type) == chain.weights.element() ? decoded : std::nullopt;
 }
 
-bool take_residual(Chain& chain, Expr value, Expr next) {
-  if (!next.is(Scalar::add) || chain.residual) return false;
-  Expr term = other_operand(*next.node, value);
-  if (!residual_codes(chain, term)) {
-    if (term.element() != DataType::float16 && is_float_cast(term)) term = term->input(0);
-    if (term.element() != DataType::float16 || term.is(Op::Broadcast)) return false;
-  }
-  chain.residual = term;
-  return true;
+Expr as_residual(const Chain& chain, Expr term) {
+  if (residual_codes(chain, term)) return term;
+  if (term.element() != DataType::float16 && is_float_cast(term)) term = term->input(0);
+  return term.element() == DataType::float16 && !term.is(Op::Broadcast) ? term : Expr{};
 }
 
-/// Takes in the quantisation of `value`, if nothing else reads it.
-bool take_output(Chain& chain, Expr value, const Uses& uses) {
+/// Takes in the quantisation of `value`, if nothing else reads it, and returns its codes.
+Expr take_output(Chain& chain, Epilogue& epilogue, Expr value, const Uses& uses) {
   Expr codes = only_reader(uses, value);
   while (codes.is(Op::Map) && !is_code_type(codes.element())) codes = only_reader(uses, codes);
   const std::optional<Encoded> encoded = match_encoded(codes);
-  if (!encoded || encoded->source != without_float_casts(value)) return false;
-  if (signed_code_type(codes.element()) != chain.weights.element()) return false;
+  if (!encoded || encoded->source != without_float_casts(value)) return {};
+  if (signed_code_type(codes.element()) != chain.weights.element()) return {};
   // A zero point can only be added before the activation. Saturation at the lowest code is itself a ReLU.
   const double zero = encoded->encoding.signed_zero();
-  if (zero == -128 && chain.activation == Scalar::relu) chain.activation.reset();
-  if (zero != 0 && chain.activation) return false;
+  std::optional<Scalar>& activation = epilogue.terms.activation;
+  if (zero == -128 && activation == Scalar::relu) activation.reset();
+  if (zero != 0 && activation) return {};
   for (double& bias : chain.bias) bias += zero * encoded->encoding.scale;
   chain.output = encoded->encoding;
-  chain.end = codes;
-  return true;
+  return codes;
 }
 
-/// Follows the product's readers for as long as each is the only one; with `bias_only`, as long as they are constant.
-Chain follow(Chain chain, const Uses& uses, const std::vector<bool>& claimed, bool bias_only) {
-  Expr value = chain.end;
-  for (Expr next; (next = only_reader(uses, value)) && !claimed[next->id]; value = next) {
-    if (!bias_only && take_output(chain, value, uses)) break;
-    if (next.is(Op::Reshape)) continue;
-    if (is_float_cast(next)) {
-      if (next.element() != DataType::float16 && next.element() != DataType::float32) break;
-      continue;
-    }
-    if (chain.activation) break;
-    if (!take_constant(chain, value, next)) {
-      if (bias_only) break;
-      if (is_epilogue_activation(next)) {
-        chain.activation = next->scalar;
-      } else if (!take_residual(chain, value, next)) {
-        break;
-      }
-    }
-    chain.end = next;
+/// Constant factors and terms go into the scale and the bias. With `bias_only` nothing else is taken.
+Chain follow(const EpilogueFinder& finder, const Node& product, Chain chain, bool bias_only) {
+  EpilogueRules rules{.take_by_column = std::bind_front(take_constant, std::ref(chain)),
+                      .takes_activation = !bias_only,
+                      .passes_casts = true};
+  if (!bias_only) {
+    rules.as_residual = [&](const Epilogue& /*epilogue*/, Expr term) { return as_residual(chain, term); };
+    rules.take_encoding = std::bind_front(take_output, std::ref(chain));
   }
+  chain.epilogue = finder.follow(product, rules);
   return chain;
 }
 
@@ -156,24 +140,20 @@ std::vector<double> channel_sums(const Node& product, const Tensor& weights, std
 class Fuser {
  public:
   Fuser(const Graph& graph, const NodePredicate& accepts) : accepts_(accepts) {
-    const Uses uses(graph);
-    std::vector<bool> claimed(graph.nodes().size());
-    // Backwards, so that of two products with a common sum the later takes the earlier as its residual.
-    for (auto place = graph.nodes().rbegin(); place != graph.nodes().rend(); ++place) {
-      std::optional<QuantisedProduct> found = match_quantised_product(**place);
+    EpilogueFinder finder(graph);
+    for (const Node* node : std::views::reverse(graph.nodes())) {
+      std::optional<QuantisedProduct> found = match_quantised_product(*node);
       if (!found) continue;
       for (double& scale : found->scales) scale *= found->operand.encoding.scale;
-      Chain bare{*place, found->operand, found->weights->input(0), found->scales,
-                 std::vector<double>(found->scales.size())};
-      bare.end = (*place)->result();
-      const Chain shortest = follow(bare, uses, claimed, true);
-      const Chain longest = follow(bare, uses, claimed, false);
-      for (Expr value = bare.end; value != longest.end;) {
-        value = only_reader(uses, value);
-        claimed[value->id] = true;
-      }
-      by_end_[shortest.end.node] = shortest;
-      by_end_[longest.end.node] = longest;
+      const Chain bare{.operand = found->operand,
+                       .weights = found->weights->input(0),
+                       .scale = found->scales,
+                       .bias = std::vector<double>(found->scales.size())};
+      const Chain shortest = follow(finder, *node, bare, true);
+      const Chain longest = follow(finder, *node, bare, false);
+      finder.claim(longest.epilogue);
+      by_end_[shortest.epilogue.end.node] = shortest;
+      by_end_[longest.epilogue.end.node] = longest;
     }
   }
 
@@ -220,7 +200,8 @@ class Fuser {
 
   Expr build(Rewriter& rewriter, const Chain& chain) const {
     Graph& graph = rewriter.graph();
-    const Node& node = *chain.product;
+    const auto& [product, found, end] = chain.epilogue;
+    const Node& node = *product;
     const std::int64_t channels = std::ssize(chain.scale);
     Attributes attributes = node.attributes;
     std::vector<double> bias = chain.bias;
@@ -233,9 +214,9 @@ class Fuser {
       if (zero == -128) attributes.set_int("starts_at_zero", 1);
       if (node.op == Op::Conv) operand = pad_with_zero_point(operand, zero, attributes);
     }
-    Expr residual = rewriter[chain.residual];
+    Expr residual = rewriter[found.residual];
     double residual_scale = 1;
-    if (const std::optional<Decoded> decoded = residual ? residual_codes(chain, chain.residual) : std::nullopt) {
+    if (const std::optional<Decoded> decoded = residual ? residual_codes(chain, found.residual) : std::nullopt) {
       residual = signed_codes(rewriter, *decoded);
       residual_scale = decoded->encoding.scale;
       for (double& term : bias) term -= decoded->encoding.signed_zero() * residual_scale;
@@ -245,26 +226,26 @@ class Fuser {
     // Where the activation lets a factor through, the kernel is spared the division by the result's scale.
     std::vector<double> scale = chain.scale;
     double output_scale = chain.output ? chain.output->scale : 1;
-    if (!chain.activation || chain.activation == Scalar::relu) {
+    if (!found.activation || found.activation == Scalar::relu) {
       for (double& factor : scale) factor /= output_scale;
       for (double& term : bias) term /= output_scale;
       residual_scale /= std::exchange(output_scale, 1);
     }
-    if (chain.activation) attributes.set_text("activation", to_string(*chain.activation));
-    attributes.set_type("type", signed_code_type(chain.end.element()))
-        .set_real("residual_scale", residual_scale)
-        .set_real("output_scale", output_scale);
     const auto vector = [&](const std::vector<double>& numbers) {
       return constant(graph, make_tensor(DataType::float32, {channels}, numbers));
     };
-    const Exprs inputs = {operand, rewriter[chain.weights], vector(bias), residual, vector(scale)};
+    const ProductTerms terms{.scale = vector(scale),
+                             .bias = vector(bias),
+                             .residual = residual,
+                             .residual_scale = static_cast<float>(residual_scale),
+                             .activation = found.activation,
+                             .result_factor = static_cast<float>(1 / output_scale),
+                             .type = signed_code_type(end.element())};
     const std::vector<std::string> own_sources = graph.current_sources;
-    for (Expr step = node.result(); step != chain.end; step = only_reader(rewriter.uses(), step)) {
-      absorb_sources(graph, step);
-    }
-    const Node& fused = graph.add(node.op, inputs, attributes);
+    absorb_sources(rewriter, chain.epilogue);
+    const Expr fused = make_product(node.op, operand, rewriter[chain.weights], attributes, terms);
     graph.current_sources = own_sources;
-    return accepts_(fused) ? from_signed(reshape(fused.result(), chain.end.shape()), chain.end.element()) : Expr{};
+    return accepts_(*fused.node) ? from_signed(reshape(fused, end.shape()), end.element()) : Expr{};
   }
 
   const NodePredicate& accepts_;
@@ -276,7 +257,7 @@ GraphPtr fuse_chains(const Graph& graph, const NodePredicate& accepts) {
   if (!fuser.has_work()) return rewrite(graph, {});
   const GraphPtr fused =
       rewrite_values(graph, [&](Rewriter& rewriter, const Node& node) { return fuser.convert(rewriter, node); });
-  return after("fuse_quantised", fold_constants(*fused));
+  return fold_constants(*fused);
 }
 
 }  // namespace
@@ -286,7 +267,7 @@ GraphPtr fuse_quantised(const Graph& graph, const NodePredicate& accepts, bool h
   GraphPtr plain = lower_asymmetric_products(graph, has_integer_products);
   if (std::ranges::none_of(plain->nodes(), is_refused)) return fuse_chains(*plain, accepts);
   plain = rewrite_values(*plain, [&](Rewriter& rewriter, const Node& node) {
-    return is_refused(&node) ? unwrap(node, rewriter.inputs(node)) : Expr{};
+    return is_refused(&node) ? copy_body(*node.graphs[0], rewriter.inputs(node)) : Expr{};
   });
   plain = float_integer_products(*fold_all_but_codes(*plain));
   plain = fold_all_but_codes(*simplify(*sink_transposes(*plain)));

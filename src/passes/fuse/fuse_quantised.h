@@ -5,8 +5,8 @@
 
 namespace propfan::passes {
 
-/// Turns each product of dequantised values into the 8-bit MatMul or Conv of ir/ops.h, with the bias, residual,
-/// activation and quantisation that follow it. Call it first in `lower`: folding constants widens the weights.
+/// Turns each product of dequantised values into an 8-bit Product, with the bias, residual,
+/// activation and quantisation that follow it. List it early: folding constants widens the weights.
 ///
 /// `accepts` sees the finished node. If it refuses one with a residual, an activation or an 8-bit result, the product
 /// with its bias alone is tried; if it refuses that too, the same values are computed in floating point. It is also
@@ -17,10 +17,5 @@ namespace propfan::passes {
 ///
 /// The nodes of passes/quantise/integer_products.h are computed in float32, unless the device `has_integer_products`.
 ir::GraphPtr fuse_quantised(const ir::Graph& graph, const NodePredicate& accepts, bool has_integer_products = false);
-
-/// Whether it is a MatMul or Conv in that form.
-inline bool is_8_bit_product(const ir::Node& node) {
-  return (node.op == ir::Op::MatMul || node.op == ir::Op::Conv) && node.inputs.size() == 5;
-}
 
 }  // namespace propfan::passes

@@ -7,7 +7,7 @@
 #include "ir/recurrence.h"
 #include "passes/fuse/all_steps.h"
 #include "passes/match.h"
-#include "passes/rewrites.h"
+#include "passes/passes.h"
 
 namespace propfan::passes {
 
@@ -235,7 +235,7 @@ GraphPtr fuse_recurrences(const Graph& graph, bool widen) {
   const Rule rule = [&](Rewriter& rewriter, const Node& node) {
     return node.op == Op::Loop ? fuse_loop(rewriter, node, widen) : Exprs{};
   };
-  return after("fuse_recurrences", rewrite(graph, {.rule = rule}));
+  return rewrite(graph, {.rule = rule});
 }
 
 }  // namespace propfan::passes

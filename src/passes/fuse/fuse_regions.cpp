@@ -4,7 +4,7 @@
 
 #include "passes/fuse/regions.h"
 #include "passes/match.h"
-#include "passes/rewrites.h"
+#include "passes/passes.h"
 
 namespace propfan::passes {
 
@@ -88,7 +88,7 @@ GraphPtr fuse_regions(const Graph& graph, const FusionRules& rules) {
     if (placement.root) return RegionBuilder(rewriter, placements).build(node);
     return placement.inlined ? Exprs{Expr{}} : Exprs{};
   };
-  return after("fuse_regions", rewrite(graph, {.rule = rule}));
+  return rewrite(graph, {.rule = rule});
 }
 
 }  // namespace propfan::passes

@@ -3,7 +3,6 @@
 
 #include "passes/match.h"
 #include "passes/quantise/quantised_weights.h"
-#include "passes/rewrites.h"
 
 namespace propfan::passes {
 
@@ -11,7 +10,7 @@ using namespace ir;
 
 GraphPtr fuse_weight_codes(const Graph& graph, const WeightCodesPredicate& accepts) {
   const auto rule = [&](Rewriter& rewriter, const Node& node) -> Expr {
-    if (node.op != Op::MatMul || node.inputs.size() != 2 || activation_of(node)) return {};
+    if (node.op != Op::MatMul) return {};
     const Expr weights = match_quantised_weights(node.input(1));
     if (!weights || !accepts(node, QuantisedRows::read(weights->attributes))) return {};
     absorb_sources(rewriter.graph(), weights);
@@ -21,7 +20,7 @@ GraphPtr fuse_weight_codes(const Graph& graph, const WeightCodesPredicate& accep
     const Exprs inputs = {reshape(rewriter[node.input(0)], shape), rewriter[weights->input(0)]};
     return rewriter.graph().add(Op::MatMul, inputs, product_attributes(*weights.node)).result();
   };
-  return after("fuse_weight_codes", rewrite_values(graph, rule));
+  return rewrite_values(graph, rule);
 }
 
 }  // namespace propfan::passes

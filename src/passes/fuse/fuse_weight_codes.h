@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "ir/graph.h"
+#include "ir/product.h"
 #include "ir/quantised_rows.h"
 
 namespace propfan::passes {
@@ -15,9 +15,9 @@ using WeightCodesPredicate = std::function<bool(const ir::Node& product, const i
 /// `decompose_composites`, which widens the weights that are left, and before `fuse_epilogues`.
 ir::GraphPtr fuse_weight_codes(const ir::Graph& graph, const WeightCodesPredicate& accepts);
 
-/// Whether it is such a MatMul.
+/// Whether it is such a MatMul, bare or in a Product.
 inline bool has_weight_codes(const ir::Node& node) {
-  return node.op == ir::Op::MatMul && ir::has_quantised_rows(node.attributes);
+  return ir::is_matmul(node) && ir::has_quantised_rows(node.attributes);
 }
 
 }  // namespace propfan::passes

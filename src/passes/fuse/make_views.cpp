@@ -3,7 +3,7 @@
 
 #include "passes/layout.h"
 #include "passes/match.h"
-#include "passes/rewrites.h"
+#include "passes/passes.h"
 
 namespace propfan::passes {
 
@@ -71,7 +71,7 @@ GraphPtr make_views(const Graph& graph, const ViewPredicate& accepts) {
     if (has_inline_body(node.op)) return rewriter.copy(node, std::move(inputs));
     return rewriter.graph().add(node.op, std::move(inputs), node.attributes).results();
   };
-  return after("make_views", rewrite(graph, {.rule = rule}));
+  return rewrite(graph, {.rule = rule});
 }
 
 }  // namespace propfan::passes

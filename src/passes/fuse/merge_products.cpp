@@ -44,8 +44,7 @@ bool owns_weights(const Node& product, const Uses& uses) {
 }
 
 std::optional<Member> as_member(const Node& node, const Uses& uses) {
-  if (node.op != Op::MatMul || node.inputs.size() != 2 || !is_arithmetic_float(node.type().element))
-    return std::nullopt;
+  if (node.op != Op::MatMul || !is_arithmetic_float(node.type().element)) return std::nullopt;
   const Expr weights = node.input(1);
   Member member{.product = node.result(), .end = node.result(), .quantised = match_quantised_weights(weights)};
   if (!member.quantised && (!weights.is(Op::Constant) || has_quantised_rows(node.attributes))) return std::nullopt;

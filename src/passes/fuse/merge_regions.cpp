@@ -5,9 +5,9 @@
 #include <map>
 
 #include "core/types.h"
+#include "ir/body.h"
 #include "passes/fuse/regions.h"
 #include "passes/match.h"
-#include "passes/rewrites.h"
 
 namespace propfan::passes {
 
@@ -236,15 +236,9 @@ class GroupBuilder {
   }
 
   Expr copy(const Node& member) {
-    Exprs values;
-    for (const Node* node : body_of(member).nodes()) {
-      body_->current_sources = node->sources;
-      Exprs operands;
-      for (const Expr input : node->inputs) operands.push_back(values[input->id]);
-      values.push_back(node->op == Op::Input ? operand(member.inputs[node->attributes.integer("index")])
-                                             : body_->add(node->op, operands, node->attributes).result());
-    }
-    return values[body_of(member).outputs()[0].value->id];
+    return copy_body(body_of(member), *body_, [&](const Node& node) {
+      return node.op == Op::Input ? operand(member.inputs[input_index(node)]) : Expr{};
+    });
   }
 
   Rewriter& rewriter_;
@@ -268,7 +262,7 @@ GraphPtr merge_regions(const Graph& graph) {
     if (group->members[0] == &node) GroupBuilder(rewriter, *group).build(values);
     return Exprs{values[&node]};
   };
-  return after("merge_regions", rewrite(graph, {.rule = rule}));
+  return rewrite(graph, {.rule = rule});
 }
 
 }  // namespace propfan::passes

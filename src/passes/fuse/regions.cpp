@@ -139,8 +139,8 @@ class Placer {
   };
 
   [[nodiscard]] bool is_fusible(const Node& node) const {
-    const bool by_kind = (node.op >= Op::Dims && node.op <= Op::Gather) || node.op == Op::Reduce ||
-                         node.op == Op::Window || is_norm_over_space(node);
+    const bool by_kind =
+        is_per_element(node.op) || node.op == Op::Reduce || node.op == Op::Window || is_norm_over_space(node);
     const auto is_text = [](Expr x) { return x.element() == DataType::string; };
     return by_kind && !is_text(node.result()) && std::ranges::none_of(node.inputs, is_text) && rules_.fusible(node);
   }

@@ -7,15 +7,12 @@
 #include "core/types.h"
 #include "eval/evaluate.h"
 #include "passes/match.h"
-#include "passes/quantise/quantised.h"
 
 namespace propfan::passes {
 
 using namespace ir;
 
 namespace {
-
-constexpr std::string_view form = "integer product";
 
 bool is_byte(Expr x) { return x.element() == DataType::int8 || x.element() == DataType::uint8; }
 
@@ -112,21 +109,14 @@ std::optional<Weights> narrowed_weights(const Node& node) {
 Expr wrap(const Node& node, const Centred& operand, const Weights& weights) {
   Graph& graph = operand.codes.graph();
   const Tensor zeros = make_tensor(DataType::int32, {std::ssize(weights.zeros)}, weights.zeros);
-  const Exprs inputs = {operand.codes, constant(graph, weights.codes), operand.zero, constant(graph, zeros)};
-  const auto body = std::make_shared<Graph>();
-  body->reserve_symbols(graph.symbol_count());
-  Exprs wide;
-  for (const Expr input : inputs) wide.push_back(cast(body->add_input("", input.type()), DataType::int32));
-  const Expr left = wide[IntegerInput::codes] - wide[IntegerInput::zero];
-  const Expr right =
-      wide[IntegerInput::weights] - reshape(wide[IntegerInput::weight_zeros], to_dims(channel_shape(node)));
-  body->add_output("", body->add(node.op, {left, right}, node.attributes).result());
-  return graph.add_typed(Op::Fused, inputs, Attributes().set_text("form", form), node.types, {body}).result();
+  const Expr codes = constant(graph, weights.codes);
+  return make_product(node.op, operand.codes, codes, node.attributes,
+                      {.zero = operand.zero, .weight_zeros = constant(graph, zeros)});
 }
 
 bool has_fixed_integer_weights(const Node& node) {
   if (node.op != Op::Conv && (node.op != Op::MatMul || node.input(1).rank() != 2)) return false;
-  return node.inputs.size() == 2 && node.type().element == DataType::int32 && is_static(node.input(1).shape()) &&
+  return node.type().element == DataType::int32 && is_static(node.input(1).shape()) &&
          product(node.input(1).shape()) != 0;
 }
 
@@ -145,25 +135,6 @@ GraphPtr wrap_integer_products(const Graph& graph) {
     if (is_new && !weights) weights = narrowed_weights(node);
     return weights ? wrap(node, *operand, *weights) : Expr{};
   });
-}
-
-bool is_integer_product(const Node& node) { return node.op == Op::Fused && node.attributes.text("form") == form; }
-
-const Node& inner_product(const Node& wrapped) {
-  return **std::ranges::find_if(wrapped.graphs[0]->nodes(),
-                                [](const Node* node) { return node->op == Op::MatMul || node->op == Op::Conv; });
-}
-
-Expr unwrap(const Node& wrapped, const Exprs& inputs) {
-  const Graph& body = *wrapped.graphs[0];
-  Exprs values;
-  for (const Node* node : body.nodes()) {
-    Exprs operands;
-    for (const Expr operand : node->inputs) operands.push_back(values[operand->id]);
-    values.push_back(node->op == Op::Input ? inputs[node->attributes.integer("index")]
-                                           : emit(inputs[0].graph(), node->op, operands, node->attributes));
-  }
-  return values[body.outputs()[0].value->id];
 }
 
 }  // namespace propfan::passes

@@ -23,7 +23,7 @@ namespace {
 
 /// With fewer input channels in a group, 8-bit kernels gain nothing and the rounding costs most.
 constexpr std::int64_t fewest_channels = 8;
-/// By how much smoothing must lower the variance of the error where it costs nothing, and where it costs a kernel.
+/// By how much SmoothQuant must lower the variance of the error where it costs nothing, and where it costs a kernel.
 constexpr double free_gain = 1.2;
 constexpr double costly_gain = 2;
 
@@ -54,7 +54,7 @@ class Quantiser {
         type_(plan.precision == Precision::int8 ? DataType::int8 : DataType::float8e4m3fn) {
     choose_products();
     for (const Node* node : graph.nodes()) {
-      if (products_.contains(node)) choose_smoothing(*node);
+      if (products_.contains(node)) choose_smooth_quant(*node);
     }
     for (const Node* node : graph.nodes()) choose_shared(*node);
   }
@@ -70,7 +70,7 @@ class Quantiser {
 
  private:
   struct Product {
-    std::optional<Smoothing> smoothing = {};
+    std::optional<SmoothQuant> smoothing = {};
     bool reads_codes = false;  // its operand is quantised already: shared, an 8-bit input, or by the model
   };
 
@@ -135,14 +135,14 @@ class Quantiser {
     return x;
   }
 
-  void choose_smoothing(const Node& node) {
+  void choose_smooth_quant(const Node& node) {
     if (type_ != DataType::int8 || node.op != Op::MatMul || products_[&node].reads_codes) return;
     const TensorRange* range = channel_range(node.input(0));
     // Each pooled feature stands for something in the whole input, which the samples may well lack.
     if (!range || root_of(node.input(0)).is(Op::Reduce)) return;
     double least_gain = producer(root_of(node.input(0))) ? costly_gain : free_gain;
     if (is_rectified(node.input(0))) least_gain *= 4;  // it would lose half of its codes
-    products_[&node].smoothing = find_smoothing(node, range->channels, least_gain);
+    products_[&node].smoothing = find_smooth_quant(node, range->channels, least_gain);
   }
 
   [[nodiscard]] const TensorRange* channel_range(Expr x) const {
@@ -197,7 +197,7 @@ class Quantiser {
   }
 
   /// Each channel has its own step, and the weights make up for it.
-  [[nodiscard]] Expr smoothed(Expr x, const Smoothing& smoothing) const {
+  [[nodiscard]] Expr smoothed(Expr x, const SmoothQuant& smoothing) const {
     const double scale = smoothing.range / largest_code(type_);
     std::vector<double> factors = smoothing.factors;
     for (double& factor : factors) factor *= scale;

@@ -122,9 +122,8 @@ std::optional<Decoded> match_decoded(Expr x) {
 bool is_plain_product(const Node& node) {
   if (node.op != Op::Conv && (node.op != Op::MatMul || node.input(1).rank() != 2)) return false;
   const DataType type = node.type().element;
-  return node.inputs.size() == 2 && node.input(1).element() == type && !activation_of(node) &&
-         (type == DataType::float32 || type == DataType::float16) && is_static(node.input(1).shape()) &&
-         product(node.input(1).shape()) != 0;
+  return node.input(1).element() == type && (type == DataType::float32 || type == DataType::float16) &&
+         is_static(node.input(1).shape()) && product(node.input(1).shape()) != 0;
 }
 
 bool has_padding(const Node& node) {

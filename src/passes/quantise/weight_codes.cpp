@@ -180,7 +180,7 @@ std::optional<WeightCodes> exact_codes(const Node& product, DataType type) {
   return std::move(weights).round(type, std::move(scales));
 }
 
-std::optional<Smoothing> find_smoothing(const Node& product, std::span<const float> measured, double least_gain) {
+std::optional<SmoothQuant> find_smooth_quant(const Node& product, std::span<const float> measured, double least_gain) {
   if (largest_of(measured) == 0) return std::nullopt;
   const std::vector<float> channels = with_headroom(measured);
   Channels weights(product);
@@ -191,7 +191,7 @@ std::optional<Smoothing> find_smoothing(const Node& product, std::span<const flo
   const double least_row = std::ranges::max(rows) / 256;
 
   std::vector<double> factors(channels.size(), 1);
-  Smoothing best;
+  SmoothQuant best;
   double to_beat = rounding_variance(weights, measured, channels, factors) / least_gain;
   for (const double share : {0.5, 0.75}) {
     for (std::size_t k = 0; k < factors.size(); ++k) {

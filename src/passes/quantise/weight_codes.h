@@ -25,13 +25,15 @@ std::optional<WeightCodes> quantise_weights(const Tensor& tensor, bool channels_
 /// Codes and scales that give the weights to within the rounding of their own type, if there are any.
 std::optional<WeightCodes> exact_codes(const ir::Node& product, DataType type);
 
-struct Smoothing {
+/// SmoothQuant: the outliers of an operand's channels move into the weights.
+struct SmoothQuant {
   std::vector<double> factors;  // by which the operand's channels are divided, and the rows of the weights multiplied
   double range = 0;             // of the operand after that
 };
 
 /// For a MatMul whose operand's channels have these greatest magnitudes. Null unless it divides the expected variance
 /// of the rounding error by `least_gain`.
-std::optional<Smoothing> find_smoothing(const ir::Node& product, std::span<const float> measured, double least_gain);
+std::optional<SmoothQuant> find_smooth_quant(const ir::Node& product, std::span<const float> measured,
+                                             double least_gain);
 
 }  // namespace propfan::passes

@@ -178,7 +178,7 @@ class NormMover {
 GraphPtr keep_norms_in_place(const Graph& graph) {
   NormMover mover;
   const GraphPtr moved = sink_transposes_with(graph, std::ref(mover));
-  return mover.has_moved() ? after("keep_norms_in_place", simplify(*moved)) : rewrite(graph, {});
+  return mover.has_moved() ? simplify(*moved) : rewrite(graph, {});
 }
 
 }  // namespace propfan::passes

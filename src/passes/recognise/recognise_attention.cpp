@@ -297,8 +297,6 @@ GraphPtr recognise(const Graph& graph, bool with_caps) {
 
 GraphPtr recognise_attention(const Graph& graph) { return recognise(*share_groups(graph), false); }
 
-GraphPtr recognise_capped_attention(const Graph& graph) {
-  return after("recognise_capped_attention", recognise(graph, true));
-}
+GraphPtr recognise_capped_attention(const Graph& graph) { return recognise(graph, true); }
 
 }  // namespace propfan::passes

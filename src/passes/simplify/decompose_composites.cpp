@@ -17,7 +17,7 @@ GraphPtr decompose_composites(const Graph& graph, const NodePredicate& keep) {
     if (rows != nullptr) return constant(rewriter.graph(), eval::evaluate(node, {}, std::span(rows, 1))[0]);
     return decompose(node, rewriter.inputs(node));
   });
-  return after("decompose_composites", fold_constants(*decomposed));
+  return fold_constants(*decomposed);
 }
 
 }  // namespace propfan::passes

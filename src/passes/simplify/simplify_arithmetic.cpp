@@ -43,8 +43,8 @@ bool is_bounded_below(Expr x, int depth = 4) {
 
 Expr simplify_arithmetic(Expr x) {
   // An outer product has no sums.
-  if (x.is(Op::MatMul) && x->inputs.size() == 2 && !activation_of(*x.node) && x->input(0).dim(-1) == 1 &&
-      x->input(1).dim(-2) == 1 && x->input(1).element() == x.element()) {
+  if (x.is(Op::MatMul) && x->input(0).dim(-1) == 1 && x->input(1).dim(-2) == 1 &&
+      x->input(1).element() == x.element()) {
     return broadcast_to(x->input(0), x.shape()) * broadcast_to(x->input(1), x.shape());
   }
   if (!x.is(Op::Map)) return {};

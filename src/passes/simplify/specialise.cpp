@@ -10,6 +10,7 @@
 #include "core/dim_walk.h"
 #include "ir/float_sizes.h"
 #include "ir/rewrite.h"
+#include "passes/pass_list.h"
 #include "passes/rewrites.h"
 
 namespace propfan::passes {

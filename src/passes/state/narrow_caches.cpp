@@ -6,6 +6,7 @@
 #include "core/types.h"
 #include "ir/site.h"
 #include "passes/match.h"
+#include "passes/pass_list.h"
 #include "passes/rewrites.h"
 
 namespace propfan::passes {

@@ -6,6 +6,7 @@
 
 #include "core/dim_walk.h"
 #include "ir/rewrite.h"
+#include "passes/pass_list.h"
 #include "passes/rewrites.h"
 
 namespace propfan::passes {

@@ -9,6 +9,7 @@
 #include "core/types.h"
 #include "passes/layout.h"
 #include "passes/match.h"
+#include "passes/pass_list.h"
 #include "passes/recognise/capped_attention.h"
 #include "passes/rewrites.h"
 #include "passes/state/element_formulas.h"

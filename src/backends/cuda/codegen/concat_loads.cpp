@@ -7,7 +7,7 @@
 namespace propfan::cuda {
 
 bool ValueWriter::is_dense_input(ir::Expr value) const {
-  if (node_.op != ir::Op::Fused || !value.is(ir::Op::Input)) return false;
+  if (!has_region() || !value.is(ir::Op::Input)) return false;
   return !node_.inputs[static_cast<std::size_t>(value->attributes.integer("index"))].is(ir::Op::View);
 }
 

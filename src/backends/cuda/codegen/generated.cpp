@@ -3,7 +3,6 @@
 
 #include <algorithm>
 
-#include "backends/cuda/passes/absorb_norms.h"
 #include "core/types.h"
 
 namespace propfan::cuda {
@@ -51,13 +50,12 @@ class GeneratedTactic final : public ReversibleTactic {
 }  // namespace
 
 bool can_generate(const ir::Node& node) {
-  if (is_normed_product(node)) return false;
-  if (const ir::Node* core = core_of(node)) return can_generate(*core);
-  return node.op == Op::Fused || node.op == Op::MatMul || node.op == Op::Conv;
+  if (is_matmul_or_conv(node)) return ir::Product(node).norm == nullptr;
+  return node.op == Op::Fused && core_of(node) == nullptr;
 }
 
 Generated generate(const Site& site) {
-  if (core_of(site.node) != nullptr) return generate_element_kernel(site);
+  if (is_matmul_or_conv(site.node)) return generate_element_kernel(site);
   if (norm_of(site.node) != nullptr) return generate_norm_kernels(site);
   const std::vector<const ir::Node*> reductions = reductions_of(site.node);
   if (reductions.empty()) {
@@ -144,7 +142,7 @@ ElementThreads::ElementThreads(const Site& site, IndexWriter& code, int width) {
 Generated generate_element_kernel(const Site& site) {
   IndexWriter code;
   ValueWriter writer(site.session, code, site.node);
-  const bool runs_long_loop = site.node.op != Op::Fused || core_of(site.node) != nullptr;
+  const bool runs_long_loop = site.node.op != Op::Fused;
   const ElementThreads own(site, code, runs_long_loop ? 1 : vector_width(site, product(site.node.type().shape)));
   writer.store_results(own.first, own.lanes);
   return {{finish_kernel(code, runs_long_loop ? "loops" : "elements", own.threads, own.blocks)}};

@@ -22,15 +22,15 @@ InlineFunction InlineFunction::epilogue(const Site& site) {
   IndexWriter code;
   if (site.region != nullptr) {
     ValueWriter writer(site.session, code, *site.region);
-    const ir::Node& core = *core_of(*site.region);
-    const Dims& shape = core.type().shape;
+    const ir::Expr sums = ir::Product(*site.region).finished;
+    const Dims& shape = sums.shape();
     const std::int64_t width = shape.back().constant() / (is_gate(*site.region) ? 2 : 1);
     if (is_gate(*site.region)) {
-      for (const ir::Node* half : halves_of(core.result())) {
+      for (const ir::Node* half : halves_of(sums)) {
         writer.fix(half->result(), elements_of(half->attributes.dims("starts").back() == 0 ? "first" : "second"));
       }
     } else {
-      writer.fix(core.result(), elements_of("first"));
+      writer.fix(sums, elements_of("first"));
     }
     const Index row = code.variable("row", product(std::span(shape).first(shape.size() - 1)), false);
     const Index start = row * width + code.variable("group", width / 8, false) * 8;

@@ -123,9 +123,10 @@ Names ValueWriter::conv(const ir::Node& node, const Lanes& lanes) {
   return sums;
 }
 
-Names ValueWriter::product_at(const ir::Node& node, const Lanes& lanes) {
+Names ValueWriter::product_at(const Lanes& lanes) {
+  const ir::Node& node = product_->core;
   const auto by_loops = [&] {
-    return finish_product(node, lanes, node.op == ir::Op::MatMul ? matmul(node, lanes) : conv(node, lanes));
+    return finish_product(lanes, node.op == ir::Op::MatMul ? matmul(node, lanes) : conv(node, lanes));
   };
   const auto& [pointer, is_finished] = stored_product_;
   if (pointer.empty()) return by_loops();
@@ -135,9 +136,10 @@ Names ValueWriter::product_at(const ir::Node& node, const Lanes& lanes) {
     offsets.push_back(join_position(lane.position, node.type().shape));
     guards.push_back(lane.guard);
   }
-  const Names stored = load(pointer, library_sums_type(node), offsets, guards, false);
-  Names names = is_finished ? stored : finish_product(node, lanes, stored);
-  if (!session_.options.guards(node) || is_scaled_product(node)) return names;
+  const Names stored = load(pointer, library_sums_type(node_), offsets, guards, false);
+  Names names = is_finished ? stored : finish_product(lanes, stored);
+  if (!session_.options.guards(product_->has_rest ? *product_->finished.node : node_) || is_8_bit_product(node))
+    return names;
   // The library's rounding may have made the infinity, so the value is computed again.
   for (std::string& name : names) name = code_.declare("float", name);
   code_.open(text("if (has_infinity<{}>({{{}}}))", stored.size(), join(stored)));
@@ -147,25 +149,25 @@ Names ValueWriter::product_at(const ir::Node& node, const Lanes& lanes) {
   return names;
 }
 
-Names ValueWriter::finish_product(const ir::Node& node, const Lanes& lanes, Names sums) {
+Names ValueWriter::finish_product(const Lanes& lanes, Names sums) {
   Lanes columns = lanes;
   for (Lane& lane : columns) lane.position = {lane.position.back()};
-  const DataType type = node.type().element;
-  const bool scaled = is_scaled_product(node);
+  const DataType type = product_->finished.element();
+  const bool scaled = is_8_bit_product(node_);
   const auto factor = [&](const char* name, double value) {
     return scaled ? " * " + code_.request("float", name, Parameter::real(value)) : "";
   };
   const auto apply_input = [&](size_t input, const char* symbol, const std::string& suffix) {
-    if (!node.input(input)) return;
-    const Names operands = values(node.inputs[input], input == 3 ? lanes : columns);
+    if (!node_.input(input)) return;
+    const Names operands =
+        values(node_.graphs[0]->inputs()[input].value, input == ir::ProductInput::residual ? lanes : columns);
     for (size_t i = 0; i < sums.size(); ++i) sums[i] += symbol + operands[i] + suffix;
   };
-  apply_input(4, " * ", "");
-  apply_input(2, " + ", "");
-  apply_input(3, " + ", factor("residual_scale", scaled ? node.attributes.real("residual_scale") : 1));
+  apply_input(ir::ProductInput::scale, " * ", "");
+  apply_input(ir::ProductInput::bias, " + ", "");
+  apply_input(ir::ProductInput::residual, " + ", factor("residual_scale", product_->terms.residual_scale));
   for (std::string& sum : sums) {
-    sum = text("{}({}){}", activation_function(node), sum,
-               factor("output_factor", scaled ? 1 / node.attributes.real("output_scale") : 1));
+    sum = text("{}({}){}", activation_function(node_), sum, factor("output_factor", product_->terms.result_factor));
     if (scaled && type == DataType::int8) sum = text("int(rintf(fminf(fmaxf({}, -128.0F), 127.0F)))", sum);
     if (scaled && type == DataType::float8e4m3fn)
       sum = text("{0}::decode({0}::encode({1}, true))", type_name(type), sum);

@@ -53,16 +53,7 @@ std::optional<passes::Layout> layout_in_input(Expr value) {
 std::optional<Axes> axes_of(Expr transposed) {
   const std::optional<passes::Layout> layout = layout_in_input(transposed);
   if (!layout) return std::nullopt;
-  passes::Layout::Runs runs;
-  for (const passes::Layout::Runs& axis : layout->axes()) {
-    for (const passes::Layout::Run& run : axis) {
-      if (runs.empty() || runs.back().stride != run.size * run.stride) {
-        runs.push_back(run);
-      } else {
-        runs.back() = {runs.back().size * run.size, run.stride};
-      }
-    }
-  }
+  const passes::Layout::Runs runs = layout->merged_runs();
   const auto down = std::ranges::find(runs, Dim(1), &passes::Layout::Run::stride);
   if (down == runs.end() || down + 1 == runs.end()) return std::nullopt;
   Axes axes{.down = down->size};

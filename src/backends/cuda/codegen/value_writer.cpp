@@ -58,7 +58,8 @@ Expr before_rounding(Expr codes) {
 
 /// False if that result of a kernel is bounded, or is no larger than the values that the kernel loads.
 bool may_overflow(const ir::Node& node, size_t result) {
-  if (node.op != Op::Fused) return true;
+  if (node.op != Op::Fused && node.op != Op::Product) return true;
+  const Expr sums = node.op == Op::Product ? ir::Product(node).finished : Expr{};
   constexpr std::array bounded = {Scalar::sigmoid, Scalar::tanh, Scalar::erf, Scalar::sin, Scalar::cos, Scalar::relu6};
   constexpr std::array shrinking = {Scalar::neg,  Scalar::abs,    Scalar::relu, Scalar::min,      Scalar::max,
                                     Scalar::silu, Scalar::select, Scalar::gelu, Scalar::gelu_tanh};
@@ -70,8 +71,8 @@ bool may_overflow(const ir::Node& node, size_t result) {
     const bool passes_on = is_movement(inner->op) || inner->op == Op::Gather || is_among(shrinking) ||
                            (inner->op == Op::Window && inner->attributes.text("op") != "add");
     const auto is_large = [&](Expr x) { return x.element() == DataType::float16 && grows[x->id]; };
-    grows.push_back(passes_on ? std::ranges::any_of(inner->inputs, is_large)
-                              : inner->op != Op::Input && inner->op != Op::Constant && !is_among(bounded));
+    const bool is_new = inner->op != Op::Input && inner->op != Op::Constant && !is_among(bounded);
+    grows.push_back(inner == sums.node || (passes_on ? std::ranges::any_of(inner->inputs, is_large) : is_new));
   }
   return grows[node.graphs[0]->outputs()[result].value->id];
 }
@@ -150,11 +151,12 @@ std::string combiner(std::string_view op, DataType type) {
 }
 
 std::string activation_function(const ir::Node& node) {
-  const std::optional<Scalar> op = ir::activation_of(node);
+  const ir::Product product(node);
+  const std::optional<Scalar> op = product.terms.activation;
   if (!op) return "";
   const bool has_quick_form = op == Scalar::gelu || op == Scalar::gelu_tanh || op == Scalar::silu || op == Scalar::relu;
   const bool is_narrow =
-      bit_width(node.type().element) <= 16 && (is_float(node.type().element) || is_scaled_product(node));
+      bit_width(product.finished.element()) <= 16 && (is_float(product.finished.element()) || is_8_bit_product(node));
   return text("{}::{}", has_quick_form && is_narrow ? "quick" : "scalar", to_string(*op));
 }
 
@@ -163,7 +165,9 @@ ValueWriter::ValueWriter(Session& session, IndexWriter& code, const ir::Node& no
     : session_(session),
       code_(code),
       node_(node),
-      result_(node.op == Op::Fused ? node.graphs[0]->outputs()[0].value : Expr{const_cast<ir::Node*>(&node)}) {}
+      result_(has_region() ? node.graphs[0]->outputs()[0].value : Expr{const_cast<ir::Node*>(&node)}) {
+  if (is_matmul_or_conv(node)) product_.emplace(node);
+}
 
 Names ValueWriter::values(Expr value, const Lanes& lanes) {
   if (const auto fixed = fixed_.find(value.node); fixed != fixed_.end()) {
@@ -177,7 +181,9 @@ Names ValueWriter::values(Expr value, const Lanes& lanes) {
     if (const std::string* known = code_.recall(keys.back())) names.push_back(*known);
   }
   if (names.size() == lanes.size()) return names;
-  if (node_.op == Op::Fused && value.is(Op::Input)) {
+  if (product_ && value == product_->finished) {
+    names = product_at(lanes);
+  } else if (has_region() && value.is(Op::Input)) {
     const auto index = static_cast<size_t>(value->attributes.integer("index"));
     names = load_input(index, node_.inputs[index], lanes);
   } else if (!has_inline_body(node_.op) && value != result_) {
@@ -238,7 +244,7 @@ void ValueWriter::store(const Index& offset, const Names& names, const Condition
 void ValueWriter::store_results(const Index& offset, const Lanes& lanes, const Condition& guard) {
   for (size_t i = 0; i < node_.types.size(); ++i) {
     const Expr result = i == 0 ? result_ : node_.graphs[0]->outputs()[i].value;
-    const Expr steps = lanes.size() > 1 ? before_rounding(result) : Expr{};
+    const Expr steps = lanes.size() > 1 && !product_ ? before_rounding(result) : Expr{};
     store_with(steps ? "store_rounded" : "store_elements", i, offset, values(steps ? steps : result, lanes), guard);
   }
 }
@@ -283,9 +289,6 @@ Names ValueWriter::compute(const ir::Node& node, const Lanes& lanes) {
       return gather(node, lanes);
     case Op::Window:
       return window(node, lanes);
-    case Op::MatMul:
-    case Op::Conv:
-      return product_at(node, lanes);
     default:
       break;
   }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "backends/cuda/codegen/index_writer.h"
-#include "ir/graph.h"
+#include "ir/product.h"
 
 namespace propfan::cuda {
 
@@ -19,7 +19,7 @@ using Names = std::vector<std::string>;
 
 class ValueWriter {
  public:
-  /// For the kernel of `node`: a Fused node, or one that is computed from its inputs.
+  /// For the kernel of `node`: a Fused node, a Product without a prologue, or one that is computed from its inputs.
   ValueWriter(Session& session, IndexWriter& code, const ir::Node& node);
 
   /// What the kernel stores.
@@ -28,7 +28,7 @@ class ValueWriter {
   /// From now on `value` is `names`: one for all lanes, or one for each.
   void fix(ir::Expr value, Names names) { fixed_[value.node] = std::move(names); }
   /// From now on the kernel's MatMul or Conv is read from where a library has left it: `finished`, or still without its
-  /// bias, residual and activation.
+  /// terms.
   void read_product(std::string pointer, bool finished) { stored_product_ = {std::move(pointer), finished}; }
 
   Names load(const std::string& pointer, DataType type, const Indices& offsets, const std::vector<Condition>& guards,
@@ -42,6 +42,7 @@ class ValueWriter {
   void check_range(const Names& names, const Condition& guard, std::size_t result = 0);
 
  private:
+  [[nodiscard]] bool has_region() const { return node_.op == ir::Op::Fused || node_.op == ir::Op::Product; }
   void store_with(const char* function, std::size_t index, const Index& offset, const Names& names,
                   const Condition& guard);
   Names compute(const ir::Node& node, const Lanes& lanes);
@@ -58,8 +59,8 @@ class ValueWriter {
   Names load_concat(const ir::Node& node, const Lanes& lanes);
   // These run a loop in the thread; they are in inner_loops.cpp.
   Names window(const ir::Node& node, const Lanes& lanes);
-  Names product_at(const ir::Node& node, const Lanes& lanes);
-  Names finish_product(const ir::Node& node, const Lanes& lanes, Names sums);
+  Names product_at(const Lanes& lanes);
+  Names finish_product(const Lanes& lanes, Names sums);
   Names matmul(const ir::Node& node, const Lanes& lanes);
   /// At depth `k` of the lanes' columns.
   Names quantised_weights(const ir::Node& product, const Lanes& lanes, const Index& k);
@@ -70,6 +71,7 @@ class ValueWriter {
   IndexWriter& code_;
   const ir::Node& node_;
   ir::Expr result_;
+  std::optional<ir::Product> product_;
   std::map<const ir::Node*, Names> fixed_;
   std::pair<std::string, bool> stored_product_;
   int fault_ = 0;
@@ -83,7 +85,7 @@ const char* wide_name(DataType type);
 std::string identity(std::string_view op, DataType type);
 /// The function that combines two wide values under one of those.
 std::string combiner(std::string_view op, DataType type);
-/// The function of one wide value that a MatMul or Conv ends with; empty if it has none.
+/// The function of one wide value that a product's terms end with; empty if it has none.
 std::string activation_function(const ir::Node& node);
 
 }  // namespace propfan::cuda

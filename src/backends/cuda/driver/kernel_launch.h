@@ -34,7 +34,7 @@ struct Parameter {
   std::int64_t value = 0;
 };
 
-/// Describes one of a call's tensors to the copy engine.
+/// Describes one of a call's tensors to TMA.
 using MapEncoder = std::function<void(CUtensorMap&, const runtime::Arguments&)>;
 
 struct KernelCall {

@@ -1,4 +1,4 @@
-// Hopper's instructions: barriers in shared memory, the copy engine, clusters and warpgroup matrix products.
+// Hopper's instructions: barriers in shared memory, TMA, clusters and warpgroup matrix products.
 #pragma once
 
 /// It describes a tensor that is no constant, so a copy through it needs the proof of a wait.
@@ -10,7 +10,7 @@ INLINE void barrier_init(unsigned barrier, unsigned arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals));
 }
 
-/// Arrives, and makes the phase also wait for `bytes` from the copy engine.
+/// Arrives, and makes the phase also wait for `bytes` from TMA.
 INLINE void barrier_expect(unsigned barrier, unsigned bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
@@ -38,7 +38,7 @@ INLINE void barrier_wait(unsigned barrier, unsigned parity) {
       : "memory");
 }
 
-/// Makes new barriers visible to the copy engine and to the cluster.
+/// Makes new barriers visible to TMA and to the cluster.
 INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 /// Threads that have exited need not come.

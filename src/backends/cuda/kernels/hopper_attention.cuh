@@ -363,7 +363,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
           reinterpret_cast<uint4*>(to)[quad] = *reinterpret_cast<const uint4*>(staged(row, quad));
         }
       }
-      // The copy engine writes here next.
+      // TMA writes here next.
       asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     }
     if (next.steps < 0) break;

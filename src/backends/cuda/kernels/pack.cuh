@@ -2,10 +2,10 @@
 
 #ifdef KERNEL_pack_for_tensor_cores
 #include "mma.cuh"
+#include "tile_packing.cuh"
 
 /// To [block of the depth][column][128 bytes], each row swizzled as the main loops expect. Each tap starts
-/// a new block. The columns' order gives each thread of a quad `adjacent` ones in a row; a gate's halves alternate in
-/// runs of 32. Floats are rounded to TF32.
+/// a new block. The columns are in the order of `column_at`. Floats are rounded to TF32.
 extern "C" __global__ void pack_for_tensor_cores(Late<const Type::Stored> late_weights, Late<Type::Stored> late_packed,
                                                  int64 count, int64 packed_width, int64 width, int64 taps,
                                                  int64 channels, int64 column_stride, int64 depth_stride, int adjacent,
@@ -18,9 +18,7 @@ extern "C" __global__ void pack_for_tensor_cores(Late<const Type::Stored> late_w
   if (item >= count) return;
   const int64 place = item / 8 % packed_width;
   const int64 block = item / 8 / packed_width;
-  const int span = 4 * adjacent;
-  int64 column = place / span * span + place % 8 / 2 * adjacent + place % span / 8 * 2 + place % 2;
-  if (gated) column = column / 64 * 32 + column % 32 + column / 32 % 2 * (width / 2);
+  int64 column = column_at(static_cast<int>(place), static_cast<int>(width), gated != 0, adjacent);
   // Each group's columns are padded on their own.
   const int64 in_group = column % (packed_width / groups);
   column = in_group < width / groups ? column / (packed_width / groups) * (width / groups) + in_group : width;

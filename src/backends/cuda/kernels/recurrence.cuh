@@ -45,7 +45,8 @@ INLINE unsigned operand_bits(Weight::Stored stored) {
 }
 
 /// A warp has Tiles tiles of 16 of the block's Gates * units columns, for Chunks chunks of 16 words of the depth;
-/// Splits warps share the depth. Stride is the pieces between the operand's rows, and its memory starts at piece Start.
+/// Splits warps share the depth (split-K). Stride is the pieces between the operand's rows, and its memory starts at
+/// piece Start.
 template <int Gates, int Tiles, int Chunks, int Splits, int Stride, int Start>
 class Product {
  public:

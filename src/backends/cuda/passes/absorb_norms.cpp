@@ -5,12 +5,11 @@
 #include <cmath>
 #include <map>
 
-#include "backends/cuda/passes/absorb_regions.h"
 #include "backends/cuda/tactics/streaming_product.h"
 #include "core/types.h"
+#include "ir/body.h"
 #include "passes/match.h"
 #include "passes/recognise/norms_over_space.h"
-#include "passes/rewrites.h"
 
 namespace propfan::cuda {
 namespace {
@@ -87,40 +86,30 @@ ir::GraphPtr mark_norm_prologues(const ir::Graph& graph) {
         .add(Op::Norm, inputs, ir::Attributes(norm->attributes).set_type("type", node.type().element))
         .result();
   };
-  return passes::after("mark_norm_prologues", rewrite_values(graph, rule));
+  return rewrite_values(graph, rule);
 }
 
 ir::GraphPtr absorb_norms(const ir::Graph& graph) {
   const auto rule = [&](ir::Rewriter& rewriter, const Node& node) -> Expr {
-    if (!node.input(0) || (node.op != Op::MatMul && core_of(node) == nullptr)) return {};
+    if (!is_matmul(node)) return {};
     const Node& norm = *passes::without_reshapes(node.inputs[0]).node;
     if (!is_norm_prologue(norm)) return {};
-    const auto body = std::make_shared<ir::Graph>();
-    body->reserve_symbols(rewriter.graph().symbol_count());
-    ir::Exprs inputs;
-    const auto take = [&](Expr outer) {
-      inputs.push_back(rewriter[outer]);
-      const Expr input = body->add_input("", outer ? outer.type() : ir::Type{DataType::float32});
-      return outer ? input : Expr{};
-    };
-    ir::Exprs operands = {take(norm.inputs[0])};
-    for (std::size_t i = 1; i < node.inputs.size(); ++i) operands.push_back(take(node.inputs[i]));
-    // The core's operands keep their places, also those that it lacks.
-    while (inputs.size() < core_inputs) take({});
-    const Expr gain = take(norm.input(1));
-    const Expr shift = take(norm.input(2));
+    ir::BodyBuilder body(rewriter.graph());
+    ir::Exprs operands;
+    for (std::size_t i = 0; i < std::max(ir::ProductInput::extras, node.inputs.size()); ++i) {
+      operands.push_back(body.take(rewriter[i == 0 ? norm.inputs[0] : node.input(i)]));
+    }
+    const Expr gain = body.take(rewriter[norm.input(1)]);
+    const Expr shift = body.take(rewriter[norm.input(2)]);
     const Expr normed = ir::norm(cast(operands[0], DataType::float32), gain, shift, norm.attributes.real("epsilon"),
                                  norm.attributes.flag("centre"));
     operands[0] = reshape(cast(normed, norm.type().element), node.inputs[0].shape());
-    const Node& product = node.op == Op::MatMul
-                              ? body->add(node.op, operands, node.attributes)
-                              : body->add_typed(node.op, operands, node.attributes, node.types, node.graphs);
-    body->add_output("", product.result());
+    const Expr result = node.op == Op::Product ? copy_body(*node.graphs[0], operands)
+                                               : body.graph().add(node.op, operands, node.attributes).result();
     passes::absorb_sources(rewriter.graph(), norm.result());
-    const ir::Attributes form = ir::Attributes().set_text("form", "normed");
-    return rewriter.graph().add_typed(Op::Fused, inputs, form, node.types, {body}).result();
+    return body.finish(Op::Product, node.attributes, {result}).result();
   };
-  return passes::after("absorb_norms", rewrite_values(graph, rule));
+  return rewrite_values(graph, rule);
 }
 
 }  // namespace propfan::cuda

@@ -1,7 +1,6 @@
 // Makes one kernel of a product of a few rows and the norm before it, since a launch would cost as much as either.
 //
-// They become a Fused node of the form "normed", whose body is a Norm and a MatMul or a product's region. Its inputs
-// are the Norm's operand, the product's from the second on, and then the gain and the shift, which may be null.
+// The Norm becomes the prologue of a Product, whose first input is then the Norm's operand.
 #pragma once
 
 #include "ir/graph.h"
@@ -14,8 +13,5 @@ inline bool is_norm_prologue(const ir::Node& node) { return node.op == ir::Op::N
 
 /// Puts those into their readers, after `absorb_regions`.
 ir::GraphPtr absorb_norms(const ir::Graph& graph);
-inline bool is_normed_product(const ir::Node& node) {
-  return node.op == ir::Op::Fused && node.attributes.text("form") == "normed";
-}
 
 }  // namespace propfan::cuda

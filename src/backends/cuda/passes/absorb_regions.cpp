@@ -6,11 +6,11 @@
 #include <set>
 #include <utility>
 
-#include "backends/cuda/tactic.h"
 #include "core/types.h"
+#include "ir/body.h"
+#include "ir/product.h"
 #include "passes/fuse/regions.h"
 #include "passes/match.h"
-#include "passes/rewrites.h"
 
 namespace propfan::cuda {
 namespace {
@@ -73,13 +73,13 @@ std::optional<std::size_t> find_product(const Node& region, const ir::Uses& uses
   std::optional<std::size_t> found;
   for (std::size_t i = 0; i < region.inputs.size(); ++i) {
     const Expr core = without_reshapes(region.inputs[i]);
-    if ((!core.is(Op::MatMul) && !core.is(Op::Conv)) || size_of(core.element()) == 1) continue;
+    if (!is_matmul_or_conv(*core.node) || size_of(core.element()) == 1) continue;
     if (!is_read_only_by(region.inputs[i], region, uses) || std::ranges::count(region.inputs, region.inputs[i]) != 1)
       continue;
     if (!accepts(*core.node) || core.dim(-1).known_divisor() % 8 != 0) continue;
     const Graph& body = *region.graphs[0];
     // A tile of a grouped Conv has no columns from the other half.
-    const bool is_grouped = core.is(Op::Conv) && core->attributes.integer("groups") != 1;
+    const bool is_grouped = is_conv(*core.node) && core->attributes.integer("groups") != 1;
     if (is_grouped && !halves_of(body.inputs()[i].value).empty()) continue;
     if (!keeps_places(body, body.inputs()[i].value, core.dim(-1).constant())) continue;
     if (!found || core->id > without_reshapes(region.inputs[*found])->id) found = i;
@@ -127,10 +127,9 @@ class RegionMaker {
  public:
   /// The core's inputs with the numbers `computed` have no place outside.
   RegionMaker(ir::Rewriter& rewriter, const Node& core, const std::vector<std::size_t>& computed = {})
-      : rewriter_(rewriter), core_(core) {
-    body_->reserve_symbols(rewriter.graph().symbol_count());
-    for (std::size_t i = 0; i < std::max(core_inputs, core.inputs.size()); ++i) {
-      operands_.push_back(take(std::ranges::count(computed, i) == 0 ? core.input(i) : Expr{}));
+      : rewriter_(rewriter), core_(core), body_(rewriter.graph()) {
+    for (std::size_t i = 0; i < std::max(ir::ProductInput::extras, core.inputs.size()); ++i) {
+      operands_.push_back(body_.take(rewriter[std::ranges::count(computed, i) == 0 ? core.input(i) : Expr{}]));
     }
   }
 
@@ -142,55 +141,37 @@ class RegionMaker {
     }
   }
 
-  Expr add_core() { return copy(core_, operands_); }
+  Expr add_core() {
+    body_.graph().current_sources = core_.sources;
+    if (core_.op == Op::Product) return copy_body(*core_.graphs[0], operands_);
+    return body_.graph().add(core_.op, operands_, core_.attributes).result();
+  }
 
   /// Adds a region's body, with `inner` for its input `index`.
   Expr add_region(const Node& region, std::size_t index = 0, Expr inner = {}) {
-    const Graph& old = *region.graphs[0];
-    Exprs values;
-    for (const Node* node : old.nodes()) {
-      Exprs operands;
-      for (const Expr input : node->inputs) operands.push_back(values[input->id]);
-      if (node->op != Op::Input) {
-        values.push_back(copy(*node, operands));
-        continue;
-      }
-      const auto place = static_cast<std::size_t>(node->attributes.integer("index"));
-      values.push_back(inner && place == index ? reshape(inner, node->type().shape) : value_of(region.inputs[place]));
-    }
-    return values[old.outputs()[0].value->id];
+    return copy_body(*region.graphs[0], body_.graph(), [&](const Node& node) -> Expr {
+      if (node.op != Op::Input) return {};
+      const std::size_t place = input_index(node);
+      return inner && place == index ? reshape(inner, node.type().shape) : value_of(region.inputs[place]);
+    });
   }
 
-  Expr finish(Expr result, const char* form, const ir::Type& type) {
-    body_->add_output("", result);
-    return rewriter_.graph()
-        .add_typed(Op::Fused, inputs_, ir::Attributes().set_text("form", form), {type}, {body_})
-        .result();
+  Expr finish(Expr result) {
+    if (is_matmul_or_conv(core_)) return body_.finish(Op::Product, core_.attributes, {result}).result();
+    return body_.finish(Op::Fused, ir::Attributes().set_text("form", "attention"), {result}).result();
   }
 
  private:
   Expr value_of(Expr outer) {
     const auto found = inside_.find(without_reshapes(outer).node);
-    if (found == inside_.end()) return take(outer);
+    if (found == inside_.end()) return body_.take(rewriter_[outer]);
     if (!found->second) found->second = add_region(*found->first);
     return reshape(found->second, outer.shape());
   }
 
-  Expr take(Expr outer) {
-    inputs_.push_back(rewriter_[outer]);
-    const Expr input = body_->add_input("", outer ? outer.type() : ir::Type{DataType::float32});
-    return outer ? input : Expr{};
-  }
-
-  Expr copy(const Node& node, const Exprs& operands) {
-    body_->current_sources = node.sources;
-    return body_->add(node.op, operands, node.attributes).result();
-  }
-
   ir::Rewriter& rewriter_;
   const Node& core_;
-  ir::GraphPtr body_ = std::make_shared<Graph>();
-  Exprs inputs_;
+  ir::BodyBuilder body_;
   Exprs operands_;
   std::map<const Node*, Expr> inside_;  // null until it is added
 };
@@ -200,7 +181,7 @@ Expr with_operands(ir::Rewriter& rewriter, const Node& attention, const std::vec
                    const Regions& regions) {
   RegionMaker maker(rewriter, attention, computed);
   maker.compute(computed, regions);
-  return maker.finish(maker.add_core(), "attention", attention.type());
+  return maker.finish(maker.add_core());
 }
 
 }  // namespace
@@ -237,7 +218,7 @@ std::vector<bool> find_mask_tables(const Graph& graph) {
   return is_table;
 }
 
-bool is_gate(const Node& region) { return !halves_of(core_of(region)->result()).empty(); }
+bool is_gate(const Node& region) { return !halves_of(ir::Product(region).finished).empty(); }
 
 ir::GraphPtr absorb_regions(const Graph& graph, const passes::NodePredicate& accepts) {
   std::vector<bool> has_core(graph.nodes().size());
@@ -259,9 +240,9 @@ ir::GraphPtr absorb_regions(const Graph& graph, const passes::NodePredicate& acc
     has_core[node.id] = true;
     const Expr core = without_reshapes(node.inputs[*index]);
     RegionMaker maker(rewriter, *core.node);
-    return maker.finish(maker.add_region(node, *index, maker.add_core()), "product", node.type());
+    return maker.finish(maker.add_region(node, *index, maker.add_core()));
   };
-  return passes::after("absorb_regions", rewrite_values(graph, rule));
+  return rewrite_values(graph, rule);
 }
 
 }  // namespace propfan::cuda

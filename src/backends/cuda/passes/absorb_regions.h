@@ -1,16 +1,14 @@
 // Makes one kernel of a product and the element-wise work after it, of an Attention and that which makes its mask, and
 // of a CachedAttention and that which makes its new rows, such as a rotary embedding.
 //
-// Each becomes a Fused node with that core in its body, of the form "product" or "attention". Its first inputs, at
-// least `core_inputs`, are the core's own, null where the core has none or the body computes it; the region's others
-// follow.
+// The first becomes the rest of a Product's epilogue. The others become a Fused node of the form "attention" with that
+// core in its body. Its first inputs, at least five, are the core's own, null where the core has none or the body
+// computes it; the region's others follow.
 #pragma once
 
 #include "passes/passes.h"
 
 namespace propfan::cuda {
-
-constexpr std::size_t core_inputs = 5;
 
 /// For a graph whose regions are fused. `accepts` is asked about each possible core.
 ir::GraphPtr absorb_regions(const ir::Graph& graph, const passes::NodePredicate& accepts);
@@ -25,7 +23,7 @@ ir::GraphPtr pair_products(const ir::Graph& graph, const passes::NodePredicate& 
 /// The Slices that take the first or the second half of each row of `x`, directly or after Reshapes.
 std::vector<const ir::Node*> halves_of(ir::Expr x);
 
-/// Whether a product's region makes each result of two columns, one from each half.
+/// Whether a Product's epilogue makes each result of two columns, one from each half.
 bool is_gate(const ir::Node& region);
 
 }  // namespace propfan::cuda

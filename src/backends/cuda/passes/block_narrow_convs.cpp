@@ -7,6 +7,7 @@
 #include "backends/cuda/tactics/plane.h"
 #include "core/types.h"
 #include "ir/build.h"
+#include "ir/product.h"
 #include "ir/rewrite.h"
 
 namespace propfan::cuda {
@@ -67,7 +68,7 @@ ir::Expr convolve_columns(const ir::Node& node, const Plane& plane, ir::Exprs in
   inputs[1] = to_columns(is_split ? in_two_parts(inputs[1], y) : unsqueeze(inputs[1], 1));
   ir::Attributes attributes = node.attributes;
   attributes.set_ints("strides", {1, x.stride}).set_dims("before", {0, 0}).set_dims("after", {0, 0});
-  return emit(inputs[0].graph(), ir::Op::Conv, inputs, attributes);
+  return make_product(ir::Op::Conv, inputs[0], inputs[1], attributes, terms_of(node).on(inputs));
 }
 
 }  // namespace
@@ -94,7 +95,7 @@ ir::GraphPtr block_narrow_convs(const ir::Graph& graph, Precision precision) {
     inputs[1] = to_blocks(inputs[1], *plane, 0, 0, taps_y, taps_x);
     ir::Attributes attributes = node.attributes;
     attributes.set_ints("strides", {1, 1}).set_dims("before", {0, 0}).set_dims("after", {0, 0});
-    return emit(rewriter.graph(), ir::Op::Conv, inputs, attributes);
+    return make_product(ir::Op::Conv, inputs[0], inputs[1], attributes, terms_of(node).on(inputs));
   });
 }
 

@@ -4,7 +4,6 @@
 #include "core/types.h"
 #include "ir/build.h"
 #include "ir/rewrite.h"
-#include "passes/rewrites.h"
 
 namespace propfan::cuda {
 
@@ -36,7 +35,7 @@ ir::GraphPtr fit_heads(const ir::Graph& graph, const Gpu& gpu) {
     }
     return slice_axis(concat(parts, 3), 3, 0, values);
   };
-  return passes::after("fit_heads", rewrite_values(graph, rule));
+  return rewrite_values(graph, rule);
 }
 
 }  // namespace propfan::cuda

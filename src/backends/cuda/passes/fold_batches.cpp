@@ -19,7 +19,7 @@ bool may_reorder(const Node& node, const Uses& uses) {
 }
 
 Expr fold_batch(Rewriter& rewriter, const Node& node) {
-  if (node.op != Op::MatMul || node.inputs.size() != 2 || node.input(1).rank() < 3) return {};
+  if (node.op != Op::MatMul || node.input(1).rank() < 3) return {};
   if (!may_reorder(node, rewriter.uses())) return {};
   const Expr left = rewriter[node.input(0)];
   const Expr right = rewriter[node.input(1)];

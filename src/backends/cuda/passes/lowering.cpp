@@ -9,13 +9,13 @@
 #include "backends/cuda/tactics/attention.h"
 #include "backends/cuda/tactics/cached_attention.h"
 #include "backends/cuda/tactics/product.h"
-#include "backends/cuda/tactics/streaming_product.h"
 #include "core/types.h"
 #include "ir/recurrence.h"
 #include "passes/fuse/absorb_encodings.h"
 #include "passes/fuse/fuse_quantised.h"
 #include "passes/fuse/fuse_weight_codes.h"
 #include "passes/fuse/merge_regions.h"
+#include "passes/pass_list.h"
 #include "passes/passes.h"
 #include "passes/recognise/capped_attention.h"
 #include "passes/recognise/norms_over_space.h"
@@ -34,7 +34,7 @@ bool accepts_view(const ir::Node& reader, std::size_t input, const Dims& strides
   if (reader.op == ir::Op::Attention) {
     return input < 3 && strides[3] == 1 && std::ranges::all_of(std::span(strides).first(3), is_aligned);
   }
-  if (reader.op != ir::Op::MatMul || input > 1) return false;
+  if (!is_matmul(reader) || input > 1) return false;
   const std::optional<MatrixLayout> layout = matrix_layout(reader, input, strides);
   if (!layout || layout->batch_stride.lower() < 0) return false;
   const bool has_packed_weights = reader.inputs[1].is(ir::Op::Constant) && size_of(reader.inputs[1].element()) <= 2;
@@ -48,12 +48,23 @@ bool is_fusible(const ir::Node& node) {
   return !is_norm_prologue(node) && !is_string(node.result()) && std::ranges::none_of(node.inputs, is_string);
 }
 
-bool takes_epilogue(const ir::Node& node) { return is_float(node.type().element) && !is_scaled_product(node); }
+ir::GraphPtr fuse_regions(const ir::Graph& graph) {
+  const auto may_inline = [is_table = find_mask_tables(graph)](const ir::Node& producer, const ir::Node& /*reader*/) {
+    return !is_table[producer.id];
+  };
+  return passes::fuse_regions(graph, {.fusible = is_fusible, .may_inline = may_inline});
+}
+
+/// Whether the product keeps its quantised weights, to stream them or to widen them in each run.
+bool takes_weight_codes(const ir::Node& product, const ir::QuantisedRows& rows) {
+  const DataType type = product.type().element;
+  return (is_half(type) || type == DataType::float32) && rows.columns % 8 == 0;
+}
 
 bool suits_8_bits(const ir::Node& node, const Gpu& gpu) {
   if (node.op == ir::Op::Window) return true;
   if (!gpu.multiplies(node.inputs[0].element())) return false;
-  if (node.op == ir::Op::Conv && (node.attributes.integer("groups") != 1 || node.inputs[0].rank() > 4)) return false;
+  if (is_conv(node) && (node.attributes.integer("groups") != 1 || node.inputs[0].rank() > 4)) return false;
   return node.inputs[0].dim(-1).known_divisor() % 16 == 0;
 }
 
@@ -70,31 +81,37 @@ ir::GraphPtr lower(const ir::Graph& graph, Precision precision, const Gpu& gpu) 
     return has_kernel(node) || has_cached_kernel(node) || passes::has_weight_codes(node) ||
            suits_product_kernel(node, precision, gpu);
   };
-  ir::GraphPtr result = passes::fuse_recurrences(*passes::untie_weights(graph), false);
-  result = passes::recognise_capped_attention(*result);
-  result = passes::keep_norms_in_place(*result);
-  result = gather_rows(*result);
-  result = fold_batches(*result);
-  result = passes::fuse_quantised(*result, is_8_bit);
-  result = fit_heads(*result, gpu);
-  result = passes::encode_in_attention(*result, is_on_tensor_cores);
-  result = passes::fuse_weight_codes(*reshape_convs(*result, precision), suits_quantised_streaming);
-  result = passes::decompose_composites(*mark_norm_prologues(*result), stays_whole);
-  result = pool_short_reductions(*result);
-  result = narrow_early(*result);
-  result = passes::fuse_epilogues(*result, takes_epilogue);
-  result = pair_products(*result, generates_code);
-  result = add_mask_spans(*result, gpu);
-  // Decomposing again folds the rearranged weights.
-  result = passes::decompose_composites(*block_narrow_convs(*result, precision), stays_whole);
-  result = passes::make_views(*result, accepts_view);
-  const auto may_inline = [is_table = find_mask_tables(*result)](const ir::Node& producer, const ir::Node& /*reader*/) {
-    return !is_table[producer.id];
-  };
-  result = passes::fuse_regions(*result, {.fusible = is_fusible, .may_inline = may_inline});
-  result = passes::encode_in_rows(*result);
-  result = absorb_regions(*result, generates_code);
-  return passes::merge_regions(*absorb_norms(*result));
+  using passes::with;
+  // clang-format off
+  return passes::run_passes(graph, {
+      {"untie_weights",              passes::untie_weights},
+      {"fuse_recurrences",           with(passes::fuse_recurrences, false)},
+      {"recognise_capped_attention", passes::recognise_capped_attention},
+      {"keep_norms_in_place",        passes::keep_norms_in_place},
+      {"gather_rows",                gather_rows},
+      {"fold_batches",               fold_batches},
+      {"fuse_quantised",             with(passes::fuse_quantised, is_8_bit, false)},
+      {"fit_heads",                  with(fit_heads, gpu)},
+      {"encode_in_attention",        with(passes::encode_in_attention, is_on_tensor_cores)},
+      {"reshape_convs",              with(reshape_convs, precision)},
+      {"fuse_weight_codes",          with(passes::fuse_weight_codes, takes_weight_codes)},
+      {"mark_norm_prologues",        mark_norm_prologues},
+      {"decompose_composites",       with(passes::decompose_composites, stays_whole)},
+      {"pool_short_reductions",      pool_short_reductions},
+      {"narrow_early",               narrow_early},
+      {"fuse_epilogues",             with(passes::fuse_epilogues, ir::is_matmul_or_conv)},
+      {"pair_products",              with(pair_products, generates_code)},
+      {"add_mask_spans",             with(add_mask_spans, gpu)},
+      {"block_narrow_convs",         with(block_narrow_convs, precision)},
+      {"decompose_composites",       with(passes::decompose_composites, stays_whole)},  // folds the rearranged weights
+      {"make_views",                 with(passes::make_views, accepts_view)},
+      {"fuse_regions",               fuse_regions},
+      {"encode_in_rows",             passes::encode_in_rows},
+      {"absorb_regions",             with(absorb_regions, generates_code)},
+      {"absorb_norms",               absorb_norms},
+      {"merge_regions",              passes::merge_regions},
+  });
+  // clang-format on
 }
 
 }  // namespace propfan::cuda

@@ -8,7 +8,6 @@
 #include "ir/rewrite.h"
 #include "passes/match.h"
 #include "passes/recognise/causal_mask.h"
-#include "passes/rewrites.h"
 
 namespace propfan::cuda {
 namespace {
@@ -43,7 +42,7 @@ ir::GraphPtr add_mask_spans(const ir::Graph& graph, const Gpu& gpu) {
     inputs.push_back(spans_of(inputs[3]));
     return rewriter.graph().add(ir::Op::Attention, std::move(inputs), node.attributes).result();
   };
-  return passes::after("add_mask_spans", rewrite_values(graph, rule));
+  return rewrite_values(graph, rule);
 }
 
 }  // namespace propfan::cuda

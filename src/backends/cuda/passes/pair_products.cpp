@@ -3,10 +3,10 @@
 #include <map>
 
 #include "backends/cuda/passes/absorb_regions.h"
+#include "ir/product.h"
 #include "ir/quantised_rows.h"
 #include "passes/fuse/regions.h"
 #include "passes/match.h"
-#include "passes/rewrites.h"
 
 namespace propfan::cuda {
 namespace {
@@ -17,8 +17,10 @@ using ir::Op;
 
 bool can_pair(const Node& node) {
   const auto is_constant = [](Expr x) { return !x || x.is(Op::Constant); };
-  return node.op == Op::MatMul && node.inputs.size() <= 3 && node.inputs[1].rank() == 2 && is_constant(node.input(1)) &&
-         is_constant(node.input(2)) && node.type().shape.back().known_divisor() % 32 == 0;
+  if (!is_matmul(node)) return false;
+  const ir::ProductTerms terms = terms_of(node);
+  return !terms.residual && !terms.scale && node.inputs[1].rank() == 2 && is_constant(node.input(1)) &&
+         is_constant(terms.bias) && node.type().shape.back().known_divisor() % 32 == 0;
 }
 
 /// The first Map that combines what follows from `x` with another tensor; null if something else reads it before.
@@ -42,18 +44,16 @@ Expr side_by_side(ir::Rewriter& rewriter, const Node& first, const Node& second)
   // The second's constants may come later in the old graph.
   const auto anew = [&](Expr old) { return constant(graph, *passes::tensor_of(old)); };
   const auto bias_of = [&](const Node& node) {
-    return node.input(2) ? anew(node.input(2))
-                         : passes::filled(graph, node.type().element, {node.type().shape.back()}, 0);
+    const Expr bias = terms_of(node).bias;
+    return bias ? anew(bias) : passes::filled(graph, node.type().element, {node.type().shape.back()}, 0);
   };
   const bool has_rows = ir::has_quantised_rows(first.attributes);
-  ir::Exprs inputs = {rewriter[first.inputs[0]],
-                      ir::concat({anew(first.inputs[1]), anew(second.inputs[1])}, has_rows ? 0 : 1)};
-  if (first.input(2) || second.input(2)) inputs.push_back(ir::concat({bias_of(first), bias_of(second)}, 0));
+  const Expr weights = ir::concat({anew(first.inputs[1]), anew(second.inputs[1])}, has_rows ? 0 : 1);
+  ir::ProductTerms terms;
+  if (terms_of(first).bias || terms_of(second).bias) terms.bias = ir::concat({bias_of(first), bias_of(second)}, 0);
   passes::absorb_sources(graph, second.result());
-  return graph
-      .add(Op::MatMul, std::move(inputs),
-           has_rows ? ir::QuantisedRows::read(first.attributes).written_to({}) : ir::Attributes())
-      .result();
+  return make_product(Op::MatMul, rewriter[first.inputs[0]], weights,
+                      has_rows ? ir::QuantisedRows::read(first.attributes).written_to({}) : ir::Attributes(), terms);
 }
 
 bool have_weights_alike(const Node& a, const Node& b) {
@@ -86,10 +86,10 @@ ir::GraphPtr pair_products(const ir::Graph& graph, const passes::NodePredicate& 
     if (is_first) pairs[&partner] = side_by_side(rewriter, node, partner);
     const Dim& width = node.type().shape.back();
     const Expr half = slice_axis(pairs[is_first ? &partner : &node], -1, is_first ? 0 : width, width);
-    const std::optional<ir::Scalar> activation = ir::activation_of(node);
+    const std::optional<ir::Scalar> activation = terms_of(node).activation;
     return activation ? map(*activation, half) : half;
   };
-  return passes::after("pair_products", rewrite_values(graph, rule));
+  return rewrite_values(graph, rule);
 }
 
 }  // namespace propfan::cuda

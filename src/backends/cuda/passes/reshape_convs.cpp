@@ -103,7 +103,7 @@ GraphPtr reshape_convs(const Graph& graph, Precision precision) {
   return rewrite_values(graph, [&](Rewriter& rewriter, const Node& node) -> Expr {
     if (node.op != Op::Conv && node.op != Op::ConvTranspose && node.op != Op::MatMul) return {};
     const DataType type = node.type().element;
-    if (node.inputs.size() != 2 || activation_of(node) || !is_float(type)) return {};
+    if (!is_float(type)) return {};
     const Expr x = rewriter[node.input(0)];
     const Expr weights = rewriter[node.input(1)];
     if (!is_static(weights.shape()) || product(weights.shape()) == 0) return {};

@@ -134,8 +134,8 @@ struct Operand {
 
 /// Empty if the library cannot do all that follows the node's product.
 std::optional<cublasLtEpilogue_t> epilogue_of(const ir::Node& node) {
-  const std::optional<ir::Scalar> activation = ir::activation_of(node);
-  const bool has_bias = static_cast<bool>(node.input(2));
+  const std::optional<ir::Scalar> activation = terms_of(node).activation;
+  const bool has_bias = static_cast<bool>(terms_of(node).bias);
   if (!activation) return has_bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
   // Its GELU is the tanh form, and it is only as accurate as 16 bits need.
   if (is_half(node.type().element) && (activation == ir::Scalar::gelu || activation == ir::Scalar::gelu_tanh)) {
@@ -151,8 +151,8 @@ class CublasLaunch final : public runtime::Launch {
       : handle_(session.cublas.get<Handle>().handle.get()),
         type_(node.inputs[0].element()),
         sums_type_(library_sums_type(node)),
-        has_bias_(fused && node.input(2)),
-        has_residual_(fused && node.input(3)) {}
+        has_bias_(fused && terms_of(node).bias),
+        has_residual_(fused && terms_of(node).residual) {}
 
   bool plan(const Session& session, const Sizes& sizes, cublasLtEpilogue_t epilogue, int rank) {
     const auto& [batch, rows, depth, columns, a_strides, b_strides] = sizes;
@@ -178,13 +178,14 @@ class CublasLaunch final : public runtime::Launch {
     };
     // The descriptor holds the bias's address.
     const std::scoped_lock lock(mutex_);
-    if (has_bias_) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, arguments.inputs[2]);
+    if (has_bias_) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, arguments.inputs[ir::ProductInput::bias]);
     void* out = arguments.outputs[0];
     Queue::of(queue).call_library([&](CUstream stream) {
-      check(cublas().cublasLtMatmul(
-          handle_, operation_.get(), factor(true), arguments.inputs[1], b_.layout.get(), arguments.inputs[0],
-          a_.layout.get(), factor(has_residual_), has_residual_ ? arguments.inputs[3] : out, out_.layout.get(), out,
-          out_.layout.get(), &choice_.algo, arguments.workspace, choice_.workspaceSize, stream));
+      check(cublas().cublasLtMatmul(handle_, operation_.get(), factor(true), arguments.inputs[1], b_.layout.get(),
+                                    arguments.inputs[0], a_.layout.get(), factor(has_residual_),
+                                    has_residual_ ? arguments.inputs[ir::ProductInput::residual] : out,
+                                    out_.layout.get(), out, out_.layout.get(), &choice_.algo, arguments.workspace,
+                                    choice_.workspaceSize, stream));
     });
   }
 
@@ -308,13 +309,13 @@ void offer_8_bits(const Site& site, Tactics& tactics) {
 
 void offer_cublas(const Site& site, Tactics& tactics) {
   const ir::Node& node = site.node;
-  if (node.op != ir::Op::MatMul) return;
-  if (is_scaled_product(node)) return offer_8_bits(site, tactics);
+  if (!is_matmul(node)) return;
+  if (is_8_bit_product(node)) return offer_8_bits(site, tactics);
   if (!is_float(node.type().element) || bit_width(node.type().element) < 16) return;
   const bool can_fuse = epilogue_of(node).has_value();
   for (int rank = 0; rank < 5; ++rank) {
     if (can_fuse) tactics.push_back(std::make_unique<CublasTactic>(site, true, rank));
-    if (LibraryTactic::has_epilogue(node) && (rank == 0 || !can_fuse)) {
+    if (terms_of(node).has_epilogue() && (rank == 0 || !can_fuse)) {
       tactics.push_back(std::make_unique<CublasTactic>(site, false, rank));
     }
   }

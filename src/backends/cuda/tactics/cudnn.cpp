@@ -200,9 +200,9 @@ class CudnnLaunch final : public runtime::Launch {
     Shape bias_shape(shape.size(), 1);
     bias_shape.back() = shape.back();
     std::vector<cudnnBackendDescriptor_t> addends;  // null stands for the ReLU
-    if (fused && node.input(3)) addends.push_back(tensor(shape, 3));
-    if (fused && node.input(2)) addends.push_back(tensor(bias_shape, 2));
-    if (fused && ir::activation_of(node)) addends.push_back(nullptr);
+    if (fused && terms_of(node).residual) addends.push_back(tensor(shape, ir::ProductInput::residual));
+    if (fused && terms_of(node).bias) addends.push_back(tensor(bias_shape, ir::ProductInput::bias));
+    if (fused && terms_of(node).activation) addends.push_back(nullptr);
 
     auto remaining = std::ssize(addends);
     auto* result = tensor(shape, output_id + remaining);
@@ -297,20 +297,20 @@ class CudnnTactic final : public LibraryTactic {
 
 void offer_cudnn(const Site& site, Tactics& tactics) {
   const ir::Node& node = site.node;
-  if (node.op != ir::Op::Conv || node.inputs[0].rank() > 5) return;
-  if (is_scaled_product(node)) {
+  if (!is_conv(node) || node.inputs[0].rank() > 5) return;
+  if (is_8_bit_product(node)) {
     // As with cuBLASLt, the sums' way through memory cannot beat Hopper's own kernel.
     if (node.inputs[0].element() == DataType::int8 && (tactics.empty() || !site.session.gpu.has_wgmma))
       tactics.push_back(std::make_unique<CudnnTactic>(site, false, 0));
     return;
   }
   if (!is_half(node.type().element) && node.type().element != DataType::float32) return;
-  const bool can_fuse = ir::activation_of(node).value_or(ir::Scalar::relu) == ir::Scalar::relu;
+  const bool can_fuse = terms_of(node).activation.value_or(ir::Scalar::relu) == ir::Scalar::relu;
   // Each suggestion costs tens of milliseconds to load, so there are fewer where our own kernels compete.
   const int ranks = tactics.empty() ? 4 : 2;
   for (int rank = 0; rank < ranks; ++rank) {
     if (can_fuse) tactics.push_back(std::make_unique<CudnnTactic>(site, true, rank));
-    if (LibraryTactic::has_epilogue(node) && rank < ranks / 2) {
+    if (terms_of(node).has_epilogue() && rank < ranks / 2) {
       tactics.push_back(std::make_unique<CudnnTactic>(site, false, rank));
     }
   }

@@ -56,10 +56,10 @@ class Depthwise final : public ReversibleTactic {
     }
     return make_launch({{&function_,
                          threads_for(patches * (channels_ / patch_.lanes), 128),
-                         {Parameter::input(0), Parameter::input(1), Parameter::input(2), Parameter::input(3),
-                          Parameter::output(), patches, across, down, value(plane_.x.input), value(plane_.y.input),
-                          value(plane_.x.output), value(plane_.y.output), value(plane_.x.before),
-                          value(plane_.y.before), backwards(), Parameter::reports(), guard_}}});
+                         {Parameter::input(0), Parameter::input(1), Parameter::input(ir::ProductInput::bias),
+                          Parameter::input(ir::ProductInput::residual), Parameter::output(), patches, across, down,
+                          value(plane_.x.input), value(plane_.y.input), value(plane_.x.output), value(plane_.y.output),
+                          value(plane_.x.before), value(plane_.y.before), backwards(), Parameter::reports(), guard_}}});
   }
 
  private:
@@ -76,7 +76,7 @@ class Depthwise final : public ReversibleTactic {
         "{}{}{}constexpr int channels = {}, lanes = {}, patch_width = {}, patch_height = {};\n"
         "constexpr bool has_residual = {}, guarded = {};\nINLINE float activate(float x) {{ return {}(x); }}",
         type_definition(), along('x', plane_.x), along('y', plane_.y), channels_, patch_.lanes, patch_.width,
-        patch_.height, static_cast<bool>(node_.input(3)), guard_ != 0, activation_function(node_));
+        patch_.height, static_cast<bool>(terms_of(node_).residual), guard_ != 0, activation_function(node_));
   }
 
   const ir::Node& node_;
@@ -94,7 +94,7 @@ void offer_depthwise(const Site& site, Tactics& tactics) {
   const ir::Node& node = site.node;
   const std::optional<Plane> plane = plane_of(node);
   const DataType type = node.type().element;
-  if (!plane || site.region != nullptr || is_scaled_product(node) || (!is_half(type) && type != DataType::float32))
+  if (!plane || site.region != nullptr || is_8_bit_product(node) || (!is_half(type) && type != DataType::float32))
     return;
   const int64_t channels = node.attributes.integer("groups");
   const auto reach = [](const PlaneAxis& axis) { return (axis.kernel * axis.dilation) + axis.stride; };
@@ -105,8 +105,10 @@ void offer_depthwise(const Site& site, Tactics& tactics) {
   const bool is_large = product(node.type().shape).evaluate(site.typical) > 8192L * site.session.gpu.multiprocessors;
   const int64_t width = plane->x.output.evaluate(site.typical);
   const int64_t wide = round_up(width, 7) < round_up(width, 8) ? 7 : 8;
-  const std::array<Patch, 4> large = {{{4, 4, 2}, {2, wide, 4}, {4, wide, 2}, {8, 2, 2}}};
-  const std::array<Patch, 4> small = {{{4, 2, 1}, {2, 2, 2}, {2, 1, 1}, {4, 2, 2}}};
+  const std::array large = {Patch{.lanes = 4, .width = 4, .height = 2}, Patch{.lanes = 2, .width = wide, .height = 4},
+                            Patch{.lanes = 4, .width = wide, .height = 2}, Patch{.lanes = 8, .width = 2, .height = 2}};
+  const std::array small = {Patch{.lanes = 4, .width = 2, .height = 1}, Patch{.lanes = 2, .width = 2, .height = 2},
+                            Patch{.lanes = 2, .width = 1, .height = 1}, Patch{.lanes = 4, .width = 2, .height = 2}};
   for (Patch patch : is_large ? large : small) {
     patch.lanes = std::gcd(patch.lanes, channels);
     if (plane->y.output == 1) patch.height = 1;

@@ -5,7 +5,7 @@
 
 #include "backends/cuda/codegen/value_writer.h"
 #include "backends/cuda/tactic.h"
-#include "backends/cuda/tactics/plane.h"
+#include "backends/cuda/tactics/product_problem.h"
 
 namespace propfan::cuda {
 namespace {
@@ -33,21 +33,12 @@ struct Problem {
   }
 };
 
-std::optional<Problem> problem_of(const ir::Node& node) {
-  if (node.op != ir::Op::MatMul && node.op != ir::Op::Conv) return std::nullopt;
-  const ir::Expr weights = node.inputs[1];
-  if (!weights.is(ir::Op::Constant) || weights.element() != DataType::float32) return std::nullopt;
-  const Dims& shape = node.type().shape;
-  const Dim height = product(std::span(shape).first(shape.size() - 1));
-  if (node.op == ir::Op::Conv) {
-    const std::optional<Plane> plane = plane_of(node);
-    if (!plane || node.attributes.integer("groups") != 1) return std::nullopt;
-    return Problem{*plane, height, weights.dim(0).constant(), weights.dim(-1).constant(), weights.dim(-1)};
-  }
-  const std::optional<MatrixLayout> layout = matrix_layout(node, 0, strides_of(node.inputs[0]));
-  if (weights.rank() != 2 || !layout || layout->column_stride != 1) return std::nullopt;
-  return Problem{
-      {{}, {height, height}}, height, weights.dim(1).constant(), weights.dim(0).constant(), layout->row_stride};
+std::optional<Problem> as_convolution(const ir::Node& node) {
+  const std::optional<ProductProblem> sizes = ProductProblem::sizes_of(node);
+  if (!sizes || sizes->type != DataType::float32 || sizes->groups != 1) return std::nullopt;
+  const std::optional<Plane> plane = is_conv(node) ? plane_of(node) : Plane{{}, {sizes->height, sizes->height}};
+  if (!plane) return std::nullopt;
+  return Problem{*plane, sizes->height, sizes->width, sizes->channels, sizes->row_stride};
 }
 
 const Function& compile(const Site& site, const Problem& problem, const char* name, int64_t rows_each,
@@ -83,15 +74,15 @@ class ExactProduct final : public Tactic {
     return static_cast<std::size_t>(problem_.steps() * step_depth * round_up(problem_.width, tile_columns)) * 4;
   }
 
-  [[nodiscard]] std::string packed_form() const override { return text("exact {}", to_string(node_.op)); }
+  [[nodiscard]] std::string packed_form() const override { return text("exact {}", to_string(core_of(node_)->op)); }
 
   void pack(Queue& queue, const void* weights, void* packed) const override {
     const auto count = static_cast<int64_t>(packed_bytes() / 4);
-    const bool is_conv = node_.op == ir::Op::Conv;
+    const bool by_filters = is_conv(node_);
     const KernelCall call{&packer_,
                           threads_for(count),
                           {Parameter::pointer(weights), Parameter::pointer(packed), count, problem_.width,
-                           problem_.depth(), is_conv ? problem_.depth() : 1, is_conv ? 1 : problem_.width}};
+                           problem_.depth(), by_filters ? problem_.depth() : 1, by_filters ? 1 : problem_.width}};
     call.run(queue);
   }
 
@@ -113,8 +104,8 @@ class ExactProduct final : public Tactic {
                        blocks(tiles, 128),
                        {Parameter::input(0),
                         Parameter::input(1),
-                        joins ? 0 : Parameter::input(2),
-                        joins ? 0 : Parameter::input(3),
+                        joins ? 0 : Parameter::input(ir::ProductInput::bias),
+                        joins ? 0 : Parameter::input(ir::ProductInput::residual),
                         joins ? Parameter::workspace() : Parameter::output(),
                         height,
                         problem_.width,
@@ -135,10 +126,11 @@ class ExactProduct final : public Tactic {
                         y.dilation}};
     product.geometry.grid[1] = static_cast<unsigned>(slices);
     if (!joins) return make_launch({product});
-    const KernelCall join{&joiner_,
-                          threads_for(height * divide_up(problem_.width, 4)),
-                          {Parameter::workspace(), Parameter::input(2), Parameter::input(3), Parameter::output(),
-                           height, problem_.width, slices}};
+    const KernelCall join{
+        &joiner_,
+        threads_for(height * divide_up(problem_.width, 4)),
+        {Parameter::workspace(), Parameter::input(ir::ProductInput::bias), Parameter::input(ir::ProductInput::residual),
+         Parameter::output(), height, problem_.width, slices}};
     return make_launch({product, join}, slices * slice_bytes);
   }
 
@@ -178,11 +170,11 @@ class FewRows final : public Tactic {
   [[nodiscard]] std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const override {
     const int64_t height = problem_.height.evaluate(symbols);
     if (height > most_few_rows) return tiles_.plan(symbols);
-    KernelCall call{
-        &function_,
-        blocks(divide_up(problem_.width, columns_), 512),
-        {Parameter::input(0), Parameter::input(1), Parameter::input(2), Parameter::input(3), Parameter::output(),
-         height, problem_.width, problem_.steps(), problem_.channels, problem_.pixel_stride.evaluate(symbols)}};
+    KernelCall call{&function_,
+                    blocks(divide_up(problem_.width, columns_), 512),
+                    {Parameter::input(0), Parameter::input(1), Parameter::input(ir::ProductInput::bias),
+                     Parameter::input(ir::ProductInput::residual), Parameter::output(), height, problem_.width,
+                     problem_.steps(), problem_.channels, problem_.pixel_stride.evaluate(symbols)}};
     call.geometry.grid[1] = static_cast<unsigned>(divide_up(height, rows_));
     return make_launch({call});
   }
@@ -198,7 +190,7 @@ class FewRows final : public Tactic {
 void offer_few_rows(const Site& site, const Problem& problem, Tactics& tactics) {
   constexpr int64_t least_weights = 1 << 18;
   const int64_t height = problem.height.evaluate(site.typical);
-  if (site.node.op != ir::Op::MatMul || height > most_few_rows || !problem.comes_in_fours()) return;
+  if (!is_matmul(site.node) || height > most_few_rows || !problem.comes_in_fours()) return;
   if (problem.width * problem.depth() < least_weights) return;
   const int64_t rows = height <= 4 ? 4 : 8;
   // The widest blocks that occupy most multiprocessors, and the next wider.
@@ -214,7 +206,7 @@ void offer_few_rows(const Site& site, const Problem& problem, Tactics& tactics) 
 void offer_exact_product(const Site& site, Tactics& tactics) {
   // Below so many multiply-adds, a run takes as long as its launch whatever does it.
   constexpr double least_work = 1 << 20;
-  const std::optional<Problem> problem = problem_of(site.node);
+  const std::optional<Problem> problem = as_convolution(site.node);
   if (!problem || site.region != nullptr) return;
   if (site.session.gpu.has_tf32 && uses_tensor_cores(site.node, site.session.options.precision)) return;
   offer_few_rows(site, *problem, tactics);

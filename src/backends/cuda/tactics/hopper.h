@@ -11,9 +11,9 @@ std::string multiply_source(DataType type, std::int64_t columns);
 /// The source of `multiply_held(sums, a, b)`: the same with `a` in registers, and the columns along the rows of `b`.
 std::string multiply_held_source(DataType type, std::int64_t columns);
 
-/// The copy engine rounds float32 to TF32, and leaves the rest as they are.
+/// TMA rounds float32 to TF32, and leaves the rest as they are.
 CUtensorMapDataType copied_type(DataType type);
-/// Describes a kernel's input to the copy engine, for swizzled boxes of `rows` by 128 bytes. Axes are innermost first,
+/// Describes a kernel's input to TMA, for swizzled boxes of `rows` by 128 bytes. Axes are innermost first,
 /// and `strides` has all but the first, in elements.
 MapEncoder tile_encoder(std::size_t input, DataType type, const Shape& sizes, const Shape& strides, std::int64_t rows);
 

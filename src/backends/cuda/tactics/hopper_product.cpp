@@ -16,32 +16,34 @@ struct Tile {
   int64_t groups = 2;
   int64_t slabs = 1;
   int64_t columns = 0;
-  bool alternate = false;
+  bool ping_pong = false;
   int64_t resident = 1;
   int64_t halo_taps = 1;
   int64_t halo_step = 0;
   bool splits = false;  // only for split-K, which small tiles can always do
 
-  [[nodiscard]] int64_t rows() const { return 64 * slabs * (alternate ? 1 : groups); }
+  [[nodiscard]] int64_t rows() const { return 64 * slabs * (ping_pong ? 1 : groups); }
   [[nodiscard]] int64_t fetched_rows() const { return rows() + ((halo_taps - 1) * halo_step); }
   [[nodiscard]] int64_t stage_bytes() const { return (round_up(fetched_rows(), 8) + (halo_taps * columns)) * 128; }
-  [[nodiscard]] bool lends() const { return groups == 2 && resident == 1; }
-  [[nodiscard]] int64_t threads() const { return (128 * groups) + (lends() ? 128 : 32); }
+  [[nodiscard]] bool has_producer_group() const { return groups == 2 && resident == 1; }
+  [[nodiscard]] int64_t threads() const { return (128 * groups) + (has_producer_group() ? 128 : 32); }
   /// Of a thread that multiplies.
-  [[nodiscard]] int64_t registers() const { return lends() ? 232 : 512 / divide_up(resident * threads() / 32, 4); }
+  [[nodiscard]] int64_t registers() const {
+    return has_producer_group() ? 232 : 512 / divide_up(resident * threads() / 32, 4);
+  }
   [[nodiscard]] bool is_small() const { return groups * slabs == 1; }
 };
 
 /// For sizes far above those that a small tile was chosen for.
 constexpr Tile large_tile = {.columns = 128};
 
-constexpr std::array plain_tiles = {Tile{.slabs = 2, .columns = 128, .alternate = true},
+constexpr std::array plain_tiles = {Tile{.slabs = 2, .columns = 128, .ping_pong = true},
                                     Tile{.columns = 256},
                                     Tile{.columns = 192},
                                     Tile{.columns = 160},
                                     large_tile,
                                     Tile{.columns = 128, .resident = 2},
-                                    Tile{.slabs = 2, .columns = 96, .alternate = true},
+                                    Tile{.slabs = 2, .columns = 96, .ping_pong = true},
                                     Tile{.columns = 96, .resident = 2},
                                     Tile{.columns = 64, .resident = 2},
                                     Tile{.slabs = 2, .columns = 32, .resident = 2},
@@ -53,12 +55,12 @@ constexpr std::array plain_tiles = {Tile{.slabs = 2, .columns = 128, .alternate 
                                     Tile{.groups = 1, .columns = 128, .resident = 2}};
 
 /// A halo pays where fetching the image takes longer than multiplying it, which is with few columns.
-constexpr std::array halo_tiles = {Tile{.slabs = 2, .columns = 128, .alternate = true},
+constexpr std::array halo_tiles = {Tile{.slabs = 2, .columns = 128, .ping_pong = true},
                                    Tile{.slabs = 2, .columns = 128},
                                    Tile{.slabs = 2, .columns = 96},
-                                   Tile{.slabs = 2, .columns = 64, .alternate = true},
+                                   Tile{.slabs = 2, .columns = 64, .ping_pong = true},
                                    Tile{.slabs = 2, .columns = 64},
-                                   Tile{.slabs = 2, .columns = 32, .alternate = true},
+                                   Tile{.slabs = 2, .columns = 32, .ping_pong = true},
                                    Tile{.slabs = 2, .columns = 32}};
 
 /// What is chosen at launch.
@@ -86,9 +88,9 @@ class HopperProduct final : public ProductTactic {
   HopperProduct(const Site& site, const std::shared_ptr<const ProductJob>& shared, const Tile& tile,
                 const Schedule& schedule)
       : ProductTactic(text("hopper {}x{}{}{} blocks={}{}{}{}", tile.rows(), tile.columns,
-                           tile.alternate ? " alternating" : "", tile.halo_taps > 1 ? " halo" : "",
-                           schedule.blocks_each, schedule.split > 1 ? text(" split={}", schedule.split) : "",
-                           schedule.pair ? " paired" : "", schedule.holds ? " holding" : ""),
+                           tile.ping_pong ? " ping-pong" : "", tile.halo_taps > 1 ? " halo" : "", schedule.blocks_each,
+                           schedule.split > 1 ? text(" split={}", schedule.split) : "", schedule.pair ? " paired" : "",
+                           schedule.holds ? " holding" : ""),
                       site, shared, tile.columns, {.taps = shared->problem.taps, .rows = shared->problem.depth()}),
         problem_(job().problem),
         fetched_(tile.halo_taps > 1 ? problem_.with_halo() : problem_),
@@ -122,7 +124,7 @@ class HopperProduct final : public ProductTactic {
  private:
   [[nodiscard]] ProductKernel kernel_for(const Tile& tile, SymbolValues typical) const {
     const int64_t sums = tile.slabs * tile.columns / 2;
-    const int64_t spare_bytes = 4 * (tile.registers() - sums - (tile.lends() ? 40 : 44));
+    const int64_t spare_bytes = 4 * (tile.registers() - sums - (tile.has_producer_group() ? 40 : 44));
     Definitions all(multiply_source(problem_.type, tile.columns));
     all.number("groups", tile.groups);
     all.number("resident", tile.resident);
@@ -130,8 +132,8 @@ class HopperProduct final : public ProductTactic {
     all.number("halo_step", tile.halo_step);
     all.number("block_depth", problem_.block_depth());
     all.number("steps", std::min<int64_t>(divide_up(4 * problem_.channels, problem_.block_depth()), 4));
-    all.flag("alternate", tile.alternate);
-    all.flag("lends", tile.lends());
+    all.flag("ping_pong", tile.ping_pong);
+    all.flag("has_producer_group", tile.has_producer_group());
     all.flag("can_split", tile.is_small() || tile.splits);
     all.flag("is_volume", problem_.axes.size() == 3);
     return make_kernel("product/mainloop_sm90.cuh", std::move(all),
@@ -204,7 +206,7 @@ std::vector<Schedule> schedules_for(const ProductProblem& problem, const Tile& t
     return schedules;
   }
   if (!tile.is_small()) {
-    if (tiles < (tile.alternate || tile.resident > 1 ? multiprocessors : multiprocessors / 3)) return {};
+    if (tiles < (tile.ping_pong || tile.resident > 1 ? multiprocessors : multiprocessors / 3)) return {};
     if (tile.columns <= 32 && problem.group_width() > 32) return {};
     schedules.push_back({tile.resident});
     if (problem.depth() * tile.halo_taps >= 4 && height >= 8 * tile.rows() && tile.columns >= 64)

@@ -39,10 +39,6 @@ LibraryTactic::LibraryTactic(const char* library, const Site& site, bool fused, 
       typical_shapes_(operand_shapes(site.typical)),
       finisher_(make_finisher(site, fused)) {}
 
-bool LibraryTactic::has_epilogue(const ir::Node& node) {
-  return node.input(2) || node.input(3) || node.attributes.has("activation");
-}
-
 std::vector<Shape> LibraryTactic::operand_shapes(SymbolValues symbols) const {
   return {evaluate(node_.inputs[0].shape(), symbols), evaluate(node_.inputs[1].shape(), symbols)};
 }

@@ -15,9 +15,6 @@ class LibraryTactic : public Tactic {
   [[nodiscard]] std::vector<const Function*> functions() const override;
   [[nodiscard]] std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const final;
 
-  /// Whether the node has a bias, a residual or an activation.
-  static bool has_epilogue(const ir::Node& node);
-
  protected:
   /// Null if the library has no such suggestion. No input is empty.
   [[nodiscard]] virtual std::unique_ptr<runtime::Launch> plan_call(SymbolValues symbols, bool fused,

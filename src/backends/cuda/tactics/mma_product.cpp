@@ -198,7 +198,7 @@ bool suits(const ProductProblem& problem, const Tile& tile, int64_t height, cons
   return height > 64 && 2 * tiles * most_split >= gpu.multiprocessors;
 }
 
-/// The ways worth timing to share the depth, likeliest first.
+/// The factors of split-K that are worth timing, likeliest first.
 std::vector<int64_t> splits_for(const ProductProblem& problem, const Tile& tile, int64_t height, const Gpu& gpu) {
   const int64_t tiles = std::max<int64_t>(count_tiles(problem, tile, height), 1);
   // Leaving and adding the shares costs about as much as 256 bytes of a small tile's depth, and a large one's 1024.

@@ -2,6 +2,7 @@
 #include "backends/cuda/tactics/plane.h"
 
 #include "ir/build.h"
+#include "ir/product.h"
 
 namespace propfan::cuda {
 
@@ -17,7 +18,7 @@ std::vector<PlaneAxis> axes_of(const ir::Node& node) {
 }
 
 std::optional<Plane> plane_of(const ir::Node& node) {
-  if (node.op != ir::Op::Conv || node.inputs[0].rank() > 4 || !node.inputs[1].is(ir::Op::Constant)) return std::nullopt;
+  if (!is_conv(node) || node.inputs[0].rank() > 4 || !node.inputs[1].is(ir::Op::Constant)) return std::nullopt;
   const std::vector<PlaneAxis> axes = axes_of(node);
   return axes.size() == 1 ? Plane{{}, axes[0]} : Plane{axes[0], axes[1]};
 }

@@ -1,12 +1,11 @@
 // A kernel that makes an operand, and another tactic that reads it.
 #include "backends/cuda/tactics/prepared_operands.h"
 
-#include <array>
-
-#include "backends/cuda/passes/absorb_norms.h"
+#include "backends/cuda/driver/replaced_input.h"
 #include "backends/cuda/passes/absorb_regions.h"
 #include "backends/cuda/tactics/product.h"
 #include "core/types.h"
+#include "ir/body.h"
 
 namespace propfan::cuda {
 namespace {
@@ -30,11 +29,8 @@ class PreparedLaunch final : public runtime::Launch {
 
   void run(runtime::Queue& queue, const runtime::Arguments& arguments) const override {
     prepare_->run(queue, arguments);
-    std::array<void*, 16> inputs{};
-    PROPFAN_ASSERT(arguments.inputs.size() <= inputs.size());
-    std::ranges::copy(arguments.inputs, inputs.begin());
-    inputs.at(input_) = arguments.workspace;
-    product_->run(queue, {inputs, arguments.outputs, static_cast<char*>(arguments.workspace) + bytes_});
+    void* const rest = static_cast<char*>(arguments.workspace) + bytes_;
+    run_with_input(*product_, queue, {arguments.inputs, arguments.outputs, rest}, input_, arguments.workspace);
   }
 
   [[nodiscard]] size_t workspace_bytes() const override { return bytes_ + product_->workspace_bytes(); }
@@ -92,9 +88,13 @@ struct WidenedProduct {
     ir::Attributes view;
     view.set_dims("shape", {depth, width}).set_dims("strides", {1, depth}).set_dim("offset", 0);
     node.inputs[1] = operands.add(ir::Op::View, {rows}, view).result();
-    node.attributes = ir::Attributes().set_int("prepared_weights", 1);
-    if (product.attributes.has("activation"))
-      node.attributes.set_text("activation", product.attributes.text("activation"));
+    ir::Exprs inputs;
+    for (const ir::Expr x : node.inputs) inputs.push_back(x ? operands.add_input("", x.type()) : x);
+    const ir::Attributes attributes = ir::Attributes().set_int("prepared_weights", 1);
+    const ir::Expr like = make_product(ir::Op::MatMul, inputs[0], inputs[1], attributes, terms_of(product).on(inputs));
+    node.op = like->op;
+    node.attributes = attributes;
+    node.graphs = like->graphs;
   }
 
   ir::Graph operands;
@@ -104,19 +104,28 @@ struct WidenedProduct {
 }  // namespace
 
 std::optional<NormPrologue> NormPrologue::of(const ir::Node& node) {
-  if (!is_normed_product(node)) return std::nullopt;
-  return NormPrologue{&node, *std::ranges::find(node.graphs[0]->nodes(), ir::Op::Norm, &ir::Node::op)};
+  const ir::Node* norm = node.op == ir::Op::Product ? ir::Product(node).norm : nullptr;
+  return norm != nullptr ? std::optional(NormPrologue{.region = &node, .norm = norm}) : std::nullopt;
 }
 
 std::shared_ptr<const ir::Node> NormPrologue::product() const {
-  const ir::Node& inner = *region->graphs[0]->outputs()[0].value.node;
+  const ir::Graph& whole = *region->graphs[0];
+  const ir::Expr rows = core_of(*region)->inputs[0];
   // The copy keeps the region's names, by which an overflow is reported.
   const auto copy = std::make_shared<ir::Node>(*region);
-  copy->op = inner.op;
-  copy->attributes = inner.attributes;
-  copy->graphs = inner.graphs;
-  copy->inputs.resize(inner.inputs.size());
-  copy->inputs[0] = inner.inputs[0];
+  copy->inputs.resize(copy->inputs.size() - 2);
+  copy->inputs[0] = rows;
+  const auto body = std::make_shared<ir::Graph>();
+  body->reserve_symbols(whole.symbol_count());
+  for (size_t i = 0; i < copy->inputs.size(); ++i)
+    body->add_input("", (i == 0 ? rows : whole.inputs()[i].value).type());
+  // The inputs come first in the graph, and then the prologue.
+  const auto given = [&](const ir::Node& node) {
+    if (node.id > rows->id) return ir::Expr{};
+    return body->inputs()[std::cmp_less(node.id, body->inputs().size()) ? node.id : 0].value;
+  };
+  body->add_output("", copy_body(whole, *body, given));
+  copy->graphs = {body};
   return copy;
 }
 
@@ -156,11 +165,6 @@ std::unique_ptr<Tactic> after_norm(const Site& site, const NormPrologue& prologu
                        element_count(shape) * static_cast<int64_t>(size_of(rows.element))};
   };
   return std::make_unique<PreparedTactic>("a norm", function, planner, 0, std::move(product));
-}
-
-void offer_tiled_products(const Site& site, Tactics& tactics) {
-  offer_hopper_product(site, tactics);
-  offer_mma_product(site, tactics);
 }
 
 void offer_dequantising(const Site& site, Tactics& tactics) {

@@ -8,7 +8,7 @@
 
 namespace propfan::cuda {
 
-/// The norm of a region that passes/absorb_norms.h has made.
+/// The Norm of a Product that passes/absorb_norms.h has made.
 struct NormPrologue {
   /// Empty for any other node.
   static std::optional<NormPrologue> of(const ir::Node& node);
@@ -32,8 +32,5 @@ std::unique_ptr<Tactic> after_norm(const Site& site, const NormPrologue& prologu
 
 /// For a MatMul with quantised weights: tactics that widen them, one layer at a time, and multiply as usual.
 void offer_dequantising(const Site& site, Tactics& tactics);
-
-/// Our tiled kernels on tensor cores, which pack a MatMul's 16-bit weights as kernels/tile_packing.cuh says.
-void offer_tiled_products(const Site& site, Tactics& tactics);
 
 }  // namespace propfan::cuda

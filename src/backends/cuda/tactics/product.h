@@ -11,4 +11,10 @@ bool suits_product_kernel(const ir::Node& node, Precision precision, const Gpu& 
 void offer_hopper_product(const Site& site, Tactics& tactics);
 void offer_mma_product(const Site& site, Tactics& tactics);
 
+/// Those of every main loop. All pack a MatMul's 16-bit weights as kernels/tile_packing.cuh says.
+inline void offer_tiled_products(const Site& site, Tactics& tactics) {
+  offer_hopper_product(site, tactics);
+  offer_mma_product(site, tactics);
+}
+
 }  // namespace propfan::cuda

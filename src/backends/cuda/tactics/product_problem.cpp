@@ -24,13 +24,10 @@ std::optional<ProductProblem> conv_problem(const ir::Node& node, ProductProblem 
            axis.after.constant() < reach && (axis.kernel - 1) * axis.dilation < reach && axis.stride <= 8;
   };
   if (!std::ranges::all_of(axes, fits)) return std::nullopt;
-  problem.channels = node.inputs[1].dim(-1).constant();
-  problem.groups = node.attributes.integer("groups");
-  problem.row_stride = problem.channels * problem.groups;
   // The products must end where a group does: a zero weight would make NaN of the next group's infinity.
   const int64_t unit = problem.channels < problem.block_depth() ? problem.block_depth() / 4 : problem.block_depth();
   const bool is_grouped = problem.groups > 1;
-  if (is_grouped && (problem.channels % unit != 0 || problem.group_width() % 8 != 0 || is_scaled_product(node)))
+  if (is_grouped && (problem.channels % unit != 0 || problem.group_width() % 8 != 0 || is_8_bit_product(node)))
     return std::nullopt;
   const auto is_pointwise = [](const PlaneAxis& axis) {
     return axis.kernel == 1 && axis.stride == 1 && axis.before == 0 && axis.after == 0;
@@ -50,27 +47,34 @@ std::optional<ProductProblem> conv_problem(const ir::Node& node, ProductProblem 
   return problem;
 }
 
-std::optional<ProductProblem> matmul_problem(const ir::Node& node, ProductProblem problem) {
+}  // namespace
+
+std::optional<ProductProblem> ProductProblem::sizes_of(const ir::Node& node) {
+  if (!is_matmul_or_conv(node)) return std::nullopt;
+  const ir::Expr weights = node.inputs[1];
+  if (!weights.is(ir::Op::Constant) && !node.attributes.has("prepared_weights")) return std::nullopt;
+  const Dims& shape = node.type().shape;
+  ProductProblem problem{weights.element(), product(std::span(shape).first(shape.size() - 1))};
+  if (is_conv(node)) {
+    problem.width = weights.dim(0).constant();
+    problem.channels = weights.dim(-1).constant();
+    problem.groups = node.attributes.integer("groups");
+    problem.row_stride = problem.channels * problem.groups;
+    return problem;
+  }
   const std::optional<MatrixLayout> layout = matrix_layout(node, 0, strides_of(node.inputs[0]));
-  if (node.inputs[1].rank() != 2 || !layout || layout->column_stride != 1 || layout->row_stride == 0)
-    return std::nullopt;
-  problem.channels = node.inputs[1].dim(0).constant();
+  if (weights.rank() != 2 || !layout || layout->column_stride != 1) return std::nullopt;
+  problem.width = weights.dim(1).constant();
+  problem.channels = weights.dim(0).constant();
   problem.row_stride = layout->row_stride;
   return problem;
 }
 
-}  // namespace
-
 std::optional<ProductProblem> ProductProblem::of(const ir::Node& node) {
-  if (node.op != ir::Op::MatMul && node.op != ir::Op::Conv) return std::nullopt;
-  const ir::Expr weights = node.inputs[1];
-  const bool is_packed = weights.is(ir::Op::Constant) || node.attributes.has("prepared_weights");
-  if (!is_packed || product(weights.shape()) == 0) return std::nullopt;
-  if (is_scaled_product(node) && !node.input(2)) return std::nullopt;
-  const Dims& shape = node.type().shape;
-  const ProductProblem sizes{weights.element(), product(std::span(shape).first(shape.size() - 1)),
-                             shape.back().constant()};
-  std::optional<ProductProblem> problem = (node.op == ir::Op::Conv ? conv_problem : matmul_problem)(node, sizes);
+  std::optional<ProductProblem> problem = sizes_of(node);
+  if (!problem || product(node.inputs[1].shape()) == 0 || problem->row_stride == 0) return std::nullopt;
+  if (is_8_bit_product(node) && !terms_of(node).bias) return std::nullopt;
+  if (is_conv(node)) problem = conv_problem(node, *problem);
   if (problem && problem->row_stride.known_divisor() % (problem->block_depth() / 8) != 0) return std::nullopt;
   return problem;
 }

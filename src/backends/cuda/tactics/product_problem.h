@@ -20,6 +20,8 @@ struct ProductProblem {
   Dim images;
   std::vector<PlaneAxis> axes;  // x, y and perhaps z; none for a plain matrix
 
+  /// Without a window's taps and axes. Empty unless its weights are constant and its rows contiguous.
+  static std::optional<ProductProblem> sizes_of(const ir::Node& node);
   /// Empty unless the main loops can compute it.
   static std::optional<ProductProblem> of(const ir::Node& node);
 

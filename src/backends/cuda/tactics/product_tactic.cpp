@@ -10,14 +10,10 @@ namespace {
 
 using std::int64_t;
 
-double scale_of(const ir::Node& node, const char* name) {
-  return is_scaled_product(node) ? node.attributes.real(name) : 1;
-}
-
 /// Of the region's inputs that are as large as its result, and so are most likely read in its order.
 std::string prefetches(const ir::Node* region) {
   std::string calls;
-  for (std::size_t i = core_inputs; region != nullptr && i < region->inputs.size(); ++i) {
+  for (std::size_t i = ir::ProductInput::extras; region != nullptr && i < region->inputs.size(); ++i) {
     if (product(region->inputs[i].shape()) == product(region->type().shape)) calls += text(" prefetch(in{});", i);
   }
   return calls;
@@ -29,6 +25,7 @@ ProductJob::ProductJob(const Site& site)
     : session(site.session),
       node(site.node),
       region(site.region),
+      terms(terms_of(site.node)),
       problem(ProductProblem::of(site.node).value_or(ProductProblem{})),
       epilogue(InlineFunction::epilogue(site)),
       result(site.whole().node.type().element),
@@ -59,19 +56,19 @@ std::size_t ProductTactic::packed_bytes() const {
 }
 
 std::string ProductTactic::packed_form() const {
-  return text("product {} {} {} {} {}", to_string(job_->node.op), job_->problem.groups, packing_.taps, adjacent_,
-              job_->gated);
+  return text("product {} {} {} {} {}", to_string(core_of(job_->node)->op), job_->problem.groups, packing_.taps,
+              adjacent_, job_->gated);
 }
 
 void ProductTactic::pack(Queue& queue, const void* weights, void* packed) const {
   const ProductProblem& problem = job_->problem;
   const auto count = static_cast<int64_t>(packed_bytes() / 16);
   const int64_t depth = problem.taps * problem.channels;
-  const bool is_conv = job_->node.op == ir::Op::Conv;
+  const bool by_filters = is_conv(job_->node);
   const KernelCall call{&packer_,
                         threads_for(count),
                         {Parameter::pointer(weights), Parameter::pointer(packed), count, packed_width(), problem.width,
-                         packing_.taps, depth / packing_.taps, is_conv ? depth : 1, is_conv ? 1 : problem.width,
+                         packing_.taps, depth / packing_.taps, by_filters ? depth : 1, by_filters ? 1 : problem.width,
                          adjacent_, problem.groups, job_->gated ? 1 : 0}};
   call.run(queue);
 }
@@ -79,13 +76,13 @@ void ProductTactic::pack(Queue& queue, const void* weights, void* packed) const 
 ProductKernel ProductTactic::make_kernel(const char* file, Definitions own, const TileShape& tile,
                                          SymbolValues typical) const {
   const ir::Node& node = job_->node;
-  const auto type_of = [&](std::size_t input) {
-    return node.input(input) ? node.inputs[input].element() : job_->result;
-  };
-  const int64_t residual_bytes = tile.warp_slabs * tile.warp_columns / 2 * static_cast<int64_t>(size_of(type_of(3)));
+  const ir::ProductTerms& terms = job_->terms;
+  const auto type_of = [&](ir::Expr term) { return term ? term.element() : job_->result; };
+  const int64_t residual_bytes =
+      tile.warp_slabs * tile.warp_columns / 2 * static_cast<int64_t>(size_of(type_of(terms.residual)));
   own.type("Type", job_->result);
-  own.type("BiasType", type_of(2));
-  own.type("ResidualType", type_of(3));
+  own.type("BiasType", type_of(terms.bias));
+  own.type("ResidualType", type_of(terms.residual));
   own.line(text("using Sum = {};", wide_name(job_->problem.type)));
   own.number("tile_rows", tile.rows);
   own.number("tile_columns", tile.columns);
@@ -94,11 +91,11 @@ ProductKernel ProductTactic::make_kernel(const char* file, Definitions own, cons
   own.number("adjacent", adjacent_);
   own.flag("grouped", job_->problem.groups > 1);
   own.flag("ragged", job_->problem.is_ragged());
-  own.flag("scaled", is_scaled_product(node));
-  own.flag("rescales", scale_of(node, "output_scale") != 1);
-  own.flag("has_residual", static_cast<bool>(node.input(3)));
+  own.flag("scaled", is_8_bit_product(node));
+  own.flag("rescales", terms.result_factor != 1);
+  own.flag("has_residual", static_cast<bool>(terms.residual));
   own.flag("early_residual", tile.spare_bytes >= residual_bytes);
-  own.flag("has_activation", node.attributes.has("activation"));
+  own.flag("has_activation", terms.activation.has_value());
   own.flag("has_epilogue", job_->region != nullptr);
   own.flag("gated", job_->gated);
   own.flag("guarded", job_->guard != 0);
@@ -135,15 +132,16 @@ ProductParams ProductTactic::common_params(std::span<const PlaneAxis> axes, Symb
           .y = axis(1),
           .z = axis(2),
           .backwards = value(backwards().value),
-          .residual_scale = static_cast<float>(scale_of(job_->node, "residual_scale")),
-          .output_factor = static_cast<float>(1 / scale_of(job_->node, "output_scale")),
+          .residual_scale = job_->terms.residual_scale,
+          .output_factor = job_->terms.result_factor,
           .guard = job_->guard,
           .gather = {}};
 }
 
 KernelCall ProductTactic::make_call(const ProductKernel& kernel, const ProductParams& params,
                                     std::vector<Parameter> own, SymbolValues symbols) const {
-  own.insert(own.end(), {Parameter::input(1), Parameter::input(2), Parameter::input(3), Parameter::input(4),
+  own.insert(own.end(), {Parameter::input(1), Parameter::input(ir::ProductInput::bias),
+                         Parameter::input(ir::ProductInput::residual), Parameter::input(ir::ProductInput::scale),
                          Parameter::output(), Parameter::reports()});
   KernelCall call{
       .function = !is_narrow_ || job_->epilogue.fits_32_bits(symbols) ? kernel.typical : &compile(kernel, symbols),

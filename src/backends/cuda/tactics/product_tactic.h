@@ -20,6 +20,7 @@ struct ProductJob {
   Session& session;
   const ir::Node& node;
   const ir::Node* region;
+  ir::ProductTerms terms;
   ProductProblem problem;
   InlineFunction epilogue;
   DataType result;

@@ -3,6 +3,7 @@
 
 #include "backends/cuda/codegen/inline_function.h"
 #include "backends/cuda/passes/absorb_regions.h"
+#include "backends/cuda/tactics/product.h"
 #include "core/types.h"
 
 namespace propfan::cuda {
@@ -123,8 +124,9 @@ class StreamingProduct final : public Tactic {
     const int64_t rows = config_.rows_in_pass(height, gpu_);
     KernelCall call{&function_,
                     blocks(config_.blocks, static_cast<unsigned>(32 * config_.warps)),
-                    {Parameter::input(0), Parameter::input(1), Parameter::input(2), Parameter::input(3), gain_, shift_,
-                     Parameter::output(), Parameter::reports(), guard_, height, rows, row_stride_.evaluate(symbols)}};
+                    {Parameter::input(0), Parameter::input(1), Parameter::input(ir::ProductInput::bias),
+                     Parameter::input(ir::ProductInput::residual), gain_, shift_, Parameter::output(),
+                     Parameter::reports(), guard_, height, rows, row_stride_.evaluate(symbols)}};
     call.geometry.grid[1] = static_cast<unsigned>(divide_up(height, rows));
     call.geometry.shared_bytes = static_cast<unsigned>(config_.shared_bytes(rows, config_.stages));
     if (gpu_.has_early_launch && rows == height) {
@@ -145,7 +147,8 @@ class StreamingProduct final : public Tactic {
     all.number("depth", config_.depth).number("width", config_.width).number("most_rows", config_.most_rows);
     all.number("warps", config_.warps).number("ways", config_.ways).number("stages", config_.stages);
     all.flag("on_tensor_cores", config_.on_tensor_cores).flag("is_bfloat", config_.type == DataType::bfloat16);
-    all.flag("has_bias", static_cast<bool>(node.input(2))).flag("has_residual", static_cast<bool>(node.input(3)));
+    all.flag("has_bias", static_cast<bool>(terms_of(node).bias))
+        .flag("has_residual", static_cast<bool>(terms_of(node).residual));
     all.flag("has_epilogue", site.region != nullptr)
         .flag("gated", config_.gated)
         .flag("normalises", prologue != nullptr);
@@ -172,15 +175,10 @@ bool has_regular_blocks(const ir::QuantisedRows& rows) {
 
 }  // namespace
 
-bool suits_quantised_streaming(const ir::Node& product, const ir::QuantisedRows& rows) {
-  const DataType type = product.type().element;
-  return (is_half(type) || type == DataType::float32) && rows.columns % 8 == 0;
-}
-
 bool suits_streaming(const ir::Node& node) {
   // With fewer weights a launch takes as long whatever it does.
   constexpr int64_t least_weights = 1 << 16;
-  if (node.op != ir::Op::MatMul || !node.inputs[1].is(ir::Op::Constant) || node.inputs[1].rank() != 2) return false;
+  if (!is_matmul(node) || !node.inputs[1].is(ir::Op::Constant) || node.inputs[1].rank() != 2) return false;
   const std::optional<MatrixLayout> layout = matrix_layout(node, 0, strides_of(node.inputs[0]));
   if (!layout || layout->column_stride != 1 || layout->row_stride.known_divisor() % 8 != 0) return false;
   if (ir::has_quantised_rows(node.attributes)) return has_regular_blocks(ir::QuantisedRows::read(node.attributes));

@@ -5,9 +5,7 @@
 
 namespace propfan::cuda {
 
-/// Whether the kernel takes a MatMul with such weights.
-bool suits_quantised_streaming(const ir::Node& product, const ir::QuantisedRows& rows);
-/// Whether it takes this MatMul, quantised or not, if that has few rows.
+/// Whether the kernel takes this MatMul, quantised or not, if that has few rows.
 bool suits_streaming(const ir::Node& node);
 
 /// `prologue` may be null.

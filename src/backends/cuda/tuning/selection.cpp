@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "backends/cuda/tactics/cached_attention.h"
+#include "backends/cuda/tactics/product.h"
 #include "backends/cuda/tactics/streaming_product.h"
 #include "backends/cuda/tuning/tactic_kernel.h"
 #include "backends/cuda/tuning/tuner.h"
@@ -30,9 +31,18 @@ constexpr std::array offers = {offer_tiled_products, offer_depthwise,        off
                                offer_cudnn,          offer_hopper_attention, offer_attention,  offer_cached_attention,
                                offer_scans,          offer_sorting,          offer_recurrence, offer_generated};
 
-/// The node as its tactics see it: for a region with a core, that core on the region's operands.
+/// What hand-written kernels see of a node with generated work, on the node's own operands: a Product as far as its
+/// terms go, or the attention in a Fused node. Any other node is itself.
 std::shared_ptr<const ir::Node> core_in_place(const ir::Node& node) {
-  const ir::Node* inner = core_of(node);
+  if (node.op == ir::Op::Product && ir::Product(node).has_rest) {
+    const auto head = std::make_shared<ir::Node>(*ir::Product(node).finished.node);
+    head->op = node.op;
+    head->attributes = node.attributes;
+    head->graphs = node.graphs;
+    head->inputs.assign(node.inputs.begin(), node.inputs.begin() + ir::ProductInput::extras);
+    return head;
+  }
+  const ir::Node* inner = node.op == ir::Op::Fused ? core_of(node) : nullptr;
   if (inner == nullptr) return {std::shared_ptr<void>(), &node};
   const auto core = std::make_shared<ir::Node>(*inner);
   for (size_t i = 0; i < core->inputs.size(); ++i) {
@@ -42,7 +52,7 @@ std::shared_ptr<const ir::Node> core_in_place(const ir::Node& node) {
 }
 
 void offer_all(const Site& site, Tactics& tactics) {
-  if (site.node.op == ir::Op::MatMul && ir::has_quantised_rows(site.node.attributes)) {
+  if (is_matmul(site.node) && ir::has_quantised_rows(site.node.attributes)) {
     offer_dequantising(site, tactics);
     offer_generated(site, tactics);
     return;
@@ -101,7 +111,8 @@ class Selection {
     const auto subject = std::make_shared<const Subject>(node);
     const std::shared_ptr<const ir::Node> core(subject, subject->core.get());
     offer_tactics(choices_.emplace_back(&node, subject, core, typical, first));
-    const bool has_loops = node.op == ir::Op::Fused && node.attributes.text("form") != "element";
+    const bool has_loops = subject->prologue || subject->core != subject->whole ||
+                           (node.op == ir::Op::Fused && node.attributes.text("form") != "element");
     if (node.op == ir::Op::Recurrence || (choices_[first].key.empty() && !has_loops)) return;
     // Above this the GPU is full many times over, and the best tactic stays the same.
     const double saturated = std::log(4e5 * session_.gpu.multiprocessors);
@@ -235,7 +246,7 @@ class Selection {
       if (member->op == ir::Op::Map) all += to_string(member->scalar);
     }
     for (const auto& [name, value] : choice.core->attributes.items()) {
-      if (name == "output_scale" || name == "residual_scale") continue;  // only arguments of the kernel
+      if (name == "output_scale") continue;  // only an argument of an attention's kernel
       all += text(" {}={}", name, ir::Attributes().set(name, value).hash());
     }
     for (const ir::Expr& input : node.inputs) {

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backends/cuda/driver/replaced_input.h"
 #include "core/log.h"
 
 namespace propfan::cuda {
@@ -17,11 +18,7 @@ class PackedLaunch final : public runtime::Launch {
   PackedLaunch(std::unique_ptr<Launch> launch, void* packed) : launch_(std::move(launch)), packed_(packed) {}
 
   void run(runtime::Queue& queue, const runtime::Arguments& arguments) const override {
-    std::array<void*, 16> inputs{};
-    PROPFAN_ASSERT(arguments.inputs.size() <= inputs.size());
-    std::ranges::copy(arguments.inputs, inputs.begin());
-    inputs[1] = packed_;
-    launch_->run(queue, {inputs, arguments.outputs, arguments.workspace});
+    run_with_input(*launch_, queue, arguments, 1, packed_);
   }
 
   [[nodiscard]] size_t workspace_bytes() const override { return launch_->workspace_bytes(); }
@@ -34,7 +31,7 @@ class PackedLaunch final : public runtime::Launch {
 /// Of a MatMul or Conv.
 double multiply_adds(const ir::Node& node, SymbolValues symbols) {
   const Dims& weights = node.inputs[1].shape();
-  const Dim depth = node.op == ir::Op::Conv ? product(std::span(weights).subspan(1)) : node.inputs[0].dim(-1);
+  const Dim depth = is_conv(node) ? product(std::span(weights).subspan(1)) : node.inputs[0].dim(-1);
   return static_cast<double>(product(node.type().shape).evaluate(symbols)) *
          static_cast<double>(depth.evaluate(symbols));
 }

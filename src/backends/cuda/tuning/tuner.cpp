@@ -48,7 +48,9 @@ bool can_jump(const ir::Node& node) {
   using enum ir::Scalar;
   constexpr std::array smooth = {neg,     abs,  relu, relu6, gelu, gelu_tanh, silu, hard_swish,
                                  sigmoid, tanh, add,  sub,   mul,  min,       max,  cast};
-  return !node.graphs.empty() && std::ranges::any_of(node.graphs[0]->nodes(), [&](const ir::Node* inner) {
+  if (node.graphs.empty()) return false;
+  const int first = node.op == ir::Op::Product ? ir::Product(node).finished->id + 1 : 0;
+  return std::ranges::any_of(std::span(node.graphs[0]->nodes()).subspan(first), [&](const ir::Node* inner) {
     return inner->op == ir::Op::Map &&
            (std::ranges::count(smooth, inner->scalar) == 0 || !is_float(inner->type().element));
   });
@@ -207,11 +209,11 @@ class Trial {
     const int64_t depth = core_.op == ir::Op::Conv ? element_count(weights) / weights[0] : weights[weights.size() - 2];
     const double byte_range = 16;
     double scale = size_of(input.element()) == 1 ? byte_range : 1;
-    if (core_.op != ir::Op::Attention && index == (is_scaled_product(core_) ? 4 : 1)) {
-      scale = 3 / std::sqrt(depth) / (is_scaled_product(core_) ? byte_range * byte_range : 1);
+    if (core_.op != ir::Op::Attention && index == (is_8_bit_product(core_) ? ir::ProductInput::scale : 1)) {
+      scale = 3 / std::sqrt(depth) / (is_8_bit_product(core_) ? byte_range * byte_range : 1);
       // Unless they are stored as codes with no further factor.
-      const bool stores_int8 = is_scaled_product(node_) && node_.type().element == DataType::int8;
-      if (stores_int8 && node_.attributes.real("output_scale") == 1) scale *= byte_range;
+      const bool stores_int8 = is_8_bit_product(node_) && node_.type().element == DataType::int8;
+      if (stores_int8 && terms_of(node_).result_factor == 1) scale *= byte_range;
     }
     const KernelCall call{&tuning_kernel(session_, "fill_randomly", input.element()),
                           threads_for(count),
@@ -279,18 +281,21 @@ class Trial {
 };
 
 /// About two steps of the result's type at its largest magnitude.
-double tolerance(const ir::Node& node, Precision precision, double largest) {
-  // A region's result is no more exact than its core's.
-  if (const ir::Node* core = core_of(node)) {
-    const double own = node.type().element == DataType::bfloat16 ? 2e-2 : is_half(node.type().element) ? 4e-3 : 0;
-    return std::max(own * largest, tolerance(*core, precision, largest));
-  }
-  const DataType type = node.type().element;
+double tolerance(const ir::Node& node, DataType type, Precision precision, double largest) {
   if (type == DataType::int8) return node.op == ir::Op::Attention ? 1 + (4e-3 * output_factor(node)) : 1;
   if (type == DataType::float8e4m3fn) return (largest / 8) + 0.002;
   // Hopper sums FP8 products with fewer bits than float32 has.
   if (type == DataType::bfloat16 || node.inputs[0].element() == DataType::float8e4m3fn) return 2e-2 * largest;
   return (type == DataType::float16 || precision == Precision::tf32 ? 4e-3 : 1e-4) * largest;
+}
+
+/// A layer's result is no more exact than its core's.
+double tolerance(const ir::Node& node, Precision precision, double largest) {
+  const ir::Node& core = core_of(node) != nullptr ? *core_of(node) : node;
+  const DataType type = node.type().element;
+  const DataType inner = node.op == ir::Op::Product ? ir::Product(node).finished.element() : core.type().element;
+  const double own = is_half(type) ? tolerance(core, type, precision, largest) : 0;
+  return std::max(own, tolerance(core, inner, precision, largest));
 }
 
 }  // namespace

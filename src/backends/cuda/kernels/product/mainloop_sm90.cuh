@@ -7,10 +7,10 @@
 //   block_depth             elements in 128 bytes of the operands
 //   steps                   how many of a block's four 32-byte steps hold data
 //   groups                  warpgroups that multiply
-//   alternate               ping-pong: the groups take tiles in turn, so that one's stores overlap the other's products
+//   ping_pong               the groups take tiles in turn, so that one's stores overlap the other's products
 //   can_split               a cluster may share the depth of a tile (split-K)
 //   resident                blocks that must fit on one multiprocessor
-//   lends                   the feeding thread has a whole warpgroup, which gives its registers to the others
+//   has_producer_group      the feeding thread has a whole warpgroup, which gives its registers to the others
 //   is_volume               a convolution has three spatial axes
 //   halo_taps, halo_step    a stage's pixels serve so many taps along x, which are so many pixels apart; see below
 //
@@ -24,7 +24,7 @@
 #include "product/epilogue.cuh"
 #include "product/scheduler.cuh"
 
-static_assert(tile_rows == 64 * slabs * (alternate ? 1 : groups) && tile_columns == columns);
+static_assert(tile_rows == 64 * slabs * (ping_pong ? 1 : groups) && tile_columns == columns);
 
 constexpr int input_bytes = (tile_rows + (halo_taps - 1) * halo_step) * 128;
 constexpr int weight_offset = (input_bytes + 1023) / 1024 * 1024;
@@ -83,7 +83,7 @@ INLINE void add_shares(Ending& ending, char* inbox, int warp, int split, int ran
   }
 }
 
-extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), resident)
+extern "C" __global__ void __launch_bounds__(128 * groups + (has_producer_group ? 128 : 32), resident)
     product(const __grid_constant__ TensorMap input, const ProductParams p, Input<1, char> packed,
             Input<2, BiasType::Stored> bias_input, Late<const ResidualType::Stored> late_residual,
             Input<4, float> scale_input, Late<Stored> late_out, Late<Reports> overflow_reports GENERATED_PARAMETERS) {
@@ -110,13 +110,13 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), 
 
   if (threadIdx.x < stages) {
     barrier_init(full + 8 * threadIdx.x, 1);
-    barrier_init(empty + 8 * threadIdx.x, 4 * (alternate ? 1 : groups) * pair);
+    barrier_init(empty + 8 * threadIdx.x, 4 * (ping_pong ? 1 : groups) * pair);
     publish_barriers();
   }
   cluster > 1 ? cluster_sync() : __syncthreads();
 
   if (warp >= 4 * groups) {
-    if constexpr (lends) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if constexpr (has_producer_group) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (warp != 4 * groups || lane != 0) return;
     const auto weights_at = [&](int block, int tap, int column) {
       if (halo_taps > 1) block += (block / p.depth_per_tap * (halo_taps - 1) + tap) * p.depth_per_tap;
@@ -198,9 +198,9 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), 
     return;
   }
 
-  if constexpr (lends) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+  if constexpr (has_producer_group) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
   const int group = warp / 4;
-  const int group_row = alternate ? 0 : group * 64 * slabs;
+  const int group_row = ping_pong ? 0 : group * 64 * slabs;
   const auto release = [&](int stage) {
     if (pair > 1) {
       if (lane < 2) barrier_arrive_in(empty + 8 * stage, lane);
@@ -210,12 +210,14 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), 
   };
   Cursor cursor;
   for (int tile = first_tile, turn = 0; tile < tiles; tile += tile_step, turn ^= 1) {
-    if (alternate && turn != group) {
+    if (ping_pong && turn != group) {
       const int passed = cursor.stage + depth;
       cursor = {passed % stages, cursor.parity ^ (passed / stages & 1)};
       continue;
     }
     const Corner at = corner(tile);
+    // Of a slab's 64 rows:   warp 0   warp 1   warp 2   warp 3        of a warp's 16:   even part   odd part
+    //                        0..15    16..31   32..47   48..63                          lane / 4    lane / 4 + 8
     const auto row_of = [&](int part) {
       const int row = at.y + group_row + part / 2 * 64 + warp % 4 * 16 + part % 2 * 8 + lane / 4;
       if constexpr (halo_taps == 1) return row;
@@ -243,7 +245,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), 
       ending.prefetch(residual);
     }
 
-    if (alternate && tile != first_tile) asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
+    if (ping_pong && tile != first_tile) asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
 #pragma unroll
     for (auto& slab : sums) pin(slab);
     int previous = 0;
@@ -271,7 +273,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (lends ? 128 : 32), 
       previous = cursor.stage;
       cursor.advance(stages);
     } while (++block < end_block);
-    if (alternate && tile + tile_step < tiles) asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory");
+    if (ping_pong && tile + tile_step < tiles) asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory");
     await_products<0>();
 #pragma unroll
     for (auto& slab : sums) pin(slab);
