@@ -23,6 +23,7 @@ from bench.runtime import table
 from bench.runtime.common import Setup
 from bench.sweep import catalogue, driver
 from bench.sweep.entries import label
+from bench.sweep.variants import EXPORTER_CHOICES, Variant
 from bench.sweep.verdicts import PRECISIONS
 from bench.workers import core_count
 from bench.workspace import EXPORTERS, Workspace
@@ -194,6 +195,10 @@ def run_sweep(words: list[str]) -> bool:
     parser.add_argument("--seed", type=int, default=0, help="for --draw")
     parser.add_argument("--list", action="store_true", help="print these models and their shapes, and run none")
     parser.add_argument("--precision", nargs="+", choices=PRECISIONS, default=PRECISIONS)
+    parser.add_argument(
+        "--exporter", choices=EXPORTER_CHOICES, default="usual", help="'other' swaps each model's usual one"
+    )
+    parser.add_argument("--dynamic", action="store_true", help="make every image size and length dynamic")
     parser.add_argument("--redo", action="store_true", help="examine again what was not right")
     parser.add_argument("--fresh", action="store_true", help="examine again whatever the result was")
     parser.add_argument("--jobs", type=_positive, default=core_count(), help="models at a time")
@@ -207,14 +212,15 @@ def run_sweep(words: list[str]) -> bool:
         entries = driver.select(catalogue.ENTRIES, options.models, options.draw, options.seed)
     except ValueError as error:
         parser.error(str(error))
+    variant = Variant(options.exporter, options.dynamic)
     if options.list:
         for entry in entries:
-            shapes = " and ".join(map(label, entry.shapes()))
+            shapes = " and ".join(map(label, variant.entries(entry)[0].shapes()))
             print(f"{entry.name:32} {entry.library:12} {entry.maker:46} {shapes}")
         return True
     device = _device(options.device)
     settings = driver.Settings(
-        work=options.work / "sweep" / device.partition(":")[0],
+        work=options.work / "sweep" / (device.partition(":")[0] + variant.suffix()),
         device=device,
         precisions=[precision for precision in PRECISIONS if precision in options.precision],
         jobs=options.jobs,
@@ -222,6 +228,7 @@ def run_sweep(words: list[str]) -> bool:
         budget=options.budget,
         redo=options.redo,
         fresh=options.fresh,
+        variant=variant,
     )
     return driver.run(entries, settings)
 

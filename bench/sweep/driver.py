@@ -10,7 +10,7 @@ import shutil
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -18,6 +18,7 @@ import propfan
 from bench.sweep.entries import Entry
 from bench.sweep.pool import Context, Task, examine_all
 from bench.sweep.results import Journal, summary
+from bench.sweep.variants import Variant
 from bench.sweep.verdicts import NOT_EXPORTED, PRECISIONS, RIGHT
 from bench.workers import progress
 
@@ -46,6 +47,7 @@ class Settings:
     budget: float = math.inf
     redo: bool = False
     fresh: bool = False
+    variant: Variant = field(default_factory=Variant)
 
 
 def select(entries: Sequence[Entry], patterns: Sequence[str], draw: int | None, seed: int) -> list[Entry]:
@@ -100,7 +102,7 @@ def run(entries: Sequence[Entry], settings: Settings, job: str = JOB, context: C
             settings.precisions if settings.fresh else journal.pending(entry.name, settings.precisions, settings.redo)
         )
         if pending:
-            tasks.append(Task(entry, tuple(pending), settings.device, settings.work))
+            tasks.append(Task(entry, tuple(pending), settings.device, settings.work, settings.variant))
     folders = {task.entry.name: task.folder for task in tasks}
     print(f"Relative L2 errors on {settings.device}: {len(tasks)} of {len(entries)} models to do\n", flush=True)
     try:

@@ -91,6 +91,10 @@ class Entry:
         axes = {"batch": choices[zlib.crc32(self.name.encode()) % len(choices)], **self.axes}
         return {name: pair[0] for name, pair in axes.items()}, {name: pair[1] for name, pair in axes.items()}
 
+    def is_resized(self) -> bool:
+        """Whether the two shapes differ in more than the batch."""
+        return any(first != second for first, second in self.axes.values())
+
     def make_inputs(self, sizes: Sizes) -> Arrays:
         return {port.name: port.make(sizes) for port in self.inputs}
 

@@ -1,7 +1,8 @@
 """Examines models side by side, each in a process of its own, since an illegal access spoils a CUDA process.
 
 A job is a generator function of a `Task`, named as "module:function" so that the parent need not import PyTorch. It
-yields a `Step` before each phase, and an `Outcome` for each of the task's precisions in turn.
+yields a `Step` before each phase, and an `Outcome` for each of the task's precisions in turn. It may yield an
+`ImportTime`.
 """
 
 from __future__ import annotations
@@ -19,7 +20,8 @@ from multiprocessing.context import ForkServerContext, SpawnContext
 from pathlib import Path
 
 from bench.sweep.entries import Entry
-from bench.sweep.results import Result
+from bench.sweep.results import ImportTime, Result
+from bench.sweep.variants import Variant
 from bench.sweep.verdicts import CRASHED, NOT_EXPORTED, Outcome
 from bench.workers import describe
 
@@ -32,11 +34,16 @@ class Task:
     precisions: tuple[str, ...]
     device: str
     work: Path
+    variant: Variant
 
     @property
     def folder(self) -> Path:
         """Holds the model's export, its inputs and its worker's log."""
         return self.work / "models" / self.entry.name
+
+    @property
+    def path(self) -> Path:
+        return self.folder / "model.onnx"
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,7 @@ class Step:
     phase: str
     blame: str  # the verdict if the job raises, dies or hangs in this phase
     exporter: str = ""
+    resized: bool | None = None  # whether a length or an image's size will change
 
 
 def _serve(connection: Connection, job: str, task: Task) -> None:
@@ -85,12 +93,12 @@ class _Examination:
         self._process.kill()
         self.connection.close()
 
-    def _receive(self) -> Step | Outcome | str:
+    def _receive(self) -> Step | ImportTime | Outcome | str:
         """A string says how the job failed."""
         if not self.connection.poll():
             return f"no answer in {self._timeout:g} s"
         try:
-            message: Step | Outcome | str = self.connection.recv()
+            message: Step | ImportTime | Outcome | str = self.connection.recv()
         except (EOFError, OSError):
             self._process.join(5)
             status = self._process.exitcode or 0
@@ -106,6 +114,11 @@ class _Examination:
         if isinstance(message, Step):
             self._step = message
             self.result.exporter = message.exporter or self.result.exporter
+            if message.resized is not None:
+                self.result.resized = message.resized
+            return
+        if isinstance(message, ImportTime):
+            self.result.import_time = message
             return
         outcome = Outcome(self._step.blame, f"{phase}: {message}") if isinstance(message, str) else message
         for precision in self.remaining() if outcome.verdict == NOT_EXPORTED else self.remaining()[:1]:

@@ -12,7 +12,7 @@ import onnxruntime
 import torch
 
 from bench.inputs import Arrays
-from bench.sweep.entries import Cost, label
+from bench.sweep.entries import Cost, Entry, label
 from bench.sweep.networks import Network
 from bench.sweep.verdicts import LEAST_SENSITIVITY, sensitivity
 from bench.workers import describe
@@ -49,10 +49,10 @@ def _rounding_to_half(network: Network) -> Network:
 class References:
     """Its outputs are those of both shapes in one dict, with names such as "logits at 2x128"."""
 
-    def __init__(self, network: Network, device: str, path: Path) -> None:
+    def __init__(self, network: Network, entry: Entry, device: str, path: Path) -> None:
         self._network, self._path = network, path
         self._device = device if device.startswith("cuda") else "cpu"
-        self._entry = entry = network.entry
+        self.entry = entry
         self.inputs = {label(sizes): entry.make_inputs(sizes) for sizes in entry.shapes()}
         self.output_names: list[str] = []
         torch.backends.cudnn.allow_tf32 = False
@@ -67,11 +67,11 @@ class References:
         for shape, inputs in self.inputs.items():
             for port, values in run(inputs).items():
                 name = port.removeprefix("out.")
-                outputs[f"{name} at {shape}"] = np.sort(values, axis=1) if name in self._entry.ranked else values
+                outputs[f"{name} at {shape}"] = np.sort(values, axis=1) if name in self.entry.ranked else values
         return outputs
 
     def expected_in(self, precision: str) -> Arrays:
-        skipped = self._entry.ranked if precision == "fp16" else ()
+        skipped = self.entry.ranked if precision == "fp16" else ()
         return {name: values for name, values in self.expected.items() if name.partition(" at ")[0] not in skipped}
 
     def check_meaning(self) -> None:
@@ -79,7 +79,7 @@ class References:
         for name, values in self.expected.items():
             if not np.isfinite(values).all() or (values.size > 1 and values.min() == values.max()):
                 raise ValueError(f"{name} is constant or not finite")
-        sizes = max(self._entry.shapes(), key=lambda sizes: sizes["batch"])
+        sizes = max(self.entry.shapes(), key=lambda sizes: sizes["batch"])
         outputs = {name: values for name, values in self.expected.items() if name.endswith(f" {label(sizes)}")}
         if (distance := sensitivity(outputs, sizes["batch"])) < LEAST_SENSITIVITY:
             raise ValueError(f"the outputs for two samples differ by only {distance:.1e}")

@@ -5,11 +5,23 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from bench.report import table
 from bench.sweep.verdicts import CRASHED, NOT_EXPORTED, RIGHT, VERDICTS, WRONG, Outcome
+
+
+@dataclass(frozen=True)
+class ImportTime:
+    """The CPU time from the file to the portable graph."""
+
+    nodes: int
+    seconds: float
+
+    def per_5000_nodes(self) -> float:
+        """A smaller model counts as one of 5,000 nodes, since reading its weights takes time too."""
+        return self.seconds / max(1, self.nodes / 5000)
 
 
 @dataclass
@@ -18,6 +30,8 @@ class Result:
     exporter: str = ""
     outcomes: dict[str, Outcome] = field(default_factory=dict)  # by precision
     seconds: dict[str, float] = field(default_factory=dict)  # by phase
+    resized: bool = False
+    import_time: ImportTime | None = None
 
     def verdicts(self) -> set[str]:
         return {outcome.verdict for outcome in self.outcomes.values()}
@@ -27,7 +41,7 @@ class Result:
 
     def only(self, precisions: Sequence[str]) -> Result:
         outcomes = {precision: self.outcomes[precision] for precision in precisions if precision in self.outcomes}
-        return Result(self.model, self.exporter, outcomes, self.seconds)
+        return replace(self, outcomes=outcomes)
 
     def __str__(self) -> str:
         cells = [f"{precision} {outcome!s:17}" for precision, outcome in self.outcomes.items()]
@@ -49,11 +63,13 @@ class Journal:
             path.write_text(whole)
         for record in map(json.loads, whole.splitlines()):
             outcomes = {precision: Outcome(**fields) for precision, fields in record.pop("outcomes").items()}
+            if fields := record.get("import_time"):
+                record["import_time"] = ImportTime(**fields)
             self._merge(Result(outcomes=outcomes, **record))
 
     def _merge(self, result: Result) -> None:
         earlier = self.results.get(result.model, result).outcomes
-        self.results[result.model] = Result(result.model, result.exporter, earlier | result.outcomes, result.seconds)
+        self.results[result.model] = replace(result, outcomes=earlier | result.outcomes)
 
     def add(self, result: Result) -> None:
         with self._path.open("a") as file:
@@ -66,6 +82,14 @@ class Journal:
         return tuple(one for one in precisions if one not in known or (redo and known[one].verdict != RIGHT))
 
 
+def _slowest_import(results: Sequence[Result]) -> list[str]:
+    times = {result.model: result.import_time for result in results if result.import_time}
+    if not times:
+        return []
+    model, slowest = max(times.items(), key=lambda item: item[1].per_5000_nodes())
+    return [f"The slowest import for its size: {model}, {slowest.nodes} nodes in {slowest.seconds:.2f} s of CPU time"]
+
+
 def summary(results: Sequence[Result], precisions: Sequence[str]) -> str:
     """The counts of verdicts, and the seconds of each phase."""
     rows = []
@@ -76,16 +100,18 @@ def summary(results: Sequence[Result], precisions: Sequence[str]) -> str:
         if overflows := sum(outcome.overflow for outcome in outcomes):
             cells[WRONG] += f" ({overflows} by overflow)"
         rows.append([precision, *cells.values()])
-    exporters = Counter(result.exporter for result in results if result.verdicts() - {NOT_EXPORTED})
+    exported = [result for result in results if result.verdicts() - {NOT_EXPORTED}]
+    exporters = Counter(result.exporter for result in exported)
     seconds: dict[str, float] = {}
     for result in results:
         for phase, value in result.seconds.items():
             seconds[phase] = seconds.get(phase, 0) + value
     by_exporter = "".join(f", {count} by {exporter}" for exporter, count in sorted(exporters.items()))
     by_phase = ", ".join(f"{phase} {value:.0f}" for phase, value in seconds.items())
-    return "\n\n".join(
-        [
-            table(["precision", *VERDICTS], rows),
-            f"{exporters.total()} architectures{by_exporter}\nSeconds over all workers: {by_phase}",
-        ]
-    )
+    resized = sum(result.resized for result in exported)
+    lines = [
+        f"{len(exported)} architectures{by_exporter}; {resized} change a length or an image's size",
+        *_slowest_import(results),
+        f"Seconds over all workers: {by_phase}",
+    ]
+    return "\n".join([table(["precision", *VERDICTS], rows), "", *lines])

@@ -11,14 +11,18 @@ include(${root}/cmake/dependencies.cmake)
 set(folders core ir eval onnx passes runtime backends/reference formats compile api quantisation)
 list(TRANSFORM folders REPLACE "(.+)" "${root}/src/\\1/*.cpp")
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folders})
-add_executable(fuzzer findings.cpp memory.cpp mutators.cpp targets.cpp ${sources})
+# Tracing comparisons finds the magic numbers of a format, and only slows the code that comes after the readers. They
+# are linked last, since the first copy of an inline function serves all files.
+set(reading "/src/(formats/|onnx/(reader|tensor_proto|identify|external_data)|core/(names|dim_text|io_format))")
+set(readers ${sources})
+list(FILTER readers INCLUDE REGEX ${reading})
+list(FILTER sources EXCLUDE REGEX ${reading})
+add_executable(fuzzer ${sources} ${readers} findings.cpp memory.cpp mutators.cpp targets.cpp)
 
 # Conversions of floats that do not fit an integer are as undefined in ONNX as in C++.
 set(sanitizers -fsanitize=fuzzer,address,undefined -fno-sanitize=float-cast-overflow,vptr)
 target_compile_options(fuzzer PRIVATE ${sanitizers} -O1 -gline-tables-only -w -fpch-instantiate-templates)
-# Tracing comparisons finds the magic numbers of a format, and only slows the code that comes after the readers.
-list(FILTER sources INCLUDE REGEX "/src/(core/dim|ir/|eval/|passes/|runtime/)")
-set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -fno-sanitize-coverage=trace-cmp)
+set_source_files_properties(${sources} mutators.cpp PROPERTIES COMPILE_OPTIONS -fno-sanitize-coverage=trace-cmp)
 target_compile_definitions(fuzzer PRIVATE NDEBUG _GLIBCXX_ASSERTIONS PROPFAN_VERSION="0")
 target_precompile_headers(fuzzer PRIVATE <algorithm> <charconv> <chrono> <cmath> <filesystem> <functional> <map> <memory>
                           <mutex> <numeric> <optional> <set> <span> <string> <unordered_map> <variant> <vector>)
