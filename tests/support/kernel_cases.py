@@ -65,6 +65,14 @@ def normed_rows(rows, quantised):
     return model, {"x": random_array(rows, 288)}
 
 
+def product_with_lookup():
+    """Both the product and its generated epilogue report faults."""
+    graph = """g (float[3, 288] x, int64[3] ids) => (float[3, 264] y) {
+        p = MatMul(x, w)  rows = Gather(table, ids)  y = Mul(p, rows) }"""
+    model = parse_model(graph, {"w": random_array(288, 264) / 17, "table": random_array(5, 264)})
+    return model, {"x": random_array(3, 288), "ids": np.int64([4, 0, 2])}
+
+
 def sorts():
     graph = """g (float[a, b] x, int64[a, b] i) => (float[a, 5] top, int64[a, 5] at, float[a, b] y) {
       top, at = TopK(x, five)  sums = CumSum(x, one)  y = ScatterElements<axis = 1, reduction = "add">(x, i, sums)
@@ -127,6 +135,7 @@ CLUSTER_CASES = [
 COMMON_CASES = [
     ("streaming", "fp16", lambda: normed_rows(3, quantised=False)),
     ("streaming", "fp16", lambda: normed_rows(1, quantised=True)),
+    ("streaming", "fp16", product_with_lookup),
     ("exact 64x64 split", "fp32", lambda: product(131, 301, 67)),
     ("exact few", "fp32", lambda: product(11, 900, 301)),
     ("exact 128x64", "fp32", lambda: convs((3, 20, 23, 19), 68)),

@@ -88,7 +88,7 @@ struct Scores {
 extern "C" __global__ void __launch_bounds__(32 * warps, sizeof(Stored) == 2 && depth + value_depth <= 256 ? 2 : 1)
     cached_attention(Late<Stored> late_keys, Late<Stored> late_values, Late<const int64> late_lengths,
                      Late<const Mask::Stored> late_mask, Late<Stored> late_out, Late<float> late_states,
-                     Late<Reports> late_reports, int guard, int queries, int groups, int heads_per_group, int capacity,
+                     Late<Reports> overflow_reports, int guard, int queries, int groups, int heads_per_group, int capacity,
                      float scale, int64 mask_batch, int64 mask_query, int64 mask_head,
                      int64 mask_key GENERATED_PARAMETERS) {
   extern __shared__ __align__(16) float states[];  // [warp][row][state_pitch]
@@ -145,7 +145,7 @@ extern "C" __global__ void __launch_bounds__(32 * warps, sizeof(Stored) == 2 && 
     float elements[8];
     new_rows(operand, batch, operand == 0 ? scores.query_of(row) : row, operand == 0 ? scores.head_of(row) : group,
              item % pieces, elements);
-    if (guard != 0) check_range(elements, late_reports.after(waited), guard);
+    if (guard != 0) check_range(elements, overflow_reports.after(waited), guard);
     store_elements<Type, 8>((operand == 0 ? new_queries : operand == 1 ? new_keys : new_values) + 8 * item, elements);
     if (operand != 0 && first_row == 0) {
       store_elements<Type, 8>((operand == 1 ? keys : values) + 8 * (static_cast<int64>(past) * pieces + item),

@@ -247,7 +247,7 @@ struct Terms {
 extern "C" __global__ void __launch_bounds__(32 * warps, most_rows == 1 && on_tensor_cores ? 4 : 1)
     streaming(Late<const Source::Stored> late_x, Input<1, unsigned char> constant_weights,
               Late<const Type::Stored> late_bias, Late<const Type::Stored> late_residual, GainInput gain,
-              ShiftInput shift, Late<Result::Stored> late_out, Late<Reports> late_reports, int guard, int height,
+              ShiftInput shift, Late<Result::Stored> late_out, Late<Reports> overflow_reports, int guard, int height,
               int rows_in_pass, int64 x_pitch GENERATED_PARAMETERS) {
   extern __shared__ __align__(16) unsigned char shared[];
   const int warp = threadIdx.x / 32;
@@ -374,7 +374,7 @@ extern "C" __global__ void __launch_bounds__(32 * warps, most_rows == 1 && on_te
     float computed[8];
     if (has_epilogue) epilogue(first_row + own_row, column / 8, values[0], values[halves - 1], computed);
     const float (&results)[8] = has_epilogue ? computed : values[0];
-    if (guard != 0) check_range(results, late_reports.after(waited), guard);
+    if (guard != 0) check_range(results, overflow_reports.after(waited), guard);
     auto* const out = late_out.after(waited) + static_cast<int64>(first_row + own_row) * result_width + column;
     if constexpr (width % 8 == 0) {
       store_elements<Result, 8>(out, results);
