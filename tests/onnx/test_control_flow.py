@@ -303,3 +303,14 @@ def test_sequences_that_share_a_start_stay_apart(device):
         {"yes": np.bool_(True)},
     )
     check_each(model, [{"n": np.array(n), "x": np.float32([1, 2])} for n in (1, 700, 3)], device)
+
+
+def test_an_empty_bag_of_embeddings_has_the_mean_0(device):
+    text = """g (float[10, 5] table, int64[n] ids, int64[b, 1] starts, int64[b, 1] ends, int64 count) => (float[b, 5] y) {
+      y = Loop(count, yes) <body = bag (int64 i, bool c) => (bool d, float[5] mean) {
+        d = Identity(c)  start = Gather(starts, i)  end = Gather(ends, i)  own = Slice(ids, start, end)
+        rows = Gather(table, own)  mean = ReduceMean<axes = [0], keepdims = 0>(rows) }> }"""
+    table, ids, offsets = random_array(10, 5), np.int64([1, 5, 4, 5, 9]), np.int64([[0], [0], [3], [5]])
+    inputs = {"table": table, "ids": ids, "starts": offsets[:-1], "ends": offsets[1:], "count": np.array(3)}
+    means = propfan.build(parse_model(text, {"yes": True}, 17), device=device).run(inputs)["y"]
+    np.testing.assert_allclose(means, [np.zeros(5), table[ids[:3]].mean(0), table[ids[3:]].mean(0)], atol=1e-6)

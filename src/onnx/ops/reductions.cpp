@@ -43,6 +43,28 @@ Expr log_sum_exp(Expr given, const Ints& axes) {
   return log_sum(map(Scalar::exp, x - shift), axes) + shift;
 }
 
+/// ONNX leaves the mean of nothing open. PyTorch's EmbeddingBag, a loop over slices that may be empty, needs ONNX
+/// Runtime's 0.
+Expr mean_of_selection(Expr x, const Ints& axes) {
+  ir::Graph& graph = x.graph();
+  Dim is_empty = 0;
+  for (const std::int64_t axis : axes) {
+    std::vector<int> symbols;
+    x.dim(axis).collect_symbols(symbols);
+    const auto is_data = [&](int symbol) {
+      return graph.definer(symbol) && graph.definer(symbol)->op != ir::Op::Input;
+    };
+    if (std::ranges::any_of(symbols, is_data)) is_empty = max(is_empty, equal(x.dim(axis), 0));
+  }
+  if (is_empty == 0) return mean(x, axes);
+  return select(dim_scalar(graph, is_empty, DataType::boolean), scalar_like(x, 0), mean(x, axes));
+}
+
+/// A mean that keeps its axes may be part of a norm, which is recognised only in its plain form.
+Expr reduce_mean(Call& call) {
+  return call.flag("keepdims", true) ? reduction<mean>(call) : reduction<mean_of_selection>(call);
+}
+
 Expr place_of(Call& call, std::string_view op) {
   const Expr x = call.input(0);
   const int axis = call.axis("axis", 0, x.rank());
@@ -58,7 +80,7 @@ const Family family("Reductions", [](Registry& registry) {
   registry.add("ReduceLogSum", 1, reduction<log_sum>);
   registry.add("ReduceLogSumExp", 1, reduction<log_sum_exp>);
   registry.add("ReduceMax", 1, reduction<most>);
-  registry.add("ReduceMean", 1, reduction<mean>);
+  registry.add("ReduceMean", 1, reduce_mean);
   registry.add("ReduceMin", 1, reduction<least>);
   registry.add("ReduceProd", 1, reduction<prod>);
   registry.add("ReduceSum", 1, reduction<sum>);
