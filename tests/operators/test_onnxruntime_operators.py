@@ -32,7 +32,7 @@ def named(cases):
     is_older = Version(onnxruntime.__version__) < Version("1.32")
     for case in cases:
         name = f"{case.schema.name}: {case.label}"
-        marks = pytest.mark.skipif(is_older and name in NEED_1_32, reason="needs ONNX Runtime 1.32")
+        marks = pytest.mark.skipif(is_older and (name in NEED_1_32 or "MoE" in name), reason="needs ONNX Runtime 1.32")
         parameters.append(pytest.param(case, id=name, marks=marks))
     return parameters
 
