@@ -20,7 +20,7 @@ from fuzz.seeds import SEEDS  # noqa: E402
 
 FOLDER = ROOT / "build-fuzz"
 FINDINGS = FOLDER / "findings"
-ASAN = "allocator_may_return_null=1:detect_stack_use_after_return=0:quarantine_size_mb=8:malloc_context_size=4"
+ASAN = "allocator_may_return_null=1:detect_stack_use_after_return=0:quarantine_size_mb=8"
 MOST_CRASHES = 8
 # The entropic schedule spends most of the time on the slowest models, which have the most features.
 OPTIONS = ["-entropic=0", "-timeout=0", "-rss_limit_mb=3000", "-malloc_limit_mb=1000000000"]
@@ -49,9 +49,11 @@ def corpus(target):
     return folder
 
 
-def start(target, clang, arguments, **options):
+def start(target, clang, arguments, frames=2, **options):
+    """`frames` of the stack are recorded with each allocation, which takes time. With fewer than 2, no leak is found."""
     variables = {"PROPFAN_FUZZ": target, "PROPFAN_FINDINGS": f"{FINDINGS}/{target}-"}
-    variables |= {"ASAN_OPTIONS": ASAN, "UBSAN_OPTIONS": "print_stacktrace=1", "PATH": f"{os.environ['PATH']}:{clang}"}
+    variables |= {"ASAN_OPTIONS": f"{ASAN}:malloc_context_size={frames}", "UBSAN_OPTIONS": "print_stacktrace=1"}
+    variables |= {"PATH": f"{os.environ['PATH']}:{clang}"}
     command = [FOLDER / "fuzzer", *OPTIONS, f"-artifact_prefix={FINDINGS}/{target}-", *arguments]
     return subprocess.Popen(command, env=os.environ | variables, **options)
 
@@ -80,7 +82,7 @@ def findings(target):
 def replay(target, clang):
     """Removes the findings that no longer fail."""
     for path in findings(target):
-        process = start(target, clang, [path], stderr=subprocess.PIPE)
+        process = start(target, clang, [path], frames=20, stderr=subprocess.PIPE)
         output = process.communicate()[1].decode(errors="replace")
         if process.returncode != 0 or "finding: " in output:
             print(f"{path}\n{output}", flush=True)

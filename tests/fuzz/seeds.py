@@ -112,4 +112,11 @@ def shapes():
     yield b"uint8,layout:nhwc,order:bgr,scale:1/255,mean:0.5,std:0.2:0.3:0.2,pitch:768"
 
 
-SEEDS = {"onnx": models, "engine": engines, "tensor": tensors, "calibration": tables, "shape": shapes}
+SEEDS = {
+    "onnx": models,
+    "build": models,
+    "engine": engines,
+    "tensor": tensors,
+    "calibration": tables,
+    "shape": shapes,
+}

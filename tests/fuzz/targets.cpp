@@ -10,10 +10,12 @@
 #include <fstream>
 
 #include "backends/cpu/backend.h"
+#include "core/hash.h"
 #include "core/types.h"
 #include "findings.h"
 #include "formats/engine_schema.h"
 #include "mutators.h"
+#include "onnx/import.h"
 #include "onnx/tensor_proto.h"
 
 namespace propfan {
@@ -62,7 +64,7 @@ void run(const Engine& engine) {
   context.run_values(inputs);
 }
 
-void onnx_model(Bytes bytes) {
+void built_model(Bytes bytes) {
   BuildOptions options = options_for(Device::Kind::none);
   if (bytes.size() % 2 == 0) options.precision = Precision::fp16;
   const std::vector<std::byte> saved = Engine::build(bytes, options).to_bytes();
@@ -72,6 +74,14 @@ void onnx_model(Bytes bytes) {
     if (error.code() != ErrorCode::out_of_memory) report(text("a saved engine does not load: {}", error.what()));
   }
   run(Engine::load(saved, options_for(Device::Kind::reference)));
+}
+
+/// What follows the import costs several times as much for each node, so a few large graphs would take all the time.
+/// Those go on with a chance that keeps their mean cost to a small one's.
+void onnx_model(Bytes bytes) {
+  constexpr std::size_t small = 48;
+  const std::size_t nodes = onnx::import_model({nullptr, bytes}, "", "the model", {}).graph->nodes().size();
+  if (nodes <= small || hash_bytes(bytes) % nodes < small) built_model(bytes);
 }
 
 /// A whole file, or else a description, which no checksum then shields from the fuzzer.
@@ -134,11 +144,9 @@ struct Target {
   std::optional<std::string> (*mutate)(const std::string&, unsigned) = nullptr;
 };
 
-constexpr Target targets[] = {{"onnx", onnx_model, mutate_model},
-                              {"engine", engine_file, mutate_description},
-                              {"tensor", tensor_file},
-                              {"calibration", calibration_table},
-                              {"shape", shape_syntax}};
+constexpr Target targets[] = {{"onnx", onnx_model, mutate_model},          {"build", built_model, mutate_model},
+                              {"engine", engine_file, mutate_description}, {"tensor", tensor_file},
+                              {"calibration", calibration_table},          {"shape", shape_syntax}};
 
 const Target& target() {
   static const Target* const chosen = std::ranges::find(targets, environment("PROPFAN_FUZZ"), &Target::name);
