@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 
-from support import make_model, node, parse_model, random_array
+from support import make_model, node, parse_model, random_array, scale_cases
 
 pytestmark = pytest.mark.slow
 MIB = 1 << 20
@@ -117,47 +117,7 @@ for runs in (10_000, 1_000_000):
     assert after - before < MIB
 
 
-def boxes(count, side, largest):
-    corners = np.random.default_rng(0).uniform(0, side - largest, (count, 2))
-    return np.hstack([corners, corners + np.random.default_rng(1).uniform(7, largest, (count, 2))]).astype(np.float32)
-
-
-def roi_align(times):
-    regions = boxes(100 * times, 50, 28)
-    regions[0] = 0, 0, 84, 50
-    graph = """g (float[1, 256, 50, 84] x, float[n, 4] r, int64[n] i) => (y) {
-        y = RoiAlign<output_height = 7, output_width = 7>(x, r, i) }"""
-    return parse_model(graph), {"x": random_array(1, 256, 50, 84), "r": regions, "i": np.zeros(len(regions), np.int64)}
-
-
-def suppression(times):
-    graph = "g (float[1, n, 4] b, float[1, 80, n] s) => (y) { y = NonMaxSuppression(b, s, most, overlap) }"
-    model = parse_model(graph, {"most": [100], "overlap": np.float32([0.5])})
-    return model, {"b": boxes(8400 * times, 640, 64)[None], "s": random_array(1, 80, 8400 * times)}
-
-
-def attention(times):
-    port = "float[1, 1, n, 64]"
-    model = parse_model(
-        f"g ({port} q, {port} k, {port} v) => (y) {{ y = Attention<is_causal = 1>(q, k, v) }}", opset=23
-    )
-    return model, {name: random_array(1, 1, 2048 * times, 64) for name in "qkv"}
-
-
-def fourier(times):
-    model = parse_model("g (float[8, n, 1] x) => (y) { y = DFT<axis = 1>(x) }", opset=17)
-    return model, {"x": random_array(8, 16001 * times, 1)}
-
-
-def appending(times):
-    graph = """g (int64 n, float[64] x) => (y) { empty = SequenceEmpty()
-        all = Loop(n, , empty) <body = b (int64 i, bool c, seq(float[64]) s) => (bool d, seq(float[64]) t) {
-          d = Identity(c)  f = Cast<to = 1>(i)  v = Add(x, f)  t = SequenceInsert(s, v) }>
-        y = ConcatFromSequence<axis = 0>(all) }"""
-    return parse_model(graph), {"n": np.array(2000 * times), "x": random_array(64)}
-
-
-@pytest.mark.parametrize("make", [roi_align, suppression, attention, fourier, appending])
+@pytest.mark.parametrize("make", scale_cases.CASES)
 def test_an_operators_memory_follows_its_operands(tmp_path, make):
     script = """
 inputs = dict(numpy.load("inputs.npz"))

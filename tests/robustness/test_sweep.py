@@ -14,7 +14,8 @@ from bench.sweep import catalogue, driver
 from bench.sweep.entries import Entry
 from bench.sweep.kernel_cache import KernelCache
 from bench.sweep.pool import Step
-from bench.sweep.results import Journal
+from bench.sweep.results import ImportTime, Journal, Result, summary
+from bench.sweep.variants import Variant
 from bench.sweep.verdicts import CRASHED, NOT_EXPORTED, REFUSED, RIGHT, WRONG, Outcome, judge, outcome_of, sensitivity
 from support import ROOT
 
@@ -171,3 +172,30 @@ def test_the_shared_cache_keeps_no_engine(tmp_path):
     largest = max(everything, key=lambda key: len(everything[key]))
     assert set(cache) == set(everything) - {largest}
     assert dict(KernelCache(tmp_path)) == {key: everything[key] for key in cache}
+
+
+def test_a_variant_swaps_the_exporter_and_frees_the_sizes():
+    entries = {entry.name: entry for entry in catalogue.ENTRIES}
+    swapped, traced = Variant("other", dynamic=True), Variant("torchscript", dynamic=True)
+    assert (swapped.exporters(entries["bert"]), swapped.exporters(entries["llama"])) == (("dynamo",), ("torchscript",))
+    assert Variant().entries(entries["alexnet"]) == (entries["alexnet"],)
+    assert swapped.entries(entries["alexnet"])[1] == entries["alexnet"]
+    varied, declared = traced.entries(entries["alexnet"])
+    assert varied.axes == {"height": (224, 192), "width": (224, 256)}
+    assert declared.inputs == varied.inputs and varied.is_resized() and not declared.is_resized()
+    for entry in entries.values():
+        freed = traced.entries(entry)[0]
+        before, after = (
+            [[each.shapes()[0].get(size, size) for size in port.shape] for port in each.inputs]
+            for each in (entry, freed)
+        )
+        assert before == after, entry.name
+        assert min(freed.shapes()[1].values()) > 0, entry.name
+
+
+def test_the_slowest_import_is_judged_by_its_size(tmp_path):
+    for name, nodes, seconds in [("large", 20_000, 8.0), ("slow", 100, 3.0)]:
+        result = Result(name, "dynamo", {"fp32": Outcome(RIGHT)}, import_time=ImportTime(nodes, seconds))
+        Journal(tmp_path / "results.jsonl").add(result)
+    results = list(Journal(tmp_path / "results.jsonl").results.values())
+    assert "slow, 100 nodes in 3.00 s" in summary(results, ["fp32"])
