@@ -20,7 +20,8 @@ from fuzz.seeds import SEEDS  # noqa: E402
 
 FOLDER = ROOT / "build-fuzz"
 FINDINGS = FOLDER / "findings"
-ASAN = "allocator_may_return_null=1:detect_stack_use_after_return=0:quarantine_size_mb=8"
+# The library of protobuf has no sanitizer, so it leaves poisoned what the inline functions of its arenas have poisoned.
+ASAN = "allocator_may_return_null=1:detect_stack_use_after_return=0:quarantine_size_mb=8:allow_user_poisoning=0"
 MOST_CRASHES = 8
 # The entropic schedule spends most of the time on the slowest models, which have the most features.
 OPTIONS = ["-entropic=0", "-timeout=0", "-rss_limit_mb=3000", "-malloc_limit_mb=1000000000"]

@@ -79,7 +79,7 @@ void built_model(Bytes bytes) {
 /// What follows the import costs several times as much for each node, so a few large graphs would take all the time.
 /// Those go on with a chance that keeps their mean cost to a small one's.
 void onnx_model(Bytes bytes) {
-  constexpr std::size_t small = 48;
+  constexpr std::size_t small = 32;
   const std::size_t nodes = onnx::import_model({nullptr, bytes}, "", "the model", {}).graph->nodes().size();
   if (nodes <= small || hash_bytes(bytes) % nodes < small) built_model(bytes);
 }
