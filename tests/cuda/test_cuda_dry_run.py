@@ -11,6 +11,7 @@ import pytest
 import propfan
 from support import BUILD, ROOT, parse_model, random_array
 from support.generations import dry_run_for
+from support.quantised import dynamic_projections
 from support.recurrent import recurrent_layer
 
 ARCHITECTURES = ["sm_80", "sm_90", "sm_120"]
@@ -29,6 +30,14 @@ def compile_for(monkeypatch):
 
 def families(engine, kind):
     return {layer.tactic.split()[0] for layer in engine.layers if layer.kind == kind}
+
+
+@pytest.mark.parametrize("by_column", [False, True])
+def test_dynamic_quantisation_is_a_range_codes_and_one_product_on_tensor_cores(compile_for, by_column):
+    extremes, codes, product, *copies = compile_for("sm_90", dynamic_projections(by_column)).layers
+    assert "Reduce" in extremes.detail and "round" in codes.detail
+    assert product.tactic.startswith("hopper") and "[64, 144]" in product.detail
+    assert not any("mul" in layer.detail for layer in copies)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

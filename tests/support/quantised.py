@@ -1,4 +1,4 @@
-"""Models whose weights are quantised by blocks."""
+"""Models whose weights are quantised."""
 
 import numpy as np
 
@@ -37,3 +37,22 @@ def n_bits_model(depth, width, dtype=np.float32, **options):
     product, constants = n_bits("x", "y", depth, width, bias=True, dtype=dtype, **options)
     inputs, outputs = {"x": (dtype, [1, "rows", depth])}, {"y": (dtype, [1, "rows", width])}
     return make_model([product], inputs, outputs, constants, OPSETS)
+
+
+def dynamic_projections(by_column):
+    """Three products of one value, cut into heads, as ONNX Runtime's dynamic quantiser writes attention's."""
+    nodes, constants = [node("DynamicQuantizeLinear", "x", "codes step zero")], {"heads": np.array([0, 0, -1, 16])}
+    for name, width in [("q", 64), ("k", 32), ("v", 48)]:
+        generator = np.random.default_rng(width)
+        constants[f"{name}_w"] = generator.integers(-127, 128, (64, width), np.int8)
+        constants[f"{name}_s"] = generator.uniform(1e-3, 2e-3, width if by_column else ()).astype(np.float32)
+        constants[f"{name}_b"] = generator.standard_normal(width, np.float32)
+        nodes += [
+            node("MatMulInteger", f"codes {name}_w zero", f"{name}_sums"),
+            node("Cast", f"{name}_sums", f"{name}_real", to=1),
+            node("Mul", f"step {name}_s", f"{name}_factor"),
+            node("Mul", f"{name}_real {name}_factor", f"{name}_scaled"),
+            node("Add", f"{name}_b {name}_scaled", f"{name}_rows"),
+            node("Reshape", f"{name}_rows heads", name),
+        ]
+    return make_model(nodes, {"x": (np.float32, ["batch", "length", 64])}, ["q", "k", "v"], constants)

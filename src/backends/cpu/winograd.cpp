@@ -3,6 +3,7 @@
 #include "backends/cpu/conv.h"
 #include "backends/cpu/weights.h"
 #include "backends/cpu/winograd_guard.h"
+#include "passes/quantise/float_integer_products.h"
 
 namespace propfan::cpu {
 namespace {
@@ -200,10 +201,9 @@ class WinogradLaunch final : public runtime::Launch {
 bool suits_winograd(const ir::Node& node) {
   const ir::Expr weights = node.input(1);
   const ir::Ints ones = {1, 1};
-  return !node.attributes.has("plain_sums") && weights.is(ir::Op::Constant) &&
-         node.attributes.ints("strides") == ones && node.attributes.ints("dilations") == ones &&
-         node.attributes.integer("groups") == 1 && weights.dim(1) == 3 && weights.dim(2) == 3 &&
-         weights.dim(0).constant() >= 16 && weights.dim(3).constant() >= 16;
+  return !passes::has_plain_sums(node) && weights.is(ir::Op::Constant) && node.attributes.ints("strides") == ones &&
+         node.attributes.ints("dilations") == ones && node.attributes.integer("groups") == 1 && weights.dim(1) == 3 &&
+         weights.dim(2) == 3 && weights.dim(0).constant() >= 16 && weights.dim(3).constant() >= 16;
 }
 
 KernelPtr make_winograd(const Resources& resources, const ir::Node& node, Index size) {

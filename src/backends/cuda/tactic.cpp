@@ -2,6 +2,7 @@
 #include "backends/cuda/tactic.h"
 
 #include "core/types.h"
+#include "passes/quantise/float_integer_products.h"
 
 namespace propfan::cuda {
 namespace {
@@ -42,7 +43,8 @@ std::unique_ptr<Tactic> make_tactic(std::string name, std::vector<const Function
 
 bool uses_tensor_cores(const ir::Node& node, Precision precision) {
   const DataType type = node.inputs[0].element();
-  return is_half(type) || is_8_bit_product(node) || (type == DataType::float32 && precision == Precision::tf32);
+  const bool takes_tf32 = precision == Precision::tf32 || passes::has_plain_sums(node);
+  return is_half(type) || is_8_bit_product(node) || (type == DataType::float32 && takes_tf32);
 }
 
 std::string input_definition(const ir::Node& node) {

@@ -15,6 +15,7 @@
 #include "passes/match.h"
 #include "passes/precision/precision.h"
 #include "passes/quantise/asymmetric_products.h"
+#include "passes/quantise/float_integer_products.h"
 #include "passes/quantise/quantised.h"
 #include "passes/rewrites.h"
 
@@ -269,8 +270,8 @@ GraphPtr fuse_quantised(const Graph& graph, const NodePredicate& accepts, bool h
   plain = rewrite_values(*plain, [&](Rewriter& rewriter, const Node& node) {
     return is_refused(&node) ? copy_body(*node.graphs[0], rewriter.inputs(node)) : Expr{};
   });
-  plain = float_integer_products(*fold_all_but_codes(*plain));
-  plain = fold_all_but_codes(*simplify(*sink_transposes(*plain)));
+  plain = float_integer_products(*float_integer_convolutions(*fold_all_but_codes(*plain)));
+  plain = merge_products(*fold_all_but_codes(*simplify(*sink_transposes(*plain))));
   return fuse_chains(*plain, accepts);
 }
 

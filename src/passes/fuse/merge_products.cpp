@@ -1,5 +1,5 @@
 // Makes one MatMul of several that apply constant weights to the same value. Its result is sliced, so this is only for
-// products whose readers rearrange them anyway, and so can read a slice in place. Quantised weights are read in so
+// products whose readers rearrange them anyway, and so can read a slice in place. Quantised products take so
 // little time that a launch saved outweighs an epilogue lost, so there the readers may be Maps too.
 #include <algorithm>
 #include <cstring>
@@ -9,6 +9,7 @@
 
 #include "core/types.h"
 #include "passes/match.h"
+#include "passes/quantise/float_integer_products.h"
 #include "passes/quantise/quantised_weights.h"
 #include "passes/rewrites.h"
 
@@ -23,8 +24,10 @@ constexpr std::int64_t width_multiple = 8;
 
 struct Member {
   Expr product;
-  Expr end;             // the product, or its sum with the bias
+  Expr end;             // the product, with its steps and its bias
   Expr quantised = {};  // the Dequantise of its weights, if any
+  Expr step = {};       // of a dynamically quantised operand; the sums are multiplied by it times `weight_steps`
+  const Tensor* weight_steps = nullptr;
   const Tensor* bias = nullptr;
   std::int64_t start = 0;
 };
@@ -43,6 +46,28 @@ bool owns_weights(const Node& product, const Uses& uses) {
   return true;
 }
 
+/// Takes in the casts and the factor that make real numbers of integer sums.
+void take_steps(Member& member, const Uses& uses) {
+  const Expr sums = only_reader(uses, member.product);
+  const Expr real = sums.is(Scalar::cast) && sums.element() == DataType::int32 ? only_reader(uses, sums) : Expr{};
+  const Expr scaled = real.is(Scalar::cast) && real.element() == DataType::float32 ? only_reader(uses, real) : Expr{};
+  if (!scaled.is(Scalar::mul)) return;
+  const auto source = [](Expr x) { return without_reshapes(unbroadcast(x)); };
+  const Expr spread = other_operand(*scaled.node, real);
+  const Expr factor = source(spread);
+  if (!factor.is(Scalar::mul) || (product(factor.shape()) != 1 && !repeated_vector(spread, real.dim(-1)))) return;
+  for (const std::size_t i : {0, 1}) {
+    const Expr step = source(factor->input(i));
+    const Expr own = source(factor->input(1 - i));
+    if (step.index != 0 || product(step.shape()) != 1 || !own.is(Op::Constant) ||
+        product(own.shape()) != product(factor.shape()))
+      continue;
+    member.step = step;
+    member.weight_steps = tensor_of(own);
+    member.end = scaled;
+  }
+}
+
 std::optional<Member> as_member(const Node& node, const Uses& uses) {
   if (node.op != Op::MatMul || !is_arithmetic_float(node.type().element)) return std::nullopt;
   const Expr weights = node.input(1);
@@ -50,12 +75,13 @@ std::optional<Member> as_member(const Node& node, const Uses& uses) {
   if (!member.quantised && (!weights.is(Op::Constant) || has_quantised_rows(node.attributes))) return std::nullopt;
   if (weights.rank() != 2 || product(weights.shape()) == 0) return std::nullopt;
   if (weights.dim(1).constant() % width_multiple != 0 || !owns_weights(node, uses)) return std::nullopt;
-  if (const Expr sum = only_reader(uses, member.product); sum.is(Scalar::add)) {
-    member.bias = tensor_of(repeated_vector(other_operand(*sum.node, member.product), member.product.dim(-1)));
+  if (has_plain_sums(node)) take_steps(member, uses);
+  if (const Expr sum = only_reader(uses, member.end); sum.is(Scalar::add)) {
+    member.bias = tensor_of(repeated_vector(other_operand(*sum.node, member.end), member.product.dim(-1)));
     if (member.bias) member.end = sum;
   }
   const auto rearranges = [&](const Node* reader) {
-    if (member.quantised && reader->op == Op::Map) return true;
+    if ((member.quantised || has_plain_sums(node)) && reader->op == Op::Map) return true;
     return reader->op == Op::Reshape || reader->op == Op::Transpose || reader->op == Op::Slice;
   };
   const bool suits =
@@ -94,6 +120,17 @@ Expr join_quantised_rows(Graph& graph, const Group& group) {
   return cast(transpose(rebuild(*first.quantised.node, {concat(parts, 0)}), {1, 0}), first.product.element());
 }
 
+Expr apply_steps(const Rewriter& rewriter, const Group& group, Expr sums) {
+  std::vector<double> steps;
+  for (const Member& member : group.members) {
+    std::ranges::copy(to_doubles(*member.weight_steps), std::back_inserter(steps));
+    steps.resize(member.start + member.product.dim(-1).constant(), double{steps.back()});
+  }
+  const Expr by_column = constant(rewriter.graph(), make_tensor(DataType::float32, {group.width}, steps));
+  const Expr factor = reshape(rewriter[group.members[0].step], {}) * by_column;
+  return cast(cast(sums, DataType::int32), DataType::float32) * factor;
+}
+
 Expr merge(const Rewriter& rewriter, const Group& group) {
   Graph& graph = rewriter.graph();
   const Expr first = group.members[0].product;
@@ -104,7 +141,8 @@ Expr merge(const Rewriter& rewriter, const Group& group) {
     absorb_sources(graph, member.product);
   }
   const Expr weights = group.members[0].quantised ? join_quantised_rows(graph, group) : join_columns(graph, group);
-  const Expr product = matmul(rewriter[first->input(0)], weights);
+  Expr product = emit(graph, Op::MatMul, {rewriter[first->input(0)], weights}, first->attributes);
+  if (group.members[0].step) product = apply_steps(rewriter, group, product);
   return std::ranges::any_of(group.members, &Member::bias) ? product + constant(graph, bias) : product;
 }
 
@@ -112,13 +150,13 @@ Expr merge(const Rewriter& rewriter, const Group& group) {
 
 GraphPtr merge_products(const Graph& graph) {
   const Uses uses(graph);
-  std::map<std::tuple<int, int, std::uint64_t>, Group> by_operand;  // and by the form of the weights
+  std::map<std::tuple<int, int, int, std::uint64_t>, Group> by_operand;  // by its step, and by the form of the weights
   std::unordered_map<const Node*, std::pair<Group*, std::int64_t>> by_end;
   for (const Node* node : graph.nodes()) {
     std::optional<Member> member = as_member(*node, uses);
     if (!member) continue;
-    const std::uint64_t form = member->quantised ? member->quantised->attributes.hash() : 0;
-    Group& group = by_operand[{node->input(0)->id, node->input(0).index, form}];
+    const std::uint64_t form = member->quantised ? member->quantised->attributes.hash() : node->attributes.hash();
+    Group& group = by_operand[{node->input(0)->id, node->input(0).index, member->step ? member->step->id : -1, form}];
     member->start = group.width;
     group.width += node->input(1).dim(1).constant();
     group.members.push_back(*member);

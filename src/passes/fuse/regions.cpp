@@ -68,6 +68,14 @@ bool is_trivial_map(const Node& node) {
          std::ranges::count_if(node.inputs, [](Expr x) { return !is_literal(unbroadcast(x)); }) <= 1;
 }
 
+/// Constants times one computed number, as the scales of a dynamically quantised product are.
+bool scales_constants(const Node& node) {
+  const auto is_number = [](Expr x) { return product(unbroadcast(x).shape()) == 1; };
+  const auto is_constant = [](Expr x) { return x.is(Op::Constant); };
+  return node.scalar == Scalar::mul && std::ranges::any_of(node.inputs, is_number) &&
+         std::ranges::any_of(node.inputs, is_constant);
+}
+
 Cost cost_of(const Node& node) {
   switch (node.op) {
     case Op::Dims:
@@ -81,7 +89,9 @@ Cost cost_of(const Node& node) {
       return Cost::light;
     case Op::Map:
       if (node.scalar == Scalar::cast || node.scalar == Scalar::bitcast) return Cost::free;
-      if (is_tiny(node) || is_trivial_map(node) || node.scalar == Scalar::select) return Cost::light;
+      if (is_tiny(node) || is_trivial_map(node) || scales_constants(node) || node.scalar == Scalar::select) {
+        return Cost::light;
+      }
       if (node.scalar >= Scalar::div && node.scalar <= Scalar::pow) return Cost::costly;
       return is_float(node.type().element) ? Cost::costly : Cost::light;
     default:

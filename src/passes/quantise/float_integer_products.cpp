@@ -89,7 +89,8 @@ Expr product_in_runs(Expr a, Expr b, const Ints& ends) {
   Expr total;
   std::int64_t start = 0;
   for (const std::int64_t end : ends) {
-    const Expr run = matmul(slice_axis(a, -1, start, end - start), slice_axis(b, -2, start, end - start));
+    Expr run = matmul(slice_axis(a, -1, start, end - start), slice_axis(b, -2, start, end - start));
+    if (run.is(Op::MatMul)) run = emit(a.graph(), Op::MatMul, run->inputs, Attributes().set_int("plain_sums", 1));
     total = total ? total + cast(run, DataType::int32) : cast(run, DataType::int32);
     start = end;
   }
@@ -177,22 +178,26 @@ Expr convolve_in_runs(Rewriter& rewriter, const Node& node) {
 
   const Expr x = cast(rewriter[node.input(0)], DataType::float32);
   const Expr weights = cast(rewriter[right], DataType::float32);
+  const auto convolve_run = [&](Expr pixels, Expr filters, const Sliding& sliding) {
+    Attributes attributes = sliding.attributes();
+    attributes.set_int("groups", node.attributes.integer("groups")).set_int("plain_sums", 1);
+    const Expr sums = emit(x.graph(), Op::Conv, {pixels, filters}, attributes);
+    return reshape(cast(sums, DataType::int32), node.type().shape);
+  };
   Sliding sliding = Sliding::of(node);
+  if (ends.size() == 1) return convolve_run(x, weights, sliding);
   Dims before(x.rank());
   Dims after(x.rank());
   std::swap(before[1], sliding.before[0]);
   std::swap(after[1], sliding.after[0]);
   const Expr padded = pad(x, before, after);
-  Attributes attributes = sliding.attributes();
-  attributes.set_int("groups", node.attributes.integer("groups")).set_int("plain_sums", 1);
   Expr total;
   std::int64_t first = 0;
   for (const std::int64_t end : ends) {
     const std::int64_t count = end / (depth / taps) - first;
     const std::int64_t dilation = sliding.dilations[0];
     const Expr pixels = slice_axis(padded, 1, first * dilation, padded.dim(1) - (taps - count) * dilation);
-    const Expr sums = emit(x.graph(), Op::Conv, {pixels, slice_axis(weights, 1, first, count)}, attributes);
-    const Expr run = reshape(cast(sums, DataType::int32), node.type().shape);
+    const Expr run = convolve_run(pixels, slice_axis(weights, 1, first, count), sliding);
     total = total ? total + run : run;
     first += count;
   }

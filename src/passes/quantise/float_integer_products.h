@@ -1,12 +1,15 @@
-// The second half of `float_integer_products`, for a device that can promise more about its Conv.
+// Products of 8-bit integers on the float32 kernels.
 #pragma once
 
 #include "ir/graph.h"
 
 namespace propfan::passes {
 
-/// Computes the 8-bit convolutions that are left, with groups or many taps, as float32 Convs with the attribute
-/// "plain_sums". The device must add up their products as they are, with no transform.
+/// Whether it is a float32 MatMul or Conv of integers that TF32 holds, whose sums stay below 2^24. A device may add the
+/// products in any order, also on tensor cores, but must apply no transform such as Winograd's.
+inline bool has_plain_sums(const ir::Node& node) { return node.attributes.has("plain_sums"); }
+
+/// Computes 8-bit convolutions as such Convs. It is for a device's own passes, since the others do not keep the mark.
 ir::GraphPtr float_integer_convolutions(const ir::Graph& graph);
 
 }  // namespace propfan::passes

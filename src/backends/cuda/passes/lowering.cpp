@@ -6,6 +6,7 @@
 #include "backends/cuda/passes/absorb_norms.h"
 #include "backends/cuda/passes/absorb_regions.h"
 #include "backends/cuda/passes/convs.h"
+#include "backends/cuda/passes/join_extremes.h"
 #include "backends/cuda/tactics/attention.h"
 #include "backends/cuda/tactics/cached_attention.h"
 #include "backends/cuda/tactics/product.h"
@@ -97,6 +98,7 @@ ir::GraphPtr lower(const ir::Graph& graph, Precision precision, const Gpu& gpu) 
       {"fuse_weight_codes",          with(passes::fuse_weight_codes, takes_weight_codes)},
       {"mark_norm_prologues",        mark_norm_prologues},
       {"decompose_composites",       with(passes::decompose_composites, stays_whole)},
+      {"join_extremes",              join_extremes},
       {"pool_short_reductions",      pool_short_reductions},
       {"narrow_early",               narrow_early},
       {"fuse_epilogues",             with(passes::fuse_epilogues, ir::is_matmul_or_conv)},

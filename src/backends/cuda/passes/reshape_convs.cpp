@@ -5,6 +5,7 @@
 #include "backends/cuda/tactic.h"
 #include "core/types.h"
 #include "ir/rewrite.h"
+#include "passes/quantise/float_integer_products.h"
 
 namespace propfan::cuda {
 
@@ -103,7 +104,7 @@ GraphPtr reshape_convs(const Graph& graph, Precision precision) {
   return rewrite_values(graph, [&](Rewriter& rewriter, const Node& node) -> Expr {
     if (node.op != Op::Conv && node.op != Op::ConvTranspose && node.op != Op::MatMul) return {};
     const DataType type = node.type().element;
-    if (!is_float(type)) return {};
+    if (!is_float(type) || passes::has_plain_sums(node)) return {};  // these rewrites would lose that mark
     const Expr x = rewriter[node.input(0)];
     const Expr weights = rewriter[node.input(1)];
     if (!is_static(weights.shape()) || product(weights.shape()) == 0) return {};

@@ -67,11 +67,10 @@ cudaDataType_t library_type(DataType type) {
   }
 }
 
-cublasComputeType_t compute_type(DataType operands, Precision precision) {
+cublasComputeType_t compute_type(DataType operands, bool on_tensor_cores) {
   if (operands == DataType::int8) return CUBLAS_COMPUTE_32I;
   if (operands == DataType::float64) return CUBLAS_COMPUTE_64F;
-  return operands == DataType::float32 && precision == Precision::tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32
-                                                                       : CUBLAS_COMPUTE_32F;
+  return operands == DataType::float32 && on_tensor_cores ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
 }
 
 /// The address of a 0 or a 1.
@@ -151,6 +150,7 @@ class CublasLaunch final : public runtime::Launch {
       : handle_(session.cublas.get<Handle>().handle.get()),
         type_(node.inputs[0].element()),
         sums_type_(library_sums_type(node)),
+        compute_type_(compute_type(type_, uses_tensor_cores(node, session.options.precision))),
         has_bias_(fused && terms_of(node).bias),
         has_residual_(fused && terms_of(node).residual) {}
 
@@ -161,7 +161,7 @@ class CublasLaunch final : public runtime::Launch {
         !out_.describe(sums_type_, batch, rows, columns, {rows * columns, columns, 1})) {
       return false;
     }
-    check(cublas().cublasLtMatmulDescCreate(operation_.put(), compute_type(type_, session.options.precision),
+    check(cublas().cublasLtMatmulDescCreate(operation_.put(), compute_type_,
                                             library_type(is_half(sums_type_) ? DataType::float32 : sums_type_)));
     set(CUBLASLT_MATMUL_DESC_TRANSA, b_.operation);
     set(CUBLASLT_MATMUL_DESC_TRANSB, a_.operation);
@@ -226,6 +226,7 @@ class CublasLaunch final : public runtime::Launch {
   cublasLtHandle_t handle_;
   DataType type_;  // of the operands
   DataType sums_type_;
+  cublasComputeType_t compute_type_;
   bool has_bias_;
   bool has_residual_;
   Operand a_;

@@ -8,6 +8,7 @@
 #include "backends/cuda/tactics/library_tactic.h"
 #include "core/types.h"
 #include "ir/build.h"
+#include "passes/quantise/float_integer_products.h"
 
 namespace propfan::cuda {
 namespace {
@@ -117,11 +118,11 @@ class CudnnLaunch final : public runtime::Launch {
     auto* const graph = keep(Descriptor(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR)
                                  .set_all(CUDNN_ATTR_OPERATIONGRAPH_OPS, CUDNN_TYPE_BACKEND_DESCRIPTOR, operations)
                                  .set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_TYPE_HANDLE, planner.handle.get()));
-    const bool is_exact = type == DataType::float32 && session.options.precision != Precision::tf32;
+    const bool is_exact = type == DataType::float32 && !uses_tensor_cores(node, session.options.precision);
     for (const auto mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {
       if (!is_valid_) break;
       for (auto* const configuration : suggestions(graph, mode)) {
-        if (is_acceptable(configuration, is_exact) &&
+        if (is_acceptable(configuration, is_exact, passes::has_plain_sums(node)) &&
             make_plan(configuration, planner.handle.get(), session.options.workspace_bytes) && rank-- == 0) {
           return true;
         }
@@ -241,7 +242,12 @@ class CudnnLaunch final : public runtime::Launch {
   }
 
   /// `is_exact` rules out tensor cores, on which float32 is rounded to TF32.
-  static bool is_acceptable(cudnnBackendDescriptor_t configuration, bool is_exact) {
+  static bool is_winograd(cudnnBackendNumericalNote_t note) {
+    return note == CUDNN_NUMERICAL_NOTE_WINOGRAD || note == CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_4x4 ||
+           note == CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_6x6 || note == CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_13x13;
+  }
+
+  static bool is_acceptable(cudnnBackendDescriptor_t configuration, bool is_exact, bool has_plain_sums) {
     const Descriptor engine(CUDNN_BACKEND_ENGINE_DESCRIPTOR);
     cudnnBackendDescriptor_t raw = engine.get();
     int64_t count = 0;
@@ -255,7 +261,7 @@ class CudnnLaunch final : public runtime::Launch {
            std::ranges::none_of(notes, [&](cudnnBackendNumericalNote_t note) {
              return note == CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC || note == CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS ||
                     note == CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION || note == CUDNN_NUMERICAL_NOTE_FFT ||
-                    (is_exact && note == CUDNN_NUMERICAL_NOTE_TENSOR_CORE);
+                    (is_exact && note == CUDNN_NUMERICAL_NOTE_TENSOR_CORE) || (has_plain_sums && is_winograd(note));
            });
   }
 
