@@ -38,13 +38,25 @@ void copy_row(const PlaneBand& band, Index row, float* to) {
   clear(first + pixels, band.padded_width());
 }
 
+/// The rows of the tensors that are copied next. Their pixels lie too far apart for the processor to foresee.
+struct Upcoming {
+  const float* input;
+  const float* output;
+};
+
 /// One vector of channels of a row of the result, from `rows` rows of its window.
 template <Index Pixels>
-void sum_row(const PlaneBand& band, const float* plane, const float* weights, Index rows, Vector bias, float* to) {
+void sum_row(const PlaneBand& band, const float* plane, const float* weights, Index rows, Vector bias, float* to,
+             Upcoming upcoming) {
   const Index taps = band.across.taps;
   const Index tap_step = band.across.dilation * plane_channels;
   const Index row_step = band.down.dilation * band.padded_width() * plane_channels;
   for (Index first = 0; first < band.across.output * plane_channels; first += Pixels * plane_channels) {
+    PROPFAN_UNROLLED for (Index pixel = 0; pixel < Pixels; ++pixel) {
+      const Index x = (first / plane_channels) + pixel;
+      __builtin_prefetch(upcoming.input + (std::min(x, band.across.input - 1) * band.channels), 0, 2);
+      __builtin_prefetch(upcoming.output + (std::min(x, band.across.output - 1) * band.channels), 1, 2);
+    }
     Vector sums[Pixels];
     PROPFAN_UNROLLED for (Vector& sum : sums) sum = bias;
     const float* weight = weights;
@@ -101,10 +113,13 @@ void convolve_plane(const PlaneBand& band, float* scratch) {
     }
     const Index first = std::min(divide_up(std::max<Index>(-top, 0), down.dilation), down.taps - 1);
     const Index end = top + down.reach() < 0 ? 0 : std::min(down.taps, divide_up(down.input - top, down.dilation));
+    const Upcoming upcoming{
+        .input = band.input + (std::min(copied, down.input - 1) * band.across.input * band.channels),
+        .output = band.to.data + ((band.first_row + row) * width * band.channels)};
     for_each_vector(band.count, [&](Index at, Index count) PROPFAN_INLINED {
       sum(band, plane + ((row + (first * down.dilation)) * row_floats) + at,
           weights + (first * band.across.taps * plane_channels) + at, end - first,
-          band.to.bias != nullptr ? load(band.to.bias + at, count) : splat(0), sums + at);
+          band.to.bias != nullptr ? load(band.to.bias + at, count) : splat(0), sums + at, upcoming);
     });
     finish_row(band, band.first_row + row, sums);
   }
