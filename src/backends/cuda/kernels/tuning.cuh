@@ -1,11 +1,12 @@
 // Kernels for trying tactics: they make operands and compare results. The includer defines Type.
 
 #ifdef KERNEL_fill_randomly
-extern "C" __global__ void fill_randomly(Late<Type::Stored> late_out, int64 count, uint64 key, float scale) {
+extern "C" __global__ void fill_randomly(Late<Type::Stored> late_out, int64 count, uint64 key, float scale,
+                                         int64 rounds) {
   const Waited waited = begin_kernel();
   auto* out = late_out.after(waited);
-  if (thread_index() < count)
-    out[thread_index()] = Type::encode((2 * scalar::random(key, thread_index(), false) - 1) * scale);
+  const float value = (2 * scalar::random(key, thread_index(), false) - 1) * scale;
+  if (thread_index() < count) out[thread_index()] = Type::encode(rounds != 0 ? rintf(value) : value);
 }
 #endif
 

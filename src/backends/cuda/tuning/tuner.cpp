@@ -11,6 +11,7 @@
 #include "core/types.h"
 #include "ir/quantised_rows.h"
 #include "ir/scalar_ops.h"
+#include "passes/quantise/float_integer_products.h"
 
 namespace propfan::cuda {
 namespace {
@@ -215,9 +216,11 @@ class Trial {
       const bool stores_int8 = is_8_bit_product(node_) && node_.type().element == DataType::int8;
       if (stores_int8 && terms_of(node_).result_factor == 1) scale *= byte_range;
     }
+    const int64_t rounds = passes::has_plain_sums(core_) && index < 2 ? 1 : 0;
+    if (rounds != 0) scale = 2;
     const KernelCall call{&tuning_kernel(session_, "fill_randomly", input.element()),
                           threads_for(count),
-                          {Parameter::pointer(memory.get()), count, fills_++, Parameter::real(scale)}};
+                          {Parameter::pointer(memory.get()), count, fills_++, Parameter::real(scale), rounds}};
     call.run(queue_);
   }
 
