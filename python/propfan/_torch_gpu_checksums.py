@@ -33,7 +33,7 @@ __device__ Word mix(Word x, unsigned place) {
   return x ^ x >> 31;
 }
 
-// A warp takes a chunk at a time. Its loads are marked to be evicted first, so that the engine's data stays in the cache.
+// A warp takes a chunk at a time. What it loads is evicted first, so that the engine's data stays in the cache.
 extern "C" __global__ void checksums(Job job) {
   const unsigned lane = threadIdx.x % 32, warps = blockDim.x / 32;
   for (Word number = blockIdx.x * warps + threadIdx.x / 32; number < job.count; number += gridDim.x * warps) {

@@ -203,7 +203,7 @@ ir::GraphPtr WeightStore::whole(ir::GraphPtr graph) {
 
 const Tensor& WeightStore::keep(const Tensor& plain) {
   if (const std::shared_ptr<Weight> weight = is_large(plain) ? find(plain) : nullptr) weight->keep();
-  return plain;
+  return plain;  // NOLINT(bugprone-return-const-ref-from-parameter): constants outlive their readers
 }
 
 }  // namespace propfan::runtime
