@@ -108,7 +108,9 @@ class Runner:
     def _build(self, weights: Mapping[str, Any], inputs: Mapping[str, Any]) -> Engine:
         model = copy.deepcopy(self._model)
         types = {port.name: port.type.tensor_type.elem_type for port in model.graph.input}
-        options: dict[str, Any] = self._options | {"shapes": {name: tuple(value.shape) for name, value in inputs.items()}}
+        options: dict[str, Any] = self._options | {
+            "shapes": {name: tuple(value.shape) for name, value in inputs.items()}
+        }
         # An ONNX file holds at most 2 GB. An input with an initializer is a constant to the engine.
         with tempfile.TemporaryDirectory() as folder:
             with Path(folder, "weights").open("wb") as file:
