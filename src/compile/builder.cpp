@@ -8,6 +8,7 @@
 #include "formats/build_cache.h"
 #include "onnx/import.h"
 #include "passes/io_formats.h"
+#include "passes/pass_list.h"
 #include "passes/precision/overflows.h"
 #include "passes/precision/precision.h"
 #include "passes/simplify/store_once.h"
@@ -38,8 +39,9 @@ formats::Durable make_durable(Bytes model, const std::string& folder, const std:
   // A default is in the model's own format.
   for (const auto& item : options.io) defaults.values.erase(item.first);
   if (dump_enabled()) dump("imported.txt", ir::to_string(*graph));
-  graph = passes::join_rows(std::move(graph));
+  graph = passes::after("join_rows", passes::join_rows(std::move(graph)));
   passes::Converted converted = passes::convert_io(graph, options.io);
+  converted.graph = passes::after("convert_io", std::move(converted.graph));
   formats::Durable durable = {.precision = options.precision,
                               .workspace_bytes = options.workspace_bytes,
                               .profiles = choose_profiles(*graph, options),
@@ -53,7 +55,8 @@ formats::Durable make_durable(Bytes model, const std::string& folder, const std:
   graph = passes::make_portable(*converted.graph, {options.precision, options.node_precisions, options.calibration},
                                 converted.float_types);
   converted.graph.reset();
-  durable.graph = passes::share_weights(*passes::join_rows(std::move(graph)));
+  graph = passes::after("join_rows", passes::join_rows(std::move(graph)));
+  durable.graph = passes::after("share_weights", passes::share_weights(*graph));
   return durable;
 }
 
