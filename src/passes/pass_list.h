@@ -4,6 +4,7 @@
 #include <functional>
 #include <initializer_list>
 #include <string_view>
+#include <utility>
 
 #include "ir/graph.h"
 
@@ -16,8 +17,10 @@ struct Pass {
 
 /// The pass `function(graph, arguments…)`.
 template <class Function, class... Arguments>
-auto with(Function function, Arguments... arguments) {
-  return [=](const ir::Graph& graph) { return function(graph, arguments...); };
+auto with(Function function, Arguments&&... arguments) {
+  return [function, ... held = std::forward<Arguments>(arguments)](const ir::Graph& graph) {
+    return function(graph, held...);
+  };
 }
 
 /// Holds one graph at a time, so that weights which a pass has replaced are freed. `owned` is null, or is `first`.
