@@ -92,7 +92,7 @@ class Context:
         """The time of each layer that runs for these inputs. Layers are timed one by one, so the sum is not `time`."""
         with self._lock:
             times = self._context.profile(self._borrow(inputs), _arguments.count("runs", runs, 31))
-        return [LayerTime(Layer(*layer), *figures) for layer, *figures in times]
+        return [LayerTime(Layer(*time[0]), *time[1:]) for time in times]
 
     def bind(self, input: str, tensor: object) -> None:
         """Keeps a copy of `tensor` on the device, for every run that leaves that input out."""

@@ -62,6 +62,7 @@ class Parser {
     CLI::App& profiling = model_command("profile", "Measure the time of each layer", profile);
     add_inputs(profiling);
     count(profiling, "--runs", arguments_.runs, "Timed runs; the default is 10");
+    count(profiling, "--top", arguments_.top, "Only the N layers that lose most time against the device's limits");
     text(profiling, "--trace", "FILE", arguments_.destination, "Also write a trace for Perfetto");
     text(profiling, "--html", "FILE", arguments_.html, "Also write a page with the times and the memory plan");
     add_json(profiling);

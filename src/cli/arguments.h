@@ -59,6 +59,7 @@ struct Arguments {
   std::string cache_action;
   std::string cache_size;
   int runs = 0;
+  int top = 0;
   int instances = 1;
   bool json = false;
   bool layers = false;

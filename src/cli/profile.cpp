@@ -7,6 +7,7 @@
 #include "cli/destination.h"
 #include "cli/inputs.h"
 #include "cli/json.h"
+#include "cli/limits.h"
 #include "cli/page/page.h"
 
 namespace propfan::cli {
@@ -66,7 +67,11 @@ Json profile_json(const std::vector<LayerTime>& times, const WholeRun& whole, De
   Json layers = Json::array();
   for (const LayerTime& time : times) {
     layers.push_back(layer_json(time.layer));
-    layers.back().update({{"ms", time.milliseconds}, {"calls", time.calls}, {"scratch", Json::array()}});
+    layers.back().update({{"ms", time.milliseconds},
+                          {"calls", time.calls},
+                          {"bytes", time.layer.bytes},
+                          {"operations", time.layer.operations},
+                          {"scratch", Json::array()}});
     for (const ScratchBlock& block : time.layer.scratch) {
       layers.back()["scratch"].push_back({{"offset", block.offset},
                                           {"bytes", block.bytes},
@@ -106,7 +111,42 @@ Json page_data(const Arguments& arguments, const Session& session, Json data, in
   return data;
 }
 
-void print_as_text(const std::vector<LayerTime>& times, const WholeRun& whole) {
+struct Loss {
+  std::size_t layer;  // its place in the profile
+  Limits::Limit limit;
+  double share;  // of that limit
+};
+
+/// The layers that are furthest from their limits in milliseconds, worst first.
+std::vector<Loss> greatest_losses(const std::vector<LayerTime>& times, const Engine& engine,
+                                  const Arguments& arguments) {
+  LoadOptions options;
+  options.device = engine.device();
+  options.threads = arguments.model.threads;
+  options.cache = !arguments.model.no_cache;
+  Limits limits(options, engine.precision());
+  std::vector<Loss> losses;
+  for (const LayerTime& time : times) {
+    const Limits::Limit limit = limits.of(time.layer);
+    losses.push_back({losses.size(), limit, time.milliseconds > 0 ? limit.milliseconds / time.milliseconds : 1});
+  }
+  std::ranges::stable_sort(losses, std::greater(),
+                           [&](const Loss& loss) { return times[loss.layer].milliseconds - loss.limit.milliseconds; });
+  losses.resize(std::min(losses.size(), static_cast<std::size_t>(arguments.top)));
+  return losses;
+}
+
+const char* name_of(const Limits::Limit& limit) { return limit.is_arithmetic ? "arithmetic" : "memory"; }
+
+Json losses_json(const std::vector<Loss>& losses) {
+  Json all = Json::array();
+  for (const Loss& loss : losses) {
+    all.push_back({{"layer", loss.layer}, {"limit", name_of(loss.limit)}, {"limit_ms", loss.limit.milliseconds}});
+  }
+  return all;
+}
+
+void print_as_text(const std::vector<LayerTime>& times, const WholeRun& whole, const std::vector<Loss>& losses) {
   const double total = total_of(times);
   const auto share = [&](const std::vector<LayerTime>& part) -> Row {
     int calls = 0;
@@ -115,10 +155,15 @@ void print_as_text(const std::vector<LayerTime>& times, const WholeRun& whole) {
             fmt::format("{:5.1f}", total > 0 ? 100 * total_of(part) / total : 0), fmt::format("{:5}", calls)};
   };
   const Row header = {"       ms", "    %", "calls"};
-  Table layers = {layer_header(header)};
+  Table layers = {layer_header(losses.empty() ? header : Row{header[0], header[1], header[2], "% of limit"})};
+  for (const Loss& loss : losses) {
+    Row start = share({times[loss.layer]});
+    start.push_back(fmt::format("{:5.1f} {}", 100 * loss.share, name_of(loss.limit)));
+    layers.push_back(layer_row(std::move(start), times[loss.layer].layer));
+  }
   std::map<std::string, std::vector<LayerTime>> by_kind;
   for (const LayerTime& time : times) {
-    layers.push_back(layer_row(share({time}), time.layer));
+    if (losses.empty()) layers.push_back(layer_row(share({time}), time.layer));
     by_kind[time.layer.kind].push_back(time);
   }
   print_table(layers);
@@ -150,7 +195,9 @@ Exit profile(const Arguments& arguments) {
   Context context = make_context(session.engine, arguments);
   const WholeRun whole = time_whole_runs(session, context, runs);
   const std::vector<LayerTime> times = context.profile(bindings_of(session.inputs), runs);
-  const Json report = profile_json(times, whole, session.engine.device());
+  const auto losses = arguments.top > 0 ? greatest_losses(times, session.engine, arguments) : std::vector<Loss>();
+  Json report = profile_json(times, whole, session.engine.device());
+  if (arguments.top > 0) report["top"] = losses_json(losses);
   if (!arguments.html.empty()) {
     write_whole(arguments.html, page_of(page_data(arguments, session, report, runs)));
   }
@@ -158,7 +205,7 @@ Exit profile(const Arguments& arguments) {
   if (arguments.json) {
     print_json(report);
   } else {
-    print_as_text(times, whole);
+    print_as_text(times, whole, losses);
   }
   return Exit::success;
 }

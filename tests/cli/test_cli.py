@@ -174,6 +174,21 @@ def test_profile(cli, device, tmp_path):
     assert "all layers" in table and "host, once for each new shape" in table
 
 
+def test_profile_names_the_layers_that_are_furthest_from_their_limits(cli):
+    graph = """g (float[64, 256] x, int64[5] i) => (float[64, 512] y, float[5, 256] rows) {
+      y = MatMul(x, w)  rows = Gather(table, i)
+    }"""
+    onnx.save(parse_model(graph, {"w": random_array(256, 512), "table": random_array(1000, 256)}), "two.onnx")
+    report = json.loads(cli("profile", "two.onnx", "--device", "cpu", "--top", "5", "--json").stdout)
+    work = sorted((layer["operations"], layer["bytes"]) for layer in report["layers"])
+    assert work == [(0, 2 * 5 * 256 * 4 + 5 * 8), (2 * 64 * 256 * 512, 4 * (64 * 256 + 256 * 512 + 64 * 512))]
+    losses = [report["layers"][entry["layer"]]["ms"] - entry["limit_ms"] for entry in report["top"]]
+    assert len(losses) == 2 and losses[0] >= losses[1]
+    assert all(entry["limit_ms"] > 0 for entry in report["top"])
+    header, row, blank, *_ = cli("profile", "two.onnx", "--device", "cpu", "--top", "1").stdout.splitlines()
+    assert "% of limit" in header and ("memory" in row or "arithmetic" in row) and not blank
+
+
 def test_cache(cli, cache_dir):
     assert cli("cache", "list").stdout == f"{cache_dir}: 0 entries, 0 bytes\n"
     # A convolution like this has several tactics, so the choice is cached.
