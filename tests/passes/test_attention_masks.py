@@ -143,3 +143,45 @@ def test_a_floor_under_the_masked_scores(device, floor, is_fused):
     engine = propfan.build(model, device=device)
     assert relative_error(engine.run(inputs)["y"], oracle(model, inputs)["y"]) < 1e-5
     assert any(layer.kind == "Attention" for layer in engine.layers) == is_fused
+
+
+SPELLINGS = {
+    "a scale for each head": "u = Mul(r, each)  t = Add(u, table)  p = Softmax(t)  y = MatMul(p, v)",
+    "a bias by rows and columns of an image": """g = Reshape(r, grid)  h = Add(g, down)  i = Add(h, across)
+        t = Reshape(i, square)  p = Softmax(t)  y = MatMul(p, v)""",
+    "the values first": """p = Softmax(r)  a = Transpose<perm = [0, 1, 3, 2]>(p)  b = Transpose<perm = [0, 1, 3, 2]>(v)
+        c = MatMul(b, a)  y = Transpose<perm = [0, 1, 3, 2]>(c)""",
+}
+
+
+def spelled(body):
+    constants = {
+        "each": np.float32([0.4, -0.1, 0.02]).reshape(3, 1, 1),
+        "table": random_array(3, 42, 42),
+        "grid": np.int64([-1, 3, 6, 7, 6, 7]),
+        "square": np.int64([-1, 3, 42, 42]),
+        "down": random_array(3, 6, 7, 6, 1),
+        "across": random_array(3, 6, 7, 1, 7),
+    }
+    ports = "float[b, 3, 42, 8] q, float[b, 3, 8, 42] k, float[b, 3, 42, 8] v"
+    return parse_model(f"g ({ports}) => (float[b, 3, 42, 8] y) {{ r = MatMul(q, k)  {body} }}", constants)
+
+
+@KERNELS
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_other_spellings_are_one_kernel(check, name):
+    assert len(check(spelled(SPELLINGS[name]), [operands(8, batch, 42, 42) for batch in (2, 5)])) == 1
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        *SPELLINGS.values(),
+        "u = Add(r, table)  t = Mul(u, each)  p = Softmax(t)  y = MatMul(p, v)",
+        "u = Mul(r, table)  p = Softmax(u)  y = MatMul(p, v)",
+        "g = Reshape(r, grid)  s = Softmax(g)  p = Reshape(s, square)  y = MatMul(p, v)",
+    ],
+)
+def test_other_spellings_and_their_near_misses_are_right(body, device):
+    model, sample = spelled(body), operands(8, 2, 42, 42)
+    assert relative_error(propfan.build(model, device=device).run(sample)["y"], oracle(model, sample)["y"]) < 1e-5

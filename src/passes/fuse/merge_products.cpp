@@ -1,6 +1,6 @@
 // Makes one MatMul of several that apply constant weights to the same value. Its result is sliced, so this is only for
-// products whose readers rearrange them anyway, and so can read a slice in place. Quantised products take so
-// little time that a launch saved outweighs an epilogue lost, so there the readers may be Maps too.
+// products whose readers rearrange or normalise them anyway, and so can read a slice in place. Quantised products take
+// so little time that a launch saved outweighs an epilogue lost, so there the readers may be Maps too.
 #include <algorithm>
 #include <cstring>
 #include <map>
@@ -82,7 +82,8 @@ std::optional<Member> as_member(const Node& node, const Uses& uses) {
   }
   const auto rearranges = [&](const Node* reader) {
     if ((member.quantised || has_plain_sums(node)) && reader->op == Op::Map) return true;
-    return reader->op == Op::Reshape || reader->op == Op::Transpose || reader->op == Op::Slice;
+    return reader->op == Op::Reshape || reader->op == Op::Transpose || reader->op == Op::Slice ||
+           reader->op == Op::Norm;
   };
   const bool suits =
       !uses.is_output(*member.end.node) && std::ranges::all_of(uses.readers(*member.end.node), rearranges);

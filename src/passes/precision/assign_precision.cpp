@@ -298,9 +298,10 @@ class Narrower {
     return facts.is_weight ? facts.bound <= largest_term : facts.bound <= 1 && old.is(Op::Broadcast);
   }
 
-  /// A product that no input feeds works on positions or sizes, which need all their digits.
+  /// A short product that no input feeds works on positions or sizes, which need all their digits. A long one projects
+  /// their embeddings.
   [[nodiscard]] bool is_half_matrix(const Node& node) const {
-    if (!facts_[node.id].has_data) return false;
+    if (!facts_[node.id].has_data && (node.op != Op::MatMul || node.input(0).dim(-1).lower() < 128)) return false;
     if (half_ == DataType::float16 && facts_[node.input(0)->id].is_unscaled && has_extreme_channel(node)) return false;
     return std::ranges::none_of(std::span(node.inputs).first(node.op == Op::Attention ? 3 : 2), [&](Expr x) {
       return half_ == DataType::float16 && facts_[x->id].is_weight && facts_[x->id].bound > largest_float16;

@@ -2,6 +2,7 @@
 // through, since an Attention node computes in float32 or wider.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <unordered_map>
 
 #include "core/types.h"
@@ -44,16 +45,28 @@ bool pairs_matrices(const Node& node) {
          (product(std::span(shape).first(shape.size() - 2)) == 1 && !node.input(1).is(Op::Constant));
 }
 
-bool keeps_matrices(Expr x) {
-  const Expr source = x.is(Op::Reshape) ? x->input(0) : Expr{};
-  return source && std::min(source.rank(), x.rank()) >= 2 && source.dim(-1) == x.dim(-1) && source.dim(-2) == x.dim(-2);
+bool has_matrices_of(Expr a, Expr b) {
+  return std::min(a.rank(), b.rank()) >= 2 && a.dim(-1) == b.dim(-1) && a.dim(-2) == b.dim(-2);
 }
+
+bool keeps_matrices(Expr x) { return x.is(Op::Reshape) && has_matrices_of(x, x->input(0)); }
 
 /// For a product with or a quotient by a positive number: the factor, and which operand is scaled.
 std::optional<std::pair<double, int>> scaling(Expr x) {
   for (int side = 0; side < (x.is(Scalar::mul) ? 2 : x.is(Scalar::div) ? 1 : 0); ++side) {
     const double number = uniform_value(x->input(1 - side)).value_or(0);
     if (number > 1e-6 && number < 1e6) return std::pair{x.is(Scalar::div) ? 1 / number : number, side};
+  }
+  return std::nullopt;
+}
+
+/// For a product with constants that differ from head to head, or from query to query: which operand is scaled.
+std::optional<int> scaled_by_rows(Expr x) {
+  for (int side = 0; side < 2 && x.is(Scalar::mul); ++side) {
+    const Expr factors = unbroadcast(x->input(1 - side));
+    if (!factors.is(Op::Constant) || factors.dim(-1) != 1 || tensor_of(factors)->size() < 2) continue;
+    const double largest = largest_finite(*tensor_of(factors));
+    if (largest > 1e-6 && largest < 1e6) return side;
   }
   return std::nullopt;
 }
@@ -66,8 +79,9 @@ std::optional<double> floor_of(Expr x) {
 
 /// The operands of `x` that could be scores.
 std::vector<int> ways_back(Expr x, bool with_caps) {
-  if (is_float_cast(x) || keeps_matrices(x) || (with_caps && x.is(Scalar::tanh))) return {0};
+  if (is_float_cast(x) || x.is(Op::Reshape) || (with_caps && x.is(Scalar::tanh))) return {0};
   if (const auto scaled = scaling(x)) return {scaled->second};
+  if (const std::optional<int> side = scaled_by_rows(x)) return {*side};
   if (x.is(Scalar::add)) return {0, 1};
   if (x.is(Scalar::sub) || floor_of(x)) return {0};
   for (int side = 1; side <= 2 && x.is(Scalar::select); ++side) {
@@ -107,7 +121,9 @@ std::optional<Match> find_attention(const Uses& uses, const Node& node, bool wit
   if (!x.is(Op::Softmax) || x->attributes.flag("log") || x->attributes.integer("axis") != x.rank() - 1)
     return std::nullopt;
   match.steps.push_back({x, 0});
-  if (!find_scores(uses, x->input(0), match)) return std::nullopt;
+  if (!find_scores(uses, x->input(0), match) || !has_matrices_of(x, match.scores)) return std::nullopt;
+  // No kernel takes so long a head, and its decomposition would be in float32.
+  if (is_half(match.scores.element()) && match.scores->input(0).dim(-1).lower() > 512) return std::nullopt;
   // Where only one of the products needs float32, the other joins it.
   const DataType first = match.scores.element();
   const DataType second = node.type().element;
@@ -120,7 +136,9 @@ std::optional<Match> find_attention(const Uses& uses, const Node& node, bool wit
 /// [B, H]: from the first value of rank 4 on the way, since scores are also written as [B * H, Sq, Sk].
 Dims batch_and_heads(const Match& match) {
   Exprs values = {match.scores};
-  for (const Step& step : match.steps) values.push_back(step.value);
+  for (const Step& step : match.steps) {
+    if (has_matrices_of(step.value, match.scores)) values.push_back(step.value);
+  }
   for (const Expr x : {match.scores->input(0), match.scores->input(1)}) {
     if (keeps_matrices(x)) values.push_back(x->input(0));
   }
@@ -133,7 +151,8 @@ Dims batch_and_heads(const Match& match) {
 
 class Builder {
  public:
-  Builder(const Rewriter& rewriter, const Match& match) : rewriter_(rewriter), leading_(batch_and_heads(match)) {}
+  Builder(const Rewriter& rewriter, const Match& match)
+      : rewriter_(rewriter), leading_(batch_and_heads(match)), scores_(match.scores) {}
 
   /// The new value of a matrix operand, as [B, H, rows, columns].
   [[nodiscard]] Expr by_head(Expr x) const {
@@ -152,6 +171,9 @@ class Builder {
         if (cap) *cap *= scaled->first;
         if (mask) mask = widened(mask) * scaled->first;
         if (replacing) *replacing *= scaled->first;
+      } else if (scaled_by_rows(step->value)) {
+        if (mask || cap || row_factors || !has_matrices_of(step->value, scores_)) return false;
+        take_row_factors(*step);
       } else if (step->value.is(Scalar::tanh)) {
         if (mask || cap) return false;
         cap = 1;
@@ -161,7 +183,7 @@ class Builder {
         double fill = *uniform_value(step->beside());
         if (fill > absorbing && std::count_if(softmax, match.steps.end(), is_mask) > 1) return false;
         if (step->value.element() == DataType::float64 && std::isfinite(fill)) return false;
-        const Expr condition = by_head(rewriter_[step->value->input(0)]);
+        const Expr condition = as_scores(step->value->input(0));
         const Expr kept = mask ? widened(mask) : ir::scalar(condition.graph(), DataType::float32, 0);
         const Expr hidden = scalar_like(kept, std::min(fill, absorbing));
         replacing = std::max(replacing.value_or(-HUGE_VAL), absorbing / 2);
@@ -171,7 +193,7 @@ class Builder {
         if (!mask || (*floor > absorbing && std::any_of(softmax, step, is_mask))) return false;
         raise_mask_to(*floor);
       } else if (is_mask(*step)) {
-        Expr term = by_head(rewriter_[step->beside()]);
+        Expr term = as_scores(step->beside());
         if (step->value.is(Scalar::sub)) term = -term;
         mask = mask ? widened(mask) + cast(term, widened(mask).element()) : term;
       }
@@ -199,11 +221,26 @@ class Builder {
   }
 
   Expr mask;
+  Expr row_factors;  // for the queries: [B, H, Sq, 1], and none above 1
   double scale = 1;
   std::optional<double> cap;        // scores are cap * tanh(product * scale / cap)
   std::optional<double> replacing;  // the mask is no higher where it replaces a score
 
  private:
+  /// The new value of an operand that has an element for each score, in whatever shape.
+  [[nodiscard]] Expr as_scores(Expr old) const {
+    return simplified(reshape(rewriter_[old], {leading_[0], leading_[1], scores_.dim(-2), scores_.dim(-1)}));
+  }
+
+  void take_row_factors(const Step& step) {
+    const Expr factors = unbroadcast(step.beside());
+    const double largest = largest_finite(*tensor_of(factors));
+    Dims rows = step.value.shape();
+    rows.back() = 1;
+    row_factors = by_head(broadcast_to(widened(rewriter_[factors]) / largest, rows));
+    scale *= largest;
+  }
+
   void raise_mask_to(double floor) {
     mask = widened(mask);
     mask = select(mask <= floor, scalar_like(mask, std::min(floor, absorbing)), mask);
@@ -214,6 +251,7 @@ class Builder {
 
   const Rewriter& rewriter_;
   Dims leading_;
+  Expr scores_;
 };
 
 /// For keys or values [B, H, S, D] whose heads are copies in groups: one head of each group. Else `x`.
@@ -245,6 +283,22 @@ GraphPtr share_groups(const Graph& graph) {
   });
 }
 
+/// Models with channels first write V Pᵀ for (P Vᵀ)ᵀ.
+GraphPtr put_weights_first(const Graph& graph) {
+  return rewrite_values(graph, [](Rewriter& rewriter, const Node& node) {
+    if (!pairs_matrices(node) || node.input(1).rank() != node.input(0).rank()) return Expr{};
+    Ints swap(node.type().shape.size());
+    std::iota(swap.begin(), swap.end(), 0);
+    std::swap(swap.back(), swap[swap.size() - 2]);
+    const Expr turned = is_float_cast(node.input(1)) ? node.input(1)->input(0) : node.input(1);
+    if (!turned.is(Op::Transpose) || turned->attributes.ints("permutation") != swap) return Expr{};
+    const Expr weights = turned->input(0);
+    if (!(is_float_cast(weights) ? weights->input(0) : weights).is(Op::Softmax)) return Expr{};
+    const Expr values = transpose(rewriter[node.input(0)], swap);
+    return transpose(rebuild(node, {cast(rewriter[weights], values.element()), values}), swap);
+  });
+}
+
 GraphPtr recognise(const Graph& graph, bool with_caps) {
   std::unordered_map<const Node*, std::optional<Expr>> causal_masks;  // all layers share one
   const auto beside_causal_part = [&](Expr mask) -> std::optional<Expr> {
@@ -272,7 +326,8 @@ GraphPtr recognise(const Graph& graph, bool with_caps) {
     mask = beside_causal.value_or(mask);
     if (mask && is_number(mask, 0)) mask = {};
 
-    const Expr q = builder.by_head(builder.unscaled(match->scores->input(0)));
+    Expr q = builder.by_head(builder.unscaled(match->scores->input(0)));
+    if (const Expr factors = builder.row_factors) q = cast(cast(q, factors.element()) * factors, q.element());
     Expr k = simplified(transpose(builder.by_head(builder.unscaled(match->scores->input(1))), {0, 1, 3, 2}));
     Expr v = builder.by_head(rewriter[node.input(1)]);
     if (distinct_heads(k).dim(1) == distinct_heads(v).dim(1)) {
@@ -295,7 +350,7 @@ GraphPtr recognise(const Graph& graph, bool with_caps) {
 
 }  // namespace
 
-GraphPtr recognise_attention(const Graph& graph) { return recognise(*share_groups(graph), false); }
+GraphPtr recognise_attention(const Graph& graph) { return recognise(*put_weights_first(*share_groups(graph)), false); }
 
 GraphPtr recognise_capped_attention(const Graph& graph) { return recognise(graph, true); }
 
