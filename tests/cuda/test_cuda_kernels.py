@@ -94,6 +94,16 @@ def test_product_for_few_rows_serves_any_number(rows, depth, columns, monkeypatc
         ((2, 9, 10), 96, 120, (3, 3), {"group": 3, "pads": [1, 1, 1, 1]}, "fp16"),
         ((3, 75, 71), 256, 272, (3, 3), {"group": 2, "pads": [1, 1, 1, 1]}, "fp16"),
         ((2, 9, 10), 64, 32, (1, 1), {"group": 4}, "tf32"),
+        ((3, 75, 71), 120, 120, (3, 3), {"group": 5, "pads": [1, 1, 1, 1]}, "fp16"),
+        ((3, 19, 17), 312, 168, (3, 3), {"group": 3, "pads": [1, 0, 1, 2], "strides": [2, 2]}, "fp16"),
+        ((5, 301), 80, 96, (9,), {"group": 2, "pads": [20, 4], "dilations": [3]}, "bf16"),
+        ((2, 9, 10), 24, 32, (1, 1), {"group": 2}, "tf32"),
+        ((9, 45, 43), 128, 128, (3, 3), {"group": 32, "pads": [1, 1, 1, 1]}, "fp16"),
+        ((9, 75, 71), 96, 96, (3, 3), {"group": 12, "pads": [1, 1, 1, 1], "strides": [2, 2]}, "fp16"),
+        ((2, 13, 11), 20, 10, (3, 3), {"group": 10}, "fp32"),
+        ((9, 65, 63), 64, 128, (7, 7), {"group": 64, "pads": [3, 3, 3, 3], "strides": [2, 2]}, "fp16"),
+        ((2, 13, 11), 10, 30, (3, 3), {"group": 10}, "fp16"),
+        ((2, 101), 6, 96, (5,), {"group": 6}, "fp32"),
         ((1, 5, 6, 7), 8, 16, (3, 3, 3), {"pads": [1] * 6}, "fp16"),
         ((2, 21, 30, 33), 72, 32, (2, 3, 3), {"pads": [1, 0, 2, 0, 1, 1], "dilations": [2, 1, 1]}, "fp16"),
         ((1, 9, 11, 13), 32, 40, (3, 1, 3), {"pads": [1, 0, 1, 1, 0, 0], "strides": [2, 3, 2]}, "fp16"),
@@ -116,6 +126,22 @@ def test_conv(size, channels, filters, kernel, attributes, precision):
     model = with_epilogue(node("Conv", "x w", "product", **attributes), inputs, constants, "Relu")
     other = (1, *(length + 6 for length in size[1:]))
     compare(model, [{"x": random_array(batch, channels, *rest)} for batch, *rest in (size, other)], precision)
+
+
+@pytest.mark.parametrize(("width", "tactic"), [(4, "depthwise"), (24, OWN_PRODUCT), (104, OWN_PRODUCT)])
+def test_an_infinity_stays_in_its_group(width, tactic, monkeypatch):
+    monkeypatch.setenv("PROPFAN_CUDA_TACTIC", tactic)
+    port = f"float16[2, {3 * width}, 9, 11]"
+    graph = f"g ({port} x) => ({port} y) {{ y = Conv<group = 3, pads = [1, 1, 1, 1]>(x, w) }}"
+    engine = propfan.build(
+        parse_model(graph, {"w": random_array(3 * width, width, 3, 3, dtype=np.float16)}), device="cuda"
+    )
+    x = random_array(2, 3 * width, 9, 11, dtype=np.float16)
+    clean = engine.run({"x": x})["y"]
+    x[:, width : 2 * width] = np.inf
+    others = np.r_[:width, 2 * width : 3 * width]
+    np.testing.assert_array_equal(engine.run({"x": x})["y"][:, others], clean[:, others])
+    assert any(layer.tactic.split()[0] in tactic.split("|") for layer in engine.layers)
 
 
 @pytest.mark.parametrize(
@@ -226,7 +252,7 @@ def test_large_tensors_in_either_direction(skipped):
     compare(model, [{"t0": random_array(count, 72, 83, 79)} for count in (9, 2)])
 
 
-@pytest.mark.parametrize("length", [1, 129, 2049, 10001])
+@pytest.mark.parametrize("length", [1, 9, 33, 129, 2049, 10001])
 def test_sorts_and_scans(length):
     model = parse_model(
         """g (int64[a, b] x, int64[1] k) => (int64[a, c] top, int64[a, c] places, int64[a, b] sums, int64[a, 1] most,

@@ -58,3 +58,14 @@ def test_profiles_share_their_packed_weights(monkeypatch):
     weight_bytes = 2 * WIDTH * WIDTH
     assert weight_bytes <= torch.cuda.memory_allocated() - before < 1.1 * weight_bytes
     assert has_tactic(engine.layers[1], OWN_PRODUCT)
+
+
+def test_loops_that_win_for_one_pixel_do_not_serve_a_large_image(monkeypatch, capfd):
+    monkeypatch.setenv("PROPFAN_CUDA_TACTIC", "generated|cudnn")
+    model = parse_model(
+        "g (float[1, 16, h, w] x) => (float[1, 16, h, w] y) { y = Conv(x, k) }", {"k": random_array(16, 16, 1, 1)}
+    )
+    engine = propfan.build(model, device="cuda", dims={"h": 1, "w": 1}, cache=False)
+    inputs = {"x": random_array(1, 16, 800, 800)}
+    assert relative_error(engine.run(inputs)["y"], oracle(model, inputs)["y"]) < 1e-5
+    assert "plain loops" not in capfd.readouterr().err

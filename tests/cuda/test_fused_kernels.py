@@ -189,3 +189,106 @@ def test_activations_are_right_to_the_last_place_for_every_half(device, body, fo
         )["y"]
         # Half a place for the rounding, and a tenth more.
         np.testing.assert_allclose(y.astype(np.float64), formula(x.astype(np.float64)), 1.1 * 2**-11, 1.1 * 2**-25)
+
+
+def test_a_thread_takes_several_elements_of_a_large_tensor_of_odd_width(device):
+    graph = """g (float16[n, s, 1021] x, float[s, 1] gain) => (float[n, s, 1021] y, bool[n, s, 1021] is_high) {
+      wide = Cast<to = 1>(x)  y = Mul(wide, gain)  is_high = Greater(y, gain)
+    }"""
+    runs = [
+        {"x": random_array(n, s, 1021, dtype=np.float16), "gain": random_array(s, 1)}
+        for n, s in [(3, 377), (1, 1), (2, 3)]
+    ]
+    assert kernels(check(device, parse_model(graph), runs, 0, 0)) == ["elements"]
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [("n, 6, 9, 9", "n, 6, 9, 32"), ("n, 1, 16", "n, 16, 40"), ("n, 64, 9", "n, 9, 1"), ("n, 50, 4", "4, 4")],
+)
+def test_tiny_matrices_are_multiplied_inside_an_element_wise_kernel(device, left, right):
+    graph = f"g (float[{left}] a, float[{right}] b) => (float[{', '.join('?' * (left.count(',') + 1))}] y)"
+    model = parse_model(graph + "{ p = MatMul(a, b)  y = Tanh(p) }")
+    runs = [
+        {name: random_array(*map(int, sizes.replace("n", n).split(","))) for name, sizes in (("a", left), ("b", right))}
+        for n in ("37", "2")
+    ]
+    assert kernels(check(device, model, runs)) == ["elements"]
+
+
+@pytest.mark.parametrize("sizes", ["2, 24, 13, 11", "n, 24, h, w"])
+def test_the_last_interpolation_of_a_few_classes_is_in_the_outputs_layout(device, sizes):
+    graph = f"""g (float[{sizes}] x) => (float[?, 21, ?, ?] y) {{
+      scores = Conv(x, w)  y = Resize<mode = "linear">(scores, , scales)
+    }}"""
+    model = parse_model(graph, {"w": random_array(21, 24, 1, 1), "scales": np.float32([1, 1, 8, 8])})
+    shapes = [(2, 24, 13, 11), (1, 24, 5, 7)][: 1 + sizes.startswith("n")]
+    layers = check(device, model, [{"x": random_array(*shape)} for shape in shapes])
+    assert "Gather" in layers[-1].detail and " add] -> float32[" in layers[-1].detail
+
+
+def test_assignments_to_alternate_columns_are_element_wise_work(device):
+    graph = """g (float[n, 5, 4] a, float[n, 5, 4] b, float[n, 5, 8] x) => (float[n, 5, 8] y) {
+      t = Transpose<perm = [2, 0, 1]>(x)  p = Transpose<perm = [2, 0, 1]>(a)  q = Transpose<perm = [2, 0, 1]>(b)
+      u = ScatterND(t, even, p)  v = ScatterND(u, odd, q)  y = Transpose<perm = [1, 2, 0]>(v)
+    }"""
+    model = parse_model(graph, {"even": np.int64([[0], [2], [4], [-2]]), "odd": np.int64([[1], [3], [7], [0]])})
+    runs = [{"a": random_array(n, 5, 4), "b": random_array(n, 5, 4), "x": random_array(n, 5, 8)} for n in (3, 1)]
+    (layer,) = check(device, model, runs, 0, 0)
+    assert "Transpose" not in layer.detail
+
+
+@pytest.mark.parametrize(
+    ("reduction", "dtype"),
+    [("none", np.float16), ("add", np.float32), ("add", np.int64), ("min", np.int64), ("max", np.int64)],
+)
+@pytest.mark.parametrize("width", [1, 1001])
+def test_updates_of_one_row_apply_in_order(device, reduction, dtype, width):
+    kind = TYPES[dtype]
+    graph = f"""g ({kind}[r, {width}] x, int64[n, 1] rows, {kind}[n, {width}] updates) => ({kind}[r, {width}] y) {{
+      y = ScatterND<reduction = "{reduction}">(x, rows, updates)
+    }}"""
+    combine = {"none": lambda _, new: new, "add": np.add, "min": np.minimum, "max": np.maximum}[reduction]
+    with use_device(device) as name:
+        engine = propfan.build(parse_model(graph), device=name)
+        for count in (777, 0, 1):
+            x, updates = random_array(40, width, dtype=dtype), random_array(count, width, dtype=dtype)
+            rows = np.random.default_rng(count).integers(-9, 20, (count, 1))
+            rows[100:300] = 3
+            expected = x.copy()
+            for (row,), update in zip(rows, updates, strict=True):
+                expected[row] = combine(expected[row], update)
+            actual = engine.run({"x": x, "rows": rows, "updates": updates})["y"]
+            # The host sums in float64.
+            np.testing.assert_allclose(actual, expected, atol=1e-4 if dtype == np.float32 else 0)
+        with pytest.raises(propfan.Error, match="out of range"):
+            engine.run({"x": x, "rows": np.int64([[40]]), "updates": updates})
+
+
+def test_an_activation_is_computed_inside_a_reflection(device):
+    graph = """g (float[n, 8, t] x) => (float[n, 8, u] y) { a = Elu(x)  y = Pad<mode = "reflect">(a, pads) }"""
+    runs = [{"x": random_array(n, 8, t)} for n, t in [(2, 301), (1, 7)]]
+    layers = check(device, parse_model(graph, {"pads": np.int64([0, 0, 6, 0, 0, 1])}), runs)
+    assert ["Gather" in layer.detail for layer in layers if "expm1" in layer.detail] == [True]
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.parametrize("is_whole", [True, False])
+def test_gather_elements_keeps_its_own_indices(device, axis, is_whole):
+    sizes = ["a", "5", "c"]
+    picks = [*sizes[:axis], "k", *sizes[axis + 1 :]] if is_whole else ["p", "3", "r"]
+    graph = f"""g (float[c, 5, a] x, int64[{", ".join(picks)}] i) => (float[?, ?, ?] y) {{
+      t = Transpose(x)  y = GatherElements<axis = {axis}>(t, i)
+    }}"""
+    runs = []
+    for shape in [(7, 5, 9), (2, 5, 3)]:
+        picked = [*shape[:axis], 11, *shape[axis + 1 :]] if is_whole else [2, 3, 2]
+        indices = np.random.default_rng(axis).integers(-shape[axis], shape[axis], picked)
+        runs.append({"x": random_array(*shape[::-1]), "i": indices})
+    layers = check(device, parse_model(graph), runs, 0, 0)
+    assert not is_whole or [layer.detail.split(" ->")[0] for layer in layers] == ["element[Transpose Gather]"]
+    with use_device(device) as name:
+        engine = propfan.build(parse_model(graph), device=name, shapes={key: x.shape for key, x in runs[0].items()})
+        runs[0]["i"][0, 0, 0] = runs[0]["x"].shape[2 - axis]
+        with pytest.raises(propfan.Error, match="out of range"):
+            engine.run(runs[0])

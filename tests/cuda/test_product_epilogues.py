@@ -15,6 +15,8 @@ HALVES = PRODUCT + "  a, b = Split<axis = -1, num_outputs = 2>(p)"
 EPILOGUES = {
     "leaky": (PRODUCT + "  y = LeakyRelu<alpha = 0.2>(p)", 192),
     "mish": (PRODUCT + "  y = Mish(p)", 192),
+    "sine": (PRODUCT + "  s = Sin(r)  y = Mul(p, s)", 192),
+    "cosine": (PRODUCT + "  c = Cos(r)  y = Mul(p, c)", 192),
     "threshold": (PRODUCT + "  e = Exp(p)  c = Greater(r, small)  y = Where(c, e, p)", 192),
     "scaled residual": (PRODUCT + "  t = Tanh(p)  s = Mul(t, small)  y = Add(s, r)", 192),
     "scale after the activation": (PRODUCT + "  t = Relu(p)  s = Mul(t, bias)  y = Sub(s, small)", 192),

@@ -42,8 +42,7 @@ class Launch final : public runtime::Launch {
       if (kernel.condition.evaluate(symbols_) == 0) continue;
       std::vector<long long> words = {site_.node.id % 2};  // whether it walks backwards
       for (const cuda::Request& request : kernel.requests) {
-        words.push_back(request.size ? request.size->evaluate(symbols_)
-                                     : request.parameter.resolve(arguments, &reports, &random_keys));
+        words.push_back(request.at(symbols_).resolve(arguments, &reports, &random_keys));
       }
       const Block launch{.threads = {kernel.threads, 1},
                          .blocks = {cuda::blocks(kernel.blocks.evaluate(symbols_)).grid[0], kernel.slices},

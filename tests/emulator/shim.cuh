@@ -40,6 +40,8 @@ inline float __int_as_float(int bits) { return bits_as<float>(bits); }
 inline float __uint_as_float(unsigned bits) { return bits_as<float>(bits); }
 inline double __longlong_as_double(long long bits) { return bits_as<double>(bits); }
 inline float __fdividef(float a, float b) { return a / b; }
+#define __sinf sinf
+#define __cosf cosf
 inline void __syncthreads() { running->meet(); }
 
 template <class T>

@@ -144,8 +144,35 @@ def siblings(b):
     return b.either_order("Mul", b.pick(x, first), b.partner(x))
 
 
+def grouped_convolution(b):
+    groups, each, filters = b.pick(2, 3, 5), b.pick(1, 1, 2, 4, 8, 24, 40), b.pick(1, 2, 3, 4, 8, 24)
+    x = image(b, groups * each, b.pick(1, 2, 2))
+    kernel, options = sliding(b, x.rank - 2, (1, 3, 3, 5), (1, 1, 2))
+    weights = b.weights(groups * filters, each, *kernel, scale=(each * math.prod(kernel)) ** -0.5)
+    return patterns.epilogue(b, b("Conv", x, weights, group=groups, **options), 1)
+
+
+def tiny_products(b):
+    rows, depth, columns = b.pick(1, 9, b.length), b.pick(1, 3, 9, 16, 17), b.pick(1, 4, 32)
+    x = b.offer(b.input([b.batch, 3, rows, depth]))
+    other = b.pick(b.weights(depth, columns), b.input([b.pick(1, b.batch), 3, depth, columns]))
+    return patterns.activation(b, b("MatMul", b.maybe_offer(patterns.activation(b, x)), other))
+
+
+def final_interpolation(b):
+    x = b.maybe_offer(convolve(b, image(b, 8, 2), filters=b.pick(3, 8, 21)))
+    scales = b.constant(np.float32([1, 1, b.pick(1, 2, 4), b.pick(0.5, 2, 4)]))
+    return b("Resize", x, None, scales, mode=b.pick("linear", "linear", "cubic"))
+
+
+def reflected_activation(b):
+    x = b.maybe_offer(patterns.activation(b, image(b, 4, 1)))
+    return b("Pad", x, b.ints([0, 0, b.pick(0, 1, 3), 0, 0, 1]), mode=b.pick("reflect", "edge"))
+
+
 STEPS = (
     *(awkward_convolution, awkward_convolution, transposed_convolution, upsampled_convolution, norm_over_space),
     *(short_reduction, tiled_transpose, shifted_windows, rotary_after_a_norm, gate, looked_up_scores),
     *(attention_with_a_score_function, siblings),
+    *(grouped_convolution, tiny_products, final_interpolation, reflected_activation),
 )

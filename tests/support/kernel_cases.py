@@ -74,7 +74,8 @@ def product_with_lookup():
 
 
 def sorts():
-    graph = """g (float[a, b] x, int64[a, b] i) => (float[a, 5] top, int64[a, 5] at, float[a, b] y) {
+    graph = """g (float[a, b] x, int64[a, b] i) => (float[a, 5] top, int64[a, 5] at, float[a, b] y, float[a, b] z) {
+      z = ScatterElements<axis = 1>(x, i, x)
       top, at = TopK(x, five)  sums = CumSum(x, one)  y = ScatterElements<axis = 1, reduction = "add">(x, i, sums)
     }"""
     inputs = {"x": random_array(3, 2049), "i": np.arange(3 * 2049).reshape(3, -1) % 77}
@@ -109,6 +110,7 @@ HOPPER_CASES = [
     ("hopper 64x64", "int8", lambda: convs((3, 80, 13, 11), 112)),
     ("hopper 128x128", "fp8", lambda: convs((3, 16, 57, 71), 112)),
     ("hopper 64x64", "fp16", gate),
+    ("hopper 64x32", "fp16", lambda: convs((3, 72, 13, 11), 72, group=3)),
     ("hopper 256x32 halo", "fp16", volume),
     ("hopper 128x128 blocks=1 split=8", "fp16", lambda: product(1101, 4104, 120)),
     ("hopper 64 queries by 64 keys persistent", "fp16", lambda: attention(51, 77, 32)),
@@ -136,6 +138,7 @@ COMMON_CASES = [
     ("streaming", "fp16", lambda: normed_rows(3, quantised=False)),
     ("streaming", "fp16", lambda: normed_rows(1, quantised=True)),
     ("streaming", "fp16", product_with_lookup),
+    ("depthwise", "fp16", lambda: convs((3, 40, 13, 11), 80, group=10)),
     ("exact 64x64 split", "fp32", lambda: product(131, 301, 67)),
     ("exact few", "fp32", lambda: product(11, 900, 301)),
     ("exact 128x64", "fp32", lambda: convs((3, 20, 23, 19), 68)),

@@ -115,6 +115,15 @@ bool overlaps(const Node& node) {
   return false;
 }
 
+/// Whether a Gather is hardly longer than its operand, as one that reflects its edges.
+bool is_padding(const Node& gather) {
+  if (gather.input(1).rank() != 1) return false;
+  const Dim& length = gather.input(0).dim(gather.attributes.integer("axis"));
+  const Dim extra = gather.input(1).dim(0) - length;
+  return extra.is_constant() && extra.constant() > 0 &&
+         extra.constant() <= std::min<std::int64_t>(length.upper() / 4, 64);
+}
+
 class Placer {
  public:
   Placer(const Graph& graph, const FusionRules& rules)
@@ -305,7 +314,8 @@ class Placer {
     return same_rows(*region.reduce, *spread_reduce(node));
   }
 
-  static bool repeats_input(const Node& node, std::size_t index) {
+  [[nodiscard]] bool repeats_input(const Node& node, std::size_t index) const {
+    if (node.op == Op::Gather && index == 0 && rules_.fuse_reductions && is_padding(node)) return false;
     // Windows on a few channels overlap too little to be worth a kernel that stores their operand.
     if (node.op == Op::Gather && index == 0 && node.attributes.has("windows")) return false;
     if (node.op == Op::Gather) return index == 0 || product(node.type().shape) != product(node.input(1).shape());

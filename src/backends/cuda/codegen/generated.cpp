@@ -47,6 +47,41 @@ class GeneratedTactic final : public ReversibleTactic {
   bool is_narrow_ = true;  // at the typical sizes
 };
 
+/// How many vectors a thread should take. With one narrow vector each, too few loads are in flight to keep the memory
+/// busy.
+int turns_for(const Site& site, int width) {
+  const std::vector<ir::Node*>& body = site.node.graphs[0]->nodes();
+  if (std::ranges::count(body, Op::Window, &ir::Node::op) != 0) return 1;
+  const std::int64_t threads = product(site.node.type().shape).evaluate(site.typical) / width;
+  const std::int64_t resident = std::int64_t{site.session.gpu.multiprocessors} * site.session.gpu.resident_threads;
+  int turns = vector_width(site, 8) / width;
+  while (turns > 1 && (threads < turns * resident / 2 || turns * std::ssize(body) > 256)) turns /= 2;
+  return turns;
+}
+
+Generated generate_in_turns(const Site& site, int width, int turns) {
+  constexpr std::int64_t threads = 256;
+  IndexWriter code;
+  ValueWriter writer(site.session, code, site.node);
+  const Dims& shape = site.node.type().shape;
+  const Dim count = floor_div(product(shape), width);
+  const Dim blocks = ceil_div(count, threads * turns);
+  const Index block = code.block(blocks);
+  const Index start = block * (threads * turns) + code.thread(threads);
+  const auto first_of = [&](int turn) { return code.clamp(start + threads * turn, count) * width; };
+  // The stores come last, since the compiler moves no load above one.
+  for (int turn = 0; turn < turns; ++turn) {
+    for (const ir::Port& result : site.node.graphs[0]->outputs()) {
+      writer.values(result.value, consecutive_lanes(first_of(turn), width, shape));
+    }
+  }
+  for (int turn = 0; turn < turns; ++turn) {
+    const Index first = first_of(turn);
+    writer.store_results(first, consecutive_lanes(first, width, shape), is_below(start + threads * turn, count));
+  }
+  return {{finish_kernel(code, "elements", threads, blocks)}};
+}
+
 }  // namespace
 
 bool can_generate(const ir::Node& node) {
@@ -90,7 +125,7 @@ KernelCall call_of(const GeneratedKernel& kernel, const Function& function, Para
   KernelCall call{&function, blocks(kernel.blocks.evaluate(symbols), kernel.threads), {backwards}};
   call.geometry.grid[1] = kernel.slices;
   for (const Request& request : kernel.requests) {
-    call.parameters.push_back(request.size ? request.size->evaluate(symbols) : request.parameter);
+    call.parameters.push_back(request.at(symbols));
   }
   return call;
 }
@@ -143,7 +178,11 @@ Generated generate_element_kernel(const Site& site) {
   IndexWriter code;
   ValueWriter writer(site.session, code, site.node);
   const bool runs_long_loop = site.node.op != Op::Fused;
-  const ElementThreads own(site, code, runs_long_loop ? 1 : vector_width(site, product(site.node.type().shape)));
+  const int width = runs_long_loop ? 1 : vector_width(site, product(site.node.type().shape));
+  if (const int turns = runs_long_loop ? 1 : turns_for(site, width); turns > 1) {
+    return generate_in_turns(site, width, turns);
+  }
+  const ElementThreads own(site, code, width);
   writer.store_results(own.first, own.lanes);
   return {{finish_kernel(code, runs_long_loop ? "loops" : "elements", own.threads, own.blocks)}};
 }

@@ -2,10 +2,19 @@
 #include "backends/cuda/codegen/index_writer.h"
 
 #include <algorithm>
+#include <bit>
+
+#include "backends/cuda/kernels/divisor.cuh"
 
 namespace propfan::cuda {
 
 using Step = RangeProof::Step;
+
+Parameter Request::at(SymbolValues symbols) const {
+  if (!size) return parameter;
+  const std::int64_t value = size->evaluate(symbols);
+  return is_divisor ? std::bit_cast<std::int64_t>(Divisor::of(value)) : value;
+}
 
 Index IndexWriter::variable(const std::string& expression, const Dim& count, bool early) {
   return atoms_.variable(define("Index", expression, early), count, early);
@@ -105,7 +114,7 @@ std::string IndexWriter::size_parameter(std::string_view type, const Dim& dim) {
   const auto same = [&](const Request& other) { return other.size == dim && other.declaration.starts_with(type); };
   const auto place = static_cast<std::size_t>(std::ranges::find_if(requests_, same) - requests_.begin());
   std::string name = text("n{}", place);
-  if (place == requests_.size()) requests_.push_back({text("{} {}", type, name), 0, dim});
+  if (place == requests_.size()) requests_.push_back({text("{} {}", type, name), 0, dim, type == "Divisor"});
   return name;
 }
 
@@ -160,9 +169,10 @@ IndexWriter::Computed IndexWriter::sum(const Index& position) {
 IndexWriter::Computed IndexWriter::quotient(const Computed& dividend, const Dim& divisor, const Index::Atom& digit) {
   // Nothing is divided by the size of an empty axis.
   const Computed by = uniform(max(divisor, 1));
-  return {digit.of.is_never_negative() ? text("Unsigned({}) / Unsigned({})", dividend.name, by.name)
-                                       : text("floor_div<Index>({}, {})", dividend.name, by.name),
-          proof_.add(Step::quotient, dividend.range, by.range)};
+  const RangeProof::Value range = proof_.add(Step::quotient, dividend.range, by.range);
+  if (!digit.of.is_never_negative()) return {text("floor_div<Index>({}, {})", dividend.name, by.name), range};
+  if (divisor.is_constant()) return {text("Unsigned({}) / Unsigned({})", dividend.name, by.name), range};
+  return {text("quotient<Index>({}, {}, {})", dividend.name, by.name, size_parameter("Divisor", divisor)), range};
 }
 
 IndexWriter::Computed IndexWriter::atom(const Index::Atom& atom) {

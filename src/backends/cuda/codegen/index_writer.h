@@ -17,6 +17,9 @@ struct Request {
   std::string declaration;
   Parameter parameter = 0;
   std::optional<Dim> size = {};  // if set, the parameter is its value
+  bool is_divisor = false;       // as a Divisor
+
+  [[nodiscard]] Parameter at(SymbolValues symbols) const;
 };
 
 class IndexWriter {

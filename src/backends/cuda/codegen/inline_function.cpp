@@ -82,7 +82,7 @@ std::string InlineFunction::definitions(SymbolValues symbols) const {
 
 void InlineFunction::add_parameters(KernelCall& call, SymbolValues symbols) const {
   for (const Request& request : requests_) {
-    call.parameters.push_back(request.size ? request.size->evaluate(symbols) : request.parameter);
+    call.parameters.push_back(request.at(symbols));
   }
 }
 

@@ -91,6 +91,12 @@ std::optional<double> reciprocal_for_halves(const ir::Node& node) {
   return 1 / divisor;
 }
 
+/// Whether it is a product in 16 bits or fewer, with a result that is as narrow.
+bool follows_narrow_product(const ir::Node& node) {
+  return ir::is_matmul_or_conv(node) && bit_width(node.inputs[0].element()) <= 16 &&
+         bit_width(node.type().element) <= 16;
+}
+
 /// Where a Reshape, Transpose, Broadcast or Slice finds an element in its operand.
 Indices source_position(const ir::Node& node, const Indices& position) {
   const Dims& from = node.inputs[0].shape();
@@ -350,6 +356,12 @@ std::string ValueWriter::apply(const ir::Node& node, const Names& x, const Condi
       break;
     case Scalar::check_index:
       return checked(x[0], x[1], guard);
+    case Scalar::sin:
+    case Scalar::cos:
+      if (follows_narrow_product(node_) && to != DataType::float64) {
+        return text("quick::{}({})", to_string(node.scalar), x[0]);
+      }
+      break;
     case Scalar::sigmoid:
     case Scalar::silu:
     case Scalar::gelu:
@@ -424,6 +436,20 @@ Names ValueWriter::concat(const ir::Node& node, const Lanes& lanes) {
   return names;
 }
 
+Names ValueWriter::gather_elements(const ir::Node& node, const Lanes& lanes) {
+  const Dims& shape = node.attributes.dims("elements");
+  const auto along = static_cast<size_t>(node.attributes.integer("along"));
+  const Dim& size = shape[along];
+  const Names indices = values(node.inputs[1], lanes);
+  Lanes of_data;
+  for (size_t i = 0; i < lanes.size(); ++i) {
+    Indices position = lanes[i].position;
+    position[along] = code_.variable(checked(indices[i], code_.index(size), lanes[i].guard), size, false);
+    of_data.push_back({{join_position(position, shape)}, lanes[i].guard & is_below(0, size)});
+  }
+  return values(node.inputs[0], of_data);
+}
+
 Names ValueWriter::gather(const ir::Node& node, const Lanes& lanes) {
   const std::int64_t axis = node.attributes.integer("axis");
   if (node.attributes.has("windows")) {
@@ -436,6 +462,7 @@ Names ValueWriter::gather(const ir::Node& node, const Lanes& lanes) {
     }
     return values(node.inputs[0], of_windows);
   }
+  if (node.attributes.has("elements")) return gather_elements(node, lanes);
   const Dim& size = node.inputs[0].dim(axis);
   Lanes of_indices;
   for (const Lane& lane : lanes) {
@@ -445,7 +472,9 @@ Names ValueWriter::gather(const ir::Node& node, const Lanes& lanes) {
   const Names indices = values(node.inputs[1], of_indices);
   Lanes of_data = lanes;
   for (size_t i = 0; i < lanes.size(); ++i) {
-    const Index index = code_.variable(checked(indices[i], code_.index(size), lanes[i].guard), size, false);
+    const bool is_checked = !node.attributes.has("unchecked");
+    const Index index =
+        code_.variable(is_checked ? checked(indices[i], code_.index(size), lanes[i].guard) : indices[i], size, false);
     Indices& position = of_data[i].position;
     position.insert(position.erase(position.begin() + axis, position.begin() + axis + node.inputs[1].rank()), index);
     // Even the 0 that stands in for a bad index is out of range on an empty axis.

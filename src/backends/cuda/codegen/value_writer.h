@@ -54,6 +54,7 @@ class ValueWriter {
   Names pad(const ir::Node& node, const Lanes& lanes);
   Names concat(const ir::Node& node, const Lanes& lanes);
   Names gather(const ir::Node& node, const Lanes& lanes);
+  Names gather_elements(const ir::Node& node, const Lanes& lanes);
   // These are in concat_loads.cpp. The second gives nothing unless the lanes are one vector of one part in memory.
   [[nodiscard]] bool is_dense_input(ir::Expr value) const;
   Names load_concat(const ir::Node& node, const Lanes& lanes);

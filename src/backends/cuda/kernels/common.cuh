@@ -21,6 +21,7 @@ struct alignas(sizeof(T) * Count < 16 ? sizeof(T) * Count : 16) Vector {
 #ifdef __CUDACC_RTC__
 #include "ptx.cuh"
 #endif
+#include "divisor.cuh"
 #include "early_launch.cuh"
 
 INLINE unsigned block_index(int backwards) { return backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x; }
@@ -188,6 +189,18 @@ INLINE float gelu_tanh(float x) { return fmaf(0.5F * x, tanh(x * fmaf(0.03567740
 /// The same form, with coefficients fitted to erf: the error is below 3e-4.
 INLINE float gelu(float x) { return fmaf(0.5F * x, tanh(x * fmaf(0.03470094F, x * x, 0.80015708F)), 0.5F * x); }
 
+/// Takes whole turns off an angle. The error is below 1e-6 up to 2^24, and 1e-4 up to 2^30.
+INLINE float within_a_turn(float x) {
+  const float turns = rintf(x * 0.15915494F);
+  return fmaf(turns, 1.7484555e-7F, fmaf(turns, -6.2831855F, x));
+}
+/// The hardware's error is absolute, so a small angle is its own sine.
+INLINE float sin(float x) {
+  const float angle = within_a_turn(x);
+  return fabsf(angle) < 0.02F ? angle : __sinf(angle);
+}
+INLINE float cos(float x) { return __cosf(within_a_turn(x)); }
+
 }  // namespace quick
 
 /// The same from the hardware's power of two. They cost little more, and their error is relative: below 4e-5 of any
@@ -207,6 +220,18 @@ INLINE float gelu(float x) {
 }
 
 }  // namespace for_halves
+
+INLINE int quotient(int n, Divisor by) {
+  const auto high = static_cast<unsigned>(static_cast<uint64>(static_cast<unsigned>(n)) * by.multiplier >> 32);
+  return static_cast<int>((high + n) >> by.shift);
+}
+
+/// Of a dividend that is not negative. `by` stands for `divisor`.
+template <class Index>
+INLINE Index quotient(Index n, Index divisor, Divisor by) {
+  if constexpr (sizeof(Index) == 4) return quotient(n, by);
+  return static_cast<Index>(static_cast<uint64>(n) / static_cast<uint64>(divisor));
+}
 
 template <class Index>
 INLINE Index floor_div(Index a, Index b) {

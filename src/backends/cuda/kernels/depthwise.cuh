@@ -1,11 +1,17 @@
-// Depthwise convolution, channels last. A thread computes a patch of pixels for a few adjacent channels, so that it
-// loads and widens each input once for all the outputs that use it.
+// Depthwise convolution, and that in groups of a few channels, channels last. A thread computes a patch of pixels for a
+// few adjacent channels, so that it loads and widens each input once for all the outputs that use it.
 //
-// The includer defines Input, Type, activate(), and the constants channels, lanes (channels for each thread),
-// patch_width, patch_height, has_residual, guarded, and for x and y the kernel_, stride_ and dilation_.
+// The includer defines Input, Type, activate(), and the constants channels (of the result), lanes (those for each
+// thread), group_inputs and group_filters (the channels of a group, before and after; the latter and lanes are
+// multiples, one of the other), patch_width, patch_height, has_residual, guarded, and for x and y the kernel_, stride_
+// and dilation_.
 
 using Stored = Type::Stored;
 using Loaded = Elements<Type, lanes>;
+
+constexpr int input_channels = channels / group_filters * group_inputs;
+constexpr int input_lanes = (lanes > group_filters ? lanes / group_filters : 1) * group_inputs;
+constexpr int taps = kernel_x * kernel_y * group_inputs;
 
 constexpr int span_x = (patch_width - 1) * stride_x + (kernel_x - 1) * dilation_x + 1;
 constexpr int span_y = (patch_height - 1) * stride_y + (kernel_y - 1) * dilation_y + 1;
@@ -27,11 +33,11 @@ extern "C" __global__ void __launch_bounds__(128)
 
   const Stored* const weights = packed.early();
   // Small kernels' weights are fetched while the predecessor runs.
-  constexpr bool holds_weights = kernel_x * kernel_y * lanes * sizeof(Stored) <= 256;
-  Loaded held[holds_weights ? kernel_x * kernel_y : 1];
+  constexpr bool holds_weights = taps * lanes * sizeof(Stored) <= 256;
+  Loaded held[holds_weights ? taps : 1];
   if constexpr (holds_weights) {
 #pragma unroll
-    for (int tap = 0; tap < kernel_x * kernel_y; ++tap) held[tap] = Loaded::load(weights + tap * channels + channel);
+    for (int tap = 0; tap < taps; ++tap) held[tap] = Loaded::load(weights + tap * channels + channel);
   }
   const Waited waited = await_predecessor();
   auto* input = late_input.after(waited);
@@ -51,27 +57,31 @@ extern "C" __global__ void __launch_bounds__(128)
 #pragma unroll
   for (int dy = 0; dy < span_y; ++dy) {
     const bool has_line = static_cast<unsigned>(top + dy) < height;
-    const Stored* from = input + ((image * height + top + dy) * width + left) * channels + channel;
-    float pixels[span_x][lanes];
+    const Stored* from =
+        input + ((image * height + top + dy) * width + left) * input_channels + channel / group_filters * group_inputs;
+    float pixels[span_x][input_lanes];
 #pragma unroll
     for (int dx = 0; dx < span_x; ++dx) {
-      const Loaded loaded = Loaded::load(from + dx * channels, has_line && static_cast<unsigned>(left + dx) < width);
+      const auto loaded = Elements<Type, input_lanes>::load(from + dx * input_channels,
+                                                            has_line && static_cast<unsigned>(left + dx) < width);
 #pragma unroll
-      for (int i = 0; i < lanes; ++i) pixels[dx][i] = loaded[i];
+      for (int i = 0; i < input_lanes; ++i) pixels[dx][i] = loaded[i];
     }
 #pragma unroll
     for (int y = 0; y < patch_height; ++y) {
       const int reach = dy - y * stride_y;
       if (reach < 0 || reach % dilation_y != 0 || reach / dilation_y >= kernel_y) continue;
 #pragma unroll
-      for (int tap_x = 0; tap_x < kernel_x; ++tap_x) {
-        const int tap = reach / dilation_y * kernel_x + tap_x;
+      for (int in_row = 0; in_row < kernel_x * group_inputs; ++in_row) {
+        const int tap_x = in_row / group_inputs;
+        const int tap = reach / dilation_y * kernel_x * group_inputs + in_row;
         const Loaded weight =
             holds_weights ? held[holds_weights ? tap : 0] : Loaded::load(weights + tap * channels + channel);
 #pragma unroll
         for (int i = 0; i < patch_width * lanes; ++i) {
+          const int source = i % lanes / group_filters * group_inputs + in_row % group_inputs;
           sums[y][i / lanes][i % lanes] +=
-              pixels[i / lanes * stride_x + tap_x * dilation_x][i % lanes] * weight[i % lanes];
+              pixels[i / lanes * stride_x + tap_x * dilation_x][source] * weight[i % lanes];
         }
       }
     }

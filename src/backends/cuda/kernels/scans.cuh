@@ -1,5 +1,5 @@
 // Kernels that walk along one axis of a tensor [outer, length, inner]. A block takes one line at a time when lines are
-// long, and otherwise each thread takes its own. The includer defines Type.
+// long or few, and otherwise each thread takes its own. The includer defines Type.
 
 using Stored = Type::Stored;
 using Wide = Type::Wide;
@@ -27,7 +27,7 @@ INLINE Share own_share(int64 lines, int64 length, int64 inner, bool together) {
 extern "C" __global__ void __launch_bounds__(threads)
     prefix_scan(Late<const Stored> late_x, Late<Stored> late_out, int64 lines, int64 length, int64 inner, int together,
                 Late<Reports> late_reports, int site) {
-  __shared__ Wide totals[threads];
+  __shared__ Wide totals[threads / 32];
   const Waited waited = begin_kernel();
   auto* x = late_x.after(waited);
   auto* out = late_out.after(waited);
@@ -37,10 +37,18 @@ extern "C" __global__ void __launch_bounds__(threads)
   if (together) {
     for (int64 i = share.begin; i < share.end; ++i)
       total = combine(total, Type::decode(x[share.first_element + i * inner]));
-    totals[threadIdx.x] = total;
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int step = 1; step < 32; step *= 2) {
+      const Wide earlier = __shfl_up_sync(~0U, total, step);
+      if (lane >= step) total = combine(earlier, total);
+    }
+    if (lane == 31) totals[threadIdx.x / 32] = total;
+    const Wide in_warp = __shfl_up_sync(~0U, total, 1);
     __syncthreads();
     total = IDENTITY;
-    for (int other = 0; other < threadIdx.x; ++other) total = combine(total, totals[other]);
+    for (int warp = 0; warp < threadIdx.x / 32; ++warp) total = combine(total, totals[warp]);
+    if (lane > 0) total = combine(total, in_warp);
   }
   for (int64 i = share.begin; i < share.end; ++i) {
     total = combine(total, Type::decode(x[share.first_element + i * inner]));

@@ -1,5 +1,6 @@
-// Sort and Scatter. Both sort entries of a key and a position with a bitonic network, in lines padded to a power of
-// two. Positions break ties, so the order is stable, and updates to one row apply in their order with no atomics.
+// Sort and Scatter. But for a Scatter of integers, both sort entries of a key and a position with a bitonic network, in
+// lines padded to a power of two. Positions break ties, so the order is stable, and updates to one row apply in their
+// order with no atomics.
 
 struct alignas(16) Entry {
   uint64 key;
@@ -107,37 +108,65 @@ extern "C" __global__ void scatter_keys(Late<const int64> late_rows, Late<Entry>
 #endif
 
 #ifdef KERNEL_scatter_rows
-// The includer defines `assigns` and combine().
+// The includer defines combine() and columns_each. A row has `pieces` threads, each of which takes every so many of its
+// columns.
 extern "C" __global__ void scatter_rows(Late<const Type::Stored> late_x, Late<const Type::Stored> late_updates,
-                                        Late<const Entry> late_entries, Late<Type::Stored> late_out, int64 elements,
-                                        int64 width, int64 count, Late<Reports> late_reports, int site) {
+                                        Late<const Entry> late_entries, Late<Type::Stored> late_out, int64 height,
+                                        int64 width, int64 pieces, int64 count, Late<Reports> late_reports, int site) {
   const Waited waited = begin_kernel();
   auto* x = late_x.after(waited);
   auto* updates = late_updates.after(waited);
   auto* entries = late_entries.after(waited);
   auto* out = late_out.after(waited);
-  const int64 item = thread_index();
-  if (item >= elements) return;
-  const auto first_of = [&](uint64 row) {
-    int64 low = 0;
-    for (int64 high = count; low < high;) {
-      const int64 middle = (low + high) / 2;
-      entries[middle].key < row ? low = middle + 1 : high = middle;
-    }
-    return low;
-  };
-  const uint64 row = item / width;
-  const auto update = [&](int64 entry) { return updates[entries[entry].position * width + item % width]; };
-  if constexpr (assigns) {
-    const int64 last = first_of(row + 1) - 1;
-    out[item] = last >= 0 && entries[last].key == row ? update(last) : x[item];
-  } else {
-    Type::Wide value = Type::decode(x[item]);
-    for (int64 entry = first_of(row); entry < count && entries[entry].key == row; ++entry) {
-      value = combine(value, Type::decode(update(entry)));
-    }
-    check_range({static_cast<float>(value)}, late_reports.after(waited), site);
-    out[item] = Type::encode(value);
+  const int64 row = thread_index() / pieces;
+  const int64 first = thread_index() - row * pieces;
+  if (row >= height) return;
+  int64 entry = 0;
+  for (int64 high = count; entry < high;) {
+    const int64 middle = (entry + high) / 2;
+    entries[middle].key < row ? entry = middle + 1 : high = middle;
   }
+  const auto column = [&](int i) { return min(first + i * pieces, width - 1); };
+  Type::Wide values[columns_each];
+#pragma unroll
+  for (int i = 0; i < columns_each; ++i) values[i] = Type::decode(x[row * width + column(i)]);
+  for (; entry < count && entries[entry].key == row; ++entry) {
+    const auto* const update = updates + entries[entry].position * width;
+#pragma unroll
+    for (int i = 0; i < columns_each; ++i) values[i] = combine(values[i], Type::decode(update[column(i)]));
+  }
+#pragma unroll
+  for (int i = 0; i < columns_each; ++i) {
+    if (first + i * pieces >= width) break;
+    check_range({static_cast<float>(values[i])}, late_reports.after(waited), site);
+    out[row * width + column(i)] = Type::encode(values[i]);
+  }
+}
+#endif
+
+#ifdef KERNEL_copy_elements
+extern "C" __global__ void copy_elements(Late<const Type::Stored> late_x, Late<Type::Stored> late_out, int64 count) {
+  const Waited waited = begin_kernel();
+  if (thread_index() < count) late_out.after(waited)[thread_index()] = late_x.after(waited)[thread_index()];
+}
+#endif
+
+#ifdef KERNEL_scatter_atomically
+// For integers, whose result does not depend on the order. The includer defines combine(), atomic(), the type Word
+// that this takes, and is_sum.
+extern "C" __global__ void scatter_atomically(Late<const int64> late_rows, Late<const Type::Stored> late_updates,
+                                              Late<Type::Stored> late_out, int64 elements, int64 height, int64 width,
+                                              Late<Reports> late_reports, int fault) {
+  const Waited waited = begin_kernel();
+  const bool is_real = thread_index() < elements;
+  const int64 item = is_real ? thread_index() : elements - 1;
+  IndexCheck checked(late_reports.after(waited), fault);
+  const int64 place = checked(late_rows.after(waited)[item / width], height, true) * width + item % width;
+  const Type::Wide value = late_updates.after(waited)[item];
+  // Of a run of updates to one place, as of the positions that NonZero discards, few need to reach the memory.
+  const int64 next_place = __shfl_down_sync(~0U, is_real ? place : -1, 1);
+  const Type::Wide next = __shfl_down_sync(~0U, value, 1);
+  const bool is_outdone = !is_sum && threadIdx.x % 32 < 31 && next_place == place && combine(value, next) == next;
+  if (is_real && !is_outdone) atomic(reinterpret_cast<Word*>(late_out.after(waited) + place), static_cast<Word>(value));
 }
 #endif

@@ -29,6 +29,20 @@ ir::GraphPtr fold_batches(const ir::Graph& graph);
 /// A Reduce of up to 16 elements, over axes other than the last in memory, becomes a Window.
 ir::GraphPtr pool_short_reductions(const ir::Graph& graph);
 
+/// A Scatter that assigns becomes a choice between its operand and a Gather. That Gather is {unchecked}: its indices
+/// are in range, or 0 for an empty axis.
+ir::GraphPtr gather_updates(const ir::Graph& graph);
+
+/// A Gather from a flattened tensor gets {elements: dims, along: axis}: that tensor's shape, and the one axis on which
+/// its indices replace their own position. Only generated kernels know these, so no constants may be folded afterwards.
+ir::GraphPtr gather_elements(const ir::Graph& graph);
+
+/// A MatMul of tiny matrices becomes a product of elements and a short sum.
+ir::GraphPtr unroll_tiny_products(const ir::Graph& graph);
+
+/// An interpolation of a few channels is computed after the Transpose that follows it.
+ir::GraphPtr transpose_early(const ir::Graph& graph);
+
 /// A value that is computed only to be gathered and then rounded is rounded first.
 ir::GraphPtr narrow_early(const ir::Graph& graph);
 

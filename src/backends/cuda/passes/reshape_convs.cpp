@@ -19,6 +19,8 @@ constexpr int64_t least_padded_width = 128;
 
 /// In multiply-adds for each image. A smaller Conv, as in a squeeze-excite, takes less time than another launch.
 constexpr int64_t least_work = 1 << 18;
+/// That holds only while plain loops are short.
+constexpr int64_t most_plain_channels = 48;
 
 bool is_pointwise(const Convolution& conv, std::size_t axis) {
   const Sliding& sliding = conv.sliding;
@@ -26,6 +28,11 @@ bool is_pointwise(const Convolution& conv, std::size_t axis) {
 }
 
 Expr pad_axis(Expr x, int axis, int64_t alignment) {
+  // A Transpose goes through tiles only if it comes last.
+  if (x.is(Op::Transpose)) {
+    const Ints& order = x->attributes.ints("permutation");
+    return transpose(pad_axis(x->input(0), static_cast<int>(order[normalise_axis(axis, x.rank())]), alignment), order);
+  }
   Dims after(x.shape().size());
   const int64_t size = x.dim(axis).constant();
   after[normalise_axis(axis, x.rank())] = round_up(size, alignment) - size;
@@ -91,7 +98,8 @@ Expr pad_channels(const Convolution& conv) {
 Expr build_conv(const Convolution& conv) {
   const Dims shape = conv.result_shape();
   const Dim work = product(std::span(shape).subspan(1)) * product(std::span(conv.weights.shape()).subspan(1));
-  if (work.upper() < least_work) return ir::conv(conv.x, conv.weights, conv.sliding, conv.groups);
+  if (work.upper() < least_work && conv.channels() <= most_plain_channels)
+    return ir::conv(conv.x, conv.weights, conv.sliding, conv.groups);
   for (const auto rule : {fold_upsampling, merge_axes, unroll_narrow}) {
     if (const Expr result = rule(conv)) return result;
   }

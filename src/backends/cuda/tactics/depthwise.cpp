@@ -14,6 +14,16 @@ namespace {
 
 using std::int64_t;
 
+/// The channels of one group.
+struct Group {
+  explicit Group(const ir::Node& conv)
+      : inputs(conv.inputs[1].dim(-1).constant()),
+        filters(conv.inputs[1].dim(0).constant() / conv.attributes.integer("groups")) {}
+
+  int64_t inputs;
+  int64_t filters;
+};
+
 struct Patch {
   int64_t lanes;
   int64_t width;
@@ -39,7 +49,7 @@ class Depthwise final : public ReversibleTactic {
   }
 
   void pack(Queue& queue, const void* weights, void* packed) const override {
-    const int64_t taps = plane_.x.kernel * plane_.y.kernel;
+    const int64_t taps = plane_.x.kernel * plane_.y.kernel * Group(node_).inputs;
     const KernelCall call{&packer_,
                           threads_for(channels_ * taps),
                           {Parameter::pointer(weights), Parameter::pointer(packed), channels_, taps}};
@@ -72,11 +82,13 @@ class Depthwise final : public ReversibleTactic {
       return text("constexpr int kernel_{0} = {1}, stride_{0} = {2}, dilation_{0} = {3};\n", name, axis.kernel,
                   axis.stride, axis.dilation);
     };
-    return text(
-        "{}{}{}constexpr int channels = {}, lanes = {}, patch_width = {}, patch_height = {};\n"
-        "constexpr bool has_residual = {}, guarded = {};\nINLINE float activate(float x) {{ return {}(x); }}",
-        type_definition(), along('x', plane_.x), along('y', plane_.y), channels_, patch_.lanes, patch_.width,
-        patch_.height, static_cast<bool>(terms_of(node_).residual), guard_ != 0, activation_function(node_));
+    const Group group(node_);
+    return text("constexpr int group_inputs = {}, group_filters = {};\n", group.inputs, group.filters) +
+           text(
+               "{}{}{}constexpr int channels = {}, lanes = {}, patch_width = {}, patch_height = {};\n"
+               "constexpr bool has_residual = {}, guarded = {};\nINLINE float activate(float x) {{ return {}(x); }}",
+               type_definition(), along('x', plane_.x), along('y', plane_.y), channels_, patch_.lanes, patch_.width,
+               patch_.height, static_cast<bool>(terms_of(node_).residual), guard_ != 0, activation_function(node_));
   }
 
   const ir::Node& node_;
@@ -96,10 +108,13 @@ void offer_depthwise(const Site& site, Tactics& tactics) {
   const DataType type = node.type().element;
   if (!plane || site.region != nullptr || is_8_bit_product(node) || (!is_half(type) && type != DataType::float32))
     return;
-  const int64_t channels = node.attributes.integer("groups");
+  if (product(node.inputs[1].shape()) == 0) return;
+  const Group group(node);
+  const int64_t channels = node.inputs[1].dim(0).constant();
+  const bool is_narrow = group.inputs == 1 ? group.filters == 1 || group.filters < channels
+                                           : group.filters < channels && 8 % group.inputs == 0;
   const auto reach = [](const PlaneAxis& axis) { return (axis.kernel * axis.dilation) + axis.stride; };
-  if (node.inputs[1].dim(0) != channels || node.inputs[1].dim(-1) != 1 || reach(plane->x) * reach(plane->y) > 200)
-    return;
+  if (!is_narrow || reach(plane->x) * reach(plane->y) * group.inputs > 200) return;
 
   // Large patches do least work, but need enough pixels to fill the GPU.
   const bool is_large = product(node.type().shape).evaluate(site.typical) > 8192L * site.session.gpu.multiprocessors;
@@ -110,7 +125,11 @@ void offer_depthwise(const Site& site, Tactics& tactics) {
   const std::array small = {Patch{.lanes = 4, .width = 2, .height = 1}, Patch{.lanes = 2, .width = 2, .height = 2},
                             Patch{.lanes = 2, .width = 1, .height = 1}, Patch{.lanes = 4, .width = 2, .height = 2}};
   for (Patch patch : is_large ? large : small) {
+    // Each input serves all of its group's filters, so a thread takes more of those for fewer pixels.
+    for (; patch.lanes < group.inputs && patch.height > 1; patch.height /= 2) patch.lanes *= 2;
     patch.lanes = std::gcd(patch.lanes, channels);
+    if (patch.lanes % group.filters != 0) patch.lanes = std::gcd(patch.lanes, group.filters);
+    while (patch.lanes > group.filters && patch.lanes / group.filters * group.inputs > 8) patch.lanes /= 2;
     if (plane->y.output == 1) patch.height = 1;
     auto tactic = std::make_unique<Depthwise>(site, *plane, patch);
     if (std::ranges::none_of(tactics, [&](const auto& other) { return other->name() == tactic->name(); })) {

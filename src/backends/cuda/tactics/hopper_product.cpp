@@ -83,6 +83,11 @@ int64_t scratch_bytes(const ProductJob& job, const Tile& tile, int64_t split) {
   return split > 1 && tile.groups == 1 ? 256 * tile.columns : 0;
 }
 
+ProductProblem as_fetched(ProductProblem problem, const Tile& tile) {
+  if (tile.halo_taps > 1) problem = problem.with_halo();
+  return problem.overruns_groups() ? problem.with_groups_apart() : problem;
+}
+
 class HopperProduct final : public ProductTactic {
  public:
   HopperProduct(const Site& site, const std::shared_ptr<const ProductJob>& shared, const Tile& tile,
@@ -93,7 +98,7 @@ class HopperProduct final : public ProductTactic {
                            schedule.holds ? " holding" : ""),
                       site, shared, tile.columns, {.taps = shared->problem.taps, .rows = shared->problem.depth()}),
         problem_(job().problem),
-        fetched_(tile.halo_taps > 1 ? problem_.with_halo() : problem_),
+        fetched_(as_fetched(problem_, tile)),
         tile_(tile),
         schedule_(schedule),
         kernel_(kernel_for(tile, site.typical)),
@@ -135,7 +140,8 @@ class HopperProduct final : public ProductTactic {
     all.flag("ping_pong", tile.ping_pong);
     all.flag("has_producer_group", tile.has_producer_group());
     all.flag("can_split", tile.is_small() || tile.splits);
-    all.flag("is_volume", problem_.axes.size() == 3);
+    all.flag("is_volume", fetched_.axes.size() == 3);
+    all.flag("groups_apart", fetched_.has_groups_apart);
     return make_kernel("product/mainloop_sm90.cuh", std::move(all),
                        {.rows = tile.rows(),
                         .columns = tile.columns,
@@ -174,7 +180,7 @@ class HopperProduct final : public ProductTactic {
     params.tiles_across = static_cast<int>(across);
     params.holds = holds ? 1 : 0;
 
-    KernelCall result = make_call(kernel, params, {}, symbols);
+    KernelCall result = make_call(kernel, std::make_shared<ProductParams>(params), {}, symbols);
     result.maps = {fetched_.encoder(tile.fetched_rows(), symbols)};
     result.geometry = blocks(clusters * pair * schedule.split, static_cast<unsigned>(tile.threads()));
     result.geometry.cluster = static_cast<unsigned>(pair * schedule.split);

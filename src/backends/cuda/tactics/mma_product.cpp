@@ -1,7 +1,6 @@
 // Tactics for kernels/product/mainloop_sm80.cuh.
 #include <algorithm>
 #include <array>
-#include <bit>
 
 #include "backends/cuda/tactics/product.h"
 #include "backends/cuda/tactics/product_tactic.h"
@@ -58,20 +57,13 @@ constexpr std::array plain_tiles = {
     Tile{.warp_columns = 32, .resident = 4, .splits = true},                                           // 128x32
     Tile{.warp_rows = 16, .resident = 2, .steps = 4, .splits = true}};                                 // 64x64
 
-ProductParams::Divisor divisor_of(int64_t number) {
-  const auto divisor = static_cast<std::uint64_t>(std::max<int64_t>(number, 1));
-  const std::uint64_t power = std::bit_ceil(divisor);
-  return {.multiplier = static_cast<unsigned>((((power - divisor) << 32U) / divisor) + 1),
-          .shift = std::countr_zero(power)};
-}
-
 /// Empty if an offset in chunks does not fit in 32 bits.
-std::optional<ProductParams::Gather> gather_of(const ProductProblem& problem, SymbolValues symbols) {
+std::optional<GatheringParams::Gather> gather_of(const ProductProblem& problem, SymbolValues symbols) {
   const int64_t per_chunk = problem.block_depth() / 8;
-  ProductParams::Gather gather;
+  GatheringParams::Gather gather;
   gather.chunks = static_cast<int>(problem.taps * problem.chunks_per_tap());
   gather.chunks_per_tap = static_cast<int>(problem.chunks_per_tap());
-  gather.by_chunks_per_tap = divisor_of(gather.chunks_per_tap);
+  gather.by_chunks_per_tap = Divisor::of(gather.chunks_per_tap);
   int64_t pitch = problem.row_stride.evaluate(symbols) / per_chunk;
   gather.x.pitch = static_cast<unsigned>(pitch);
   const std::array axes = {&gather.x, &gather.y, &gather.z};
@@ -81,8 +73,8 @@ std::optional<ProductParams::Gather> gather_of(const ProductProblem& problem, Sy
     if (pixels > std::numeric_limits<int>::max() - 1024) return std::nullopt;
     *axes.at(i) = {.pixels = static_cast<int>(pixels),
                    .pitch = static_cast<unsigned>(pitch),
-                   .by_positions = divisor_of(axis.output.evaluate(symbols)),
-                   .by_taps = divisor_of(axis.kernel)};
+                   .by_positions = Divisor::of(axis.output.evaluate(symbols)),
+                   .by_taps = Divisor::of(axis.kernel)};
     pitch = i == 0 ? problem.line_stride.evaluate(symbols) / per_chunk : pitch * pixels;
   }
   gather.image_pitch = static_cast<unsigned>(pitch);
@@ -156,10 +148,9 @@ class MmaProduct final : public ProductTactic {
 
   [[nodiscard]] std::unique_ptr<runtime::Launch> launch(const ProductKernel& kernel, const Tile& tile, int64_t split,
                                                         SymbolValues symbols) const {
-    const std::optional<ProductParams::Gather> gather = gather_of(problem_, symbols);
+    const std::optional<GatheringParams::Gather> gather = gather_of(problem_, symbols);
     if (!gather) return nullptr;
-    ProductParams params = common_params(problem_.axes, symbols);
-    params.gather = *gather;
+    GatheringParams params = {common_params(problem_.axes, symbols), *gather};
     params.depth = static_cast<int>(depth_of(problem_, tile.steps));
     params.split = static_cast<int>(split);
     params.tiles_down = static_cast<int>(divide_up(params.height, tile.rows()));
@@ -167,8 +158,8 @@ class MmaProduct final : public ProductTactic {
 
     const int64_t count = count_tiles(problem_, tile, params.height) * split;
     const int64_t ring = std::min(tile.stages, divide_up(params.depth, split)) * tile.stage_bytes();
-    KernelCall call =
-        make_call(kernel, params, {Parameter::input(0), Parameter::workspace(), Parameter::counters()}, symbols);
+    KernelCall call = make_call(kernel, std::make_shared<GatheringParams>(params),
+                                {Parameter::input(0), Parameter::workspace(), Parameter::counters()}, symbols);
     call.geometry = blocks(count, static_cast<unsigned>(32 * tile.warps()));
     call.geometry.shared_bytes =
         static_cast<unsigned>(std::max(ring, tile.warps() * job().staged_bytes(tile.warp_columns)));

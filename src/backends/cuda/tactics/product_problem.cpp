@@ -18,17 +18,23 @@ std::optional<ProductProblem> conv_problem(const ir::Node& node, ProductProblem 
   std::vector<PlaneAxis> axes = axes_of(node);
   std::ranges::reverse(axes);
   if (axes.size() == 1) axes.emplace_back();
-  const int64_t reach = axes.size() == 2 ? 128 : 16;
+  problem.channels = node.inputs[1].dim(-1).constant();
+  problem.groups = node.attributes.integer("groups");
+  const bool is_grouped = problem.groups > 1;
+  const int64_t chunk = problem.block_depth() / 8;
+  if (is_grouped && (problem.channels % chunk != 0 || problem.channels == chunk || problem.group_width() % 8 != 0 ||
+                     is_8_bit_product(node)))
+    return std::nullopt;
+  // TMA takes up to three axes, and the more it has, the shorter their reach.
+  const int fetched_axes = node.inputs[0].rank() - (problem.overruns_groups() ? 1 : 2);
+  if (fetched_axes > 3) return std::nullopt;
+  const int64_t reach = fetched_axes < 3 ? 128 : 16;
   const auto fits = [&](const PlaneAxis& axis) {
     return axis.before.is_constant() && axis.after.is_constant() && axis.before.constant() < reach &&
            axis.after.constant() < reach && (axis.kernel - 1) * axis.dilation < reach && axis.stride <= 8;
   };
   if (!std::ranges::all_of(axes, fits)) return std::nullopt;
-  // The products must end where a group does: a zero weight would make NaN of the next group's infinity.
-  const int64_t unit = problem.channels < problem.block_depth() ? problem.block_depth() / 4 : problem.block_depth();
-  const bool is_grouped = problem.groups > 1;
-  if (is_grouped && (problem.channels % unit != 0 || problem.group_width() % 8 != 0 || is_8_bit_product(node)))
-    return std::nullopt;
+  problem.row_stride = problem.channels * problem.groups;
   const auto is_pointwise = [](const PlaneAxis& axis) {
     return axis.kernel == 1 && axis.stride == 1 && axis.before == 0 && axis.after == 0;
   };
@@ -89,11 +95,25 @@ ProductProblem ProductProblem::with_halo() const {
   return result;
 }
 
+bool ProductProblem::overruns_groups() const {
+  return groups > 1 && channels % (channels < block_depth() ? block_depth() / 4 : block_depth()) != 0;
+}
+
+ProductProblem ProductProblem::with_groups_apart() const {
+  ProductProblem result = *this;
+  const PlaneAxis& y = axes[1];
+  if (y.input == 1 && y.output == 1 && y.kernel == 1 && y.before == 0) result.axes.pop_back();
+  result.axes.push_back({.input = images, .output = images});
+  result.images = groups;
+  result.has_groups_apart = true;
+  return result;
+}
+
 MapEncoder ProductProblem::encoder(int64_t rows, SymbolValues symbols) const {
   if (axes.empty())
     return tile_encoder(0, type, {channels, height.evaluate(symbols)}, {row_stride.evaluate(symbols)}, rows);
   const auto value = [&](const Dim& dim) { return static_cast<cuuint64_t>(dim.evaluate(symbols)); };
-  std::array<cuuint64_t, 5> sizes = {static_cast<cuuint64_t>(channels * groups)};
+  std::array<cuuint64_t, 5> sizes = {value(has_groups_apart ? channels : channels * groups)};
   std::array<cuuint64_t, 4> strides = {size_of(type) * value(row_stride), size_of(type) * value(line_stride)};
   std::array<cuuint32_t, 5> steps = {1, 1, 1, 1, 1};
   // The corners of the box in which windows start, relative to the image's.
@@ -108,6 +128,7 @@ MapEncoder ProductProblem::encoder(int64_t rows, SymbolValues symbols) const {
     upper.at(i) = static_cast<int>(axis.after.constant() - ((axis.kernel - 1) * axis.dilation));
   }
   sizes.at(axes.size() + 1) = value(images);
+  if (has_groups_apart) strides.at(axes.size()) = size_of(type) * value(channels);
   const auto rank = static_cast<cuuint32_t>(axes.size() + 2);
   const auto depth = static_cast<cuuint32_t>(block_depth());
   return [=, element = copied_type(type)](CUtensorMap& map, const runtime::Arguments& arguments) {

@@ -19,6 +19,7 @@ struct ProductProblem {
   Dim line_stride;  // between lines of an image
   Dim images;
   std::vector<PlaneAxis> axes;  // x, y and perhaps z; none for a plain matrix
+  bool has_groups_apart = false;
 
   /// Without a window's taps and axes. Empty unless its weights are constant and its rows contiguous.
   static std::optional<ProductProblem> sizes_of(const ir::Node& node);
@@ -45,6 +46,13 @@ struct ProductProblem {
   [[nodiscard]] bool can_have_halo() const { return !axes.empty() && axes[0].kernel > 1 && axes[0].stride == 1; }
   /// The same with one tap along x, and a row for each pixel of the padded lines.
   [[nodiscard]] ProductProblem with_halo() const;
+
+  /// Whether a step of wgmma would reach past a group's channels, where a zero weight would make NaN of the next
+  /// group's infinity.
+  [[nodiscard]] bool overruns_groups() const;
+  /// The same with the images as one more spatial axis and the groups in their place, so that TMA fills in zeros after
+  /// each group.
+  [[nodiscard]] ProductProblem with_groups_apart() const;
 
   /// Describes input 0, for boxes of `rows`.
   [[nodiscard]] MapEncoder encoder(std::int64_t rows, SymbolValues symbols) const;

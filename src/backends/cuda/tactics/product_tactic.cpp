@@ -134,11 +134,10 @@ ProductParams ProductTactic::common_params(std::span<const PlaneAxis> axes, Symb
           .backwards = value(backwards().value),
           .residual_scale = job_->terms.residual_scale,
           .output_factor = job_->terms.result_factor,
-          .guard = job_->guard,
-          .gather = {}};
+          .guard = job_->guard};
 }
 
-KernelCall ProductTactic::make_call(const ProductKernel& kernel, const ProductParams& params,
+KernelCall ProductTactic::make_call(const ProductKernel& kernel, std::shared_ptr<const ProductParams> params,
                                     std::vector<Parameter> own, SymbolValues symbols) const {
   own.insert(own.end(), {Parameter::input(1), Parameter::input(ir::ProductInput::bias),
                          Parameter::input(ir::ProductInput::residual), Parameter::input(ir::ProductInput::scale),
@@ -147,7 +146,7 @@ KernelCall ProductTactic::make_call(const ProductKernel& kernel, const ProductPa
       .function = !is_narrow_ || job_->epilogue.fits_32_bits(symbols) ? kernel.typical : &compile(kernel, symbols),
       .geometry = {},
       .parameters = std::move(own),
-      .structure = std::make_shared<ProductParams>(params)};
+      .structure = std::move(params)};
   job_->epilogue.add_parameters(call, symbols);
   return call;
 }

@@ -12,7 +12,7 @@ std::unique_ptr<runtime::Launch> plan_lines(const ir::Node& node, const Function
   const std::int64_t length = shape[axis].evaluate(symbols);
   const std::int64_t inner = product(shape.subspan(axis + 1)).evaluate(symbols);
   const std::int64_t lines = product(shape.first(axis)).evaluate(symbols) * inner;
-  const bool together = length > 128 && (inner == 1 || lines < 4096);
+  const bool together = length > 128 ? inner == 1 || lines < 4096 : length > 8 && lines <= 1024;
   return make_launch({{&function,
                        together ? blocks(lines) : threads_for(lines),
                        {Parameter::input(0), Parameter::output(), lines, length, inner, together ? 1 : 0,

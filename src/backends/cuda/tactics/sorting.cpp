@@ -1,5 +1,6 @@
 // Tactics for kernels/sorting.cuh: Sort and Scatter.
 #include <bit>
+#include <cctype>
 
 #include "backends/cuda/codegen/value_writer.h"
 #include "backends/cuda/tactic.h"
@@ -53,6 +54,9 @@ std::unique_ptr<runtime::Launch> plan_sort(const ir::Node& node, const Stages& s
   return make_launch(std::move(calls), lines * padded * entry_bytes);
 }
 
+/// Of a Scatter's result, for each thread.
+int64_t columns_each(const ir::Node& node) { return node.type().shape[1].upper() < 256 ? 1 : 8; }
+
 std::unique_ptr<runtime::Launch> plan_scatter(const ir::Node& node, const Stages& stages, int fault, int guard,
                                               SymbolValues symbols) {
   const Shape shape = evaluate(node.type().shape, symbols);
@@ -63,11 +67,41 @@ std::unique_ptr<runtime::Launch> plan_scatter(const ir::Node& node, const Stages
        threads_for(padded),
        {Parameter::input(1), Parameter::workspace(), padded, count, shape[0], Parameter::reports(), fault}}};
   append_network(calls, stages.network, padded, padded);
+  const int64_t pieces = divide_up(shape[1], columns_each(node));
   calls.push_back({stages.results,
-                   threads_for(element_count(shape)),
-                   {Parameter::input(0), Parameter::input(2), Parameter::workspace(), Parameter::output(),
-                    element_count(shape), shape[1], count, Parameter::reports(), guard}});
+                   threads_for(shape[0] * pieces),
+                   {Parameter::input(0), Parameter::input(2), Parameter::workspace(), Parameter::output(), shape[0],
+                    shape[1], pieces, count, Parameter::reports(), guard}});
   return make_launch(std::move(calls), padded * entry_bytes);
+}
+
+bool has_atomic(DataType type, const std::string& op) {
+  return (type == DataType::int32 || type == DataType::int64) && (op == "add" || op == "min" || op == "max");
+}
+
+std::unique_ptr<Tactic> make_atomic_scatter(const Site& site, const std::string& typed, int fault) {
+  const ir::Node& node = site.node;
+  const DataType type = node.type().element;
+  const std::string& op = node.attributes.text("op");
+  const char* word = op == "add" && type == DataType::int64 ? "uint64" : wide_name(type);
+  const std::string definitions =
+      text("{}using Word = {};\nconstexpr bool is_sum = {};\n#define combine {}\n#define atomic atomic{}{}", typed,
+           word, op == "add", combiner(op, type), static_cast<char>(std::toupper(op[0])), op.substr(1));
+  const Function* copy = &site.session.compiler.from_file("sorting.cuh", "copy_elements", typed);
+  const Function* update = &site.session.compiler.from_file("sorting.cuh", "scatter_atomically", definitions);
+  return make_tactic("atomic scatter", {copy, update}, [&node, copy, update, fault](SymbolValues symbols) {
+    const Shape shape = evaluate(node.type().shape, symbols);
+    const int64_t all = element_count(shape);
+    const int64_t updates = product(node.inputs[2].shape()).evaluate(symbols);
+    std::vector<KernelCall> calls = {{copy, threads_for(all), {Parameter::input(0), Parameter::output(), all}}};
+    if (updates > 0) {
+      calls.push_back({update,
+                       threads_for(updates),
+                       {Parameter::input(1), Parameter::input(2), Parameter::output(), updates, shape[0], shape[1],
+                        Parameter::reports(), fault}});
+    }
+    return make_launch(std::move(calls));
+  });
 }
 
 }  // namespace
@@ -87,13 +121,17 @@ void offer_sorting(const Site& site, Tactics& tactics) {
     return;
   }
   const std::string& op = node.attributes.text("op");
-  const bool assigns = op == "assign";
-  // The sum of booleans is their "or".
-  const std::string combine = combiner(assigns || (type == DataType::boolean && op == "add") ? "max" : op, type);
-  const Stages stages{
-      kernel("scatter_keys"), kernel("sort_entries"),
-      kernel("scatter_rows", text("{}constexpr bool assigns = {};\n#define combine {}", typed, assigns, combine))};
+  if (op == "assign") return;  // gather_updates leaves none
   const int fault = site.session.register_fault(text("{}: an index is out of range", describe(node)));
+  if (has_atomic(type, op)) {
+    tactics.push_back(make_atomic_scatter(site, typed, fault));
+    return;
+  }
+  // The sum of booleans is their "or".
+  const std::string combine = combiner(type == DataType::boolean && op == "add" ? "max" : op, type);
+  const Stages stages{kernel("scatter_keys"), kernel("sort_entries"),
+                      kernel("scatter_rows", text("{}constexpr int columns_each = {};\n#define combine {}", typed,
+                                                  columns_each(node), combine))};
   const int guard = site.session.register_guard(node);
   tactics.push_back(make_tactic("sorted scatter", {stages.keys, stages.network, stages.results},
                                 [&node, stages, fault, guard](SymbolValues symbols) {

@@ -36,6 +36,20 @@ double multiply_adds(const ir::Node& node, SymbolValues symbols) {
          static_cast<double>(depth.evaluate(symbols));
 }
 
+bool runs_loops(const Tactic& tactic) { return tactic.name().starts_with("generated loops"); }
+
+/// Null if none can do these sizes, or has its library.
+std::unique_ptr<runtime::Launch> plan_any(std::span<const std::unique_ptr<Tactic>> tactics, SymbolValues symbols) {
+  for (const auto& tactic : tactics) {
+    try {
+      if (std::unique_ptr<runtime::Launch> launch = tactic->plan(symbols)) return launch;
+    } catch (const Error& error) {
+      log_at(Severity::debug, "{}: {}", tactic->name(), error.what());
+    }
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 double work_of(const ir::Node& core, SymbolValues symbols) {
@@ -63,6 +77,11 @@ std::unique_ptr<runtime::Launch> TacticKernel::plan(SymbolValues symbols) const 
   };
   const Tuned& nearest = *std::ranges::min_element(
       choices_, {}, [&](const Tuned& choice) { return std::abs(choice.work - work) < 0.1 ? -1 : distance(choice); });
+  if (runs_loops(*nearest.tactics[0]) && work > nearest.work + 1 && multiply_adds(*core_, symbols) > 1e7) {
+    // They won only because the layer was tiny at the sizes that it was tuned for.
+    if (std::unique_ptr<runtime::Launch> launch = plan_any(std::span(nearest.tactics).subspan(1), symbols))
+      return launch;
+  }
   for (const auto& tactic : nearest.tactics) {
     std::unique_ptr<runtime::Launch> launch = tactic->plan(symbols);
     if (!launch) continue;
@@ -80,9 +99,7 @@ bool TacticKernel::reads_input(size_t index) const {
 
 void TacticKernel::warn_if_slow(const Tactic& tactic, SymbolValues symbols) const {
   constexpr double large = 1e8;  // about 100 microseconds in plain loops
-  if (!tactic.name().starts_with("generated loops") || multiply_adds(*core_, symbols) < large ||
-      has_warned_.exchange(true))
-    return;
+  if (!runs_loops(tactic) || multiply_adds(*core_, symbols) < large || has_warned_.exchange(true)) return;
   log_at(Severity::warning, "{}, in {}, runs as plain loops, which can be 100 times slower than a tuned kernel",
          describe(*core_), core_->inputs[0].element());
 }

@@ -6,10 +6,6 @@
 
 #include "product/params.cuh"
 
-INLINE int quotient(int n, ProductParams::Divisor by) {
-  return static_cast<int>((__umulhi(n, by.multiplier) + n) >> by.shift);
-}
-
 /// A pixel, or the way from one to another. Its offset counts chunks modulo 2^32, so that of a window which starts in
 /// the padding is still right once a tap's is added.
 struct Place {
@@ -20,11 +16,11 @@ struct Place {
 };
 
 /// Where the window of a row starts. Rows past the last are never stored, and repeat it.
-INLINE Place window_of(const ProductParams& p, int row) {
+INLINE Place window_of(const GatheringParams& p, int row) {
   row = min(row, p.height - 1);
   if constexpr (axes == 0) return {row * p.gather.x.pitch};
   Place place = {};
-  const auto take = [&](const ProductParams::Axis& axis, const ProductParams::Gather::Axis& own) {
+  const auto take = [&](const ProductParams::Axis& axis, const GatheringParams::Gather::Axis& own) {
     const int rest = quotient(row, own.by_positions);
     const int pixel = (row - rest * axis.positions) * axis.stride - axis.padding;
     row = rest;
@@ -39,11 +35,11 @@ INLINE Place window_of(const ProductParams& p, int row) {
 }
 
 /// From a window's start to a chunk of the depth.
-INLINE Place way_to(const ProductParams& p, int chunk) {
+INLINE Place way_to(const GatheringParams& p, int chunk) {
   if constexpr (axes == 0) return {static_cast<unsigned>(chunk)};
   int tap = quotient(chunk, p.gather.by_chunks_per_tap);
   Place way = {static_cast<unsigned>(chunk - tap * p.gather.chunks_per_tap)};
-  const auto take = [&](const ProductParams::Axis& axis, const ProductParams::Gather::Axis& own, bool is_last) {
+  const auto take = [&](const ProductParams::Axis& axis, const GatheringParams::Gather::Axis& own, bool is_last) {
     const int rest = is_last ? 0 : quotient(tap, own.by_taps);
     const int pixels = (tap - rest * axis.taps) * axis.dilation;
     tap = rest;
@@ -57,7 +53,7 @@ INLINE Place way_to(const ProductParams& p, int chunk) {
 }
 
 /// Whether that way leads to a pixel, and not into the padding.
-INLINE bool is_in_image(const ProductParams& p, const Place& window, const Place& way) {
+INLINE bool is_in_image(const GatheringParams& p, const Place& window, const Place& way) {
   const auto is_below = [](int pixel, int end) { return static_cast<unsigned>(pixel) < static_cast<unsigned>(end); };
   if constexpr (axes == 0) return true;
   return is_below(window.x + way.x, p.gather.x.pixels) & is_below(window.y + way.y, p.gather.y.pixels) &

@@ -47,7 +47,7 @@ INLINE unsigned swizzled(unsigned row, unsigned chunk) {
 /// of the depth. Those from `end` on are not copied.
 class Feeder {
  public:
-  INLINE Feeder(const ProductParams& p, const Corner& at, int end, const char* packed, unsigned ring)
+  INLINE Feeder(const GatheringParams& p, const Corner& at, int end, const char* packed, unsigned ring)
       : p_(p),
         end_(end),
         weights_(packed + static_cast<int64>(at.packed_x + threadIdx.x / row_chunks) * 128),
@@ -55,7 +55,7 @@ class Feeder {
 #pragma unroll
     for (int pass = 0; pass < input_passes; ++pass) {
       windows_[pass] = window_of(p, at.y + pass * pass_rows + threadIdx.x / row_chunks);
-      windows_[pass].offset += at.channel / (16 / sizeof(Operand::Stored));
+      windows_[pass].offset += at.group * p.group_channels / (16 / sizeof(Operand::Stored));
     }
   }
 
@@ -113,7 +113,7 @@ class Feeder {
 #endif
   }
 
-  const ProductParams& p_;
+  const GatheringParams& p_;
   int end_;
   const char* weights_;
   unsigned place_;
@@ -184,8 +184,8 @@ INLINE bool add_shares(Sums& sums, uint4* shares, unsigned* arrivals, int split,
 }
 
 extern "C" __global__ void __launch_bounds__(threads, resident)
-    product(const ProductParams p, Late<const uint4> late_input, Late<uint4> late_shares, Late<unsigned> late_arrivals,
-            Input<1, char> packed, Input<2, BiasType::Stored> bias_input,
+    product(const GatheringParams p, Late<const uint4> late_input, Late<uint4> late_shares,
+            Late<unsigned> late_arrivals, Input<1, char> packed, Input<2, BiasType::Stored> bias_input,
             Late<const ResidualType::Stored> late_residual, Input<4, float> scale_input, Late<Stored> late_out,
             Late<Reports> overflow_reports GENERATED_PARAMETERS) {
   extern __shared__ __align__(128) char shared[];

@@ -12,6 +12,7 @@
 //   resident                blocks that must fit on one multiprocessor
 //   has_producer_group      the feeding thread has a whole warpgroup, which gives its registers to the others
 //   is_volume               a convolution has three spatial axes
+//   groups_apart            its images are the last of those axes, and its groups take their place
 //   halo_taps, halo_step    a stage's pixels serve so many taps along x, which are so many pixels apart; see below
 //
 // With a halo, the rows of a tile are consecutive pixels of the padded image, and a stage has a few more. Each tap
@@ -173,11 +174,12 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (has_producer_group 
         if (!p.is_image) {
           copy_tile(waited, to, input, block * block_depth, at.y, full + 8 * cursor.stage);
         } else {
+          const int channel = (groups_apart ? 0 : at.group * p.group_channels) + part * block_depth;
           if constexpr (is_volume) {
-            copy_voxels(waited, to, input, at.channel + part * block_depth, x, y, z, plane / p.z.positions,
+            copy_voxels(waited, to, input, channel, x, y, z, groups_apart ? at.group : plane / p.z.positions,
                         tap_x * p.x.dilation, tap_y * p.y.dilation, tap_z * p.z.dilation, full + 8 * cursor.stage);
           } else {
-            copy_pixels(waited, to, input, at.channel + part * block_depth, x, y, plane, tap_x * p.x.dilation,
+            copy_pixels(waited, to, input, channel, x, y, groups_apart ? at.group : plane, tap_x * p.x.dilation,
                         tap_y * p.y.dilation, full + 8 * cursor.stage);
           }
           if (++part == p.depth_per_tap) {

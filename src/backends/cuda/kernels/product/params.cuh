@@ -1,6 +1,10 @@
 // The sizes of one launch of a product's main loop. The host includes this too.
 #pragma once
 
+#ifndef __CUDACC_RTC__
+#include "backends/cuda/kernels/divisor.cuh"
+#endif
+
 struct ProductParams {
   /// One spatial axis of a convolution.
   struct Axis {
@@ -9,30 +13,6 @@ struct ProductParams {
     int stride = 1;
     int padding = 0;  // before the first pixel
     int dilation = 1;
-  };
-
-  /// For n below 2^31, the quotient is (n + the high word of n * multiplier) >> shift.
-  struct Divisor {
-    unsigned multiplier = 0;
-    int shift = 0;
-  };
-
-  /// Where the left operand's chunks of 16 bytes lie, for threads that fetch them without TMA.
-  struct Gather {
-    struct Axis {
-      int pixels = 1;
-      unsigned pitch = 0;  // chunks from one pixel to the next, or for x between a matrix's rows
-      Divisor by_positions;
-      Divisor by_taps;
-    };
-
-    int chunks = 0;  // in the whole depth
-    int chunks_per_tap = 1;
-    Divisor by_chunks_per_tap;
-    unsigned image_pitch = 0;
-    Axis x;
-    Axis y;
-    Axis z;
   };
 
   int height = 0;  // rows of the result
@@ -64,7 +44,27 @@ struct ProductParams {
   /// A block stays in one column of tiles and the depth divides the number of stages, so a stage always needs the
   /// weights that it already has.
   int holds = 0;
+};
 
-  // For mainloop_sm80.cuh.
+/// For mainloop_sm80.cuh.
+struct GatheringParams : ProductParams {
+  /// Where the left operand's chunks of 16 bytes lie, for threads that fetch them without TMA.
+  struct Gather {
+    struct Axis {
+      int pixels = 1;
+      unsigned pitch = 0;  // chunks from one pixel to the next, or for x between a matrix's rows
+      Divisor by_positions;
+      Divisor by_taps;
+    };
+
+    int chunks = 0;  // in the whole depth
+    int chunks_per_tap = 1;
+    Divisor by_chunks_per_tap;
+    unsigned image_pitch = 0;
+    Axis x;
+    Axis y;
+    Axis z;
+  };
+
   Gather gather;
 };

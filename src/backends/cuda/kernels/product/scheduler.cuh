@@ -13,7 +13,7 @@ struct Corner {
   int y;
   int end;  // of its group's columns
   int packed_x;
-  int channel;
+  int group;
 };
 
 /// Tiles that run together share the larger operand, so that it is read from memory once. They spread over Band lines
@@ -38,8 +38,7 @@ INLINE Corner corner_of(const ProductParams& p, int tile, int pair = 1, int memb
   const int tiles_each = (p.group_width + tile_columns - 1) / tile_columns;
   const int group = across / tiles_each;
   const int x = across % tiles_each * tile_columns;
-  return Corner{group * p.group_width + x, row, (group + 1) * p.group_width, group * p.packed_group_width + x,
-                group * p.group_channels};
+  return Corner{group * p.group_width + x, row, (group + 1) * p.group_width, group * p.packed_group_width + x, group};
 }
 
 /// The stages of the depth that one of `split` blocks takes.
