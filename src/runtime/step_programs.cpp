@@ -130,7 +130,7 @@ StepProgram* StepPrograms::derive(const std::vector<passes::Carry>& carries, Sym
                            .sizes = sizes,
                            .widen = target_.backend().device().kind == Device::Kind::cpu,
                            .is_guarded = [&](const ir::Node& node) { return options_.guards(node); }});
-  if (step && step->graph) step->graph = target_.weights().adopt(step->graph);
+  if (step && step->graph) step->graph = target_.weights().merge(step->graph);
   return step ? &programs_.emplace_back(carries, std::move(*step)) : nullptr;
 }
 

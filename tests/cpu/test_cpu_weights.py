@@ -187,9 +187,19 @@ def test_a_decoder_never_holds_the_weights_twice(tmp_path, monkeypatch):
     assert growth("VmHWM", DECODE, tmp_path / "engine") < 1.4 * model.ByteSize()
 
 
-def test_a_decoder_holds_the_weights_once_for_all_its_programs(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoders, "TOKENS", 200_000)
-    propfan.build(model := decoders.group_query(), device="none", cache=False).save(tmp_path / "engine")
+def tie_embeddings(model):
+    table, head = (tensor for tensor in model.graph.initializer if decoders.TOKENS in tensor.dims)
+    model.graph.node.insert(0, node("Transpose", table.name, head.name))
+    model.graph.initializer.remove(head)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_decoder_holds_the_weights_once_for_all_its_programs(is_tied, tmp_path, monkeypatch):
+    monkeypatch.setattr(decoders, "TOKENS", 400_000 if is_tied else 200_000)
+    model = decoders.group_query()
+    if is_tied:
+        tie_embeddings(model)
+    propfan.build(model, device="none", cache=False).save(tmp_path / "engine")
     assert growth("RssAnon", DECODE + "engine.save(sys.argv[1])", tmp_path / "engine") < 1.3 * model.ByteSize()
     empty = np.zeros((1, decoders.GROUPS, 0, decoders.HEAD), np.float32)
     inputs = next(decoders.conversation([3])) | {f"past_key_values.{name}": empty for name in decoders.CACHES}

@@ -187,6 +187,15 @@ GraphPtr fold_constants(const Graph& graph) { return Folder(graph, false).run();
 
 GraphPtr fold_for_storage(const Graph& graph) { return Folder(graph, true).run(); }
 
+GraphPtr fold_all_but_ties(const Graph& graph) {
+  Folder folder(graph, true);
+  const Uses uses(graph);
+  for (const Node* node : graph.nodes()) {
+    if (is_tied_transpose(*node, uses)) folder.spare(*node);
+  }
+  return folder.run();
+}
+
 GraphPtr fold_all_but_codes(const Graph& graph) {
   Folder folder(graph, false);
   const Uses uses(graph);

@@ -15,6 +15,8 @@ ir::GraphPtr share_weights(const ir::Graph& graph);
 
 /// Whether it is such a Transpose. `optimise` leaves those to the device.
 bool is_tied_transpose(const ir::Node& node, const ir::Uses& uses);
+/// As `fold_for_storage`, but it leaves them too.
+ir::GraphPtr fold_all_but_ties(const ir::Graph& graph);
 /// Makes each of them a constant again.
 ir::GraphPtr untie_weights(const ir::Graph& graph);
 

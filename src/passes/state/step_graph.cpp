@@ -12,6 +12,7 @@
 #include "passes/pass_list.h"
 #include "passes/recognise/capped_attention.h"
 #include "passes/rewrites.h"
+#include "passes/simplify/store_once.h"
 #include "passes/state/element_formulas.h"
 #include "passes/state/find_caches.h"
 #include "passes/state/narrow_caches.h"
@@ -176,7 +177,7 @@ void check_symbols(const Graph& graph) {
 
 /// The rest of `optimise` waits for the step's final sizes, since the bodies of the nodes that it fuses keep theirs.
 GraphPtr expose_attention(const Graph& graph) {
-  GraphPtr result = fold_for_storage(*simplify(graph));
+  GraphPtr result = fold_all_but_ties(*simplify(graph));
   result = sink_transposes(*recognise_attention(*result));
   return recognise_capped_attention(*simplify(*result));
 }
