@@ -8,7 +8,7 @@ set(root ${PROJECT_SOURCE_DIR}/../..)
 cmake_path(NORMAL_PATH root)
 include(${root}/cmake/dependencies.cmake)
 
-set(folders core ir eval onnx passes runtime backends/reference formats compile api quantisation)
+set(folders core ir eval onnx passes runtime backends/reference formats compile engine api quantisation)
 list(TRANSFORM folders REPLACE "(.+)" "${root}/src/\\1/*.cpp")
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folders})
 # Tracing comparisons finds the magic numbers of a format, and only slows the code that comes after the readers. They

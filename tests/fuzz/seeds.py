@@ -34,6 +34,8 @@ OTHERS = (
        else_branch = e () => (b) { b = Identity(x) }>  m = MatMul(s, square)  y = Softmax(m)""",
     "n = Shape(x)  f = Cast<to = 1>(n)  d = Mul(f, half)  c = Ceil(d)  i = Cast<to = 7>(c)  y = ConstantOfShape(i)",
     "n = Shape(x)  f = Cast<to = 1>(n)  d = Div(f, f)  r = Resize(x, , d)  y = MatMul(r, square)",
+    """s = SequenceConstruct(x, square)  t = SequenceMap(s) <body = b (float[] a) => (float[] c) { c = Mul(a, half) }>
+       y = SequenceAt(t, last)""",
     "a = MatMul(x, square)  b = MatMul(a, square)  c = MatMul(b, square)  s = Mul(c, c)  l = Log(s)  y = Sub(l, c)",
 )
 

@@ -314,3 +314,14 @@ def test_an_empty_bag_of_embeddings_has_the_mean_0(device):
     inputs = {"table": table, "ids": ids, "starts": offsets[:-1], "ends": offsets[1:], "count": np.array(3)}
     means = propfan.build(parse_model(text, {"yes": True}, 17), device=device).run(inputs)["y"]
     np.testing.assert_allclose(means, [np.zeros(5), table[ids[:3]].mean(0), table[ids[3:]].mean(0)], atol=1e-6)
+
+
+@pytest.mark.parametrize("making", ["SequenceConstruct(x, x)", "SplitToSequence(x)"])
+def test_the_body_of_a_sequence_map_reads_outer_values(device, making):
+    text = f"""g (float[n, 3] x, float[3] shift, float gain) => (float[?, 3] y) {{
+      items = {making}
+      mapped = SequenceMap(items, gain) <body = b (float[] item, float factor) => (float[] result) {{
+        scaled = Mul(item, factor)  moved = Add(scaled, shift)  result = Max(moved, floor) }}>
+      y = ConcatFromSequence<axis = 0>(mapped) }}"""
+    runs = [{"x": random_array(rows, 3), "shift": random_array(3), "gain": floats(2).reshape(())} for rows in (4, 1)]
+    check_each(parse_model(text, {"floor": floats(-1)}), runs, device)

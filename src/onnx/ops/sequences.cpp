@@ -1,6 +1,8 @@
 // Sequences and optionals. Where a sequence's items are known while lowering, its operators just pick among them, and
 // the sequence itself is never made.
 #include "onnx/ops/operands.h"
+#include "onnx/schemas.h"
+#include "onnx/scope.h"
 
 namespace propfan::onnx {
 namespace {
@@ -119,6 +121,43 @@ Expr split_to_sequence(Call& call) {
   return construct(call, items, x.element());
 }
 
+/// The inputs of each call of SequenceMap's body, if the items are known and there are some. A tensor goes to all.
+std::optional<std::vector<Exprs>> known_calls(const Call& call) {
+  const std::optional<Exprs> first = known_items(call.value(0));
+  if (!first || first->empty()) return std::nullopt;
+  std::vector<Exprs> calls(first->size());
+  for (const Expr value : call.values()) {
+    const std::optional<Exprs> items = value.type().is_tensor() ? Exprs(calls.size(), value) : known_items(value);
+    if (!items || items->size() != calls.size()) return std::nullopt;
+    for (std::size_t i = 0; i < calls.size(); ++i) calls[i].push_back((*items)[i]);
+  }
+  return calls;
+}
+
+/// PyTorch's dynamo exporter writes this for hstack and its kin, with a body that reads outer constants.
+Exprs sequence_map(Call& call) {
+  const GraphDef& body = call.subgraph("body");
+  const std::vector<std::string> names = call.node().captures();
+  const auto lower = [&](const GraphDef& definition, const Exprs& inputs) {
+    return call.scope().lower_subgraph(definition, call.graph(), inputs, names, call.scope().find(names));
+  };
+  const auto calls = known_calls(call);
+  if (!calls) {
+    return lower(standard_function(call.node(), call.opset(), call.values()).instantiate(call.node()), call.values());
+  }
+  std::vector<Exprs> by_output(body.outputs.size());
+  for (const Exprs& inputs : *calls) {
+    const Exprs results = lower(body, inputs);
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      if (results[i].type().kind == Kind::sequence || results[i].type().optional) invalid("its body must give tensors");
+      by_output[i].push_back(results[i]);
+    }
+  }
+  Exprs sequences;
+  for (const Exprs& items : by_output) sequences.push_back(construct(call, items, items[0].element()));
+  return sequences;
+}
+
 Expr optional(Call& call) {
   call.ignore("type");
   ir::Type type = call.has_input(0) ? call.value(0).type() : call.type("type");
@@ -153,6 +192,7 @@ const Family family("Sequences and optionals", [](Registry& registry) {
   registry.add("SequenceErase", 11, sequence_erase);
   registry.add("SequenceInsert", 11, sequence_insert);
   registry.add("SequenceLength", 11, sequence_length);
+  registry.add("SequenceMap", 17, sequence_map).note = note;
   registry.add("SplitToSequence", 11, split_to_sequence).note = note;
 });
 
