@@ -16,7 +16,7 @@ from propfan._types import Array
 
 CHUNK_BYTES = 8192
 WORD_BYTES = 16
-_WARPS = 8  # of a block
+_WARPS = 32  # of a block
 
 _RECORD, _COMPARE, _ASSERT = range(3)
 _SOURCE = b"""
@@ -34,7 +34,7 @@ __device__ Word mix(Word x, unsigned place) {
 }
 
 // A warp takes a chunk at a time. What it loads is evicted first, so that the engine's data stays in the cache.
-extern "C" __global__ void checksums(Job job) {
+extern "C" __global__ void __launch_bounds__(1024) checksums(Job job) {
   const unsigned lane = threadIdx.x % 32, warps = blockDim.x / 32;
   for (Word number = blockIdx.x * warps + threadIdx.x / 32; number < job.count; number += gridDim.x * warps) {
     const Chunk chunk = job.chunks[number];
@@ -69,7 +69,9 @@ class GpuChecksums:
     def __init__(self, chunks: Array, device: Any) -> None:
         self._device = device
         self._kernel = _load(torch.cuda.get_device_capability(device))
-        self._shape = -(-len(chunks) // _WARPS), 1, 1, 32 * _WARPS, 1, 1, 0
+        # A quarter of the multiprocessors, kept full, holds up the engine's kernels less than a share of each does.
+        most_blocks = max(torch.cuda.get_device_properties(device).multi_processor_count // 32, 1) * 8
+        self._shape = min(-(-len(chunks) // _WARPS), most_blocks), 1, 1, 32 * _WARPS, 1, 1, 0
         self._stream = torch.cuda.Stream(device)
         self._ready, self._done = torch.cuda.Event(), torch.cuda.Event()
         self._is_pending = False
