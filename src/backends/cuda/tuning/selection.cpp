@@ -292,20 +292,66 @@ class Selection {
     }
     // Each half of the cache keeps its own copy of what its multiprocessors read.
     Tuner tuner(queue, weight_bytes > static_cast<size_t>(session_.gpu.cache_bytes) / 2);
-    std::map<std::string, size_t> tuned;
-    for (size_t i = 0; i < choices_.size(); ++i) {
-      Choice& choice = choices_[i];
+    std::vector<Choice*> typical;
+    std::vector<Choice*> further;
+    for (Choice& choice : choices_) (&choice == &choices_[choice.first] ? typical : further).push_back(&choice);
+    tune_together(tuner, typical, 0);
+    tune_together(tuner, further, typical.size());
+  }
+
+  /// Of the typical sizes, which come first, they are the layers in their order.
+  void tune_together(Tuner& tuner, std::span<Choice* const> some, size_t done) {
+    struct Group {
+      Tuner::Outcome outcome;
+      std::vector<size_t> members;
+    };
+    std::vector<Group> groups;
+    std::map<std::string, size_t> by_key;
+    for (size_t i = 0; i < some.size(); ++i) {
+      Choice& choice = *some[i];
       if (choice.chosen) continue;
-      if (!tuned.contains(choice.key)) {
-        report("timing tactics", i, choices_.size());
-        const auto [winner, had_failure] = tuner.choose(*choice.node, choice.tactics, choice.sizes,
-                                                        [&](const Tactic& tactic) { return may_win(choice, tactic); });
-        tuned[choice.key] = winner;
-        // The next build may find a library that this one missed.
-        if (!had_failure) session_.options.store->put(choice.key, stored_form(*choice.tactics[winner]));
+      const auto [place, is_new] = by_key.try_emplace(choice.key, groups.size());
+      if (is_new) {
+        report("timing tactics", done + i, choices_.size());
+        const auto may = [&](const Tactic& tactic) { return may_win(choice, tactic); };
+        groups.push_back({tuner.choose(*choice.node, choice.tactics, choice.sizes, may), {}});
       }
-      choice.chosen = tuned[choice.key];
+      groups[place->second].members.push_back(i);
+      choice.chosen = groups[place->second].outcome.winner;
     }
+    for (const auto& [outcome, members] : groups) {
+      const size_t middle = members[members.size() / 2];
+      const Choice& choice = *some[middle];
+      const auto take = [&](size_t tactic) {
+        for (const size_t member : members) some[member]->chosen = tactic;
+      };
+      if (done == 0 && !outcome.rivals.empty() && neighbours(some, middle).size() > 1) {
+        take(tuner.break_tie(outcome, choice.sizes, [&](size_t tactic) {
+          take(tactic);
+          return neighbours(some, middle);
+        }));
+      }
+      // The next build may find a library that this one missed.
+      const Tactic& winner = *choice.tactics[choice.chosen.value_or(0)];
+      if (!outcome.had_failure) session_.options.store->put(choice.key, stored_form(winner));
+    }
+  }
+
+  /// That layer with those before and after it, as they are chosen now.
+  static std::vector<ChainStep> neighbours(std::span<Choice* const> layers, size_t middle) {
+    constexpr size_t reach = 3;
+    std::vector<ChainStep> steps;
+    for (size_t i = middle - std::min(middle, reach); i < std::min(middle + reach + 1, layers.size()); ++i) {
+      const Choice& choice = *layers[i];
+      const auto is_empty = [&](const ir::Type& type) { return product(type.shape).evaluate(choice.sizes) == 0; };
+      const ir::Op op = choice.core->op;
+      // These take long, or write to their operands.
+      const bool is_left_out =
+          op == ir::Op::Recurrence || op == ir::Op::CachedAttention || op == ir::Op::Suppress || op == ir::Op::Scatter;
+      if (choice.tactics.empty() || is_left_out || std::ranges::any_of(choice.node->types, is_empty)) continue;
+      steps.push_back({choice.node, choice.tactics[choice.chosen.value_or(0)].get()});
+    }
+    return steps;
   }
 
   /// The end of a large tensor that a kernel has just written is still in the L2 cache, so its reader starts there.

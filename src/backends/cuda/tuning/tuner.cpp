@@ -20,6 +20,15 @@ using std::int64_t;
 using std::size_t;
 using Memory = std::shared_ptr<void>;
 
+constexpr size_t most_rivals = 4;
+/// In microseconds: about the noise of a chain's time.
+constexpr double least_gain = 0.1;
+/// In a longer one, the gain would be lost in the noise.
+constexpr double longest_chain = 300;
+
+/// Whether neighbours could make up the difference. They change a kernel's start and end, a microsecond or so.
+bool is_close(double time, double best) { return best < 25 && time < best + 0.8; }
+
 const Function& tuning_kernel(Session& session, const char* name, DataType type) {
   return session.compiler.from_file("tuning.cuh", name, text("using Type = {};", type_name(type)));
 }
@@ -158,16 +167,7 @@ class Trial {
       schedule[i].outputs = {at(output_.get())};
       schedule[i].workspace = at(workspace_.get());
     }
-    const std::unique_ptr<runtime::Replay> replay = queue_.prepare(schedule);
-    const std::array<void*, 1> bases = {nullptr};
-    double least = HUGE_VAL;
-    // The first launches plainly, and the second makes the graph.
-    for (int round = 0; round < 5; ++round) {
-      if (round >= 2) prepare();
-      const double milliseconds = queue_.time([&] { replay->run(bases); });
-      if (round >= 2) least = std::min(least, 1000 * milliseconds / static_cast<double>(repeats));
-    }
-    return least;
+    return time_as_graph(queue_, schedule, nullptr, 3, prepare) / static_cast<double>(repeats);
   }
 
  private:
@@ -311,18 +311,19 @@ std::vector<const Function*> Tuner::functions(Session& session, const ir::Node& 
   return all;
 }
 
+void Tuner::sweep() {
+  // Without cold weights, a short one still hides the time that the host takes to launch the graph.
+  const auto bytes = static_cast<size_t>(queue_.session().gpu.cache_bytes) * 2;
+  if (!sweeper_) sweeper_ = queue_.session().allocate(bytes);
+  check(driver().cuMemsetD32Async(address_of(sweeper_.get()), 0, bytes / (weights_are_cold_ ? 4 : 32),
+                                  queue_.stream_for_work()),
+        "sweep the cache");
+}
+
 Tuner::Outcome Tuner::choose(const ir::Node& node, const Tactics& tactics, SymbolValues typical,
                              const std::function<bool(const Tactic&)>& may_win) {
   const Session& session = queue_.session();
   const bool checks_all = !environment("PROPFAN_CUDA_CHECK").empty();
-  const auto sweep = [&] {
-    // Without cold weights, a short one still hides the time that the host takes to launch the graph.
-    const auto bytes = static_cast<size_t>(session.gpu.cache_bytes) * 2;
-    if (!sweeper_) sweeper_ = session.allocate(bytes);
-    check(driver().cuMemsetD32Async(address_of(sweeper_.get()), 0, bytes / (weights_are_cold_ ? 4 : 32),
-                                    queue_.stream_for_work()),
-          "sweep the cache");
-  };
   if (std::ranges::none_of(tactics, [&](const auto& tactic) { return may_win(*tactic); })) {
     return choose(node, tactics, typical, [](const Tactic&) { return true; });
   }
@@ -331,18 +332,18 @@ Tuner::Outcome Tuner::choose(const ir::Node& node, const Tactics& tactics, Symbo
   if (!trial.select(*tactics[plainest])) return {};
   const double plainest_time = 1000 * trial.run_as_expected();
 
-  size_t winner = plainest;
+  std::vector<std::pair<double, size_t>> checked;  // with their times
   double best = HUGE_VAL;
-  bool had_failure = false;
+  Outcome outcome{.winner = plainest};
   for (size_t i = 0; i < tactics.size(); ++i) {
     const std::string& name = tactics[i]->name();
     if (!may_win(*tactics[i])) continue;
     if (i == plainest && plainest_time > (2 * best) + 200) break;
     try {
       if (!trial.select(*tactics[i])) continue;
-      const double time = trial.time(best, sweep);
+      const double time = trial.time(best, [&] { sweep(); });
       log_at(Severity::debug, "  {:8.2f} us  {}", time, name);
-      if (time >= best && !checks_all) continue;
+      if (time >= best && !is_close(time, best) && !checks_all) continue;
       const Comparison found = trial.compare();
       const double allowed = tolerance(node, session.options.precision, found.largest);
       if (!(found.difference <= allowed) &&
@@ -350,19 +351,48 @@ Tuner::Outcome Tuner::choose(const ir::Node& node, const Tactics& tactics, Symbo
         fail(ErrorCode::internal, "its result differs from that of '{}' by {:.2g}, among values up to {:.2g}",
              tactics[plainest]->name(), found.difference, found.largest);
       }
-      if (time < best) winner = i;
+      if (time < best) outcome.winner = i;
       best = std::min(best, time);
+      checked.emplace_back(time, i);
     } catch (const Error& error) {
       const std::string what = text("the tactic '{}' for {}", name, describe(node));
       if (checks_all || error.code() == ErrorCode::out_of_memory) rethrow_within(error, what);
       // This throws if the GPU itself has failed.
       queue_.synchronize();
-      had_failure = true;
+      outcome.had_failure = true;
       log_at(Severity::warning, "{} is not used: {}", what, error.what());
     }
   }
-  log_at(Severity::debug, "{}: {:.2f} us with {}", to_string(node), best, tactics[winner]->name());
-  return {winner, had_failure};
+  std::ranges::sort(checked);
+  for (const auto& [time, i] : checked) {
+    if (i != outcome.winner && is_close(time, best) && outcome.rivals.size() < most_rivals) outcome.rivals.push_back(i);
+  }
+  log_at(Severity::debug, "{}: {:.2f} us with {}", to_string(node), best, tactics[outcome.winner]->name());
+  return outcome;
+}
+
+size_t Tuner::break_tie(const Outcome& outcome, SymbolValues sizes,
+                        const std::function<std::vector<ChainStep>(size_t)>& chain_with) {
+  const auto time = [&](size_t tactic) {
+    return time_chain(queue_, chain_with(tactic), sizes, weights_are_cold_, [&] { sweep(); });
+  };
+  size_t winner = outcome.winner;
+  try {
+    const std::optional<double> first = time(winner);
+    if (!first || *first > longest_chain) return winner;
+    double best = *first - least_gain;
+    for (const size_t rival : outcome.rivals) {
+      const double own = time(rival).value_or(HUGE_VAL);
+      log_at(Severity::debug, "  {:8.2f} us against {:.2f} among its neighbours, with tactic {}", own, *first, rival);
+      if (own < best) winner = rival;
+      best = std::min(best, own);
+    }
+  } catch (const Error& error) {
+    // A neighbour's library may be missing, or the memory short. This throws if the GPU itself has failed.
+    queue_.synchronize();
+    log_at(Severity::debug, "a tie is left as it is: {}", error.what());
+  }
+  return winner;
 }
 
 }  // namespace propfan::cuda

@@ -1,7 +1,7 @@
 // Times a node's tactics as they will run, in a graph and with cold weights, and checks the winner's result.
 #pragma once
 
-#include "backends/cuda/tactic.h"
+#include "backends/cuda/tuning/chain.h"
 
 namespace propfan::cuda {
 
@@ -15,7 +15,8 @@ class Tuner {
 
   struct Outcome {
     std::size_t winner = 0;
-    bool had_failure = false;  // so the winner may only be the best of what is left
+    bool had_failure = false;              // so the winner may only be the best of what is left
+    std::vector<std::size_t> rivals = {};  // checked, and almost as fast
   };
 
   /// The index of the fastest tactic that `may_win` and agrees with the last one, which is the plainest. With
@@ -23,7 +24,13 @@ class Tuner {
   Outcome choose(const ir::Node& node, const Tactics& tactics, SymbolValues typical,
                  const std::function<bool(const Tactic&)>& may_win);
 
+  /// The winner or a rival, whichever is fastest among its neighbours. `chain_with` gives those around a tactic.
+  std::size_t break_tie(const Outcome& outcome, SymbolValues sizes,
+                        const std::function<std::vector<ChainStep>(std::size_t)>& chain_with);
+
  private:
+  void sweep();
+
   Queue& queue_;
   bool weights_are_cold_;
   std::shared_ptr<void> sweeper_;  // written to push all else out of the L2 cache
