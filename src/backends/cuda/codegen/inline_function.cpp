@@ -2,7 +2,7 @@
 #include "backends/cuda/codegen/inline_function.h"
 
 #include "backends/cuda/codegen/generated.h"
-#include "backends/cuda/passes/absorb_regions.h"
+#include "passes/fuse/absorb_regions.h"
 
 namespace propfan::cuda {
 namespace {
@@ -24,9 +24,9 @@ InlineFunction InlineFunction::epilogue(const Site& site) {
     ValueWriter writer(site.session, code, *site.region);
     const ir::Expr sums = ir::Product(*site.region).finished;
     const Dims& shape = sums.shape();
-    const std::int64_t width = shape.back().constant() / (is_gate(*site.region) ? 2 : 1);
-    if (is_gate(*site.region)) {
-      for (const ir::Node* half : halves_of(sums)) {
+    const std::int64_t width = shape.back().constant() / (passes::is_gate(*site.region) ? 2 : 1);
+    if (passes::is_gate(*site.region)) {
+      for (const ir::Node* half : passes::halves_of(sums)) {
         writer.fix(half->result(), elements_of(half->attributes.dims("starts").back() == 0 ? "first" : "second"));
       }
     } else {

@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "backends/cuda/passes/absorb_norms.h"
-#include "backends/cuda/passes/absorb_regions.h"
 #include "backends/cuda/passes/convs.h"
 #include "backends/cuda/passes/join_extremes.h"
 #include "backends/cuda/tactics/attention.h"
@@ -13,6 +12,7 @@
 #include "core/types.h"
 #include "ir/recurrence.h"
 #include "passes/fuse/absorb_encodings.h"
+#include "passes/fuse/absorb_regions.h"
 #include "passes/fuse/fuse_quantised.h"
 #include "passes/fuse/fuse_weight_codes.h"
 #include "passes/fuse/merge_regions.h"
@@ -50,9 +50,8 @@ bool is_fusible(const ir::Node& node) {
 }
 
 ir::GraphPtr fuse_regions(const ir::Graph& graph) {
-  const auto may_inline = [is_table = find_mask_tables(graph)](const ir::Node& producer, const ir::Node& /*reader*/) {
-    return !is_table[producer.id];
-  };
+  const auto may_inline = [is_table = passes::find_mask_tables(graph)](
+                              const ir::Node& producer, const ir::Node& /*reader*/) { return !is_table[producer.id]; };
   return passes::fuse_regions(graph, {.fusible = is_fusible, .may_inline = may_inline});
 }
 
@@ -105,7 +104,7 @@ ir::GraphPtr lower(const ir::Graph& graph, Precision precision, const Gpu& gpu) 
       {"transpose_early",            transpose_early},
       {"narrow_early",               narrow_early},
       {"fuse_epilogues",             with(passes::fuse_epilogues, ir::is_matmul_or_conv)},
-      {"pair_products",              with(pair_products, generates_code)},
+      {"pair_products",              with(passes::pair_products, generates_code)},
       {"add_mask_spans",             with(add_mask_spans, gpu)},
       {"block_narrow_convs",         with(block_narrow_convs, precision)},
       {"decompose_composites",       with(passes::decompose_composites, stays_whole)},  // folds the rearranged weights
@@ -113,7 +112,7 @@ ir::GraphPtr lower(const ir::Graph& graph, Precision precision, const Gpu& gpu) 
       {"gather_elements",            gather_elements},
       {"fuse_regions",               fuse_regions},
       {"encode_in_rows",             passes::encode_in_rows},
-      {"absorb_regions",             with(absorb_regions, generates_code)},
+      {"absorb_regions",             with(passes::absorb_regions, generates_code, 8)},
       {"absorb_norms",               absorb_norms},
       {"merge_regions",              passes::merge_regions},
   });

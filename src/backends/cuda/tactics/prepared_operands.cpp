@@ -2,10 +2,10 @@
 #include "backends/cuda/tactics/prepared_operands.h"
 
 #include "backends/cuda/driver/replaced_input.h"
-#include "backends/cuda/passes/absorb_regions.h"
 #include "backends/cuda/tactics/product.h"
 #include "core/types.h"
 #include "ir/body.h"
+#include "passes/fuse/absorb_regions.h"
 
 namespace propfan::cuda {
 namespace {
@@ -181,7 +181,7 @@ void offer_dequantising(const Site& site, Tactics& tactics) {
 
   Definitions definitions;
   definitions.type("Type", type).number("depth", rows.columns).number("width", width).flag("tiled", tiled);
-  define_rows(definitions.flag("gated", site.region != nullptr && is_gate(*site.region)), rows);
+  define_rows(definitions.flag("gated", site.region != nullptr && passes::is_gate(*site.region)), rows);
   const Function& function = site.session.compiler.from_file("quantised_rows.cuh", "dequantise", definitions.source());
   const int64_t threads = 8 * (tiled ? round_up(width, 32) : width) * divide_up(rows.columns, 256);
   for (std::unique_ptr<Tactic>& product : products) {

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "backends/cuda/passes/absorb_regions.h"
+#include "passes/fuse/absorb_regions.h"
 
 namespace propfan::cuda {
 namespace {
@@ -29,7 +29,7 @@ ProductJob::ProductJob(const Site& site)
       problem(ProductProblem::of(site.node).value_or(ProductProblem{})),
       epilogue(InlineFunction::epilogue(site)),
       result(site.whole().node.type().element),
-      gated(region != nullptr && is_gate(*region)),
+      gated(region != nullptr && passes::is_gate(*region)),
       guard(session.register_guard(site.whole().node)) {}
 
 int64_t ProductJob::staged_bytes(int64_t columns) const {

@@ -2,9 +2,9 @@
 #include "backends/cuda/tactics/streaming_product.h"
 
 #include "backends/cuda/codegen/inline_function.h"
-#include "backends/cuda/passes/absorb_regions.h"
 #include "backends/cuda/tactics/product.h"
 #include "core/types.h"
+#include "passes/fuse/absorb_regions.h"
 
 namespace propfan::cuda {
 namespace {
@@ -22,7 +22,7 @@ struct Config {
     height = product(std::span(node.type().shape).first(node.type().shape.size() - 1));
     rows = ir::has_quantised_rows(node.attributes) ? ir::QuantisedRows::read(node.attributes)
                                                    : ir::QuantisedRows{.columns = depth, .bits = 16, .block = depth};
-    gated = site.region != nullptr && is_gate(*site.region);
+    gated = site.region != nullptr && passes::is_gate(*site.region);
     // bfloat16 has no room for a byte in its mantissa.
     const bool fits_bfloat = type == DataType::bfloat16 && rows.bits != 8 && gpu.has_bf16;
     on_tensor_cores = rows.bits >= 4 && (type == DataType::float16 || fits_bfloat);

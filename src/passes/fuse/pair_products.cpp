@@ -2,13 +2,14 @@
 #include <algorithm>
 #include <map>
 
-#include "backends/cuda/passes/absorb_regions.h"
+#include "ir/constant_reads.h"
 #include "ir/product.h"
 #include "ir/quantised_rows.h"
+#include "passes/fuse/absorb_regions.h"
 #include "passes/fuse/regions.h"
 #include "passes/match.h"
 
-namespace propfan::cuda {
+namespace propfan::passes {
 namespace {
 
 using ir::Expr;
@@ -32,7 +33,7 @@ const Node* meeting_point(Expr x, const ir::Uses& uses) {
       break;
     const Expr next = readers[0]->result();
     if (!next.is(Op::Map) && !next.is(Op::Reshape)) break;
-    const auto is_other = [&](Expr operand) { return operand != x && !passes::is_literal(unbroadcast(operand)); };
+    const auto is_other = [&](Expr operand) { return operand != x && !is_literal(unbroadcast(operand)); };
     if (std::ranges::any_of(next->inputs, is_other)) return next.node;
     x = next;
   }
@@ -42,16 +43,16 @@ const Node* meeting_point(Expr x, const ir::Uses& uses) {
 Expr side_by_side(ir::Rewriter& rewriter, const Node& first, const Node& second) {
   ir::Graph& graph = rewriter.graph();
   // The second's constants may come later in the old graph.
-  const auto anew = [&](Expr old) { return constant(graph, *passes::tensor_of(old)); };
+  const auto anew = [&](Expr old) { return constant(graph, ir::peek_value(old->attributes)); };
   const auto bias_of = [&](const Node& node) {
     const Expr bias = terms_of(node).bias;
-    return bias ? anew(bias) : passes::filled(graph, node.type().element, {node.type().shape.back()}, 0);
+    return bias ? anew(bias) : filled(graph, node.type().element, {node.type().shape.back()}, 0);
   };
   const bool has_rows = ir::has_quantised_rows(first.attributes);
   const Expr weights = ir::concat({anew(first.inputs[1]), anew(second.inputs[1])}, has_rows ? 0 : 1);
   ir::ProductTerms terms;
   if (terms_of(first).bias || terms_of(second).bias) terms.bias = ir::concat({bias_of(first), bias_of(second)}, 0);
-  passes::absorb_sources(graph, second.result());
+  absorb_sources(graph, second.result());
   return make_product(Op::MatMul, rewriter[first.inputs[0]], weights,
                       has_rows ? ir::QuantisedRows::read(first.attributes).written_to({}) : ir::Attributes(), terms);
 }
@@ -64,7 +65,7 @@ bool have_weights_alike(const Node& a, const Node& b) {
 
 }  // namespace
 
-ir::GraphPtr pair_products(const ir::Graph& graph, const passes::NodePredicate& accepts) {
+ir::GraphPtr pair_products(const ir::Graph& graph, const NodePredicate& accepts) {
   const ir::Uses uses(graph);
   std::map<const Node*, const Node*> waiting;   // by meeting point
   std::map<const Node*, const Node*> partners;  // both ways
@@ -92,4 +93,4 @@ ir::GraphPtr pair_products(const ir::Graph& graph, const passes::NodePredicate& 
   return rewrite_values(graph, rule);
 }
 
-}  // namespace propfan::cuda
+}  // namespace propfan::passes

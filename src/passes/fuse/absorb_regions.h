@@ -8,17 +8,18 @@
 
 #include "passes/passes.h"
 
-namespace propfan::cuda {
+namespace propfan::passes {
 
-/// For a graph whose regions are fused. `accepts` is asked about each possible core.
-ir::GraphPtr absorb_regions(const ir::Graph& graph, const passes::NodePredicate& accepts);
+/// For a graph whose regions are fused. `accepts` is asked about each possible core. A product's width must be a
+/// multiple of `width_multiple`.
+ir::GraphPtr absorb_regions(const ir::Graph& graph, const NodePredicate& accepts, std::int64_t width_multiple);
 
 /// By node id: whether a mask that attention may compute repeats the value. Such a one is small, and had better be
 /// stored, so that the kernel only has to load it.
 std::vector<bool> find_mask_tables(const ir::Graph& graph);
 
 /// Makes one MatMul of two that read the same value and meet in a Map, as a gate's do. Their results are its halves.
-ir::GraphPtr pair_products(const ir::Graph& graph, const passes::NodePredicate& accepts);
+ir::GraphPtr pair_products(const ir::Graph& graph, const NodePredicate& accepts);
 
 /// The Slices that take the first or the second half of each row of `x`, directly or after Reshapes.
 std::vector<const ir::Node*> halves_of(ir::Expr x);
@@ -26,4 +27,4 @@ std::vector<const ir::Node*> halves_of(ir::Expr x);
 /// Whether a Product's epilogue makes each result of two columns, one from each half.
 bool is_gate(const ir::Node& region);
 
-}  // namespace propfan::cuda
+}  // namespace propfan::passes

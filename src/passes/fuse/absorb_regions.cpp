@@ -1,5 +1,5 @@
 // Finds the element-wise regions that a core's kernel can compute, and builds the bodies that hold both.
-#include "backends/cuda/passes/absorb_regions.h"
+#include "passes/fuse/absorb_regions.h"
 
 #include <algorithm>
 #include <map>
@@ -12,7 +12,7 @@
 #include "passes/fuse/regions.h"
 #include "passes/match.h"
 
-namespace propfan::cuda {
+namespace propfan::passes {
 namespace {
 
 using ir::Expr;
@@ -20,16 +20,15 @@ using ir::Exprs;
 using ir::Graph;
 using ir::Node;
 using ir::Op;
-using passes::without_reshapes;
 using Regions = std::set<const Node*>;
 
-/// An epilogue is compiled for each run of a tile, and shares the registers with the sums.
+/// On a GPU an epilogue is compiled for each run of a tile, and shares the registers with the sums.
 constexpr std::size_t most_nodes = 48;
 constexpr std::size_t most_extras = 6;
 
 /// Whether `reader` is all that reads `x` and what `x` reshapes.
 bool is_read_only_by(Expr x, const Node& reader, const ir::Uses& uses) {
-  if (passes::only_reader(uses, x).node != &reader) return false;
+  if (only_reader(uses, x).node != &reader) return false;
   return !x.is(Op::Reshape) || is_read_only_by(x->input(0), *x.node, uses);
 }
 
@@ -45,10 +44,10 @@ bool is_small_region(const Node& node) {
 
 /// Whether each result takes from `sums`, which has rows of `width`, only the element at its own place, or only those
 /// at its own place in the two halves.
-bool keeps_places(const Graph& body, Expr sums, std::int64_t width) {
-  const bool can_pair = width % 64 == 0;
+bool keeps_places(const Graph& body, Expr sums, const Dim& width) {
+  const bool can_pair = width.is_constant() && width.constant() % 64 == 0;
   std::vector<const Node*> starts = can_pair ? halves_of(sums) : std::vector<const Node*>{};
-  if (std::ranges::any_of(starts, [&](const Node* half) { return half->type().shape.back() != width / 2; }))
+  if (std::ranges::any_of(starts, [&](const Node* half) { return half->type().shape.back() != width.constant() / 2; }))
     return false;
   std::vector<bool> follows(body.nodes().size());
   follows[sums->id] = true;
@@ -63,8 +62,8 @@ bool keeps_places(const Graph& body, Expr sums, std::int64_t width) {
 }
 
 /// Which input of `region` is the product that can take it as its epilogue. Of several, the last to be computed.
-std::optional<std::size_t> find_product(const Node& region, const ir::Uses& uses,
-                                        const passes::NodePredicate& accepts) {
+std::optional<std::size_t> find_product(const Node& region, const ir::Uses& uses, const NodePredicate& accepts,
+                                        std::int64_t width_multiple) {
   const DataType type = region.type().element;
   if (region.inputs.size() > most_extras + 1 || (!is_half(type) && type != DataType::float32)) return std::nullopt;
   // Such a region has a kernel that reads and writes in tiles.
@@ -76,12 +75,12 @@ std::optional<std::size_t> find_product(const Node& region, const ir::Uses& uses
     if (!is_matmul_or_conv(*core.node) || size_of(core.element()) == 1) continue;
     if (!is_read_only_by(region.inputs[i], region, uses) || std::ranges::count(region.inputs, region.inputs[i]) != 1)
       continue;
-    if (!accepts(*core.node) || core.dim(-1).known_divisor() % 8 != 0) continue;
+    if (!accepts(*core.node) || core.dim(-1).known_divisor() % width_multiple != 0) continue;
     const Graph& body = *region.graphs[0];
     // A tile of a grouped Conv has no columns from the other half.
     const bool is_grouped = is_conv(*core.node) && core->attributes.integer("groups") != 1;
     if (is_grouped && !halves_of(body.inputs()[i].value).empty()) continue;
-    if (!keeps_places(body, body.inputs()[i].value, core.dim(-1).constant())) continue;
+    if (!keeps_places(body, body.inputs()[i].value, core.dim(-1))) continue;
     if (!found || core->id > without_reshapes(region.inputs[*found])->id) found = i;
   }
   return found;
@@ -220,7 +219,7 @@ std::vector<bool> find_mask_tables(const Graph& graph) {
 
 bool is_gate(const Node& region) { return !halves_of(ir::Product(region).finished).empty(); }
 
-ir::GraphPtr absorb_regions(const Graph& graph, const passes::NodePredicate& accepts) {
+ir::GraphPtr absorb_regions(const Graph& graph, const NodePredicate& accepts, std::int64_t width_multiple) {
   std::vector<bool> has_core(graph.nodes().size());
   const auto rule = [&](ir::Rewriter& rewriter, const Node& node) -> Expr {
     if (const Expr mask = node.op == Op::Attention ? node.input(3) : Expr{}) {
@@ -235,7 +234,7 @@ ir::GraphPtr absorb_regions(const Graph& graph, const passes::NodePredicate& acc
       return computed.empty() ? Expr{} : with_operands(rewriter, node, computed, own);
     }
     const std::optional<std::size_t> index =
-        is_small_region(node) ? find_product(node, rewriter.uses(), accepts) : std::nullopt;
+        is_small_region(node) ? find_product(node, rewriter.uses(), accepts, width_multiple) : std::nullopt;
     if (!index) return {};
     has_core[node.id] = true;
     const Expr core = without_reshapes(node.inputs[*index]);
@@ -245,4 +244,4 @@ ir::GraphPtr absorb_regions(const Graph& graph, const passes::NodePredicate& acc
   return rewrite_values(graph, rule);
 }
 
-}  // namespace propfan::cuda
+}  // namespace propfan::passes
