@@ -292,3 +292,19 @@ def test_gather_elements_keeps_its_own_indices(device, axis, is_whole):
         runs[0]["i"][0, 0, 0] = runs[0]["x"].shape[2 - axis]
         with pytest.raises(propfan.Error, match="out of range"):
             engine.run(runs[0])
+
+
+def test_gather_elements_of_strings(device):
+    model = parse_model("g (string[2, 3] x, int64[2, 2] i) => (string[2, 2] y) { y = GatherElements<axis = 1>(x, i) }")
+    inputs = {"x": np.array([list("abc"), list("def")], object), "i": np.int64([[2, 0], [1, -1]])}
+    with use_device(device) as name:
+        assert propfan.build(model, device=name).run(inputs)["y"].tolist() == [["c", "a"], ["e", "f"]]
+
+
+def test_a_transposed_scatter_into_zeros_may_have_no_updates(device):
+    graph = """g (float[2, k, 3] u, int64[k, 1] rows) => (float[2, 3, 9] y) {
+      p = Transpose<perm = [1, 0, 2]>(u)  z = ConstantOfShape(shape)  t = ScatterND(z, rows, p)
+      y = Transpose<perm = [1, 2, 0]>(t)
+    }"""
+    runs = [{"u": random_array(2, k, 3), "rows": np.int64([[0], [-1], [3]])[:k]} for k in (3, 0)]
+    check(device, parse_model(graph, {"shape": np.int64([9, 2, 3])}), runs, 0, 0)

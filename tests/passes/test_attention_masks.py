@@ -185,3 +185,13 @@ def test_other_spellings_are_one_kernel(check, name):
 def test_other_spellings_and_their_near_misses_are_right(body, device):
     model, sample = spelled(body), operands(8, 2, 42, 42)
     assert relative_error(propfan.build(model, device=device).run(sample)["y"], oracle(model, sample)["y"]) < 1e-5
+
+
+def test_a_head_with_a_far_smaller_scale_keeps_its_queries_in_float16(device):
+    ports = "float16[2, 20, 8] q, float16[2, 8, 20] k, float16[2, 20, 8] v"
+    body = "r = MatMul(q, k)  t = Mul(r, each)  p = Softmax(t)  y = MatMul(p, v)"
+    model = parse_model(f"g ({ports}) => (float16[2, 20, 8] y) {{ {body} }}", {"each": np.float16([[[3e4]], [[0.5]]])})
+    q, k, v = random_array(2, 20, 8) / 100, random_array(2, 8, 20) * 100, random_array(2, 20, 8)
+    k[0] /= 3e4
+    sample = {"q": q.astype(np.float16), "k": k.astype(np.float16), "v": v.astype(np.float16)}
+    assert relative_error(propfan.build(model, device=device).run(sample)["y"], oracle(model, sample)["y"]) < 3e-3

@@ -66,7 +66,9 @@ std::optional<int> scaled_by_rows(Expr x) {
     const Expr factors = unbroadcast(x->input(1 - side));
     if (!factors.is(Op::Constant) || factors.dim(-1) != 1 || tensor_of(factors)->size() < 2) continue;
     const double largest = largest_finite(*tensor_of(factors));
-    if (largest > 1e-6 && largest < 1e6) return side;
+    // Queries are multiplied by their factor over the largest, which must not take those in float16 to 0.
+    const auto is_lost = [&](double factor) { return factor != 0 && std::abs(factor) < largest / 1024; };
+    if (largest > 1e-6 && largest < 1e6 && std::ranges::none_of(to_doubles(*tensor_of(factors)), is_lost)) return side;
   }
   return std::nullopt;
 }

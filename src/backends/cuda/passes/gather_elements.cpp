@@ -48,6 +48,7 @@ struct Terms {
 
 Expr restore_indices(Rewriter& rewriter, const Node& node) {
   if (node.op != Op::Gather || node.input(0).rank() != 1 || node.input(1).rank() < 2) return {};
+  if (node.type().element == DataType::string) return {};  // the host gathers those
   const Expr flat = node.input(1);
   Terms terms{.checked = {}, .rest = {.steps = Dims(flat.shape().size()), .offset = 0}};
   if (!terms.add(flat) || !terms.checked) return {};

@@ -44,7 +44,8 @@ class Transposer {
     passes::absorb_sources(rewriter_.graph(), old);
     if (old.is(Op::Gather)) {
       const std::int64_t axis = passes::inverse(permutation_)[old->attributes.integer("axis")];
-      return gather((*this)(old->input(0)), rewriter_[old->input(1)], axis);
+      return emit(rewriter_.graph(), Op::Gather, {(*this)(old->input(0)), rewriter_[old->input(1)]},
+                  Attributes(old->attributes).set_int("axis", axis));
     }
     Exprs operands;
     for (const Expr input : old->inputs) operands.push_back((*this)(input));
