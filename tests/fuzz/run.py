@@ -51,7 +51,7 @@ def corpus(target):
 
 
 def start(target, clang, arguments, frames=2, **options):
-    """`frames` of the stack are recorded with each allocation, which takes time. With fewer than 2, no leak is found."""
+    """`frames` of the stack are recorded with each allocation, which takes time. Finding leaks needs 2."""
     variables = {"PROPFAN_FUZZ": target, "PROPFAN_FINDINGS": f"{FINDINGS}/{target}-"}
     variables |= {"ASAN_OPTIONS": f"{ASAN}:malloc_context_size={frames}", "UBSAN_OPTIONS": "print_stacktrace=1"}
     variables |= {"PATH": f"{os.environ['PATH']}:{clang}"}

@@ -306,7 +306,7 @@ def test_sequences_that_share_a_start_stay_apart(device):
 
 
 def test_an_empty_bag_of_embeddings_has_the_mean_0(device):
-    text = """g (float[10, 5] table, int64[n] ids, int64[b, 1] starts, int64[b, 1] ends, int64 count) => (float[b, 5] y) {
+    text = """g (float[10, 5] table, int64[n] ids, int64[b, 1] starts, int64[b, 1] ends, int64 count) => (y) {
       y = Loop(count, yes) <body = bag (int64 i, bool c) => (bool d, float[5] mean) {
         d = Identity(c)  start = Gather(starts, i)  end = Gather(ends, i)  own = Slice(ids, start, end)
         rows = Gather(table, own)  mean = ReduceMean<axes = [0], keepdims = 0>(rows) }> }"""
@@ -325,3 +325,12 @@ def test_the_body_of_a_sequence_map_reads_outer_values(device, making):
       y = ConcatFromSequence<axis = 0>(mapped) }}"""
     runs = [{"x": random_array(rows, 3), "shift": random_array(3), "gain": floats(2).reshape(())} for rows in (4, 1)]
     check_each(parse_model(text, {"floor": floats(-1)}), runs, device)
+
+
+def test_a_sequence_map_waits_for_the_type_of_its_input(device):
+    text = "g (seq(float[2]) x) => (y) { y = SequenceMap(x) <body = b (float[2] a) => (float[2] c) { c = Neg(a) }> }"
+    model = parse_model(text)
+    model.graph.input[0].ClearField("type")
+    engine = propfan.build(model, device=device)
+    with pytest.raises(propfan.Error, match="is float32, but must be one of: a sequence"):
+        engine.run({"x": floats(1, 2)})

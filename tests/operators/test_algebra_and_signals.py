@@ -29,9 +29,9 @@ def test_einsum(device, equation, layouts):
 
 @pytest.mark.parametrize("equation", ["ij,jk", "ijk", "ij->ii", "ij->k", "i1", "i..j"])
 def test_einsum_refuses_a_bad_equation(equation):
-    # The output's type is given, so that the onnx package's shape inference never sees the equation.
+    # The output's type is given, since the shape inference of onnx 1.23.1 does not end on "i..j".
     model = parse_model(f'g (float[2, 2] x) => (float[?] y) {{ y = Einsum<equation = "{equation}">(x) }}')
-    with pytest.raises(propfan.Error, match="Einsum.*(equation|term|result)") as error:
+    with pytest.raises(propfan.Error, match=r"Einsum.*(equation|term|result)") as error:
         propfan.build(model, device="reference")
     assert error.value.code == "invalid_model"
 

@@ -137,6 +137,10 @@ std::optional<std::vector<Exprs>> known_calls(const Call& call) {
 /// PyTorch's dynamo exporter writes this for hstack and its kin, with a body that reads outer constants.
 Exprs sequence_map(Call& call) {
   const GraphDef& body = call.subgraph("body");
+  for (std::size_t i = 0; i < call.input_count(); ++i) {
+    // This defers the node while a type is unknown, which libonnx's body cannot bear.
+    if (call.value(i).type().kind != Kind::sequence) static_cast<void>(call.input(i));
+  }
   const std::vector<std::string> names = call.node().captures();
   const auto lower = [&](const GraphDef& definition, const Exprs& inputs) {
     return call.scope().lower_subgraph(definition, call.graph(), inputs, names, call.scope().find(names));
