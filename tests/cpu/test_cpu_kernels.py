@@ -53,6 +53,98 @@ def test_matmul_with_epilogue(depth, columns, activation, constant):
     assert len(compare(model, *runs, tactic="direct", dims={"rows": 8}).layers) == 1
 
 
+def kinds(engine):
+    return [layer.kind for layer in engine.layers]
+
+
+@pytest.mark.parametrize(
+    ("rest", "result"),
+    [
+        ("y = LeakyRelu(p)", "float"),
+        ("s = Mul(p, b)  y = Sub(r, s)", "float"),
+        ("s = Sigmoid(each)  y = Mul(p, s)", "float"),
+        ("s = Mul(p, by_row)  y = Where(keep, s, r)", "float"),
+        ("s = Elu(p)  y = Cast<to = 10>(s)", "float16"),
+    ],
+)
+@pytest.mark.parametrize("columns", [1, 83, 1700])
+@pytest.mark.parametrize("constant", [True, False])
+def test_matmul_with_the_rest_of_an_epilogue(rest, result, columns, constant):
+    """With fewer bands of rows than threads, and with more."""
+    weights = random_array(9, columns) if constant else random_array(2, 9, columns)
+    ports = f"float[2, n, 9] x, float[2, n, {columns}] r, float[2, 1, {columns}] each, float[2, n, 1] by_row"
+    ports += f", bool[2, n, {columns}] keep" + ("" if constant else f", float[2, 9, {columns}] w")
+    model = parse_model(
+        f"g ({ports}) => ({result}[2, n, {columns}] y) {{ m = MatMul(x, w)  p = Add(m, b)  {rest} }}",
+        {"b": random_array(columns)} | ({"w": weights} if constant else {}),
+    )
+    runs = [
+        {"x": random_array(2, n, 9), "r": random_array(2, n, columns), "keep": random_array(2, n, columns) > 0}
+        | {"each": random_array(2, 1, columns), "by_row": random_array(2, n, 1)}
+        | ({} if constant else {"w": weights})
+        for n in (0, 1, 13, 431)
+    ]
+    engine = compare(model, *runs, dims={"n": (0, 8, 500)}, tolerance=2e-5 if result == "float" else 1e-3)
+    assert kinds(engine)[-1] == "MatMul"
+
+
+def test_the_rest_of_an_epilogue_keeps_denormals_that_show():
+    body = "p = MatMul(x, w)  l = Log(r)  y = Mul(p, l)"
+    ports = "float[n, 9] x, float[n, 40] r"
+    model = parse_model(f"g ({ports}) => (float[n, 40] y) {{ {body} }}", {"w": random_array(9, 40)})
+    runs = [{"x": random_array(n, 9), "r": np.full((n, 40), 1e-41, np.float32)} for n in (1, 250, 2000)]
+    assert kinds(compare(model, *runs, dims={"n": 8})) == ["MatMul"]
+
+
+@pytest.mark.parametrize("half", [255, 301, 800, 1700])
+def test_a_region_reads_parts_of_rows_beside_repeated_values(half):
+    body = """a, b = Split<axis = -1, num_outputs = 2>(x)  p = Mul(a, each)  q = Sub(p, b)  y = Mul(q, bias)"""
+    ports = f"float[3, n, {2 * half}] x, float[3, 1, 1] each"
+    model = parse_model(f"g ({ports}) => (float[3, n, {half}] y) {{ {body} }}", {"bias": random_array(half)})
+    runs = [{"x": random_array(3, n, 2 * half), "each": random_array(3, 1, 1)} for n in (1, 2, 29)]
+    assert kinds(compare(model, *runs, dims={"n": 8})) == ["Fused"]
+
+
+@pytest.mark.parametrize("columns", [32, 96, 4128])
+def test_a_gate_is_one_product(columns):
+    body = """m = MatMul(x, w)  a = Add(m, b)  n = MatMul(x, v)  u = Add(n, c)
+        s = Sigmoid(a)  t = Mul(a, s)  y = Mul(t, u)"""
+    weights = random_array(2, 20, columns)
+    constants = {"w": weights[0], "v": weights[1], "b": weights[0, 0], "c": weights[1, 0]}
+    model = parse_model(f"g (float[rows, 20] x) => (float[rows, {columns}] y) {{ {body} }}", constants)
+    runs = [{"x": random_array(rows, 20)} for rows in (1, 13, 801)]
+    engine = compare(model, *runs, dims={"rows": 8})
+    assert kinds(engine) == ["MatMul"]
+    assert_close(propfan.load(engine.to_bytes(), device="reference").run(runs[1]), engine.run(runs[1]), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("channels", "groups", "window", "dilation", "size", "tactic"),
+    [
+        (24, 1, 1, 1, (3, 19, 23), "direct"),
+        (24, 1, 3, 6, (2, 7, 9), "direct"),
+        (72, 2, 3, 1, (3, 19, 23), "direct"),
+        (24, 1, 3, 1, (3, 37, 41), "winograd 4x4"),
+        (200, 1, 3, 1, (1, 13, 18), "winograd 4x4"),
+        (200, 1, 3, 1, (1, 9, 6), "winograd 2x2"),
+        (24, 6, 3, 1, (2, 7, 9), "onednn"),
+        (24, 24, 3, 1, (2, 7, 9), "depthwise"),
+    ],
+)
+def test_each_conv_tactic_runs_the_rest_of_an_epilogue(channels, groups, window, dilation, size, tactic):
+    pads = [window // 2 * dilation] * 4
+    body = f"""i = Transpose<perm = [0, 3, 1, 2]>(x)
+        p = Conv<pads = {pads}, dilations = {[dilation] * 2}, group = {groups}>(i, w, b)
+        h = PRelu(p, slope)  o = Add(h, i)  y = Transpose<perm = [0, 2, 3, 1]>(o)"""
+    constants = {"w": random_array(channels, channels // groups, window, window), "b": random_array(channels)}
+    model = parse_model(
+        f"g (float[n, a, c, {channels}] x) => (float[n, a, c, {channels}] y) {{ {body} }}",
+        constants | {"slope": random_array(channels, 1, 1)},
+    )
+    runs = [{"x": random_array(*sizes, channels)} for sizes in (size, (1, 1, 2))]
+    assert kinds(compare(model, *runs, tactic=tactic, shapes={"x": (*size, channels)})) == ["Conv"]
+
+
 @pytest.mark.parametrize(
     ("a", "b"),
     [

@@ -43,6 +43,22 @@ def test_products(level, bits, zero_points, depth, width, block):
         assert_close(engine.run({"x": x}), expected, atol=3e-5)
 
 
+@pytest.mark.parametrize("level", [0, 4])
+def test_a_gate_is_one_product(level):
+    gate, constants = n_bits("x", "gate", 128, 96, block=32, level=level)
+    values, more = n_bits("x", "values", 128, 96, block=32, level=level)
+    more["values_w"] = more["values_w"][::-1].copy()
+    nodes = [gate, values, node("LeakyRelu", "gate", "open"), node("Mul", "open values", "y")]
+    model = make_model(nodes, {"x": (np.float32, ["rows", 128])}, ["y"], constants | more, opset=OPSETS)
+    engine, reference = propfan.build(model, device="cpu", threads=3), propfan.build(model, device="reference")
+    rounds = level == 4 and has_integer_kernel(4)
+    assert tactics(engine) == ["codes by int8" if rounds else "codes by floats"]
+    for rows in (1, 7, 801):
+        x = random_array(rows, 128)
+        expected = reference.run({"x": rounded(x, 32) if rounds else x})
+        assert relative_error(engine.run({"x": x})["y"], expected["y"]) < 1e-5
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 def test_the_largest_codes_do_not_saturate(bits):
     product, constants = n_bits("x", "y", 512, 40, bits=bits, block=256, level=4)

@@ -13,6 +13,7 @@
 #include "backends/cpu/lower.h"
 #include "backends/cpu/machine.h"
 #include "backends/cpu/memory.h"
+#include "backends/cpu/rest.h"
 #include "backends/cpu/tied_tables.h"
 #include "backends/cpu/tuner.h"
 #include "backends/cpu/weights.h"
@@ -52,11 +53,13 @@ class CpuBackend final : public runtime::Backend {
     Tuner tuner(resources_, options_, nodes, typical);
     std::vector<KernelPtr> kernels;
     kernels.reserve(nodes.size());
-    const std::vector<bool> keepers = nodes.empty() ? std::vector<bool>() : find_denormal_keepers(*nodes[0]->graph);
+    const DenormalKeepers keepers = nodes.empty() ? DenormalKeepers() : find_denormal_keepers(*nodes[0]->graph);
     for (const ir::Node* node : nodes) {
       const runtime::WeightStore::Reading for_node(*options_.weights);  // so that plain copies go one by one
       KernelPtr kernel = compile_node(*node, typical, tuner);
-      kernels.push_back(kernel && keepers[node->id] ? keep_denormals(std::move(kernel)) : std::move(kernel));
+      if (node->op == Op::Product && ir::Product(*node).has_rest)
+        kernel = add_rest(resources_, *node, std::move(kernel), keepers.rests[node->id]);
+      kernels.push_back(kernel && keepers.kernels[node->id] ? keep_denormals(std::move(kernel)) : std::move(kernel));
       if (options_.load.progress) options_.load.progress("tuning", kernels.size(), nodes.size());
     }
     return kernels;

@@ -107,10 +107,11 @@ LaunchPtr plan_widened(const Problem& problem) {
                          .result_row_stride = problem.columns,
                          .make_panel = widen},
                         nullptr);
-  const auto run = [=](const Arguments& arguments) {
-    product.run(floats(arguments, 0), nullptr, destination(arguments, problem.activation), workspace_floats(arguments));
+  const auto run = [=](const Arguments& arguments, const Finish& finish) {
+    product.run(floats(arguments, 0), nullptr, destination(arguments, problem.activation), workspace_floats(arguments),
+                finish);
   };
-  return make_launch(run, product.workspace_floats() * float_bytes);
+  return make_product_launch(run, product.workspace_floats() * float_bytes, product.has_bands());
 }
 
 }  // namespace
@@ -122,7 +123,7 @@ KernelPtr make_code_product(const Resources& resources, const ir::Node& node, bo
                       node.attributes.integer("accuracy_level") == 4 &&
                       layout.bits <= panels->routines().most_integer_bits && layout.block <= longest_rounded_block;
   const auto plan = [&resources, &node, panels, layout, rounds](SymbolValues symbols) {
-    const Shape shape = shape_of(node.result(), symbols);
+    const Shape shape = shape_before_rest(node, symbols);
     const Problem problem{.resources = resources,
                           .panels = *panels,
                           .rows = count_of(shape, 0, shape.size() - 1),

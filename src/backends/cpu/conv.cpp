@@ -122,9 +122,9 @@ Index estimate_cost(const Geometry& geometry, Index size) {
 Geometry::Geometry(const ir::Node& node, SymbolValues symbols, std::size_t least_rank)
     : batch(node.input(0).dim(0).evaluate(symbols)),
       input_channels(node.input(0).dim(-1).evaluate(symbols)),
-      output_channels(node.result().dim(-1).evaluate(symbols)),
+      output_channels(shape_before_rest(node, symbols).back()),
       input(spatial(shape_of(node.input(0), symbols))),
-      output(spatial(shape_of(node.result(), symbols))),
+      output(spatial(shape_before_rest(node, symbols))),
       kernel(node.op == ir::Op::Window ? node.attributes.ints("kernel") : spatial(shape_of(node.input(1), symbols))),
       strides(node.attributes.ints("strides")),
       dilations(node.attributes.ints("dilations")),
@@ -172,8 +172,9 @@ LaunchPtr plan_direct(const Resources& resources, const ir::Node& node, SymbolVa
   const Index image_floats = element_count(padding.padded_shape()) / turns;
   const Index result_floats = element_count(geometry.output) * geometry.output_channels;
   const Activation activation = find_activation(resources.simd, node);
-  return make_launch(
-      [=, &resources](const Arguments& arguments) {
+  const bool has_bands = std::ranges::all_of(parts, &Product::has_bands, &Part::product);
+  return make_product_launch(
+      [=, &resources](const Arguments& arguments, const Finish& finish) {
         float* workspace = workspace_floats(arguments);
         const float zero = 0;
         if (padded_floats > 0) padding.run(resources, floats(arguments, 0), &zero, workspace);
@@ -182,11 +183,11 @@ LaunchPtr plan_direct(const Resources& resources, const ir::Node& node, SymbolVa
           for (const Part& part : parts) {
             part.product.run(images + image * image_floats + part.from, floats(arguments, 1),
                              destination(arguments, activation).at(image * result_floats + part.to, 0),
-                             workspace + padded_floats);
+                             workspace + padded_floats, finish);
           }
         }
       },
-      (padded_floats + scratch_floats) * float_bytes);
+      (padded_floats + scratch_floats) * float_bytes, has_bands);
 }
 
 std::vector<Tactic> conv_tactics(const Routines& simd, const ir::Node& node, SymbolValues typical) {

@@ -33,6 +33,7 @@ class Tracer {
   Tracer(const ir::Graph& graph, Fate of_outputs, ir::Exprs outer = {})
       : outer_(std::move(outer)), fates_(graph.nodes().size(), Fate::lost) {
     keepers.resize(fates_.size());
+    keeping_rests.resize(fates_.size());
     for (const ir::Port& output : graph.outputs()) raise(output.value, of_outputs);
     for (auto node = graph.nodes().rbegin(); node != graph.nodes().rend(); ++node) {
       keepers[(*node)->id] = visit(**node, fates_[(*node)->id]);
@@ -40,6 +41,7 @@ class Tracer {
   }
 
   std::vector<bool> keepers;
+  std::vector<bool> keeping_rests;
 
  private:
   void raise(Expr x, Fate fate) {
@@ -76,8 +78,7 @@ class Tracer {
       case Op::MatMul:
       case Op::Conv:
       case Op::Product:
-        if (is_integer_product(node)) return visit_region(node, fate);
-        return fate == Fate::magnified && !absorbs(terms_of(node).bias) && pass_on(node, fate);
+        return is_integer_product(node) ? visit_region(node, fate) : visit_product(node, fate);
       case Op::Attention:
       case Op::CachedAttention:
         return fate == Fate::magnified && pass_on(node, fate);
@@ -112,6 +113,19 @@ class Tracer {
     for (std::size_t i = 0; i < node.inputs.size(); ++i)
       raise(node.inputs[i], body.fates_[graph.inputs()[i].value->id]);
     return std::ranges::count(body.keepers, true) > 0;
+  }
+
+  bool visit_product(const ir::Node& node, Fate fate) {
+    const ir::Product product(node);
+    if (product.has_rest) {
+      const ir::Graph& graph = *node.graphs[0];
+      const Tracer body(graph, fate, node.inputs);
+      for (std::size_t i = ir::ProductInput::extras; i < node.inputs.size(); ++i)
+        raise(node.inputs[i], body.fates_[graph.inputs()[i].value->id]);
+      keeping_rests[node.id] = std::ranges::count(body.keepers, true) > 0;
+      fate = body.fates_[product.finished->id];
+    }
+    return fate == Fate::magnified && !absorbs(product.terms.bias) && pass_on(node, fate);
   }
 
   bool visit_map(const ir::Node& node, Fate fate) {
@@ -193,7 +207,10 @@ class KeepingKernel final : public runtime::Kernel {
 
 }  // namespace
 
-std::vector<bool> find_denormal_keepers(const ir::Graph& graph) { return Tracer(graph, Fate::seen).keepers; }
+DenormalKeepers find_denormal_keepers(const ir::Graph& graph) {
+  Tracer tracer(graph, Fate::seen);
+  return {.kernels = std::move(tracer.keepers), .rests = std::move(tracer.keeping_rests)};
+}
 
 KernelPtr keep_denormals(KernelPtr kernel) { return std::make_unique<KeepingKernel>(std::move(kernel)); }
 

@@ -6,8 +6,13 @@
 
 namespace propfan::cpu {
 
-/// By node id: whether a denormal operand or result of the node can show in what the graph computes.
-std::vector<bool> find_denormal_keepers(const ir::Graph& graph);
+/// By node id: whether a denormal operand or result can show in what the graph computes.
+struct DenormalKeepers {
+  std::vector<bool> kernels;
+  std::vector<bool> rests;  // of products, which are judged apart from the product itself
+};
+
+DenormalKeepers find_denormal_keepers(const ir::Graph& graph);
 
 KernelPtr keep_denormals(KernelPtr kernel);
 

@@ -12,11 +12,13 @@
 #include "backends/cpu/gather_sum.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/maps.h"
+#include "backends/cpu/paired_weights.h"
 #include "backends/cpu/tied_tables.h"
 #include "core/types.h"
 #include "ir/build.h"
 #include "ir/recurrence.h"
 #include "ir/rewrite.h"
+#include "passes/fuse/absorb_regions.h"
 #include "passes/fuse/fuse_quantised.h"
 #include "passes/fuse/fuse_weight_codes.h"
 #include "passes/match.h"
@@ -30,8 +32,12 @@ using namespace ir;
 
 namespace {
 
+/// The rest of a product reads any type.
 bool takes_floats(const Node& node) {
-  return std::ranges::all_of(node.inputs, [](Expr x) { return !x || x.element() == DataType::float32; });
+  const std::size_t count =
+      node.op == Op::Product ? std::min(node.inputs.size(), ProductInput::extras) : node.inputs.size();
+  return std::ranges::all_of(std::span(node.inputs).first(count),
+                             [](Expr x) { return !x || x.element() == DataType::float32; });
 }
 
 /// A Reduce over axes with gaps between them becomes one for each group of neighbours. The longest goes first, since
@@ -140,6 +146,8 @@ bool takes_epilogue(const Node& node) {
   return passes::has_weight_codes(node) || (has_float_kernel(node) && !has_filler_taps(node));
 }
 
+bool takes_rest(const Node& node) { return is_matmul_or_conv(node) && takes_epilogue(node); }
+
 bool takes_weight_codes(const Node& product, const QuantisedRows& rows) {
   return product.type().element == DataType::float32 && fits_code_panels(rows);
 }
@@ -188,9 +196,12 @@ GraphPtr lower(const Routines& simd, const Graph& graph, const runtime::BackendO
       {"fuse_gather_pairs",          fuse_gather_pairs},
       {"fuse_element_gathers",       fuse_element_gathers},
       {"fuse_epilogues",             with(fuse_epilogues, takes_epilogue)},
+      {"pair_products",              with(pair_products, has_float_kernel)},
+      {"absorb_paired_weights",      absorb_paired_weights},
       {"mark_tied_gathers",          mark_tied_gathers},
       {"make_views",                 with(make_views, accepts_view)},
       {"fuse_regions",               with(fuse_regions, rules)},
+      {"absorb_regions",             with(absorb_regions, takes_rest, 1)},
   });
   // clang-format on
 }

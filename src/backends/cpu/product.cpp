@@ -2,6 +2,7 @@
 // result does not depend on the number of threads.
 #include "backends/cpu/product.h"
 
+#include <atomic>
 #include <cstring>
 
 namespace propfan::cpu {
@@ -9,14 +10,16 @@ namespace {
 
 constexpr Index most_depth = 512;
 
+Index halves_of(const ProductLayout& layout) { return layout.second_half != nullptr ? 2 : 1; }
+
 Tiling cut_tasks(const Resources& resources, const ProductLayout& layout) {
   const Index batches = count_of(layout.left_batch);
   const Index columns = layout.right.columns.size;
   // Reading the right operand costs as much as a few rows, and writing the result as much as some depth.
-  const double vectors = static_cast<double>(batches * (count_of(layout.left_rows) + 4)) *
+  const double vectors = static_cast<double>(halves_of(layout) * batches * (count_of(layout.left_rows) + 4)) *
                          static_cast<double>((layout.right.depth.size + 16) * divide_up(columns, resources.simd.lanes));
   return {resources.threads_for(vectors / 6), batches, layout.left_rows,
-          divide_up(columns, resources.simd.panel_width)};
+          halves_of(layout) * divide_up(columns, resources.simd.panel_width)};
 }
 
 }  // namespace
@@ -84,22 +87,37 @@ Product::Product(const Resources& resources, ProductLayout layout, const float* 
   if (blocks_.empty()) blocks_.emplace_back();
 }
 
-void Product::run(const float* left, const float* right, const Destination& to, float* workspace) const {
+bool Product::has_bands() const {
+  return layout_.result_row_stride == halves_of(layout_) * layout_.right.columns.size &&
+         tiling_.has_band_for_each_thread();
+}
+
+Index Product::result_offset(const Tiling::Task& task) const {
+  return (task.batch * layout_.result_batch_stride) + (task.first_row * layout_.result_row_stride);
+}
+
+void Product::run(const float* left, const float* right, const Destination& to, float* workspace,
+                  const Finish& finish) const {
+  std::vector<std::atomic<Index>> done_panels(finish ? tiling_.pieces() : 0);
   tiling_.run([&](const Tiling::Task& task, int slot) {
     run_task(task, left, right, to, packed_ != nullptr ? nullptr : workspace + slot * panel_floats_);
+    if (finish && ++done_panels[task.piece] == tiling_.panels())
+      finish(to.data + result_offset(task), task.row_count * layout_.result_row_stride, slot);
   });
 }
 
 void Product::run_task(const Tiling::Task& task, const float* left, const float* right, const Destination& to,
                        float* scratch) const {
   const auto& [right_batch, depth, columns] = layout_.right;
-  const Index column = task.panel * simd_.panel_width;
+  const Index half_panels = tiling_.panels() / halves_of(layout_);
+  const bool is_second = task.panel >= half_panels;
+  const Index column = (is_second ? task.panel - half_panels : task.panel) * simd_.panel_width;
   const Index batch = task.batch;
   std::array<const float*, Tiling::most_rows> rows;
   PanelProduct product{
       .rows = tiling_.find_rows(task, left + offset_of(layout_.left_batch, batch), rows),
       .columns = std::min(simd_.panel_width, columns.size - column),
-      .to = to.at(batch * layout_.result_batch_stride + task.first_row * layout_.result_row_stride, column),
+      .to = to.at(result_offset(task), is_second ? columns.size + column : column),
       .stride = layout_.result_row_stride,
   };
   if (to.bias != nullptr) product.to.bias += batch * layout_.bias_batch_stride;
@@ -108,7 +126,7 @@ void Product::run_task(const Tiling::Task& task, const float* left, const float*
   for (const Block& block : blocks_) {
     if (packed_ != nullptr) {
       // The next block, or the next task's first, follows this one in memory.
-      const float* panels = packed_ + batch * batch_floats;
+      const float* panels = (is_second ? layout_.second_half : packed_) + (batch * batch_floats);
       const Index start = column * depth.size + block.first * width;
       const Index next = (start + block.depth * width) % std::max<Index>(batch_floats, 1);
       product.panel = panels + start;

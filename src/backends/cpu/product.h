@@ -2,6 +2,7 @@
 // this: they differ in where the rows of the left operand lie.
 #pragma once
 
+#include "backends/cpu/rest.h"
 #include "backends/cpu/tiling.h"
 #include "backends/cpu/weights.h"
 
@@ -27,6 +28,8 @@ struct ProductLayout {
   Index result_batch_stride = 0;
   Index result_row_stride = 0;
   Index bias_batch_stride = 0;
+  /// Another packed operand like `right`, whose columns follow in the result and in the bias.
+  const float* second_half = nullptr;
   /// For a right operand that is not stored as floats: writes that part of it as Routines::pack_panel would. `first`
   /// is a multiple of 16 if the left operand has one run.
   std::function<void(Index first, Index depth, Index column, Index columns, float* to)> make_panel = {};
@@ -38,7 +41,11 @@ class Product {
   Product(const Resources& resources, ProductLayout layout, const float* packed);
 
   [[nodiscard]] Index workspace_floats() const { return packed_ != nullptr ? 0 : tiling_.threads() * panel_floats_; }
-  void run(const float* left, const float* right, const Destination& to, float* workspace) const;
+  /// Whether whole rows are done one band after another, and the threads would share what follows them evenly.
+  [[nodiscard]] bool has_bands() const;
+  /// Only one that `has_bands` takes a `finish`.
+  void run(const float* left, const float* right, const Destination& to, float* workspace,
+           const Finish& finish = {}) const;
 
  private:
   /// A range of the depth that is summed in one visit to a tile.
@@ -48,6 +55,7 @@ class Product {
     std::vector<Run> runs;
   };
 
+  [[nodiscard]] Index result_offset(const Tiling::Task& task) const;
   void run_task(const Tiling::Task& task, const float* left, const float* right, const Destination& to,
                 float* scratch) const;
 

@@ -17,6 +17,7 @@ struct Place {
   DataType type = DataType::undefined;
   Index advance = 0;  // bytes from one element of the pass to the next: 0 in the scratch memory
   Index period = 0;   // of a block in the scratch memory that repeats, and so is longer by that many elements
+  Index leap = 0;     // elsewhere a period is the length of a row, and these are the bytes from each row to the next
 };
 
 struct Step {
@@ -37,6 +38,7 @@ struct Pass {
   std::vector<Step> setup;  // loads of one number, or of a short row that repeats: once for each task
   std::vector<Step> steps;  // once for each block
   Index scratch_bytes = 0;
+  Index row = 0;  // if there is one, no block crosses a multiple of it, so that such rows are read where they lie
 };
 
 /// Most regions are one pass. A computed value that is then rearranged gets an earlier one, into the workspace.
@@ -47,5 +49,33 @@ struct RegionProgram {
 
 /// The body has only Input, Constant, Reshape, Transpose, Broadcast, Slice, and Maps that `can_map`.
 RegionProgram translate_region(const Routines& simd, const ir::Graph& body, SymbolValues symbols);
+
+/// Runs such a body. Errors name `node`.
+class Region {
+ public:
+  Region(const Resources& resources, const ir::Node& node, const ir::Graph& body, SymbolValues symbols);
+
+  [[nodiscard]] Index workspace_bytes() const;
+  void run(const Arguments& arguments) const;
+
+  // For a caller that shares out the last pass by itself.
+  [[nodiscard]] const Pass& last_pass() const { return program_.passes.back(); }
+  void run_earlier_passes(const Arguments& arguments) const;
+  /// Readies a thread's scratch memory for any number of sweeps.
+  void set_up(const Pass& pass, const Arguments& arguments, std::byte* scratch) const;
+  /// Computes the elements from `begin` up to `end`.
+  void sweep(const Pass& pass, const Arguments& arguments, std::byte* scratch, Index begin, Index end) const;
+
+ private:
+  struct Memory;
+
+  [[nodiscard]] Split split(const Pass& pass) const;
+  void run_pass(const Pass& pass, const Arguments& arguments) const;
+  void run_step(const Step& step, const Memory& memory, Index first, Index count) const;
+
+  const Resources& resources_;
+  const ir::Node& node_;
+  RegionProgram program_;
+};
 
 }  // namespace propfan::cpu

@@ -36,6 +36,11 @@ std::optional<Axes> reshape(const Axes& axes, const Shape& shape) {
   return result;
 }
 
+/// Whether they are dense rows with gaps between them, which are cheaper to cut the blocks for than to copy.
+bool are_long_rows(const Axes& axes) {
+  return axes.size() == 2 && axes[0].stride != 0 && axes[1].stride == 1 && axes[1].size >= block_elements / 3;
+}
+
 /// Gives each block its place in the scratch memory, reusing those that no later step reads, to stay in the cache.
 void lay_out(Pass& pass) {
   std::unordered_map<Index, const Step*> last_reader;
@@ -182,6 +187,12 @@ class Translator {
     const Stored source = locate(x);
     const Axes axes = collapse(source.axes);
     if (axes.size() == 1 && axes[0].stride == 1) return source.place;
+    if (are_long_rows(axes) && (open.pass.row == 0 || open.pass.row == axes[1].size)) {
+      Place rows = source.place;
+      rows.period = open.pass.row = axes[1].size;
+      rows.leap = axes[0].stride * bytes_of(x.element());
+      return rows;
+    }
     if (open.pass.count > 8 * block_elements && is_transposition(axes, bytes_of(x.element()))) return store(x).place;
     const bool is_uniform = axes.size() == 1 && axes[0].stride == 0;
     if (axes.size() == 2 && axes[0].stride == 0 && axes[1].size <= 2 * block_elements) {

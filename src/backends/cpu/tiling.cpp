@@ -26,7 +26,12 @@ Tiling::Task Tiling::locate(Index number) const {
   const Index tiles = divide_up(rows_, tile_rows);
   const Index first_row = tiles * part / (bands_ * parts_) * tile_rows;
   const Index end_row = std::min(tiles * (part + 1) / (bands_ * parts_) * tile_rows, rows_);
-  return {number / parts_ / panels_ / bands_, number / parts_ % panels_, first_row, end_row - first_row};
+  const Index batch = number / parts_ / panels_ / bands_;
+  return {.batch = batch,
+          .panel = number / parts_ % panels_,
+          .first_row = first_row,
+          .row_count = end_row - first_row,
+          .piece = (batch * bands_ * parts_) + part};
 }
 
 }  // namespace propfan::cpu

@@ -15,12 +15,16 @@ class Tiling {
     Index panel;
     Index first_row;
     Index row_count;
+    Index piece;  // the same for the tasks that differ only in their panel
   };
 
   /// `rows` says where each row of the left operand starts.
   Tiling(int threads, Index batches, const Axes& rows, Index panels);
 
   [[nodiscard]] int threads() const { return threads_; }
+  [[nodiscard]] Index panels() const { return panels_; }
+  [[nodiscard]] Index pieces() const { return batches_ * bands_ * parts_; }
+  [[nodiscard]] bool has_band_for_each_thread() const { return batches_ * bands_ >= threads_; }
 
   /// Calls `function(task, slot)` for each task.
   template <class Function>

@@ -8,6 +8,7 @@
 #include "backends/cpu/conv.h"
 #include "backends/cpu/machine.h"
 #include "backends/cpu/memory.h"
+#include "backends/cpu/rest.h"
 #include "backends/cpu/weights.h"
 #include "core/log.h"
 #include "ir/scalar_math.h"
@@ -59,13 +60,14 @@ Tuner::Tuner(const Resources& resources, const runtime::BackendOptions& options,
 /// The number of threads is left out, so that an engine gives the same bits with any.
 std::string Tuner::key_of(const ir::Node& node) const {
   std::string key = text("cpu tactic 1|{}|{}|{}", processor_, resources_.simd.name, to_string(core_of(node)->op));
-  for (const ir::Expr x : {node.input(0), node.input(1), node.result()}) key += "|" + to_string(shape_of(x, typical_));
+  for (const ir::Expr x : {node.input(0), node.input(1), core_of(node)->result()})
+    key += "|" + to_string(shape_of(x, typical_));
 
   return key + "|" + to_string(node.attributes.ints("strides")) + "|" + to_string(node.attributes.ints("dilations"));
 }
 
 KernelPtr Tuner::choose(const ir::Node& node, const std::vector<Tactic>& tactics) {
-  if (tactics.size() == 1 || element_count(shape_of(node.result(), typical_)) < least_results)
+  if (tactics.size() == 1 || element_count(shape_before_rest(node, typical_)) < least_results)
     return tactics[0].make(resources_, node);
   if (processor_.empty()) processor_ = processor_name() + ", " + onednn_version();
   const std::string key = key_of(node);
@@ -115,7 +117,7 @@ const Tactic& Tuner::fastest(const ir::Node& node, const std::vector<Tactic>& ta
     if (!contenders.empty() && launch->workspace_bytes() > options_.workspace_bytes) continue;
     workspace_bytes = std::max(workspace_bytes, launch->workspace_bytes());
     contenders.push_back(
-        {&tactic, std::move(kernel), std::move(launch), Tensor(DataType::float32, shape_of(node.result(), typical_))});
+        {&tactic, std::move(kernel), std::move(launch), Tensor(DataType::float32, shape_before_rest(node, typical_))});
   }
   const std::shared_ptr<void> workspace = allocate_memory(workspace_bytes, options_.load.allocator);
 

@@ -1,6 +1,7 @@
 // 3x3 convolution by Winograd's minimal filtering. The input is cut into overlapping tiles and transformed; each place
 // in a tile is then one matrix product over the channels, and a last transform gives the tile's results.
 #include "backends/cpu/conv.h"
+#include "backends/cpu/rest.h"
 #include "backends/cpu/weights.h"
 #include "backends/cpu/winograd_guard.h"
 #include "passes/quantise/float_integer_products.h"
@@ -35,7 +36,7 @@ Packed transform_weights(const Resources& resources, ir::Expr weights, Index siz
                                (size + 2) * (size + 2) * place_floats, pack);
 }
 
-class WinogradLaunch final : public runtime::Launch {
+class WinogradLaunch final : public BandedLaunch {
  public:
   WinogradLaunch(const Resources& resources, const ir::Node& node, SymbolValues symbols, Index size,
                  const float* packed)
@@ -70,14 +71,17 @@ class WinogradLaunch final : public runtime::Launch {
     return (private_blocks_ ? threads_ : 1) * block_floats() * float_bytes;
   }
 
-  void run(runtime::Queue& /*queue*/, const Arguments& arguments) const override {
+  void run_bands(const Arguments& arguments, const Finish& finish) const override {
     if (private_blocks_) {
       parallel_for(threads_, blocks_, [&](Index block, int slot) {
         run_block(1, block, arguments, workspace_floats(arguments) + slot * block_floats());
+        if (finish) finish_block(1, block, arguments, finish, slot);
       });
     } else {
-      for (Index block = 0; block < blocks_; ++block)
+      for (Index block = 0; block < blocks_; ++block) {
         run_block(threads_, block, arguments, workspace_floats(arguments));
+        if (finish) finish_block(threads_, block, arguments, finish, 0);
+      }
     }
   }
 
@@ -111,6 +115,22 @@ class WinogradLaunch final : public runtime::Launch {
     });
     parallel_for(threads, count, [&](Index tile, int /*slot*/) {
       if (!is_done[tile]) transform_output(corner_of(first + tile), outputs + tile * width_, to);
+    });
+  }
+
+  /// Tells of the block's results, by its share of each line of pixels.
+  void finish_block(int threads, Index block, const Arguments& arguments, const Finish& finish, int first_slot) const {
+    const Index first = tiles_ * block / blocks_;
+    const Index end = tiles_ * (block + 1) / blocks_;
+    if (first == end) return;
+    const Index top = first / tiles_across_;
+    parallel_for(threads, (divide_up(end, tiles_across_) - top) * size_, [&](Index line, int slot) {
+      const Index row = top + (line / size_);  // of tiles
+      const Corner left = corner_of(std::max(first, row * tiles_across_));
+      const Corner right = corner_of(std::min(end, (row + 1) * tiles_across_) - 1);
+      if (line % size_ >= rows_inside(left)) return;
+      finish(result_floats(arguments) + result_offset(left) + (line % size_ * row_stride()),
+             (right.x + columns_inside(right) - left.x) * geometry_.output_channels, first_slot + slot);
     });
   }
 

@@ -1,4 +1,4 @@
-"""On the GPU, the element-wise work after a product is part of its kernel, whatever that work is."""
+"""The element-wise work after a product is part of its kernel, whatever that work is."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ import propfan
 from support import oracle, parse_model, random_array, relative_error
 from support.emulator import use_device
 
-pytestmark = pytest.mark.parametrize("device", ["emulator", "cuda"])
+pytestmark = pytest.mark.parametrize("device", ["cpu", "emulator", "cuda"])
 
 PRODUCT = "m = MatMul(x, w)  p = Add(m, bias)"
 HALVES = PRODUCT + "  a, b = Split<axis = -1, num_outputs = 2>(p)"
@@ -35,16 +35,17 @@ def check_every_tactic(monkeypatch):
 
 
 def check(device, model, samples):
-    """Tunes for the first sample, and returns the layers' kinds. Inputs and outputs are float16, so none is a cast."""
-    samples = [{name: x.astype(np.float16) for name, x in sample.items()} for sample in samples]
-    io = dict.fromkeys([*samples[0], *(output.name for output in model.graph.output)], "float16")
+    """Tunes for the first sample, and returns the layers' kinds. Inputs and outputs have the kernels' type."""
+    dtype, precision, bound = ("float32", "fp32", 1e-5) if device == "cpu" else ("float16", "fp16", 2e-3)
+    samples = [{name: x.astype(dtype) for name, x in sample.items()} for sample in samples]
+    io = dict.fromkeys([*samples[0], *(output.name for output in model.graph.output)], dtype)
     shapes = {name: x.shape for name, x in samples[0].items()}
     with use_device(device) as name:
-        engine = propfan.build(model, device=name, precision="fp16", shapes=shapes, io=io)
+        engine = propfan.build(model, device=name, precision=precision, shapes=shapes, io=io)
         for sample in samples:
             expected = oracle(model, {name: x.astype(np.float32) for name, x in sample.items()})
             for output, actual in engine.run(sample).items():
-                assert relative_error(actual, expected[output]) < 2e-3
+                assert relative_error(actual, expected[output]) < bound
         return [layer.kind for layer in engine.layers]
 
 
@@ -65,7 +66,7 @@ def check_rows(device, body, outputs, sizes):
 def test_a_product_and_what_follows_are_one_kernel(device, name):
     body, width = EPILOGUES[name]
     # Large tiles for some, and small ones for the rest.
-    tall = 6007 if device == "cuda" and len(name) % 2 == 0 else 37
+    tall = 6007 if device != "emulator" and len(name) % 2 == 0 else 37
     assert check_rows(device, body, f"float[n, s, {width}] y", [(3, tall), (1, 1), (2, 131)]) == ["MatMul"]
 
 
@@ -105,5 +106,5 @@ def test_convolutions_have_epilogues(device, gate):
     filters = 64 if gate else 32
     constants = {"w": random_array(filters, 32, 3, 3) / 17, "bias": random_array(filters)}
     model = parse_model(f"g (float[n, a, b, 32] x) => (float[n, a, b, 32] y) {{ {body} }}", constants)
-    first = (3, 150, 131) if device == "cuda" else (1, 9, 7)
+    first = (3, 150, 131) if device != "emulator" else (1, 9, 7)
     assert check(device, model, [{"x": random_array(*size, 32)} for size in (first, (2, 1, 5))]) == ["Conv"]
