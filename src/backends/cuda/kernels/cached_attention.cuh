@@ -88,8 +88,8 @@ struct Scores {
 extern "C" __global__ void __launch_bounds__(32 * warps, sizeof(Stored) == 2 && depth + value_depth <= 256 ? 2 : 1)
     cached_attention(Late<Stored> late_keys, Late<Stored> late_values, Late<const int64> late_lengths,
                      Late<const Mask::Stored> late_mask, Late<Stored> late_out, Late<float> late_states,
-                     Late<Reports> overflow_reports, int guard, int queries, int groups, int heads_per_group, int capacity,
-                     float scale, int64 mask_batch, int64 mask_query, int64 mask_head,
+                     Late<Reports> overflow_reports, int guard, int queries, int groups, int heads_per_group,
+                     int capacity, float scale, int64 mask_batch, int64 mask_query, int64 mask_head,
                      int64 mask_key GENERATED_PARAMETERS) {
   extern __shared__ __align__(16) float states[];  // [warp][row][state_pitch]
   auto* const new_queries = reinterpret_cast<Stored*>(states + warps * rows * state_pitch);

@@ -16,7 +16,7 @@ namespace {
 /// For each row of the result, the number of its last update, or -1.
 Expr last_updates(Expr rows, const Dim& height) {
   Graph& graph = rows.graph();
-  const Dim count = rows.dim(0);
+  const Dim& count = rows.dim(0);
   const DataType type = count.upper() < (std::int64_t{1} << 31) ? DataType::int32 : DataType::int64;
   const Expr numbers = unsqueeze(iota(graph, count, type), 1);
   return reshape(scatter(passes::filled(graph, type, {height, 1}, -1), rows, numbers, "max"), {height});
