@@ -125,8 +125,8 @@ def test_bench(cli, device):
 
 def test_inspect(cli):
     assert "batch x length x 4" in cli("inspect", "model.onnx").stdout
-    assert "MatMul" in cli("inspect", "model.onnx", "--layers").stdout
-    report = json.loads(cli("inspect", "model.onnx", "--layers", "--json").stdout)
+    assert "MatMul" in cli("inspect", "model.onnx", "--layers", "--device", "cpu").stdout
+    report = json.loads(cli("inspect", "model.onnx", "--layers", "--json", "--device", "cpu").stdout)
     [x], [y] = report["inputs"], report["outputs"]
     assert (x["name"], x["type"], x["shape"], x["dim_names"]) == ("x", "float32", [-1, -1, 4], ["batch", "length", ""])
     assert (y["name"], y["shape"]) == ("y", [-1, -1, 3])
@@ -162,6 +162,9 @@ def test_inspect_for_triton(cli):
 
 
 def test_profile(cli, device, tmp_path):
+    # On a GPU a smaller product is element-wise work.
+    graph = "g (float[batch, length, 4] x) => (float[batch, length, 24] y) { y = MatMul(x, w) }"
+    onnx.save(parse_model(graph, {"w": random_array(4, 24)}), "model.onnx")
     arguments = ["profile", "model.onnx", "--inputs", "in.npz", "--device", device]
     report = json.loads(cli(*arguments, "--json", "--trace", "trace.json").stdout)
     assert "MatMul" in [layer["kind"] for layer in report["layers"]]

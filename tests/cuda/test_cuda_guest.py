@@ -110,7 +110,8 @@ def in_child(code, **variables):
     return json.loads(subprocess.check_output(command, env=os.environ | variables, timeout=120))
 
 
-def test_a_choice_that_was_made_without_cudnn_is_not_stored(cache_dir, tmp_path):
+def test_a_choice_that_was_made_without_cudnn_is_not_stored(cache_dir, tmp_path, monkeypatch):
+    monkeypatch.setenv("PROPFAN_CUDA_TACTIC", "cudnn|generated")
     other = next(line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines() if "/libm.so" in line)
     (tmp_path / "libcudnn.so.9").symlink_to(other)
     code = """said = []
