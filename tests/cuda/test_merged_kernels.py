@@ -137,5 +137,5 @@ def test_a_roll_of_a_dynamic_axis(device):
 def test_a_table_for_each_head_is_not_repeated_for_the_batch(device):
     body = """h = Reshape(x, heads)  t = Transpose<perm = [0, 2, 1, 3]>(h)  p = MatMul(t, table)
       y = Gather<axis = 3>(p, picks)"""
-    constants = {"heads": [0, 0, 3, 8], "table": random_array(1, 3, 8, 16), "picks": [15, 0, 7]}
-    assert len(check(device, "float[n, t, 24] x", {"y": 4}, body, [(2, 5, 24), (3, 1, 24)], constants)) == 1
+    constants = {"heads": [0, 0, 3, 24], "table": random_array(1, 3, 24, 16), "picks": [15, 0, 7]}
+    assert len(check(device, "float[n, t, 72] x", {"y": 4}, body, [(2, 5, 72), (3, 1, 72)], constants)) == 1
