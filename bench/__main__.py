@@ -199,6 +199,9 @@ def run_sweep(words: list[str]) -> bool:
         "--exporter", choices=EXPORTER_CHOICES, default="usual", help="'other' swaps each model's usual one"
     )
     parser.add_argument("--dynamic", action="store_true", help="make every image size and length dynamic")
+    parser.add_argument(
+        "--time", type=_positive, metavar="THREADS", help="then time each beside ONNX Runtime on the CPU; keeps exports"
+    )
     parser.add_argument("--redo", action="store_true", help="examine again what was not right")
     parser.add_argument("--fresh", action="store_true", help="examine again whatever the result was")
     parser.add_argument("--jobs", type=_positive, default=core_count(), help="models at a time")
@@ -219,6 +222,8 @@ def run_sweep(words: list[str]) -> bool:
             print(f"{entry.name:32} {entry.library:12} {entry.maker:46} {shapes}")
         return True
     device = _device(options.device)
+    if options.time and device != "cpu":
+        parser.error("--time compares on the CPU: add --device cpu")
     settings = driver.Settings(
         work=options.work / "sweep" / (device.partition(":")[0] + variant.suffix()),
         device=device,
@@ -229,6 +234,7 @@ def run_sweep(words: list[str]) -> bool:
         redo=options.redo,
         fresh=options.fresh,
         variant=variant,
+        timing_threads=options.time,
     )
     return driver.run(entries, settings)
 

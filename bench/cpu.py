@@ -37,7 +37,7 @@ def hardware() -> str:
     return name[1] if name else platform.machine()
 
 
-def _session(path: Path, threads: int) -> Any:
+def open_session(path: Path, threads: int) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -46,7 +46,7 @@ def _session(path: Path, threads: int) -> Any:
 
 
 def _onnx_runtime(case: Case, settings: Settings) -> Callable[[], Any]:
-    session = _session(settings.onnx_path(case), settings.threads)
+    session = open_session(settings.onnx_path(case), settings.threads)
     inputs = case.inputs()
     return lambda: session.run(None, inputs)[0]
 
@@ -172,6 +172,15 @@ def _random_input(port: Any, dims: Mapping[str, int]) -> Any:
     return (np.random.default_rng(0).standard_normal(shape) if is_real else np.ones(shape)).astype(port.dtype)
 
 
+def named_sizes(path: Path, sizes: Mapping[str, int]) -> dict[str, int]:
+    """Those that the model's inputs name. Dynamo gives one name to axes that it finds to be equal."""
+    import onnx
+
+    ports = onnx.load(path, load_external_data=False).graph.input
+    names = {axis.dim_param for port in ports for axis in port.type.tensor_type.shape.dim}
+    return {name: size for name, size in sizes.items() if name in names}
+
+
 def _compare_file(path: Path, options: argparse.Namespace, folder: Path) -> float:
     """Prints a line, and returns Propfan's speed-up."""
     import onnx
@@ -180,8 +189,7 @@ def _compare_file(path: Path, options: argparse.Namespace, folder: Path) -> floa
     import propfan
 
     ports = propfan.build(path, device="none", cache=False).inputs
-    dims = {name: int(size) for name, size in (item.split("=") for item in options.dims)}
-    dims = {name: size for name, size in dims.items() if any(name in (port.shape or ()) for port in ports)}
+    dims = named_sizes(path, {name: int(size) for name, size in (item.split("=") for item in options.dims)})
     inputs = {port.name: _random_input(port, dims) for port in ports}
     if options.quantise:
         model, path = onnx.load(path), folder / path.name
@@ -193,7 +201,7 @@ def _compare_file(path: Path, options: argparse.Namespace, folder: Path) -> floa
             has_conv = any(node.op_type == "Conv" for node in model.graph.node)
             weight_type = quantization.QuantType.QUInt8 if has_conv else quantization.QuantType.QInt8
             quantization.quantize_dynamic(model, path, weight_type=weight_type)
-    session = _session(path, options.threads)
+    session = open_session(path, options.threads)
     context = propfan.build(path, device="cpu", threads=options.threads, dims=dims).make_context()
     contenders = {
         ONNX_RUNTIME: lambda: session.run(None, inputs)[0],

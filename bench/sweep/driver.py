@@ -10,7 +10,7 @@ import shutil
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -18,6 +18,7 @@ import propfan
 from bench.sweep.entries import Entry
 from bench.sweep.pool import Context, Task, examine_all
 from bench.sweep.results import Journal, summary
+from bench.sweep.timing import time_all
 from bench.sweep.variants import Variant
 from bench.sweep.verdicts import NOT_EXPORTED, PRECISIONS, RIGHT
 from bench.workers import progress
@@ -48,6 +49,7 @@ class Settings:
     redo: bool = False
     fresh: bool = False
     variant: Variant = field(default_factory=Variant)
+    timing_threads: int | None = None  # with it, the exports stay
 
 
 def select(entries: Sequence[Entry], patterns: Sequence[str], draw: int | None, seed: int) -> list[Entry]:
@@ -91,6 +93,10 @@ def worker_context(device: str) -> Context:
     return spawned
 
 
+def _task(entry: Entry, settings: Settings) -> Task:
+    return Task(entry, tuple(settings.precisions), settings.device, settings.work, settings.variant)
+
+
 def run(entries: Sequence[Entry], settings: Settings, job: str = JOB, context: Context | None = None) -> bool:
     """Examines what has no result yet, and says whether all of `entries` are free of wrong results and crashes."""
     start = time.monotonic()
@@ -98,11 +104,11 @@ def run(entries: Sequence[Entry], settings: Settings, job: str = JOB, context: C
     journal = Journal(settings.work / "results.jsonl")
     tasks = []
     for entry in sorted(entries, key=Entry.effort, reverse=True):
-        pending = (
-            settings.precisions if settings.fresh else journal.pending(entry.name, settings.precisions, settings.redo)
-        )
-        if pending:
-            tasks.append(Task(entry, tuple(pending), settings.device, settings.work, settings.variant))
+        task = _task(entry, settings)
+        if settings.fresh or (settings.timing_threads and not task.path.exists()):
+            tasks.append(task)
+        elif pending := journal.pending(entry.name, settings.precisions, settings.redo):
+            tasks.append(replace(task, precisions=pending))
     folders = {task.entry.name: task.folder for task in tasks}
     print(f"Relative L2 errors on {settings.device}: {len(tasks)} of {len(entries)} models to do\n", flush=True)
     try:
@@ -112,7 +118,7 @@ def run(entries: Sequence[Entry], settings: Settings, job: str = JOB, context: C
                 journal.add(result)
                 print(result, flush=True)
                 folder = folders.pop(result.model)
-                if journal.results[result.model].verdicts() == {RIGHT}:
+                if journal.results[result.model].verdicts() == {RIGHT} and not settings.timing_threads:
                     shutil.rmtree(folder)
     finally:
         known = [journal.results[entry.name] for entry in entries if entry.name in journal.results]
@@ -122,6 +128,10 @@ def run(entries: Sequence[Entry], settings: Settings, job: str = JOB, context: C
         print(f"\n{summary(results, settings.precisions)}")
         unfinished = f"; {len(folders)} models are left for the next" if folders else ""
         print(f"This run took {time.monotonic() - start:.0f} s{unfinished}", flush=True)
+    if settings.timing_threads:
+        right = {result.model for result in results if result.verdicts() == {RIGHT}}
+        timed = [_task(entry, settings) for entry in entries if entry.name in right]
+        time_all(timed, settings.timing_threads, settings.timeout)
     # A sweep in which PyTorch failed every time has checked nothing.
     is_void = bool(results) and all(result.verdicts() == {NOT_EXPORTED} for result in results)
     return not is_void and not any(result.is_fault() for result in results)

@@ -13,9 +13,10 @@ import onnx
 import torch
 
 import propfan
+from bench.cpu import named_sizes
 from bench.inputs import Arrays
 from bench.sweep import networks
-from bench.sweep.entries import Entry, Sizes
+from bench.sweep.entries import Entry
 from bench.sweep.exporting import export, gpu_hidden
 from bench.sweep.kernel_cache import KernelCache
 from bench.sweep.pool import Step, Task
@@ -68,18 +69,12 @@ def _measure_import(path: Path) -> ImportTime:
     return ImportTime(sum(_count_nodes(part.node) for part in (model.graph, *model.functions)), round(seconds, 3))
 
 
-def _named_sizes(entry: Entry, path: Path) -> Sizes:
-    """Dynamo gives one name to axes that it finds to be equal."""
-    names = {axis.dim_param for port in onnx.load(path).graph.input for axis in port.type.tensor_type.shape.dim}
-    return {name: size for name, size in entry.shapes()[0].items() if name in names}
-
-
 def _build(task: Task, entry: Entry, precision: str) -> propfan.Engine:
     return propfan.build(
         task.path,
         device=task.device,
         precision=precision,
-        dims=_named_sizes(entry, task.path),
+        dims=named_sizes(task.path, entry.shapes()[0]),
         tuning="if_needed" if task.entry.tuned else "never",
         threads=1,
         # An untimed build would take the tactics that another has timed, and so depend on the order of the models.

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import signal
 import time
 from collections import Counter
@@ -11,13 +12,13 @@ import pytest
 
 import propfan
 from bench.sweep import catalogue, driver
-from bench.sweep.entries import Entry
+from bench.sweep.entries import Entry, label
 from bench.sweep.kernel_cache import KernelCache
 from bench.sweep.pool import Step
 from bench.sweep.results import ImportTime, Journal, Result, summary
 from bench.sweep.variants import Variant
 from bench.sweep.verdicts import CRASHED, NOT_EXPORTED, REFUSED, RIGHT, WRONG, Outcome, judge, outcome_of, sensitivity
-from support import ROOT
+from support import ROOT, parse_model, random_array
 
 EXPECTED = {"small": np.linspace(1e-3, 2e-3, 12, dtype=np.float32), "large": np.linspace(1, 2, 99, dtype=np.float32)}
 
@@ -141,6 +142,27 @@ def test_a_run_resumes(sweep, tmp_path):
     assert sweep(RIGHT, WRONG) == (False, [])
     assert sweep(RIGHT, WRONG, redo=True) == (False, ["wrong fp32"])
     assert sweep(RIGHT, fresh=True) == (True, ["right fp32 fp16"])
+
+
+def export_a_product(task):
+    """A job that leaves what the real one does, or a file that is no model."""
+    sizes = task.entry.shapes()[0]
+    model = parse_model("g (float[batch, 8] x) => (y) { y = MatMul(x, w) }", {"w": random_array(8, 8)})
+    task.path.write_bytes(b"" if task.entry.name == "empty" else model.SerializeToString())
+    np.savez(task.folder / f"inputs.{label(sizes)}.npz", x=random_array(sizes["batch"], 8))
+    yield Outcome(WRONG if task.entry.name == WRONG else RIGHT)
+
+
+def test_right_models_are_timed_and_keep_their_exports(tmp_path, capsys):
+    entries = [Entry(name, "timm", name, ()) for name in (RIGHT, WRONG, "empty")]
+    settings = driver.Settings(tmp_path, "cpu", precisions=["fp32"], jobs=2, timing_threads=1)
+    driver.run(entries, settings, f"{__name__}:export_a_product", multiprocessing.get_context("spawn"))
+    table = capsys.readouterr().out.partition("longest layers")[2]
+    assert re.search(r"\| right( \| [\d.]+){3} \| MatMul \(direct\) 100% \|", table)
+    assert re.search(r"\| empty( \|){4} .*empty", table)
+    assert WRONG not in table
+    assert "Geometric mean of 1 " in table
+    assert (tmp_path / "models" / RIGHT / "model.onnx").exists()
 
 
 def test_models_are_chosen_by_pattern_and_by_seed():
