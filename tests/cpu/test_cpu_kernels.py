@@ -307,6 +307,65 @@ def test_attention(queries, keys, heads, groups, key_size, value_size, mask, cau
     compare_node("Attention", inputs, tactic="blocked", opset=23, is_causal=causal)
 
 
+@pytest.mark.parametrize("hidden", [-np.inf, np.finfo(np.float32).min, -1e30])
+@pytest.mark.parametrize("causal", [0, 1])
+def test_attention_skips_hidden_keys(hidden, causal):
+    """A window, padding on either side, a gap, and a sequence that is all padding."""
+    length = 203
+    inputs = {name: random_array(5, 2, length, 24) for name in "qkv"}
+    query, key = np.ogrid[:length, :length]
+    seen = [abs(query - key) < 20, key >= 137, key < 70, (key < 9) | (key > 150), key < 0]
+    seen = np.stack([np.broadcast_to(one, (1, length, length)) for one in seen])
+    inputs["mask"] = np.where(seen, random_array(*seen.shape), hidden).astype(np.float32)
+    compare_node("Attention", inputs, tactic="blocked", opset=23, is_causal=causal)
+
+
+def masked_attention(mask, inputs):
+    """`mask` makes m from i [query, 1], j [key] and the inputs."""
+    text = f"""
+        g (float[B, 2, Q, 4] q, float[B, 1, K, 4] k, float[B, 1, K, 4] v, int64[Q, 1] i, int64[K] j, {inputs})
+            => (float[B, 2, Q, 4] y) <float zero = {{0}}, float low = {{-3e38}}, int64 reach = {{300}}> {{
+            distance = Sub(i, j)
+            {mask}
+            y = Attention(q, k, v, m)
+        }}"""
+    return parse_model(text, opset=23)
+
+
+COMPUTED_MASKS = {
+    "a window and padding": (
+        "far = Abs(distance)  near = Less(far, reach)  seen = And(near, real)  m = Where(seen, zero, low)",
+        "bool[B, 1, 1, K] real",
+        lambda batch, keys: {"real": (np.arange(keys) >= 400 * np.arange(batch)[:, None])[:, None, None]},
+    ),
+    "one for the whole batch": (
+        "far = Cast <to = 1> (distance)  m = Mul(far, slope)",
+        "float[1, 1, 1, 1] slope",
+        lambda batch, keys: {"slope": np.full((1, 1, 1, 1), 0.01, np.float32)},
+    ),
+    "one for each head": (
+        "far = Cast <to = 1> (distance)  m = Mul(far, slopes)",
+        "float[B, 2, 1, 1] slopes",
+        lambda batch, keys: {"slopes": random_array(batch, 2, 1, 1) / 100},
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", COMPUTED_MASKS)
+def test_a_large_mask_is_computed_in_parts(kind):
+    mask, ports, make_extras = COMPUTED_MASKS[kind]
+
+    def inputs(batch, queries, keys):
+        tensors = {"q": random_array(batch, 2, queries, 4)} | {name: random_array(batch, 1, keys, 4) for name in "kv"}
+        return tensors | {"i": np.arange(queries)[:, None], "j": np.arange(keys)} | make_extras(batch, keys)
+
+    sizes = [(2, 1, 90), (2, 70, 90), (2, 2101, 2003), (61, 250, 290)]
+    engine = compare(masked_attention(mask, ports), *(inputs(*size) for size in sizes), tactic="blocked")
+    shapes = {"q": (2, 2, 32768, 4), "k": (2, 1, 32768, 4), "v": (2, 1, 32768, 4), "i": (32768, 1), "j": (32768,)}
+    shapes |= {name: values.shape for name, values in make_extras(2, 32768).items()}
+    assert engine.scratch_bytes(shapes) < 100 << 20  # the mask has 4 GiB or more
+
+
 @pytest.mark.parametrize("length", [1, 3, 16, 70, 5000])
 def test_norms(length):
     x = {"x": random_array(9, length) + 10}

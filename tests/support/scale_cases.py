@@ -133,8 +133,9 @@ def group_norm(times):
 
 
 def group_query(times):
-    heads = {"query": given(times, 512, 512), "key": given(times, 512, 128), "value": given(times, 512, 128)}
-    lengths = {"seqlens_k": Dynamic(np.full(times, 511, np.int32)), "total_sequence_length": Dynamic(np.int32(512))}
+    tokens = 512 * times
+    heads = {"query": given(1, tokens, 512), "key": given(1, tokens, 128), "value": given(1, tokens, 128)}
+    lengths = {"seqlens_k": Dynamic(np.int32([tokens - 1])), "total_sequence_length": Dynamic(np.int32(tokens))}
     return microsoft("GroupQueryAttention", num_heads=8, kv_num_heads=2, **heads, **lengths)
 
 

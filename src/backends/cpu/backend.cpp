@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "backends/cpu/attention_masks.h"
 #include "backends/cpu/code_product.h"
 #include "backends/cpu/codes.h"
 #include "backends/cpu/conv.h"
@@ -82,6 +83,7 @@ class CpuBackend final : public runtime::Backend {
     if (is_interpolation(node)) return make_interpolation(resources_, node);
     if (is_tied_gather(node)) return make_tied_gather(resources_, node);
     if (node.op == Op::Gather || is_gather_pair(node)) return make_gather(resources_, node);
+    if (can_compute_mask(node)) return make_attention(resources_, node);
     if (is_range(node)) return make_range(resources_, node);
     if (is_table(node)) return make_table(resources_, node);
     if (node.op == Op::Fused) return make_region(resources_, node);

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <limits>
 
+#include "backends/cpu/attention_masks.h"
 #include "backends/cpu/code_panels.h"
 #include "backends/cpu/codes.h"
 #include "backends/cpu/conv.h"
@@ -133,6 +134,7 @@ Expr merge_shifts(Rewriter& rewriter, const Node& node) {
 bool accepts_view(const Node& reader, std::size_t input, const Dims& strides, const Dim& /*offset*/) {
   if (reader.op == Op::Recurrence) return Recurrence(reader).role(input) != Recurrence::Role::weights;
   if (reader.op == Op::CachedAttention) return input < 3 && strides.back() == 1;
+  if (can_compute_mask(reader)) return input < 3 && (input > 0 || strides.back() == 1);
   const bool is_product = reader.op == Op::Attention || (is_matmul(reader) && input < 2);
   return is_product && has_float_kernel(reader) && (input > 0 || strides.back() == 1);
 }
@@ -199,6 +201,7 @@ GraphPtr lower(const Routines& simd, const Graph& graph, const runtime::BackendO
       {"pair_products",              with(pair_products, has_float_kernel)},
       {"absorb_paired_weights",      absorb_paired_weights},
       {"mark_tied_gathers",          mark_tied_gathers},
+      {"fuse_attention_masks",       [&](const Graph& old) { return fuse_attention_masks(simd, old); }},
       {"make_views",                 with(make_views, accepts_view)},
       {"fuse_regions",               with(fuse_regions, rules)},
       {"absorb_regions",             with(absorb_regions, takes_rest, 1)},

@@ -60,6 +60,7 @@ class Region {
 
   // For a caller that shares out the last pass by itself.
   [[nodiscard]] const Pass& last_pass() const { return program_.passes.back(); }
+  [[nodiscard]] bool has_one_pass() const { return program_.passes.size() == 1; }
   void run_earlier_passes(const Arguments& arguments) const;
   /// Readies a thread's scratch memory for any number of sweeps.
   void set_up(const Pass& pass, const Arguments& arguments, std::byte* scratch) const;

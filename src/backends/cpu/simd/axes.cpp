@@ -158,11 +158,21 @@ Index skip_beaten(const float* x, Index count, float bound, bool descending) {
   return at;
 }
 
+std::array<Index, 2> trim(const float* x, Index count, float low) {
+  Index begin = skip_beaten(x, count, low, true);
+  while (begin < count && x[begin] <= low) ++begin;
+  Index end = count;
+  while (end - lanes >= begin && hn::AllTrue(floats, hn::Le(load(x + end - lanes), splat(low)))) end -= lanes;
+  while (end > begin && x[end - 1] <= low) --end;
+  return {begin, end};
+}
+
 }  // namespace
 
 void add_axes(Routines& routines) {
   routines.find_axis_function = find_axis_function;
   routines.skip_beaten = skip_beaten;
+  routines.trim = trim;
 }
 
 }  // namespace propfan::cpu::HWY_NAMESPACE

@@ -223,6 +223,8 @@ struct Routines {
   AxisFunction (*find_axis_function)(AxisWork work, ir::Scalar op, DataType type);
   /// How many numbers from the start are sure not to be sorted before `bound`. It looks at whole vectors only.
   Index (*skip_beaten)(const float* x, Index count, float bound, bool descending);
+  /// The start and the end of what is left without the numbers at both ends that are `low` or less.
+  std::array<Index, 2> (*trim)(const float* x, Index count, float low);
 
   // gathers.cpp
   /// For each point from `first` up to `end`, the weighted sum of rows of a table [size, columns]. Negative indices
