@@ -83,7 +83,7 @@ def many_shapes_job(setup: Setup) -> Iterator[Any]:
         if count % (SHAPES // 2) == 0:
             used.append(np.array([setup.memory_in_use(), resident_bytes()]) / MIB)
     each = (time.perf_counter() - start) * 1000 / SHAPES
-    device, host = used[1] - used[0]
+    device, host = (used[1] - used[0]).tolist()
     result = f"{device:+.1f} MiB on the device, {host:+.1f} MiB on the host; {each:.2f} ms a run"
     yield Row(f"minilm: memory from shape {SHAPES // 2} to {SHAPES}", result, "under 8 MiB", max(device, host) < 8)
 
