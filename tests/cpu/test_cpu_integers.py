@@ -123,6 +123,22 @@ def test_requantised_convolution_is_exact(shape, weights, attributes, dtype, zer
     assert_exact(make_model(nodes, inputs, ["y"], constants), inputs, tactic=tactic_of(weights, attributes))
 
 
+@pytest.mark.parametrize(("channels", "window", "stride"), [(4, 1, 1), (6, 3, 2), (36, 1, 1), (44, 3, 2)])
+@pytest.mark.parametrize("levels", [[0, 1, 127, 128, 129, 255], [0] * 30 + [255], [255]])
+def test_high_codes_after_a_relu_do_not_saturate(channels, window, stride, levels):
+    """AVX2 cuts such codes off. Every sum here is a float32, so the results are exact."""
+    choose = np.random.default_rng(0).choice
+    w = choose(np.int8([-128, 127]), (21, channels, window, window))
+    constants = {"w": w, "half": np.float32(0.5), "zero": np.uint8(0)}
+    nodes = [
+        node("DequantizeLinear", "x half zero", "real"),
+        node("DequantizeLinear", "w half", "weights"),
+        node("Conv", "real weights", "y", strides=[stride] * 2, pads=[window // 2] * 4),
+    ]
+    inputs = {"x": choose(np.uint8(levels), (2, channels, 19, 17))}
+    assert_exact(make_model(nodes, inputs, ["y"], constants), inputs)
+
+
 @pytest.mark.parametrize("zero", [0, 140])
 @pytest.mark.parametrize(("shape", "weights", "attributes"), CONVOLUTIONS[:2] + CONVOLUTIONS[4:])
 def test_dequantised_convolution(shape, weights, attributes, zero):

@@ -77,7 +77,7 @@ class ByteLaunch final : public runtime::Launch {
                 1, left.windows.rows, std::ssize(weights.panels)),
         left_count_(element_count(padding_.padded_shape())),
         converts_(problem.has_signed_codes || simd_.left_bytes > 1),
-        pads_(!padding_.is_copy() || (reads_beyond(problem, weights) && (!converts_ || weights.cuts_codes))),
+        pads_(!padding_.is_copy() || (reads_beyond(problem, weights) && !converts_)),
         padded_at_(converts_ ? round_up(left_count_ * simd_.left_bytes + slack_bytes, 64) : 0),
         lists_at_(padded_at_ + (pads_ ? round_up(left_count_ + slack_bytes, 64) : 0)) {
     const Index words = std::min(count_of(left.windows.rows), Tiling::most_rows) * weights.depth / word_bytes;
@@ -94,10 +94,14 @@ class ByteLaunch final : public runtime::Launch {
     const std::uint8_t* left = converts_ ? workspace : source;
     int left_zero = zero;
     if (problem_.has_signed_codes) left_zero = (zero ^ 128) - (simd_.left_bytes == 1 ? 0 : 128);
-    if (converts_) {
+    if (weights_.cuts_codes) {
+      Split(resources_, left_count_ / word_bytes, 0.1).run([&](Index begin, Index end, int /*slot*/) {
+        simd_.cut_left(source + (begin * word_bytes), workspace + (begin * word_bytes), (end - begin) * word_bytes);
+      });
+    } else if (converts_) {
       Split(resources_, left_count_, 0.02).run([&](Index begin, Index end, int /*slot*/) {
-        simd_.prepare_left(source + begin, problem_.has_signed_codes, workspace + begin * simd_.left_bytes, end - begin,
-                           weights_.most_code);
+        simd_.prepare_left(source + begin, problem_.has_signed_codes, workspace + begin * simd_.left_bytes,
+                           end - begin);
       });
     }
 
@@ -113,8 +117,7 @@ class ByteLaunch final : public runtime::Launch {
         ExcessList* list = list_of(slot);
         auto* excesses = reinterpret_cast<Excess*>(list + 1);
         if (std::exchange(list->first_row, task.first_row) != task.first_row) {
-          list->count = simd_.find_excesses(tiling_.find_rows<std::uint8_t>(task, source, rows), runs_,
-                                            weights_.most_code, excesses);
+          list->count = simd_.find_excesses(tiling_.find_rows<std::uint8_t>(task, source, rows), runs_, excesses);
         }
         product.excesses = std::span(excesses, list->count);
       }

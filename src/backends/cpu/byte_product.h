@@ -50,8 +50,7 @@ struct ByteWeights {
   std::vector<Panel> panels = {};
   Packed memory = {};
   std::vector<std::int32_t> zeros = {};  // by column; none if the packed weights are centred
-  bool cuts_codes = false;               // whether the left operand is cut off at `most_code`, to stay exact
-  std::int8_t most_code = 127;
+  bool cuts_codes = false;               // whether the left operand is cut off instead, to stay exact
 };
 
 /// For the best kernel that multiplies the weights as they are.

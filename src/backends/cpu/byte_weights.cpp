@@ -158,24 +158,11 @@ Packed pack(const Resources& resources, const ByteProblem& problem, const ByteWe
   return resources.weights.get(problem.weights, name, size / word_bytes, pack_all, std::move(unpack));
 }
 
-/// With 128 added, its products with two neighbouring weights add up to a number of 16 bits. That always holds for 0.
-std::int8_t most_safe_code(const ByteWeights& weights) {
-  int largest = 128;
-  for (const Panel& panel : weights.panels) {
-    const Index width = width_of(weights, panel);
-    const std::int8_t* pair =
-        reinterpret_cast<const std::int8_t*>(weights.memory.get()) + panel.start + width * word_bytes;
-    for (const std::int8_t* end = pair + width * weights.depth; pair != end; pair += 2) {
-      largest = std::max(largest, std::abs(pair[0] + pair[1]));
-    }
-  }
-  return static_cast<std::int8_t>(std::max(32767 / largest, 128) - 128);
-}
-
 /// Nothing if the kernel can saturate, and too many weights would spill for it to be the faster one.
 std::optional<ByteWeights> pack_for(const Resources& resources, const ByteProblem& problem, const ByteRoutines& simd,
                                     bool has_low_codes) {
-  constexpr double most_spills = 0.25;
+  constexpr double most_spills = 0.2;
+  constexpr double few_spills = 0.03;  // which cost less than looking for excesses
   const Arrangement arrangement(problem, simd);
   ByteWeights weights{.simd = &simd,
                       .stretch_taps = arrangement.stretch_taps,
@@ -207,9 +194,16 @@ std::optional<ByteWeights> pack_for(const Resources& resources, const ByteProble
 
   if (simd.find_excesses != nullptr) {
     const std::size_t list_bytes = weights.depth / word_bytes * Tiling::most_rows * resources.threads * sizeof(Excess);
-    weights.cuts_codes =
-        has_low_codes && problem.groups == 1 && weights.depth <= 8192 && list_bytes <= resources.workspace_bytes;
-    if (!weights.cuts_codes && find_spills(resources, weights, read) > most_spills) return std::nullopt;
+    const bool can_cut = has_low_codes && problem.has_signed_codes && problem.groups == 1 &&
+                         problem.channels % word_bytes == 0 && weights.depth <= 8192 &&
+                         list_bytes <= resources.workspace_bytes;
+    const double spills = find_spills(resources, weights, read);
+    weights.cuts_codes = can_cut && spills > few_spills;
+    if (weights.cuts_codes) {
+      for (Panel& panel : weights.panels) panel.spills.clear();
+    } else if (spills > most_spills) {
+      return std::nullopt;
+    }
   }
   const Index size = place_panels(weights);
   const auto unpack = [=](const float* packed, float* source) {
@@ -224,7 +218,6 @@ std::optional<ByteWeights> pack_for(const Resources& resources, const ByteProble
     }
   };
   weights.memory = pack(resources, problem, weights, size, "direct", read, unpack);
-  if (weights.cuts_codes) weights.most_code = most_safe_code(weights);
   return weights;
 }
 

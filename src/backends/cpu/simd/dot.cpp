@@ -1,7 +1,7 @@
 // The matrix kernel for bytes. Neighbours in depth make a 32-bit word, so it has the shape of the one for floats.
-// VNNI takes four to a word, unsigned on the left. AVX2's product of bytes can saturate if the left ones exceed 128, so
-// there they are widened first, or cut off at a safe value with the few excesses multiplied afterwards, or the weights
-// are made safe (see ByteWeights).
+// VNNI takes four to a word, unsigned on the left. AVX2's product of bytes can saturate if two neighbours on the left
+// add up to more than 256, so there they are widened first, or cut off at that sum with the few excesses multiplied
+// afterwards, or the weights are made safe (see ByteWeights).
 #include <algorithm>
 #include <bit>
 #include <cstring>
@@ -31,18 +31,21 @@ constexpr hn::Repartition<std::int16_t, Floats> halves;
 template <Dot Kind>
 HWY_INLINE Words add_products(Words sum, Words left, Words right) {
 #if HWY_TARGET == HWY_AVX2
+  // Highway has no target for AVX-VNNI. For the others, GCC would keep the ones in a register that a tile cannot spare,
+  // spill a sum, and copy all others in each step.
+  [[maybe_unused]] __m256i part;
   if constexpr (Kind == Dot::vnni) {
-    // Highway has no target for AVX-VNNI.
     asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum.raw) : "x"(left.raw), "x"(right.raw));
   } else if constexpr (Kind == Dot::saturating) {
-    const auto pairs =
-        hn::SatWidenMulPairwiseAdd(halves, hn::BitCast(unsigned_bytes, left), hn::BitCast(signed_bytes, right));
-    sum = hn::Add(sum, hn::WidenMulPairwiseAdd(words, pairs, hn::Set(halves, 1)));
+    static constexpr __m256i ones = {0x1000100010001, 0x1000100010001, 0x1000100010001, 0x1000100010001};
+    asm volatile("vpmaddubsw %3, %2, %1\n vpmaddwd %4, %1, %1\n vpaddd %1, %0, %0"
+                 : "+x"(sum.raw), "=&x"(part)
+                 : "x"(left.raw), "x"(right.raw), "m"(ones));
   } else {
-    sum = hn::Add(sum, hn::WidenMulPairwiseAdd(words, hn::BitCast(halves, left), hn::BitCast(halves, right)));
+    asm volatile("vpmaddwd %3, %2, %1\n vpaddd %1, %0, %0"
+                 : "+x"(sum.raw), "=&x"(part)
+                 : "x"(left.raw), "x"(right.raw));
   }
-  // GCC would do all of a tile's products before the sums, and run out of registers.
-  asm volatile("" : "+x"(sum.raw));
   return sum;
 #else
   if constexpr (Kind == Dot::halves) return Words{_mm512_dpwssd_epi32(sum.raw, left.raw, right.raw)};
@@ -101,28 +104,28 @@ auto tile_function(Index rows, Index columns) {
 }
 
 template <class Left, class Code>
-void convert_left(const Code* from, Left* to, Index count, Code most) {
+void convert_left(const Code* from, Left* to, Index count) {
   const hn::Repartition<Left, Floats> operands;
   const hn::Rebind<Code, decltype(operands)> codes;
   constexpr Index step = hn::MaxLanes(operands);
   constexpr int shift = sizeof(Left) == 1 && std::is_signed_v<Code> ? 128 : 0;
   Index at = 0;
   for (; at + step <= count; at += step) {
-    const auto x = hn::Min(hn::LoadU(codes, from + at), hn::Set(codes, most));
+    const auto x = hn::LoadU(codes, from + at);
     if constexpr (sizeof(Left) == 1) {
       hn::StoreU(hn::Add(hn::BitCast(operands, x), hn::Set(operands, shift)), operands, to + at);
     } else {
       hn::StoreU(hn::PromoteTo(operands, x), operands, to + at);
     }
   }
-  for (; at < count; ++at) to[at] = static_cast<Left>(std::min(from[at], most) + shift);
+  for (; at < count; ++at) to[at] = static_cast<Left>(from[at] + shift);
 }
 
 template <class Left>
-void prepare_left(const void* from, bool is_signed, std::uint8_t* to, Index count, std::int8_t most) {
+void prepare_left(const void* from, bool is_signed, std::uint8_t* to, Index count) {
   auto* left = reinterpret_cast<Left*>(to);
-  is_signed ? convert_left(static_cast<const std::int8_t*>(from), left, count, most)
-            : convert_left(static_cast<const std::uint8_t*>(from), left, count, std::uint8_t{255});
+  is_signed ? convert_left(static_cast<const std::int8_t*>(from), left, count)
+            : convert_left(static_cast<const std::uint8_t*>(from), left, count);
 }
 
 /// Subtracts the sum of each row times the zero point of each column.
@@ -203,21 +206,37 @@ void multiply_bytes(const BytePanelProduct& product) {
 }
 
 #if HWY_TARGET == HWY_AVX2
-Index find_excesses(std::span<const std::uint8_t* const> rows, std::span<const Run> runs, std::int8_t most,
-                    Excess* to) {
-  const hn::Repartition<std::int8_t, Floats> codes;
-  const auto limit = hn::Set(codes, most);
+/// Signed codes, raised by 128 as the kernel takes them.
+HWY_INLINE Words raised(Words codes) { return hn::Xor(codes, hn::BitCast(words, hn::Set(unsigned_bytes, 128))); }
+
+/// By how much each pair of raised codes exceeds 256. It is less than the pair's first, and lies in that one's place.
+HWY_INLINE Words excess_of(Words codes) {
+  const hn::Repartition<std::uint16_t, Floats> pairs;
+  const auto sums = hn::SumsOf2(hn::BitCast(unsigned_bytes, codes));
+  return hn::BitCast(words, hn::SaturatedSub(sums, hn::Set(pairs, 256)));
+}
+
+void cut_left(const std::uint8_t* from, std::uint8_t* to, Index count) {
+  for_each_vector(count / 4, [&](Index at, Index taken) PROPFAN_INLINED {
+    const Words codes = raised(load_some(words, from, at, taken));
+    auto* first = reinterpret_cast<std::int32_t*>(to) + at;
+    const Words cut = hn::Sub(codes, excess_of(codes));
+    taken == lanes ? hn::StoreU(cut, words, first) : hn::StoreN(cut, words, first, taken);
+  });
+}
+
+Index find_excesses(std::span<const std::uint8_t* const> rows, std::span<const Run> runs, Excess* to) {
   Index count = 0;
   for (std::size_t row = 0; row < rows.size(); ++row) {
     Index first_step = 0;
     for (const Run& run : runs) {
       const auto* from = reinterpret_cast<const std::int32_t*>(rows[row] + run.offset);
       for_each_vector(run.length / 4, [&](Index at, Index taken) PROPFAN_INLINED {
-        const auto above = hn::Sub(hn::Max(hn::BitCast(codes, load_some(words, from, at, taken)), limit), limit);
-        std::uint64_t found = hn::BitsFromMask(words, hn::Ne(hn::BitCast(words, above), hn::Zero(words)));
+        const Words above = excess_of(raised(load_some(words, from, at, taken)));
+        std::uint64_t found = hn::BitsFromMask(words, hn::Ne(above, hn::Zero(words)));
         if (found == 0) return;
         HWY_ALIGN std::int32_t values[lanes];
-        hn::Store(hn::BitCast(words, above), words, values);
+        hn::Store(above, words, values);
         for (; found != 0; found &= found - 1) {
           const int lane = std::countr_zero(found);
           to[count++] = {values[lane], static_cast<std::uint16_t>(first_step + at + lane),
@@ -322,6 +341,7 @@ void add_dot(Routines& routines) {
 void add_dot_without_vnni(Routines& routines) {
   add_dot(routines);
   routines.narrow_bytes.multiply = multiply_bytes<Dot::saturating>;
+  routines.narrow_bytes.cut_left = cut_left;
   routines.narrow_bytes.find_excesses = find_excesses;
   routines.bytes = {lanes,          panel_width,   2, 2, multiply_bytes<Dot::halves>, prepare_left<std::int16_t>,
                     transform_tile, multiply_tiles};

@@ -82,7 +82,7 @@ struct ByteEpilogue {
   Index stride = 0;  // between the rows of the residual and of the result
 };
 
-/// What ByteRoutines::prepare_left has cut off from four neighbours in a row.
+/// What ByteRoutines::cut_left has cut off from four neighbours in a row.
 struct Excess {
   std::int32_t word;
   std::uint16_t step;  // in the depth, by words
@@ -118,17 +118,18 @@ struct ByteRoutines {
   Index left_bytes;    // 1: unsigned, so signed codes rise by 128; 2: the codes' own values
   Index weight_bytes;  // signed
   void (*multiply)(const BytePanelProduct& product);
-  /// Signed codes above `most` are cut off there.
-  void (*prepare_left)(const void* from, bool is_signed, std::uint8_t* to, Index count, std::int8_t most);
+  void (*prepare_left)(const void* from, bool is_signed, std::uint8_t* to, Index count);
   // For Winograd's 2x2 tiles, where the operands have 16 bits; else null.
   /// From 4x4 pixels to the 16 places of a tile. `channels` is a multiple of 2 * lanes.
   void (*transform_tile)(const std::int8_t* corner, Index channels, Index line_stride, std::uint8_t* to) = nullptr;
   /// The rows are tiles of images of that size, from `first_tile` on. The one run is a place, and each follows the
   /// last.
   void (*multiply_tiles)(const BytePanelProduct& product, Index first_tile, Index height, Index width) = nullptr;
-  /// Null unless `multiply` saturates where two products add up to 2^15. Lists what exceeds `most` in rows of codes.
-  Index (*find_excesses)(std::span<const std::uint8_t* const> rows, std::span<const Run> runs, std::int8_t most,
-                         Excess* to) = nullptr;
+  // For signed codes, where `multiply` saturates if two products add up to 2^15; else null.
+  /// A `prepare_left` of whole words, after which no two neighbours add up to more than 256.
+  void (*cut_left)(const std::uint8_t* from, std::uint8_t* to, Index count) = nullptr;
+  /// Lists what that cuts off from these rows.
+  Index (*find_excesses)(std::span<const std::uint8_t* const> rows, std::span<const Run> runs, Excess* to) = nullptr;
 };
 
 /// Estimates of sums of squares over the channels, which cost next to nothing.
