@@ -123,12 +123,12 @@ def test_requantised_convolution_is_exact(shape, weights, attributes, dtype, zer
     assert_exact(make_model(nodes, inputs, ["y"], constants), inputs, tactic=tactic_of(weights, attributes))
 
 
-@pytest.mark.parametrize(("channels", "window", "stride"), [(4, 1, 1), (6, 3, 2), (36, 1, 1), (44, 3, 2)])
+@pytest.mark.parametrize(("channels", "window", "stride"), [(4, 3, 1), (6, 3, 2), (36, 1, 1), (44, 3, 2)])
 @pytest.mark.parametrize("levels", [[0, 1, 127, 128, 129, 255], [0] * 30 + [255], [255]])
 def test_high_codes_after_a_relu_do_not_saturate(channels, window, stride, levels):
     """AVX2 cuts such codes off. Every sum here is a float32, so the results are exact."""
     choose = np.random.default_rng(0).choice
-    w = choose(np.int8([-128, 127]), (21, channels, window, window))
+    w = choose(np.int8([-128, 127]), (75, channels, window, window))
     constants = {"w": w, "half": np.float32(0.5), "zero": np.uint8(0)}
     nodes = [
         node("DequantizeLinear", "x half zero", "real"),

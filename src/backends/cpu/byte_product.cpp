@@ -14,10 +14,12 @@ constexpr Index word_bytes = ByteWeights::word_bytes;
 /// A kernel reads whole words or vectors, whose surplus meets zeros or is not stored. A copy has room for that.
 constexpr Index slack_bytes = 64;
 
-/// The excesses in the rows that a thread took last. It takes the same rows through many panels.
-struct ExcessList {
+/// What a thread knows of the rows that it took last. It takes the same rows through many panels.
+struct alignas(64) Survey {
   Index first_row;
-  Index count;
+  Index first_channel;
+  Index excess_count;  // they follow it in memory
+  std::array<std::int32_t, Tiling::most_rows> row_sums;
 };
 
 /// The left operand, and its rows and runs in bytes of the prepared copy.
@@ -79,12 +81,13 @@ class ByteLaunch final : public runtime::Launch {
         converts_(problem.has_signed_codes || simd_.left_bytes > 1),
         pads_(!padding_.is_copy() || (reads_beyond(problem, weights) && !converts_)),
         padded_at_(converts_ ? round_up(left_count_ * simd_.left_bytes + slack_bytes, 64) : 0),
-        lists_at_(padded_at_ + (pads_ ? round_up(left_count_ + slack_bytes, 64) : 0)) {
+        surveys_at_(padded_at_ + (pads_ ? round_up(left_count_ + slack_bytes, 64) : 0)) {
     const Index words = std::min(count_of(left.windows.rows), Tiling::most_rows) * weights.depth / word_bytes;
-    if (weights.cuts_codes) list_bytes_ = 64 + round_up(words * Index{sizeof(Excess)}, 64);
+    if (weights.cuts_codes || !weights.zeros.empty()) survey_bytes_ = sizeof(Survey);
+    if (weights.cuts_codes) survey_bytes_ += round_up(words * Index{sizeof(Excess)}, 64);
   }
 
-  [[nodiscard]] std::size_t workspace_bytes() const override { return lists_at_ + tiling_.threads() * list_bytes_; }
+  [[nodiscard]] std::size_t workspace_bytes() const override { return surveys_at_ + tiling_.threads() * survey_bytes_; }
 
   void run(runtime::Queue& /*queue*/, const Arguments& arguments) const override {
     auto* workspace = static_cast<std::uint8_t*>(arguments.workspace);
@@ -105,25 +108,17 @@ class ByteLaunch final : public runtime::Launch {
       });
     }
 
-    const auto list_of = [&](int slot) {
-      return reinterpret_cast<ExcessList*>(workspace + lists_at_ + slot * list_bytes_);
+    const auto survey_of = [&](int slot) {
+      return reinterpret_cast<Survey*>(workspace + surveys_at_ + slot * survey_bytes_);
     };
-    for (int slot = 0; list_bytes_ > 0 && slot < tiling_.threads(); ++slot) list_of(slot)->first_row = -1;
+    for (int slot = 0; survey_bytes_ > 0 && slot < tiling_.threads(); ++slot) survey_of(slot)->first_row = -1;
     tiling_.run([&](const Tiling::Task& task, int slot) {
       std::array<const std::uint8_t*, Tiling::most_rows> rows;
       const ByteWeights::Panel& panel = weights_.panels[task.panel];
       BytePanelProduct product = panel_product(problem_, weights_, arguments, task.panel);
-      if (list_bytes_ > 0) {
-        ExcessList* list = list_of(slot);
-        auto* excesses = reinterpret_cast<Excess*>(list + 1);
-        if (std::exchange(list->first_row, task.first_row) != task.first_row) {
-          list->count = simd_.find_excesses(tiling_.find_rows<std::uint8_t>(task, source, rows), runs_, excesses);
-        }
-        product.excesses = std::span(excesses, list->count);
-      }
       product.rows = tiling_.find_rows(task, left + panel.first_channel * simd_.left_bytes, rows);
+      if (survey_bytes_ > 0) consult(*survey_of(slot), task, source, product);
       product.runs = panel.spills.empty() ? runs_ : spilled_runs_[task.panel];
-      product.spills = panel.spills.size();
       product.left_zero = left_zero;
       product.first += task.first_row * problem_.columns;
       simd_.multiply(product);
@@ -131,6 +126,21 @@ class ByteLaunch final : public runtime::Launch {
   }
 
  private:
+  void consult(Survey& survey, const Tiling::Task& task, const std::uint8_t* source, BytePanelProduct& product) const {
+    auto* excesses = reinterpret_cast<Excess*>(&survey + 1);
+    const Index first_channel = weights_.panels[task.panel].first_channel;
+    if (survey.first_row != task.first_row || survey.first_channel != first_channel) {
+      survey.first_row = task.first_row;
+      survey.first_channel = first_channel;
+      std::array<const std::uint8_t*, Tiling::most_rows> uncut;
+      survey.excess_count =
+          weights_.cuts_codes ? simd_.find_excesses(tiling_.find_rows(task, source, uncut), runs_, excesses) : 0;
+      if (product.weight_zeros != nullptr) simd_.sum_rows(product.rows, runs_, survey.row_sums.data());
+    }
+    product.excesses = std::span(excesses, survey.excess_count);
+    product.row_sums = survey.row_sums.data();
+  }
+
   const Resources& resources_;
   const ByteProblem& problem_;
   const ByteWeights& weights_;
@@ -142,10 +152,10 @@ class ByteLaunch final : public runtime::Launch {
   Index left_count_;
   bool converts_;
   bool pads_;
-  // The workspace holds the converted operand, the padded one, and an ExcessList with its entries for each thread.
+  // The workspace holds the converted operand, the padded one, and a Survey with its excesses for each thread.
   Index padded_at_;
-  Index lists_at_;
-  Index list_bytes_ = 0;
+  Index surveys_at_;
+  Index survey_bytes_ = 0;
 };
 
 /// Null if the node has no such input.

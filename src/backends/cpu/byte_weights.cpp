@@ -194,7 +194,7 @@ std::optional<ByteWeights> pack_for(const Resources& resources, const ByteProble
 
   if (simd.find_excesses != nullptr) {
     const std::size_t list_bytes = weights.depth / word_bytes * Tiling::most_rows * resources.threads * sizeof(Excess);
-    const bool can_cut = has_low_codes && problem.has_signed_codes && problem.groups == 1 &&
+    const bool can_cut = has_low_codes && problem.has_signed_codes && weights.zeros.empty() && problem.groups == 1 &&
                          problem.channels % word_bytes == 0 && weights.depth <= 8192 &&
                          list_bytes <= resources.workspace_bytes;
     const double spills = find_spills(resources, weights, read);

@@ -128,24 +128,28 @@ void prepare_left(const void* from, bool is_signed, std::uint8_t* to, Index coun
             : convert_left(static_cast<const std::uint8_t*>(from), left, count);
 }
 
-/// Subtracts the sum of each row times the zero point of each column.
-void take_off_weight_zeros(const BytePanelProduct& product, std::span<const std::uint8_t* const> rows,
-                           std::int32_t* sums) {
+void sum_rows(std::span<const std::uint8_t* const> rows, std::span<const Run> runs, std::int32_t* to) {
   for (const std::uint8_t* row : rows) {
     Words parts = hn::Zero(words);
-    for (const Run& run : product.runs.first(product.runs.size() - product.spills)) {
+    for (const Run& run : runs) {
       for_each_vector(run.length / 4, [&](Index at, Index count) PROPFAN_INLINED {
         const auto codes = hn::BitCast(unsigned_bytes, load_some(words, row + run.offset, at, count));
         parts = hn::Add(parts, hn::BitCast(words, hn::SumsOf8(codes)));
       });
     }
-    const Words total = hn::SumOfLanes(words, parts);
-    for_each_vector(product.columns, [&](Index at, Index count) PROPFAN_INLINED {
-      const Words zeros = load_some(words, product.weight_zeros, at, count);
-      hn::Store(hn::NegMulAdd(total, zeros, hn::Load(words, sums + at)), words, sums + at);
-    });
-    sums += panel_width;
+    *to++ = hn::ReduceSum(words, parts);
   }
+}
+
+/// Subtracts the sum of each row times the zero point of each column.
+void take_off_weight_zeros(const BytePanelProduct& product, Index first, Index rows, std::int32_t* sums) {
+  for_each_vector(product.columns, [&](Index at, Index count) PROPFAN_INLINED {
+    const Words zeros = load_some(words, product.weight_zeros, at, count);
+    for (Index row = 0; row < rows; ++row) {
+      std::int32_t* sum = sums + (row * panel_width) + at;
+      hn::Store(hn::NegMulAdd(hn::Set(words, product.row_sums[first + row]), zeros, hn::Load(words, sum)), words, sum);
+    }
+  });
 }
 
 void multiply_depthwise(const BytePanelProduct& product) {
@@ -200,7 +204,7 @@ void multiply_bytes(const BytePanelProduct& product) {
       }
     }
     const Index count = std::min(tile_rows, row_count - first);
-    if (product.weight_zeros != nullptr) take_off_weight_zeros(product, std::span(rows, count), sums);
+    if (product.weight_zeros != nullptr) take_off_weight_zeros(product, first, count, sums);
     finish(product, sums, first, count);
   }
 }
@@ -333,6 +337,7 @@ void multiply_tiles(const BytePanelProduct& product, Index first_tile, Index hei
 
 void add_dot(Routines& routines) {
   routines.bytes = {lanes, panel_width, 1, 1, multiply_bytes<Dot::vnni>, prepare_left<std::uint8_t>};
+  routines.bytes.sum_rows = sum_rows;
   routines.narrow_bytes = routines.bytes;
   routines.depthwise_bytes = {lanes, panel_width, 1, 2, multiply_depthwise, prepare_left<std::uint8_t>};
 }

@@ -94,7 +94,6 @@ struct Excess {
 struct BytePanelProduct {
   std::span<const std::uint8_t* const> rows = {};
   std::span<const Run> runs = {};
-  std::size_t spills = 0;                 // so many of the last runs go over a word of the others again
   std::span<const Excess> excesses = {};  // by row
   /// Rows of 4 bytes for each column, padded to whole vectors: first the int32 sum of its weights less their zero
   /// point, then the weights.
@@ -103,6 +102,7 @@ struct BytePanelProduct {
   Index columns = 0;
   std::int32_t left_zero = 0;
   const std::int32_t* weight_zeros = nullptr;  // may be null, and must be unless the weights have 8 bits
+  const std::int32_t* row_sums = nullptr;      // needed with those
   const std::int32_t* offsets = nullptr;       // may be null
   const float* scales = nullptr;
   const float* biases = nullptr;
@@ -130,6 +130,8 @@ struct ByteRoutines {
   void (*cut_left)(const std::uint8_t* from, std::uint8_t* to, Index count) = nullptr;
   /// Lists what that cuts off from these rows.
   Index (*find_excesses)(std::span<const std::uint8_t* const> rows, std::span<const Run> runs, Excess* to) = nullptr;
+  /// Null unless the weights have 8 bits.
+  void (*sum_rows)(std::span<const std::uint8_t* const> rows, std::span<const Run> runs, std::int32_t* to) = nullptr;
 };
 
 /// Estimates of sums of squares over the channels, which cost next to nothing.

@@ -98,15 +98,22 @@ void map_select(const void* const* operands, void* result, Index size) {
 template <Unary Function>
 void activate(float* data, Index rows, Index columns, Index stride) {
   const Index pairs_end = columns / (2 * lanes) * (2 * lanes);
-  for (Index row = 0; row < rows; ++row, data += stride) {
-    for (Index at = 0; at < pairs_end; at += 2 * lanes) {
-      const Vector first = Function(load(data + at));
-      const Vector second = Function(load(data + at + lanes));
-      store(first, data + at);
-      store(second, data + at + lanes);
+  // One loop for all rows, since a tile's are so short that setting up the constants for each would cost as much.
+  Index column = 0;
+  float* line = data;
+  for (Index left = rows * pairs_end; left > 0; left -= 2 * lanes) {
+    const Vector first = Function(load(line + column));
+    const Vector second = Function(load(line + column + lanes));
+    store(first, line + column);
+    store(second, line + column + lanes);
+    if ((column += 2 * lanes) == pairs_end) column = 0, line += stride;
+  }
+  for (Index at = pairs_end; at < columns; at += lanes) {
+    const Index count = std::min(lanes, columns - at);
+    for (Index row = 0; row < rows; ++row) {
+      float* rest = data + (row * stride) + at;
+      store(Function(load(rest, count)), rest, count);
     }
-    for_each_vector(columns - pairs_end, [rest = data + pairs_end](Index at, Index count)
-                                             HWY_ATTR { store(Function(load(rest + at, count)), rest + at, count); });
   }
 }
 
