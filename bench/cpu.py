@@ -37,12 +37,12 @@ def hardware() -> str:
     return name[1] if name else platform.machine()
 
 
-def open_session(path: Path, threads: int) -> Any:
+def open_session(model: Path | bytes, threads: int) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
 def _onnx_runtime(case: Case, settings: Settings) -> Callable[[], Any]:

@@ -164,6 +164,6 @@ def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
     if actual.shape != expected.shape:
         return float("inf")
     difference = actual.astype(np.float32) - expected
-    squares = [np.square(values).sum(dtype=np.float64) for values in (difference, expected)]
+    squares = [np.square(values, dtype=np.float64).sum() for values in (difference, expected)]
     error = float(np.sqrt(squares[0] / squares[1]))
     return error if np.isfinite(error) else float("inf")

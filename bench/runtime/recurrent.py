@@ -69,11 +69,7 @@ def _time_on_gpu(engine: propfan.Engine, layer: nn.Module, x: torch.Tensor, setu
 
 
 def _time_on_cpu(engine: propfan.Engine, model: bytes, x: torch.Tensor) -> tuple[float, float, Any]:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = THREADS
-    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    session = cpu.open_session(model, THREADS)
     context, inputs = engine.make_context(), {"x": x.numpy()}
     times = cpu.medians({"ours": lambda: context.run(inputs), "peer": lambda: session.run(None, inputs)}, 3)
     return times["ours"], times["peer"], context.run(inputs)["y"]

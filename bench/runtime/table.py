@@ -42,6 +42,7 @@ JOBS = (
     *(Job("chat", "chat:engine_job", arguments=(weights,)) for weights in ("float", "int4")),
     Job("chat", "chat:pytorch_job"),
     *(Job("recurrent", "recurrent:recurrent_job", arguments=(precision,)) for precision in ("fp32", "fp16")),
+    Job("operators", "operators:operators_job"),
 )
 TOPICS = tuple(dict.fromkeys(job.topic for job in JOBS))
 VERDICTS = {True: "yes", False: "no", None: ""}

@@ -99,6 +99,26 @@ def test_non_zero(shape):
     compare("NonZero", {"x": np.maximum(random_array(*shape), 0)})
 
 
+@pytest.mark.parametrize("op_type", ["NonZero", "Compress"])
+def test_true_places_are_listed_in_a_sweep(op_type):
+    ports = {"mask": (np.bool_, ["n"])}
+    inputs = ports if op_type == "NonZero" else {"x": (np.float32, ["n"])} | ports
+    engine = propfan.build(make_model([node(op_type, list(inputs), "y")], inputs, ["y"]), device="cpu")
+    assert [layer.tactic for layer in engine.layers].count("sweep") == 2
+    for size, bound in itertools.product([0, 1, 8, 63, 64, 1000, 70001], [-9, -2, 0, 2.5, 9]):
+        values = {"x": random_array(size), "mask": random_array(size) > bound}
+        expected = np.stack(np.nonzero(values["mask"])) if op_type == "NonZero" else values["x"][values["mask"]]
+        np.testing.assert_array_equal(engine.run({name: values[name] for name in inputs})["y"], expected, strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32, np.int64])
+@pytest.mark.parametrize("size", [9, 17, 65, 66, 1001])
+def test_every_other_element(size, dtype):
+    for start in (0, 1):
+        bounds = {"starts": [start], "ends": [size], "axes": [1], "steps": [2]}
+        compare("Slice", {"x": (np.arange(3 * size) % 251).reshape(3, size).astype(dtype)}, bounds)
+
+
 @pytest.mark.parametrize("dtype", COMMON)
 @pytest.mark.parametrize("reduction", ["none", "add", "mul", "min", "max"])
 @pytest.mark.parametrize("columns", [1, 2, 9, 700])

@@ -16,6 +16,7 @@
 #include "backends/cpu/memory.h"
 #include "backends/cpu/rest.h"
 #include "backends/cpu/tied_tables.h"
+#include "backends/cpu/true_positions.h"
 #include "backends/cpu/tuner.h"
 #include "backends/cpu/weights.h"
 #include "passes/fuse/fuse_weight_codes.h"
@@ -84,6 +85,7 @@ class CpuBackend final : public runtime::Backend {
     if (is_tied_gather(node)) return make_tied_gather(resources_, node);
     if (node.op == Op::Gather || is_gather_pair(node)) return make_gather(resources_, node);
     if (can_compute_mask(node)) return make_attention(resources_, node);
+    if (sweeps_booleans(node)) return make_boolean_sweep(node);
     if (is_range(node)) return make_range(resources_, node);
     if (is_table(node)) return make_table(resources_, node);
     if (node.op == Op::Fused) return make_region(resources_, node);

@@ -15,6 +15,7 @@
 #include "backends/cpu/maps.h"
 #include "backends/cpu/paired_weights.h"
 #include "backends/cpu/tied_tables.h"
+#include "backends/cpu/true_positions.h"
 #include "core/types.h"
 #include "ir/build.h"
 #include "ir/recurrence.h"
@@ -184,6 +185,7 @@ GraphPtr lower(const Routines& simd, const Graph& graph, const runtime::BackendO
       {"fuse_recurrences",           with(fuse_recurrences, true)},
       {"fuse_quantised",             with(fuse_quantised, works_on_bytes, simd.bytes.multiply != nullptr)},
       {"fuse_integer_epilogues",     with(fuse_epilogues, is_integer_product)},
+      {"fuse_true_positions",        fuse_true_positions},
       {"fuse_ranges",                fuse_ranges},
       {"float_integer_convolutions", float_integer_convolutions},
       {"widen_halves",               with(widen_halves, std::cref(options))},

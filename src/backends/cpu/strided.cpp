@@ -33,6 +33,14 @@ void copy_stretches(const std::byte* from, const Axes& axes, Index first, Index 
         std::memcpy(target + done * sizeof(T), pattern.data(), sizeof(pattern));
       }
     }
+    // Every other element, in lots that the compiler shuffles. Each reads one element beyond its last.
+    for (constexpr Index lot = 32 / sizeof(T); stride == 2 && done + lot < length; done += lot) {
+      std::array<T, 2 * lot> pairs;
+      std::array<T, lot> firsts;
+      std::memcpy(pairs.data(), source + 2 * done * sizeof(T), sizeof(pairs));
+      for (Index i = 0; i < lot; ++i) firsts[i] = pairs[2 * i];
+      std::memcpy(target + done * sizeof(T), firsts.data(), sizeof(firsts));
+    }
     copy_steps<T>(source + done * stride * Index{sizeof(T)}, stride, target + done * sizeof(T), 1, length - done);
   });
 }

@@ -21,6 +21,18 @@ HWY_INLINE Index wrapped(Index index, Index size) {
 
 /// For rows of one number, a term at a time.
 bool sum_elements(std::span<const GatherTerm> terms, const float* table, Index size, Index first, Index end, float* y) {
+  if (terms.size() == 2 && terms[0].used == nullptr && terms[1].used == nullptr) {  // a linear Resize
+    const GatherTerm low = terms[0], high = terms[1];
+    for (Index point = first; point < end; ++point) {
+      Index a = low.rows[point], b = high.rows[point];
+      if (std::max<std::uint64_t>(a, b) >= static_cast<std::uint64_t>(size)) [[unlikely]] {
+        a = wrapped(a, size), b = wrapped(b, size);
+        if (a < 0 || b < 0) return false;
+      }
+      y[point - first] = table[a] * low.weights[point] + table[b] * high.weights[point];
+    }
+    return true;
+  }
   std::fill_n(y, end - first, -0.0F);
   for (const GatherTerm term : terms) {
     for (Index point = first; point < end; ++point) {
