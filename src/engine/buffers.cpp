@@ -13,8 +13,14 @@ using runtime::is_borrowed;
 using runtime::Slot;
 
 bool has_plain_booleans(const void* data, std::size_t size) {
-  return std::ranges::all_of(std::span(static_cast<const std::uint8_t*>(data), size),
-                             [](auto byte) { return byte <= 1; });
+  constexpr std::size_t lot = 256;  // a constant, so that the compiler takes vectors
+  std::span bytes(static_cast<const std::uint8_t*>(data), size);
+  std::uint8_t bits = 0;
+  for (; bytes.size() >= lot; bytes = bytes.subspan(lot)) {
+    for (const std::uint8_t byte : bytes.first<lot>()) bits |= byte;
+  }
+  for (const std::uint8_t byte : bytes) bits |= byte;
+  return bits <= 1;
 }
 
 Tensor plain_booleans(const void* data, const Shape& shape) {

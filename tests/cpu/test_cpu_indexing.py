@@ -111,6 +111,13 @@ def test_true_places_are_listed_in_a_sweep(op_type):
         np.testing.assert_array_equal(engine.run({name: values[name] for name in inputs})["y"], expected, strict=True)
 
 
+def test_halving_an_image_is_one_layer():
+    inputs = {"x": random_array(2, 3, 40, 76)}
+    constants = {"roi": np.float32([]), "scales": np.float32([1, 1, 0.5, 0.5])}
+    compare("Resize", inputs, constants, tolerance=1e-6, mode="linear")
+    assert len(propfan.build(node_model("Resize", inputs, ("y",), constants, mode="linear"), device="cpu").layers) == 1
+
+
 @pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32, np.int64])
 @pytest.mark.parametrize("size", [9, 17, 65, 66, 1001])
 def test_every_other_element(size, dtype):

@@ -203,6 +203,7 @@ GraphPtr lower(const Routines& simd, const Graph& graph, const runtime::BackendO
       {"pair_products",              with(pair_products, has_float_kernel)},
       {"absorb_paired_weights",      absorb_paired_weights},
       {"mark_tied_gathers",          mark_tied_gathers},
+      {"thin_maps",                  thin_maps},
       {"fuse_attention_masks",       [&](const Graph& old) { return fuse_attention_masks(simd, old); }},
       {"make_views",                 with(make_views, accepts_view)},
       {"fuse_regions",               with(fuse_regions, rules)},

@@ -15,6 +15,9 @@ ir::GraphPtr widen_halves(const ir::Graph& graph, const runtime::BackendOptions&
 /// Turns each strided ConvTranspose into a Conv with more output channels, and a rearrangement.
 ir::GraphPtr split_phases(const ir::Graph& graph);
 
+/// Moves strided Slices before the element-wise work that only they read.
+ir::GraphPtr thin_maps(const ir::Graph& graph);
+
 /// Whether it is a MatMul, Conv, Attention, Norm, Softmax, Reduce or Window that has a kernel.
 bool has_float_kernel(const ir::Node& node);
 

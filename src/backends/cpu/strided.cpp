@@ -14,6 +14,24 @@ void copy_steps(const std::byte* from, Index from_step, std::byte* to, Index to_
   }
 }
 
+/// Every other element, a cache line at a time. Returns how many it copied; the last is never among them, since each
+/// line ends with an element that is left out.
+template <class T>
+Index copy_alternate(const std::byte* from, std::byte* to, Index count) {
+  constexpr Index lot = 32 / sizeof(T);
+  constexpr std::uintptr_t ahead = 2048;
+  Index done = 0;
+  for (; done + lot < count; done += lot, from += 64, to += 32) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from) + ahead));
+    std::array<T, 2 * lot> pairs;
+    std::array<T, lot> firsts;
+    std::memcpy(pairs.data(), from, sizeof(pairs));
+    for (Index i = 0; i < lot; ++i) firsts[i] = pairs[2 * i];
+    std::memcpy(to, firsts.data(), sizeof(firsts));
+  }
+  return done;
+}
+
 template <class T>
 void copy_stretches(const std::byte* from, const Axes& axes, Index first, Index count, std::byte* to) {
   const Index stride = axes.back().stride;
@@ -33,14 +51,7 @@ void copy_stretches(const std::byte* from, const Axes& axes, Index first, Index 
         std::memcpy(target + done * sizeof(T), pattern.data(), sizeof(pattern));
       }
     }
-    // Every other element, in lots that the compiler shuffles. Each reads one element beyond its last.
-    for (constexpr Index lot = 32 / sizeof(T); stride == 2 && done + lot < length; done += lot) {
-      std::array<T, 2 * lot> pairs;
-      std::array<T, lot> firsts;
-      std::memcpy(pairs.data(), source + 2 * done * sizeof(T), sizeof(pairs));
-      for (Index i = 0; i < lot; ++i) firsts[i] = pairs[2 * i];
-      std::memcpy(target + done * sizeof(T), firsts.data(), sizeof(firsts));
-    }
+    if (stride == 2) done = copy_alternate<T>(source, target, length);
     copy_steps<T>(source + done * stride * Index{sizeof(T)}, stride, target + done * sizeof(T), 1, length - done);
   });
 }

@@ -58,7 +58,8 @@ bool sum_short_rows(std::span<const GatherTerm> terms, const float* table, Index
       const std::int32_t keep = term.used == nullptr || term.used[point] != 0 ? -1 : 0;
       sum = hn::Add(sum, hn::And(product, hn::BitCast(tag, hn::Set(hn::RebindToSigned<decltype(tag)>(), keep))));
     }
-    hn::StoreN(sum, tag, y, columns);
+    // A masked store is slow on AMD's processors. The next points overwrite the surplus of a whole one.
+    (end - point) * columns >= 4 ? hn::StoreU(sum, tag, y) : hn::StoreN(sum, tag, y, columns);
   }
   return true;
 }
