@@ -17,7 +17,7 @@ from bench.sweep.entries import Sizes, label
 from bench.sweep.pool import Task
 from bench.workers import run_job
 
-ROUNDS = 4
+ROUNDS = 6
 
 
 @dataclass(frozen=True)
