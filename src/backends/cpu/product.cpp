@@ -8,7 +8,9 @@
 namespace propfan::cpu {
 namespace {
 
-constexpr Index most_depth = 512;
+/// A block stays in the second cache level. Each further one loads and stores the sums again.
+constexpr Index most_block_floats = 32 << 10;
+constexpr Index most_unpacked_depth = 512;
 
 Index halves_of(const ProductLayout& layout) { return layout.second_half != nullptr ? 2 : 1; }
 
@@ -66,7 +68,7 @@ Packed pack_right(const Resources& resources, ir::Expr constant, const RightOper
 Product::Product(const Resources& resources, ProductLayout layout, const float* packed)
     : simd_(resources.simd), layout_(std::move(layout)), packed_(packed), tiling_(cut_tasks(resources, layout_)) {
   const Index depth = layout_.right.depth.size;
-
+  const Index most_depth = packed != nullptr ? most_block_floats / simd_.panel_width : most_unpacked_depth;
   const Index size = round_up(divide_up(depth, std::max<Index>(divide_up(depth, most_depth), 1)), line_floats);
   panel_floats_ = size * simd_.panel_width;
   Index position = 0;
