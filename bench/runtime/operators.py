@@ -46,6 +46,7 @@ def _operators() -> Iterator[Operator]:
     def image(*shape: int) -> Arrays:
         return {"x": random.standard_normal(shape, np.float32)}
 
+    shape: tuple[int, ...]
     yield Operator("y = ArgMax<axis = -1>(x)", image(64, 32000))
     yield Operator("y = ArgMax<axis = 1>(x)", image(1, 21, 512, 512))
     yield Operator("y = NonZero(x)", {"x": random.random((80, 8400)) < 0.01})
