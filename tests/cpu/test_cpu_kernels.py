@@ -320,6 +320,14 @@ def test_attention_skips_hidden_keys(hidden, causal):
     compare_node("Attention", inputs, tactic="blocked", opset=23, is_causal=causal)
 
 
+def test_a_large_score_makes_up_for_a_finite_mask():
+    inputs = {"q": np.ones((1, 1, 40, 4), np.float32), "k": random_array(1, 1, 90, 4), "v": random_array(1, 1, 90, 4)}
+    inputs["k"][0, 0, 80] = 1e10
+    inputs["mask"] = np.where(np.arange(90) < 30, 0, -1e9).astype(np.float32)[None, None, None]
+    engine = compare_node("Attention", inputs, tactic="blocked", opset=23)
+    assert_close(engine.run(inputs)["y"], np.broadcast_to(inputs["v"][0, 0, 80], (1, 1, 40, 4)))
+
+
 def masked_attention(mask, inputs):
     """`mask` makes m from i [query, 1], j [key] and the inputs."""
     text = f"""

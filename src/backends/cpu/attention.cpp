@@ -3,7 +3,6 @@
 
 #include "backends/cpu/attention_masks.h"
 #include "backends/cpu/few_queries.h"
-#include "passes/recognise/causal_mask.h"
 
 namespace propfan::cpu {
 namespace {
@@ -12,6 +11,8 @@ constexpr Index block_queries = 6 * tile_rows;
 /// Of a computed mask that all heads share. Keys and values are packed again for each such stage.
 constexpr Index stage_floats = Index{1} << 20;
 constexpr Index least_stage_blocks = 8;
+/// No score makes up for a mask this low, as one of 1e9 would for the usual -1e9.
+constexpr float hiding = -1e30F;
 
 struct Span {
   Index begin = 0;
@@ -188,8 +189,8 @@ class AttentionLaunch final : public runtime::Launch {
   [[nodiscard]] Span open_keys(const float* mask, Index query) const {
     const Span visible{.begin = 0, .end = causal_ ? std::max<Index>(query + 1 + keys_ - queries_, 0) : keys_};
     if (mask == nullptr || mask_strides_[3] != 1) return visible;
-    const auto [begin, end] = simd_.trim(mask, visible.end, hiding_);
-    if (begin == end || !(std::max(mask[begin], mask[end - 1]) > hiding_ / 2)) return visible;
+    const auto [begin, end] = simd_.trim(mask, visible.end, hiding);
+    if (begin == end || !(std::max(mask[begin], mask[end - 1]) > hiding / 2)) return visible;
     return {.begin = begin / simd_.lanes * simd_.lanes, .end = end};
   }
 
@@ -244,7 +245,6 @@ class AttentionLaunch final : public runtime::Launch {
 
   const Routines& simd_;
   float scale_;
-  float hiding_ = static_cast<float>(passes::hiding_value(DataType::float32));
   bool causal_;
   bool zero_nan_rows_;
   bool zero_empty_rows_;
