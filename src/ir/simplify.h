@@ -17,6 +17,9 @@ struct Proposal {
 /// Tensors with more elements than this are data, not shapes.
 constexpr std::int64_t most_known_values = 64;
 
+/// A Reshape between shapes that agree in this only adds and drops axes of size 1.
+Dims without_ones(Dims shape);
+
 /// Computes a small integer tensor from operands whose values are known.
 Expr fold_known_values(const Proposal& node);
 Expr simplify_map(const Proposal& node);

@@ -10,11 +10,6 @@ namespace {
 
 using std::size_t;
 
-Dims without_ones(Dims shape) {
-  std::erase(shape, Dim(1));
-  return shape;
-}
-
 Expr simplify_reshape(Expr x, const Dims& shape) {
   if (x.shape() == shape) return x;
   if (x.is(Op::Reshape)) return reshape(x->inputs[0], shape);
@@ -96,6 +91,11 @@ Expr simplify_gather(const Proposal& node) {
 }
 
 }  // namespace
+
+Dims without_ones(Dims shape) {
+  std::erase(shape, Dim(1));
+  return shape;
+}
 
 Expr simplify_movement(const Proposal& node) {
   const Attributes& attributes = node.attributes;

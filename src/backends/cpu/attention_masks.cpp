@@ -6,6 +6,7 @@
 #include "ir/body.h"
 #include "ir/build.h"
 #include "ir/rewrite.h"
+#include "ir/simplify.h"
 
 namespace propfan::cpu {
 
@@ -19,11 +20,6 @@ constexpr Index most_stored_queries = 64;
 constexpr int most_maps = 24;
 
 using Placing = std::function<Expr(Expr)>;
-
-Dims without_ones(Dims shape) {
-  std::erase(shape, Dim(1));
-  return shape;
-}
 
 /// The nodes behind a mask that have an element for each query and key.
 class Recipe {

@@ -19,7 +19,7 @@ HWY_INLINE Index wrapped(Index index, Index size) {
   return row < size ? row : -1;
 }
 
-/// For rows of one number, a term at a time.
+/// For rows of one number. Two plain terms are summed at once, and others a term at a time.
 bool sum_elements(std::span<const GatherTerm> terms, const float* table, Index size, Index first, Index end, float* y) {
   if (terms.size() == 2 && terms[0].used == nullptr && terms[1].used == nullptr) {  // a linear Resize
     const GatherTerm low = terms[0], high = terms[1];
