@@ -41,7 +41,7 @@ GraphPtr after_precision(const Graph& graph, const PrecisionPlan& plan, GraphPtr
       {"merge_products",        merge_products},  // here, so that loading an engine copies no weights
       {"integer_products",      [&](const Graph& old) { return dequantise_integer_products(old, plan); }},
       {"quantise",              [&](const Graph& old) { return quantise(old, plan); }},
-      {"arrange_codes",         arrange_codes},
+      {"arrange_codes",         with(arrange_codes, false)},  // here too, so that loading need not
   }, std::move(owned));
   // clang-format on
 }
@@ -66,9 +66,9 @@ GraphPtr optimise(const Graph& graph) {
   return run_passes(graph, {
       {"simplify",              simplify},
       {"wrap_integer_products", wrap_integer_products},
+      {"arrange_codes",         with(arrange_codes, true)},
       {"fold_constants",        fold_all_but_codes},
       {"merge_products",        merge_products},  // those whose weights were quantised
-      {"recover_codes",         recover_codes},
       {"merge_branches",        merge_branches},  // here, since their sum would quantise badly
       {"integer_products",      float_integer_products},
       {"recognise_attention",   recognise_attention},

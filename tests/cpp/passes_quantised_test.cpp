@@ -96,7 +96,8 @@ TEST_F(Quantised, ARefusedEpilogueLeavesTheProductIn8Bits) {
 
 TEST_F(Quantised, ZeroPointsFoldIntoTheBias) {
   const auto convolve_codes = [&](Expr x) {
-    const Expr kernel = map(Scalar::round, centred({8, 3, 3, 8}, 180)) * 0.003;
+    const Expr codes = cast(map(Scalar::round, centred({8, 3, 3, 8}, 180)), DataType::int8);
+    const Expr kernel = cast(codes, DataType::float32) * 0.003;
     return conv(x, kernel, {{1, 1}, {1, 1}, {1, 1}, {1, 1}}, 1) + weights({8});
   };
   const Expr x = through_uint8(input({1, 8, 8, 8}), 0.01, 77);

@@ -289,3 +289,39 @@ def test_asymmetric_weights_between_quantize_and_dequantize(op_type, x, weights,
     model = make_model(nodes, inputs, ["y"], constants)
     expected = propfan.build(model, device="reference").run(inputs)["y"]
     assert relative_error(build(model, "int8").run(inputs)["y"], expected) < 2e-6
+
+
+def stored_weights(kind, shape):
+    """Nodes that make `w`, and their constants. Less its zero point, each code is within 7 of 0."""
+    centred = codes(*shape, dtype=np.int8) % 15 - 7
+    if kind == "floats":
+        return [node("QuantizeLinear", "given ws wz", "w", axis=0)], {"given": centred.astype(np.float32)}, np.int8(0)
+    if kind == "int4":
+        int4 = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.INT4)
+        return [], {"w": centred.astype(int4)}, np.zeros((), int4)
+    zero = {"int8": np.int8(0), "uint8": np.uint8(128), "offset": np.uint8(31)}[kind]
+    return [], {"w": (centred.astype(np.int32) + zero).astype(zero.dtype)}, zero
+
+
+@pytest.mark.parametrize("by_channel", [False, True])
+@pytest.mark.parametrize("kind", ["int8", "uint8", "offset", "int4", "floats"])
+@pytest.mark.parametrize("rows", [slice(0, 20, 1), slice(3, 13, 1), slice(18, 1, -2)], ids=str)
+def test_small_weights_keep_their_codes_and_scales(tmp_path, rows, kind, by_channel):
+    """The scales are powers of two, so the result is exact only with the model's own."""
+    nodes, constants, zero = stored_weights(kind, (20, 16))
+    count = (20,) if by_channel else ()
+    constants |= {"ws": np.exp2(-np.resize(np.arange(1, 4, dtype=np.float32), count)), "wz": np.full(count, zero)}
+    constants |= {"step": np.float32(0.25), "zero": np.uint8(100), "axes": np.array([0])}
+    constants |= {name: np.array([getattr(rows, name)]) for name in ("start", "stop")} | {"by": np.array([rows.step])}
+    nodes += [
+        node("DequantizeLinear", "x step zero", "real"),
+        node("DequantizeLinear", "w ws wz", "all", axis=0),
+        node("Slice", "all start stop axes by", "some"),
+        node("Gemm", "real some", "y", transB=1),
+        node("QuantizeLinear", "y step zero", "q"),
+    ]
+    inputs = {"x": codes(5, 16, dtype=np.uint8)}
+    engine = assert_exact(make_model(nodes, inputs, ["y", "q"], constants, {"": 21}), inputs)
+    engine.save(tmp_path / "small.engine")
+    loaded = propfan.load(tmp_path / "small.engine", device="cpu")
+    assert [layer.tactic for layer in loaded.layers] == [layer.tactic for layer in engine.layers]

@@ -48,11 +48,9 @@ ir::GraphPtr quantise(const ir::Graph& graph, const PrecisionPlan& plan);
 /// For int8: writes the products of QLinearConv and QLinearMatMul as products of dequantised values.
 ir::GraphPtr dequantise_integer_products(const ir::Graph& graph, const PrecisionPlan& plan);
 
-/// Moves the int8 weights of a model that is already quantised to where products read them, so that loading need not.
-ir::GraphPtr arrange_codes(const ir::Graph& graph);
-
-/// Gives back their codes to weights that were quantised in the model, which folding has made real numbers.
-ir::GraphPtr recover_codes(const ir::Graph& graph);
+/// For a model that is already quantised: takes the zero points off its weights' codes, and moves those to where
+/// products read them. Codes of 4 bits stay packed unless it `unpacks`.
+ir::GraphPtr arrange_codes(const ir::Graph& graph, bool unpacks);
 
 /// `fold_constants`, except for the weights of products that `fuse_quantised` can take.
 ir::GraphPtr fold_all_but_codes(const ir::Graph& graph);

@@ -32,10 +32,7 @@ bool is_narrow(const Node& node) {
   return node.op == Op::Conv && (node.input(1).dim(-1).constant() < fewest_channels || node.input(1).dim(0) == 1);
 }
 
-bool is_quantised_already(const Node& node) {
-  const std::optional<Decoded> operand = match_decoded(node.input(0));
-  return operand && (!tensor_of(node.input(1)) || exact_codes(node, signed_code_type(operand->encoding.type)));
-}
+bool is_quantised_already(const Node& node) { return match_decoded(node.input(0)) && !tensor_of(node.input(1)); }
 
 bool keeps_range(Expr x) { return (commutes_with_encoding(x) && !x.is(Op::Slice)) || is_float_cast(x); }
 

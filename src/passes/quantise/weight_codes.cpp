@@ -83,24 +83,6 @@ double scale_for(double largest, double code) {
   return std::max<double>(largest / code, std::numeric_limits<float>::min());
 }
 
-/// The magnitudes that codes have, the largest first. 127 comes before 128, which only a negative weight can reach.
-std::vector<float> code_magnitudes(DataType type) {
-  std::vector<float> magnitudes;
-  for (std::uint8_t bits = is_integer(type) ? 127 : 126; bits > 0; --bits) {
-    convert(&bits, type, &magnitudes.emplace_back(), DataType::float32, 1);
-  }
-  if (is_integer(type)) magnitudes.insert(magnitudes.begin() + 1, 128);
-  return magnitudes;
-}
-
-float nearest_code(float steps, DataType type) {
-  if (is_integer(type)) return std::clamp(std::rint(steps), -128.0F, 127.0F);
-  std::uint8_t bits = 0;
-  convert(&steps, DataType::float32, &bits, type, 1);
-  convert(&bits, type, &steps, DataType::float32, 1);
-  return steps;
-}
-
 /// A channel that was quiet in the samples need not stay so: all but the largest tenth count as equally large.
 std::vector<float> with_headroom(std::span<const float> measured) {
   std::vector<float> channels(measured.begin(), measured.end());
@@ -152,31 +134,6 @@ std::optional<WeightCodes> quantise_weights(const Tensor& tensor, bool channels_
     scales.push_back(scale_for(largest_of(row), largest_code(type)));
   }
   if (!weights.is_finite()) return std::nullopt;
-  return std::move(weights).round(type, std::move(scales));
-}
-
-std::optional<WeightCodes> exact_codes(const Node& product, DataType type) {
-  // Both the weight and the largest one, from which the scale comes, have been rounded.
-  const bool is_rounded = product.type().element == DataType::float16;
-  const float relative = is_rounded ? 0x1p-10F : 0x1p-21F;
-  const float absolute = is_rounded ? 0x1p-24F : 0;
-  const std::vector<float> magnitudes = code_magnitudes(type);
-  Channels weights(product);
-  if (!weights.is_finite()) return std::nullopt;
-  std::vector<double> scales;
-  for (std::int64_t channel = 0; channel < weights.count(); ++channel) {
-    const std::span<const float> row = weights[channel];
-    const float largest = largest_of(row);
-    // The largest weight is some code. Which one is not known, as the model may have one scale for all channels.
-    const auto code = std::ranges::find_if(magnitudes, [&](float magnitude) {
-      const auto scale = static_cast<float>(scale_for(largest, magnitude));
-      return std::ranges::all_of(row, [&](float weight) {
-        return std::abs(nearest_code(weight / scale, type) * scale - weight) <= relative * std::abs(weight) + absolute;
-      });
-    });
-    if (code == magnitudes.end()) return std::nullopt;
-    scales.push_back(scale_for(largest, *code));
-  }
   return std::move(weights).round(type, std::move(scales));
 }
 

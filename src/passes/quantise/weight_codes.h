@@ -22,9 +22,6 @@ struct WeightCodes {
 std::optional<WeightCodes> quantise_weights(const Tensor& tensor, bool channels_last, DataType type,
                                             std::span<const double> factors);
 
-/// Codes and scales that give the weights to within the rounding of their own type, if there are any.
-std::optional<WeightCodes> exact_codes(const ir::Node& product, DataType type);
-
 /// SmoothQuant: the outliers of an operand's channels move into the weights.
 struct SmoothQuant {
   std::vector<double> factors;  // by which the operand's channels are divided, and the rows of the weights multiplied

@@ -8,6 +8,7 @@
 #include "passes/precision/precision.h"
 #include "passes/quantise/asymmetric_products.h"
 #include "passes/quantise/quantised.h"
+#include "passes/quantise/scaled_codes.h"
 #include "passes/rewrites.h"
 #include "passes/simplify/store_once.h"
 
@@ -48,7 +49,14 @@ class Folder {
         keep_quantised_(keep_quantised),
         uses_(graph),
         states_(graph.nodes().size()),
-        failed_(graph.nodes().size()) {}
+        failed_(graph.nodes().size()) {
+    if (!keep_quantised) return;
+    // However few they are, the codes of weights are needed where the other operand is quantised too.
+    for (const Node* node : graph.nodes()) {
+      if ((node->op != Op::MatMul && node->op != Op::Conv) || !widened_codes(node->input(0))) continue;
+      if (const Expr codes = widened_codes(node->input(1))) spare(*codes.node);
+    }
+  }
 
   /// Leaves a node, and so its readers, for later.
   void spare(const Node& node) { failed_[node.id] = true; }

@@ -1,12 +1,14 @@
 // Brings the products of a model that is already quantised into the one form that fuse_quantised matches.
 #include <algorithm>
+#include <map>
+#include <utility>
 
 #include "core/types.h"
 #include "eval/evaluate.h"
 #include "passes/match.h"
 #include "passes/precision/precision.h"
 #include "passes/quantise/quantised.h"
-#include "passes/quantise/weight_codes.h"
+#include "passes/quantise/scaled_codes.h"
 #include "passes/rewrites.h"
 
 namespace propfan::passes {
@@ -45,37 +47,43 @@ Expr real_sums(const Rewriter& rewriter, const PrecisionPlan& plan, Expr x) {
   return rebuild(*x.node, {operand, cast(codes, DataType::float32)});
 }
 
-/// For weights that are dequantised from int8 and then moved: the same, with the codes and scales moved instead.
-Expr moved_before_decoding(const Rewriter& rewriter, Expr weights) {
-  const Expr move = weights.is(Op::Transpose) || weights.is(Op::Reshape) ? weights : Expr{};
-  const Expr real = move ? move->input(0) : weights;
-  if (!real.is(Scalar::mul) || real.element() != DataType::float32 || real.rank() != weights.rank()) return {};
-  Expr scale = unbroadcast(real->input(1));
-  Expr wide = real->input(0);
-  if (const Tensor* zeros = wide.is(Scalar::sub) ? tensor_of(unbroadcast(wide->input(1))) : nullptr) {
-    if (std::ranges::count(to_doubles(*zeros), 0) == zeros->size()) wide = wide->input(0);
+/// The values of `centred` in the new graph, if that type has every one of them. Else null.
+Expr as_codes(const Rewriter& rewriter, Expr centred, DataType type) {
+  if (const Tensor* zeros = centred.is(Scalar::sub) ? tensor_of(unbroadcast(centred->input(1))) : nullptr) {
+    if (std::ranges::count(to_doubles(*zeros), 0) == zeros->size()) centred = centred->input(0);
   }
-  if (!wide.is(Scalar::cast) || !tensor_of(wide->input(0)) || wide->input(0).element() != DataType::int8) return {};
-  if (!tensor_of(scale) || scale.rank() != real.rank()) return {};
-  // A Reshape leaves the scales in place only if they run along a first axis that it keeps.
-  if (move.is(Op::Reshape) && (move.dim(0) != real.dim(0) || product(scale.shape()) != scale.dim(0))) return {};
-  const auto moved = [&](Expr x) { return move ? rebuild(*move.node, {rewriter[x]}) : rewriter[x]; };
-  absorb_sources(rewriter.graph(), real);
-  scale = move.is(Op::Transpose) ? moved(scale) : rewriter[scale];
-  return cast(moved(wide->input(0)), DataType::float32) * scale;
+  if (centred.is(Scalar::cast) && tensor_of(centred->input(0)) && centred->input(0).element() == type) {
+    return rewriter[centred->input(0)];
+  }
+  const std::optional<Tensor> values = eval::constant_value(centred);
+  if (!values || values->type() != DataType::float32) return {};
+  const Tensor codes = values->converted(type);
+  const auto numbers = [](const Tensor& x) { return std::span(x.data<const float>(), x.size()); };
+  const bool is_exact = std::ranges::equal(numbers(*values), numbers(codes.converted(DataType::float32)));
+  return is_exact ? constant(rewriter.graph(), codes) : Expr{};
 }
 
 }  // namespace
 
-GraphPtr arrange_codes(const Graph& graph) {
-  bool found = false;
-  GraphPtr arranged = rewrite_values(graph, [&](Rewriter& rewriter, const Node& node) -> Expr {
-    if (!is_plain_product(node) || !match_decoded(node.input(0)) || match_quantised_product(node)) return {};
-    const Expr weights = moved_before_decoding(rewriter, node.input(1));
-    found = found || weights;
-    return weights ? rebuild(node, {rewriter[node.input(0)], weights}) : Expr{};
+GraphPtr arrange_codes(const Graph& graph, bool unpacks) {
+  std::map<std::pair<int, DataType>, Expr> made;  // by the node of the centred codes, which products may share
+  const GraphPtr arranged = rewrite_values(graph, [&](Rewriter& rewriter, const Node& node) -> Expr {
+    const std::optional<Decoded> operand = is_plain_product(node) ? match_decoded(node.input(0)) : std::nullopt;
+    std::optional<ScaledCodes> weights =
+        operand && !match_quantised_product(node) ? match_scaled_codes(node) : std::nullopt;
+    if (!weights || (!unpacks && widened_codes(weights->centred).shape() != weights->centred.shape())) return {};
+    const DataType type = signed_code_type(operand->encoding.type);
+    const auto [place, is_new] = made.try_emplace({weights->centred->id, type});
+    if (is_new) place->second = as_codes(rewriter, weights->centred, type);
+    if (!place->second) return {};
+    absorb_sources(rewriter.graph(), node.input(1));
+    const Shape shape = channel_shape(node);
+    weights->scales.resize(element_count(shape), double{weights->scales.front()});
+    const Expr scales = constant(rewriter.graph(), make_tensor(DataType::float32, shape, weights->scales));
+    return rebuild(
+        node, {rewriter[node.input(0)], decode(moved(place->second, weights->moves), scales, node.type().element)});
   });
-  return found ? fold_for_storage(*arranged) : arranged;
+  return made.empty() ? arranged : fold_for_storage(*arranged);
 }
 
 GraphPtr dequantise_integer_products(const Graph& graph, const PrecisionPlan& plan) {
@@ -83,15 +91,6 @@ GraphPtr dequantise_integer_products(const Graph& graph, const PrecisionPlan& pl
   return rewrite_values(graph, [&](Rewriter& rewriter, const Node& node) -> Expr {
     if (node.op != Op::Map || node.scalar != Scalar::cast || node.type().element != DataType::float32) return {};
     return node.input(0).element() == DataType::int32 ? real_sums(rewriter, plan, node.input(0)) : Expr{};
-  });
-}
-
-GraphPtr recover_codes(const Graph& graph) {
-  return rewrite_values(graph, [](Rewriter& rewriter, const Node& node) -> Expr {
-    if (!is_plain_product(node) || !node.input(1).is(Op::Constant)) return {};
-    const std::optional<Decoded> operand = match_decoded(node.input(0));
-    const auto weights = operand ? exact_codes(node, signed_code_type(operand->encoding.type)) : std::nullopt;
-    return weights ? rebuild(node, {rewriter[node.input(0)], weights->decoded(rewriter.graph(), node)}) : Expr{};
   });
 }
 
