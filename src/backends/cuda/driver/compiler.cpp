@@ -83,7 +83,7 @@ std::string compile(const std::string& name, const std::string& source, const Gp
                                    contents.data(), names.data()));
   const auto [target, is_ptx] = target_of(gpu);
   const std::string target_option = "--gpu-architecture=" + target;
-  std::vector options = {target_option.c_str(), "--std=c++20", "--device-as-default-execution-space",
+  std::vector options = {target_option.c_str(), "--std=c++20", "--device-as-default-execution-space", "--minimal",
                          "--diag-suppress=128,177,186,550"};
   if (gpu.in_race_mode) options.push_back("-DRACE_MODE");
   // The log then gives registers, spills and static shared memory.
