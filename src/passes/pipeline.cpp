@@ -20,6 +20,7 @@ GraphPtr before_precision(const Graph& graph) {
       {"simplify",              simplify},
       {"recognise_activations", recognise_activations},
       {"recognise_norms",       recognise_norms},
+      {"recognise_products",    recognise_products},
       {"sink_transposes",       sink_transposes},
       {"simplify",              simplify},
       {"fold_for_storage",      fold_for_storage},

@@ -23,6 +23,9 @@ ir::GraphPtr recognise_activations(const ir::Graph& graph);
 /// Turns spelled-out LayerNorm, RMSNorm and Softmax into composites.
 ir::GraphPtr recognise_norms(const ir::Graph& graph);
 
+/// A sum over the product of two tensors that repeat along different axes becomes a MatMul.
+ir::GraphPtr recognise_products(const ir::Graph& graph);
+
 /// Folds constant scales and shifts after a MatMul or Conv, such as a BatchNorm, into its weights and one bias.
 ir::GraphPtr fold_scales(const ir::Graph& graph);
 

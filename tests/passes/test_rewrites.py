@@ -170,3 +170,26 @@ def test_a_scatter_to_every_row_in_order_is_its_updates(device, rows, stays):
         {"zero": 0, "one": 1, "minus": -1, "axis": [1]},
     )
     assert bool(details(check(model, {"x": random_array(5, 3)}, device), "Scatter")) == stays
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "axes", "products"),
+    [
+        (("n", 20, 1, 3, 16), ("n", 1, 17, 3, 16), [-1], 1),
+        (("n", 18, 3, 1, 16), ("n", 18, 3, 21, 1), [1], 1),
+        (("n", 4, 5, 1, 6, 4), (1, 1, 5, 16, 1, 4), [2, 5], 1),
+        (("n", 20, 1, 16), ("n", 1, 3, 16), [-1], 0),  # too few columns
+        (("n", 20, 1, 16), ("n", 1, 17, 16), [1, 3], 0),  # one operand alone has a summed axis
+    ],
+)
+@pytest.mark.parametrize("keep", [0, 1])
+def test_the_sum_of_a_broadcast_product_is_a_matmul(device, left, right, axes, products, keep):
+    shapes = {"a": left, "b": right}
+    ports = ", ".join(f"float[{', '.join(map(str, shape))}] {name}" for name, shape in shapes.items())
+    body = f"terms = Mul(a, b)  y = ReduceSum<keepdims = {keep}>(terms, axes)"
+    model = parse_model(f"g ({ports}) => (y) {{ {body} }}", {"axes": axes})
+    engine = propfan.build(model, device=device)
+    assert len(details(engine, "MatMul")) == products
+    for n in (2, 1):
+        inputs = {name: random_array(*(n if size == "n" else size for size in shape)) for name, shape in shapes.items()}
+        assert relative_error(engine.run(inputs)["y"], oracle(model, inputs)["y"]) < 1e-5
