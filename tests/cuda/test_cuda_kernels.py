@@ -5,7 +5,7 @@ import pytest
 
 import propfan
 from support import ROOT, make_model, node, oracle, parse_model, random_array, relative_error
-from support.generations import OWN_PRODUCT
+from support.generations import OWN_PRODUCT, stand_in_for
 
 pytestmark = pytest.mark.gpu
 
@@ -325,3 +325,15 @@ def test_more_than_two_billion_elements():
     outputs = propfan.build(model, device="cuda").run({"x": x, "y": y})
     np.testing.assert_array_equal(outputs["sum"][::997], x[::997] + y)
     np.testing.assert_array_equal(outputs["most"], x + y.max())
+
+
+@pytest.mark.parametrize("generation", [None, "sm_80"])
+@pytest.mark.parametrize(("filters", "kernel"), [(1, 1), (3, 3), (21, 1), (31, 3), (33, 1)])
+def test_few_columns_that_fill_no_vector(filters, kernel, generation, monkeypatch):
+    if generation:
+        stand_in_for(generation, monkeypatch)
+    monkeypatch.setenv("PROPFAN_CUDA_TACTIC", "hopper|mma")
+    body = f"p = Conv<pads = {[kernel // 2] * 4}>(x, w, bias)  y = Relu(p)"
+    constants = {"w": random_array(filters, 32, kernel, kernel) / 8, "bias": random_array(filters)}
+    model = parse_model(f"g (float[1, 32, h, w] x) => (float[1, {filters}, h, w] y) {{ {body} }}", constants)
+    compare(model, [{"x": random_array(1, 32, *size)} for size in ((301, 203), (1, 3))])

@@ -59,3 +59,14 @@ def test_positions_beyond_32_bits_in_a_tensor_that_is_never_stored(device, rows)
     inputs = {"x": np.arange(rows).reshape(-1, 1) * 65536, "z": np.arange(65536).reshape(1, -1)}
     y = run(model, inputs, device, shapes={"x": (40, 1)})
     np.testing.assert_array_equal(y, np.arange(rows * 65536 - 1, -1, -step))
+
+
+@pytest.mark.parametrize("width", [64, 200, 768])
+def test_a_norm_of_many_rows_and_then_of_odd_counts(device, width):
+    """With so many, each warp takes two."""
+    graph = f"g (float[n, {width}] x) => (float[n, {width}] y) {{ y = LayerNormalization(x, gain, bias) }}"
+    model = parse_model(graph, {"gain": random_array(width), "bias": random_array(width)})
+    for rows in (1, 5, 4099):
+        inputs = {"x": random_array(rows, width) + np.arange(rows, dtype=np.float32)[:, None] % 5}
+        y = run(model, inputs, device, shapes={"x": (20_000, width)})
+        assert relative_error(y, oracle(model, inputs)["y"]) < 1e-5

@@ -100,6 +100,31 @@ def test_a_bias_that_is_a_sum_of_small_tables_is_not_stored(check, precision):
 
 
 @KERNELS
+@pytest.mark.parametrize(("queries", "keys"), [(49, 49), (64, 64), (5, 130), (197, 7)])
+@pytest.mark.parametrize("between", ["t = Add(s, table)", "u = Add(s, table)  t = Add(u, padding)"])
+def test_a_constant_bias_is_read_in_tiles(check, between, queries, keys):
+    model = attention(32, between, ", float[b, 1, 1, n] padding", {"table": random_array(3, queries, keys)})
+    for port in (*model.graph.input, *model.graph.output):
+        for axis in port.type.tensor_type.shape.dim:
+            if axis.dim_param in ("m", "n"):
+                axis.dim_value = queries if axis.dim_param == "m" else keys
+    samples = [operands(32, b, queries, keys) | {"padding": random_array(b, 1, 1, keys)} for b in (2, 1)]
+    (detail,) = check(model, samples)
+    assert "Transpose" in detail
+
+
+@KERNELS
+def test_a_bias_that_layers_share_is_read_in_tiles(check):
+    between = """first = Add(s, table)  weights = Softmax(first)  next = MatMul(weights, v)
+        again = MatMul(next, k)  scaled = Mul(again, scale)  t = Add(scaled, table)"""
+    samples = [
+        operands(32, b, m, n) | {"table": random_array(1, 3, m, n)} for b, m, n in ((2, 70, 131), (1, 1, 8), (3, 16, 1))
+    ]
+    details = check(attention(32, between, ", float[1, 3, m, n] table"), samples)
+    assert ["Transpose" in detail for detail in details] == [True, True]
+
+
+@KERNELS
 @pytest.mark.parametrize("precision", ["fp16", "fp32"])
 def test_soft_capping(check, precision):
     between = "d = Div(s, cap)  h = Tanh(d)  c = Mul(h, cap)  t = Add(c, mask)"

@@ -122,13 +122,15 @@ def looked_up_scores(b):
 
 def attention_with_a_score_function(b):
     """A soft cap, a computed bias and a window, with heads of any size."""
-    length, size = b.pick(b.length, (20, 70, 5)), b.pick(8, 12, 20, 32)
+    length, size = b.pick(b.length, (20, 70, 5), 49), b.pick(8, 12, 20, 32)
     q, k, v = (b.offer(b.input([1, 2, length, size])) for _ in range(3))
     scores = b("Mul", b("MatMul", q, b("Transpose", k, perm=[0, 1, 3, 2])), size**-0.5)
     if b.chance(0.5):
         scores = b("Mul", b.maybe_offer(b("Tanh", b("Div", scores, 2))), patterns.nearly(b, 2))
     if b.chance(0.4):
         scores = b("Add", scores, b("Add", b.input([1, 2, length, 1]), b.input([1, 2, 1, length])))
+    if b.chance(0.4) and isinstance(length, int):
+        scores = b("Add", scores, b.weights(2, length, length))
     if b.chance(0.7):
         distances = b("Sub", b("Unsqueeze", b.count_to(length), b.ints([1])), b.count_to(length))
         is_near = b("LessOrEqual", b("Abs", b("Sub", distances, b.ints(b.pick(0, 2)))), b.ints(b.pick(2, 9)))
@@ -170,9 +172,18 @@ def reflected_activation(b):
     return b("Pad", x, b.ints([0, 0, b.pick(0, 1, 3), 0, 0, 1]), mode=b.pick("reflect", "edge"))
 
 
+def summed_broadcast(b):
+    """Each axis is in one operand or in both."""
+    sizes = [b.batch, *(b.pick(2, 16, 17) for _ in range(3))]
+    lacking = b.random.sample(range(4), 2)
+    x, y = (b.offer(b.input([1 if axis == own else size for axis, size in enumerate(sizes)])) for own in lacking)
+    axes = b.pick(*([axis] for axis in range(4) if axis not in lacking), [1, 3])
+    return b("ReduceSum", b.maybe_offer(b("Mul", x, y)), b.ints(axes), keepdims=b.pick(0, 1))
+
+
 STEPS = (
     *(awkward_convolution, awkward_convolution, transposed_convolution, upsampled_convolution, norm_over_space),
     *(short_reduction, tiled_transpose, shifted_windows, rotary_after_a_norm, gate, looked_up_scores),
     *(attention_with_a_score_function, siblings),
-    *(grouped_convolution, tiny_products, final_interpolation, reflected_activation),
+    *(grouped_convolution, tiny_products, final_interpolation, reflected_activation, summed_broadcast),
 )

@@ -1,14 +1,19 @@
 """Memory at scale. With -s these print the figures of docs/reliability.md, build times among them."""
 
+import ctypes
 import json
 import os
 import subprocess
 import sys
+import timeit
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import onnx
 import pytest
 
+import propfan
 from support import make_model, node, parse_model, random_array, scale_cases
 
 pytestmark = pytest.mark.slow
@@ -139,3 +144,34 @@ result = min(times), memory("VmHWM") - before
         print(f"\n{make.__name__}, {times} times the size: {seconds * 1000:.1f} ms of CPU time, {peak / MIB:.0f} MiB")
         peaks.append(peak)
     assert peaks[1] < 15 * max(peaks[0], 2 * MIB)
+
+
+def free_gpu_memory():
+    """Of the first GPU, whose context an engine must hold."""
+    driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    assert driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0 and driver.cuCtxSetCurrent(context) == 0
+    assert driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)) == 0
+    return free.value
+
+
+@pytest.mark.gpu
+def test_the_same_on_a_gpu_that_nothing_else_uses():
+    def build(make, times):
+        model, inputs = make(times)
+        shapes = {name: array.shape for name, array in inputs.items()}
+        return propfan.build(model, device="cuda", shapes=shapes, tuning="never"), inputs
+
+    with ThreadPoolExecutor() as pool:
+        builds = {make: [pool.submit(build, make, times) for times in (1, 10)] for make in scale_cases.CASES}
+    growth = {}
+    for make, pair in builds.items():
+        peaks = []
+        for times, (engine, inputs) in zip((1, 10), (each.result() for each in pair), strict=True):
+            before, context = free_gpu_memory(), engine.make_context()
+            seconds = min(timeit.repeat(partial(context.run, inputs), number=1, repeat=3))
+            peaks.append(before - free_gpu_memory())
+            print(f"\n{make.__name__}, {times} times the size: {seconds * 1000:.2f} ms, {peaks[-1] / MIB:.0f} MiB")
+            del context
+        growth[make.__name__] = peaks[1] / max(peaks[0], 2 * MIB)
+    assert max(growth.values()) < 15, growth

@@ -52,6 +52,7 @@ InlineFunction InlineFunction::mask(const Site& site) {
     lanes[0].position.push_back(key);
     lanes[1].position.push_back(mask.dim(3) == 1 ? key : key + 1);
     if (mask.dim(3) != 1 && mask.dim(3).known_divisor() % 2 != 0) lanes[1].guard = is_below(key + 1, mask.dim(3));
+    writer.discard_unless(lanes[1].guard);
     values = writer.values(mask, lanes);
   }
   code.line(text("return float2{{float({}), float({})}};", values[0], values[1]));

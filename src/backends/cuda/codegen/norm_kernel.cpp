@@ -15,7 +15,8 @@ namespace {
 
 using std::int64_t;
 
-/// One block normalises as many elements in about the time that a second launch takes.
+/// One block takes up to as many elements; half as many if that leaves multiprocessors idle, since it then takes longer
+/// than a second launch does.
 constexpr int64_t most_for_one_block = 48 << 10;
 /// All blocks together read as many moments from the L2 cache in about that time.
 constexpr int64_t most_pooled_again = 384 << 10;
@@ -277,7 +278,9 @@ Generated generate_norm_kernels(const Site& site) {
   };
 
   const Tile whole = whole_tile(site, problem);
-  const Dim fits = less_equal(problem.rows * whole.strip, most_for_one_block);
+  const int64_t blocks = problem.images.evaluate(site.typical) * (problem.channels / whole.strip);
+  const int64_t most = blocks < site.session.gpu.multiprocessors ? most_for_one_block / 2 : most_for_one_block;
+  const Dim fits = less_equal(problem.rows * whole.strip, most);
   const Dim is_whole = fits.evaluate(site.typical) != 0 ? fits : 0;
   add(is_whole, [&] { return NormWriter(site, problem, whole, 1, false).write_whole(); });
   if (is_whole == 1) return generated;

@@ -211,6 +211,9 @@ Names ValueWriter::load_input(size_t index, Expr value, const Lanes& lanes) {
                                          : join_position(lane.position, value.shape()));
     guards.push_back(lane.guard);
   }
+  const bool is_whole_pair = lanes.size() == 2 && offsets[1] == offsets[0] + 1 && offsets[0].known_divisor() % 2 == 0 &&
+                             !value.is(Op::View) && product(value.shape()).known_divisor() % 2 == 0;
+  if (is_whole_pair && guards[0].always_holds() && guards[1] == discarded_unless_) guards[1] = {};
   return load(pointer, value.element(), offsets, guards, value.is(Op::Constant));
 }
 

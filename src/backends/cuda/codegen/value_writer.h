@@ -31,6 +31,9 @@ class ValueWriter {
   /// terms.
   void read_product(std::string pointer, bool finished) { stored_product_ = {std::move(pointer), finished}; }
 
+  /// The elements of lanes that fail this guard will be thrown away, so a vector may load them where they exist.
+  void discard_unless(const Condition& guard) { discarded_unless_ = guard; }
+
   Names load(const std::string& pointer, DataType type, const Indices& offsets, const std::vector<Condition>& guards,
              bool is_constant);
   /// Stores consecutive elements of the result from `offset`, which is a multiple of their count.
@@ -75,6 +78,7 @@ class ValueWriter {
   std::optional<ir::Product> product_;
   std::map<const ir::Node*, Names> fixed_;
   std::pair<std::string, bool> stored_product_;
+  Condition discarded_unless_;
   int fault_ = 0;
 };
 

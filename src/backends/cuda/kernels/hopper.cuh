@@ -93,9 +93,13 @@ INLINE void copy_voxels(Waited, unsigned to, const TensorMap& map, int channel, 
       : "memory");
 }
 
-/// Describes rows of 128 bytes with the 128-byte swizzle, in groups of eight that are 1024 bytes apart. The swizzle
-/// goes by the address, so a matrix may start at any row of a tile.
-INLINE uint64 matrix_at(unsigned address) { return (address & 0x3ffff) >> 4 | 1ULL << 16 | 64ULL << 32 | 1ULL << 62; }
+/// Describes rows of 32, 64 or 128 bytes with the swizzle of that size, in groups of eight. The swizzle goes by the
+/// address, so a matrix may start at any row of a tile.
+template <int RowBytes = 128>
+INLINE uint64 matrix_at(unsigned address) {
+  constexpr uint64 swizzle = RowBytes == 128 ? 1 : RowBytes == 64 ? 2 : 3;
+  return (address & 0x3ffff) >> 4 | 1ULL << 16 | uint64{RowBytes / 2} << 32 | swizzle << 62;
+}
 
 INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

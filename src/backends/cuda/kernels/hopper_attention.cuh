@@ -5,20 +5,20 @@
 // next while it finishes one.
 //
 // The includer defines what attention.cuh needs, and multiply(), multiply_held(), and the constants groups, step_keys,
-// persistent, skips, ping_pong (the groups take turns at the tensor cores) and resident (blocks that must fit on one
-// multiprocessor).
+// row_bytes, persistent, skips, ping_pong (the groups take turns at the tensor cores) and resident (blocks that must
+// fit on one multiprocessor).
 #include "attention_mask.cuh"
 #include "hopper.cuh"
 
 using Stored = Type::Stored;
 
 constexpr int block_rows = 64 * groups;
-// Tiles are cut into panels of 64 columns.
+// Tiles are cut into panels of 64 columns, or are one narrower panel.
 constexpr int key_panels = (depth + 63) / 64;
 constexpr int value_panels = (value_depth + 63) / 64;
 constexpr int panel_columns = value_panels > 1 ? 64 : value_depth;
-constexpr int query_panel_bytes = block_rows * 128;
-constexpr int panel_bytes = step_keys * 128;
+constexpr int query_panel_bytes = block_rows * row_bytes;
+constexpr int panel_bytes = step_keys * row_bytes;
 constexpr int query_bytes = (key_panels > value_panels ? key_panels : value_panels) * query_panel_bytes;
 constexpr int stage_bytes = (key_panels + value_panels) * panel_bytes;
 constexpr int score_count = step_keys / 2;
@@ -51,6 +51,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
     int first_row;
     int head;
     int batch;
+    int key_head;
   };
   const auto place_of = [&](unsigned tile) {
     constexpr bool is_uneven = causal || (skips && mask_by_query);
@@ -59,7 +60,9 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
     const int pairs = tiles / row_blocks;
     const unsigned pair = is_uneven ? tile % pairs : tile / row_blocks;
     const int row_block = is_uneven ? row_blocks - 1 - tile / pairs : tile % row_blocks;
-    return Place{row_block * block_rows, static_cast<int>(pair % heads), static_cast<int>(pair / heads)};
+    const int head = pair % heads;
+    return Place{row_block * block_rows, head, static_cast<int>(pair / heads),
+                 heads_per_group == 1 ? head : head / heads_per_group};
   };
   // Blocks take their tiles in rounds, every other one from the far end, which evens out tiles that grow shorter.
   const auto tile_of = [&](int round) {
@@ -90,8 +93,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
     const bool is_next = persistent && step > work.steps;
     if (is_next) step -= work.steps + 1;
     const auto [own, start_key, steps] = is_next ? next : work;
-    const auto [first_row, head, batch] = own;
-    const int key_head = heads_per_group == 1 ? head : head / heads_per_group;
+    const auto [first_row, head, batch, key_head] = own;
     const unsigned query_tile = shared_address(shared) + (buffer ^ is_next) * query_bytes;
     const unsigned barrier = full + 8 * stage;
     const unsigned to = ring + stage * stage_bytes;
@@ -143,16 +145,23 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
 
   int stage = 0;
   unsigned parity = 0;
-  const auto leave_stage = [&](int step) {
-    const bool is_needed = step + stages <= steps || next.steps >= 0;
-    if (is_needed && lane == 0 && (atomicAdd(departures + stage, 1) + 1) % (4 * groups) == 0) {
-      fill(waited, stage, step + stages);
-    }
-    __syncwarp();
+  int earlier_stage = 0;
+  const auto advance = [&] {
+    earlier_stage = stage;
     if (++stage == stages) {
       stage = 0;
       parity ^= 1;
     }
+  };
+  // Leaves the stage before, which served that step. A fill takes hundreds of cycles and falls to the slowest warp, so
+  // it belongs where the tensor cores have work.
+  const auto leave_stage = [&](int step) {
+    constexpr unsigned last = 4 * groups - 1;
+    const bool is_needed = step + stages <= steps || next.steps >= 0;
+    if (is_needed && lane == 0 && atomicInc(departures + earlier_stage, last) == last) {
+      fill(waited, earlier_stage, step + stages);
+    }
+    __syncwarp();
   };
 
   for (int round = 1;; ++round, buffer ^= 1, work = next) {
@@ -163,6 +172,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
     float largest[2] = {-infinity(), -infinity()};
     float total[2] = {};
     float shrink[2] = {1, 1};
+    bool rescales = false;  // the results by `shrink`, after this step
     float scores[score_count];
     unsigned weights[step_keys / 16][4];
     // Without a mask the scale, which the host makes sure is positive, goes into the exponent's factor.
@@ -171,8 +181,8 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
     const float to_exponent = is_plain ? scale * log2_e : log2_e;
 
     const auto start_scores = [&](int stage) {
-      const uint64 a = matrix_at(shared_address(own_queries) + warp / 4 * 64 * 128);
-      const uint64 b = matrix_at(ring + stage * stage_bytes);
+      const uint64 a = matrix_at<row_bytes>(shared_address(own_queries) + warp / 4 * 64 * row_bytes);
+      const uint64 b = matrix_at<row_bytes>(ring + stage * stage_bytes);
 #pragma unroll
       for (int i = 0; i < (depth + 15) / 16; ++i) {
         multiply(scores, a + i / 4 * (query_panel_bytes / 16) + i % 4 * 2, b + i / 4 * (panel_bytes / 16) + i % 4 * 2,
@@ -181,12 +191,12 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
       commit_products();
     };
     const auto start_values = [&](int stage) {
-      const uint64 b = matrix_at(ring + stage * stage_bytes + key_panels * panel_bytes);
+      const uint64 b = matrix_at<row_bytes>(ring + stage * stage_bytes + key_panels * panel_bytes);
 #pragma unroll
       for (int i = 0; i < step_keys / 16 * value_panels; ++i) {
         const int panel = i % value_panels;
         multiply_held(result[panel], weights[i / value_panels],
-                      b + panel * (panel_bytes / 16) + i / value_panels * 128);
+                      b + panel * (panel_bytes / 16) + i / value_panels * row_bytes);
       }
       commit_products();
     };
@@ -199,6 +209,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
     // Turns the scores into weights, in place. At an edge, some keys are not seen.
     const auto softmax_of = [&](int first_key, auto at_edge, auto adds) {
       const int own_key = first_key + lane % 4 * 2;
+      float own_tops[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         float tops[2] = {largest[half], largest[half]};
@@ -218,13 +229,23 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
             tops[i] = fmaxf(tops[i], score);
           }
         }
-        float top = reduce_across<4>(fmaxf(tops[0], tops[1]), [](float a, float b) { return fmaxf(a, b); });
-        // Weights may grow to 256 before the sums are rescaled, which makes that rare.
-        if ((top - largest[half]) * to_exponent <= 8) top = largest[half];
-        const float base = top == -infinity() ? 0 : top;
-        shrink[half] = top == largest[half] ? 1 : power_of_two((largest[half] - base) * to_exponent);
-        largest[half] = top;
-        total[half] *= shrink[half];
+        own_tops[half] = fmaxf(tops[0], tops[1]);
+      }
+      // Weights may grow to 256 before the sums are rescaled, which makes that rare.
+      const auto outgrows = [&](float top, int half) { return (top - largest[half]) * to_exponent > 8; };
+      rescales = __any_sync(~0U, outgrows(own_tops[0], 0) || outgrows(own_tops[1], 1));
+      if (rescales) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const float top = reduce_across<4>(own_tops[half], [](float a, float b) { return fmaxf(a, b); });
+          shrink[half] = outgrows(top, half) ? power_of_two((largest[half] - top) * to_exponent) : 1;
+          if (outgrows(top, half)) largest[half] = top;
+          total[half] *= shrink[half];
+        }
+      }
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float base = largest[half] == -infinity() ? 0 : largest[half];
 #pragma unroll
         for (int i = 0; i < score_count / 2; ++i) {
           float& score = scores[i / 2 * 4 + half * 2 + i % 2];
@@ -249,8 +270,8 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
       }
     };
     // Rounds the weights, and waits for the next stage.
-    const auto move_on = [&](int step) {
-      leave_stage(step);
+    const auto move_on = [&] {
+      advance();
 #pragma unroll
       for (int i = 0; i < score_count / 2; ++i)
         weights[i / 4][i % 4] = Type::encode_pair(scores[2 * i], scores[2 * i + 1]);
@@ -268,25 +289,28 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
       softmax(0);
 #pragma unroll 1
       for (int step = 1; step < steps; ++step) {
-        move_on(step - 1);
+        move_on();
         take_turn();
         start_scores(stage);
+        leave_stage(step - 1);
         start_values(stage);
         pass_turn();
         await_products<1>();
         softmax(step);
         await_products<0>();
         pin_values();
-        if (__all_sync(~0U, shrink[0] == 1 && shrink[1] == 1)) continue;
+        if (!rescales) continue;
 #pragma unroll
         for (int i = 0; i < value_panels * panel_columns / 2; ++i) {
           result[i / (panel_columns / 2)][i % (panel_columns / 2)] *= shrink[i % 4 / 2];
         }
       }
-      move_on(steps - 1);
+      move_on();
       start_values(stage);
+      leave_stage(steps - 1);
       await_products<0>();
       pin_values();
+      advance();
       leave_stage(steps);
     }
 
@@ -331,7 +355,8 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
     if (is_owner && warp_row < queries) {
       // Through the warp's own queries in shared memory, so that it stores 16 bytes at a time.
       const auto staged = [&](int row, int quad) {
-        return own_queries + quad / 8 * query_panel_bytes + (warp * 16 + row) * 128 + (quad % 8 ^ row % 8) * 16;
+        return own_queries + quad / 8 * query_panel_bytes + (warp * 16 + row) * row_bytes +
+               (quad % 8 ^ row % 8 / (128 / row_bytes)) * 16;
       };
 #pragma unroll
       for (int half = 0; half < 2; ++half) {

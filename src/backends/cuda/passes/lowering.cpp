@@ -115,6 +115,7 @@ ir::GraphPtr lower(const ir::Graph& graph, Precision precision, const Gpu& gpu) 
       {"absorb_regions",             with(passes::absorb_regions, generates_code, 8)},
       {"absorb_norms",               absorb_norms},
       {"merge_regions",              passes::merge_regions},
+      {"tile_bias_tables",           with(tile_bias_tables, gpu)},
   });
   // clang-format on
 }

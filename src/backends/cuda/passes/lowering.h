@@ -16,6 +16,9 @@ ir::GraphPtr fit_heads(const ir::Graph& graph, const Gpu& gpu);
 /// Gives an Attention whose heads share a mask a fifth input, with the span of keys that each query sees.
 ir::GraphPtr add_mask_spans(const ir::Graph& graph, const Gpu& gpu);
 
+/// For a graph whose regions are absorbed: an Attention reads the tables of its bias in tiles of 8 by 8.
+ir::GraphPtr tile_bias_tables(const ir::Graph& graph, const Gpu& gpu);
+
 /// Tensor cores want channels in multiples of 16 bytes, and images have three. A Conv on so few becomes one with no
 /// stride or padding on blocks of pixels, each block's pixels side by side as channels.
 ir::GraphPtr block_narrow_convs(const ir::Graph& graph, Precision precision);

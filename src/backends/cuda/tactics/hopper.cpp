@@ -53,20 +53,29 @@ CUtensorMapDataType copied_type(DataType type) {
   return size_of(type) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8;
 }
 
-MapEncoder tile_encoder(std::size_t input, DataType type, const Shape& sizes, const Shape& strides, std::int64_t rows) {
+std::int64_t box_row_bytes(std::int64_t bytes) { return bytes <= 32 ? 32 : bytes <= 64 ? 64 : 128; }
+
+CUtensorMapSwizzle swizzle_of(std::int64_t row_bytes) {
+  return row_bytes == 32   ? CU_TENSOR_MAP_SWIZZLE_32B
+         : row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                           : CU_TENSOR_MAP_SWIZZLE_128B;
+}
+
+MapEncoder tile_encoder(std::size_t input, DataType type, const Shape& sizes, const Shape& strides, std::int64_t rows,
+                        std::int64_t row_bytes) {
   std::array<cuuint64_t, 5> extents{};
   std::array<cuuint64_t, 5> byte_strides{};
   for (std::size_t i = 0; i < sizes.size(); ++i) extents.at(i) = static_cast<cuuint64_t>(sizes[i]);
   for (std::size_t i = 0; i < strides.size(); ++i)
     byte_strides.at(i) = size_of(type) * static_cast<cuuint64_t>(strides[i]);
-  const std::array<cuuint32_t, 5> box = {static_cast<cuuint32_t>(128 / size_of(type)), static_cast<cuuint32_t>(rows), 1,
-                                         1, 1};
+  const std::array<cuuint32_t, 5> box = {static_cast<cuuint32_t>(row_bytes / size_of(type)),
+                                         static_cast<cuuint32_t>(rows), 1, 1, 1};
   const auto rank = static_cast<cuuint32_t>(sizes.size());
   return [=](CUtensorMap& map, const runtime::Arguments& arguments) {
     constexpr std::array<cuuint32_t, 5> steps = {1, 1, 1, 1, 1};
     check(driver().cuTensorMapEncodeTiled(&map, copied_type(type), rank, arguments.inputs[input], extents.data(),
                                           byte_strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                          CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                          swizzle_of(row_bytes), CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                                           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
           "describe a tensor");
   };

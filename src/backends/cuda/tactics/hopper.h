@@ -13,8 +13,12 @@ std::string multiply_held_source(DataType type, std::int64_t columns);
 
 /// TMA rounds float32 to TF32, and leaves the rest as they are.
 CUtensorMapDataType copied_type(DataType type);
-/// Describes a kernel's input to TMA, for swizzled boxes of `rows` by 128 bytes. Axes are innermost first,
+/// Of a box that has so many bytes of each row: 32, 64 or 128.
+std::int64_t box_row_bytes(std::int64_t bytes);
+CUtensorMapSwizzle swizzle_of(std::int64_t row_bytes);
+/// Describes a kernel's input to TMA, for swizzled boxes of `rows` by `row_bytes`. Axes are innermost first,
 /// and `strides` has all but the first, in elements.
-MapEncoder tile_encoder(std::size_t input, DataType type, const Shape& sizes, const Shape& strides, std::int64_t rows);
+MapEncoder tile_encoder(std::size_t input, DataType type, const Shape& sizes, const Shape& strides, std::int64_t rows,
+                        std::int64_t row_bytes);
 
 }  // namespace propfan::cuda

@@ -25,9 +25,10 @@ struct Block {
 
   [[nodiscard]] int64_t key_panels() const { return divide_up(depth, 64); }
   [[nodiscard]] int64_t value_panels() const { return divide_up(value_depth, 64); }
-  [[nodiscard]] int64_t stage_bytes() const { return (key_panels() + value_panels()) * step_keys * 128; }
+  [[nodiscard]] int64_t row_bytes() const { return box_row_bytes(2 * std::max({depth, value_depth, int64_t{32}})); }
+  [[nodiscard]] int64_t stage_bytes() const { return (key_panels() + value_panels()) * step_keys * row_bytes(); }
   [[nodiscard]] int64_t query_bytes() const {
-    return std::max(key_panels(), value_panels()) * groups * 64 * 128 * (persistent ? 2 : 1);
+    return std::max(key_panels(), value_panels()) * groups * 64 * row_bytes() * (persistent ? 2 : 1);
   }
   /// In which the blocks of a cluster leave their results for each other.
   [[nodiscard]] int64_t state_bytes() const { return ((value_depth / 8) + 1) * 128 * groups * 16; }
@@ -53,10 +54,10 @@ struct Block {
 
   [[nodiscard]] std::string definitions(const Gpu& gpu, DataType type) const {
     return text(
-        "constexpr int groups = {}, step_keys = {}, resident = {};\n"
+        "constexpr int groups = {}, step_keys = {}, row_bytes = {}, resident = {};\n"
         "constexpr bool persistent = {}, skips = {}, ping_pong = {};\n{}{}",
-        groups, step_keys, resident(gpu), persistent, skips, plays_ping_pong(gpu), multiply_source(type, step_keys),
-        multiply_held_source(type, std::min<int64_t>(value_depth, 64)));
+        groups, step_keys, row_bytes(), resident(gpu), persistent, skips, plays_ping_pong(gpu),
+        multiply_source(type, step_keys), multiply_held_source(type, std::min<int64_t>(value_depth, 64)));
   }
 };
 
@@ -107,7 +108,8 @@ class HopperAttention final : public ReversibleTactic {
       const Shape strides = evaluate(strides_of(node_.inputs[input]), symbols);
       if (std::ranges::min(strides) == 0) return nullptr;
       call.maps.push_back(tile_encoder(input, node_.inputs[0].element(), {shape[3], shape[1], shape[2], shape[0]},
-                                       {strides[1], strides[2], strides[0]}, input == 0 ? rows : block_.step_keys));
+                                       {strides[1], strides[2], strides[0]}, input == 0 ? rows : block_.step_keys,
+                                       block_.row_bytes()));
     }
     return make_launch({std::move(call)});
   }

@@ -24,7 +24,9 @@ struct Tile {
 
   [[nodiscard]] int64_t rows() const { return 64 * slabs * (ping_pong ? 1 : groups); }
   [[nodiscard]] int64_t fetched_rows() const { return rows() + ((halo_taps - 1) * halo_step); }
-  [[nodiscard]] int64_t stage_bytes() const { return (round_up(fetched_rows(), 8) + (halo_taps * columns)) * 128; }
+  [[nodiscard]] int64_t stage_bytes(const ProductProblem& problem) const {
+    return round_up(fetched_rows() * problem.row_bytes(), 1024) + (halo_taps * columns * 128);
+  }
   [[nodiscard]] bool has_producer_group() const { return groups == 2 && resident == 1; }
   [[nodiscard]] int64_t threads() const { return (128 * groups) + (has_producer_group() ? 128 : 32); }
   /// Of a thread that multiplies.
@@ -72,9 +74,10 @@ struct Schedule {
 };
 
 /// How many blocks of the depth fit in a block's shared memory.
-int64_t most_stages(const Gpu& gpu, const Tile& tile, int64_t blocks_each, int64_t scratch) {
+int64_t most_stages(const Gpu& gpu, const ProductProblem& problem, const Tile& tile, int64_t blocks_each,
+                    int64_t scratch) {
   const int64_t room = gpu.shared_bytes_each(blocks_each) - 512 - scratch;
-  return std::clamp<int64_t>(room / tile.stage_bytes(), 2, 32);
+  return std::clamp<int64_t>(room / tile.stage_bytes(problem), 2, 32);
 }
 
 /// Of shared memory, beside the stages.
@@ -137,6 +140,7 @@ class HopperProduct final : public ProductTactic {
     all.number("halo_step", tile.halo_step);
     all.number("block_depth", problem_.block_depth());
     all.number("steps", std::min<int64_t>(divide_up(4 * problem_.channels, problem_.block_depth()), 4));
+    all.number("row_bytes", problem_.row_bytes());
     all.flag("ping_pong", tile.ping_pong);
     all.flag("has_producer_group", tile.has_producer_group());
     all.flag("can_split", tile.is_small() || tile.splits);
@@ -165,7 +169,7 @@ class HopperProduct final : public ProductTactic {
     const int64_t scratch = scratch_bytes(job(), tile, schedule.split);
     const int64_t inbox = tile.splits ? tile.rows() * tile.columns * 4 : 0;
     const int64_t needed = divide_up(fetched_.depth(), schedule.split) * divide_up(down * across, clusters);
-    int64_t stages = std::min(most_stages(gpu, tile, schedule.blocks_each, scratch), needed);
+    int64_t stages = std::min(most_stages(gpu, problem_, tile, schedule.blocks_each, scratch), needed);
     if (holds) stages -= stages % fetched_.depth();
 
     ProductParams params = common_params(fetched_.axes, symbols);
@@ -185,7 +189,7 @@ class HopperProduct final : public ProductTactic {
     result.geometry = blocks(clusters * pair * schedule.split, static_cast<unsigned>(tile.threads()));
     result.geometry.cluster = static_cast<unsigned>(pair * schedule.split);
     result.geometry.shared_bytes =
-        static_cast<unsigned>(std::max((stages * tile.stage_bytes()) + 512 + scratch, inbox));
+        static_cast<unsigned>(std::max((stages * tile.stage_bytes(problem_)) + 512 + scratch, inbox));
     return result;
   }
 
@@ -218,7 +222,8 @@ std::vector<Schedule> schedules_for(const ProductProblem& problem, const Tile& t
     if (problem.depth() * tile.halo_taps >= 4 && height >= 8 * tile.rows() && tile.columns >= 64)
       schedules.push_back({tile.resident, 1, true});
     for (int64_t blocks_each = tile.resident; blocks_each > 0 && !problem.is_ragged(); --blocks_each) {
-      if (tiles < 2 * blocks_each * multiprocessors || problem.depth() > most_stages(gpu, tile, blocks_each, 0))
+      if (tiles < 2 * blocks_each * multiprocessors ||
+          problem.depth() > most_stages(gpu, problem, tile, blocks_each, 0))
         continue;
       schedules.push_back({.blocks_each = blocks_each, .holds = true});
       break;
@@ -256,7 +261,7 @@ void offer_hopper_product(const Site& site, Tactics& tactics) {
   for (Tile tile : halo_tiles) {
     tile.halo_taps = problem.axes[0].kernel;
     tile.halo_step = problem.axes[0].dilation;
-    const bool fits = (2 * tile.stage_bytes()) + 512 + scratch_bytes(*job, tile, 1) <= gpu.shared_bytes;
+    const bool fits = (2 * tile.stage_bytes(problem)) + 512 + scratch_bytes(*job, tile, 1) <= gpu.shared_bytes;
     const bool is_widest = tile.columns == 128 || problem.group_width() <= 2 * tile.columns;
     if (fits && is_widest && problem.group_width() <= 512) offer(padded, tile);
   }

@@ -85,6 +85,8 @@ std::optional<ProductProblem> ProductProblem::of(const ir::Node& node) {
   return problem;
 }
 
+int64_t ProductProblem::row_bytes() const { return box_row_bytes(channels * static_cast<int64_t>(size_of(type))); }
+
 ProductProblem ProductProblem::with_halo() const {
   ProductProblem result = *this;
   PlaneAxis& x = result.axes[0];
@@ -111,7 +113,8 @@ ProductProblem ProductProblem::with_groups_apart() const {
 
 MapEncoder ProductProblem::encoder(int64_t rows, SymbolValues symbols) const {
   if (axes.empty())
-    return tile_encoder(0, type, {channels, height.evaluate(symbols)}, {row_stride.evaluate(symbols)}, rows);
+    return tile_encoder(0, type, {channels, height.evaluate(symbols)}, {row_stride.evaluate(symbols)}, rows,
+                        row_bytes());
   const auto value = [&](const Dim& dim) { return static_cast<cuuint64_t>(dim.evaluate(symbols)); };
   std::array<cuuint64_t, 5> sizes = {value(has_groups_apart ? channels : channels * groups)};
   std::array<cuuint64_t, 4> strides = {size_of(type) * value(row_stride), size_of(type) * value(line_stride)};
@@ -130,11 +133,12 @@ MapEncoder ProductProblem::encoder(int64_t rows, SymbolValues symbols) const {
   sizes.at(axes.size() + 1) = value(images);
   if (has_groups_apart) strides.at(axes.size()) = size_of(type) * value(channels);
   const auto rank = static_cast<cuuint32_t>(axes.size() + 2);
-  const auto depth = static_cast<cuuint32_t>(block_depth());
-  return [=, element = copied_type(type)](CUtensorMap& map, const runtime::Arguments& arguments) {
+  const auto depth = static_cast<cuuint32_t>(row_bytes() / size_of(type));
+  return [=, element = copied_type(type), swizzle = swizzle_of(row_bytes())](CUtensorMap& map,
+                                                                             const runtime::Arguments& arguments) {
     check(driver().cuTensorMapEncodeIm2col(&map, element, rank, arguments.inputs[0], sizes.data(), strides.data(),
                                            lower.data(), upper.data(), depth, static_cast<cuuint32_t>(rows),
-                                           steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                           steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                                            CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
           "describe an image");
   };

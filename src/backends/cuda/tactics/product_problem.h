@@ -29,6 +29,8 @@ struct ProductProblem {
   [[nodiscard]] std::int64_t block_depth() const { return 128 / static_cast<std::int64_t>(size_of(type)); }
   /// In Hopper's blocks, of which each tap starts a new one.
   [[nodiscard]] std::int64_t depth() const { return taps * divide_up(channels, block_depth()); }
+  /// Of the input, in one of those blocks.
+  [[nodiscard]] std::int64_t row_bytes() const;
   /// In chunks of 16 bytes, rounded down.
   [[nodiscard]] std::int64_t chunks_per_tap() const { return channels / (block_depth() / 8); }
   [[nodiscard]] bool is_ragged() const { return width % 8 != 0; }

@@ -33,7 +33,8 @@ ProductJob::ProductJob(const Site& site)
       guard(session.register_guard(site.whole().node)) {}
 
 int64_t ProductJob::staged_bytes(int64_t columns) const {
-  return problem.is_ragged() ? 8 * (columns + 8) * static_cast<int64_t>(size_of(result)) : 0;
+  // A warp's eight short rows are nearly adjacent as they are.
+  return problem.is_ragged() && problem.width > 8 ? 8 * (columns + 8) * static_cast<int64_t>(size_of(result)) : 0;
 }
 
 ProductTactic::ProductTactic(std::string name, const Site& site, std::shared_ptr<const ProductJob> job,
@@ -91,6 +92,7 @@ ProductKernel ProductTactic::make_kernel(const char* file, Definitions own, cons
   own.number("adjacent", adjacent_);
   own.flag("grouped", job_->problem.groups > 1);
   own.flag("ragged", job_->problem.is_ragged());
+  own.flag("staging", job_->staged_bytes(tile.warp_columns) != 0);
   own.flag("scaled", is_8_bit_product(node));
   own.flag("rescales", terms.result_factor != 1);
   own.flag("has_residual", static_cast<bool>(terms.residual));

@@ -13,6 +13,7 @@
 //   slabs, columns
 //   adjacent         8 or 16 columns in a row for each thread, so that it stores 16 bytes if it can
 //   ragged           rows are not 16-byte aligned
+//   staging          such rows are longer than a run, and leave through shared memory
 //   scaled           the operands have 8 bits, and the product has a scale and a bias for each column
 //   rescales         the result is multiplied after the activation
 //   has_residual
@@ -136,10 +137,11 @@ class Epilogue {
 #pragma unroll
       for (int i = 0; i < adjacent; ++i)
         results[i] = has_epilogue ? total(part, run, i) : activated(part, run + i / 8, i % 8);
-      if constexpr (ragged) {
+      if constexpr (staging) {
         store_rounded<Type>(staged + lane_ / 4 * staged_width + run * 32 + lane_ % 4 * 8, results);
       } else if (row < p_.height && is_inside(run)) {
-        store_rounded<Type>(to + column_of(run), results);
+        ragged ? store_singly(to + column_of(run), results, count_from(run))
+               : store_rounded<Type>(to + column_of(run), results);
       }
       if (guarded && row < p_.height && is_inside(run)) {
 #pragma unroll
@@ -149,7 +151,7 @@ class Epilogue {
     }
     // Adding to the exponents carries into the signs only from an infinity.
     if (guarded && ((top & 0x7c007c00) + 0x04000400 & 0x80008000) != 0) find_overflow(part, reports);
-    if constexpr (ragged) store_staged(row, staged, out);
+    if constexpr (staging) store_staged(row, staged, out);
   }
 
  private:
@@ -202,6 +204,16 @@ class Epilogue {
       for (int i = 0; i < 8; ++i)
         wide[i] = has_activation && !has_epilogue ? fmaxf(total(part, run, i), 0) : total(part, run, i);
       if (is_inside(run)) check_range(wide, reports, p_.guard);
+    }
+  }
+
+  /// The first `count`.
+  static INLINE void store_singly(Stored* to, const float (&results)[adjacent], int count) {
+    Vector<Stored, adjacent> rounded;
+    store_rounded<Type>(rounded.at, results);
+#pragma unroll
+    for (int i = 0; i < adjacent; ++i) {
+      if (i < count) to[i] = rounded.at[i];
     }
   }
 

@@ -250,7 +250,7 @@ extern "C" __global__ void __launch_bounds__(threads, resident)
   fragments[1].multiply_into(sums);
 
   // Ragged rows are staged where the ring was.
-  if constexpr (ragged) __syncthreads();
+  if constexpr (staging) __syncthreads();
   if (can_split && split > 1) {
     const int own = tile * warps + warp;
     uint4* const shares = late_shares.after(waited) + static_cast<int64>(own) * split * (slabs * columns * 4);

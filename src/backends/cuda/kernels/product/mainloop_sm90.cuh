@@ -6,6 +6,7 @@
 // The includer defines what scheduler.cuh and epilogue.cuh need, Input, multiply(), and these constants:
 //   block_depth             elements in 128 bytes of the operands
 //   steps                   how many of a block's four 32-byte steps hold data
+//   row_bytes               of the input in a stage: 32, 64 or 128, as those steps need
 //   groups                  warpgroups that multiply
 //   ping_pong               the groups take tiles in turn, so that one's stores overlap the other's products
 //   can_split               a cluster may share the depth of a tile (split-K)
@@ -27,7 +28,7 @@
 
 static_assert(tile_rows == 64 * slabs * (ping_pong ? 1 : groups) && tile_columns == columns);
 
-constexpr int input_bytes = (tile_rows + (halo_taps - 1) * halo_step) * 128;
+constexpr int input_bytes = (tile_rows + (halo_taps - 1) * halo_step) * row_bytes;
 constexpr int weight_offset = (input_bytes + 1023) / 1024 * 1024;
 constexpr int weight_bytes = columns * 128;  // for one tap
 constexpr int stage_bytes = weight_offset + halo_taps * weight_bytes;
@@ -256,7 +257,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (has_producer_group 
 #pragma unroll 1
     do {
       barrier_wait(full + 8 * cursor.stage, cursor.parity);
-      const uint64 a = matrix_at(ring + cursor.stage * stage_bytes + group_row * 128);
+      const uint64 a = matrix_at<row_bytes>(ring + cursor.stage * stage_bytes + group_row * row_bytes);
       const uint64 b = matrix_at(ring + cursor.stage * stage_bytes + weight_offset);
       begin_products();
 #pragma unroll
@@ -266,7 +267,8 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (has_producer_group 
         const int step = i % steps * 2;
 #pragma unroll
         for (int slab = 0; slab < slabs; ++slab) {
-          multiply(sums[slab], a + (slab * 64 + tap * halo_step) * 8 + step, b + tap * (weight_bytes / 16) + step);
+          multiply(sums[slab], a + (slab * 64 + tap * halo_step) * (row_bytes / 16) + step,
+                   b + tap * (weight_bytes / 16) + step);
         }
       }
       commit_products();
