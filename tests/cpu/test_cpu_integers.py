@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import propfan
-from support import assert_close, make_model, node, random_array, relative_error
+from support import assert_close, make_model, node, oracle, parse_model, random_array, relative_error
 
 BYTES = [np.uint8, np.int8]
 
@@ -325,3 +325,38 @@ def test_small_weights_keep_their_codes_and_scales(tmp_path, rows, kind, by_chan
     engine.save(tmp_path / "small.engine")
     loaded = propfan.load(tmp_path / "small.engine", device="cpu")
     assert [layer.tactic for layer in loaded.layers] == [layer.tactic for layer in engine.layers]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "half = Mul(factor, real)  y = MatMul(half, first)",
+        "wide = Cast<to = 1>(w)  weights = Mul(ws, wide)  y = MatMul(real, weights)",
+        "weights = Concat<axis = 1>(first, second)  y = MatMul(real, weights)",
+        "weights = Div(first, factor)  y = MatMul(real, weights)",
+        "weights = Mul(first, ws)  y = MatMul(real, weights)",
+        "weights = Gather<axis = 1>(first, columns)  y = MatMul(real, weights)",
+    ],
+)
+def test_codes_that_are_moved_or_scaled_again_stay_codes(body):
+    constants = {"w": codes(16, 8, dtype=np.int8), "u": codes(16, 24, dtype=np.int8), "columns": [7, 0, 0, 3]}
+    constants |= {"ws": np.exp2(-np.arange(8, dtype=np.float32)), "factor": np.float32(0.5), "zero": np.uint8(100)}
+    operands = "real = DequantizeLinear(x, factor, zero)  first = DequantizeLinear(w, ws)"
+    operands += "  second = DequantizeLinear(u, factor)"
+    model = parse_model(f"g (uint8[n, 16] x) => (y) {{ {operands}  {body} }}", constants)
+    assert_exact(model, {"x": codes(5, 16, dtype=np.uint8)})
+
+
+@pytest.mark.parametrize(
+    "weights",
+    ["weights = DequantizeLinear<axis = 0>(w, ws)", "all = DequantizeLinear(w, step)  weights = Div(step, all)"],
+)
+def test_weights_that_are_no_codes_times_a_scale_for_each_column(weights):
+    constants = {
+        "w": codes(16, 16, dtype=np.int8) | 1,
+        "ws": np.arange(1, 17, dtype=np.float32),
+        "step": np.float32(0.5),
+    }
+    body = f"real = DequantizeLinear(x, step)  {weights}  y = MatMul(real, weights)"
+    model, inputs = parse_model(f"g (int8[n, 16] x) => (y) {{ {body} }}", constants), {"x": codes(5, 16, dtype=np.int8)}
+    assert relative_error(propfan.build(model, device="cpu").run(inputs)["y"], oracle(model, inputs)["y"]) < 1e-6

@@ -114,13 +114,14 @@ def test_a_constant_bias_is_read_in_tiles(check, between, queries, keys):
 
 
 @KERNELS
-def test_a_bias_that_layers_share_is_read_in_tiles(check):
-    between = """first = Add(s, table)  weights = Softmax(first)  next = MatMul(weights, v)
+@pytest.mark.parametrize("source", ["Identity", "Sin"])
+def test_a_bias_that_layers_share_is_read_in_tiles(check, source):
+    between = f"""table = {source}(given)  first = Add(s, table)  weights = Softmax(first)  next = MatMul(weights, v)
         again = MatMul(next, k)  scaled = Mul(again, scale)  t = Add(scaled, table)"""
     samples = [
-        operands(32, b, m, n) | {"table": random_array(1, 3, m, n)} for b, m, n in ((2, 70, 131), (1, 1, 8), (3, 16, 1))
+        operands(32, b, m, n) | {"given": random_array(1, 3, m, n)} for b, m, n in ((2, 70, 131), (1, 1, 8), (3, 16, 1))
     ]
-    details = check(attention(32, between, ", float[1, 3, m, n] table"), samples)
+    details = check(attention(32, between, ", float[1, 3, m, n] given"), samples)
     assert ["Transpose" in detail for detail in details] == [True, True]
 
 

@@ -8,8 +8,8 @@
 #include "passes/match.h"
 #include "passes/precision/precision.h"
 #include "passes/quantise/quantised.h"
-#include "passes/quantise/scaled_codes.h"
 #include "passes/rewrites.h"
+#include "passes/simplify/simplify.h"
 
 namespace propfan::passes {
 
@@ -63,27 +63,82 @@ Expr as_codes(const Rewriter& rewriter, Expr centred, DataType type) {
   return is_exact ? constant(rewriter.graph(), codes) : Expr{};
 }
 
+/// Two values of the new graph, of one shape, whose product is some real weights.
+struct Factors {
+  Expr codes;
+  Expr scales;  // float32
+};
+
+/// Takes what the model does to its codes apart into moves, which both factors get, and scaling.
+class Factoriser {
+ public:
+  explicit Factoriser(bool unpacks) : unpacks_(unpacks) {}
+
+  [[nodiscard]] bool has_tried() const { return !codes_.empty(); }
+
+  std::optional<Factors> factors_of(const Rewriter& rewriter, Expr x, DataType type) {
+    x = without_float_casts(x);
+    const Exprs casts = widened_codes(x);
+    if (casts.empty()) return std::nullopt;
+    if (x.is(Scalar::mul) || x.is(Scalar::div)) {
+      const std::size_t side = x.is(Scalar::mul) && widened_codes(x->input(0)).empty() ? 1 : 0;
+      std::optional<Factors> found = factors_of(rewriter, x->input(side), type);
+      if (found) found->scales = map(x->scalar, found->scales, cast(rewriter[x->input(1 - side)], DataType::float32));
+      return found;
+    }
+    if (x.is(Op::Reshape) || x.is(Op::Transpose) || x.is(Op::Slice) || x.is(Op::Gather) || x.is(Op::Concat)) {
+      Exprs codes = rewriter.inputs(*x.node);
+      Exprs scales = codes;
+      for (std::size_t i = 0; i < (x.is(Op::Concat) ? codes.size() : 1); ++i) {
+        const std::optional<Factors> part = factors_of(rewriter, x->input(i), type);
+        if (!part) return std::nullopt;
+        codes[i] = part->codes;
+        scales[i] = part->scales;
+      }
+      return Factors{rebuild(*x.node, codes), simplified(rebuild(*x.node, scales))};
+    }
+    if (!unpacks_ && casts[0].shape() != x.shape()) return std::nullopt;
+    const auto [place, is_new] = codes_.try_emplace({x->id, type});
+    if (is_new) place->second = as_codes(rewriter, x, type);
+    if (!place->second) return std::nullopt;
+    return Factors{place->second, filled(rewriter.graph(), DataType::float32, x.shape(), 1)};
+  }
+
+ private:
+  bool unpacks_;
+  std::map<std::pair<int, DataType>, Expr> codes_;  // by the node of the centred codes, which products may share
+};
+
+/// In the shape for a product's output channels, if the scales are constant and vary with those alone.
+std::optional<Tensor> by_channel(const Node& product, Expr scales) {
+  const std::optional<Tensor> given = eval::constant_value(unbroadcast(scales));
+  if (!given) return std::nullopt;
+  const std::int64_t count = product.op == Op::MatMul ? given->shape().back() : given->shape().front();
+  const std::int64_t run = product.op == Op::MatMul ? 1 : given->size() / count;
+  const auto* numbers = given->data<const float>();
+  for (std::int64_t i = 0; i < given->size(); ++i) {
+    if (numbers[i] != numbers[i / run % count * run]) return std::nullopt;
+  }
+  Tensor result(DataType::float32, channel_shape(product));
+  for (std::int64_t i = 0; i < result.size(); ++i) result.data<float>()[i] = numbers[i % count * run];
+  return result;
+}
+
 }  // namespace
 
 GraphPtr arrange_codes(const Graph& graph, bool unpacks) {
-  std::map<std::pair<int, DataType>, Expr> made;  // by the node of the centred codes, which products may share
+  Factoriser factoriser(unpacks);
   const GraphPtr arranged = rewrite_values(graph, [&](Rewriter& rewriter, const Node& node) -> Expr {
     const std::optional<Decoded> operand = is_plain_product(node) ? match_decoded(node.input(0)) : std::nullopt;
-    std::optional<ScaledCodes> weights =
-        operand && !match_quantised_product(node) ? match_scaled_codes(node) : std::nullopt;
-    if (!weights || (!unpacks && widened_codes(weights->centred).shape() != weights->centred.shape())) return {};
-    const DataType type = signed_code_type(operand->encoding.type);
-    const auto [place, is_new] = made.try_emplace({weights->centred->id, type});
-    if (is_new) place->second = as_codes(rewriter, weights->centred, type);
-    if (!place->second) return {};
+    if (!operand || match_quantised_product(node)) return {};
+    const auto weights = factoriser.factors_of(rewriter, node.input(1), signed_code_type(operand->encoding.type));
+    const std::optional<Tensor> scales = weights ? by_channel(node, weights->scales) : std::nullopt;
+    if (!weights || !scales) return {};
     absorb_sources(rewriter.graph(), node.input(1));
-    const Shape shape = channel_shape(node);
-    weights->scales.resize(element_count(shape), double{weights->scales.front()});
-    const Expr scales = constant(rewriter.graph(), make_tensor(DataType::float32, shape, weights->scales));
-    return rebuild(
-        node, {rewriter[node.input(0)], decode(moved(place->second, weights->moves), scales, node.type().element)});
+    const Expr real = decode(weights->codes, constant(rewriter.graph(), *scales), node.type().element);
+    return rebuild(node, {rewriter[node.input(0)], real});
   });
-  return made.empty() ? arranged : fold_for_storage(*arranged);
+  return factoriser.has_tried() ? fold_for_storage(*arranged) : arranged;
 }
 
 GraphPtr dequantise_integer_products(const Graph& graph, const PrecisionPlan& plan) {

@@ -9,7 +9,6 @@
 #include "passes/match.h"
 #include "passes/quantise/integer_products.h"
 #include "passes/quantise/quantised.h"
-#include "passes/quantise/scaled_codes.h"
 
 namespace propfan::passes {
 
@@ -22,10 +21,17 @@ constexpr std::int64_t most_depth = 33025;
 
 struct Match {
   Decoded operand;
-  ScaledCodes weights;
-  Expr wide;  // the cast of their codes
+  Exprs moves;  // of the weights, the last first
+  Expr wide;    // the cast of their codes
   Expr zeros;
+  std::vector<double> scales;  // one, or one for each output channel
 };
+
+/// Empty unless it is a constant that varies along that axis alone.
+std::vector<double> numbers_along(Expr x, std::int64_t axis) {
+  const Tensor* tensor = tensor_of(unbroadcast(x));
+  return tensor && tensor->size() == tensor->shape().at(axis) ? to_doubles(*tensor) : std::vector<double>();
+}
 
 bool is_byte(Expr x) { return x.element() == DataType::int8 || x.element() == DataType::uint8; }
 
@@ -48,15 +54,28 @@ std::optional<Match> match(const Node& node) {
   std::optional<Decoded> operand = is_plain_product(node) ? match_decoded(node.input(0)) : std::nullopt;
   if (!operand || !is_byte(operand->codes)) return std::nullopt;
   if (product(node.input(1).shape()).constant() > most_depth * node.result().dim(-1).constant()) return std::nullopt;
-  const std::optional<ScaledCodes> weights = match_scaled_codes(node);
-  if (!weights || weights->centred.element() != DataType::float32) return std::nullopt;
-  const Expr centred = weights->centred;
+  Exprs moves;
+  std::int64_t axis = node.op == Op::MatMul ? 1 : 0;
+  Expr x = without_float_casts(node.input(1));
+  for (; x.is(Op::Transpose) || x.is(Op::Reshape); x = without_float_casts(x->input(0))) {
+    if (x.is(Op::Reshape) && (axis != 0 || x->input(0).rank() == 0 || x->input(0).dim(0) != x.dim(0))) return {};
+    if (x.is(Op::Transpose)) axis = x->attributes.ints("permutation")[axis];
+    moves.push_back(x);
+  }
+  if (!x.is(Scalar::mul) || x.element() != DataType::float32) return std::nullopt;
+  const Expr centred = x->input(0);
   const Expr wide = centred.is(Scalar::sub) ? centred->input(0) : centred;
   if (!wide.is(Scalar::cast) || !tensor_of(wide->input(0)) || !is_byte(wide->input(0))) return std::nullopt;
   const Expr zeros = wide == centred ? Expr{} : centred->input(1);
-  const std::vector<double> numbers = zeros ? numbers_along(zeros, weights->axis) : std::vector{0.0};
-  if (!exceeds_int8(*tensor_of(wide->input(0)), numbers, weights->axis.value_or(0))) return std::nullopt;
-  return Match{.operand = *operand, .weights = *weights, .wide = wide, .zeros = zeros};
+  std::vector<double> scales = numbers_along(x->input(1), axis);
+  if (scales.empty()) return std::nullopt;
+  if (!exceeds_int8(*tensor_of(wide->input(0)), zeros ? numbers_along(zeros, axis) : std::vector{0.0}, axis)) return {};
+  return Match{.operand = *operand, .moves = moves, .wide = wide, .zeros = zeros, .scales = scales};
+}
+
+Expr moved(Expr x, const Exprs& moves) {
+  for (auto move = moves.rbegin(); move != moves.rend(); ++move) x = rebuild(*move->node, {x});
+  return x;
 }
 
 Expr as_integer_product(const Rewriter& rewriter, const Node& node, Match found) {
@@ -66,11 +85,10 @@ Expr as_integer_product(const Rewriter& rewriter, const Node& node, Match found)
   if (found.zeros) {
     right = right - constant(rewriter.graph(), tensor_of(unbroadcast(found.zeros))->converted(DataType::int32));
   }
-  std::vector<double>& factors = found.weights.scales;
-  for (double& factor : factors) factor *= operand.encoding.scale;
-  const Expr scales = constant(rewriter.graph(), make_tensor(DataType::float32, {std::ssize(factors)}, factors));
-  const Expr sums = rebuild(node, {left, moved(right, found.weights.moves)});
-  return cast(cast(sums, DataType::float32) * scales, node.type().element);
+  for (double& scale : found.scales) scale *= operand.encoding.scale;
+  const Expr scales =
+      constant(rewriter.graph(), make_tensor(DataType::float32, {std::ssize(found.scales)}, found.scales));
+  return cast(cast(rebuild(node, {left, moved(right, found.moves)}), DataType::float32) * scales, node.type().element);
 }
 
 }  // namespace

@@ -119,6 +119,26 @@ std::optional<Decoded> match_decoded(Expr x) {
   return is_zero_point(found.encoding.zero, found.encoding.type) ? std::optional(found) : std::nullopt;
 }
 
+Exprs widened_codes(Expr x) {
+  constexpr int most_steps = 64;
+  Exprs found;
+  Exprs pending = {x};
+  for (int step = 0; step < most_steps && !pending.empty(); ++step) {
+    x = pending.back();
+    pending.pop_back();
+    if (!x.is(Op::Map) && !x.is(Op::Gather) && !x.is(Op::Window) && !is_movement(x->op)) continue;
+    const DataType from = x->input(0).element();
+    if (x.is(Scalar::cast) && from != DataType::boolean && size_of(from) == 1 && size_of(x.element()) > 1) {
+      found.push_back(x);
+    } else {
+      // The further operands of others are zero points, indices and the like.
+      const bool has_peers = x.is(Scalar::mul) || x.is(Op::Concat);
+      pending.insert(pending.end(), x->inputs.begin(), has_peers ? x->inputs.end() : x->inputs.begin() + 1);
+    }
+  }
+  return found;
+}
+
 bool is_plain_product(const Node& node) {
   if (node.op != Op::Conv && (node.op != Op::MatMul || node.input(1).rank() != 2)) return false;
   const DataType type = node.type().element;

@@ -50,6 +50,9 @@ struct Decoded {
 /// If `x` is the real value of codes with one scale.
 std::optional<Decoded> match_decoded(ir::Expr x);
 
+/// The casts that widen the codes from which a few Maps and moves make `x`, however those are spelled.
+ir::Exprs widened_codes(ir::Expr x);
+
 /// A MatMul by a matrix or a Conv, on floating-point numbers and with no epilogue.
 bool is_plain_product(const ir::Node& node);
 /// A Conv that pads its operand.

@@ -65,6 +65,8 @@ Expr as_matmul(const Rewriter& rewriter, const Node& sum) {
   const auto& [batch, rows, columns, depth] = *axes;
   const auto size = [&](const Ints& some) { return product(permuted(terms.shape(), some)); };
   if (std::min({size(rows).upper(), size(columns).upper(), size(depth).upper()}) < least_side) return {};
+  // With no size known, it is as likely to be many short dot products.
+  if (std::max({size(rows).lower(), size(columns).lower(), size(depth).lower()}) < least_side) return {};
 
   absorb_sources(rewriter.graph(), terms);
   const auto matrices = [&](Expr x, const Ints& own, const Ints& others) {

@@ -8,7 +8,6 @@
 #include "passes/precision/precision.h"
 #include "passes/quantise/asymmetric_products.h"
 #include "passes/quantise/quantised.h"
-#include "passes/quantise/scaled_codes.h"
 #include "passes/rewrites.h"
 #include "passes/simplify/store_once.h"
 
@@ -53,8 +52,8 @@ class Folder {
     if (!keep_quantised) return;
     // However few they are, the codes of weights are needed where the other operand is quantised too.
     for (const Node* node : graph.nodes()) {
-      if ((node->op != Op::MatMul && node->op != Op::Conv) || !widened_codes(node->input(0))) continue;
-      if (const Expr codes = widened_codes(node->input(1))) spare(*codes.node);
+      if ((node->op != Op::MatMul && node->op != Op::Conv) || widened_codes(node->input(0)).empty()) continue;
+      for (const Expr codes : widened_codes(node->input(1))) spare(*codes.node);
     }
   }
 

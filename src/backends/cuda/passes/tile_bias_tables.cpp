@@ -91,6 +91,23 @@ class Tiler {
                                  [&](const Node* reader) { return biased_core(*reader, gpu_) != nullptr; });
   }
 
+  /// Whether an element-wise kernel makes it for attention alone, and so can store the tiles itself.
+  [[nodiscard]] bool is_made_for_attention(Expr table, const Uses& uses) const {
+    for (Expr x = table; x != passes::without_reshapes(table); x = x->input(0)) {
+      if (!passes::only_reader(uses, x->input(0))) return false;
+    }
+    const Node& region = *passes::without_reshapes(table).node;
+    return region.op == Op::Fused && region.attributes.text("form") == "element" && region.types.size() == 1 &&
+           !uses.is_output(*table.node) && attentions_reading(table, uses) == std::ssize(uses.readers(*table.node));
+  }
+
+  static Expr computed_in(BodyBuilder& body, const Rewriter& rewriter, Expr table) {
+    const Node& region = *passes::without_reshapes(table).node;
+    Exprs operands;
+    for (const Expr input : region.inputs) operands.push_back(body.take(rewriter[input]));
+    return reshape(copy_body(*region.graphs[0], operands), table.shape());
+  }
+
   Expr tiled(Rewriter& rewriter, Expr table) {
     Expr& known = made_[{table->id, table.index}];
     if (known) return known;
@@ -98,7 +115,8 @@ class Tiler {
       return known = constant(rewriter.graph(), *value);
     }
     BodyBuilder body(rewriter.graph());
-    const Expr tiles = in_tiles(body.take(rewriter[table]));
+    const Expr tiles = in_tiles(is_made_for_attention(table, rewriter.uses()) ? computed_in(body, rewriter, table)
+                                                                              : body.take(rewriter[table]));
     return known = body.finish(Op::Fused, Attributes().set_text("form", "element"), {tiles}).result();
   }
 
