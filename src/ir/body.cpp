@@ -1,6 +1,8 @@
 // Inputs, copies and results of an inline body.
 #include "ir/body.h"
 
+#include "ir/build.h"
+
 namespace propfan::ir {
 
 BodyBuilder::BodyBuilder(Graph& outer) : outer_(outer), body_(std::make_shared<Graph>()) {
@@ -11,6 +13,13 @@ Expr BodyBuilder::take(Expr outer) {
   inputs_.push_back(outer);
   const Expr input = body_->add_input("", outer ? outer.type() : Type{.element = DataType::float32});
   return outer ? input : Expr{};
+}
+
+Expr BodyBuilder::recompute(Expr outer) {
+  if (outer.is(Op::Reshape)) return reshape(recompute(outer->input(0)), outer.shape());
+  return copy_body(*outer->graphs[0], *body_, [&](const Node& node) {
+    return node.op == Op::Input ? take(outer->inputs[input_index(node)]) : Expr{};
+  });
 }
 
 Node& BodyBuilder::finish(Op op, Attributes attributes, const Exprs& results) {

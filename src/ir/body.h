@@ -17,6 +17,8 @@ class BodyBuilder {
 
   /// Adds an input for `outer`. A null one keeps a place, and gives null.
   Expr take(Expr outer);
+  /// Instead computes `outer` again, from the inputs of the Fused node with one result that it is, or is a Reshape of.
+  Expr recompute(Expr outer);
   /// Adds the node to the graph around, without what the results do not need.
   Node& finish(Op op, Attributes attributes, const Exprs& results);
 

@@ -23,6 +23,7 @@ NEED_1_32 = {
     "GroupQueryAttention: padded chunks in a window",
     "GroupQueryAttention: scores",
     "GroupQueryAttention: sliding cache of padded chunks",
+    "GroupQueryAttention: weights",
     "MatMulNBits: left out",
 }
 

@@ -127,6 +127,28 @@ def test_a_bias_that_layers_share_is_read_in_tiles(check, source):
 
 @KERNELS
 @pytest.mark.parametrize("precision", ["fp16", "fp32"])
+@pytest.mark.parametrize("shown", [0, 0.5])
+def test_a_mask_of_positions_and_lengths_is_not_stored(check, precision, shown):
+    between = """behind = Sub(queries, keys)  past = GreaterOrEqual(behind, none)  near = Less(behind, window)
+        both = And(past, near)  real = Less(keys, lengths)  seen = And(both, real)
+        mask = Where(seen, shown, hidden)  t = Add(s, mask)"""
+    constants = {"none": 0, "window": 90, "shown": np.float32(shown), "hidden": LOWEST}
+    model = attention(32, between, ", int64[m, 1] queries, int64[n] keys, int64[b, 1, 1, 1] lengths", constants)
+    samples = [
+        operands(32, 2, m, n)
+        | {
+            "queries": np.arange(n - m, n)[:, None],
+            "keys": np.arange(n),
+            "lengths": np.reshape([n, n // 2], (2, 1, 1, 1)),
+        }
+        for m, n in ((301, 301), (1, 64), (5, 7))
+    ]
+    (detail,) = check(model, samples, precision)
+    assert "select" in detail
+
+
+@KERNELS
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
 def test_soft_capping(check, precision):
     between = "d = Div(s, cap)  h = Tanh(d)  c = Mul(h, cap)  t = Add(c, mask)"
     model = attention(64, between, ", float[b, 1, m, n] mask", {"cap": np.float32(1.5)})

@@ -5,9 +5,7 @@ import json
 import os
 import subprocess
 import sys
-import timeit
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import numpy as np
 import onnx
@@ -169,9 +167,10 @@ def test_the_same_on_a_gpu_that_nothing_else_uses():
         peaks = []
         for times, (engine, inputs) in zip((1, 10), (each.result() for each in pair), strict=True):
             before, context = free_gpu_memory(), engine.make_context()
-            seconds = min(timeit.repeat(partial(context.run, inputs), number=1, repeat=3))
+            milliseconds = min(context.time(inputs, 3, 1))
+            context.run(inputs)
             peaks.append(before - free_gpu_memory())
-            print(f"\n{make.__name__}, {times} times the size: {seconds * 1000:.2f} ms, {peaks[-1] / MIB:.0f} MiB")
+            print(f"\n{make.__name__}, {times} times the size: {milliseconds:.2f} ms, {peaks[-1] / MIB:.0f} MiB")
             del context
         growth[make.__name__] = peaks[1] / max(peaks[0], 2 * MIB)
     assert max(growth.values()) < 15, growth

@@ -86,20 +86,38 @@ std::optional<std::size_t> find_product(const Node& region, const ir::Uses& uses
   return found;
 }
 
-/// Any other is cheaper stored, since it serves many scores.
 bool has_mask_for_each_score(const Node& attention) {
   const Expr mask = attention.input(3);
   return mask && mask.dim(0) == attention.inputs[0].dim(0) && mask.dim(1) != 1 && mask.dim(2) != 1;
 }
 
+/// Whether storing a mask that heads share would take memory that is quadratic in the length, and its operands do not.
+bool is_formula_of_positions(Expr mask, const Node& region) {
+  const auto is_linear = [&](Expr x) { return x.rank() < 2 || x.dim(-2) != mask.dim(2) || x.dim(-1) != mask.dim(3); };
+  return mask.dim(1) == 1 && mask.dim(2) != 1 && mask.dim(3) != 1 && std::ranges::all_of(region.inputs, is_linear);
+}
+
 /// One that several layers read is computed in each only if that reads less.
-bool is_better_computed(Expr mask, const Node& attention, const ir::Uses& uses) {
+bool is_better_computed(const Node& attention, const ir::Uses& uses) {
+  const Expr mask = attention.input(3);
   const Node& region = *without_reshapes(mask).node;
   // A lookup would hold up each step of the kernel.
-  if (!has_mask_for_each_score(attention) || !is_small_region(region) || has_member(region, {Op::Gather})) return false;
+  if (!is_small_region(region) || has_member(region, {Op::Gather})) return false;
+  if (!has_mask_for_each_score(attention) && !is_formula_of_positions(mask, region)) return false;
   if (is_read_only_by(mask, attention, uses)) return true;
   const auto is_smaller = [&](Expr x) { return product(x.shape()) != product(mask.shape()); };
   return !has_member(region, {Op::Concat}) && std::ranges::all_of(region.inputs, is_smaller);
+}
+
+/// A region that summarises a mask, with that mask computed in it.
+Expr with_mask_inside(ir::Rewriter& rewriter, const Node& summary, Expr mask) {
+  ir::BodyBuilder body(rewriter.graph());
+  Exprs operands;
+  for (const Expr x : summary.inputs) {
+    operands.push_back(without_reshapes(x) == without_reshapes(mask) ? body.recompute(rewriter[x])
+                                                                     : body.take(rewriter[x]));
+  }
+  return body.finish(Op::Fused, summary.attributes, {copy_body(*summary.graphs[0], operands)}).result();
 }
 
 /// The small regions, two deep, that serve nothing but the new rows of a CachedAttention.
@@ -221,11 +239,18 @@ bool is_gate(const Node& region) { return !halves_of(ir::Product(region).finishe
 
 ir::GraphPtr absorb_regions(const Graph& graph, const NodePredicate& accepts, std::int64_t width_multiple) {
   std::vector<bool> has_core(graph.nodes().size());
+  const auto computes_mask = [&](const Node& node, const ir::Uses& uses) {
+    return node.op == Op::Attention && node.input(3) && !has_core[without_reshapes(node.input(3))->id] &&
+           accepts(node) && is_better_computed(node, uses);
+  };
   const auto rule = [&](ir::Rewriter& rewriter, const Node& node) -> Expr {
-    if (const Expr mask = node.op == Op::Attention ? node.input(3) : Expr{}) {
-      const Node& region = *without_reshapes(mask).node;
-      if (has_core[region.id] || !accepts(node) || !is_better_computed(mask, node, rewriter.uses())) return {};
-      return with_operands(rewriter, node, {3, 4}, {&region});
+    if (computes_mask(node, rewriter.uses())) {
+      return with_operands(rewriter, node, {3}, {without_reshapes(node.input(3)).node});
+    }
+    for (const Node* reader : rewriter.uses().readers(node)) {
+      const bool is_its_spans = node.op == Op::Fused && !node.inputs.empty() && reader->input(4).node == &node;
+      if (is_its_spans && computes_mask(*reader, rewriter.uses()))
+        return with_mask_inside(rewriter, node, reader->input(3));
     }
     if (node.op == Op::CachedAttention && accepts(node)) {
       const Regions own = regions_before(node, rewriter.uses(), has_core);

@@ -101,13 +101,6 @@ class Tiler {
            !uses.is_output(*table.node) && attentions_reading(table, uses) == std::ssize(uses.readers(*table.node));
   }
 
-  static Expr computed_in(BodyBuilder& body, const Rewriter& rewriter, Expr table) {
-    const Node& region = *passes::without_reshapes(table).node;
-    Exprs operands;
-    for (const Expr input : region.inputs) operands.push_back(body.take(rewriter[input]));
-    return reshape(copy_body(*region.graphs[0], operands), table.shape());
-  }
-
   Expr tiled(Rewriter& rewriter, Expr table) {
     Expr& known = made_[{table->id, table.index}];
     if (known) return known;
@@ -115,7 +108,7 @@ class Tiler {
       return known = constant(rewriter.graph(), *value);
     }
     BodyBuilder body(rewriter.graph());
-    const Expr tiles = in_tiles(is_made_for_attention(table, rewriter.uses()) ? computed_in(body, rewriter, table)
+    const Expr tiles = in_tiles(is_made_for_attention(table, rewriter.uses()) ? body.recompute(rewriter[table])
                                                                               : body.take(rewriter[table]));
     return known = body.finish(Op::Fused, Attributes().set_text("form", "element"), {tiles}).result();
   }
