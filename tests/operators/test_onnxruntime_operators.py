@@ -19,6 +19,7 @@ NEED_1_32 = {
     "GatherBlockQuantized: out of range",
     "GatherBlockQuantized: small floats",
     "GatherBlockQuantized: small floats with one scale",
+    "GroupQueryAttention: capped scores",
     "GroupQueryAttention: padded chunks",
     "GroupQueryAttention: padded chunks in a window",
     "GroupQueryAttention: scores",

@@ -82,8 +82,12 @@ def in_float64(model, inputs, name):
     def widened(array):
         return array.astype(np.float64) if array.dtype == np.float32 else array
 
-    with contextlib.suppress(Exception):  # such as for a Cast to float32
+    with contextlib.suppress(Exception):  # such as for a float32 constant in a subgraph
         copy = with_constants(model, widened)
+        for each in copy.graph.node:
+            for attribute in each.attribute:
+                if (each.op_type, attribute.name, attribute.i) == ("Cast", "to", onnx.TensorProto.FLOAT):
+                    attribute.i = onnx.TensorProto.DOUBLE
         return ReferenceEvaluator(copy).run([name], {key: widened(array) for key, array in inputs.items()})[0]
     return None
 

@@ -166,11 +166,13 @@ def test_the_same_on_a_gpu_that_nothing_else_uses():
     for make, pair in builds.items():
         peaks = []
         for times, (engine, inputs) in zip((1, 10), (each.result() for each in pair), strict=True):
-            before, context = free_gpu_memory(), engine.make_context()
-            milliseconds = min(context.time(inputs, 3, 1))
-            context.run(inputs)
-            peaks.append(before - free_gpu_memory())
-            print(f"\n{make.__name__}, {times} times the size: {milliseconds:.2f} ms, {peaks[-1] / MIB:.0f} MiB")
-            del context
+            # The driver hands out blocks of 2 MiB, so the mean of several contexts is more exact than one.
+            before, contexts = free_gpu_memory(), [engine.make_context() for _ in range(8)]
+            milliseconds = min(min(context.time(inputs, 1, 1)) for context in contexts)
+            for context in contexts:
+                context.run(inputs)
+            peaks.append((before - free_gpu_memory()) / len(contexts))
+            print(f"\n{make.__name__}, {times} times the size: {milliseconds:.3f} ms, {peaks[-1] / MIB:.0f} MiB")
+            del contexts, context
         growth[make.__name__] = peaks[1] / max(peaks[0], 2 * MIB)
     assert max(growth.values()) < 15, growth
