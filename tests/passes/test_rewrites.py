@@ -123,11 +123,10 @@ def test_masks_that_hide_whole_rows(device, seen, fill, fused, replace, precisio
     model = masked_attention(seen, fill, replace)
     inputs = {"x": random_array(3, 2, 5, 32), "kept": np.arange(5) >= np.reshape([2, 5, 0], (3, 1, 1, 1))}
     engine = check(model, inputs, device, atol=1e-2 if precision == "fp16" else 1e-5, precision=precision)
+    if "And" in seen and "causal" not in fused:  # the kernel computes this mask itself
+        fused += " + [less_equal bit_and select]" if device == "cpu" else " + [Iota less_equal bit_and select]"
     if device != "reference" and (device, precision) != ("cuda", "model"):
-        (detail,) = details(engine, "Attention")
-        kind, _, computed = detail.partition(" + [")
-        assert kind == fused
-        assert ("bit_and" in computed) == ("And" in seen and "causal" not in fused)
+        assert details(engine, "Attention") == [fused]
 
 
 def test_sizes_that_break_an_assumption_still_run(device):
