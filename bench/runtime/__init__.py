@@ -1,1 +1,1 @@
-"""Measures what matters to a program that embeds the library: new shapes, threads, memory, the cache and decoding."""
+"""Measures what matters to a program that embeds the library: shapes, ranges, threads, memory, caches and decoding."""

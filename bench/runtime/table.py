@@ -19,12 +19,15 @@ class Job:
     model: str = ""
     """The export that it needs."""
     arguments: tuple[str, ...] = ()
+    tunes: bool = False
+    """Whether it builds engines in its turn, which makes that long."""
 
 
 JOBS = (
     Job("shapes", "serving:bert_shapes_job", "bert"),
     Job("shapes", "serving:resnet_job", "resnet50"),
     Job("shapes", "serving:many_shapes_job", "minilm"),
+    *(Job("ranges", "ranges:ranges_job", model, (model,), tunes=True) for model in ("bert", "resnet50")),
     Job("threads", "serving:threads_job", "minilm"),
     Job("enqueue", "serving:enqueue_job", "minilm"),
     *(
@@ -74,7 +77,7 @@ def run(setup: Setup, topics: Sequence[str], timeout: float) -> bool:
 
     print("| measurement | result | goal | met |\n| --- | --- | --- | --- |", flush=True)
     for job, worker in zip(jobs, workers, strict=True):
-        rows = worker.results(min(timeout, 30) if setup.on_gpu else timeout)
+        rows = worker.results(min(timeout, 30) if setup.on_gpu and not job.tunes else timeout)
         if worker.problem:
             rows.append(Row(" ".join((job.function, *job.arguments)), f"failed: {worker.problem}", met=False))
         for row in rows:
