@@ -80,7 +80,9 @@ def run_check(words: list[str]) -> bool:
 
 def run_benchmark(words: list[str]) -> bool:
     parser = _parser("python -m bench", __doc__, timeout=900)  # one step compiles all the peers side by side
-    parser.add_argument("--suite", choices=("core", "wide"), default="core", help="8 architectures, or 19 others")
+    parser.add_argument(
+        "--suite", nargs="+", choices=("core", "wide"), default=["core"], help="8 architectures, 19 others, or both"
+    )
     parser.add_argument("--cases", nargs="+", help="models, or cases such as bert:1x128, bert:1x128@tf32 or '*:1'")
     parser.add_argument("--extra", action="store_true", help="add four other models and other precisions")
     parser.add_argument("--only", choices=("propfan", "peers"))
@@ -99,9 +101,12 @@ def run_benchmark(words: list[str]) -> bool:
     if options.extra:
         choices += [*suite.OTHER_MODELS, *(suite.OTHER_PRECISIONS if on_gpu else suite.OTHER_CPU_PRECISIONS)]
     precision = options.precision or ("fp16" if on_gpu else "fp32")
+    suites = {
+        "core": ("suite", suite.GPU_CASES if on_gpu else suite.CPU_CASES),
+        "wide": ("wide suite", suite.WIDE_CASES),
+    }
     try:
-        core = suite.GPU_CASES if on_gpu else suite.CPU_CASES
-        cases = suite.select(suite.WIDE_CASES if options.suite == "wide" else core, choices, precision)
+        cases = suite.select(dict(suites[name] for name in options.suite), choices, precision)
     except ValueError as error:
         parser.error(str(error))
     settings = suite.Settings(
@@ -117,7 +122,7 @@ def run_benchmark(words: list[str]) -> bool:
     )
     setting: dict[str, Any] = {
         "hardware": gpu.hardware(device) if on_gpu else cpu.hardware(),
-        "suite": options.suite,
+        "suite": " and ".join(options.suite),
         "exporter": settings.exporter,
         "weights": "pretrained" if options.pretrained else "random",
     }
@@ -194,13 +199,20 @@ def run_sweep(words: list[str]) -> bool:
     parser.add_argument("--draw", type=_positive, metavar="N", help="take N of these models at random")
     parser.add_argument("--seed", type=int, default=0, help="for --draw")
     parser.add_argument("--list", action="store_true", help="print these models and their shapes, and run none")
-    parser.add_argument("--precision", nargs="+", choices=PRECISIONS, default=PRECISIONS)
+    parser.add_argument(
+        "--precision", nargs="+", choices=PRECISIONS, help="the default is both, or fp16 with --time on a GPU"
+    )
     parser.add_argument(
         "--exporter", choices=EXPORTER_CHOICES, default="usual", help="'other' swaps each model's usual one"
     )
     parser.add_argument("--dynamic", action="store_true", help="make every image size and length dynamic")
     parser.add_argument(
-        "--time", type=_positive, metavar="THREADS", help="then time each beside ONNX Runtime on the CPU; keeps exports"
+        "--time",
+        nargs="?",
+        type=_positive,
+        const=core_count(),
+        metavar="THREADS",
+        help="then time each beside ONNX Runtime on the CPU, or in FP16 beside PyTorch on a GPU; keeps exports",
     )
     parser.add_argument("--redo", action="store_true", help="examine again what was not right")
     parser.add_argument("--fresh", action="store_true", help="examine again whatever the result was")
@@ -222,12 +234,11 @@ def run_sweep(words: list[str]) -> bool:
             print(f"{entry.name:32} {entry.library:12} {entry.maker:46} {shapes}")
         return True
     device = _device(options.device)
-    if options.time and device != "cpu":
-        parser.error("--time compares on the CPU: add --device cpu")
+    precisions = options.precision or (["fp16"] if options.time and device.startswith("cuda") else PRECISIONS)
     settings = driver.Settings(
         work=options.work / "sweep" / (device.partition(":")[0] + variant.suffix()),
         device=device,
-        precisions=[precision for precision in PRECISIONS if precision in options.precision],
+        precisions=[precision for precision in PRECISIONS if precision in precisions],
         jobs=options.jobs,
         timeout=options.timeout,
         budget=options.budget,

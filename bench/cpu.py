@@ -156,7 +156,7 @@ def run(cases: Sequence[Case], settings: Settings, results: list[Result]) -> Non
             Worker("bench.engines:build_job", case, settings), case, settings, result
         )
         timer = Worker("bench.cpu:timing_job", case, settings, built)
-        figures = engines.record_timings(timer, PROPFAN if built else ONNX_RUNTIME, settings, result)
+        figures = engines.record_timings(timer, PROPFAN if built else ONNX_RUNTIME, settings.timeout, result)
         result.two_thread_speedup = figures.get("two_thread_speedup")
         if built:
             result.first_result_seconds, result.peak_bytes = _first_result(case, settings, PROPFAN)

@@ -65,10 +65,10 @@ def load(case: Case, settings: Settings) -> tuple[propfan.Context, float]:
     return engine.make_context(), time.perf_counter() - start
 
 
-def record_timings(worker: Worker, contender: str, settings: Settings, result: Result) -> dict[str, Any]:
+def record_timings(worker: Worker, contender: str, timeout: float, result: Result) -> dict[str, Any]:
     """Lets a job run that yields Timings and dicts of other figures, which it returns. `contender` owns a failure."""
     figures: dict[str, Any] = {}
-    for item in worker.results(settings.timeout):
+    for item in worker.results(timeout):
         if isinstance(item, Timing):
             result.timings.append(item)
         else:

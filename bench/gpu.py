@@ -60,6 +60,11 @@ class MemoryGauge:
         return free.value - free_bytes if free.value > free_bytes else None
 
 
+def share_cores_among_compilers(count: int) -> None:
+    """For the processes that start after this, of which `count` will compile a peer at once."""
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(max(1, core_count() // count)))
+
+
 def _in_fp16(case: Case, results: Mapping[Case, Result]) -> list[Timing]:
     """Propfan's time for the same case in FP16, if this run has it."""
     twins = (result for other, result in results.items() if (str(other), other.precision) == (str(case), "fp16"))
@@ -69,7 +74,7 @@ def _in_fp16(case: Case, results: Mapping[Case, Result]) -> list[Timing]:
 
 def run(cases: Sequence[Case], settings: Settings, results: list[Result]) -> None:
     """Appends to `results` as it goes, so that an interrupted run keeps what it measured."""
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(max(1, core_count() // len(cases))))
+    share_cores_among_compilers(len(cases))
     os.environ.setdefault("OMP_NUM_THREADS", "2")
 
     def start(job: str, wanted: bool, among: Sequence[Case] = cases) -> dict[Case, Worker]:
@@ -100,13 +105,13 @@ def run(cases: Sequence[Case], settings: Settings, results: list[Result]) -> Non
     for case, result in by_case.items():
         results.append(result)
         if case in peers:
-            figures = record_timings(peers[case], "PyTorch", settings, result)
+            figures = record_timings(peers[case], "PyTorch", settings.timeout, result)
             result.peer_compile_seconds = figures.get("compile_seconds")
             result.peer_gpu_bytes = memory.released_since(figures.get("free_bytes"))
         if case.precision in EIGHT_BITS:
             result.timings += _in_fp16(case, by_case)
         if built[case] if built else build(case):
-            figures = record_timings(timers[case], PROPFAN, settings, result)
+            figures = record_timings(timers[case], PROPFAN, settings.timeout, result)
             result.load_seconds = figures.get("load_seconds")
             result.gpu_bytes = memory.released_since(figures.get("free_bytes"))
         progress(one_line(result))

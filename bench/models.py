@@ -14,6 +14,8 @@ from bench.inputs import SIGNATURES, Size
 
 # timm and transformers take seconds to import, so each is imported by the models that need it.
 
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by rank
+
 
 class Encoder(nn.Module):
     def __init__(self, model: nn.Module) -> None:
@@ -69,7 +71,7 @@ def _gpt2(source: str | None, **options: Any) -> nn.Module:
     from transformers import GPT2Config, GPT2LMHeadModel
 
     if source:
-        return SingleInput(GPT2LMHeadModel.from_pretrained(source))
+        return SingleInput(GPT2LMHeadModel.from_pretrained(source, **options))
     config = GPT2Config(bos_token_id=0, eos_token_id=0, **options)
     return SingleInput(GPT2LMHeadModel(config))
 
@@ -90,6 +92,8 @@ _ARCHITECTURES: dict[str, Callable[[str | None], nn.Module]] = {
     "bert": _bert,
     "minilm": partial(_bert, hidden_size=384, num_hidden_layers=6, intermediate_size=1536),
     "gpt2": _gpt2,
+    # With no cache, its mask comes from a running sum over positions.
+    "gpt2_uncached": partial(_gpt2, use_cache=False),
     "whisper": _whisper,
     "mobilenet": partial(_vision, "mobilenetv3_large_100"),
     "resnext": partial(_vision, "resnext50_32x4d"),
@@ -136,6 +140,7 @@ PRETRAINED = {
     "bert": "google-bert/bert-base-uncased",
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
     "gpt2": "openai-community/gpt2",
+    "gpt2_uncached": "openai-community/gpt2",
     "whisper": "openai/whisper-tiny",
     "mobilenet": "mobilenetv3_large_100.ra_in1k",
     "resnext": "resnext50_32x4d.a1h_in1k",
@@ -175,16 +180,22 @@ def _set_batch_statistics(model: nn.Module, name: str) -> None:
 def move(model: nn.Module, device: str, dtype: torch.dtype) -> None:
     """Makes it channels-last too. Rotary rates stay in FP32, as `from_pretrained` leaves them."""
     rates = {name: buffer for name, buffer in model.named_buffers() if name.endswith("inv_freq")}
-    has_volumes = any(parameter.ndim == 5 for parameter in model.parameters())
-    model.to(device, dtype, memory_format=torch.channels_last_3d if has_volumes else torch.channels_last)
+    model.to(device, dtype)
+    make_channels_last(model)
     for name, buffer in rates.items():
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, buffer.to(device))
 
 
+def make_channels_last(model: nn.Module) -> None:
+    """`Module.to` takes one format, and so refuses a model that has filters for both images and volumes."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.ndim in _CHANNELS_LAST:
+            tensor.data = tensor.data.to(memory_format=_CHANNELS_LAST[tensor.ndim])
+
+
 def channels_last(x: torch.Tensor) -> torch.Tensor:
-    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
-    return x.contiguous(memory_format=formats.get(x.ndim, torch.contiguous_format))
+    return x.contiguous(memory_format=_CHANNELS_LAST.get(x.ndim, torch.contiguous_format))
 
 
 def create(name: str, pretrained: bool = False) -> nn.Module:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
@@ -12,7 +12,8 @@ from bench.workspace import Workspace
 
 PROPFAN = "Propfan"
 ONNX_RUNTIME = "ONNX Runtime"
-COMPILED = "compiled + graph"
+EAGER, EAGER_GRAPH = "eager", "eager + graph"
+COMPILED_PLAIN, COMPILED = "compiled", "compiled + graph"
 
 # The largest relative L2 error against FP32 PyTorch that counts as right.
 ERROR_BOUNDS = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 8e-2}
@@ -76,7 +77,7 @@ GPU_CASES = (
     "vit:1", "vit:64",
     "bert:1x128", "bert:32x128",
     "minilm:1x32", "minilm:64x128",
-    "gpt2:8x512",
+    "gpt2_uncached:8x512",
     "whisper:1",
 )  # fmt: skip
 # Many kinds of architectures, one case each.
@@ -96,12 +97,13 @@ OTHER_PRECISIONS = tuple(
 OTHER_PRECISIONS += ("resnet50:1@int8", "resnet50:64@int8", "bert:1x128@fp8", "bert:32x128@fp8")
 
 
-def select(suite: Sequence[str], choices: Sequence[str], precision: str) -> list[Case]:
-    """A choice is a model of the suite, a pattern over its cases, or any one case."""
+def select(suites: Mapping[str, Sequence[str]], choices: Sequence[str], precision: str) -> list[Case]:
+    """A choice is a model of the suites, a pattern over their cases, or any one case. Each suite is a group."""
+    titles = {name: title for title, suite in suites.items() for name in suite}
     names: list[str] = []
     for choice in choices:
-        names += [name for name in suite if fnmatch(name, choice) or name.startswith(f"{choice}:")] or [choice]
-    groups = {name: "suite" if name.partition("@")[0] in suite else "outside the suite" for name in names}
+        names += [name for name in titles if fnmatch(name, choice) or name.startswith(f"{choice}:")] or [choice]
+    groups = {name: titles.get(name.partition("@")[0], "outside the suite") for name in names}
     return list(dict.fromkeys(Case.parse(name, precision, group) for name, group in groups.items()))
 
 

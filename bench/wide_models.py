@@ -133,8 +133,6 @@ ARCHITECTURES: dict[str, Callable[[], nn.Module]] = {
         _text, "Gemma3TextModel", vocab_size=32000, hidden_size=640, intermediate_size=2048, num_hidden_layers=18,
         num_attention_heads=4, num_key_value_heads=1, sliding_window=512, use_cache=False,
     ),
-    # With no cache, its mask comes from a running sum over positions.
-    "gpt2_uncached": lambda: Keywords(_transformer("GPT2LMHeadModel", use_cache=False), "input_ids"),
     "hifigan": partial(_transformer, "SpeechT5HifiGan", normalize_before=False),
     "modernbert": partial(_text, "ModernBertModel"),
     # The 0.6B embedding model.

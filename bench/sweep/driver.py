@@ -16,6 +16,7 @@ from pathlib import Path
 
 import propfan
 from bench.sweep.entries import Entry
+from bench.sweep.gpu_timing import GpuTiming
 from bench.sweep.pool import Context, Task, examine_all
 from bench.sweep.results import Journal, summary
 from bench.sweep.timing import time_all
@@ -111,6 +112,11 @@ def run(entries: Sequence[Entry], settings: Settings, job: str = JOB, context: C
             tasks.append(replace(task, precisions=pending))
     folders = {task.entry.name: task.folder for task in tasks}
     print(f"Relative L2 errors on {settings.device}: {len(tasks)} of {len(entries)} models to do\n", flush=True)
+    gpu_timing = None
+    if settings.timing_threads and settings.device.startswith("cuda"):
+        os.environ.update(WORKER_ENVIRONMENT)
+        drawn = [_task(entry, settings) for entry in entries]
+        gpu_timing = GpuTiming(drawn, settings.timing_threads, settings.timeout)
     try:
         if tasks:
             context = context or worker_context(settings.device)
@@ -128,8 +134,11 @@ def run(entries: Sequence[Entry], settings: Settings, job: str = JOB, context: C
         print(f"\n{summary(results, settings.precisions)}")
         unfinished = f"; {len(folders)} models are left for the next" if folders else ""
         print(f"This run took {time.monotonic() - start:.0f} s{unfinished}", flush=True)
-    if settings.timing_threads:
-        right = {result.model for result in results if result.verdicts() == {RIGHT}}
+    right = {result.model for result in results if result.verdicts() == {RIGHT}}
+    if gpu_timing:
+        if not gpu_timing.run(right, settings.work / "timings.json", start + settings.budget):
+            return False
+    elif settings.timing_threads:
         timed = [_task(entry, settings) for entry in entries if entry.name in right]
         time_all(timed, settings.timing_threads, settings.timeout)
     # A sweep in which PyTorch failed every time has checked nothing.

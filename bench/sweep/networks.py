@@ -15,9 +15,10 @@ from torch import nn
 from bench.sweep import weights
 from bench.sweep.entries import FIRST_TOKEN, VOCABULARY, Cost, Entry
 
+FACTORIES = {"timm": "timm:create_model", "torchvision": "torchvision.models:get_model"}
 LAYER_COUNTS = re.compile(r"(\w+_)?num_hidden_layers|num_layers|n_layers?|(num_)?(en|de)coder_layers")
 # They hold no result, or repeat one.
-IGNORED_OUTPUTS = re.compile(r"loss|past_key_values|hidden_states|attentions|cache")
+IGNORED_OUTPUTS = ("loss", "past_key_values", "hidden_states", "attentions", "cache")
 
 
 def _cut_blocks(module: nn.Module, keep: int, name: str = "") -> None:
@@ -56,28 +57,27 @@ def _cut_config(config: Any, keep: int, given: Mapping[str, Any]) -> None:
             config.use_cache = False
 
 
-def _construct(entry: Entry) -> nn.Module:
+def _construct(entry: Entry, make: Any) -> nn.Module:
     config = copy.deepcopy(dict(entry.config))
     if entry.library == "diffusers":
-        return pkgutil.resolve_name(f"diffusers:{entry.maker}")(**config)
+        return make(**config)
     if entry.library == "transformers":
-        model_class = pkgutil.resolve_name(f"transformers:{entry.maker}")
-        settings = model_class.config_class(**config)
+        settings = make.config_class(**config)
         _cut_config(settings, entry.layers, entry.config)
-        return model_class(settings)
-    create = pkgutil.resolve_name("timm:create_model" if entry.library == "timm" else "torchvision.models:get_model")
-    model = create(entry.maker, **config)
+        return make(settings)
+    model = make(entry.maker, **config)
     _cut_blocks(model, entry.layers)
     return model
 
 
 def _tensors(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """Keeps to what `torch.compile` can trace."""
     if isinstance(value, torch.Tensor):
         if value.is_floating_point() and value.ndim > 0:
             yield name or "output", value
-    elif isinstance(value, Mapping | list | tuple):
+    elif isinstance(value, (Mapping, list, tuple)):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            if not IGNORED_OUTPUTS.search(str(key)):
+            if not any(word in str(key) for word in IGNORED_OUTPUTS):
                 yield from _tensors(f"{name}.{key}" if name else str(key), item)
 
 
@@ -117,10 +117,11 @@ class Network(nn.Module):  # type: ignore[misc]
 
 
 def create(entry: Entry) -> Network:
-    """The model in FP32 on the CPU."""
-    torch.manual_seed(0)
+    """The model in FP32 on the CPU. Its weights are the same in every process."""
+    make = pkgutil.resolve_name(FACTORIES.get(entry.library, f"{entry.library}:{entry.maker}"))
+    torch.manual_seed(0)  # after the import, which may draw numbers
     with weights.large_weights_unset():
-        model = _construct(entry)
+        model = _construct(entry, make)
     network = Network(entry, model)
     network.eval().requires_grad_(False)
     weights.randomise(network)

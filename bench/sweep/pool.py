@@ -54,11 +54,17 @@ class Step:
     resized: bool | None = None  # whether a length or an image's size will change
 
 
-def _serve(connection: Connection, job: str, task: Task) -> None:
-    with (task.folder / "log.txt").open("a") as log:
+def log_to(path: Path) -> None:
+    """Sends all that this process prints there."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     faulthandler.enable(2)
+
+
+def _serve(connection: Connection, job: str, task: Task) -> None:
+    log_to(task.folder / "log.txt")
     try:
         for message in pkgutil.resolve_name(job)(task):
             connection.send(message)

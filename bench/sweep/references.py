@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ import onnxruntime
 import torch
 
 from bench.inputs import Arrays
-from bench.sweep.entries import Cost, Entry, label
+from bench.sweep.entries import Cost, Entry, Sizes, label
 from bench.sweep.networks import Network
 from bench.sweep.verdicts import LEAST_SENSITIVITY, sensitivity
 from bench.workers import describe
@@ -21,7 +21,7 @@ from bench.workers import describe
 ONNX_RUNTIME_THREADS = 4
 
 
-def _converted(network: Network, device: str, dtype: torch.dtype) -> Network:
+def converted(network: Network, device: str, dtype: torch.dtype) -> Network:
     result: Network = copy.deepcopy(network).train().eval()  # a change of mode empties the models' caches
     result.to(device, dtype)
     # Rotary rates stay in FP32, as they do in a checkpoint that is loaded in FP16.
@@ -37,7 +37,7 @@ def _rounding_to_half(network: Network) -> Network:
     def rounded(layer: torch.nn.Module, arguments: object, output: object) -> object:
         return output.half().float() if isinstance(output, torch.Tensor) and output.dtype == torch.float32 else output
 
-    result = _converted(network, "cpu", torch.float32)
+    result = converted(network, "cpu", torch.float32)
     for parameter in result.parameters():
         parameter.copy_(parameter.half())
     for layer in result.modules():
@@ -49,11 +49,12 @@ def _rounding_to_half(network: Network) -> Network:
 class References:
     """Its outputs are those of both shapes in one dict, with names such as "logits at 2x128"."""
 
-    def __init__(self, network: Network, entry: Entry, device: str, path: Path) -> None:
+    def __init__(self, network: Network, entry: Entry, device: str, path: Path, shapes: Sequence[Sizes] = ()) -> None:
+        """`shapes` replaces the entry's two."""
         self._network, self._path = network, path
         self._device = device if device.startswith("cuda") else "cpu"
         self.entry = entry
-        self.inputs = {label(sizes): entry.make_inputs(sizes) for sizes in entry.shapes()}
+        self.inputs = {label(sizes): entry.make_inputs(sizes) for sizes in shapes or entry.shapes()}
         self.output_names: list[str] = []
         torch.backends.cudnn.allow_tf32 = False
         torch.backends.cuda.matmul.allow_tf32 = False
@@ -96,7 +97,7 @@ class References:
     def _attempt(self, dtype: torch.dtype) -> Arrays | None:
         """PyTorch on the device of the sweep. Some models make tensors of a fixed type or on a fixed device."""
         try:
-            return self._pytorch(_converted(self._network, self._device, dtype), self._device, dtype)
+            return self._pytorch(converted(self._network, self._device, dtype), self._device, dtype)
         except Exception as error:
             describe(error)
             return None

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import statistics
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,14 +24,23 @@ ROUNDS = 6
 class Comparison:
     milliseconds: float
     peer_milliseconds: float
-    shares: dict[str, float]  # of the three kinds of layer that take longest
+    longest_layers: str
 
     def speedup(self) -> float:
         return self.peer_milliseconds / self.milliseconds
 
     def __str__(self) -> str:
-        shares = ", ".join(f"{kind} {share:.0%}" for kind, share in self.shares.items())
-        return f"{self.peer_milliseconds:.2f} | {self.milliseconds:.2f} | {self.speedup():.2f} | {shares}"
+        return f"{self.peer_milliseconds:.2f} | {self.milliseconds:.2f} | {self.speedup():.2f} | {self.longest_layers}"
+
+
+def longest_layers(profile: Iterable[propfan.LayerTime]) -> str:
+    """The three kinds of layer that take longest, with their shares of the time."""
+    spent: defaultdict[str, float] = defaultdict(float)
+    for one in profile:
+        spent[f"{one.layer.kind} ({one.layer.tactic})"] += one.milliseconds
+    total = sum(spent.values()) or 1
+    longest = sorted(spent, key=spent.__getitem__, reverse=True)[:3]
+    return ", ".join(f"{kind} {spent[kind] / total:.0%}" for kind in longest)
 
 
 def timing_job(path: Path, sizes: Sizes, threads: int) -> Iterator[Comparison | None]:
@@ -41,11 +50,7 @@ def timing_job(path: Path, sizes: Sizes, threads: int) -> Iterator[Comparison | 
         inputs = {port.name: stored[port.name] for port in engine.inputs}
     context, session = engine.make_context(), cpu.open_session(path, threads)
     times = cpu.medians({ONNX_RUNTIME: lambda: session.run(None, inputs), PROPFAN: lambda: context.run(inputs)}, ROUNDS)
-    spent: Counter[str] = Counter()
-    for one in context.profile(inputs, runs=1):
-        spent[f"{one.layer.kind} ({one.layer.tactic})"] += round(one.milliseconds * 1e6)
-    shares = {kind: nanoseconds / spent.total() for kind, nanoseconds in spent.most_common(3)}
-    yield Comparison(times[PROPFAN], times[ONNX_RUNTIME], shares)
+    yield Comparison(times[PROPFAN], times[ONNX_RUNTIME], longest_layers(context.profile(inputs, runs=1)))
 
 
 def time_all(tasks: Sequence[Task], threads: int, timeout: float) -> None:

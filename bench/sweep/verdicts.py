@@ -72,7 +72,7 @@ def judge(
     actual: Arrays,
     expected: Arrays,
     rounded_otherwise: Callable[[], Arrays | None],
-    second_opinion: Callable[[], Arrays | None],
+    second_opinion: Callable[[], Arrays | None] | None = None,
 ) -> Outcome:
     """Compares each output with FP32 PyTorch's by its relative L2 error.
 
@@ -97,6 +97,8 @@ def judge(
         if outcome.verdict == RIGHT:
             return outcome
 
+    if second_opinion is None:
+        return outcome
     if (opinion := second_opinion()) is None:
         remark = "ONNX Runtime cannot run the file"
     elif _compare(opinion, expected, bounds).verdict == RIGHT:
