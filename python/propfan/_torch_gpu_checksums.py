@@ -1,4 +1,4 @@
-"""Compares the checksums of many tensors on a GPU in one launch, beside the work on PyTorch's current stream.
+"""Compares the checksums of many tensors on a GPU in one launch, on PyTorch's current stream.
 
 PyTorch has no such operator, and its own ways to add a kernel need a C compiler or the CUDA toolkit. This needs only
 the NVRTC that it brings.
@@ -16,7 +16,7 @@ from propfan._types import Array
 
 CHUNK_BYTES = 8192
 WORD_BYTES = 16
-_WARPS = 32  # of a block
+_WARPS = 8  # of a block
 
 _RECORD, _COMPARE, _ASSERT = range(3)
 _SOURCE = b"""
@@ -64,16 +64,18 @@ extern "C" __global__ void __launch_bounds__(1024) checksums(Job job) {
 
 
 class GpuChecksums:
-    """Of the chunks that `_torch_weights.cut` gives, as they are when it is made."""
+    """Of the chunks that `_torch_weights.cut` gives, as they are when it is made.
+
+    The kernel has the whole GPU, before the engine's kernels. So its answer comes as the engine starts, and the host
+    has all of the engine's time to reach the next call. Beside them it would have to compete for multiprocessors.
+    """
 
     def __init__(self, chunks: Array, device: Any) -> None:
         self._device = device
         self._kernel = _load(torch.cuda.get_device_capability(device))
-        # A quarter of the multiprocessors, kept full, holds up the engine's kernels less than a share of each does.
-        most_blocks = max(torch.cuda.get_device_properties(device).multi_processor_count // 32, 1) * 8
-        self._shape = min(-(-len(chunks) // _WARPS), most_blocks), 1, 1, 32 * _WARPS, 1, 1, 0
-        self._stream = torch.cuda.Stream(device)
-        self._ready, self._done = torch.cuda.Event(), torch.cuda.Event()
+        self._context = _primary_context(device.index)
+        self._shape = -(-len(chunks) // _WARPS), 1, 1, 32 * _WARPS, 1, 1, 0
+        self._done = torch.cuda.Event()
         self._is_pending = False
         table = torch.from_numpy(chunks).to(device)
         flag = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=True)
@@ -81,7 +83,7 @@ class GpuChecksums:
         self._has_changed = flag.numpy()
         self._job = (ctypes.c_uint64 * 5)(*(part.data_ptr() for part in self._memory), len(chunks))
         self._arguments = (ctypes.c_void_p * 1)(ctypes.addressof(self._job))
-        self._start_beside(_RECORD)
+        self._start(_RECORD)
         self.finish()
 
     def start(self) -> None:
@@ -90,7 +92,7 @@ class GpuChecksums:
             # No host code runs in a replay, so the device itself has to refuse.
             self._launch(_ASSERT, current_stream(self._device))
         else:
-            self._start_beside(_COMPARE)
+            self._start(_COMPARE)
 
     def finish(self) -> bool:
         """Waits for it, and says whether the memory has been the same each time."""
@@ -99,17 +101,21 @@ class GpuChecksums:
             self._is_pending = False
         return not self._has_changed[0]
 
-    def _start_beside(self, mode: int) -> None:
-        self._ready.record(current_stream(self._device))
-        self._ready.wait(self._stream)
-        self._launch(mode, self._stream)
-        self._done.record(self._stream)
+    def _start(self, mode: int) -> None:
+        stream = current_stream(self._device)
+        self._launch(mode, stream)
+        self._done.record(stream)
         self._is_pending = True
 
     def _launch(self, mode: int, stream: Any) -> None:
         self._job[4] = mode
-        handle = ctypes.c_void_p(stream.cuda_stream)
-        _call(_driver().cuLaunchKernel, self._kernel, *self._shape, handle, self._arguments, None)
+        driver, handle = _driver(), ctypes.c_void_p(stream.cuda_stream)
+        # The default stream is that of the thread's context, which may be another GPU's, or none.
+        _call(driver.cuCtxPushCurrent_v2, self._context)
+        try:
+            _call(driver.cuLaunchKernel, self._kernel, *self._shape, handle, self._arguments, None)
+        finally:
+            driver.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
 
 
 def compile_kernel(capability: tuple[int, int]) -> Any:
@@ -133,6 +139,15 @@ def _load(capability: tuple[int, int]) -> ctypes.c_void_p:
     _call(_driver().cuLibraryLoadData, ctypes.byref(library), compile_kernel(capability), None, None, 0, None, None, 0)
     _call(_driver().cuLibraryGetKernel, ctypes.byref(kernel), library, b"checksums")
     return kernel
+
+
+@functools.cache
+def _primary_context(index: int) -> ctypes.c_void_p:
+    """The one that PyTorch uses."""
+    device, context = ctypes.c_int(), ctypes.c_void_p()
+    _call(_driver().cuDeviceGet, ctypes.byref(device), index)
+    _call(_driver().cuDevicePrimaryCtxRetain, ctypes.byref(context), device)
+    return context
 
 
 @functools.cache
