@@ -145,6 +145,18 @@ class Context:
         with self._lock:
             self._context.seed(_arguments.count("seed", seed, 64))
 
+    def _enqueue_in_stream_order(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any], stream: int) -> None:
+        """`enqueue` for PyTorch's tensors, with new ones as `outputs`. It keeps alive only what is on the host.
+
+        PyTorch reuses a GPU's memory in the order of its stream. Were the last run's tensors held, the next run's would
+        always have other addresses, and its CUDA graph would have to be patched.
+        """
+        sources = {name: borrow_input(name, value, None, stream) for name, value in inputs.items()}
+        targets = {name: _native.borrow_dlpack(buffer, stream) for name, buffer in outputs.items()}
+        with self._lock:
+            self._context.enqueue(sources, targets, stream, ())
+            self._in_use = [sources[name] for name, value in inputs.items() if not getattr(value, "is_cuda", False)]
+
     def _borrow(self, inputs: Mapping[str, Any], stream: int = 0) -> dict[str, _native.Borrowed]:
         items = _arguments.by_name("inputs", inputs).items()
         return {name: borrow_input(name, value, self._dtypes.get(name), stream) for name, value in items}

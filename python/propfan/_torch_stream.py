@@ -41,7 +41,7 @@ class StreamRuns:
         handle = stream.cuda_stream
         if torch.cuda.is_current_stream_capturing():
             self.was_captured = True
-            self._context.enqueue(inputs, outputs, handle)
+            self._context._enqueue_in_stream_order(inputs, outputs, handle)
             return
         if self._unchecked >= _MOST_UNCHECKED_RUNS or (self._unchecked and self._finished.query()):
             self._unchecked = 0
@@ -49,7 +49,7 @@ class StreamRuns:
                 self._context.wait()
             except Error as error:
                 raise Error(error.code, f"in an earlier call: {error}") from None
-        self._context.enqueue(inputs, outputs, handle)
+        self._context._enqueue_in_stream_order(inputs, outputs, handle)
         if self._is_first:
             self._context.wait()
             self._is_first = False

@@ -62,10 +62,17 @@ def compare(name, device, batch):
     def enqueue():
         context.enqueue(inputs, outputs)
 
+    kept = [None]
+
+    def keep_result():
+        """As in `y = model(x)`: the last result lives through the next call, whose own then has another address."""
+        kept[0] = compiled(*examples)
+
     # A session's run waits for its results, and a compiled module's call does not.
     for label, call, own in [
         ("provider with io_binding", through_provider, lambda: (enqueue(), context.wait())),
         ("torch.compile", lambda: compiled(*examples), enqueue),
+        ("torch.compile, keeping the result", keep_result, enqueue),
     ]:
         ours, engines = milliseconds(call, finish), milliseconds(own, finish)
         print(f"{name}, batch {batch}, {label}: {ours:.3f} ms, the engine {engines:.3f} ms, ratio {ours / engines:.3f}")

@@ -4,6 +4,7 @@ import copy
 import ctypes
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -380,6 +381,46 @@ def test_a_write_that_is_still_queued_is_noticed(device):
         torch.cuda._sleep(200_000_000)
     model[4].bias.add_(1)
     assert_close(fast(x), model(x))
+
+
+def test_a_call_keeps_no_gpu_tensor_alive(device):
+    """So the next call gets the same addresses, and the engine's CUDA graph needs no patch."""
+    fast = compiled(small(device))
+    for _ in range(3):
+        fast(images(device))
+    result = fast(x := images(device))
+    memories = [torch.multiprocessing.reductions.StorageWeakRef(each.untyped_storage()) for each in (x, result)]
+    del x, result
+    assert device == "cpu" or all(memory.expired() for memory in memories)
+
+
+def test_a_new_thread_can_call(device):
+    model, x = small(device), images(device)
+    fast, expected = compiled(model), model(x)
+
+    def call():
+        with torch.no_grad():
+            return fast(x)
+
+    call()
+    with ThreadPoolExecutor(1) as pool:
+        assert_close(pool.submit(call).result(), expected)
+
+
+def test_a_call_can_be_captured(device):
+    model, x = small(device), images(device)
+    fast = compiled(model)
+    for _ in range(3):
+        assert_close(fast(x), model(x))
+    if device == "cpu":
+        return
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = fast(x)
+    for _ in range(2):
+        x.add_(1)
+        graph.replay()
+        assert_close(result, model(x))
+        assert_close(fast(x), model(x))
 
 
 def test_a_module_becomes_an_engine_that_can_be_saved(device, tmp_path):
