@@ -2,11 +2,12 @@
 
 import copy
 import functools
+import operator
 import tempfile
 import threading
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,7 @@ class Runner:
         self._options = {"threads": torch.get_num_threads(), **options}
         self._is_frozen = self._options.pop("frozen_weights", False)
         self._weights = [parts.places[index] for index in parts.weights]
+        self._pick_weights = _picker(self._weights)
         self._inputs = {f"input_{place}": place for place in sorted(set(parts.places) - set(self._weights))}
         self._lock = threading.Lock()
         self._model: Any = None
@@ -57,7 +59,7 @@ class Runner:
     def __call__(self, *arguments: Any) -> Any:
         if self._is_refused:
             return self._traced(*arguments)
-        weights = [arguments[place] for place in self._weights]
+        weights = self._pick_weights(arguments)
         inputs = {name: _to_input(arguments[place]) for name, place in self._inputs.items()}
         key = tuple(map(id, weights))
         with self._lock:
@@ -180,6 +182,11 @@ class _Instance:
         }
         (self._runs or self._context).enqueue(inputs, outputs)
         return list(outputs.values())
+
+
+def _picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """`itemgetter` is three times as fast as a loop, but gives a tuple only for two places or more."""
+    return operator.itemgetter(*places) if len(places) > 1 else lambda items: [items[place] for place in places]
 
 
 def _distinct(argument: Any) -> Any:
