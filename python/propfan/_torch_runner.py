@@ -61,7 +61,8 @@ class Runner:
             return self._traced(*arguments)
         weights = self._pick_weights(arguments)
         inputs = {name: _to_input(arguments[place]) for name, place in self._inputs.items()}
-        key = tuple(map(id, weights))
+        # As unique as `id`, each call of which runs the process's audit hooks.
+        key = tuple(map(object.__hash__, weights))
         with self._lock:
             instance = self._instances.get(key)
             results = instance.run_unless_changed(weights, inputs) if instance else None
