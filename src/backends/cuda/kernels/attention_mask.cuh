@@ -1,4 +1,4 @@
-// What the attention kernels on tensor cores know of their mask: the keys that a query sees, and what is added to them.
+// What the attention kernels know of their mask: the keys that a query sees, and what is added to them.
 //
 // The includer defines InlineFunction::mask, and the constants causal, has_mask, mask_by_query, has_spans,
 // cap_factor, replaces and replacing.

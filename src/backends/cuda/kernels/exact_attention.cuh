@@ -1,7 +1,7 @@
 // Attention in FP32 arithmetic for any length and any head size up to 128, with a running softmax. Sixteen threads
 // share `rows` queries: each has four of a step's 64 keys for the scores, and a sixteenth of the result's columns.
 //
-// The includer defines what attention.cuh needs, with `rows` in the place of `warps`. It has no spans.
+// The includer defines what attention.cuh needs, with `rows` in the place of `warps`.
 #include "attention_mask.cuh"
 
 using Stored = Type::Stored;
@@ -37,9 +37,9 @@ INLINE void fetch(float* to, const Stored* from, int64 stride, int count) {
 
 extern "C" __global__ void __launch_bounds__(256)
     attention(Late<const Stored> late_q, Late<const Stored> late_k, Late<const Stored> late_v,
-              Late<const int2> /*spans*/, Late<Stored> late_out, int queries, int keys, int heads, int heads_per_group,
+              Late<const int2> late_spans, Late<Stored> late_out, int queries, int keys, int heads, int heads_per_group,
               float scale, int64 q_batch, int64 q_row, int64 q_head, int64 k_batch, int64 k_row, int64 k_head,
-              int64 v_batch, int64 v_row, int64 v_head, int64 /*spans_batch*/,
+              int64 v_batch, int64 v_row, int64 v_head, int64 spans_batch,
               float /*output_factor*/ GENERATED_PARAMETERS) {
   extern __shared__ __align__(16) float shared[];
   float* const query_tile = shared;
@@ -55,7 +55,6 @@ extern "C" __global__ void __launch_bounds__(256)
   const int64 batch = blockIdx.x / row_blocks / heads;
   const int64 k_start = batch * k_batch + head / heads_per_group * k_head;
   const int64 v_start = batch * v_batch + head / heads_per_group * v_head;
-  const int end_key = causal ? min(keys, first_row + block_rows + keys - queries) : keys;
 
   const Waited waited = begin_kernel();
   auto* q = late_q.after(waited) + batch * q_batch + head * q_head + first_row * q_row;
@@ -63,6 +62,11 @@ extern "C" __global__ void __launch_bounds__(256)
   auto* v = late_v.after(waited) + v_start;
   GENERATED_FUNCTION;
   auto* out = late_out.after(waited);
+  auto* spans = late_spans.after(waited) + batch * spans_batch;
+  const auto [start_key, end_key, _] = keys_of_block<block_rows>(spans, first_row, queries, keys);
+  Span seen[rows];
+#pragma unroll
+  for (int i = 0; i < rows; ++i) seen[i] = span_of(spans, first_row + own + i, queries, keys);
   if (end_key > 0) fetch<block_rows, depth, padded_depth, key_pitch>(query_tile, q, q_row, queries - first_row);
   float result[rows][columns] = {};
   float total[rows] = {};
@@ -70,7 +74,7 @@ extern "C" __global__ void __launch_bounds__(256)
 #pragma unroll
   for (float& value : largest) value = -infinity();
 
-  for (int first_key = 0; first_key < end_key; first_key += 64) {
+  for (int first_key = start_key; first_key < end_key; first_key += 64) {
     __syncthreads();
     fetch<64, depth, padded_depth, key_pitch>(key_tile, k + first_key * k_row, k_row, keys - first_key);
     fetch<64, value_depth, 16 * columns, 16 * columns>(value_tile, v + first_key * v_row, v_row, keys - first_key);
@@ -92,14 +96,20 @@ extern "C" __global__ void __launch_bounds__(256)
 #pragma unroll
     for (int i = 0; i < rows; ++i) {
       const int64 row = min(first_row + own + i, queries - 1);
-      const int end = causal ? min(keys, static_cast<int>(row) + 1 + keys - queries) : keys;
+      float added[4] = {};
+      if (!seen[i].is_plain) {
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          const float2 pair = mask_at(batch, head, row, min(first_key + member + j * 16, keys - 1) / 2);
+          added[j] = member % 2 == 0 ? pair.x : pair.y;
+        }
+      }
       float top = largest[i];
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const int key = first_key + member + j * 16;
-        const float2 added = mask_at(batch, head, row, min(key, keys - 1) / 2);
         const float score = cap_factor != 0 ? tanhf(scores[i][j] * cap_factor) : scores[i][j];
-        scores[i][j] = key < end ? with_mask(score, scale, key % 2 == 0 ? added.x : added.y) : -infinity();
+        scores[i][j] = key >= seen[i].first && key < seen[i].end ? with_mask(score, scale, added[j]) : -infinity();
         top = fmaxf(top, scores[i][j]);
       }
       top = reduce_across<16>(top, [](float a, float b) { return fmaxf(a, b); });

@@ -15,10 +15,14 @@ namespace {
 using ir::Expr;
 using ir::Scalar;
 
-Expr spans_of(Expr mask) {
+/// In FP32 arithmetic no score is assumed to be small, so only such a number hides a key.
+constexpr double hiding_any_score = -1e30;
+
+Expr spans_of(Expr mask, bool on_tensor_cores) {
   ir::Graph& graph = mask.graph();
-  const double hiding = passes::hiding_value(
-      (passes::is_float_cast(mask) && mask->input(0).element() == DataType::float16 ? mask->input(0) : mask).element());
+  const Expr narrow =
+      passes::is_float_cast(mask) && mask->input(0).element() == DataType::float16 ? mask->input(0) : mask;
+  const double hiding = on_tensor_cores ? passes::hiding_value(narrow.element()) : hiding_any_score;
   const Expr added = cast(mask, DataType::float32);
   const Expr keys = dim_scalar(graph, mask.dim(3), DataType::int32);
   const Expr key = iota_along(graph, mask.dim(3), 3, 4, DataType::int32);
@@ -37,9 +41,9 @@ Expr spans_of(Expr mask) {
 ir::GraphPtr add_mask_spans(const ir::Graph& graph, const Gpu& gpu) {
   const auto rule = [&](ir::Rewriter& rewriter, const ir::Node& node) -> Expr {
     const Expr mask = node.op == ir::Op::Attention ? node.input(3) : Expr{};
-    if (!mask || !suits_tensor_cores(node, gpu) || mask.dim(1) != 1 || mask.dim(3) == 1) return {};
+    if (!mask || !is_fused_attention(node, gpu) || mask.dim(1) != 1 || mask.dim(3) == 1) return {};
     ir::Exprs inputs = rewriter.inputs(node);
-    inputs.push_back(spans_of(inputs[3]));
+    inputs.push_back(spans_of(inputs[3], suits_tensor_cores(node, gpu)));
     return rewriter.graph().add(ir::Op::Attention, std::move(inputs), node.attributes).result();
   };
   return rewrite_values(graph, rule);

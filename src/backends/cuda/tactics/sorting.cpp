@@ -1,9 +1,10 @@
-// Tactics for kernels/sorting.cuh: Sort and Scatter.
+// Tactics for kernels/sorting.cuh and kernels/top_k.cuh: Sort and Scatter.
 #include <bit>
 #include <cctype>
 
 #include "backends/cuda/codegen/value_writer.h"
 #include "backends/cuda/tactic.h"
+#include "core/types.h"
 
 namespace propfan::cuda {
 namespace {
@@ -52,6 +53,45 @@ std::unique_ptr<runtime::Launch> plan_sort(const ir::Node& node, const Stages& s
                    {Parameter::input(0), Parameter::workspace(), Parameter::output(0), Parameter::output(1),
                     lines * kept, padded, length, kept}});
   return make_launch(std::move(calls), lines * padded * entry_bytes);
+}
+
+/// For kernels/top_k.cuh. Null at sizes that the network does better.
+std::unique_ptr<runtime::Launch> plan_top_k(const ir::Node& node, const Function* short_lines, const Function* select,
+                                            const Gpu& gpu, SymbolValues symbols) {
+  const int64_t length = node.inputs[0].dim(-1).evaluate(symbols);
+  const int64_t kept = node.type().shape.back().evaluate(symbols);
+  const int64_t lines = product(node.type().shape).evaluate(symbols) / kept;
+  const int64_t descending = node.attributes.integer("descending");
+  if (length <= 128) {
+    return make_launch(
+        {{short_lines,
+          threads_for(lines * length),
+          {Parameter::input(0), Parameter::output(0), Parameter::output(1), lines, length, kept, descending}}});
+  }
+  // Placing the candidates takes time that is quadratic in their number.
+  if (kept > 1024 || length > (1 << 30) || (4 * kept > length && lines > gpu.multiprocessors)) return nullptr;
+  const int64_t room = kept + 64;
+  KernelCall call{select,
+                  blocks(lines, length < 4096 && kept < 256 ? 256 : 1024),
+                  {Parameter::input(0), Parameter::output(0), Parameter::output(1), length, kept, room, descending}};
+  call.geometry.shared_bytes = static_cast<unsigned>(8 * room);
+  return make_launch({call});
+}
+
+std::unique_ptr<Tactic> make_sort(const Site& site, const std::string& typed) {
+  const auto kernel = [&](const char* file, const char* name, const std::string& definitions) {
+    return &site.session.compiler.from_file(file, name, definitions);
+  };
+  const Stages stages{kernel("sorting.cuh", "sort_keys", typed), kernel("sorting.cuh", "sort_entries", ""),
+                      kernel("sorting.cuh", "sort_results", typed)};
+  std::vector<const Function*> all = {stages.keys, stages.network, stages.results};
+  const bool is_narrow = bit_width(site.node.type().element) <= 32;
+  const Function* short_lines = is_narrow ? all.emplace_back(kernel("top_k.cuh", "sort_short_lines", typed)) : nullptr;
+  const Function* select = is_narrow ? all.emplace_back(kernel("top_k.cuh", "select_top", typed)) : nullptr;
+  return make_tactic("sort", all, [=, &node = site.node, &gpu = site.session.gpu](SymbolValues symbols) {
+    std::unique_ptr<runtime::Launch> launch = is_narrow ? plan_top_k(node, short_lines, select, gpu, symbols) : nullptr;
+    return launch ? std::move(launch) : plan_sort(node, stages, symbols);
+  });
 }
 
 /// Of a Scatter's result, for each thread.
@@ -115,9 +155,7 @@ void offer_sorting(const Site& site, Tactics& tactics) {
   const DataType type = node.type().element;
   const std::string typed = text("using Type = {};\n", type_name(type));
   if (node.op == ir::Op::Sort) {
-    const Stages stages{kernel("sort_keys", typed), kernel("sort_entries"), kernel("sort_results", typed)};
-    tactics.push_back(make_tactic("bitonic sort", {stages.keys, stages.network, stages.results},
-                                  [&node, stages](SymbolValues symbols) { return plan_sort(node, stages, symbols); }));
+    tactics.push_back(make_sort(site, typed));
     return;
   }
   const std::string& op = node.attributes.text("op");
