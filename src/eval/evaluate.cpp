@@ -36,8 +36,11 @@ void evaluate_body(const Call& call, ir::RandomKeys random_keys) {
     evaluate(*node, call.symbols, operands, {&result, 1}, random_keys);
     values[node->id] = result;
   }
-  copy_elements(call.output_type(), values[body.outputs().at(0).value->id], call.outputs[0],
-                element_count(call.output_shape()));
+  for (std::size_t i = 0; i < body.outputs().size(); ++i) {
+    const ir::Expr result = body.outputs()[i].value;
+    copy_elements(result.element(), values[result->id], call.outputs[i],
+                  product(result.shape()).evaluate(call.symbols));
+  }
 }
 
 }  // namespace

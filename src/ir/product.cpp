@@ -179,6 +179,12 @@ Product::Product(const Node& node) : core(product_core(node)), finished{.node = 
   has_rest = finished != node.graphs[0]->outputs()[0].value;
 }
 
+std::size_t Product::normalised_input() const {
+  Expr source = norm->inputs[0];
+  while (!source.is(Op::Input)) source = source->input(0);
+  return input_index(*source.node);
+}
+
 const Node* core_of(const Node& node) {
   const std::initializer_list<Op> cores = {Op::MatMul, Op::Conv, Op::Attention, Op::CachedAttention};
   if (node.op == Op::Fused || node.op == Op::Product) return find_in_body(node, cores);

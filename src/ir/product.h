@@ -4,8 +4,9 @@
 //                                 └─ epilogue ─┘
 //
 // The node's graph is all that it means, so the evaluator and the GPU's generator need know nothing more. The core is a
-// bare MatMul or Conv. The prologue is a Norm of its rows, or the zero points of integer operands. The terms are the
-// start of the epilogue that hand-written kernels and libraries have a fast path for, and the rest is anything else.
+// bare MatMul or Conv. The prologue is a Norm of its rows or the residual's, or the zero points of integer operands.
+// The terms are the start of the epilogue that hand-written kernels and libraries have a fast path for, and the rest is
+// anything else.
 #pragma once
 
 #include <optional>
@@ -57,6 +58,9 @@ Expr make_product(Op core, Expr a, Expr weights, Attributes attributes, const Pr
 /// What kernels want to know of a node that `is_matmul_or_conv`.
 struct Product {
   explicit Product(const Node& node);
+
+  /// The input of the node that `norm` reads.
+  [[nodiscard]] std::size_t normalised_input() const;
 
   const Node& core;            // in the node's graph, unless that is bare
   const Node* norm = nullptr;  // of the prologue

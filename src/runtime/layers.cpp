@@ -36,13 +36,15 @@ std::string describe_body(const ir::Node& node, int first = 0) {
 std::string describe_product(const ir::Node& node) {
   const ir::Product product(node);
   const ir::Node& core = product.core;
-  std::string result = text("{}{}", product.norm != nullptr ? "Norm, " : "", to_string(core.op));
+  const bool norms_operand = product.norm != nullptr && product.normalised_input() == 0;
+  std::string result = text("{}{}", norms_operand ? "Norm, " : "", to_string(core.op));
   if (is_8_bit_product(node) || is_integer_product(node)) result += text(" in {}", node.inputs[0].element());
   Dims weights = core.inputs[1].shape();
   if (has_quantised_rows(core.attributes)) weights = {core.attributes.integer("columns"), weights[0]};
   result += text(" {} by {}", to_string(core.inputs[0].shape()), to_string(weights)) + describe_codes(core.attributes);
   if (product.terms.bias) result += " + bias";
-  if (product.terms.residual) result += " + residual";
+  if (product.terms.residual)
+    result += product.norm != nullptr && !norms_operand ? " + Norm of residual" : " + residual";
   if (product.terms.activation) result += text(" + {}", to_string(*product.terms.activation));
   return product.has_rest ? result + " + " + describe_body(node, product.finished->id + 1) : result;
 }

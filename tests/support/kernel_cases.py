@@ -6,6 +6,7 @@ A case is the start of a tactic's name, a precision, and a function that makes t
 import numpy as np
 
 import propfan
+from support.fused_blocks import excitation, images, transformer
 from support.models import parse_model, random_array
 from support.recurrent import recurrent_layer
 
@@ -82,6 +83,15 @@ def sorts():
     return parse_model(graph, {"one": np.int64(1), "five": np.array([5])}), inputs
 
 
+def top_k(length, kept):
+    graph = "g (float[n, s] x) => (float[n, k] top, int64[n, k] at) { top, at = TopK(x, kept) }"
+    return parse_model(graph, {"kept": np.array([kept])}), {"x": random_array(3, length)}
+
+
+def normed_blocks(rows, depth, width):
+    return transformer(depth, width), {"x": random_array(1, rows, depth)}
+
+
 def group_norm(side, groups):
     graph = f"""g (float[n, h, w, 40] x) => (float[n, h, w, 40] y) {{
       a = Transpose<perm = [0, 3, 1, 2]>(x)  b = GroupNormalization<num_groups = {groups}>(a, gain, gain)
@@ -113,6 +123,8 @@ HOPPER_CASES = [
     ("hopper 64x32", "fp16", lambda: convs((3, 72, 13, 11), 72, group=3)),
     ("hopper 256x32 halo", "fp16", volume),
     ("hopper 128x128 blocks=1 split=8", "fp16", lambda: product(1101, 4104, 120)),
+    ("hopper 128x128 ping-pong", "fp16", lambda: normed_blocks(17003, 96, 120)),
+    ("hopper 64x64 blocks=2 split=2", "fp16", lambda: normed_blocks(77, 352, 264)),
     ("hopper 64 queries by 64 keys persistent", "fp16", lambda: attention(51, 77, 32)),
     ("hopper 128 queries by 64 keys split=2", "fp16", lambda: attention(1, 197, 64, causal=1)),
     ("hopper 128 queries by 128 keys persistent", "fp16", lambda: masked_attention(17, 301, 72)),
@@ -127,6 +139,7 @@ MMA_CASES = [
     ("mma 64x128", "bf16", lambda: product(801, 2056, 251)),
     ("mma 128x32", "fp16", volume),
     ("mma 64x64", "fp16", gate),
+    ("mma 128x128", "fp16", lambda: normed_blocks(11003, 224, 120)),
     ("mma 64x64", "fp16", lambda: product(77, 1096, 201)),
     ("mma 64x64", "fp16", lambda: normed_rows(70, quantised=True)),
 ]
@@ -148,7 +161,13 @@ COMMON_CASES = [
     ("flash 128", "fp16", lambda: masked_attention(1, 301, 128)),
     ("flash", "fp16", lambda: attention(1, 77, 512)),
     ("exact 64 queries", "fp32", lambda: attention(2, 77, 20)),
-    ("bitonic sort", "fp32", sorts),
+    ("sort", "fp32", sorts),
+    ("sort", "fp32", lambda: top_k(77, 9)),
+    ("sort", "fp32", lambda: top_k(301, 299)),
+    ("sort", "fp32", lambda: top_k(3001, 1100)),
+    ("excitation", "fp16", lambda: (excitation(232, 58), {"x": images(3, 232, 13, 11)})),
+    ("excitation", "fp32", lambda: (excitation(72, 300, is_dense=True), {"x": images(1001, 72, 2, 1)})),
+    ("exact 16 queries", "fp32", lambda: masked_attention(1, 301, 20)),
     ("generated group_norm", "fp32", lambda: group_norm(13, 4)),
     ("generated norm_moments", "fp32", lambda: group_norm(171, 40)),
     ("generated tiles", "fp32", transpose),

@@ -37,6 +37,15 @@ std::optional<Dim> common_stride(const Dims& shape, const Dims& strides, std::si
 
 }  // namespace
 
+WrappedTactic::WrappedTactic(std::string_view step, const Function& function, std::unique_ptr<Tactic> inner)
+    : Tactic(text("{}, {}", inner->name(), step)), function_(function), inner_(std::move(inner)) {}
+
+std::vector<const Function*> WrappedTactic::functions() const {
+  std::vector<const Function*> all = inner_->functions();
+  all.push_back(&function_);
+  return all;
+}
+
 std::unique_ptr<Tactic> make_tactic(std::string name, std::vector<const Function*> functions, Planner plan) {
   return std::make_unique<PlannedTactic>(std::move(name), std::move(functions), std::move(plan));
 }

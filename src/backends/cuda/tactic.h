@@ -6,6 +6,8 @@
 
 namespace propfan::cuda {
 
+struct NormPrologue;
+
 /// Cheap to make: it compiles nothing and opens no library until it is asked to plan.
 class Tactic {
  public:
@@ -32,6 +34,9 @@ class Tactic {
   /// As Kernel::reads_input.
   [[nodiscard]] virtual bool reads_input(std::size_t index) const { return index != 1 || packed_bytes() == 0; }
 
+  /// Whether it does its Site's `norm` and `stores_moments` itself. Otherwise it gets a kernel before and after it.
+  [[nodiscard]] virtual bool uses_moments() const { return false; }
+
   /// Asks it to go through its tensors from the end, and says whether it will.
   virtual bool walk_backwards() { return false; }
 
@@ -55,6 +60,26 @@ class ReversibleTactic : public Tactic {
   std::int64_t backwards_ = 0;
 };
 
+/// Another tactic with one more kernel before or after it.
+class WrappedTactic : public Tactic {
+ public:
+  WrappedTactic(std::string_view step, const Function& function, std::unique_ptr<Tactic> inner);
+
+  [[nodiscard]] std::vector<const Function*> functions() const override;
+  [[nodiscard]] double utilisation(SymbolValues symbols) const override { return inner_->utilisation(symbols); }
+  [[nodiscard]] std::string library_version() const override { return inner_->library_version(); }
+  [[nodiscard]] std::size_t packed_bytes() const override { return inner_->packed_bytes(); }
+  [[nodiscard]] std::string packed_form() const override { return inner_->packed_form(); }
+  void pack(Queue& queue, const void* weights, void* packed) const override { inner_->pack(queue, weights, packed); }
+
+ protected:
+  [[nodiscard]] const Tactic& inner() const { return *inner_; }
+
+ private:
+  const Function& function_;
+  std::unique_ptr<Tactic> inner_;
+};
+
 using Tactics = std::vector<std::unique_ptr<Tactic>>;
 
 /// A node that needs a kernel.
@@ -65,6 +90,9 @@ struct Site {
   /// If `node` is only part of a layer, namely a Product as far as its terms go or the attention in a Fused node: that
   /// layer, all of which a tactic must compute.
   const ir::Node* region = nullptr;
+  // `node` and `region` lack these two, which are for passes/fold_norms.h.
+  const NormPrologue* norm = nullptr;  // one that comes with the moments of its rows
+  bool stores_moments = false;         // of the result's rows, as a second result
 
   [[nodiscard]] Site whole() const { return {session, region != nullptr ? *region : node, typical}; }
 };
@@ -76,6 +104,7 @@ std::unique_ptr<Tactic> make_tactic(std::string name, std::vector<const Function
 // Each of these appends the tactics that it has for the node, if any, likeliest first. selection.cpp lists them,
 // with those that headers in tactics/ declare.
 void offer_depthwise(const Site& site, Tactics& tactics);
+void offer_excitation(const Site& site, Tactics& tactics);
 void offer_cublas(const Site& site, Tactics& tactics);
 void offer_exact_product(const Site& site, Tactics& tactics);
 void offer_cudnn(const Site& site, Tactics& tactics);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "backends/cuda/passes/fuse_excitations.h"
 #include "core/types.h"
 
 namespace propfan::cuda {
@@ -85,8 +86,8 @@ Generated generate_in_turns(const Site& site, int width, int turns) {
 }  // namespace
 
 bool can_generate(const ir::Node& node) {
-  if (is_matmul_or_conv(node)) return ir::Product(node).norm == nullptr;
-  return node.op == Op::Fused && core_of(node) == nullptr;
+  if (is_matmul_or_conv(node)) return ir::Product(node).norm == nullptr && node.types.size() == 1;
+  return node.op == Op::Fused && core_of(node) == nullptr && !is_excitation(node);
 }
 
 Generated generate(const Site& site) {

@@ -2,6 +2,7 @@
 #include "backends/cuda/codegen/inline_function.h"
 
 #include "backends/cuda/codegen/generated.h"
+#include "backends/cuda/passes/fuse_excitations.h"
 #include "passes/fuse/absorb_regions.h"
 
 namespace propfan::cuda {
@@ -11,6 +12,14 @@ Names elements_of(const char* array) {
   Names names;
   for (int i = 0; i < 8; ++i) names.push_back(text("{}[{}]", array, i));
   return names;
+}
+
+/// For the parameters `row` and `group`, in as many rows of `width` as `shape` has.
+void write_eight_results(IndexWriter& code, ValueWriter& writer, const Dims& shape, std::int64_t width) {
+  const Index row = code.variable("row", product(std::span(shape).first(shape.size() - 1)), false);
+  const Index start = row * width + code.variable("group", width / 8, false) * 8;
+  const Names results = writer.values(writer.result(), consecutive_lanes(start, 8, writer.result().shape()));
+  for (std::size_t i = 0; i < results.size(); ++i) code.line(text("results[{}] = {};", i, results[i]));
 }
 
 }  // namespace
@@ -32,12 +41,17 @@ InlineFunction InlineFunction::epilogue(const Site& site) {
     } else {
       writer.fix(sums, elements_of("first"));
     }
-    const Index row = code.variable("row", product(std::span(shape).first(shape.size() - 1)), false);
-    const Index start = row * width + code.variable("group", width / 8, false) * 8;
-    const Names results = writer.values(writer.result(), consecutive_lanes(start, 8, writer.result().shape()));
-    for (std::size_t i = 0; i < results.size(); ++i) code.line(text("results[{}] = {};", i, results[i]));
+    write_eight_results(code, writer, shape, width);
   }
   return {code, "epilogue", "int row, int group, const float* first, const float* second, float* results"};
+}
+
+InlineFunction InlineFunction::excited(const Site& site) {
+  IndexWriter code;
+  ValueWriter writer(site.session, code, site.node);
+  writer.fix(gates_of(site.node), elements_of("first"));
+  write_eight_results(code, writer, site.node.type().shape, site.node.type().shape.back().constant());
+  return {code, "excited", "Index row, int group, const float* first, float* results"};
 }
 
 InlineFunction InlineFunction::mask(const Site& site) {

@@ -11,6 +11,8 @@ class InlineFunction {
   /// `epilogue(row, group, first, second, results)` gives eight adjacent results of a product's region, from the
   /// column 8 * `group` on. It takes the product there, and for a gate also that in its second half.
   static InlineFunction epilogue(const Site& site);
+  /// `excited(row, group, first, results)` does so for an excitation, from its gates.
+  static InlineFunction excited(const Site& site);
   /// `mask_at(batch, head, query, pair)` gives what an Attention adds to the scores of the key 2 * `pair` and the next.
   static InlineFunction mask(const Site& site);
   /// `new_rows(operand, batch, query, head, piece, results)` gives eight adjacent elements of a CachedAttention's q, k

@@ -5,6 +5,8 @@
 
 #include "backends/cuda/passes/absorb_norms.h"
 #include "backends/cuda/passes/convs.h"
+#include "backends/cuda/passes/fold_norms.h"
+#include "backends/cuda/passes/fuse_excitations.h"
 #include "backends/cuda/passes/join_extremes.h"
 #include "backends/cuda/tactics/attention.h"
 #include "backends/cuda/tactics/cached_attention.h"
@@ -76,10 +78,11 @@ ir::GraphPtr lower(const ir::Graph& graph, Precision precision, const Gpu& gpu) 
     return has_kernel(node) && suits_tensor_cores(node, gpu);
   };
   const auto stays_whole = [&](const ir::Node& node) { return has_kernel(node) || is_norm_prologue(node); };
+  const auto stays_at_first = [&](const ir::Node& node) { return has_kernel(node) || is_row_norm(node); };
+  const auto is_tiled = [&](const ir::Node& node) { return suits_product_kernel(node, precision, gpu); };
   const auto is_8_bit = [&](const ir::Node& node) { return suits_8_bits(node, gpu); };
   const auto generates_code = [&](const ir::Node& node) {
-    return has_kernel(node) || has_cached_kernel(node) || passes::has_weight_codes(node) ||
-           suits_product_kernel(node, precision, gpu);
+    return has_kernel(node) || has_cached_kernel(node) || passes::has_weight_codes(node) || is_tiled(node);
   };
   using passes::with;
   // clang-format off
@@ -96,22 +99,24 @@ ir::GraphPtr lower(const ir::Graph& graph, Precision precision, const Gpu& gpu) 
       {"encode_in_attention",        with(passes::encode_in_attention, is_on_tensor_cores)},
       {"reshape_convs",              with(reshape_convs, precision)},
       {"fuse_weight_codes",          with(passes::fuse_weight_codes, takes_weight_codes)},
-      {"mark_norm_prologues",        mark_norm_prologues},
-      {"decompose_composites",       with(passes::decompose_composites, stays_whole)},
+      {"decompose_composites",       with(passes::decompose_composites, stays_at_first)},
       {"join_extremes",              join_extremes},
       {"pool_short_reductions",      pool_short_reductions},
       {"unroll_tiny_products",       unroll_tiny_products},
       {"transpose_early",            transpose_early},
       {"narrow_early",               narrow_early},
       {"fuse_epilogues",             with(passes::fuse_epilogues, ir::is_matmul_or_conv)},
+      {"fold_norms",                 with(fold_norms, is_tiled)},
+      {"mark_norm_prologues",        mark_norm_prologues},
       {"pair_products",              with(passes::pair_products, generates_code)},
       {"add_mask_spans",             with(add_mask_spans, gpu)},
       {"block_narrow_convs",         with(block_narrow_convs, precision)},
-      {"decompose_composites",       with(passes::decompose_composites, stays_whole)},  // folds the rearranged weights
+      {"decompose_composites",       with(passes::decompose_composites, stays_whole)},
       {"make_views",                 with(passes::make_views, accepts_view)},
       {"gather_elements",            gather_elements},
       {"fuse_regions",               fuse_regions},
       {"encode_in_rows",             passes::encode_in_rows},
+      {"fuse_excitations",           fuse_excitations},
       {"absorb_regions",             with(passes::absorb_regions, generates_code, 8)},
       {"absorb_norms",               absorb_norms},
       {"merge_regions",              passes::merge_regions},

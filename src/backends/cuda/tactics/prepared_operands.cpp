@@ -2,16 +2,20 @@
 #include "backends/cuda/tactics/prepared_operands.h"
 
 #include "backends/cuda/driver/replaced_input.h"
+#include "backends/cuda/passes/fold_norms.h"
 #include "backends/cuda/tactics/product.h"
 #include "core/types.h"
 #include "ir/body.h"
 #include "passes/fuse/absorb_regions.h"
+#include "passes/match.h"
 
 namespace propfan::cuda {
 namespace {
 
 using std::int64_t;
 using std::size_t;
+
+bool is_cast_or_reshape(ir::Expr x) { return x.is(ir::Scalar::cast) || x.is(ir::Op::Reshape); }
 
 /// One launch of the kernel that makes an operand.
 struct Preparation {
@@ -42,41 +46,27 @@ class PreparedLaunch final : public runtime::Launch {
   std::unique_ptr<Launch> product_;
 };
 
-class PreparedTactic final : public Tactic {
+class PreparedTactic final : public WrappedTactic {
  public:
   using Planner = std::function<Preparation(SymbolValues)>;
 
   /// `planner` also keeps alive whatever `product` refers to.
   PreparedTactic(const char* step, const Function& function, Planner planner, size_t input,
                  std::unique_ptr<Tactic> product)
-      : Tactic(text("{}, after {}", product->name(), step)),
-        function_(function),
+      : WrappedTactic(text("after {}", step), function, std::move(product)),
         planner_(std::move(planner)),
-        input_(input),
-        product_(std::move(product)) {}
-
-  [[nodiscard]] std::vector<const Function*> functions() const override {
-    std::vector<const Function*> all = product_->functions();
-    all.push_back(&function_);
-    return all;
-  }
+        input_(input) {}
 
   [[nodiscard]] std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const override {
-    std::unique_ptr<runtime::Launch> launch = product_->plan(symbols);
+    std::unique_ptr<runtime::Launch> launch = inner().plan(symbols);
     return launch ? std::make_unique<PreparedLaunch>(planner_(symbols), input_, std::move(launch)) : nullptr;
   }
 
-  [[nodiscard]] double utilisation(SymbolValues symbols) const override { return product_->utilisation(symbols); }
-  [[nodiscard]] std::string library_version() const override { return product_->library_version(); }
-  [[nodiscard]] size_t packed_bytes() const override { return input_ == 1 ? 0 : product_->packed_bytes(); }
-  [[nodiscard]] std::string packed_form() const override { return product_->packed_form(); }
-  void pack(Queue& queue, const void* weights, void* packed) const override { product_->pack(queue, weights, packed); }
+  [[nodiscard]] size_t packed_bytes() const override { return input_ == 1 ? 0 : inner().packed_bytes(); }
 
  private:
-  const Function& function_;
   Planner planner_;
   size_t input_;
-  std::unique_ptr<Tactic> product_;
 };
 
 /// A MatMul with quantised weights, as if another kernel had widened them to [width][depth].
@@ -105,24 +95,28 @@ struct WidenedProduct {
 
 std::optional<NormPrologue> NormPrologue::of(const ir::Node& node) {
   const ir::Node* norm = node.op == ir::Op::Product ? ir::Product(node).norm : nullptr;
-  return norm != nullptr ? std::optional(NormPrologue{.region = &node, .norm = norm}) : std::nullopt;
+  if (norm == nullptr) return std::nullopt;
+  return NormPrologue{.region = &node, .norm = norm, .input = ir::Product(node).normalised_input()};
 }
 
 std::shared_ptr<const ir::Node> NormPrologue::product() const {
   const ir::Graph& whole = *region->graphs[0];
-  const ir::Expr rows = core_of(*region)->inputs[0];
+  ir::Expr rows = norm->result();
+  for (const ir::Uses uses(whole); is_cast_or_reshape(passes::only_reader(uses, rows));)
+    rows = passes::only_reader(uses, rows);
   // The copy keeps the region's names, by which an overflow is reported.
   const auto copy = std::make_shared<ir::Node>(*region);
   copy->inputs.resize(copy->inputs.size() - 2);
-  copy->inputs[0] = rows;
+  copy->inputs[input] = rows;
+  copy->inputs[moments_input] = {};
   const auto body = std::make_shared<ir::Graph>();
   body->reserve_symbols(whole.symbol_count());
   for (size_t i = 0; i < copy->inputs.size(); ++i)
-    body->add_input("", (i == 0 ? rows : whole.inputs()[i].value).type());
+    body->add_input("", (i == input ? rows : whole.inputs()[i].value).type());
   // The inputs come first in the graph, and then the prologue.
   const auto given = [&](const ir::Node& node) {
     if (node.id > rows->id) return ir::Expr{};
-    return body->inputs()[std::cmp_less(node.id, body->inputs().size()) ? node.id : 0].value;
+    return body->inputs()[std::cmp_less(node.id, body->inputs().size()) ? node.id : input].value;
   };
   body->add_output("", copy_body(whole, *body, given));
   copy->graphs = {body};
@@ -134,7 +128,9 @@ void define_norm(Definitions& definitions, const NormPrologue* prologue, DataTyp
   const ir::Expr gain = inputs[inputs.size() - 2];
   const ir::Expr shift = inputs.back();
   const auto type_of = [&](ir::Expr x) { return x ? x.element() : type; };
-  definitions.type("Source", type_of(inputs[0])).type("Gain", type_of(gain)).type("Shift", type_of(shift));
+  definitions.type("Source", type_of(inputs[prologue != nullptr ? prologue->input : 0]))
+      .type("Gain", type_of(gain))
+      .type("Shift", type_of(shift));
   definitions.flag("has_gain", static_cast<bool>(gain)).flag("has_shift", static_cast<bool>(shift));
   definitions.flag("centre", prologue != nullptr && prologue->norm->attributes.flag("centre"));
   definitions.real("epsilon", prologue != nullptr ? prologue->norm->attributes.real("epsilon") : 0);
@@ -152,7 +148,7 @@ void define_rows(Definitions& definitions, const ir::QuantisedRows& rows) {
 }
 
 std::unique_ptr<Tactic> after_norm(const Site& site, const NormPrologue& prologue, std::unique_ptr<Tactic> product) {
-  const ir::Type& rows = site.node.inputs[0].type();
+  const ir::Type& rows = site.node.inputs[prologue.input].type();
   Definitions definitions;
   definitions.type("Type", rows.element).number("depth", rows.shape.back().constant());
   define_norm(definitions, &prologue, rows.element);
@@ -161,10 +157,10 @@ std::unique_ptr<Tactic> after_norm(const Site& site, const NormPrologue& prologu
     const Shape shape = evaluate(rows.shape, symbols);
     return Preparation{{&function,
                         blocks(element_count(shape) / shape.back(), 128),
-                        {Parameter::input(0), prologue.gain(), prologue.shift(), Parameter::workspace()}},
+                        {Parameter::input(prologue.input), prologue.gain(), prologue.shift(), Parameter::workspace()}},
                        element_count(shape) * static_cast<int64_t>(size_of(rows.element))};
   };
-  return std::make_unique<PreparedTactic>("a norm", function, planner, 0, std::move(product));
+  return std::make_unique<PreparedTactic>("a norm", function, planner, prologue.input, std::move(product));
 }
 
 void offer_dequantising(const Site& site, Tactics& tactics) {

@@ -1,5 +1,6 @@
 // Products whose operands need work first: rows that go through a norm, and weights that are quantised. The streaming
-// kernel does both itself. For any other tactic a kernel leaves the operand in the workspace.
+// kernel does both itself, and the tiled ones a norm that comes with moments. For any other tactic a kernel leaves the
+// operand in the workspace.
 #pragma once
 
 #include "backends/cuda/tactic.h"
@@ -20,6 +21,7 @@ struct NormPrologue {
 
   const ir::Node* region = nullptr;
   const ir::Node* norm = nullptr;
+  std::size_t input = 0;  // whose rows it normalises: the left operand or the residual
 };
 
 /// Adds what kernels/row_norm.cuh needs besides the depth, for rows of `type` if there is no norm.

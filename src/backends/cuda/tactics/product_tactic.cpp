@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "backends/cuda/passes/fold_norms.h"
 #include "passes/fuse/absorb_regions.h"
 
 namespace propfan::cuda {
@@ -30,7 +31,9 @@ ProductJob::ProductJob(const Site& site)
       epilogue(InlineFunction::epilogue(site)),
       result(site.whole().node.type().element),
       gated(region != nullptr && passes::is_gate(*region)),
-      guard(session.register_guard(site.whole().node)) {}
+      guard(session.register_guard(site.whole().node)),
+      norm(problem.groups == 1 ? site.norm : nullptr),
+      stores_moments(problem.groups == 1 && site.stores_moments) {}
 
 int64_t ProductJob::staged_bytes(int64_t columns) const {
   // A warp's eight short rows are nearly adjacent as they are.
@@ -81,8 +84,16 @@ ProductKernel ProductTactic::make_kernel(const char* file, Definitions own, cons
   const auto type_of = [&](ir::Expr term) { return term ? term.element() : job_->result; };
   const int64_t residual_bytes =
       tile.warp_slabs * tile.warp_columns / 2 * static_cast<int64_t>(size_of(type_of(terms.residual)));
+  const NormPrologue* const norm = job_->norm;
+  const int64_t slots = norm != nullptr ? norm->norm->type().shape.back().constant() / moment_columns : 0;
+  int64_t spare_bytes = tile.spare_bytes;
+  const auto reserve = [&](int64_t bytes) {
+    const bool fits = bytes <= spare_bytes;
+    spare_bytes -= fits ? bytes : 0;
+    return fits;
+  };
   own.type("Type", job_->result);
-  own.type("BiasType", type_of(terms.bias));
+  own.type("BiasType", norm != nullptr ? job_->problem.type : type_of(terms.bias));
   own.type("ResidualType", type_of(terms.residual));
   own.line(text("using Sum = {};", wide_name(job_->problem.type)));
   own.number("tile_rows", tile.rows);
@@ -96,7 +107,16 @@ ProductKernel ProductTactic::make_kernel(const char* file, Definitions own, cons
   own.flag("scaled", is_8_bit_product(node));
   own.flag("rescales", terms.result_factor != 1);
   own.flag("has_residual", static_cast<bool>(terms.residual));
-  own.flag("early_residual", tile.spare_bytes >= residual_bytes);
+  own.flag("early_columns", norm != nullptr && reserve(tile.warp_columns / 2));
+  own.flag("early_residual", terms.residual && reserve(residual_bytes));
+  // A small tile's loop is over soon, and starts with a wait.
+  own.flag("holds_moments", norm != nullptr && tile.rows > 64 && reserve(16 * tile.warp_slabs * divide_up(slots, 4)));
+  own.flag("stores_moments", job_->stores_moments);
+  own.flag("norms_operand", norm != nullptr && norm->input == 0);
+  own.flag("norms_residual", norm != nullptr && norm->input != 0);
+  own.number("norm_slots", std::max<int64_t>(slots, 1));
+  own.flag("centre", norm != nullptr && norm->norm->attributes.flag("centre"));
+  own.real("epsilon", norm != nullptr ? norm->norm->attributes.real("epsilon") : 0);
   own.flag("has_activation", terms.activation.has_value());
   own.flag("has_epilogue", job_->region != nullptr);
   own.flag("gated", job_->gated);
@@ -141,9 +161,11 @@ ProductParams ProductTactic::common_params(std::span<const PlaneAxis> axes, Symb
 
 KernelCall ProductTactic::make_call(const ProductKernel& kernel, std::shared_ptr<const ProductParams> params,
                                     std::vector<Parameter> own, SymbolValues symbols) const {
-  own.insert(own.end(), {Parameter::input(1), Parameter::input(ir::ProductInput::bias),
-                         Parameter::input(ir::ProductInput::residual), Parameter::input(ir::ProductInput::scale),
-                         Parameter::output(), Parameter::reports()});
+  own.insert(own.end(),
+             {Parameter::input(1), Parameter::input(ir::ProductInput::bias),
+              Parameter::input(ir::ProductInput::residual), Parameter::input(ir::ProductInput::scale),
+              Parameter::output(), Parameter::input(moments_input), job_->norm != nullptr ? job_->norm->gain() : 0,
+              job_->stores_moments ? Parameter::output(1) : 0, Parameter::reports()});
   KernelCall call{
       .function = !is_narrow_ || job_->epilogue.fits_32_bits(symbols) ? kernel.typical : &compile(kernel, symbols),
       .geometry = {},

@@ -6,6 +6,7 @@
 #include "backends/cuda/codegen/inline_function.h"
 #include "backends/cuda/kernels/product/params.cuh"
 #include "backends/cuda/tactics/definitions.h"
+#include "backends/cuda/tactics/prepared_operands.h"
 #include "backends/cuda/tactics/product_problem.h"
 
 namespace propfan::cuda {
@@ -26,6 +27,8 @@ struct ProductJob {
   DataType result;
   bool gated;  // then a warp's columns must be a multiple of 64
   int guard;
+  const NormPrologue* norm;
+  bool stores_moments;
 };
 
 /// A main loop with all its constants.
@@ -43,6 +46,7 @@ class ProductTactic : public ReversibleTactic {
     std::int64_t rows;  // of 128 bytes
   };
 
+  [[nodiscard]] bool uses_moments() const final { return job_->norm != nullptr || job_->stores_moments; }
   [[nodiscard]] std::size_t packed_bytes() const final;
   [[nodiscard]] std::string packed_form() const final;
   void pack(Queue& queue, const void* weights, void* packed) const final;
@@ -56,7 +60,7 @@ class ProductTactic : public ReversibleTactic {
     std::int64_t columns;
     std::int64_t warp_slabs;  // of 16 rows
     std::int64_t warp_columns;
-    std::int64_t spare_bytes;  // of a thread's registers, for its residual
+    std::int64_t spare_bytes;  // of a thread's registers, for what the epilogue loads early
   };
 
   ProductTactic(std::string name, const Site& site, std::shared_ptr<const ProductJob> job, std::int64_t warp_columns,

@@ -11,8 +11,10 @@
 #include <tuple>
 #include <utility>
 
+#include "backends/cuda/passes/fold_norms.h"
 #include "backends/cuda/tactics/cached_attention.h"
 #include "backends/cuda/tactics/product.h"
+#include "backends/cuda/tactics/row_moments.h"
 #include "backends/cuda/tactics/streaming_product.h"
 #include "backends/cuda/tuning/tactic_kernel.h"
 #include "backends/cuda/tuning/tuner.h"
@@ -29,7 +31,8 @@ using std::size_t;
 
 constexpr std::array offers = {offer_tiled_products, offer_depthwise,        offer_cublas,     offer_exact_product,
                                offer_cudnn,          offer_hopper_attention, offer_attention,  offer_cached_attention,
-                               offer_scans,          offer_sorting,          offer_recurrence, offer_generated};
+                               offer_scans,          offer_sorting,          offer_recurrence, offer_excitation,
+                               offer_generated};
 
 /// What hand-written kernels see of a node with generated work, on the node's own operands: a Product as far as its
 /// terms go, or the attention in a Fused node. Any other node is itself.
@@ -60,23 +63,35 @@ void offer_all(const Site& site, Tactics& tactics) {
   for (const auto offer : offers) offer(site, tactics);
 }
 
-/// A node as its tactics see it, with a norm's prologue set apart.
+/// A node as its tactics see it, with a norm's prologue and its result's moments set apart.
 struct Subject {
   explicit Subject(const ir::Node& node)
-      : prologue(NormPrologue::of(node)),
-        whole(prologue ? prologue->product() : std::shared_ptr<const ir::Node>(std::shared_ptr<void>(), &node)),
+      : stores_moments(node.op == ir::Op::Product && node.types.size() > 1),
+        single(stores_moments ? without_moments(node)
+                              : std::shared_ptr<const ir::Node>(std::shared_ptr<void>(), &node)),
+        prologue(NormPrologue::of(*single)),
+        whole(prologue ? prologue->product() : single),
         core(core_in_place(*whole)) {}
 
   [[nodiscard]] Tactics tactics(Session& session, SymbolValues sizes) const {
-    const Site site{session, *core, sizes, core != whole ? whole.get() : nullptr};
+    Site site{session, *core, sizes, core != whole ? whole.get() : nullptr};
+    const bool norms_operand = prologue && prologue->input == 0;
     Tactics all;
-    offer_streaming(site, prologue ? &*prologue : nullptr, all);
-    const size_t fused = all.size();
+    offer_streaming(site, norms_operand ? &*prologue : nullptr, all);
+    const size_t with_norm = norms_operand ? all.size() : 0;
+    site.norm = prologue && single->input(moments_input) ? &*prologue : nullptr;
+    site.stores_moments = stores_moments;
     offer_all(site, all);
-    for (size_t i = fused; prologue && i < all.size(); ++i) all[i] = after_norm(site, *prologue, std::move(all[i]));
+    for (size_t i = 0; i < all.size(); ++i) {
+      if (all[i]->uses_moments()) continue;
+      if (prologue && i >= with_norm) all[i] = after_norm(site, *prologue, std::move(all[i]));
+      if (stores_moments) all[i] = then_moments(site, std::move(all[i]));
+    }
     return all;
   }
 
+  bool stores_moments;
+  std::shared_ptr<const ir::Node> single;
   std::optional<NormPrologue> prologue;
   std::shared_ptr<const ir::Node> whole;
   std::shared_ptr<const ir::Node> core;
@@ -240,6 +255,7 @@ class Selection {
              options.precision == Precision::tf32, options.workspace_bytes, to_string(node.op));
     all += to_string(node.type().element);
     all += options.guards(node) ? " guarded" : "";
+    all += choice.subject->stores_moments ? " moments" : "";
     const std::vector<ir::Node*> none;
     for (const ir::Node* member :
          choice.subject->whole->graphs.empty() ? none : choice.subject->whole->graphs[0]->nodes()) {

@@ -5,7 +5,9 @@
 #include <cmath>
 
 #include "backends/cuda/codegen/value_writer.h"
+#include "backends/cuda/passes/fold_norms.h"
 #include "backends/cuda/tactics/attention.h"
+#include "backends/cuda/tactics/row_moments.h"
 #include "core/files.h"
 #include "core/log.h"
 #include "core/types.h"
@@ -85,6 +87,7 @@ class Trial {
       inputs_.push_back(input ? session_.allocate(bytes_of(input)) : nullptr);
       if (input) fill(inputs_.size() - 1);
     }
+    if (node.types.size() > 1) new_moments_ = session_.allocate(bytes_of(node.result(1)));
   }
 
   Trial(const Trial&) = delete;
@@ -164,7 +167,7 @@ class Trial {
     for (size_t i = 0; i < repeats; ++i) {
       schedule[i].launch = std::make_unique<BorrowedLaunch>(*launch_);
       for (void* input : addresses(i)) schedule[i].inputs.push_back(at(input));
-      schedule[i].outputs = {at(output_.get())};
+      schedule[i].outputs = {at(output_.get()), at(new_moments_.get())};
       schedule[i].workspace = at(workspace_.get());
     }
     return time_as_graph(queue_, schedule, nullptr, 3, prepare) / static_cast<double>(repeats);
@@ -200,8 +203,14 @@ class Trial {
       copy_now(session_.gpu, memory.get(), spans.data(), bytes_of(input));
       return;
     }
-    if (ir::has_quantised_rows(core_.attributes) && index == 1) {
-      // Random bytes would be no scales.
+    if (reads_moments(node_) && index == moments_input) {
+      const size_t rows = ir::Product(node_).normalised_input();
+      const KernelCall call = moments_call(session_, node_.inputs[rows].type(), typical_);
+      const std::array<void*, 2> results = {inputs_[rows].get(), memory.get()};
+      return call.run(queue_, {.inputs = {}, .outputs = results});
+    }
+    if (index == 1 && (ir::has_quantised_rows(core_.attributes) || reads_moments(node_))) {
+      // Random bytes would be no scales, and random columns would not sum to zero.
       copy_now(session_.gpu, memory.get(), input->attributes.tensor("value").data(), bytes_of(input));
       return;
     }
@@ -259,7 +268,10 @@ class Trial {
     return all;
   }
 
-  void run_into(void* output) { launch_->run(queue_, {addresses(0), std::span(&output, 1), workspace_.get()}); }
+  void run_into(void* output) {
+    const std::array outputs = {output, new_moments_.get()};
+    launch_->run(queue_, {addresses(0), outputs, workspace_.get()});
+  }
 
   Queue& queue_;
   CUstream stream_;
@@ -271,6 +283,7 @@ class Trial {
   int64_t count_;
   int64_t fills_ = 0;  // the key of the next
   Memory output_;
+  Memory new_moments_;
   Memory expected_;
   Memory largest_;
   std::vector<Memory> inputs_;

@@ -22,15 +22,24 @@
 //   has_epilogue     InlineFunction::epilogue follows, and PREFETCH_EXTRAS(prefetch) names what it will read
 //   gated            it takes two columns for each result; runs of 32 from the weights' two halves alternate
 //   guarded          a result that overflows float16 is reported
+//   stores_moments   of the result's rows, as row_moments.cuh has them
+//   norms_operand    the rows of `a` go through a norm; the weights' columns sum to zero if it is to `centre` them
+//   norms_residual   those of the residual do, and then have a gain for each column
+//   norm_slots, centre, epsilon
+//   holds_moments    the main loop has registers for the slots, and joins them while its last products run
+//   early_columns    and for that bias or gain
 #pragma once
 
 #include "product/params.cuh"
+#include "row_moments.cuh"
 
 using Stored = Type::Stored;
 
 constexpr int runs = columns / 32;  // for each thread and row
 constexpr int parts = 2 * slabs;
 constexpr int staged_width = columns + 8;  // a warp stages eight ragged rows of so many elements
+
+constexpr bool has_norm = norms_operand || norms_residual;
 
 using Sums = Sum[slabs][columns / 2];
 
@@ -56,7 +65,7 @@ class Epilogue {
   INLINE void start(Sums& sums, const BiasType::Stored* bias, const float* scale, bool first) const {
 #pragma unroll
     for (int run = 0; run < runs; ++run) {
-      const bool has_bias = !scaled && bias != nullptr && first;
+      const bool has_bias = !scaled && !norms_operand && bias != nullptr && first;
       const auto values = load_eight<BiasType>(bias + column_of(run), has_bias ? count_from(run) : 0);
 #pragma unroll
       for (int i = 0; i < 8 * parts; ++i) sums[i / 16][place(i / 8, run, i % 8)] = values[i % 8];
@@ -83,6 +92,46 @@ class Epilogue {
         }
       }
     }
+  }
+
+  /// The four threads of a row share out the first slots of its spans.
+  INLINE void load_moments(const float2* moments, int part, int span) {
+    const float2* const from = moments + slot_at(min(row_of_(part), p_.height - 1), norm_slots, 0);
+#pragma unroll
+    for (int i = 0; i < slots_each; ++i)
+      shares_[part][i] = slot(i, span) < norm_slots ? from[8 * slot(i, span)] : float2{};
+  }
+
+  /// Finds what the norm does to the row.
+  INLINE void join_moments(int part, int span) {
+    MomentSums<4> sums(shares_[part][0].x);
+#pragma unroll
+    for (int i = 0; i < slots_each; ++i) sums.add(shares_[part][i], max(min(span, norm_slots - slot(i, span)), 0));
+    const auto [mean, variance] = sums.finish(1.0F / norm_slots);
+    // Such a row is constant as it is stored, and a large factor would only magnify errors of rounding.
+    const bool is_flat = centre && variance * 0x1p24F < mean * mean;
+    means_[part] = centre ? mean : 0;
+    factors_[part] = is_flat ? 0 : rsqrtf(variance + (centre ? 0 : mean * mean) + epsilon);
+  }
+
+  /// Both for all parts, with the loads of a slab on their way together.
+  INLINE void take_moments(const float2* moments) {
+#pragma unroll
+    for (int part = 0; part < parts; part += 2) {
+      load_moments(moments, part, 1);
+      load_moments(moments, part + 1, 1);
+      join_moments(part, 1);
+      join_moments(part + 1, 1);
+    }
+  }
+
+  /// The bias that follows the operand's norm, or the gain of the residual's.
+  INLINE void load_columns(const BiasType::Stored* bias, const BiasType::Stored* gain, bool adds_bias) {
+    const BiasType::Stored* const from = norms_operand ? bias : gain;
+    const bool is_wanted = norms_residual || (bias != nullptr && adds_bias);
+#pragma unroll
+    for (int run = 0; run < runs; ++run)
+      columns_[run] = load_eight<BiasType>(from + column_of(run), is_wanted ? count_from(run) : 0);
   }
 
   INLINE void load_residual(const ResidualType::Stored* residual, int part, bool wanted = true) {
@@ -113,7 +162,11 @@ class Epilogue {
 #pragma unroll
       for (int i = 0; i < 8 * parts; ++i) {
         const float product = sums[i / 16][place(i / 8, run, i % 8)];
-        total(i / 8, run, i % 8) = scaled ? product * factors[i % 8] + offsets[i % 8] : product;
+        if constexpr (norms_operand) {
+          total(i / 8, run, i % 8) = product * factors_[i / 8] + columns_[run][i % 8];
+        } else {
+          total(i / 8, run, i % 8) = scaled ? product * factors[i % 8] + offsets[i % 8] : product;
+        }
       }
     }
   }
@@ -154,7 +207,36 @@ class Epilogue {
     if constexpr (staging) store_staged(row, staged, out);
   }
 
+  /// Of the parts that are `wanted`, after they are stored. Each run of the warp is a slot, and all are a span.
+  template <class Wanted>
+  INLINE void store_moments(float2* moments, const Wanted& wanted) {
+    const int count = min(runs, (end_ - x_) / 32);
+    const float weight = __fdividef(1.0F, 32.0F * count);
+    if (wanted(0) && row_of_(0) == 0 && x_ == 0 && lane_ == 0) moments->x = runs;
+    float2 own[parts];
+#pragma unroll
+    for (int part = 0; part < parts; ++part) {
+      MomentSums<4> sums(activate(total(part, 0, 0)));
+#pragma unroll
+      for (int run = 0; run < runs; ++run) {
+        float values[8];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) values[i] = activate(total(part, run, i));
+        sums.add(values, run < count);
+      }
+      own[part] = sums.finish(weight);
+    }
+#pragma unroll
+    for (int i = 0; i < (runs + 3) / 4 * parts; ++i) {
+      const int row = row_of_(i % parts);
+      const int run = i / parts * 4 + lane_ % 4;
+      if (wanted(i % parts) && run < count && row < p_.height)
+        moments[slot_at(row, p_.width / 32, x_ / 32 + run)] = own[i % parts];
+    }
+  }
+
  private:
+  static constexpr int slots_each = (norm_slots + 3) / 4;
   static constexpr int runs_each = gated ? 2 : adjacent / 8;  // that are stored together
 
   /// Among the sums of the part's slab.
@@ -174,9 +256,15 @@ class Epilogue {
 
   INLINE float activated(int part, int run, int i) {
     float& value = total(part, run, i);
-    if constexpr (has_residual) value += added_[part][run][i] * (scaled ? p_.residual_scale : 1.0F);
+    if constexpr (norms_residual) {
+      value += fmaf(added_[part][run][i], factors_[part], -means_[part] * factors_[part]) * columns_[run][i];
+    } else if constexpr (has_residual) {
+      value += added_[part][run][i] * (scaled ? p_.residual_scale : 1.0F);
+    }
     return activate(value) * (rescales ? p_.output_factor : 1.0F);
   }
+
+  INLINE int slot(int i, int span) const { return (4 * i + (lane_ & 3)) * span; }
 
   /// Leaves the results in the place of the totals.
   template <class Generated>
@@ -239,5 +327,9 @@ class Epilogue {
   int lane_;
   RowOf row_of_;
   Elements<ResidualType, 8> added_[parts][runs];
+  Elements<BiasType, 8> columns_[runs];
+  float2 shares_[parts][slots_each];
+  float means_[parts];
+  float factors_[parts];
   float totals_[slabs][columns / 2];
 };

@@ -187,6 +187,7 @@ extern "C" __global__ void __launch_bounds__(threads, resident)
     product(const GatheringParams p, Late<const uint4> late_input, Late<uint4> late_shares,
             Late<unsigned> late_arrivals, Input<1, char> packed, Input<2, BiasType::Stored> bias_input,
             Late<const ResidualType::Stored> late_residual, Input<4, float> scale_input, Late<Stored> late_out,
+            Late<const float2> late_moments, InputOf<true, BiasType::Stored> gain, Late<float2> late_new_moments,
             Late<Reports> overflow_reports GENERATED_PARAMETERS) {
   extern __shared__ __align__(128) char shared[];
   const unsigned ring = shared_address(shared);
@@ -260,9 +261,14 @@ extern "C" __global__ void __launch_bounds__(threads, resident)
 #pragma unroll
     for (int part = 0; part < parts; ++part) ending.load_residual(residual, part);
   }
+  if constexpr (has_norm) {
+    ending.load_columns(bias, gain.early(), true);
+    ending.take_moments(late_moments.after(waited));
+  }
   ending.take(sums, bias, scale, true);
   Stored* const staged = reinterpret_cast<Stored*>(shared) + warp * 8 * staged_width;
 #pragma unroll
   for (int part = 0; part < parts; ++part)
     ending.store(part, residual, epilogue, late_out.after(waited), staged, overflow_reports.after(waited));
+  if constexpr (stores_moments) ending.store_moments(late_new_moments.after(waited), [](int) { return true; });
 }

@@ -88,7 +88,9 @@ INLINE void add_shares(Ending& ending, char* inbox, int warp, int split, int ran
 extern "C" __global__ void __launch_bounds__(128 * groups + (has_producer_group ? 128 : 32), resident)
     product(const __grid_constant__ TensorMap input, const ProductParams p, Input<1, char> packed,
             Input<2, BiasType::Stored> bias_input, Late<const ResidualType::Stored> late_residual,
-            Input<4, float> scale_input, Late<Stored> late_out, Late<Reports> overflow_reports GENERATED_PARAMETERS) {
+            Input<4, float> scale_input, Late<Stored> late_out, Late<const float2> late_moments,
+            InputOf<true, BiasType::Stored> gain, Late<float2> late_new_moments,
+            Late<Reports> overflow_reports GENERATED_PARAMETERS) {
   const int depth = p.depth;
   const int stages = p.stages;
   const int split = can_split ? p.split : 1;
@@ -212,6 +214,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (has_producer_group 
     }
   };
   Cursor cursor;
+  int span = holds_moments ? 0 : 1;
   for (int tile = first_tile, turn = 0; tile < tiles; tile += tile_step, turn ^= 1) {
     if (ping_pong && turn != group) {
       const int passed = cursor.stage + depth;
@@ -235,17 +238,28 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (has_producer_group 
     Epilogue ending(p, at.x, at.end, row_of);
     Sums sums;
     ending.start(sums, bias, scale, first_block == 0);
+    if constexpr (has_norm && early_columns) ending.load_columns(bias, gain.early(), first_block == 0);
     const Waited waited = predecessor.await();
     const ResidualType::Stored* const residual = late_residual.after(waited);
     Stored* const out = late_out.after(waited);
     GENERATED_FUNCTION;
 
+    if constexpr (has_norm) {
+      // For large tiles the traffic from the L2 cache counts, and not the wait for one more load.
+      if (holds_moments && span == 0) span = late_moments.after(waited)->x;
+#pragma unroll
+      for (int part = 0; part < parts; ++part) ending.load_moments(late_moments.after(waited), part, span);
+    }
     PREFETCH_EXTRAS(ending.prefetch);
     if constexpr (has_residual && early_residual) {
 #pragma unroll
       for (int part = 0; part < parts; ++part) ending.load_residual(residual, part, is_mine(part));
     } else if constexpr (has_residual) {
       ending.prefetch(residual);
+    }
+    if constexpr (has_norm && !holds_moments) {
+#pragma unroll
+      for (int part = 0; part < parts; ++part) ending.join_moments(part, span);
     }
 
     if (ping_pong && tile != first_tile) asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
@@ -278,6 +292,11 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (has_producer_group 
       cursor.advance(stages);
     } while (++block < end_block);
     if (ping_pong && tile + tile_step < tiles) asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory");
+    if constexpr (has_norm && !early_columns) ending.load_columns(bias, gain.early(), first_block == 0);
+    if constexpr (has_norm && holds_moments) {
+#pragma unroll
+      for (int part = 0; part < parts; ++part) ending.join_moments(part, span);
+    }
     await_products<0>();
 #pragma unroll
     for (auto& slab : sums) pin(slab);
@@ -294,6 +313,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (has_producer_group 
     for (int part = 0; part < parts; ++part) {
       if (is_mine(part)) ending.store(part, residual, epilogue, out, staged, overflow_reports.after(waited));
     }
+    if constexpr (stores_moments) ending.store_moments(late_new_moments.after(waited), is_mine);
   }
   // The other block still arrives on this one's barriers.
   if (pair > 1) cluster_sync();

@@ -1,0 +1,198 @@
+// Finds the Norms that lie between products, and computes their readers' new weights.
+#include "backends/cuda/passes/fold_norms.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <utility>
+
+#include "backends/cuda/passes/absorb_norms.h"
+#include "core/types.h"
+#include "passes/match.h"
+
+namespace propfan::cuda {
+namespace {
+
+using ir::Expr;
+using ir::Node;
+using ir::Op;
+using std::int64_t;
+using std::size_t;
+using Floats = std::vector<float>;
+
+/// Beyond these a norm is a small part of the time, and the copy of the weights slows each load.
+constexpr int64_t most_depth = 1536;
+constexpr int64_t most_weights = 1 << 24;
+
+/// Of a Constant, or `absent` for each element of a null one.
+Floats floats_of(Expr x, int64_t count, float absent) {
+  Floats values(static_cast<size_t>(count), absent);
+  if (x) convert(passes::tensor_of(x)->data(), x.element(), values.data(), DataType::float32, count);
+  return values;
+}
+
+/// Empty unless all are within float16's range.
+std::optional<Tensor> narrowed(const Floats& values, DataType type) {
+  if (!std::ranges::all_of(values, [](float value) { return std::abs(value) < 65504; })) return std::nullopt;
+  Tensor tensor(type, {std::ssize(values)});
+  convert(values.data(), DataType::float32, tensor.data(), type, tensor.size());
+  return tensor;
+}
+
+/// What a product that reads a Norm gets instead.
+struct Change {
+  NormChain chain;
+  size_t input = 0;
+  std::optional<Tensor> factors = {};  // its weights, or the gain of its residual
+  std::optional<Tensor> bias = {};
+};
+
+/// The [depth, width] weights with the gain and the centring; adds the shift's product to `bias`. Empty if float16's
+/// range would cost them accuracy.
+std::optional<Tensor> folded_weights(const Tensor& weights, const NormChain& chain, Floats& bias) {
+  const int64_t depth = weights.shape()[0];
+  const Floats gain = floats_of(chain.gain, depth, 1);
+  const Floats shift = floats_of(chain.norm->input(2), depth, 0);
+  const float share = chain.norm->attributes.flag("centre") ? 1.0F / static_cast<float>(depth) : 0;
+  Floats row(bias.size());
+  const auto load = [&](size_t k) {
+    convert(weights.data<const std::uint16_t>() + (k * row.size()), weights.type(), row.data(), DataType::float32,
+            std::ssize(row));
+  };
+  Floats means(row.size());
+  Floats squares(row.size());
+  for (size_t k = 0; k < gain.size(); ++k) {
+    load(k);
+    const float own_gain = gain[k];
+    const float own_shift = shift[k];
+    for (size_t n = 0; n < row.size(); ++n) {
+      const float scaled = row[n] * own_gain;
+      means[n] += scaled * share;
+      squares[n] += scaled * scaled;
+      bias[n] += row[n] * own_shift;
+    }
+  }
+  // A subnormal number is off by up to 2^-25.
+  const float least = 0x1p-26F * static_cast<float>(depth);
+  const auto is_safe = [&](float sum) { return sum == 0 || (sum > least && sum < 1e9F); };
+  if (!std::ranges::all_of(squares, is_safe)) return std::nullopt;
+  Tensor folded(weights.type(), weights.shape());
+  for (size_t k = 0; k < gain.size(); ++k) {
+    load(k);
+    const float own_gain = gain[k];
+    for (size_t n = 0; n < row.size(); ++n) row[n] = (row[n] * own_gain) - means[n];
+    convert(row.data(), DataType::float32, folded.data<std::uint16_t>() + (k * row.size()), folded.type(),
+            std::ssize(row));
+  }
+  return folded;
+}
+
+/// False if the numbers do not allow it.
+bool compute(Change& change, const Node& product) {
+  const DataType type = product.type().element;
+  const int64_t width = product.type().shape.back().constant();
+  const Expr old_bias = terms_of(product).bias;
+  const Expr shift = change.chain.norm->input(2);
+  Floats bias = floats_of(old_bias, width, 0);
+  if (change.input == 0) {
+    change.factors = folded_weights(*passes::tensor_of(product.inputs[1]), change.chain, bias);
+  } else {
+    change.factors = narrowed(floats_of(change.chain.gain, width, 1), type);
+    std::ranges::transform(bias, floats_of(shift, width, 0), bias.begin(), std::plus());
+  }
+  if (old_bias || shift) change.bias = narrowed(bias, type);
+  return change.factors && (change.bias || !(old_bias || shift));
+}
+
+class Finder {
+ public:
+  Finder(const ir::Graph& graph, const passes::NodePredicate& is_tiled)
+      : uses_(graph), is_tiled_(is_tiled), is_step_(is_step(graph)) {
+    for (const Node* node : graph.nodes()) {
+      if (is_row_norm(*node)) consider(NormChain(*node, uses_));
+    }
+  }
+
+  /// One row for each sample is most often a few too, and the kernel that streams weights past them leaves no moments.
+  [[nodiscard]] bool takes_moments(const NormChain& chain) const {
+    const Dims& shape = chain.source.shape();
+    const bool has_row_for_each = shape.size() > 2 && product(std::span(shape).subspan(1)) == shape.back();
+    return !is_step_ && !has_few_rows(*chain.norm) && !has_row_for_each;
+  }
+
+  std::map<const Node*, Change> changes;  // by product
+
+ private:
+  using Found = std::map<const Node*, Change>;
+
+  void consider(const NormChain& chain) {
+    const Dim& depth = chain.source.dim(-1);
+    if (!is_half(chain.end.element()) || chain.source.element() != chain.end.element() || !chain.is_modest()) return;
+    if (depth.constant() % moment_columns != 0 || depth.constant() > most_depth) return;
+    const Node& source = *passes::without_reshapes(chain.source).node;
+    if (!is_plain_product(source) || source.type().shape.back() != depth) return;
+    Found found;
+    if (!find_readers(chain, chain.end, found)) return;
+    if (!takes_moments(chain)) std::erase_if(found, [](const auto& one) { return one.second.input != 0; });
+    if (std::ranges::all_of(found, [](auto& one) { return compute(one.second, *one.first); })) changes.merge(found);
+  }
+
+  [[nodiscard]] bool is_plain_product(const Node& node) const {
+    return is_matmul_or_conv(node) && is_half(node.inputs[0].element()) && is_tiled_(node) &&
+           (!is_conv(node) || node.attributes.integer("groups") == 1);
+  }
+
+  /// False unless all that reads `x` can do without it.
+  bool find_readers(const NormChain& chain, Expr x, Found& found) const {
+    return !uses_.is_output(*x.node) && std::ranges::all_of(uses_.readers(*x.node), [&](const Node* reader) {
+      if (reader->op == Op::Reshape)
+        return reader->type().shape.back() == x.dim(-1) && find_readers(chain, reader->result(), found);
+      if (!is_plain_product(*reader) || changes.contains(reader)) return false;
+      const auto input = static_cast<size_t>(std::ranges::find(reader->inputs, x) - reader->inputs.begin());
+      const Expr bias = terms_of(*reader).bias;
+      const Expr weights = reader->inputs[1];
+      const bool fits = input == 0 ? is_matmul(*reader) && uses_.has_one_reader(weights) &&
+                                         product(weights.shape()).constant() < most_weights
+                                   : input == ir::ProductInput::residual;
+      return fits && (!bias || bias.is(Op::Constant)) && found.emplace(reader, Change{chain, input}).second;
+    });
+  }
+
+  ir::Uses uses_;
+  const passes::NodePredicate& is_tiled_;
+  bool is_step_;
+};
+
+Expr changed(ir::Rewriter& rewriter, const Node& product, const Change& change, bool takes_moments) {
+  ir::Graph& graph = rewriter.graph();
+  const NormChain& chain = change.chain;
+  const Expr factors = constant(graph, change.factors.value());
+  const Expr x = rewriter[chain.source];
+  const std::vector<std::string> own_sources = std::exchange(graph.current_sources, chain.norm->sources);
+  passes::absorb_sources(graph, chain.end);
+  const Expr rows = takes_moments
+                        ? chain.marked(x, change.input == 0 ? Expr{} : factors, {}, true)
+                        : cast(ir::norm(cast(x, DataType::float32), {}, {}, chain.norm->attributes.real("epsilon"),
+                                        chain.norm->attributes.flag("centre")),
+                               x.element());
+  ir::Exprs inputs = rewriter.inputs(product);
+  inputs[change.input] = reshape(rows, inputs[change.input].shape());
+  graph.current_sources = own_sources;
+  ir::ProductTerms terms = terms_of(product).on(inputs);
+  if (change.bias) terms.bias = constant(graph, *change.bias);
+  return make_product(core_of(product)->op, inputs[0], change.input == 0 ? factors : inputs[1], product.attributes,
+                      terms);
+}
+
+}  // namespace
+
+ir::GraphPtr fold_norms(const ir::Graph& graph, const passes::NodePredicate& is_tiled) {
+  const Finder finder(graph, is_tiled);
+  return rewrite_values(graph, [&](ir::Rewriter& rewriter, const Node& node) {
+    const auto found = finder.changes.find(&node);
+    if (found == finder.changes.end()) return Expr{};
+    return changed(rewriter, node, found->second, finder.takes_moments(found->second.chain));
+  });
+}
+
+}  // namespace propfan::cuda
