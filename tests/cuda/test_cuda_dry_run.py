@@ -42,12 +42,13 @@ def test_dynamic_quantisation_is_a_range_codes_and_one_product_on_tensor_cores(c
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize(("exporter", "precision"), [("dynamo", "fp16"), ("torchscript", "fp32")])
-def test_a_bert_layer_is_seven_kernels(compile_for, architecture, exporter, precision):
+def test_a_bert_layer_is_few_kernels(compile_for, architecture, exporter, precision):
     engine = compile_for(architecture, ROOT / f"tests/data/tiny_bert.{exporter}.onnx", precision=precision)
     kinds = [layer.kind for layer in engine.layers]
-    assert kinds[-6:] == ["Attention", "MatMul", "Fused", "MatMul", "MatMul", "Fused"]
-    # Embeddings with their norm, the mask, in 16 bits its spans, and Q, K and V.
-    assert sorted(kinds[:-6]) == ["Fused"] * (3 if precision == "fp16" else 2) + ["MatMul"]
+    inner_norm = [] if precision == "fp16" else ["Fused"]
+    assert kinds[4:] == ["Attention", "MatMul", *inner_norm, "MatMul", "MatMul", "Fused"]
+    # Embeddings with their norm, the mask, its spans, and Q, K and V.
+    assert sorted(kinds[:4]) == ["Fused"] * 3 + ["MatMul"]
     on_hopper = architecture == "sm_90" and precision == "fp16"
     assert families(engine, "MatMul") == {"hopper" if on_hopper else "mma" if precision == "fp16" else "cublaslt"}
     assert families(engine, "Attention") == {"hopper" if on_hopper else "flash" if precision == "fp16" else "exact"}

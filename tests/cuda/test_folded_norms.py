@@ -96,6 +96,14 @@ def test_a_constant_row_becomes_the_shift(device, level):
 
 
 @ON_BOTH
+def test_rows_with_a_mean_and_a_norm_with_no_gain(device):
+    """The weights are on float16's grid, so that taking a column's mean from them would round them all one way."""
+    entry = (random_array(1024, 1024) + 3) / 32
+    model = transformer(1024, 64, entry=entry, offset=np.zeros(1024), gain0=np.ones(1024), shift0=np.zeros(1024))
+    assert norm_kernels(compare(device, model, [random_array(2, 9, 1024)])) == 0
+
+
+@ON_BOTH
 def test_an_outlier_with_a_small_gain(device):
     entry, gain = random_array(256, 256) / 16, np.full(256, 30.0)
     entry[:, [0, 77]] *= (500, -200)

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "backends/cuda/passes/absorb_norms.h"
+#include "backends/cuda/workers.h"
 #include "core/types.h"
 #include "passes/match.h"
 
@@ -47,45 +48,92 @@ struct Change {
   std::optional<Tensor> bias = {};
 };
 
-/// The [depth, width] weights with the gain and the centring; adds the shift's product to `bias`. Empty if float16's
-/// range would cost them accuracy.
-std::optional<Tensor> folded_weights(const Tensor& weights, const NormChain& chain, Floats& bias) {
-  const int64_t depth = weights.shape()[0];
-  const Floats gain = floats_of(chain.gain, depth, 1);
-  const Floats shift = floats_of(chain.norm->input(2), depth, 0);
-  const float share = chain.norm->attributes.flag("centre") ? 1.0F / static_cast<float>(depth) : 0;
-  Floats row(bias.size());
-  const auto load = [&](size_t k) {
-    convert(weights.data<const std::uint16_t>() + (k * row.size()), weights.type(), row.data(), DataType::float32,
+/// Gives [depth, width] weights the gain and the centring.
+class Folder {
+ public:
+  Folder(const Tensor& weights, const NormChain& chain)
+      : weights_(weights),
+        folded_(weights.type(), weights.shape()),
+        gain_(floats_of(chain.gain, weights.shape()[0], 1)),
+        shift_(floats_of(chain.norm->input(2), weights.shape()[0], 0)),
+        centres_(chain.norm->attributes.flag("centre")) {}
+
+  /// Adds the shift's product to `bias`. Empty if float16's range would cost the weights accuracy.
+  std::optional<Tensor> fold(Floats& bias) {
+    constexpr size_t band = 512;
+    std::atomic<bool> is_safe = true;
+    on_all_cores((bias.size() + band - 1) / band, [&](size_t i, bool /*is_caller*/) {
+      const std::span<float> own = std::span(bias).subspan(i * band, std::min(band, bias.size() - (i * band)));
+      const std::optional<Floats> means = survey(i * band, own);
+      if (means) write(i * band, *means);
+      if (!means) is_safe = false;
+    });
+    return is_safe ? std::optional(folded_) : std::nullopt;
+  }
+
+ private:
+  [[nodiscard]] size_t place(size_t k, size_t column) const {
+    return (k * static_cast<size_t>(weights_.shape()[1])) + column;
+  }
+
+  void load(const Tensor& from, size_t k, size_t first, Floats& row) const {
+    convert(from.data<const std::uint16_t>() + place(k, first), from.type(), row.data(), DataType::float32,
             std::ssize(row));
-  };
-  Floats means(row.size());
-  Floats squares(row.size());
-  for (size_t k = 0; k < gain.size(); ++k) {
-    load(k);
-    const float own_gain = gain[k];
-    const float own_shift = shift[k];
-    for (size_t n = 0; n < row.size(); ++n) {
-      const float scaled = row[n] * own_gain;
-      means[n] += scaled * share;
-      squares[n] += scaled * scaled;
-      bias[n] += row[n] * own_shift;
+  }
+
+  /// What to take from each of the columns from `first` on.
+  [[nodiscard]] std::optional<Floats> survey(size_t first, std::span<float> bias) const {
+    const auto depth = static_cast<float>(gain_.size());
+    const float share = centres_ ? 1 / depth : 0;
+    Floats row(bias.size());
+    Floats means(bias.size());
+    Floats squares(bias.size());
+    for (size_t k = 0; k < gain_.size(); ++k) {
+      load(weights_, k, first, row);
+      const float gain = gain_[k];
+      const float shift = shift_[k];
+      for (size_t n = 0; n < row.size(); ++n) {
+        const float weight = row[n];
+        means[n] += weight * gain * share;
+        squares[n] += weight * gain * (weight * gain);
+        bias[n] += weight * shift;
+      }
+    }
+    // A subnormal number is off by up to 2^-25.
+    const auto is_safe = [&](float sum) { return sum == 0 || (sum > 0x1p-26F * depth && sum < 1e9F); };
+    return std::ranges::all_of(squares, is_safe) ? std::optional(means) : std::nullopt;
+  }
+
+  /// The rounded columns must sum to zero too, and with a gain of 1 all of a column's errors lean one way. So each
+  /// error passes to the next weights, as far as their own precision goes.
+  void write(size_t first, const Floats& means) {
+    const float step = !centres_ ? 0 : weights_.type() == DataType::float16 ? 0x1p-11F : 0x1p-8F;
+    Floats row(means.size());
+    Floats errors(means.size());
+    for (size_t k = 0; k < gain_.size(); ++k) {
+      load(weights_, k, first, row);
+      const float gain = gain_[k];
+      for (size_t n = 0; n < row.size(); ++n) {
+        const float exact = (row[n] * gain) - means[n];
+        const float reach = std::abs(exact) * step;
+        const float error = errors[n];
+        const float capped = error < reach ? error : reach;
+        row[n] = exact + (capped > -reach ? capped : -reach);
+        errors[n] = error + exact;
+      }
+      convert(row.data(), DataType::float32, folded_.data<std::uint16_t>() + place(k, first), folded_.type(),
+              std::ssize(row));
+      load(folded_, k, first, row);
+      std::ranges::transform(errors, row, errors.begin(), std::minus());
     }
   }
-  // A subnormal number is off by up to 2^-25.
-  const float least = 0x1p-26F * static_cast<float>(depth);
-  const auto is_safe = [&](float sum) { return sum == 0 || (sum > least && sum < 1e9F); };
-  if (!std::ranges::all_of(squares, is_safe)) return std::nullopt;
-  Tensor folded(weights.type(), weights.shape());
-  for (size_t k = 0; k < gain.size(); ++k) {
-    load(k);
-    const float own_gain = gain[k];
-    for (size_t n = 0; n < row.size(); ++n) row[n] = (row[n] * own_gain) - means[n];
-    convert(row.data(), DataType::float32, folded.data<std::uint16_t>() + (k * row.size()), folded.type(),
-            std::ssize(row));
-  }
-  return folded;
-}
+
+  const Tensor& weights_;
+  Tensor folded_;
+  Floats gain_;
+  Floats shift_;
+  bool centres_;
+};
 
 /// False if the numbers do not allow it.
 bool compute(Change& change, const Node& product) {
@@ -95,7 +143,7 @@ bool compute(Change& change, const Node& product) {
   const Expr shift = change.chain.norm->input(2);
   Floats bias = floats_of(old_bias, width, 0);
   if (change.input == 0) {
-    change.factors = folded_weights(*passes::tensor_of(product.inputs[1]), change.chain, bias);
+    change.factors = Folder(*passes::tensor_of(product.inputs[1]), change.chain).fold(bias);
   } else {
     change.factors = narrowed(floats_of(change.chain.gain, width, 1), type);
     std::ranges::transform(bias, floats_of(shift, width, 0), bias.begin(), std::plus());

@@ -2,12 +2,9 @@
 #include "backends/cuda/tuning/selection.h"
 
 #include <algorithm>
-#include <atomic>
 #include <cmath>
-#include <future>
 #include <ranges>
 #include <set>
-#include <thread>
 #include <tuple>
 #include <utility>
 
@@ -18,6 +15,7 @@
 #include "backends/cuda/tactics/streaming_product.h"
 #include "backends/cuda/tuning/tactic_kernel.h"
 #include "backends/cuda/tuning/tuner.h"
+#include "backends/cuda/workers.h"
 #include "core/files.h"
 #include "core/hash.h"
 #include "core/types.h"
@@ -83,9 +81,10 @@ struct Subject {
     site.stores_moments = stores_moments;
     offer_all(site, all);
     for (size_t i = 0; i < all.size(); ++i) {
-      if (all[i]->uses_moments()) continue;
-      if (prologue && i >= with_norm) all[i] = after_norm(site, *prologue, std::move(all[i]));
-      if (stores_moments) all[i] = then_moments(site, std::move(all[i]));
+      const bool uses_moments = all[i]->uses_moments();
+      if (prologue && i >= with_norm && !(uses_moments && site.norm != nullptr))
+        all[i] = after_norm(site, *prologue, std::move(all[i]));
+      if (stores_moments && !uses_moments) all[i] = then_moments(site, std::move(all[i]));
     }
     return all;
   }
@@ -180,19 +179,10 @@ class Selection {
       }
       if (!choice.chosen) want(Tuner::functions(session_, *choice.node));
     }
-    std::atomic<size_t> next = 0;
-    const auto work = [&](bool reports) {
-      for (size_t i = next++; i < functions.size(); i = next++) {
-        if (reports) report("compiling kernels", i, functions.size());
-        functions[i]->prepare();
-      }
-    };
-    std::vector<std::future<void>> workers;
-    for (size_t i = 1; i < std::min<size_t>({functions.size(), std::thread::hardware_concurrency(), 32}); ++i) {
-      workers.push_back(std::async(std::launch::async, work, false));
-    }
-    work(true);
-    for (std::future<void>& worker : workers) worker.get();
+    on_all_cores(functions.size(), [&](size_t i, bool is_caller) {
+      if (is_caller) report("compiling kernels", i, functions.size());
+      functions[i]->prepare();
+    });
   }
 
   std::vector<std::unique_ptr<runtime::Kernel>> finish() {
