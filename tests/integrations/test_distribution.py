@@ -189,7 +189,7 @@ def test_the_wheel_on_python_3_11(packages, tmp_path):
     """It has a native module of its own, so it gets the module's tests."""
     root = environment.conda_folder(*build.PYTHON311_PACKAGES)
     python = install(root / "bin/python", tmp_path, *packages.glob("*.whl"), "pytest", "onnx", "onnxruntime")
-    tests = [f"tests/test_python_{name}.py" for name in ("engine", "session", "tensors")]
+    tests = [f"tests/python/test_python_{name}.py" for name in ("engine", "session", "tensors")]
     run(python, "-m", "pytest", "-p", "no:cacheprovider", "--device", "cpu", *tests, env=BARE, cwd=ROOT)
 
 
