@@ -190,6 +190,7 @@ def test_the_wheel_on_python_3_11(packages, tmp_path):
     root = environment.conda_folder(*build.PYTHON311_PACKAGES)
     python = install(root / "bin/python", tmp_path, *packages.glob("*.whl"), "pytest", "onnx", "onnxruntime")
     tests = [f"tests/python/test_python_{name}.py" for name in ("engine", "session", "tensors")]
+    tests += ["-k", "not (wherever_it_comes_from and (npz or pb))"]  # these run the build folder's command
     run(python, "-m", "pytest", "-p", "no:cacheprovider", "--device", "cpu", *tests, env=BARE, cwd=ROOT)
 
 
