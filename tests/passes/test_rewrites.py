@@ -30,13 +30,16 @@ def exported(name, exporter, device, precision, batch):
 
 @FAST
 @EXPORTS
-def test_a_bert_layer_is_seven_steps(device, exporter, precision, batch):
+def test_a_bert_layer_is_seven_steps_at_most(device, exporter, precision, batch):
     engine = exported("tiny_bert", exporter, device, precision, batch)
-    assert epilogues(engine, "MatMul") == ["bias", "bias + residual", "bias + gelu", "bias + residual"]
+    is_folded = device == "cuda" and precision == "fp16"  # the norm between its two halves
+    last = "bias + Norm of residual" if is_folded else "bias + residual"
+    assert epilogues(engine, "MatMul") == ["bias", "bias + residual", "bias + gelu", last]
     assert details(engine, "Attention") == ["Attention + mask"]
     kinds = [layer.kind for layer in engine.layers]
     steps = ["Norm" if kind == "Fused" else kind for kind in kinds[kinds.index("Attention") :]]
-    assert steps[:6] == ["Attention", "MatMul", "Norm", "MatMul", "MatMul", "Norm"]
+    expected = ["Attention", "MatMul", *([] if is_folded else ["Norm"]), "MatMul", "MatMul", "Norm"]
+    assert steps[: len(expected)] == expected
 
 
 @FAST

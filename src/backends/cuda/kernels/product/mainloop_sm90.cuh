@@ -200,6 +200,8 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (has_producer_group 
         has_weights |= p.holds && cursor.stage == 0;
       }
     }
+    // Other blocks write where its copies did, after this barrier.
+    if (groups > 1 && split > 1) cluster_sync();
     return;
   }
 
