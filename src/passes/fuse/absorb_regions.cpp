@@ -28,18 +28,12 @@ constexpr std::size_t most_extras = 6;
 
 /// Whether `reader` is all that reads `x` and what `x` reshapes.
 bool is_read_only_by(Expr x, const Node& reader, const ir::Uses& uses) {
-  if (only_reader(uses, x).node != &reader) return false;
-  return !x.is(Op::Reshape) || is_read_only_by(x->input(0), *x.node, uses);
+  return only_reader(uses, x).node == &reader && private_source(x, uses) != nullptr;
 }
 
 bool has_member(const Node& region, std::initializer_list<Op> ops) {
   return std::ranges::any_of(region.graphs[0]->nodes(),
                              [&](const Node* inner) { return std::ranges::count(ops, inner->op) != 0; });
-}
-
-bool is_small_region(const Node& node) {
-  return node.op == Op::Fused && node.types.size() == 1 && node.attributes.text("form") == "element" &&
-         node.graphs[0]->nodes().size() <= most_nodes && !has_member(node, {Op::Window, Op::Random});
 }
 
 /// Whether each result takes from `sums`, which has rows of `width`, only the element at its own place, or only those
@@ -202,6 +196,16 @@ Expr with_operands(ir::Rewriter& rewriter, const Node& attention, const std::vec
 }
 
 }  // namespace
+
+bool is_small_region(const Node& node) {
+  return node.op == Op::Fused && node.types.size() == 1 && node.attributes.text("form") == "element" &&
+         node.graphs[0]->nodes().size() <= most_nodes && !has_member(node, {Op::Window, Op::Random});
+}
+
+const Node* private_source(Expr x, const ir::Uses& uses) {
+  if (!uses.has_one_reader(x)) return nullptr;
+  return x.is(Op::Reshape) ? private_source(x->input(0), uses) : x.node;
+}
 
 std::vector<const Node*> halves_of(Expr x) {
   std::vector<const Node*> halves;

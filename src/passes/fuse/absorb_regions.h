@@ -27,4 +27,10 @@ std::vector<const ir::Node*> halves_of(ir::Expr x);
 /// Whether a Product's epilogue makes each result of two columns, one from each half.
 bool is_gate(const ir::Node& region);
 
+/// Whether it is an element-wise region that a hand-written kernel has room to compute.
+bool is_small_region(const ir::Node& node);
+
+/// The node that makes `x`, through Reshapes, if each of those values has one reader; else null.
+const ir::Node* private_source(ir::Expr x, const ir::Uses& uses);
+
 }  // namespace propfan::passes

@@ -6,6 +6,7 @@
 #include <map>
 
 #include "backends/cuda/passes/fold_norms.h"
+#include "backends/cuda/passes/lowering.h"
 #include "backends/cuda/tactics/streaming_product.h"
 #include "core/types.h"
 #include "ir/body.h"
@@ -21,8 +22,6 @@ using ir::Op;
 
 constexpr std::int64_t most_rows = 8;
 constexpr std::int64_t most_depth = 8192;  // a warp holds a row in its registers
-
-bool fits_a_float(Expr x) { return is_half(x.element()) || x.element() == DataType::float32; }
 
 bool feeds_only_products(Expr x, const ir::Uses& uses) {
   return !uses.is_output(*x.node) && std::ranges::all_of(uses.readers(*x.node), [&](const Node* reader) {
@@ -98,10 +97,10 @@ NormChain::NormChain(const Node& node, const ir::Uses& uses)
 
 bool NormChain::is_modest() const {
   const Dim& depth = source.dim(-1);
-  if (!depth.is_constant() || depth.constant() > most_depth || !fits_a_float(norm->result())) return false;
+  if (!depth.is_constant() || depth.constant() > most_depth || !fits_a_float(norm->type().element)) return false;
   const auto largest = [](Expr x, double absent) {
     if (!x) return absent;
-    return x.is(Op::Constant) && fits_a_float(x) ? passes::largest_finite(*passes::tensor_of(x)) : HUGE_VAL;
+    return x.is(Op::Constant) && fits_a_float(x.element()) ? passes::largest_finite(*passes::tensor_of(x)) : HUGE_VAL;
   };
   return (std::sqrt(depth.constant()) * largest(gain, 1)) + largest(norm->input(2), 0) < 65504;
 }

@@ -1,6 +1,5 @@
-// Makes one kernel of a product of a few rows and the norm before it, since a launch would cost as much as either.
-//
-// The Norm becomes the prologue of a Product, whose first input is then the Norm's operand.
+// Makes a Norm the prologue of the Products that read it, which then read the Norm's operand instead. That is for a few
+// rows, where a launch would cost as much as either, and for the Norms of fold_norms.h.
 #pragma once
 
 #include "ir/graph.h"

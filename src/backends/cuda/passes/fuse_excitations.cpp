@@ -3,10 +3,12 @@
 
 #include <algorithm>
 
+#include "backends/cuda/passes/lowering.h"
 #include "core/types.h"
 #include "eval/evaluate.h"
 #include "ir/body.h"
 #include "ir/product.h"
+#include "passes/fuse/absorb_regions.h"
 #include "passes/fuse/regions.h"
 #include "passes/match.h"
 
@@ -16,20 +18,12 @@ namespace {
 using ir::Expr;
 using ir::Node;
 using ir::Op;
+using passes::private_source;
 
 constexpr std::int64_t most_hidden = 512;  // a block holds its channels' weights in registers
-constexpr std::size_t most_nodes = 48;
-
-bool fits_a_float(DataType type) { return is_half(type) || type == DataType::float32; }
 
 bool is_region(const Node& node, std::string_view form) {
   return node.op == Op::Fused && node.types.size() == 1 && node.attributes.text("form") == form;
-}
-
-/// The node that makes `x`, through Reshapes, if nothing else reads it.
-const Node* private_source(Expr x, const ir::Uses& uses) {
-  if (!uses.has_one_reader(x)) return nullptr;
-  return x.is(Op::Reshape) ? private_source(x->input(0), uses) : x.node;
 }
 
 /// Whether it multiplies one row for each image by constant weights.
@@ -71,7 +65,7 @@ bool spreads(const Node& region, std::size_t input) {
   const Dims& shape = region.type().shape;
   std::vector<bool> follows(body.nodes().size());
   return std::ranges::all_of(body.nodes(), [&](const Node* node) {
-    if (node->op == Op::Window || node->op == Op::Random || passes::moves_last_axis(*node)) return false;
+    if (passes::moves_last_axis(*node)) return false;
     const bool is_gate = node == body.inputs()[input].value.node;
     follows[node->id] = is_gate || std::ranges::any_of(node->inputs, [&](Expr x) { return x && follows[x->id]; });
     const Dims& own = node->type().shape;
@@ -178,7 +172,7 @@ Expr gates_of(const Node& excitation) {
 
 ir::GraphPtr fuse_excitations(const ir::Graph& graph) {
   return rewrite_values(graph, [](ir::Rewriter& rewriter, const Node& node) -> Expr {
-    if (!is_region(node, "element") || node.graphs[0]->nodes().size() > most_nodes) return {};
+    if (!passes::is_small_region(node)) return {};
     const ir::Type& type = node.type();
     if (type.shape.size() < 3 || !fits_a_float(type.element) || type.shape.back().known_divisor() % 8 != 0) return {};
     for (std::size_t input = 0; input < node.inputs.size(); ++input) {

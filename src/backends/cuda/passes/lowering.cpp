@@ -59,8 +59,7 @@ ir::GraphPtr fuse_regions(const ir::Graph& graph) {
 
 /// Whether the product keeps its quantised weights, to stream them or to widen them in each run.
 bool takes_weight_codes(const ir::Node& product, const ir::QuantisedRows& rows) {
-  const DataType type = product.type().element;
-  return (is_half(type) || type == DataType::float32) && rows.columns % 8 == 0;
+  return fits_a_float(product.type().element) && rows.columns % 8 == 0;
 }
 
 bool suits_8_bits(const ir::Node& node, const Gpu& gpu) {
@@ -71,6 +70,8 @@ bool suits_8_bits(const ir::Node& node, const Gpu& gpu) {
 }
 
 }  // namespace
+
+bool fits_a_float(DataType type) { return is_half(type) || type == DataType::float32; }
 
 ir::GraphPtr lower(const ir::Graph& graph, Precision precision, const Gpu& gpu) {
   const auto has_kernel = [&](const ir::Node& node) { return is_fused_attention(node, gpu); };
@@ -111,7 +112,7 @@ ir::GraphPtr lower(const ir::Graph& graph, Precision precision, const Gpu& gpu) 
       {"pair_products",              with(passes::pair_products, generates_code)},
       {"add_mask_spans",             with(add_mask_spans, gpu)},
       {"block_narrow_convs",         with(block_narrow_convs, precision)},
-      {"decompose_composites",       with(passes::decompose_composites, stays_whole)},
+      {"decompose_composites",       with(passes::decompose_composites, stays_whole)},  // also folds the new weights
       {"make_views",                 with(passes::make_views, accepts_view)},
       {"gather_elements",            gather_elements},
       {"fuse_regions",               fuse_regions},

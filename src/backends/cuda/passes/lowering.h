@@ -10,6 +10,9 @@ struct Gpu;
 
 ir::GraphPtr lower(const ir::Graph& graph, Precision precision, const Gpu& gpu);
 
+/// float16, bfloat16 or float32: the types that most hand-written kernels take.
+bool fits_a_float(DataType type);
+
 /// Pads the heads of attention in 16 bits to multiples of 8, and cuts values of more than 256 columns in two.
 ir::GraphPtr fit_heads(const ir::Graph& graph, const Gpu& gpu);
 

@@ -26,9 +26,8 @@ Expr pool(Expr x, std::string_view op, const Ints& sizes) {
 /// Whether most of a tile of tensor cores would be empty.
 bool is_tiny_product(const Node& node) {
   if (node.op != Op::MatMul || node.inputs.size() != 2 || ir::has_quantised_rows(node.attributes)) return false;
-  const DataType type = node.type().element;
   const Dim& depth = node.input(0).dim(-1);
-  if (!is_half(type) && type != DataType::float32) return false;
+  if (!fits_a_float(node.type().element)) return false;
   if (!depth.is_constant() || depth == 0 || depth.constant() > most_elements) return false;
   if (node.input(1).rank() == 2) return depth.constant() < 8 && node.input(1).dim(1).upper() <= most_elements;
   return depth == 1 || std::min(node.result().dim(-2).upper(), node.result().dim(-1).upper()) <= most_elements;

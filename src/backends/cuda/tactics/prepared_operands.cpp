@@ -94,9 +94,10 @@ struct WidenedProduct {
 }  // namespace
 
 std::optional<NormPrologue> NormPrologue::of(const ir::Node& node) {
-  const ir::Node* norm = node.op == ir::Op::Product ? ir::Product(node).norm : nullptr;
-  if (norm == nullptr) return std::nullopt;
-  return NormPrologue{.region = &node, .norm = norm, .input = ir::Product(node).normalised_input()};
+  if (node.op != ir::Op::Product) return std::nullopt;
+  const ir::Product product(node);
+  if (product.norm == nullptr) return std::nullopt;
+  return NormPrologue{.region = &node, .norm = product.norm, .input = product.normalised_input()};
 }
 
 std::shared_ptr<const ir::Node> NormPrologue::product() const {
