@@ -12,12 +12,7 @@ from support import assert_close, make_model, node, node_model, random_array
 COMMON = [np.float32, np.int32, np.int64]
 SPECIAL = np.float32([0, -0.0, np.inf, -np.inf, np.nan, 1e-42, -1e-42])
 
-
-@pytest.fixture(autouse=True, params=["baseline", "avx2", "avx512"])
-def instruction_set(request, monkeypatch):
-    monkeypatch.setenv("PROPFAN_CPU_ISA", request.param)
-    if request.param not in propfan.devices()[0].details:
-        pytest.skip(f"this processor has no {request.param}")
+pytestmark = pytest.mark.usefixtures("instruction_set")
 
 
 def compare(op_type, inputs, constants=None, outputs=("y",), tolerance=0, tactic=None, **attributes):
@@ -295,11 +290,11 @@ def test_depthwise_convolution_of_any_window(channels, filters, kernel, attribut
 @pytest.mark.parametrize(
     ("shape", "weights", "attributes"),
     [
-        ((2, 70, 33, 33), (37, 70, 3, 3), {"dilations": [12, 12], "pads": [12] * 4}),
+        ((2, 70, 33, 33), (13, 70, 3, 3), {"dilations": [12, 12], "pads": [12] * 4}),
         ((1, 600, 9, 11), (64, 600, 3, 3), {"dilations": [36, 36], "pads": [36] * 4}),
         ((2, 40, 20, 9), (80, 20, 3, 2), {"dilations": [9, 1], "pads": [30, 0, 5, 1], "strides": [2, 1], "group": 2}),
-        ((3, 64, 100), (20, 64, 5), {"dilations": [40], "pads": [160, 0]}),
-        ((1, 32, 2, 9, 9), (20, 32, 3, 3, 3), {"pads": [1] * 6}),
+        ((3, 64, 100), (15, 64, 5), {"dilations": [40], "pads": [160, 0]}),
+        ((1, 32, 2, 9, 9), (15, 32, 3, 3, 3), {"pads": [1] * 6}),
     ],
 )
 @pytest.mark.parametrize("constant", [True, False])

@@ -9,32 +9,9 @@ import pytest
 
 import propfan
 from support import assert_close, make_model, node, node_model, parse_model, random_array, relative_error
+from support.cpu_kernels import compare, compare_node, conv_model, kinds
 
-
-@pytest.fixture(autouse=True, params=["baseline", "avx2", "avx512"])
-def instruction_set(request, monkeypatch):
-    monkeypatch.setenv("PROPFAN_CPU_ISA", request.param)
-    if request.param not in propfan.devices()[0].details:
-        pytest.skip(f"this processor has no {request.param}")
-
-
-def compare(model, *runs, tactic=None, tolerance=2e-5, **options):
-    """Also checks that the number of threads changes no bit. `tolerance` is relative to the largest result."""
-    reference = propfan.build(model, device="reference")
-    one, three = (propfan.build(model, device="cpu", threads=count, tuning="never", **options) for count in (1, 3))
-    for inputs in runs:
-        actual = three.run(inputs)
-        assert_close(actual, one.run(inputs), rtol=0, atol=0)
-        for name, expected in reference.run(inputs).items():
-            values = np.abs(expected.astype(np.float64))
-            assert_close(actual[name], expected, 0, tolerance * values[np.isfinite(values)].max(initial=0), name)
-    if tactic is not None:
-        assert tactic in [layer.tactic for layer in three.layers]
-    return three
-
-
-def compare_node(op_type, inputs, constants=None, tactic=None, opset=21, **attributes):
-    return compare(node_model(op_type, inputs, constants=constants, opset=opset, **attributes), inputs, tactic=tactic)
+pytestmark = pytest.mark.usefixtures("instruction_set")
 
 
 @pytest.mark.parametrize("constant", [True, False])
@@ -51,10 +28,6 @@ def test_matmul_with_epilogue(depth, columns, activation, constant):
     sizes = (1, 2, 3, 4, 5, 6, 7, 13, 271)
     runs = [{"x": random_array(rows, depth), "r": random_array(rows, columns)} | extra for rows in sizes]
     assert len(compare(model, *runs, tactic="direct", dims={"rows": 8}).layers) == 1
-
-
-def kinds(engine):
-    return [layer.kind for layer in engine.layers]
 
 
 @pytest.mark.parametrize(
@@ -96,6 +69,16 @@ def test_the_rest_of_an_epilogue_keeps_denormals_that_show():
     assert kinds(compare(model, *runs, dims={"n": 8})) == ["MatMul"]
 
 
+@pytest.mark.parametrize("activation", ["Relu", "Gelu"])
+@pytest.mark.parametrize("columns", [7, 24, 64, 77, 136, 290])
+def test_many_rows_by_small_weights(columns, activation):
+    """Each tile of rows then goes through all columns."""
+    nodes = [node("MatMul", "x w", "p"), node("Add", "p b", "q"), node("Add", "q r", "s"), node(activation, "s", "y")]
+    inputs = {"x": (np.float32, ["rows", 19]), "r": (np.float32, ["rows", columns])}
+    model = make_model(nodes, inputs, ["y"], {"w": random_array(19, columns), "b": random_array(columns)})
+    compare(model, *({"x": random_array(rows, 19), "r": random_array(rows, columns)} for rows in (95, 97, 1001)))
+
+
 @pytest.mark.parametrize("half", [255, 301, 800, 1700])
 def test_a_region_reads_parts_of_rows_beside_repeated_values(half):
     body = """a, b = Split<axis = -1, num_outputs = 2>(x)  p = Mul(a, each)  q = Sub(p, b)  y = Mul(q, bias)"""
@@ -116,33 +99,6 @@ def test_a_gate_is_one_product(columns):
     engine = compare(model, *runs, dims={"rows": 8})
     assert kinds(engine) == ["MatMul"]
     assert_close(propfan.load(engine.to_bytes(), device="reference").run(runs[1]), engine.run(runs[1]), atol=1e-3)
-
-
-@pytest.mark.parametrize(
-    ("channels", "groups", "window", "dilation", "size", "tactic"),
-    [
-        (24, 1, 1, 1, (3, 19, 23), "direct"),
-        (24, 1, 3, 6, (2, 7, 9), "direct"),
-        (72, 2, 3, 1, (3, 19, 23), "direct"),
-        (24, 1, 3, 1, (3, 37, 41), "winograd 4x4"),
-        (200, 1, 3, 1, (1, 13, 18), "winograd 4x4"),
-        (200, 1, 3, 1, (1, 9, 6), "winograd 2x2"),
-        (24, 6, 3, 1, (2, 7, 9), "onednn"),
-        (24, 24, 3, 1, (2, 7, 9), "depthwise"),
-    ],
-)
-def test_each_conv_tactic_runs_the_rest_of_an_epilogue(channels, groups, window, dilation, size, tactic):
-    pads = [window // 2 * dilation] * 4
-    body = f"""i = Transpose<perm = [0, 3, 1, 2]>(x)
-        p = Conv<pads = {pads}, dilations = {[dilation] * 2}, group = {groups}>(i, w, b)
-        h = PRelu(p, slope)  o = Add(h, i)  y = Transpose<perm = [0, 2, 3, 1]>(o)"""
-    constants = {"w": random_array(channels, channels // groups, window, window), "b": random_array(channels)}
-    model = parse_model(
-        f"g (float[n, a, c, {channels}] x) => (float[n, a, c, {channels}] y) {{ {body} }}",
-        constants | {"slope": random_array(channels, 1, 1)},
-    )
-    runs = [{"x": random_array(*sizes, channels)} for sizes in (size, (1, 1, 2))]
-    assert kinds(compare(model, *runs, tactic=tactic, shapes={"x": (*size, channels)})) == ["Conv"]
 
 
 @pytest.mark.parametrize(
@@ -170,107 +126,6 @@ def test_matmul_of_transposed_operands(left, right):
     ]
     inputs = {"a": random_array(3, 11, 19).transpose(left).copy(), "b": random_array(3, 19, 70).transpose(right).copy()}
     compare(make_model(nodes, inputs, ["y"]), inputs)
-
-
-def conv_model(x, weights, activation="Relu", constant=True, **attributes):
-    """A convolution with a bias, a residual and an activation, and its inputs."""
-    parameters = {"w": weights, "b": random_array(len(weights))}
-    plain = node_model("Conv", {"x": x}, constants=parameters, **attributes)
-    shape = [size.dim_value for size in plain.graph.output[0].type.tensor_type.shape.dim]
-    inputs = {"x": x, "r": random_array(*shape)} | ({} if constant else parameters)
-    nodes = [node("Conv", "x w b", "p", **attributes), node("Add", "p r", "s"), node(activation, "s", "y")]
-    return make_model(nodes, inputs, ["y"], parameters if constant else None), inputs
-
-
-@pytest.mark.parametrize("constant", [True, False])
-@pytest.mark.parametrize(
-    ("x", "weights", "attributes"),
-    [
-        ((2, 3, 23, 19), (20, 3, 7, 7), {"strides": [2, 2], "pads": [3, 3, 3, 3]}),
-        ((1, 70, 9, 7), (67, 70, 3, 3), {"strides": [2, 1], "pads": [0, 1, 2, 0]}),
-        ((3, 17, 5, 6), (5, 17, 1, 1), {"strides": [2, 2]}),
-        ((1, 12, 8, 9), (18, 4, 2, 3), {"group": 3, "dilations": [3, 2], "pads": [4, 0, 1, 5]}),
-        ((1, 4, 6, 6), (76, 1, 3, 3), {"group": 4}),
-        ((2, 5, 300), (33, 5, 4), {"pads": [2, 1]}),
-        ((1, 3, 5, 4, 6), (7, 3, 2, 3, 2), {"pads": [1, 0, 1, 0, 1, 1]}),
-    ],
-)
-def test_direct_convolution(x, weights, attributes, constant):
-    tactic = None if constant and "group" in attributes else "direct"
-    compare(*conv_model(random_array(*x), random_array(*weights), constant=constant, **attributes), tactic=tactic)
-
-
-@pytest.mark.parametrize("activation", ["Relu", "Gelu"])
-@pytest.mark.parametrize(
-    ("x", "weights", "attributes"),
-    [
-        ((2, 32, 17, 19), (32, 4, 3, 3), {"group": 8, "pads": [1, 1, 1, 1]}),
-        ((1, 6, 9, 9), (9, 2, 2, 3), {"group": 3, "strides": [3, 2], "dilations": [2, 1], "pads": [5, 0, 1, 4]}),
-        ((3, 8, 50), (8, 2, 5), {"group": 4, "strides": [2]}),
-    ],
-)
-def test_convolution_with_narrow_groups(x, weights, attributes, activation):
-    compare(*conv_model(random_array(*x), random_array(*weights), activation, **attributes), tactic="onednn")
-
-
-@pytest.mark.parametrize("channels", [3, 16, 37])
-@pytest.mark.parametrize(
-    ("kernel", "stride", "dilation", "width"),
-    [(3, 1, 1, 27), (3, 2, 1, 40), (5, 1, 1, 2), (5, 2, 1, 39), (7, 1, 1, 25), (3, 1, 4, 9), (4, 3, 1, 30)],
-)
-def test_depthwise_convolution(channels, kernel, stride, dilation, width):
-    attributes = {"group": channels, "strides": [stride] * 2, "dilations": [dilation] * 2, "pads": [4, 2, 9, 3]}
-    x, weights = random_array(2, channels, 5, width), random_array(channels, 1, kernel, kernel)
-    compare(
-        *conv_model(x, weights, "Gelu" if kernel == 3 else "Relu", channels != 16, **attributes), tactic="depthwise"
-    )
-
-
-@pytest.mark.parametrize(("channels", "activation"), [(3, "Relu"), (16, "Gelu"), (37, "Gelu")])
-@pytest.mark.parametrize(
-    ("size", "kernel", "dilations", "pads"),
-    [
-        ((7, 7), (9, 9), [1, 1], [4, 4, 4, 4]),
-        ((5, 30), (3, 13), [3, 2], [9, 0, 11, 3]),
-        ((70, 64), (2, 8), [1, 1], [0, 20, 0, 0]),
-        ((33,), (31,), [1], [30, 0]),
-    ],
-)
-def test_depthwise_convolution_with_a_large_window(channels, activation, size, kernel, dilations, pads):
-    x, weights = random_array(2, channels, *size), random_array(channels, 1, *kernel)
-    model = conv_model(x, weights, activation, True, group=channels, dilations=dilations, pads=pads)
-    compare(*model, tactic="depthwise planes")
-
-
-def test_depthwise_convolution_in_one_dimension():
-    compare(*conv_model(random_array(2, 20, 33), random_array(20, 1, 5), group=20, pads=[4, 0]), tactic="depthwise")
-
-
-@pytest.mark.parametrize(("tactic", "typical"), [("winograd 2x2", 8), ("winograd 4x4", 64)])
-@pytest.mark.parametrize(("inputs", "outputs", "pads"), [(16, 16, [1, 1, 1, 1]), (19, 70, [0, 2, 1, 0])])
-def test_winograd_convolution(tactic, typical, inputs, outputs, pads):
-    nodes = [node("Conv", "x w b", "p", pads=pads), node("Gelu" if inputs == 16 else "Relu", "p", "y")]
-    constants = {"w": random_array(outputs, inputs, 3, 3), "b": random_array(outputs)}
-    model = make_model(nodes, {"x": (np.float32, ["n", inputs, "h", "w"])}, ["y"], constants)
-    runs = [{"x": random_array(n, inputs, h, w)} for n, h, w in [(1, 2, 1), (2, 7, 9), (1, 12, 8), (3, 41, 45)]]
-    compare(model, *runs, tactic=tactic, tolerance=5e-6, dims={"h": typical, "w": typical})
-
-
-def test_winograd_convolution_with_residual():
-    compare(*conv_model(random_array(1, 21, 30, 31), random_array(21, 21, 3, 3), pads=[1] * 4), tactic="winograd 4x4")
-
-
-@pytest.mark.parametrize(
-    ("x", "weights", "attributes"),
-    [
-        ((2, 5, 7, 6), (5, 9, 2, 2), {"strides": [2, 2]}),
-        ((1, 6, 5, 4), (6, 4, 5, 3), {"strides": [2, 3], "pads": [2, 0, 1, 1], "output_padding": [1, 2], "group": 2}),
-        ((1, 3, 9), (3, 2, 2), {"strides": [4], "output_padding": [3]}),
-        ((1, 2, 3, 2, 3), (2, 3, 4, 3, 1), {"strides": [2, 1, 2], "pads": [1, 1, 0, 1, 1, 0]}),
-    ],
-)
-def test_transposed_convolution(x, weights, attributes):
-    compare_node("ConvTranspose", {"x": random_array(*x)}, {"w": random_array(*weights)}, "direct", **attributes)
 
 
 @pytest.mark.parametrize(("weights", "group"), [((40, 32, 24, 3), 1), ((80, 16, 24, 3), 2)])
@@ -516,7 +371,8 @@ def random_bytes(*shape, dtype):
 
 @pytest.mark.parametrize(("zero", "largest"), [(0, 128), (-128, 128), (-128, 90)])
 @pytest.mark.parametrize(
-    ("channels", "filters", "pads"), [(16, 21, [1, 0, 2, 1]), (2048, 16, [0] * 4), (10, 37, [4] * 4), (56, 9, [0] * 4)]
+    ("channels", "filters", "pads"),
+    [(16, 21, [1, 0, 2, 1]), (224, 16, [1] * 4), (2048, 16, [0] * 4), (10, 37, [4] * 4), (56, 9, [0] * 4)],
 )
 def test_sums_of_the_largest_bytes_are_exact(channels, filters, pads, zero, largest):
     weights = random_bytes(filters, channels, 3, 3, dtype=np.int8)

@@ -81,6 +81,29 @@ def test_winograd_keeps_an_outlier_to_its_windows(tactic, typical, value):
     check_untouched_results(model, x, (0, 18, slice(3, 6), slice(6, 8)), value, built)
 
 
+@pytest.mark.parametrize("value", NO_DATA)
+@pytest.mark.parametrize(
+    ("size", "kernel", "attributes"),
+    [
+        ((43,), (3,), {"dilations": [3], "pads": [3, 3]}),
+        ((31,), (7,), {"pads": [6, 0], "group": 2}),
+        ((47,), (8,), {"strides": [2], "pads": [3, 3]}),
+        ((7, 9), (5, 5), {"pads": [2] * 4}),
+        ((8, 9), (5, 6), {"pads": [2] * 4}),
+        ((3, 5, 6), (3, 3, 3), {"pads": [1] * 6}),
+    ],
+)
+def test_winograd_with_any_window_keeps_an_outlier_to_it(size, kernel, attributes, value):
+    axes = ["a", "c", "d"][: len(size)]
+    weights = random_array(34, 32 // attributes.get("group", 1), *kernel) / (10 * np.prod(kernel, dtype=np.float32))
+    model = node_model("Conv", {"x": (np.float32, [1, 32, *axes])}, constants={"w": weights}, **attributes)
+    built = propfan.build(model, device="cpu", tuning="never", dims=dict.fromkeys(axes, 240))
+    assert any(layer.tactic.startswith("winograd") for layer in built.layers)
+    x = random_array(1, 32, *size)
+    for number, pixel in enumerate(np.ndindex(size)):
+        check_untouched_results(model, x, (0, number % 32, *pixel), value, built)
+
+
 def test_a_loaded_engine_has_the_weights_for_an_outlier(tmp_path):
     x = random_array(1, 64, 30, 30)
     model = node_model("Conv", {"x": x}, constants={"w": random_array(64, 64, 3, 3) / 40})
@@ -97,6 +120,8 @@ def test_a_loaded_engine_has_the_weights_for_an_outlier(tmp_path):
         ((1, 8, 12, 12), (8, 8, 3, 3), {"strides": [2, 2]}),
         ((1, 32, 12, 12), (32, 16, 5, 6), {"strides": [2, 2], "pads": [2, 1, 0, 3]}),
         ((2, 6, 7, 7), (6, 4, 2, 7), {"strides": [3, 3], "group": 2, "output_padding": [1, 2]}),
+        ((1, 32, 300), (32, 16, 7), {"strides": [2]}),
+        ((1, 32, 300), (32, 16, 11), {"strides": [3]}),
         ((1, 4, 9), (4, 1, 5), {"strides": [3], "group": 4}),
         ((1, 3, 5, 5, 5), (3, 2, 3, 3, 3), {"strides": [2, 2, 2]}),
     ],

@@ -159,9 +159,10 @@ class AttentionLaunch final : public runtime::Launch {
                 Span used_columns, float* to, Index stride) const {
     const Run run{.offset = used_depth.begin, .length = used_depth.size()};
     const Index panel_width = simd_.panel_width;
-    for (Index column = used_columns.begin / panel_width * panel_width; column < used_columns.end;
-         column += panel_width) {
-      const Index width = std::min(panel_width, columns - column);
+    const Index end = std::min(round_up(used_columns.end, panel_width), columns);
+    const Index step = run.length == depth ? columns_in_first_level(simd_, depth) : panel_width;
+    for (Index column = used_columns.begin / panel_width * panel_width; column < end; column += step) {
+      const Index width = std::min(step, end - column);
       simd_.multiply({.rows = rows,
                       .runs = std::span(&run, run.length > 0 ? 1 : 0),
                       .panel = packed + (column * depth) + (run.offset * round_up(width, simd_.lanes)),

@@ -1,14 +1,31 @@
-// The 8-bit 3x3 Conv by Winograd's method for 2x2 tiles. With the weights' transform doubled along each axis, every
-// number is an integer that fits, so the sums are the direct way's, from 2.25 times fewer products.
+// The 8-bit 3x3 Conv by Winograd's method for 4x4 tiles. With the weights' transform scaled up along each axis, every
+// number is an integer that fits, so the sums are the direct way's, from 4 times fewer products.
+#include <numeric>
+
 #include "backends/cpu/byte_product.h"
 #include "backends/cpu/conv.h"
 
 namespace propfan::cpu {
 namespace {
 
-constexpr Index places = 16;
+constexpr Index side = 4;
+constexpr Index places = 36;
 
-std::array<int, 4> transform(int a, int b, int c) { return {2 * a, a + b + c, a - b + c, 2 * c}; }
+std::array<int, 6> transform(int a, int b, int c) {
+  return {6 * a, -4 * (a + b + c), -4 * (a - b + c), a + (2 * b) + (4 * c), a - (2 * b) + (4 * c), 6 * c};
+}
+
+/// Whether no input can make a sum too large for ByteRoutines::multiply_tiles.
+bool has_small_sums(const Tensor& weights) {
+  const Index depth = weights.size() / weights.shape()[0];
+  const auto* first = weights.data<const std::int8_t>();
+  for (const std::int8_t* end = first + weights.size(); first != end; first += depth) {
+    const Index total = std::transform_reduce(first, first + depth, Index{0}, std::plus(),
+                                              [](std::int8_t weight) { return std::abs(weight); });
+    if (128 * total >= Index{1} << 25) return false;
+  }
+  return true;
+}
 
 ByteWeights transform_weights(const Resources& resources, const ByteProblem& problem) {
   const Index channels = problem.channels;
@@ -20,9 +37,9 @@ ByteWeights transform_weights(const Resources& resources, const ByteProblem& pro
         return transform(taps[0], taps[channels], taps[2 * channels]);
       };
       const std::array lines = {line(0), line(1), line(2)};
-      for (Index x = 0; x < 4; ++x) {
-        const std::array<int, 4> down = transform(lines[0][x], lines[1][x], lines[2][x]);
-        for (Index y = 0; y < 4; ++y) to[(y * 4 + x) * channels + channel] = static_cast<std::int16_t>(down[y]);
+      for (Index x = 0; x < 6; ++x) {
+        const std::array<int, 6> down = transform(lines[0][x], lines[1][x], lines[2][x]);
+        for (Index y = 0; y < 6; ++y) to[(y * 6 + x) * channels + channel] = static_cast<std::int16_t>(down[y]);
       }
     }
   };
@@ -31,7 +48,8 @@ ByteWeights transform_weights(const Resources& resources, const ByteProblem& pro
 
 /// With the padding that makes its result whole tiles.
 Geometry in_whole_tiles(Geometry geometry) {
-  for (std::size_t axis = 0; axis < 2; ++axis) geometry.after[axis] += geometry.output[axis] % 2;
+  for (std::size_t axis = 0; axis < 2; ++axis)
+    geometry.after[axis] += round_up(geometry.output[axis], side) - geometry.output[axis];
   return geometry;
 }
 
@@ -44,8 +62,8 @@ LaunchPtr plan(const Resources& resources, const ByteProblem& problem, const Byt
   const Index channels = geometry.input_channels;
   const Index height = geometry.output[0];
   const Index width = geometry.output[1];
-  const Index down = divide_up(height, 2);
-  const Index across = divide_up(width, 2);
+  const Index down = divide_up(height, side);
+  const Index across = divide_up(width, side);
   const Index tiles = geometry.batch * down * across;
   // The extra line keeps neighbouring tiles out of one cache set.
   const Index tile_bytes = weights.depth + 64;
@@ -69,9 +87,9 @@ LaunchPtr plan(const Resources& resources, const ByteProblem& problem, const Byt
       const Index count = std::min(turn_tiles, tiles - first);
       Split(resources, count, static_cast<double>(channels)).run([&](Index begin, Index end, int /*slot*/) {
         for (Index tile = first + begin; tile < first + end; ++tile) {
-          const Index line = tile / across / down * padded[1] + tile / across % down * 2;
+          const Index line = tile / across / down * padded[1] + tile / across % down * side;
           const auto* corner =
-              static_cast<const std::int8_t*>(source) + (line * padded[2] + tile % across * 2) * channels;
+              static_cast<const std::int8_t*>(source) + (line * padded[2] + tile % across * side) * channels;
           simd.transform_tile(corner, channels, padded[2] * channels, left + (tile - first) * tile_bytes);
         }
       });
@@ -95,9 +113,15 @@ bool suits_byte_winograd(const ByteRoutines& simd, const ir::Node& node, SymbolV
   if (simd.multiply_tiles == nullptr || !is_conv(node) || !is_8_bit_product(node) || !suits_winograd(node))
     return false;
   const Geometry geometry(node, typical);
-  // Four times a longer sum could overflow, and a few tiles do not pay for reading the larger weights.
-  return geometry.input_channels % (2 * simd.lanes) == 0 && geometry.input_channels <= 2048 &&
-         geometry.batch * (geometry.output[0] / 2) * (geometry.output[1] / 2) >= 4 * tile_rows;
+  const Shape ones = {1, 1};
+  if (geometry.kernel != Shape{3, 3} || geometry.strides != ones || geometry.dilations != ones ||
+      node.attributes.integer("groups") != 1)
+    return false;
+  // A few tiles do not pay for reading the larger weights, nor do those that lie mostly outside the image.
+  const Index tiles = geometry.batch * divide_up(geometry.output[0], side) * divide_up(geometry.output[1], side);
+  return geometry.input_channels % (2 * simd.lanes) == 0 && tiles >= 2 * tile_rows &&
+         tiles * side * side <= 2 * geometry.batch * element_count(geometry.output) &&
+         has_small_sums(ir::peek_value(node.input(1)->attributes));
 }
 
 KernelPtr make_byte_winograd(const Resources& resources, const ir::Node& node) {

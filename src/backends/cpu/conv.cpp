@@ -29,6 +29,37 @@ ProductLayout lay_out(const Geometry& geometry, const RightOperand& right) {
           .bias_batch_stride = right.columns.size};
 }
 
+/// Whether the kernel can leave the padding out, a tap at a time. Shorter taps are faster by whole rows, from a copy.
+bool skips_padding(const Geometry& geometry, Index groups) {
+  return !geometry.padding(float_bytes).is_copy() && element_count(geometry.kernel) <= 64 &&
+         element_count(geometry.input) > 0 && geometry.input_channels / groups >= (groups > 1 ? 1 : 2 * line_floats);
+}
+
+/// The windows in the input itself, with a run for each tap.
+ProductLayout lay_out_unpadded(Geometry geometry, const RightOperand& right) {
+  const Shape before = geometry.before;
+  std::ranges::fill(geometry.before, 0);
+  std::ranges::fill(geometry.after, 0);
+  ProductLayout layout = lay_out(geometry, right);
+  layout.left_runs.assign(element_count(geometry.kernel), {.length = geometry.input_channels / right.batch[0].size});
+  for (std::size_t axis = 0; axis < before.size(); ++axis) {
+    const Index stride = count_of(geometry.input, axis + 1, before.size()) * geometry.input_channels;
+    const Index inner_taps = count_of(geometry.kernel, axis + 1, before.size());
+    std::vector<std::uint64_t>& outside = layout.outside_taps.emplace_back(geometry.output[axis]);
+    for (Index tap = 0; tap < std::ssize(layout.left_runs); ++tap) {
+      const Index shift = (tap / inner_taps % geometry.kernel[axis] * geometry.dilations[axis]) - before[axis];
+      layout.left_runs[tap].offset += shift * stride;
+      layout.left_runs[tap].tap = tap;
+      const auto position = [&](Index place) { return (place * geometry.strides[axis]) + shift; };
+      const std::uint64_t bit = std::uint64_t{1} << tap;
+      for (Index place = 0; place < std::ssize(outside) && position(place) < 0; ++place) outside[place] |= bit;
+      for (Index place = std::ssize(outside); place-- > 0 && position(place) >= geometry.input[axis];)
+        outside[place] |= bit;
+    }
+  }
+  return layout;
+}
+
 /// Lines of one image's result, along its first axis, whose windows leave out the same taps.
 struct Band {
   Index first;
@@ -108,14 +139,17 @@ KernelPtr make_direct(const Resources& resources, const ir::Node& node) {
   return make_kernel("direct", plan, packed != nullptr);
 }
 
-Shape spatial(const Shape& shape) { return {shape.begin() + 1, shape.end() - 1}; }
-
-/// For tiles of `size` x `size` results, where 1 is the direct way: the products for each pair of channels. Reading a
-/// weight from memory costs about as much as 24 of them, but overlaps with them.
-Index estimate_cost(const Geometry& geometry, Index size) {
-  const Index tiles = geometry.batch * divide_up(geometry.output[0], size) * divide_up(geometry.output[1], size);
-  return (size + 2) * (size + 2) * std::max<Index>(size == 1 ? tiles : tiles * 5 / 4, 24);
+Index estimate_direct_cost(const Geometry& geometry) {
+  const std::vector<Band> bands = find_bands(geometry);
+  if (bands.empty())
+    return estimate_cost(element_count(geometry.kernel), geometry.batch * element_count(geometry.output));
+  const Index pixels = count_of(geometry.output, 1, geometry.output.size());
+  Index cost = 0;
+  for (const Band& band : bands) cost += estimate_cost(std::ranges::count(band.taps, true), band.count * pixels);
+  return geometry.batch * cost;
 }
+
+Shape spatial(const Shape& shape) { return {shape.begin() + 1, shape.end() - 1}; }
 
 }  // namespace
 
@@ -161,12 +195,15 @@ LaunchPtr plan_direct(const Resources& resources, const ir::Node& node, SymbolVa
   const Geometry geometry(node, symbols);
 
   const Padding padding = geometry.padding(float_bytes);
-  const Index padded_floats = padding.is_copy() ? 0 : round_up(element_count(padding.padded_shape()), line_floats);
   const RightOperand right = right_operand(node, symbols);
   std::vector<Part> parts;
   for (const Band& band : find_bands(geometry)) parts.push_back(plan_band(resources, geometry, right, packed, band));
   const Index turns = parts.empty() ? 1 : geometry.batch;
-  if (parts.empty()) parts.push_back({Product(resources, lay_out(geometry, right), packed)});
+  const bool skips = parts.empty() && skips_padding(geometry, right.batch[0].size);
+  if (parts.empty())
+    parts.push_back({Product(resources, skips ? lay_out_unpadded(geometry, right) : lay_out(geometry, right), packed)});
+  const Index padded_floats =
+      skips || padding.is_copy() ? 0 : round_up(element_count(padding.padded_shape()), line_floats);
   Index scratch_floats = 0;
   for (const Part& part : parts) scratch_floats = std::max(scratch_floats, part.product.workspace_floats());
   const Index image_floats = element_count(padding.padded_shape()) / turns;
@@ -192,20 +229,18 @@ LaunchPtr plan_direct(const Resources& resources, const ir::Node& node, SymbolVa
 
 std::vector<Tactic> conv_tactics(const Routines& simd, const ir::Node& node, SymbolValues typical) {
   if (is_depthwise(node)) return depthwise_tactics(node);
-  const Tactic direct{"direct", make_direct};
-  if (suits_onednn(simd, node)) return {{"onednn", make_onednn}, direct};
-  if (!suits_winograd(node)) return {direct};
+  std::vector<CostedTactic> costed;
+  if (suits_winograd(node)) costed = winograd_tactics(node, typical);
+  const Index cost = estimate_direct_cost(Geometry(node, typical));
+  costed.insert(costed.begin(), {.tactic = {.name = "direct", .make = make_direct}, .cost = cost});
+  std::ranges::stable_sort(costed, {}, &CostedTactic::cost);
 
-  std::array<Index, 3> sizes = {1, 2, 4};
-  const Geometry geometry(node, typical);
-  std::ranges::stable_sort(sizes, {}, [&](Index size) { return estimate_cost(geometry, size); });
+  constexpr std::size_t most_tactics = 3;
   std::vector<Tactic> tactics;
-  for (const Index size : sizes) {
-    if (estimate_cost(geometry, size) > 2 * estimate_cost(geometry, sizes[0])) break;
-    const auto make = [size](const Resources& resources, const ir::Node& conv) {
-      return make_winograd(resources, conv, size);
-    };
-    tactics.push_back(size == 1 ? direct : Tactic{text("winograd {0}x{0}", size), make});
+  if (const std::optional<Tactic> narrow = narrow_group_tactic(simd, node)) tactics.push_back(*narrow);
+  if (suits_onednn(simd, node)) tactics.push_back({.name = "onednn", .make = make_onednn});
+  for (const CostedTactic& one : costed) {
+    if (one.cost <= 2 * costed[0].cost && tactics.size() < most_tactics) tactics.push_back(one.tactic);
   }
   return tactics;
 }

@@ -43,11 +43,22 @@ std::string onednn_version();
 /// Has a group for each channel, and one or two spatial axes.
 bool is_depthwise(const ir::Node& node);
 std::vector<Tactic> depthwise_tactics(const ir::Node& node);
+/// The depthwise kernel, if whole groups with as many outputs as inputs fill a vector.
+std::optional<Tactic> narrow_group_tactic(const Routines& simd, const ir::Node& node);
 
-/// Has constant 3x3 weights, one group, steps of 1, and enough channels for the transforms to pay.
+/// The products for each pair of channels, where so many weights meet so many rows. Reading a weight from memory costs
+/// about as much as 24 of them, but overlaps with them.
+inline Index estimate_cost(Index weights, Index rows) { return weights * std::max<Index>(rows, 24); }
+
+struct CostedTactic {
+  Tactic tactic;
+  Index cost;
+};
+
+/// Has constant weights, up to three spatial axes, and enough channels in a group for the transforms to pay.
 bool suits_winograd(const ir::Node& node);
-/// `size` is 2 or 4: the side of a tile of results.
-KernelPtr make_winograd(const Resources& resources, const ir::Node& node, Index size);
+/// Those of Winograd's methods that save work on its window.
+std::vector<CostedTactic> winograd_tactics(const ir::Node& node, SymbolValues typical);
 
 /// Whether `split_phases` has filled its kernel up with zeros. Along each axis, of "phases" the first "full_phases"
 /// have none. Such a Conv takes no epilogue.

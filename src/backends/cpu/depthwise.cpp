@@ -1,4 +1,5 @@
-// Depthwise convolution, vectorised over channels: a row of the result at a time, or a few channels of many rows.
+// Convolution that is depthwise or has narrow groups, vectorised over channels: a row of the result at a time, or a few
+// channels of many rows.
 #include "backends/cpu/conv.h"
 #include "backends/cpu/simd/planes.h"
 #include "backends/cpu/weights.h"
@@ -6,12 +7,29 @@
 namespace propfan::cpu {
 namespace {
 
-/// From [channels, taps] to [taps, channels].
-void pack(const Routines& simd, const float* weights, Index channels, Index taps, float* to) {
-  simd.transpose(weights, taps, to, channels, channels, taps);
+constexpr Index least_large_floats = 256 << 10;
+
+Index packed_floats(const Shape& shape) { return count_of(shape, 1, shape.size()) * depthwise_weight_stride(shape[0]); }
+
+/// From [channels, rows, taps, group] to DepthwiseRow::weights. A Conv along one axis has one row.
+void pack(const Routines& simd, const float* weights, const Shape& shape, float* to) {
+  const Index channels = shape[0];
+  const Index stride = depthwise_weight_stride(channels);
+  const Index count = count_of(shape, 1, shape.size());
+  const Index group = shape.back();
+  if (group == 1) return simd.transpose(weights, count, to, stride, channels, count);
+  const Index taps = shape.end()[-2];
+  for (Index line = 0; line < count; ++line, to += stride) {
+    const Index pass = line / taps % group;
+    const Index tap = (line / taps / group * taps) + (line % taps);
+    for (Index first = 0; first < channels; first += group) {
+      for (Index member = 0; member < group; ++member)
+        to[first + member] = weights[((first + ((member + pass + 1) % group)) * count) + (tap * group) + member];
+    }
+  }
 }
 
-void run_row(const Routines& simd, const Geometry& geometry, Index index, Index channel, Index count,
+void run_row(const Routines& simd, const Geometry& geometry, Index group, Index index, Index channel, Index count,
              const float* input, const float* weights, const Destination& to) {
   const Index channels = geometry.input_channels;
   const Index height = geometry.input[0];
@@ -22,7 +40,7 @@ void run_row(const Routines& simd, const Geometry& geometry, Index index, Index 
   const Index end = std::min(geometry.kernel[0], divide_up(height - top, dilation));
   simd.depthwise({
       .input = input + (index / geometry.output[0] * height + top + first * dilation) * row_floats + channel,
-      .weights = weights + first * geometry.kernel[1] * channels + channel,
+      .weights = weights + first * group * geometry.kernel[1] * depthwise_weight_stride(channels) + channel,
       .rows = end - first,
       .row_stride = dilation * row_floats,
       .taps = geometry.kernel[1],
@@ -31,8 +49,10 @@ void run_row(const Routines& simd, const Geometry& geometry, Index index, Index 
       .before = geometry.before[1],
       .input_width = geometry.input[1],
       .output_width = geometry.output[1],
+      .group = group,
       .channels = channels,
       .count = count,
+      .is_large = geometry.batch * height * row_floats >= least_large_floats,
       .to = to.at(index * geometry.output[1] * channels, channel),
   });
 }
@@ -41,30 +61,32 @@ LaunchPtr plan_depthwise(const Resources& resources, const ir::Node& node, Symbo
   const Routines& simd = resources.simd;
   const Geometry geometry(node, symbols, 2);
   const Index channels = geometry.input_channels;
-  const Index taps = geometry.kernel[0] * geometry.kernel[1];
+  const Shape shape = shape_of(node.input(1), symbols);
+  const Index group = shape.back();
+  const Index taps = geometry.kernel[0] * geometry.kernel[1] * group;
   // Bands of channels keep the rows that windows share in the cache, and give small images enough tasks.
   const Index rows = geometry.batch * geometry.output[0];
   const Index lines = std::max<Index>(channels / line_floats, 1);
-  const Index bands =
-      std::max(divide_up(lines, 24), std::min(divide_up(Index{4} * resources.threads, rows), lines / 4));
+  const Index bands = std::max(divide_up(lines, std::max<Index>(24 / group, 4)),
+                               std::min(divide_up(Index{4} * resources.threads, rows), lines / 4));
   const Split split(resources, bands * rows,
                     static_cast<double>(geometry.output[1] * divide_up(channels / bands, simd.lanes) * (taps + 8)) / 4);
   const Activation activation = find_activation(simd, node);
   return make_launch(
       [=, &simd](const Arguments& arguments) {
-        if (packed == nullptr) pack(simd, floats(arguments, 1), channels, taps, workspace_floats(arguments));
+        if (packed == nullptr) pack(simd, floats(arguments, 1), shape, workspace_floats(arguments));
         const float* weights = packed != nullptr ? packed : workspace_floats(arguments);
         split.run([&](Index begin, Index end, int /*slot*/) {
           for (Index item = begin; item < end; ++item) {
             const Index band = item / rows;
             const Index first = lines * band / bands * line_floats;
             const Index last = band + 1 == bands ? channels : lines * (band + 1) / bands * line_floats;
-            run_row(simd, geometry, item % rows, first, last - first, floats(arguments, 0), weights,
+            run_row(simd, geometry, group, item % rows, first, last - first, floats(arguments, 0), weights,
                     destination(arguments, activation));
           }
         });
       },
-      packed != nullptr ? 0 : taps * channels * float_bytes);
+      packed != nullptr ? 0 : packed_floats(shape) * float_bytes);
 }
 
 /// The weights are packed.
@@ -119,10 +141,8 @@ KernelPtr make_depthwise(const Resources& resources, const ir::Node& node, const
   Packed packed;
   if (const float* weights = constant_floats(node.input(1))) {
     const Shape shape = shape_of(node.input(1), {});
-    const Index taps = count_of(shape, 1, shape.size());
-    packed =
-        resources.weights.get(node.input(1)->attributes.tensor("value"), text("depthwise {} {}", shape[0], taps),
-                              shape[0] * taps, [&](float* to) { pack(resources.simd, weights, shape[0], taps, to); });
+    packed = resources.weights.get(node.input(1)->attributes.tensor("value"), "depthwise " + to_string(shape),
+                                   packed_floats(shape), [&](float* to) { pack(resources.simd, weights, shape, to); });
   }
   const auto plan = [&resources, &node, packed, planner](SymbolValues symbols) {
     return planner(resources, node, symbols, packed.get());
@@ -130,7 +150,22 @@ KernelPtr make_depthwise(const Resources& resources, const ir::Node& node, const
   return make_kernel(name, plan, packed != nullptr);
 }
 
+Tactic tactic(const char* name, Planner planner) {
+  return {.name = name, .make = [=](const Resources& resources, const ir::Node& conv) {
+            return make_depthwise(resources, conv, name, planner);
+          }};
+}
+
 }  // namespace
+
+std::optional<Tactic> narrow_group_tactic(const Routines& simd, const ir::Node& node) {
+  const ir::Expr weights = node.input(1);
+  const Index groups = node.attributes.integer("groups");
+  const Index group = weights.dim(-1).is_constant() ? weights.dim(-1).constant() : 0;
+  if (groups == 1 || weights.rank() > 4 || group == 0 || simd.lanes % group != 0 || weights.dim(0) != groups * group)
+    return std::nullopt;
+  return tactic("narrow groups", plan_depthwise);
+}
 
 bool is_depthwise(const ir::Node& node) {
   const ir::Expr weights = node.input(1);
@@ -141,11 +176,6 @@ bool is_depthwise(const ir::Node& node) {
 std::vector<Tactic> depthwise_tactics(const ir::Node& node) {
   constexpr Index least_plane_taps = 25;
   constexpr Index most_sliding_taps = 7;  // across
-  const auto tactic = [](const char* name, Planner planner) {
-    return Tactic{.name = name, .make = [=](const Resources& resources, const ir::Node& conv) {
-                    return make_depthwise(resources, conv, name, planner);
-                  }};
-  };
   const Tactic rows = tactic("depthwise", plan_depthwise);
   const ir::Expr weights = node.input(1);
   const ir::Ints& strides = node.attributes.ints("strides");

@@ -1,9 +1,10 @@
-// A task is some rows times one panel. Every sum runs through the depth in order whatever the blocks are, so the
-// result does not depend on the number of threads.
+// A task is some rows times one panel, or times all of a small matrix. Every sum runs through the depth in order
+// whatever the blocks are, so the result does not depend on the number of threads.
 #include "backends/cpu/product.h"
 
 #include <atomic>
 #include <cstring>
+#include <ranges>
 
 namespace propfan::cpu {
 namespace {
@@ -14,14 +15,26 @@ constexpr Index most_unpacked_depth = 512;
 
 Index halves_of(const ProductLayout& layout) { return layout.second_half != nullptr ? 2 : 1; }
 
-Tiling cut_tasks(const Resources& resources, const ProductLayout& layout) {
+/// Small weights stay in the cache while many rows go by, which are then read and written in the order of their memory.
+Index choose_task_columns(const Routines& simd, const ProductLayout& layout, bool is_packed) {
+  constexpr Index least_rows = 16 * tile_rows;
+  const auto& [batch, depth, columns] = layout.right;
+  const bool is_one_block = depth.size <= most_block_floats / simd.panel_width &&
+                            std::ranges::count(layout.left_runs, ProductLayout::skipped, &Run::offset) == 0;
+  const bool is_small = depth.size * columns.size <= most_block_floats;
+  return is_packed && is_one_block && is_small && count_of(layout.left_rows) >= least_rows
+             ? std::max(round_up(columns.size, simd.panel_width), simd.panel_width)
+             : simd.panel_width;
+}
+
+Tiling cut_tasks(const Resources& resources, const ProductLayout& layout, Index task_columns) {
   const Index batches = count_of(layout.left_batch);
   const Index columns = layout.right.columns.size;
   // Reading the right operand costs as much as a few rows, and writing the result as much as some depth.
   const double vectors = static_cast<double>(halves_of(layout) * batches * (count_of(layout.left_rows) + 4)) *
                          static_cast<double>((layout.right.depth.size + 16) * divide_up(columns, resources.simd.lanes));
   return {resources.threads_for(vectors / 6), batches, layout.left_rows,
-          halves_of(layout) * divide_up(columns, resources.simd.panel_width)};
+          halves_of(layout) * divide_up(columns, task_columns)};
 }
 
 }  // namespace
@@ -66,7 +79,11 @@ Packed pack_right(const Resources& resources, ir::Expr constant, const RightOper
 }
 
 Product::Product(const Resources& resources, ProductLayout layout, const float* packed)
-    : simd_(resources.simd), layout_(std::move(layout)), packed_(packed), tiling_(cut_tasks(resources, layout_)) {
+    : simd_(resources.simd),
+      layout_(std::move(layout)),
+      packed_(packed),
+      task_columns_(choose_task_columns(simd_, layout_, packed != nullptr)),
+      tiling_(cut_tasks(resources, layout_, task_columns_)) {
   const Index depth = layout_.right.depth.size;
   const Index most_depth = packed != nullptr ? most_block_floats / simd_.panel_width : most_unpacked_depth;
   const Index size = round_up(divide_up(depth, std::max<Index>(divide_up(depth, most_depth), 1)), line_floats);
@@ -80,13 +97,15 @@ Product::Product(const Resources& resources, ProductLayout layout, const float* 
       }
       Block& block = blocks_.back();
       const Index length = std::min(run.length, size - block.depth);
-      block.runs.push_back({run.offset, length});
+      block.runs.push_back({.offset = run.offset, .length = length, .tap = run.tap});
       block.depth += length;
       position += length;
-      run = {run.offset + length, run.length - length};
+      run.offset += length;
+      run.length -= length;
     }
   }
   if (blocks_.empty()) blocks_.emplace_back();
+  if (!layout_.outside_taps.empty()) zeros_.resize(layout_.left_runs[0].length);
 }
 
 bool Product::has_bands() const {
@@ -108,20 +127,40 @@ void Product::run(const float* left, const float* right, const Destination& to, 
   });
 }
 
+void Product::find_outside_taps(const Tiling::Task& task, std::uint64_t* to) const {
+  const std::vector<std::uint64_t>& across = layout_.outside_taps.back();
+  const Index width = std::ssize(across);
+  for (Index done = 0, first = task.first_row % width; done < task.row_count; first = 0) {
+    std::uint64_t of_line = 0;
+    Index line = (task.first_row + done) / width;
+    for (const std::vector<std::uint64_t>& axis : layout_.outside_taps | std::views::reverse | std::views::drop(1)) {
+      of_line |= axis[line % std::ssize(axis)];
+      line /= std::ssize(axis);
+    }
+    for (Index x = first; x < width && done < task.row_count; ++x) to[done++] = of_line | across[x];
+  }
+}
+
 void Product::run_task(const Tiling::Task& task, const float* left, const float* right, const Destination& to,
                        float* scratch) const {
   const auto& [right_batch, depth, columns] = layout_.right;
   const Index half_panels = tiling_.panels() / halves_of(layout_);
   const bool is_second = task.panel >= half_panels;
-  const Index column = (is_second ? task.panel - half_panels : task.panel) * simd_.panel_width;
+  const Index column = (is_second ? task.panel - half_panels : task.panel) * task_columns_;
   const Index batch = task.batch;
   std::array<const float*, Tiling::most_rows> rows;
   PanelProduct product{
       .rows = tiling_.find_rows(task, left + offset_of(layout_.left_batch, batch), rows),
-      .columns = std::min(simd_.panel_width, columns.size - column),
+      .columns = std::min(task_columns_, columns.size - column),
       .to = to.at(result_offset(task), is_second ? columns.size + column : column),
       .stride = layout_.result_row_stride,
   };
+  std::array<std::uint64_t, Tiling::most_rows> outside;
+  if (!layout_.outside_taps.empty()) {
+    find_outside_taps(task, outside.data());
+    product.outside = outside.data();
+    product.zeros = zeros_.data();
+  }
   if (to.bias != nullptr) product.to.bias += batch * layout_.bias_batch_stride;
   const Index width = round_up(product.columns, simd_.lanes);
   const Index batch_floats = depth.size * round_up(columns.size, simd_.lanes);

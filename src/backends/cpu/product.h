@@ -2,6 +2,8 @@
 // this: they differ in where the rows of the left operand lie.
 #pragma once
 
+#include <limits>
+
 #include "backends/cpu/rest.h"
 #include "backends/cpu/tiling.h"
 #include "backends/cpu/weights.h"
@@ -19,11 +21,14 @@ struct RightOperand {
 Packed pack_right(const Resources& resources, ir::Expr constant, const RightOperand& right);
 
 struct ProductLayout {
-  static constexpr Index skipped = -1;
+  static constexpr Index skipped = std::numeric_limits<Index>::min();
 
   Axes left_batch;
   Axes left_rows;
   std::vector<Run> left_runs;  // their lengths add up to the depth; one with the offset `skipped` is left out
+  /// For windows that reach into padding which is not stored: for each of the last axes of `left_rows` and each place
+  /// along it, the taps that then lie outside, as bits.
+  std::vector<std::vector<std::uint64_t>> outside_taps = {};
   RightOperand right;
   Index result_batch_stride = 0;
   Index result_row_stride = 0;
@@ -56,6 +61,7 @@ class Product {
   };
 
   [[nodiscard]] Index result_offset(const Tiling::Task& task) const;
+  void find_outside_taps(const Tiling::Task& task, std::uint64_t* to) const;
   void run_task(const Tiling::Task& task, const float* left, const float* right, const Destination& to,
                 float* scratch) const;
 
@@ -63,8 +69,10 @@ class Product {
   ProductLayout layout_;
   const float* packed_;
   std::vector<Block> blocks_;
+  Index task_columns_;
   Tiling tiling_;
   Index panel_floats_ = 0;
+  std::vector<float> zeros_;  // for the longest run in the padding
 };
 
 }  // namespace propfan::cpu

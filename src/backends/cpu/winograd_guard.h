@@ -2,36 +2,39 @@
 // no-data value, leaves its rounding error, its overflow or its NaN in results whose windows do not hold it.
 #pragma once
 
-#include <cmath>
-
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/winograd_tiles.h"
 
 namespace propfan::cpu {
 
-struct WinogradTile {
-  const float* const* pixels;  // (size + 2) x (size + 2) inputs, row by row
-  Index channels;
-  Index size;
-  Index height;  // of the results that lie inside the image
-  Index width;
-  bool has_filler_taps;  // a window's first row and column may not count
+/// For one group of channels.
+class WinogradGuard {
+ public:
+  WinogradGuard(const Routines& simd, const WinogradTiles& tiles, Index channels, Index outputs);
+
+  /// A pixel for `WinogradTiles::find_pixels`.
+  [[nodiscard]] const float* zeros() const { return zeros_.data(); }
+  /// The piece in the middle of the window, which is the least likely to lie in the padding.
+  [[nodiscard]] const WinogradWindow::Piece& witness() const { return witness_; }
+
+  /// `strongest` is the largest that `transform_input` has returned for the tile, and `pixels` are the witness's.
+  [[nodiscard]] bool has_outlier(const WinogradTile& tile, const float* input, float strongest,
+                                 const WinogradTiles::Pixels& pixels) const;
+  /// Computes the tile's results window by window, from weights [outputs, window…, channels].
+  void convolve_plainly(const WinogradTile& tile, const float* input, const float* weights,
+                        const Destination& to) const;
+
+ private:
+  [[nodiscard]] float bound_weakest_window(const WinogradTile& tile, const WinogradTiles::Pixels& pixels) const;
+  [[nodiscard]] bool test_each_window(const WinogradTile& tile, const float* input) const;
+
+  const Routines& simd_;
+  const WinogradTiles& tiles_;
+  const WinogradWindow& window_;
+  const WinogradWindow::Piece& witness_;
+  Index channels_;
+  Index outputs_;
+  std::vector<float> zeros_;
+  bool keeps_to_windows_;  // whether no result takes anything from outside its window
 };
-
-/// Of the strongest pixel to the weakest window, as sums of squares. At this ratio the worst result is off by under
-/// 1e-3 of the results' usual size. The sums overflow for numbers above 2e19, long before a transform does.
-constexpr float largest_energy_ratio = 128 * 128;
-
-/// A quick test that clears nearly all tiles.
-inline bool is_clearly_even(const WinogradTile& tile, const TileEnergies& bounds) {
-  // A 2x2 tile's results take nothing from outside their windows, so only overflow harms them.
-  return !tile.has_filler_taps && std::isfinite(bounds.strongest_pixel) &&
-         (tile.size == 2 || bounds.strongest_pixel <= largest_energy_ratio * bounds.weakest_window);
-}
-
-bool has_outlier(const Routines& simd, const WinogradTile& tile);
-
-/// Computes the tile's results window by window, from weights [outputs, 3, 3, channels].
-void convolve_plainly(const Routines& simd, const WinogradTile& tile, const float* weights, Index outputs,
-                      const Destination& to, Index row_stride);
 
 }  // namespace propfan::cpu

@@ -21,6 +21,8 @@ using Words = hn::Vec<decltype(words)>;
 
 constexpr Index tile_vectors = HWY_TARGET == HWY_AVX3_DL ? 4 : 2;
 constexpr Index panel_width = tile_vectors * lanes;
+/// The most rows that are finished at once. A single tile would not pay for setting that up.
+constexpr Index finish_rows = 8 * tile_rows;
 
 template <class Tag>
 HWY_INLINE hn::Vec<Tag> load_some(Tag tag, const void* from, Index at, Index count) {
@@ -43,19 +45,14 @@ HWY_INLINE Vector load_residual(const void* residual, Index at, Index count) {
 /// Clamps results and stores them as floats.
 class FloatWriter {
  public:
-  HWY_INLINE FloatWriter(Activation::Clamp clamp, float* to, Index stride)
-      : low_(clamp == Activation::Clamp::none ? -HUGE_VALF : 0),
-        high_(clamp == Activation::Clamp::relu6 ? 6 : HUGE_VALF),
-        to_(to),
-        stride_(stride) {}
+  HWY_INLINE FloatWriter(Activation::Clamp clamp, float* to, Index stride) : limits_(clamp), to_(to), stride_(stride) {}
 
   HWY_INLINE void write(Vector x, Index row, Index at, Index count) const {
-    store(at_most(at_least(x, low_), high_), to_ + row * stride_ + at, count);
+    store(limits_.clamp(x), to_ + row * stride_ + at, count);
   }
 
  private:
-  float low_;
-  float high_;
+  Limits limits_;
   float* to_;
   Index stride_;
 };
@@ -78,11 +75,7 @@ class CodeWriter {
 
   HWY_INLINE void write(Vector x, Index row, Index at, Index count) const {
     const Vector rounded = hn::Add(hn::MulAdd(x, splat(factor_), splat(rounder)), splat(zero_));
-    const hn::Rebind<std::uint8_t, Floats> bytes;
-    const auto codes =
-        hn::TruncateTo(bytes, hn::BitCast(hn::RebindToUnsigned<Floats>(), at_most(at_least(rounded, low_), high_)));
-    std::uint8_t* to = to_ + row * stride_ + at;
-    count == lanes ? hn::StoreU(codes, bytes, to) : hn::StoreN(codes, bytes, to, count);
+    store_low_bytes(hn::BitCast(words, at_most(at_least(rounded, low_), high_)), to_ + (row * stride_) + at, count);
   }
 
  private:
@@ -139,7 +132,7 @@ void finish_codes(const BytePanelProduct& product, const std::int32_t* sums, Ind
   const Index first = product.first + first_row * epilogue.stride;
   const CodeWriter writer(epilogue, static_cast<std::uint8_t*>(product.result) + first);
   if (epilogue.activation.function == nullptr) return write_tile<Residual>(product, sums, first, rows, writer);
-  HWY_ALIGN float reals[tile_rows * panel_width];
+  HWY_ALIGN float reals[finish_rows * panel_width];
   write_tile<Residual>(product, sums, first, rows, FloatWriter(Activation::Clamp::none, reals, panel_width));
   epilogue.activation.function(reals, rows, product.columns, panel_width);
   for (Index row = 0; row < rows; ++row) {

@@ -1,4 +1,4 @@
-// The inner loops of convolutions that are not plain matrix products: Winograd's transforms, and depthwise rows.
+// The inner loops of convolutions that are not matrix products.
 #include <algorithm>
 
 #include "backends/cpu/simd/targets.h"
@@ -13,165 +13,7 @@ HWY_BEFORE_NAMESPACE();
 namespace propfan::cpu::HWY_NAMESPACE {
 namespace {
 
-/// Where the vector for channels from `channel` on starts: the last overlaps the one before, and computes it again.
-HWY_INLINE Index whole_vector(Index channel, Index channels) { return std::min(channel, channels - lanes); }
-
-HWY_INLINE Vector times_plus(float factor, Vector x, Vector y) { return hn::MulAdd(splat(factor), x, y); }
 HWY_INLINE Vector plus_square(Vector sum, Vector x) { return hn::MulAdd(x, x, sum); }
-
-/// The one-dimensional transforms that give `Size` results of a window of 3 from `Size + 2` products.
-template <int Size>
-struct Winograd;
-
-/// Interpolates at 0, 1, -1 and infinity.
-template <>
-struct Winograd<2> {
-  static HWY_INLINE void input(const Vector* x, Vector* y) {
-    y[0] = hn::Sub(x[2], x[0]);
-    y[1] = hn::Add(x[2], x[1]);
-    y[2] = hn::Sub(x[2], x[1]);
-    y[3] = hn::Sub(x[3], x[1]);
-  }
-  static HWY_INLINE void weights(const Vector* w, Vector* y) {
-    const Vector even = hn::Add(w[0], w[2]);
-    y[0] = hn::Neg(w[0]);
-    y[1] = hn::Mul(hn::Add(even, w[1]), splat(0.5F));
-    y[2] = hn::Mul(hn::Sub(even, w[1]), splat(0.5F));
-    y[3] = w[2];
-  }
-  static HWY_INLINE void output(const Vector* x, Vector* y) {
-    y[0] = hn::Add(x[0], hn::Add(x[1], x[2]));
-    y[1] = hn::Add(x[3], hn::Sub(x[1], x[2]));
-  }
-};
-
-/// Interpolates at 0, a, -a, b, -b and infinity. Points on both sides of 1 round less than 1 and 2 do.
-template <>
-struct Winograd<4> {
-  static constexpr float a = 0.625F;
-  static constexpr float b = 1.5F;
-
-  /// y[0] and y[1] are even + point * odd and even - point * odd.
-  static HWY_INLINE void both_signs(float point, Vector even, Vector odd, Vector* y) {
-    y[0] = times_plus(point, odd, even);
-    y[1] = hn::NegMulAdd(splat(point), odd, even);
-  }
-  static HWY_INLINE void input(const Vector* x, Vector* y) {
-    y[0] = times_plus(a * a * b * b, x[0], times_plus(-a * a - b * b, x[2], x[4]));
-    both_signs(a, times_plus(-b * b, x[2], x[4]), times_plus(-b * b, x[1], x[3]), y + 1);
-    both_signs(b, times_plus(-a * a, x[2], x[4]), times_plus(-a * a, x[1], x[3]), y + 3);
-    y[5] = times_plus(a * a * b * b, x[1], times_plus(-a * a - b * b, x[3], x[5]));
-  }
-  static HWY_INLINE void weights(const Vector* w, Vector* y) {
-    y[0] = hn::Div(w[0], splat(a * a * b * b));
-    both_signs(a, times_plus(a * a, w[2], w[0]), w[1], y + 1);
-    both_signs(b, times_plus(b * b, w[2], w[0]), w[1], y + 3);
-    PROPFAN_UNROLLED for (int i = 1; i < 5; ++i) {
-      y[i] = hn::Div(y[i], splat(2 * (i < 3 ? a * a : -b * b) * (a * a - b * b)));
-    }
-    y[5] = w[2];
-  }
-  static HWY_INLINE void output(const Vector* x, Vector* y) {
-    const Vector even_a = hn::Add(x[1], x[2]);
-    const Vector odd_a = hn::Sub(x[1], x[2]);
-    const Vector even_b = hn::Add(x[3], x[4]);
-    const Vector odd_b = hn::Sub(x[3], x[4]);
-    y[0] = hn::Add(x[0], hn::Add(even_a, even_b));
-    y[1] = times_plus(a, odd_a, hn::Mul(splat(b), odd_b));
-    y[2] = times_plus(a * a, even_a, hn::Mul(splat(b * b), even_b));
-    y[3] = times_plus(a * a * a, odd_a, times_plus(b * b * b, odd_b, x[5]));
-  }
-};
-
-/// Applies a transform from `In` to `Out` numbers along both axes; `read` and `write` take a row and a column.
-template <int In, int Out, void (*Transform)(const Vector*, Vector*), class Read, class Write>
-HWY_INLINE void transform_square(const Read& read, const Write& write) {
-  Vector half[In][Out];
-  Vector line[In];
-  PROPFAN_UNROLLED for (int row = 0; row < In; ++row) {
-    PROPFAN_UNROLLED for (int column = 0; column < In; ++column) line[column] = read(row, column);
-    Transform(line, half[row]);
-  }
-  PROPFAN_UNROLLED for (int column = 0; column < Out; ++column) {
-    Vector result[Out];
-    PROPFAN_UNROLLED for (int row = 0; row < In; ++row) line[row] = half[row][column];
-    Transform(line, result);
-    PROPFAN_UNROLLED for (int row = 0; row < Out; ++row) write(row, column, result[row]);
-  }
-}
-
-/// Each pixel has a part in one of the four corner places, of which a 4x4 tile's get over half of its energy. In a 2x2
-/// tile equal pixels cancel there, so the places of sums count too.
-template <int Size>
-constexpr bool is_watched(int place) {
-  return place == 0 || place == Size + 1 || (Size == 2 && place == 1);
-}
-
-template <int Size>
-TileEnergies transform_input(const float* const* pixels, Index channels, float* to, Index stride) {
-  constexpr int side = Size + 2;
-  Vector watched = splat(0);
-  for (Index channel = 0; channel < channels; channel += lanes) {
-    const Index at = whole_vector(channel, channels);
-    transform_square<side, side, Winograd<Size>::input>([&](int row, int column)
-                                                            HWY_ATTR { return load(pixels[row * side + column] + at); },
-                                                        [&](int row, int column, Vector x) PROPFAN_INLINED {
-                                                          store(x, to + (row * side + column) * stride + at);
-                                                          if (is_watched<Size>(row) && is_watched<Size>(column))
-                                                            watched = plus_square(watched, x);
-                                                        });
-  }
-  TileEnergies energies{.strongest_pixel = 2 * hn::ReduceSum(floats, watched)};
-  if constexpr (Size == 4) {
-    // Each window holds one of the four middle pixels.
-    Vector middles[4] = {splat(0), splat(0), splat(0), splat(0)};
-    for (Index at = 0; at + lanes <= channels; at += lanes) {
-      PROPFAN_UNROLLED for (int i = 0; i < 4; ++i) {
-        middles[i] = plus_square(middles[i], load(pixels[(2 + i / 2) * side + 2 + i % 2] + at));
-      }
-    }
-    energies.weakest_window = std::min(std::min(hn::ReduceSum(floats, middles[0]), hn::ReduceSum(floats, middles[1])),
-                                       std::min(hn::ReduceSum(floats, middles[2]), hn::ReduceSum(floats, middles[3])));
-  }
-  return energies;
-}
-
-template <int Size>
-void transform_weights(const float* from, Index count, float* to, Index stride) {
-  constexpr int side = Size + 2;
-  for (Index at = 0; at < count; at += lanes) {
-    transform_square<3, side, Winograd<Size>::weights>(
-        [&](int row, int column) HWY_ATTR { return load(from + (row * 3 + column) * count + at); },
-        [&](int row, int column, Vector x) HWY_ATTR { store(x, to + (row * side + column) * stride + at); });
-  }
-}
-
-template <int Size>
-void transform_output(const float* from, Index stride, Index channels, const Destination& destination, Index height,
-                      Index width, Index row_stride, Index pixel_stride) {
-  constexpr int side = Size + 2;
-  const Destination to = destination;
-  for (Index channel = 0; channel < channels; channel += lanes) {
-    const Index at = whole_vector(channel, channels);
-    const Vector bias = to.bias != nullptr ? load(to.bias + at) : splat(0);
-    Vector tile[Size][Size];
-    transform_square<side, Size, Winograd<Size>::output>(
-        [&](int row, int column) HWY_ATTR { return load(from + (row * side + column) * stride + at); },
-        [&](int row, int column, Vector x) HWY_ATTR { tile[row][column] = hn::Add(x, bias); });
-    for (Index row = 0; row < height; ++row) {
-      for (Index column = 0; column < width; ++column) {
-        const Index offset = row * row_stride + column * pixel_stride + at;
-        Vector x = tile[row][column];
-        if (to.residual != nullptr) x = hn::Add(x, load(to.residual + offset));
-        store(clamped(x, to.activation.clamp), to.data + offset);
-      }
-    }
-  }
-  if (to.activation.function == nullptr) return;
-  for (Index row = 0; row < height; ++row) {
-    to.activation.function(to.data + row * row_stride, width, channels, pixel_stride);
-  }
-}
 
 float energy(const float* x, Index size) {
   Vector sums[2] = {splat(0), splat(0)};
@@ -186,41 +28,86 @@ float energy(const float* x, Index size) {
 /// The pixels that a depthwise convolution sums at once.
 constexpr Index block_pixels = 8;
 
+using Sums = Vector[block_pixels];
+
+/// Calls `add_row(y, weights)` for each row of the window. A wider group than 1 takes a pass for each of its channels.
+/// Between those the sums move on by a lane within their groups, so that each meets every input where that lies.
+template <class AddRow>
+HWY_INLINE void sum_passes(const DepthwiseRow& row, Index at, Sums& sums, const AddRow& add_row) {
+  PROPFAN_UNROLLED for (Vector& sum : sums) sum = splat(0);
+  const Index row_floats = row.taps * depthwise_weight_stride(row.channels);
+  for (Index pass = 0; pass < row.group; ++pass) {
+    if (pass > 0) {
+      const hn::RebindToSigned<Floats> words;
+      const auto members = hn::Set(words, static_cast<std::int32_t>(row.group - 1));
+      const auto next = hn::BitwiseIfThenElse(members, hn::Iota(words, 1), hn::Iota(words, 0));
+      PROPFAN_UNROLLED for (Vector& sum : sums) sum = hn::TableLookupLanes(sum, hn::IndicesFromVec(floats, next));
+    }
+    for (Index y = 0; y < row.rows; ++y) add_row(y, row.weights + (((y * row.group) + pass) * row_floats) + at);
+  }
+}
+
+HWY_INLINE void store_sums(const Sums& sums, Index pixels, Index channels, const Destination& to, Index at,
+                           Index count) {
+  const Vector bias = to.bias != nullptr ? load(to.bias + at, count) : splat(0);
+  const Limits limits(to.activation.clamp);
+  PROPFAN_UNROLLED for (Index pixel = 0; pixel < block_pixels; ++pixel, at += channels) {
+    if (pixel >= pixels) break;
+    Vector sum = hn::Add(sums[pixel], bias);
+    if (to.residual != nullptr) sum = hn::Add(sum, load(to.residual + at, count));
+    store(limits.clamp(sum), to.data + at, count);
+  }
+}
+
+/// A block's pixels lie too far apart for the processor to foresee. This fetches a cache line of each that the next one
+/// is the first to read or write.
+HWY_INLINE void prefetch_next_block(const DepthwiseRow& row, Index stride, Index first_pixel, Index at) {
+  const auto step = static_cast<std::uintptr_t>(row.channels) * sizeof(float);
+  const auto prefetch = [&](const float* base, Index offset, Index pixels) PROPFAN_INLINED {
+    auto address = reinterpret_cast<std::uintptr_t>(base) + (static_cast<std::uintptr_t>(offset + at) * sizeof(float));
+    PROPFAN_UNROLLED for (Index pixel = 0; pixel < pixels; ++pixel, address += step) {
+      __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+    }
+  };
+  const Index next = first_pixel + block_pixels < row.output_width ? first_pixel + block_pixels : row.output_width;
+  for (Index back = 1; back <= stride; ++back)
+    prefetch(row.input,
+             ((row.rows - back + (next == row.output_width ? stride - 1 : 0)) * row.row_stride) +
+                 (((next * stride) + 1) * row.channels),
+             block_pixels * stride);
+  prefetch(row.to.data, next * row.channels, block_pixels);
+}
+
 /// Slides along the row, so that each input is loaded once for all the sums that it is in.
 template <Index Taps, Index Stride, bool Inside>
-void depthwise_block(const DepthwiseRow& row, Index first_pixel) {
+void depthwise_block(const DepthwiseRow& given, Index first_pixel) {
+  const DepthwiseRow row = given;
   const Index channels = row.channels;
-  const Index first_column = first_pixel * Stride - row.before;
+  const Index first_column = (first_pixel * Stride) - row.before;
   const auto width = static_cast<std::uint64_t>(row.input_width);
   const Index pixels = Inside ? block_pixels : std::min(block_pixels, row.output_width - first_pixel);
   const Destination to = row.to.at(first_pixel * channels, 0);
   for (Index channel = 0; channel < row.count; channel += lanes) {
     const Index at = whole_vector(channel, row.count);
-    Vector sums[block_pixels];
-    const Vector bias = to.bias != nullptr ? load(to.bias + at) : splat(0);
-    PROPFAN_UNROLLED for (Vector& sum : sums) sum = bias;
-    const float* next_weights = row.weights + at;
-    for (Index y = 0; y < row.rows; ++y) {
+    if (row.is_large && channel % 16 == 0) prefetch_next_block(row, Stride, first_pixel, at);
+    Sums sums;
+    sum_passes(row, at, sums, [&](Index y, const float* from) PROPFAN_INLINED {
       Vector weights[Taps];
-      PROPFAN_UNROLLED for (Index tap = 0; tap < Taps; ++tap, next_weights += channels) weights[tap] =
-          load(next_weights);
-      Index offset = y * row.row_stride + first_column * channels + at;
-      PROPFAN_UNROLLED for (Index column = 0; column < (block_pixels - 1) * Stride + Taps;
+      PROPFAN_UNROLLED for (Index tap = 0; tap < Taps; ++tap) {
+        weights[tap] = load(from + (tap * depthwise_weight_stride(channels)));
+      }
+      Index offset = (y * row.row_stride) + (first_column * channels) + at;
+      PROPFAN_UNROLLED for (Index column = 0; column < ((block_pixels - 1) * Stride) + Taps;
                             ++column, offset += channels) {
         if (!Inside && static_cast<std::uint64_t>(first_column + column) >= width) continue;
         const Vector x = load(row.input + offset);
         PROPFAN_UNROLLED for (Index pixel = 0; pixel < block_pixels; ++pixel) {
-          const Index tap = column - pixel * Stride;
+          const Index tap = column - (pixel * Stride);
           if (tap >= 0 && tap < Taps) sums[pixel] = hn::MulAdd(x, weights[tap], sums[pixel]);
         }
       }
-    }
-    PROPFAN_UNROLLED for (Index pixel = 0; pixel < block_pixels; ++pixel) {
-      if (pixel >= pixels) break;
-      Vector sum = sums[pixel];
-      if (to.residual != nullptr) sum = hn::Add(sum, load(to.residual + pixel * channels + at));
-      store(clamped(sum, to.activation.clamp), to.data + pixel * channels + at);
-    }
+    });
+    store_sums(sums, pixels, channels, to, at, lanes);
   }
 }
 
@@ -242,12 +129,9 @@ void depthwise_loading(const DepthwiseRow& row, Index first_pixel) {
   const Index pixels = Inside ? block_pixels : std::min(block_pixels, row.output_width - first_pixel);
   const Destination to = row.to.at(first_pixel * channels, 0);
   for_each_vector(row.count, [&](Index at, Index count) PROPFAN_INLINED {
-    Vector sums[block_pixels];
-    const Vector bias = to.bias != nullptr ? load(to.bias + at, count) : splat(0);
-    PROPFAN_UNROLLED for (Vector& sum : sums) sum = bias;
-    const float* weights = row.weights + at;
-    for (Index y = 0; y < row.rows; ++y) {
-      for (Index tap = 0; tap < row.taps; ++tap, weights += channels) {
+    Sums sums;
+    sum_passes(row, at, sums, [&](Index y, const float* weights) PROPFAN_INLINED {
+      for (Index tap = 0; tap < row.taps; ++tap, weights += depthwise_weight_stride(channels)) {
         const Vector weight = load(weights, count);
         const Index column = first_pixel * stride - row.before + tap * row.dilation;
         const Index offset = y * row.row_stride + column * channels + at;
@@ -256,13 +140,8 @@ void depthwise_loading(const DepthwiseRow& row, Index first_pixel) {
           sums[pixel] = hn::MulAdd(load(row.input + (offset + pixel * stride * channels), count), weight, sums[pixel]);
         }
       }
-    }
-    PROPFAN_UNROLLED for (Index pixel = 0; pixel < block_pixels; ++pixel) {
-      if (pixel >= pixels) break;
-      Vector sum = sums[pixel];
-      if (to.residual != nullptr) sum = hn::Add(sum, load(to.residual + pixel * channels + at, count));
-      store(clamped(sum, to.activation.clamp), to.data + pixel * channels + at, count);
-    }
+    });
+    store_sums(sums, pixels, channels, to, at, count);
   });
 }
 
@@ -293,8 +172,6 @@ void depthwise(const DepthwiseRow& row) {
 }  // namespace
 
 void add_convolve(Routines& routines) {
-  routines.winograd[0] = {transform_input<2>, transform_output<2>, transform_weights<2>};
-  routines.winograd[1] = {transform_input<4>, transform_output<4>, transform_weights<4>};
   routines.energy = energy;
   routines.depthwise = depthwise;
 }

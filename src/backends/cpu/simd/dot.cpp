@@ -28,32 +28,32 @@ constexpr hn::Repartition<std::uint8_t, Floats> unsigned_bytes;
 constexpr hn::Repartition<std::int8_t, Floats> signed_bytes;
 constexpr hn::Repartition<std::int16_t, Floats> halves;
 
+HWY_INLINE Words load_words(const std::int8_t* from) { return hn::BitCast(words, hn::LoadU(signed_bytes, from)); }
+
+/// `right` is a vector of weights.
 template <Dot Kind>
-HWY_INLINE Words add_products(Words sum, Words left, Words right) {
+HWY_INLINE Words add_products(Words sum, Words left, const std::int8_t* right) {
 #if HWY_TARGET == HWY_AVX2
-  // Highway has no target for AVX-VNNI. For the others, GCC would keep the ones in a register that a tile cannot spare,
-  // spill a sum, and copy all others in each step.
+  // Highway has no target for AVX-VNNI. For the others, GCC would spill a sum, and copy all others in each step. A tile
+  // has no registers for both the weights and the ones, and it is faster with the weights in memory.
   [[maybe_unused]] __m256i part;
   if constexpr (Kind == Dot::vnni) {
-    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum.raw) : "x"(left.raw), "x"(right.raw));
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum.raw) : "x"(left.raw), "x"(load_words(right).raw));
   } else if constexpr (Kind == Dot::saturating) {
-    static constexpr __m256i ones = {0x1000100010001, 0x1000100010001, 0x1000100010001, 0x1000100010001};
     asm volatile("vpmaddubsw %3, %2, %1\n vpmaddwd %4, %1, %1\n vpaddd %1, %0, %0"
                  : "+x"(sum.raw), "=&x"(part)
-                 : "x"(left.raw), "x"(right.raw), "m"(ones));
+                 : "x"(left.raw), "m"(*reinterpret_cast<const __m256i_u*>(right)), "x"(hn::Set(halves, 1).raw));
   } else {
     asm volatile("vpmaddwd %3, %2, %1\n vpaddd %1, %0, %0"
                  : "+x"(sum.raw), "=&x"(part)
-                 : "x"(left.raw), "x"(right.raw));
+                 : "x"(left.raw), "x"(load_words(right).raw));
   }
   return sum;
 #else
-  if constexpr (Kind == Dot::halves) return Words{_mm512_dpwssd_epi32(sum.raw, left.raw, right.raw)};
-  return hn::SumOfMulQuadAccumulate(words, hn::BitCast(unsigned_bytes, left), hn::BitCast(signed_bytes, right), sum);
+  if constexpr (Kind == Dot::halves) return Words{_mm512_dpwssd_epi32(sum.raw, left.raw, load_words(right).raw)};
+  return hn::SumOfMulQuadAccumulate(words, hn::BitCast(unsigned_bytes, left), hn::LoadU(signed_bytes, right), sum);
 #endif
 }
-
-HWY_INLINE Words load_words(const std::int8_t* from) { return hn::BitCast(words, hn::LoadU(signed_bytes, from)); }
 
 template <Dot Kind, Index Rows, Index Vectors>
 void sum_tile(const std::uint8_t* const* rows, const BytePanelProduct& product, std::uintptr_t& upcoming,
@@ -69,9 +69,6 @@ void sum_tile(const std::uint8_t* const* rows, const BytePanelProduct& product, 
     PROPFAN_UNROLLED for (Index row = 0; row < Rows; ++row) left[row] = rows[row] + run.offset + run.length;
     Index k = -run.length;
     do {
-      Words right[Vectors];
-      PROPFAN_UNROLLED for (Index v = 0; v < Vectors; ++v) right[v] = load_words(panel + 4 * v * lanes);
-      panel += 4 * Vectors * lanes;
       __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
       ahead += upcoming_step;
       PROPFAN_UNROLLED for (Index row = 0; row < Rows; ++row) {
@@ -79,9 +76,10 @@ void sum_tile(const std::uint8_t* const* rows, const BytePanelProduct& product, 
         std::memcpy(&word, left[row] + k, sizeof(word));
         const Words factor = hn::Set(words, word);
         PROPFAN_UNROLLED for (Index v = 0; v < Vectors; ++v) {
-          sums[row][v] = add_products<Kind>(sums[row][v], factor, right[v]);
+          sums[row][v] = add_products<Kind>(sums[row][v], factor, panel + (4 * v * lanes));
         }
       }
+      panel += 4 * Vectors * lanes;
     } while ((k += 4) != 0);
   }
   upcoming = ahead;
@@ -168,10 +166,10 @@ void multiply_depthwise(const BytePanelProduct& product) {
       PROPFAN_UNROLLED for (Words& sum : sums) sum = hn::Zero(words);
       const std::int8_t* weights = product.panel + 4 * at;
       for (const Run& tap : product.runs) {
-        const Words right = load_words(weights += 4 * width);
+        weights += 4 * width;
         PROPFAN_UNROLLED for (Index row = 0; row < tile_rows; ++row) {
           const Words left = hn::PromoteTo(words, hn::LoadU(codes, rows[row] + tap.offset + at));
-          sums[row] = add_products<Dot::halves>(sums[row], left, right);
+          sums[row] = add_products<Dot::halves>(sums[row], left, weights);
         }
       }
       PROPFAN_UNROLLED for (Index row = 0; row < tile_rows; ++row) {
@@ -190,20 +188,32 @@ void multiply_bytes(const BytePanelProduct& product) {
   const auto row_count = static_cast<Index>(product.rows.size());
   auto upcoming = reinterpret_cast<std::uintptr_t>(product.upcoming);
   const Index upcoming_step = std::min<Index>(divide_up(4 * panel_width, divide_up(row_count, tile_rows)), 64);
-  HWY_ALIGN std::int32_t sums[tile_rows * panel_width];
-  for (Index first = 0; first < row_count; first += tile_rows) {
-    const std::uint8_t* rows[tile_rows];
-    for (Index row = 0; row < tile_rows; ++row) rows[row] = product.rows[std::min(first + row, row_count - 1)];
-    tile_function<Kind>(row_count - first, width)(rows, product, upcoming, upcoming_step, sums);
-    for (; excess != product.excesses.end() && excess->row < first + tile_rows; ++excess) {
+  const Index result_bytes =
+      product.epilogue.result_type == DataType::float32 || product.epilogue.result_type == DataType::int32 ? 4 : 1;
+  const Index result_stride = product.epilogue.stride * result_bytes;
+  const char* result = static_cast<const char*>(product.result) + (product.first * result_bytes);
+  const auto whole_tile = tile_function<Kind>(tile_rows, width);
+  HWY_ALIGN std::int32_t sums[finish_rows * panel_width];
+  for (Index first = 0; first < row_count; first += finish_rows) {
+    const Index count = std::min(finish_rows, row_count - first);
+    Index done = 0;
+    for (; done + tile_rows <= count; done += tile_rows) {
+      PROPFAN_UNROLLED for (Index row = 0; row < tile_rows; ++row, result += result_stride) __builtin_prefetch(result);
+      whole_tile(&product.rows[first + done], product, upcoming, upcoming_step, sums + (done * panel_width));
+    }
+    if (done < count) {
+      const std::uint8_t* rows[tile_rows];
+      for (Index row = 0; row < tile_rows; ++row) rows[row] = product.rows[std::min(first + done + row, row_count - 1)];
+      tile_function<Kind>(count - done, width)(rows, product, upcoming, upcoming_step, sums + (done * panel_width));
+    }
+    for (; excess != product.excesses.end() && excess->row < first + count; ++excess) {
       const Words factors = hn::Set(words, excess->word);
       const std::int8_t* weights = product.panel + 4 * width * (1 + excess->step);
       std::int32_t* to = sums + (excess->row - first) * panel_width;
       for (Index at = 0; at < width; at += lanes) {
-        hn::Store(add_products<Kind>(hn::Load(words, to + at), factors, load_words(weights + 4 * at)), words, to + at);
+        hn::Store(add_products<Kind>(hn::Load(words, to + at), factors, weights + 4 * at), words, to + at);
       }
     }
-    const Index count = std::min(tile_rows, row_count - first);
     if (product.weight_zeros != nullptr) take_off_weight_zeros(product, first, count, sums);
     finish(product, sums, first, count);
   }
@@ -253,48 +263,74 @@ Index find_excesses(std::span<const std::uint8_t* const> rows, std::span<const R
   return count;
 }
 
-void transform_tile(const std::int8_t* corner, Index channels, Index line_stride, std::uint8_t* to) {
-  using Halves = hn::Vec<decltype(halves)>;
-  const auto transform = [](Halves a, Halves b, Halves c, Halves d) PROPFAN_INLINED {
-    return std::array{hn::Sub(a, c), hn::Add(b, c), hn::Sub(c, b), hn::Sub(b, d)};
-  };
-  for (Index at = 0; at < channels; at += 2 * lanes) {
-    std::array<Halves, 4> lines[4];
-    PROPFAN_UNROLLED for (Index y = 0; y < 4; ++y) {
-      const auto pixel = [&](Index x) PROPFAN_INLINED {
-        const hn::Rebind<std::int8_t, decltype(halves)> codes;
-        return hn::PromoteTo(halves, hn::LoadU(codes, corner + y * line_stride + x * channels + at));
-      };
-      lines[y] = transform(pixel(0), pixel(1), pixel(2), pixel(3));
-    }
-    PROPFAN_UNROLLED for (Index x = 0; x < 4; ++x) {
-      const auto down = transform(lines[0][x], lines[1][x], lines[2][x], lines[3][x]);
-      PROPFAN_UNROLLED for (Index y = 0; y < 4; ++y) {
-        hn::StoreU(down[y], halves, reinterpret_cast<std::int16_t*>(to) + (y * 4 + x) * channels + at);
-      }
-    }
+/// At the points 0, 1, -1, 2, -2 and infinity. It makes numbers at most 10 times larger.
+template <class V>
+HWY_INLINE std::array<V, 6> transform_line(const std::array<V, 6>& x) {
+  const V even_1 = hn::Sub(x[4], hn::ShiftLeft<2>(x[2]));
+  const V odd_1 = hn::Sub(x[3], hn::ShiftLeft<2>(x[1]));
+  const V even_2 = hn::Sub(x[4], x[2]);
+  const V odd_2 = hn::Sub(x[3], x[1]);
+  return {hn::Add(even_2, hn::ShiftLeft<2>(hn::Sub(x[0], x[2]))),
+          hn::Add(even_1, odd_1),
+          hn::Sub(even_1, odd_1),
+          hn::Add(even_2, hn::Add(odd_2, odd_2)),
+          hn::Sub(even_2, hn::Add(odd_2, odd_2)),
+          hn::Sub(hn::Sub(x[5], x[3]), hn::ShiftLeft<2>(odd_2))};
+}
+
+/// Gives 24 times the results. The weights' last place lacks a factor of 4, so that they fit 16 bits.
+HWY_INLINE std::array<Words, 4> restore_line(const std::array<Words, 6>& x) {
+  const Words even_1 = hn::Add(x[1], x[2]);
+  const Words odd_1 = hn::Sub(x[1], x[2]);
+  const Words even_2 = hn::Add(x[3], x[4]);
+  const Words odd_2 = hn::ShiftLeft<1>(hn::Sub(x[3], x[4]));
+  return {hn::Add(x[0], hn::Add(even_1, even_2)), hn::Add(odd_1, odd_2), hn::Add(even_1, hn::ShiftLeft<2>(even_2)),
+          hn::Add(odd_1, hn::ShiftLeft<2>(hn::Add(odd_2, x[5])))};
+}
+
+/// Applies a transform of 6 numbers along both axes; `read` and `write` take a row and a column.
+template <auto Transform, class Read, class Write>
+HWY_INLINE void transform_square(const Read& read, const Write& write) {
+  std::array<decltype(read(0, 0)), 6> line;
+  decltype(Transform(line)) half[6];
+  PROPFAN_UNROLLED for (Index y = 0; y < 6; ++y) {
+    PROPFAN_UNROLLED for (Index x = 0; x < 6; ++x) line[x] = read(y, x);
+    half[y] = Transform(line);
+  }
+  PROPFAN_UNROLLED for (Index x = 0; x < std::ssize(half[0]); ++x) {
+    PROPFAN_UNROLLED for (Index y = 0; y < 6; ++y) line[y] = half[y][x];
+    const auto down = Transform(line);
+    PROPFAN_UNROLLED for (Index y = 0; y < std::ssize(down); ++y) write(y, x, down[y]);
   }
 }
 
-/// From one tile's 16 places, which are a tile of sums apart, to its four pixels.
+void transform_tile(const std::int8_t* corner, Index channels, Index line_stride, std::uint8_t* to) {
+  using Halves = hn::Vec<decltype(halves)>;
+  const hn::Rebind<std::int8_t, decltype(halves)> codes;
+  for (Index at = 0; at < channels; at += 2 * lanes) {
+    transform_square<transform_line<Halves>>(
+        [&](Index y, Index x) PROPFAN_INLINED {
+          return hn::PromoteTo(halves, hn::LoadU(codes, corner + (y * line_stride) + (x * channels) + at));
+        },
+        [&](Index y, Index x, Halves place) PROPFAN_INLINED {
+          hn::StoreU(place, halves, reinterpret_cast<std::int16_t*>(to) + (((y * 6) + x) * channels) + at);
+        });
+  }
+}
+
+constexpr Index sums_stride = tile_rows * panel_width;  // between the places of a tile
+constexpr Index pixels_stride = 4 * sums_stride;        // between its lines of results
+
+/// The sums come 576 times too large, and wrapped. The inverse of 9 modulo 2^32 leaves 64 times the sum.
 HWY_INLINE void restore_tile(const std::int32_t* from, Index columns, std::int32_t* to) {
-  const auto transform = [](Words a, Words b, Words c, Words d) PROPFAN_INLINED {
-    return std::array{hn::Add(hn::Add(a, b), c), hn::Sub(hn::Sub(b, c), d)};
-  };
+  constexpr std::int32_t ninth = 954437177;
   for (Index at = 0; at < columns; at += lanes) {
-    std::array<Words, 2> lines[4];
-    PROPFAN_UNROLLED for (Index y = 0; y < 4; ++y) {
-      const auto place = [&](Index x) PROPFAN_INLINED {
-        return hn::Load(words, from + (y * 4 + x) * tile_rows * panel_width + at);
-      };
-      lines[y] = transform(place(0), place(1), place(2), place(3));
-    }
-    PROPFAN_UNROLLED for (Index x = 0; x < 2; ++x) {
-      const auto down = transform(lines[0][x], lines[1][x], lines[2][x], lines[3][x]);
-      PROPFAN_UNROLLED for (Index y = 0; y < 2; ++y) {
-        hn::Store(hn::ShiftRight<2>(down[y]), words, to + (y * 2 + x) * panel_width + at);
-      }
-    }
+    transform_square<restore_line>(
+        [&](Index y, Index x) PROPFAN_INLINED { return hn::Load(words, from + (((y * 6) + x) * sums_stride) + at); },
+        [&](Index y, Index x, Words sum) PROPFAN_INLINED {
+          hn::Store(hn::ShiftRight<6>(hn::Mul(sum, hn::Set(words, ninth))), words,
+                    to + (y * pixels_stride) + (x * panel_width) + at);
+        });
   }
 }
 
@@ -302,31 +338,36 @@ void multiply_tiles(const BytePanelProduct& product, Index first_tile, Index hei
   const auto finish = choose_finish(product.epilogue);
   const auto count = static_cast<Index>(product.rows.size());
   const Index vectors = divide_up(product.columns, lanes);
-  const Index down = divide_up(height, 2);
-  const Index across = divide_up(width, 2);
+  const Index down = divide_up(height, 4);
+  const Index across = divide_up(width, 4);
   auto upcoming = reinterpret_cast<std::uintptr_t>(product.upcoming);
   const Index upcoming_step = divide_up(4 * panel_width, divide_up(count, tile_rows));
-  HWY_ALIGN std::int32_t sums[16][tile_rows * panel_width];
-  HWY_ALIGN std::int32_t pixels[4 * panel_width];
+  HWY_ALIGN std::int32_t sums[36 * sums_stride];
+  HWY_ALIGN std::int32_t pixels[4 * pixels_stride];
   Run run = product.runs[0];
   BytePanelProduct of_place = product;
   of_place.runs = std::span(&run, 1);
   for (Index first = 0; first < count; first += tile_rows) {
+    const Index taken = std::min(tile_rows, count - first);
     const std::uint8_t* rows[tile_rows];
     for (Index row = 0; row < tile_rows; ++row) rows[row] = product.rows[std::min(first + row, count - 1)];
-    for (Index place = 0; place < 16; ++place) {
+    const auto sum = tile_function<Dot::halves>(taken, product.columns);
+    for (Index place = 0; place < 36; ++place) {
       run.offset = place * run.length;
       of_place.panel = product.panel + run.offset * vectors * lanes;
-      tile_function<Dot::halves>(count - first, product.columns)(rows, of_place, upcoming, upcoming_step, sums[place]);
+      sum(rows, of_place, upcoming, upcoming_step, sums + (place * sums_stride));
     }
-    for (Index row = 0; row < std::min(tile_rows, count - first); ++row) {
-      restore_tile(sums[0] + row * panel_width, product.columns, pixels);
+    for (Index row = 0; row < taken; ++row)
+      restore_tile(sums + (row * panel_width), product.columns, pixels + (4 * row * panel_width));
+    // Tiles that lie side by side are finished together.
+    for (Index row = 0, together = 0; row < taken; row += together) {
       const Index tile = first_tile + first + row;
-      const Index x = tile % across * 2;
-      const Index y = tile / across % down * 2;
-      for (Index line = 0; line < std::min<Index>(2, height - y); ++line) {
-        finish(product, pixels + line * 2 * panel_width, (tile / across / down * height + y + line) * width + x,
-               std::min<Index>(2, width - x));
+      const Index x = tile % across * 4;
+      const Index y = tile / across % down * 4;
+      together = std::min(taken - row, across - (tile % across));
+      for (Index line = 0; line < std::min<Index>(4, height - y); ++line) {
+        finish(product, pixels + (line * pixels_stride) + (4 * row * panel_width),
+               (((tile / across / down * height) + y + line) * width) + x, std::min(4 * together, width - x));
       }
     }
   }

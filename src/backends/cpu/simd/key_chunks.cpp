@@ -115,9 +115,6 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 propfan::cpu::ChunkAttention propfan::cpu::choose_chunk_attention(Index lanes) {
-  ChunkAttention wide = nullptr;  // and so is a set that was not compiled
-  if (lanes == 16) wide = HWY_CHOOSE_AVX3(attend_to_chunk);
-  if (lanes == 8) wide = HWY_CHOOSE_AVX2(attend_to_chunk);
-  return wide != nullptr ? wide : &HWY_STATIC_DISPATCH(attend_to_chunk);
+  return PROPFAN_FOR_LANES(lanes, attend_to_chunk);
 }
 #endif

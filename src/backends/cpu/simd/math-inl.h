@@ -33,12 +33,31 @@ HWY_INLINE void store(Vector x, float* to, Index count) {
   count == lanes ? store(x, to) : hn::StoreN(x, floats, to, static_cast<std::size_t>(count));
 }
 
+/// The lowest byte of each of the first `count` lanes.
+HWY_INLINE void store_low_bytes(hn::Vec<hn::RebindToSigned<Floats>> x, std::uint8_t* to, Index count) {
+  const hn::Rebind<std::uint8_t, Floats> bytes;
+#if HWY_TARGET == HWY_AVX2
+  // Highway's way has one more shuffle, and a slow one across the halves.
+  const __m256i firsts = _mm256_shuffle_epi8(x.raw, _mm256_set1_epi32(0x0C080400));
+  const hn::Vec<decltype(bytes)> low{
+      _mm_blend_epi32(_mm256_castsi256_si128(firsts), _mm256_extracti128_si256(firsts, 1), 2)};
+#else
+  const auto low = hn::TruncateTo(bytes, hn::BitCast(hn::RebindToUnsigned<Floats>(), x));
+#endif
+  count == lanes ? hn::StoreU(low, bytes, to) : hn::StoreN(low, bytes, to, static_cast<std::size_t>(count));
+}
+
 /// Calls `body(start, count)` for each vector of `size` numbers; only the last can be short.
 template <class Body>
 HWY_INLINE void for_each_vector(Index size, const Body& body) {
   Index start = 0;
   for (; start + lanes <= size; start += lanes) body(start, lanes);
   if (start < size) body(start, size - start);
+}
+
+/// Where the vector for channels from `channel` on starts: the last overlaps the one before, and computes it again.
+HWY_INLINE Index whole_vector(Index channel, Index channels) {
+  return channel + lanes <= channels ? channel : channels - lanes;
 }
 
 /// Calls `body(index)` for each, in loops that the compiler vectorises. No call may read what another one writes.
@@ -160,6 +179,18 @@ HWY_INLINE Vector gelu_tanh(Vector x) {
 HWY_INLINE Vector clamped(Vector x, Activation::Clamp clamp) {
   return clamp == Activation::Clamp::none ? x : clamp == Activation::Clamp::relu ? relu(x) : relu6(x);
 }
+
+/// The same without a branch, for unrolled code.
+struct Limits {
+  HWY_INLINE explicit Limits(Activation::Clamp kind)
+      : low(kind == Activation::Clamp::none ? -__builtin_inff() : 0),
+        high(kind == Activation::Clamp::relu6 ? 6 : __builtin_inff()) {}
+
+  [[nodiscard]] HWY_INLINE Vector clamp(Vector x) const { return at_most(at_least(x, low), high); }
+
+  float low;
+  float high;
+};
 
 }  // namespace propfan::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -20,12 +20,17 @@ constexpr Index tile_vectors = HWY_TARGET <= HWY_AVX3 || !HWY_ARCH_X86 ? 4 : 2;
 constexpr Index panel_width = tile_vectors * lanes;
 constexpr Index line_floats = 16;
 
-struct Tile {
+/// Tiles of one size that lie below one another, or side by side.
+struct Tiles {
+  Index count;
+  bool go_down;
   const float* const* rows;
+  const std::uint64_t* outside;  // may be null
+  const float* zeros;
   std::span<const Run> runs;
   const float* panel;
-  const float* start;  // the first terms of the sums
-  Index start_stride;
+  const float* bias;  // may be null
+  bool resumes;
   float* to;
   const float* residual;
   Index stride;
@@ -34,137 +39,199 @@ struct Tile {
   std::uintptr_t upcoming_step;
 };
 
+/// Calls `visit(sum, address)` for each vector of a tile.
+template <Index Rows, Index Vectors, class Float, class Visit>
+HWY_INLINE void for_each_sum(Vector (&sums)[Rows][Vectors], Float* line, Index stride, const Visit& visit) {
+  PROPFAN_UNROLLED for (Index row = 0; row < Rows; ++row, line += stride) {
+    PROPFAN_UNROLLED for (Index v = 0; v < Vectors; ++v) visit(sums[row][v], line + (v * lanes));
+  }
+}
+
+/// Fetches the tile below, which the rows that come next will write or add.
 template <Index Rows, Index Vectors>
-void multiply_tile(const Tile& tile) {
-  Vector sums[Rows][Vectors];
-  PROPFAN_UNROLLED for (Index row = 0; row < Rows; ++row) {
-    PROPFAN_UNROLLED for (Index v = 0; v < Vectors; ++v) {
-      sums[row][v] = load(tile.start + row * tile.start_stride + v * lanes);
-    }
-  }
-  const float* panel = tile.panel;
-  std::uintptr_t upcoming = tile.upcoming;
-  const std::uintptr_t upcoming_step = tile.upcoming_step;
-  for (const Run& run : tile.runs) {
-    const float* left[Rows];
-    PROPFAN_UNROLLED for (Index row = 0; row < Rows; ++row) left[row] = tile.rows[row] + run.offset + run.length;
-    Index k = -run.length;
-    do {
-      Vector right[Vectors];
-      PROPFAN_UNROLLED for (Index v = 0; v < Vectors; ++v) right[v] = load(panel + v * lanes);
-      panel += Vectors * lanes;
-      __builtin_prefetch(reinterpret_cast<const void*>(upcoming), 0, 2);
-      upcoming += upcoming_step;
-      PROPFAN_UNROLLED for (Index row = 0; row < Rows; ++row) {
-        const Vector factor = splat(left[row][k]);
-        PROPFAN_UNROLLED for (Index v = 0; v < Vectors; ++v) sums[row][v] = hn::MulAdd(factor, right[v], sums[row][v]);
-      }
-    } while (++k != 0);
-  }
-  const Index stride = tile.stride;
-  if (const float* residual = tile.residual) {
-    PROPFAN_UNROLLED for (Index row = 0; row < Rows; ++row) {
-      PROPFAN_UNROLLED for (Index v = 0; v < Vectors; ++v) {
-        sums[row][v] = hn::Add(sums[row][v], load(residual + row * stride + v * lanes));
-      }
-    }
-  }
-  float* to = tile.to;
-  const float low = tile.clamp == Activation::Clamp::none ? -__builtin_inff() : 0;
-  const float high = tile.clamp == Activation::Clamp::relu6 ? 6 : __builtin_inff();
-  PROPFAN_UNROLLED for (Index row = 0; row < Rows; ++row) {
-    PROPFAN_UNROLLED for (Index v = 0; v < Vectors; ++v) {
-      store(at_most(at_least(sums[row][v], low), high), to + row * stride + v * lanes);
+HWY_INLINE void prefetch_below(const float* corner, Index stride) {
+  auto line = reinterpret_cast<std::uintptr_t>(corner);
+  const auto step = static_cast<std::uintptr_t>(stride) * sizeof(float);
+  line += Rows * step;
+  PROPFAN_UNROLLED for (Index row = 0; row < Rows; ++row, line += step) {
+    PROPFAN_UNROLLED for (Index at = 0; at < Vectors * lanes; at += line_floats) {
+      __builtin_prefetch(reinterpret_cast<const void*>(line + (at * sizeof(float))));
     }
   }
 }
 
-using TileFunction = void (*)(const Tile&);
+/// Leaves `tiles` at the one that follows the last.
+template <Index Rows, Index Vectors>
+void multiply_tiles(Tiles& tiles) {
+  for (Index left_over = tiles.count; left_over > 0; --left_over) {
+    Vector sums[Rows][Vectors];
+    if (tiles.resumes) {
+      for_each_sum(sums, tiles.to, tiles.stride, [](Vector& sum, const float* at) PROPFAN_INLINED { sum = load(at); });
+    } else if (tiles.bias != nullptr) {
+      for_each_sum(sums, tiles.bias, 0, [](Vector& sum, const float* at) PROPFAN_INLINED { sum = load(at); });
+    } else {
+      for_each_sum(sums, tiles.to, 0, [](Vector& sum, const float* /*at*/) PROPFAN_INLINED { sum = splat(0); });
+    }
+    prefetch_below<Rows, Vectors>(tiles.to, tiles.stride);
+    if (tiles.residual != nullptr) prefetch_below<Rows, Vectors>(tiles.residual, tiles.stride);
+
+    const float* panel = tiles.panel;
+    std::uintptr_t upcoming = tiles.upcoming;
+    const std::uintptr_t upcoming_step = tiles.upcoming_step;
+    const float* const* rows = tiles.rows;
+    std::uint64_t outside = 0;
+    if (tiles.outside != nullptr) {
+      PROPFAN_UNROLLED for (Index row = 0; row < Rows; ++row) outside |= tiles.outside[row];
+    }
+    for (const Run& run : tiles.runs) {
+      const float* left[Rows];
+      PROPFAN_UNROLLED for (Index row = 0; row < Rows; ++row) left[row] = rows[row] + run.offset + run.length;
+      if (((outside >> run.tap) & 1U) != 0) {
+        PROPFAN_UNROLLED for (Index row = 0; row < Rows; ++row) {
+          left[row] = ((tiles.outside[row] >> run.tap) & 1U) != 0 ? tiles.zeros + run.length : left[row];
+        }
+      }
+      Index k = -run.length;
+      do {
+        Vector right[Vectors];
+        PROPFAN_UNROLLED for (Index v = 0; v < Vectors; ++v) right[v] = load(panel + (v * lanes));
+        panel += Vectors * lanes;
+        __builtin_prefetch(reinterpret_cast<const void*>(upcoming), 0, 2);
+        upcoming += upcoming_step;
+        PROPFAN_UNROLLED for (Index row = 0; row < Rows; ++row) {
+          const Vector factor = splat(left[row][k]);
+          PROPFAN_UNROLLED for (Index v = 0; v < Vectors; ++v) sums[row][v] =
+              hn::MulAdd(factor, right[v], sums[row][v]);
+        }
+      } while (++k != 0);
+    }
+    tiles.upcoming = upcoming;
+
+    const Index step = tiles.go_down ? Rows * tiles.stride : Vectors * lanes;
+    if (tiles.residual != nullptr) {
+      for_each_sum(sums, std::exchange(tiles.residual, tiles.residual + step), tiles.stride,
+                   [](Vector& sum, const float* at) PROPFAN_INLINED { sum = hn::Add(sum, load(at)); });
+    }
+    float* to = std::exchange(tiles.to, tiles.to + step);
+    if (tiles.clamp == Activation::Clamp::none) {
+      for_each_sum(sums, to, tiles.stride, [](Vector sum, float* at) PROPFAN_INLINED { store(sum, at); });
+    } else {
+      const Limits limits(tiles.clamp);
+      for_each_sum(sums, to, tiles.stride,
+                   [=](Vector sum, float* at) PROPFAN_INLINED { store(limits.clamp(sum), at); });
+    }
+    if (tiles.go_down) {
+      tiles.rows += Rows;
+      if (tiles.outside != nullptr) tiles.outside += Rows;
+    } else {
+      tiles.panel = panel;
+      if (tiles.bias != nullptr) tiles.bias += Vectors * lanes;
+    }
+  }
+}
 
 template <std::size_t... I>
-constexpr std::array<TileFunction, sizeof...(I)> list_tiles(std::index_sequence<I...> /*indices*/) {
-  return {&multiply_tile<I % tile_rows + 1, I / tile_rows + 1>...};
-}
-constexpr auto tile_functions = list_tiles(std::make_index_sequence<tile_rows * tile_vectors>());
-
-HWY_INLINE void prefetch_rows(const float* data, Index rows, Index columns, Index stride) {
-  for (Index row = 0; row < rows; ++row) {
-    for (Index column = 0; column < columns; column += line_floats) __builtin_prefetch(data + row * stride + column);
-  }
+constexpr auto list_tiles(std::index_sequence<I...> /*indices*/) {
+  return std::array{&multiply_tiles<(I % tile_rows) + 1, (I / tile_rows) + 1>...};
 }
 
-/// For columns that end inside a vector: the tile goes through a buffer.
-void multiply_ragged(TileFunction function, Tile tile, Index rows, Index columns) {
-  HWY_ALIGN float buffer[tile_rows * panel_width];
-  const Tile whole = tile;
-  if (tile.start_stride != 0) {
-    for (Index row = 0; row < rows; ++row) {
-      for_each_vector(columns, [&](Index at, Index count) HWY_ATTR {
-        store(load(whole.start + row * whole.stride + at, count), buffer + row * panel_width + at);
-      });
-    }
-    tile.start = buffer;
-    tile.start_stride = panel_width;
-  }
-  tile.to = buffer;
-  tile.stride = panel_width;
-  tile.residual = nullptr;
-  tile.clamp = Activation::Clamp::none;
-  function(tile);
-  for (Index row = 0; row < rows; ++row) {
-    for_each_vector(columns, [&](Index at, Index count) HWY_ATTR {
-      Vector sum = load(buffer + row * panel_width + at);
-      if (whole.residual != nullptr) sum = hn::Add(sum, load(whole.residual + row * whole.stride + at, count));
-      store(clamped(sum, whole.clamp), whole.to + row * whole.stride + at, count);
+HWY_INLINE void multiply_whole(Tiles& tiles, Index rows, Index columns) {
+  static constexpr auto functions = list_tiles(std::make_index_sequence<tile_rows * tile_vectors>());
+  functions[((divide_up(columns, lanes) - 1) * tile_rows) + rows - 1](tiles);
+}
+
+/// The most tiles between two calls of an activation. Fewer would not pay for its latency.
+constexpr Index batch_tiles = 4;
+
+/// For columns that end inside a vector: the tiles go through a buffer. They lie below one another.
+void multiply_ragged(Tiles& tiles, Index rows, Index columns) {
+  HWY_ALIGN float buffer[batch_tiles * tile_rows * panel_width];
+  HWY_ALIGN float bias[panel_width];
+  const Tiles given = tiles;
+  const auto for_each_place = [&](const auto& body) PROPFAN_INLINED {
+    for_each_vector(columns, [&](Index at, Index count) PROPFAN_INLINED {
+      for (Index row = 0; row < given.count * rows; ++row)
+        body(buffer + (row * panel_width) + at, (row * given.stride) + at, count);
     });
+  };
+  if (given.resumes)
+    for_each_place([&](float* sum, Index at, Index count) PROPFAN_INLINED { store(load(given.to + at, count), sum); });
+  if (given.bias != nullptr) {
+    for_each_vector(columns,
+                    [&](Index at, Index count) PROPFAN_INLINED { store(load(given.bias + at, count), bias + at); });
+    tiles.bias = bias;
   }
+  tiles.to = buffer;
+  tiles.stride = panel_width;
+  tiles.residual = nullptr;
+  tiles.clamp = Activation::Clamp::none;
+  multiply_whole(tiles, rows, columns);
+  const Limits limits(given.clamp);
+  for_each_place([&](const float* from, Index at, Index count) PROPFAN_INLINED {
+    const Vector sum = given.residual != nullptr ? hn::Add(load(from), load(given.residual + at, count)) : load(from);
+    store(limits.clamp(sum), given.to + at, count);
+  });
+  tiles.stride = given.stride;
+  tiles.clamp = given.clamp;
 }
 
 void multiply(const PanelProduct& product) {
-  const Index columns = product.columns;
   const Index stride = product.stride;
   const Destination& to = product.to;
-  HWY_ALIGN float bias[panel_width];
-  for_each_vector(columns, [&](Index at, Index count) HWY_ATTR {
-    store(to.bias != nullptr ? load(to.bias + at, count) : splat(0), bias + at);
-  });
-
-  const auto row_count = static_cast<Index>(product.rows.size());
-  const Index tiles = divide_up(row_count, tile_rows);
+  const Activation activation = product.finishes ? to.activation : Activation{};
+  const float* residual = product.finishes ? to.residual : nullptr;
+  const Index row_count = std::ssize(product.rows);
+  const Index tiles_down = divide_up(row_count, tile_rows);
+  // The last panel goes down by itself if it is narrow, or the only one.
+  const Index panels_across = product.columns > panel_width ? product.columns / panel_width : 0;
+  const Index last_columns = product.columns - (panels_across * panel_width);
   Index depth = 0;
   for (const Run& run : product.runs) depth += run.length;
 
-  Tile tile{.runs = product.runs, .panel = product.panel, .start = bias, .start_stride = 0, .stride = stride};
-  if (product.finishes) tile.clamp = to.activation.clamp;
-  tile.upcoming = reinterpret_cast<std::uintptr_t>(product.panel);
+  Tiles tiles{.zeros = product.zeros,
+              .runs = product.runs,
+              .resumes = product.resumes,
+              .stride = stride,
+              .clamp = activation.clamp};
+  tiles.upcoming = reinterpret_cast<std::uintptr_t>(product.panel);
   if (!product.upcoming.empty() && depth > 0) {
-    tile.upcoming = reinterpret_cast<std::uintptr_t>(product.upcoming.data());
-    tile.upcoming_step =
-        std::min<Index>(divide_up(static_cast<Index>(product.upcoming.size_bytes()), tiles * depth), 64);
+    const Index steps = tiles_down * divide_up(product.columns, panel_width) * depth;
+    tiles.upcoming = reinterpret_cast<std::uintptr_t>(product.upcoming.data());
+    tiles.upcoming_step = std::min<Index>(divide_up(static_cast<Index>(product.upcoming.size_bytes()), steps), 64);
   }
-  const TileFunction* functions = &tile_functions[(divide_up(columns, lanes) - 1) * tile_rows];
+  const auto start_at = [&](Index row, Index column, Index count, bool go_down) PROPFAN_INLINED {
+    tiles.count = count;
+    tiles.go_down = go_down;
+    tiles.rows = &product.rows[row];
+    tiles.outside = product.outside != nullptr ? product.outside + row : nullptr;
+    tiles.panel = product.panel + (column * depth);
+    tiles.bias = to.bias != nullptr ? to.bias + column : nullptr;
+    tiles.to = to.data + (row * stride) + column;
+    tiles.residual = residual != nullptr ? residual + (row * stride) + column : nullptr;
+  };
 
   // Rows are shared out evenly, since a tile of one or two would leave the arithmetic units idle.
-  const Index least_rows = row_count / tiles;
-  const Index larger_tiles = row_count % tiles;
-  for (Index index = 0, row = 0; index < tiles; ++index) {
+  const Index least_rows = row_count / tiles_down;
+  const Index larger_tiles = row_count % tiles_down;
+  const Index most_count = divide_up(batch_tiles, std::max<Index>(panels_across, 1));
+  for (Index index = 0, row = 0; index < tiles_down;) {
     const Index rows = least_rows + (index < larger_tiles ? 1 : 0);
-    tile.rows = &product.rows[row];
-    tile.to = to.data + row * stride;
-    if (product.resumes) {
-      tile.start = tile.to;
-      tile.start_stride = stride;
-    } else {
-      prefetch_rows(tile.to, rows, columns, stride);
+    const Index count = std::min(most_count, (index < larger_tiles ? larger_tiles : tiles_down) - index);
+    for (Index tile = 0; panels_across > 0 && tile < count; ++tile) {
+      start_at(row + (tile * rows), 0, panels_across, false);
+      multiply_whole(tiles, rows, panel_width);
     }
-    if (product.finishes && to.residual != nullptr) {
-      tile.residual = to.residual + row * stride;
-      prefetch_rows(tile.residual, rows, columns, stride);
+    if (last_columns > 0) {
+      start_at(row, panels_across * panel_width, count, true);
+      last_columns % lanes == 0 ? multiply_whole(tiles, rows, last_columns)
+                                : multiply_ragged(tiles, rows, last_columns);
     }
-    columns % lanes == 0 ? functions[rows - 1](tile) : multiply_ragged(functions[rows - 1], tile, rows, columns);
-    if (product.finishes && to.activation.function != nullptr) to.activation.function(tile.to, rows, columns, stride);
-    tile.upcoming += tile.upcoming_step * depth;
-    row += rows;
+    if (activation.function != nullptr) {
+      const Index lines = stride == product.columns ? 1 : count * rows;
+      activation.function(to.data + (row * stride), lines, count * rows / lines * product.columns, stride);
+    }
+    index += count;
+    row += count * rows;
   }
 }
 

@@ -102,7 +102,7 @@ void convolve_plane(const PlaneBand& band, float* scratch) {
   float* weights = scratch;
   float* sums = weights + (down.taps * band.across.taps * plane_channels);
   float* plane = sums + row_floats;
-  copy_pixels(band.weights, band.channels, down.taps * band.across.taps, band.count, weights);
+  copy_pixels(band.weights, depthwise_weight_stride(band.channels), down.taps * band.across.taps, band.count, weights);
   const auto sum = round_up(width, 7) < round_up(width, 8) ? sum_row<7> : sum_row<most_plane_pixels>;
 
   const Index origin = band.first_row - down.before;
@@ -130,9 +130,6 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 propfan::cpu::PlaneFunction propfan::cpu::choose_plane_function(Index lanes) {
-  PlaneFunction wide = nullptr;
-  if (lanes == 16) wide = HWY_CHOOSE_AVX3(convolve_plane);
-  if (lanes == 8) wide = HWY_CHOOSE_AVX2(convolve_plane);
-  return wide != nullptr ? wide : &HWY_STATIC_DISPATCH(convolve_plane);
+  return PROPFAN_FOR_LANES(lanes, convolve_plane);
 }
 #endif

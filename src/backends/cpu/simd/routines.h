@@ -2,6 +2,7 @@
 // graphs. Sizes and strides count floats.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <optional>
@@ -55,19 +56,23 @@ constexpr Index tile_rows = 6;
 struct Run {
   Index offset = 0;
   Index length = 0;
+  Index tap = 0;  // its bit in PanelProduct::outside
 };
 
-/// Some rows of the left operand times one packed panel of the right.
+/// Some rows of the left operand times packed panels of the right. Each tile of rows goes through all the panels.
 struct PanelProduct {
   std::span<const float* const> rows;
   std::span<const Run> runs;
   const float* panel = nullptr;  // for each element of the runs: `columns` numbers, padded to whole vectors
-  Index columns = 0;             // at most Routines::panel_width
+  Index columns = 0;             // further panels than the first follow it, each after Routines::panel_width
   Destination to;
   Index stride = 0;                      // between the rows of `to`
   bool resumes = false;                  // `to` holds the sum so far, bias included
   bool finishes = true;                  // residual and activation are due
   std::span<const float> upcoming = {};  // fetched into the cache meanwhile
+  /// Null, or for each row the runs that lie in the padding. Those are read from `zeros`.
+  const std::uint64_t* outside = nullptr;
+  const float* zeros = nullptr;
 };
 
 /// activation(sum * scale + bias + residual * residual_scale) * result_factor. For a byte, that is rounded, shifted by
@@ -119,11 +124,11 @@ struct ByteRoutines {
   Index weight_bytes;  // signed
   void (*multiply)(const BytePanelProduct& product);
   void (*prepare_left)(const void* from, bool is_signed, std::uint8_t* to, Index count);
-  // For Winograd's 2x2 tiles, where the operands have 16 bits; else null.
-  /// From 4x4 pixels to the 16 places of a tile. `channels` is a multiple of 2 * lanes.
+  // For Winograd's 4x4 tiles, where the operands have 16 bits; else null.
+  /// From 6x6 pixels to the 36 places of a tile. `channels` is a multiple of 2 * lanes.
   void (*transform_tile)(const std::int8_t* corner, Index channels, Index line_stride, std::uint8_t* to) = nullptr;
   /// The rows are tiles of images of that size, from `first_tile` on. The one run is a place, and each follows the
-  /// last.
+  /// last. The sums must stay below 2^25.
   void (*multiply_tiles)(const BytePanelProduct& product, Index first_tile, Index height, Index width) = nullptr;
   // For signed codes, where `multiply` saturates if two products add up to 2^15; else null.
   /// A `prepare_left` of whole words, after which no two neighbours add up to more than 256.
@@ -134,27 +139,13 @@ struct ByteRoutines {
   void (*sum_rows)(std::span<const std::uint8_t* const> rows, std::span<const Run> runs, std::int32_t* to) = nullptr;
 };
 
-/// Estimates of sums of squares over the channels, which cost next to nothing.
-struct TileEnergies {
-  float strongest_pixel = 0;  // from above
-  float weakest_window = 0;   // from below
-};
+/// Between the taps of packed weights. An odd number of cache lines spreads them over the cache's sets.
+constexpr Index depthwise_weight_stride(Index channels) { return round_up(channels, 16) | 16; }
 
-/// One tile of a Winograd convolution whose windows are 3x3.
-struct WinogradRoutines {
-  /// `pixels` has the tile's inputs, row by row. Its transformed numbers go `stride` apart.
-  TileEnergies (*transform_input)(const float* const* pixels, Index channels, float* to, Index stride);
-  /// Writes the top left `height` x `width` pixels of the tile.
-  void (*transform_output)(const float* from, Index stride, Index channels, const Destination& to, Index height,
-                           Index width, Index row_stride, Index pixel_stride);
-  /// From 9 runs of `count` weights to one run for each place in a tile, `stride` apart; `count` is whole vectors.
-  void (*transform_weights)(const float* from, Index count, float* to, Index stride);
-};
-
-/// One row of the result of a depthwise convolution.
+/// One row of the result of a convolution whose groups have as many outputs as inputs, and lie within a vector.
 struct DepthwiseRow {
   const float* input = nullptr;    // the first row of the window that is not padding
-  const float* weights = nullptr;  // [rows, taps, channels], starting at that row
+  const float* weights = nullptr;  // [rows, passes, taps, channels], starting at that row
   Index rows = 0;
   Index row_stride = 0;
   Index taps = 0;
@@ -163,8 +154,10 @@ struct DepthwiseRow {
   Index before = 0;
   Index input_width = 0;
   Index output_width = 0;
-  Index channels = 0;  // between pixels, and between taps
-  Index count = 0;     // the channels to compute
+  Index group = 1;        // its channels; in pass p, input i of a group meets the weight for output i + p + 1
+  Index channels = 0;     // between pixels
+  Index count = 0;        // the channels to compute
+  bool is_large = false;  // whether the tensors are far from fitting the core's own caches
   Destination to;
 };
 
@@ -209,7 +202,6 @@ struct Routines {
   void (*largest_bytes)(std::span<const std::uint8_t* const> rows, Index columns, bool is_signed, std::uint8_t* to);
 
   // convolve.cpp
-  std::array<WinogradRoutines, 2> winograd;  // for tiles of 2x2 and 4x4 results; they need at least `lanes` channels
   /// The sum of the squares of `count` numbers.
   float (*energy)(const float* x, Index count);
   void (*depthwise)(const DepthwiseRow& row);
@@ -264,6 +256,12 @@ struct Routines {
   /// Combines at least one row, element by element, and multiplies by `factor`. `y` may be one of the rows.
   void (*reduce_rows)(Reduction op, std::span<const float* const> rows, Index columns, float factor, float* y);
 };
+
+/// The columns of as many whole panels of that depth as stay in the first cache level, but of one at least.
+inline Index columns_in_first_level(const Routines& simd, Index depth) {
+  constexpr Index most_floats = 4 << 10;
+  return std::max<Index>(most_floats / std::max<Index>(depth * simd.panel_width, 1), 1) * simd.panel_width;
+}
 
 /// For the best instruction set that this processor has and $PROPFAN_CPU_ISA allows.
 const Routines& choose_routines();

@@ -72,15 +72,10 @@ template <Scalar Op>
 void map_compare(const void* const* operands, void* result, Index size) {
   const float* left = operand(operands, 0);
   const float* right = operand(operands, Op == Scalar::is_nan ? 0 : 1);
-  for_each_vector(size, [=](Index at, Index count) PROPFAN_INLINED {
-    const Vector a = load(left + at, count);
-    const Vector b = load(right + at, count);
-    const auto holds = Op == Scalar::less         ? hn::Lt(a, b)
-                       : Op == Scalar::less_equal ? hn::Le(a, b)
-                       : Op == Scalar::equal      ? hn::Eq(a, b)
-                                                  : hn::IsNaN(a);
-    const auto ones = hn::IfThenElseZero(hn::RebindMask(integers, holds), hn::Set(integers, 1));
-    hn::StoreN(hn::DemoteTo(bytes, ones), bytes, static_cast<std::uint8_t*>(result) + at, count);
+  for_each_element(size, [=, y = static_cast<std::uint8_t*>(result)](Index at) PROPFAN_INLINED {
+    const float a = left[at];
+    const float b = right[at];
+    y[at] = Op == Scalar::less ? a < b : Op == Scalar::less_equal ? a <= b : Op == Scalar::equal ? a == b : a != b;
   });
 }
 
@@ -89,8 +84,9 @@ void map_select(const void* const* operands, void* result, Index size) {
   const float* a = operand(operands, 1);
   const float* b = operand(operands, 2);
   auto* y = static_cast<float*>(result);
-  for_each_vector(size, [=](Index at, Index count) PROPFAN_INLINED {
-    const auto fails = hn::Eq(hn::PromoteTo(integers, hn::LoadN(bytes, conditions + at, count)), hn::Zero(integers));
+  for_each_unrolled(size, [=](Index at, Index count) PROPFAN_INLINED {
+    const auto codes = count == lanes ? hn::LoadU(bytes, conditions + at) : hn::LoadN(bytes, conditions + at, count);
+    const auto fails = hn::Eq(hn::PromoteTo(integers, codes), hn::Zero(integers));
     store(hn::IfThenElse(hn::RebindMask(floats, fails), load(b + at, count), load(a + at, count)), y + at, count);
   });
 }
@@ -170,10 +166,8 @@ void narrow_to(const void* const* operands, void* result, Index size) {
 }
 
 /// Of floats that an int32 holds. NaN gives 0.
-HWY_INLINE void store_low_bytes(Vector x, std::uint8_t* to, Index count) {
-  const auto low =
-      hn::TruncateTo(bytes, hn::BitCast(hn::RebindToUnsigned<Floats>(), hn::ConvertInRangeTo(integers, x)));
-  count == lanes ? hn::StoreU(low, bytes, to) : hn::StoreN(low, bytes, to, count);
+HWY_INLINE void store_as_bytes(Vector x, std::uint8_t* to, Index count) {
+  store_low_bytes(hn::ConvertInRangeTo(integers, x), to, count);
 }
 
 /// As `convert` does: through int64, which saturates, and then wrapping. From 2^31 on, a float's low byte is 0.
@@ -183,7 +177,7 @@ void narrow_to_byte(const void* const* operands, void* result, Index size) {
     const Vector x = load(from + at, count);
     const Vector small = hn::IfThenElse(hn::Lt(hn::Abs(x), splat(0x1p31F)), x,
                                         hn::IfThenElseZero(hn::Ge(x, splat(0x1p63F)), splat(255)));
-    store_low_bytes(small, static_cast<std::uint8_t*>(result) + at, count);
+    store_as_bytes(small, static_cast<std::uint8_t*>(result) + at, count);
   });
 }
 
@@ -209,7 +203,7 @@ void encode_byte(const void* const* operands, void* result, Index size) {
   const float high = numbers[3];
   for_each_unrolled(size, [=](Index at, Index count) PROPFAN_INLINED {
     const Vector steps = hn::Add(hn::Round(hn::Div(load(x + at, count), splat(divisor))), splat(shift));
-    store_low_bytes(at_most(at_least(steps, low), high), static_cast<std::uint8_t*>(result) + at, count);
+    store_as_bytes(at_most(at_least(steps, low), high), static_cast<std::uint8_t*>(result) + at, count);
   });
 }
 
@@ -221,7 +215,7 @@ void encode_by_operands(const void* const* operands, void* result, Index size) {
   for_each_unrolled(size, [=](Index at, Index count) PROPFAN_INLINED {
     const Vector whole = hn::Round(hn::Div(load(x + at, count), load(divisors + at, count)));
     const Vector steps = hn::Add(whole, load(shifts + at, count));
-    store_low_bytes(at_most(at_least(steps, Lowest), Lowest + 255), static_cast<std::uint8_t*>(result) + at, count);
+    store_as_bytes(at_most(at_least(steps, Lowest), Lowest + 255), static_cast<std::uint8_t*>(result) + at, count);
   });
 }
 
