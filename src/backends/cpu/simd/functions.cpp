@@ -65,8 +65,10 @@ void map_function(const void* const* operands, void* result, Index size) {
     const auto is_inside = hn::And(hn::Ge(x, splat(Function::low)), hn::Le(x, splat(Function::high)));
     store(Function::fast(hn::IfThenElse(is_inside, x, splat(1))), to + at, count);
     if (hn::AllTrue(floats, is_inside)) continue;
-    for (Index i = at; i < at + count; ++i) {
-      if (!(from[i] >= Function::low && from[i] <= Function::high)) to[i] = Function::slow(from[i]);
+    HWY_ALIGN float given[lanes];
+    store(x, given);
+    for (Index i = 0; i < count; ++i) {
+      if (!(given[i] >= Function::low && given[i] <= Function::high)) to[at + i] = Function::slow(given[i]);
     }
   }
 }

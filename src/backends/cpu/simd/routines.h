@@ -23,7 +23,7 @@ constexpr Index round_up(Index a, Index b) { return divide_up(a, b) * b; }
 
 enum class InstructionSet : std::uint8_t { baseline, avx2, avxvnni, avx512 };
 
-/// Computes `count` results from as many elements of each operand.
+/// Computes `count` results from as many elements of each operand. An operand of its type may be the result itself.
 using MapFunction = void (*)(const void* const* operands, void* result, Index count);
 /// Changes `rows` rows of `columns` numbers in place.
 using ActivationFunction = void (*)(float* data, Index rows, Index columns, Index stride);
