@@ -104,6 +104,39 @@ def test_winograd_with_any_window_keeps_an_outlier_to_it(size, kernel, attribute
         check_untouched_results(model, x, (0, number % 32, *pixel), value, built)
 
 
+def winograd_engine(weights, **attributes):
+    axes = ["a", "c"][: weights.ndim - 2]
+    model = node_model("Conv", {"x": (np.float32, [1, 32, *axes])}, constants={"w": weights}, **attributes)
+    engine = propfan.build(model, device="cpu", tuning="never", dims=dict.fromkeys(axes, 240))
+    assert any(layer.tactic.startswith("winograd") for layer in engine.layers)
+    return model, engine
+
+
+@pytest.mark.parametrize("quiet", [0, 1e-25])
+@pytest.mark.parametrize("kernel", [(3,), (7,), (3, 3), (5, 5)])
+def test_winograd_leaves_no_noise_where_a_mask_has_left_zeros(kernel, quiet):
+    """A norm after it would make that as large as the signal."""
+    model, engine = winograd_engine(random_array(21, 32, *kernel), pads=[kernel[0] // 2] * (2 * len(kernel)))
+    for length in range(8, 15):
+        x = random_array(1, 32, *[24] * len(kernel))
+        x[..., length:] *= quiet
+        actual, expected = (
+            y["y"][..., length + kernel[0] // 2 :] for y in (engine.run({"x": x}), oracle(model, {"x": x}))
+        )
+        assert_close(actual, expected, rtol=0, atol=quiet * 1e-3)
+
+
+@pytest.mark.parametrize("kernel", [(9,), (5, 5)])
+def test_winograd_keeps_an_outlier_from_taps_that_are_masked(kernel):
+    weights = random_array(21, 32, *kernel) / 40
+    weights.reshape(21, 32, -1)[..., np.prod(kernel) // 2 :] = 0
+    model, engine = winograd_engine(weights, pads=[kernel[0] // 2] * (2 * len(kernel)))
+    for place in range(5, 12):
+        x = random_array(1, 32, *[20] * len(kernel))
+        x[(0, 3, *[place] * len(kernel))] = -3e9
+        assert_close(engine.run({"x": x}), oracle(model, {"x": x}), rtol=1e-3, atol=2e-5)
+
+
 def test_a_loaded_engine_has_the_weights_for_an_outlier(tmp_path):
     x = random_array(1, 64, 30, 30)
     model = node_model("Conv", {"x": x}, constants={"w": random_array(64, 64, 3, 3) / 40})

@@ -53,7 +53,7 @@ ProductLayout lay_out_unpadded(Geometry geometry, const RightOperand& right) {
       const auto position = [&](Index place) { return (place * geometry.strides[axis]) + shift; };
       const std::uint64_t bit = std::uint64_t{1} << tap;
       for (Index place = 0; place < std::ssize(outside) && position(place) < 0; ++place) outside[place] |= bit;
-      for (Index place = std::ssize(outside); place-- > 0 && position(place) >= geometry.input[axis];)
+      for (Index place = std::ssize(outside) - 1; place >= 0 && position(place) >= geometry.input[axis]; --place)
         outside[place] |= bit;
     }
   }

@@ -18,6 +18,7 @@ constexpr Index most_tiles = 16 * tile_rows;  // in one block
 struct WinogradProblem {
   WinogradProblem(const Routines& simd, const ir::Node& node, const WinogradMethod& method)
       : window(node, method),
+        tap_uses(find_tap_uses(ir::peek_value(node.input(1)->attributes))),
         transforms(choose_winograd_routines(simd.lanes, method)),
         groups(node.attributes.integer("groups")),
         channels(node.input(1).dim(-1).constant()),
@@ -33,6 +34,7 @@ struct WinogradProblem {
   }
 
   WinogradWindow window;
+  std::vector<TapUse> tap_uses;
   WinogradRoutines transforms;
   Index groups;
   Index channels;  // these two are of one group
@@ -90,7 +92,7 @@ class WinogradLaunch final : public BandedLaunch {
       : simd_(resources.simd),
         problem_(problem),
         tiles_(problem.window, Geometry(node, symbols, tile_rank)),
-        guard_(simd_, tiles_, problem.channels, problem.outputs),
+        guard_(simd_, tiles_, problem.tap_uses, problem.channels, problem.outputs),
         activation_(find_activation(simd_, node)),
         weights_(constant_floats(node.input(1))),
         depth_(round_up(problem.depth, line_floats)),
@@ -146,9 +148,9 @@ class WinogradLaunch final : public BandedLaunch {
     const float* weights = weights_ + (group * problem_.outputs * problem_.window.taps() * problem_.channels);
     const Destination to = destination(arguments, activation_).at(0, group * problem_.outputs);
     const Index count = std::ssize(tiles);
-    std::array<bool, most_tiles> has_outlier;
+    std::array<WinogradGuard::Verdict, most_tiles> verdicts;
     parallel_for(threads, count, [&](Index tile, int /*slot*/) {
-      has_outlier[tile] = transform_input(tiles[tile], input, inputs + (tile * depth_));
+      verdicts[tile] = transform_input(tiles[tile], input, inputs + (tile * depth_));
     });
     const Index panels = divide_up(problem_.outputs, task_columns_);
     parallel_for(threads, problem_.places * panels, [&](Index task, int /*slot*/) {
@@ -158,25 +160,25 @@ class WinogradLaunch final : public BandedLaunch {
     });
     parallel_for(threads, count, [&](Index tile, int /*slot*/) {
       const Destination own = to.at(tiles_.result_offset(tiles[tile]), 0);
-      if (has_outlier[tile]) return guard_.convolve_plainly(tiles[tile], input, weights, own);
+      if (verdicts[tile].has_outlier) return guard_.convolve_plainly(tiles[tile], input, weights, own);
       problem_.transforms.transform_output(outputs + (tile * width_), output_stride_, problem_.outputs, own,
                                            tiles_.results_of(tiles[tile]));
+      if (verdicts[tile].empty_windows.any()) guard_.clear_empty(tiles[tile], verdicts[tile], own);
     });
   }
 
-  /// Returns whether the tile holds an outlier.
-  bool transform_input(const WinogradTile& tile, const float* input, float* to) const {
+  WinogradGuard::Verdict transform_input(const WinogradTile& tile, const float* input, float* to) const {
     WinogradTiles::Pixels witness;
     WinogradTiles::Pixels other;
     float strongest = 0;
     for (const WinogradWindow::Piece& piece : problem_.window.pieces) {
-      WinogradTiles::Pixels& pixels = &piece == &guard_.witness() ? witness : other;
+      WinogradTiles::Pixels& pixels = &piece == guard_.witness() ? witness : other;
       tiles_.find_pixels(tile, piece, input, guard_.zeros(), pixels);
       const float energy = problem_.transforms.transform_input(
           pixels.data(), problem_.channels, std::exchange(to, to + problem_.channels), input_stride_);
       if (energy > strongest || std::isnan(energy)) strongest = energy;
     }
-    return guard_.has_outlier(tile, input, strongest, witness);
+    return guard_.judge(tile, input, strongest, witness);
   }
 
   void multiply(Index group, Index place, Index column, Index count, const float* inputs, float* outputs) const {
@@ -252,6 +254,8 @@ bool suits_winograd(const ir::Node& node) {
 
 std::vector<CostedTactic> winograd_tactics(const ir::Node& node, SymbolValues typical) {
   std::vector<CostedTactic> tactics;
+  // Without a tap that all filters use, the guard could not tell what is an outlier.
+  if (std::ranges::count(find_tap_uses(ir::peek_value(node.input(1)->attributes)), TapUse::all) == 0) return tactics;
   for (const WinogradMethod& method : winograd_methods) {
     const WinogradWindow window(node, method);
     if (!pays(window, node.input(1).dim(-1).constant())) continue;

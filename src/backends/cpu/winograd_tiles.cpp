@@ -37,14 +37,11 @@ std::vector<Cut> cut_taps(const WindowAxis& axis) {
 
 WinogradWindow::WinogradWindow(const ir::Node& node, const WinogradMethod& method) : method(method) {
   const ir::Ints& strides = node.attributes.ints("strides");
-  axes.fill({.taps = 1, .stride = 1, .dilation = 1, .first_real_tap = 0});
+  axes.fill({.taps = 1, .stride = 1, .dilation = 1});
   for (std::size_t i = 0; i < strides.size(); ++i) {
-    const bool has_filler =
-        has_filler_taps(node) && node.attributes.ints("full_phases")[i] < node.attributes.ints("phases")[i];
     axes[tile_rank - strides.size() + i] = {.taps = node.input(1).shape()[i + 1].constant(),
                                             .stride = strides[i],
-                                            .dilation = node.attributes.ints("dilations")[i],
-                                            .first_real_tap = has_filler ? 1 : 0};
+                                            .dilation = node.attributes.ints("dilations")[i]};
   }
   const auto pieces_by_tap = [&](const WindowAxis& axis) {
     return static_cast<double>(cut_taps(transformed(axis, method)).size()) / static_cast<double>(axis.taps);

@@ -23,7 +23,6 @@ struct WinogradWindow {
     Index taps;  // of the whole window
     Index stride;
     Index dilation;
-    Index first_real_tap;  // 1 if some channels have a filler there
     Index size = 1;
     Index points = 1;
     Index result_step = 1;  // between the results of a tile
