@@ -61,6 +61,23 @@ def test_matmul_with_the_rest_of_an_epilogue(rest, result, columns, constant):
     assert kinds(engine)[-1] == "MatMul"
 
 
+UNARY = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Celu Cos Cosh Elu Erf Exp Floor HardSigmoid Log Mish Neg Reciprocal
+    Round Selu Sign Sin Sinh Softplus Softsign Sqrt Tan ThresholdedRelu"""
+BINARY = ["Div(p, r)", "Div(r, p)", "Pow(p, r)", "Pow(r, p)", "Mod<fmod = 1>(p, r)", "Min(r, p)", "PRelu(p, r)"]
+
+
+@pytest.mark.parametrize("ending", [f"{name}(p)" for name in UNARY.split()] + BINARY)
+def test_the_rest_of_an_epilogue_may_overwrite_its_operand(ending):
+    """Some of these numbers are outside the range of a function's vector code."""
+    numbers = np.float32([0, 0.5, 2, -100, 4e4, -3.25, 100, 0.75, -0.125, 90, 3])
+    body = f"p = MatMul(x, w)  y = {ending}"
+    ports, weights = "float[n, 44] x, float[n, 44] r", {"w": np.eye(44, dtype=np.float32)[::-1].copy()}
+    model = parse_model(f"g ({ports}) => (float[n, 44] y) {{ {body} }}", weights)
+    inputs = {"x": np.resize(numbers, (13, 44)), "r": np.resize(numbers[1:], (13, 44))}
+    actual, expected = (propfan.build(model, device=device).run(inputs) for device in ("cpu", "reference"))
+    assert_close(actual, expected, rtol=1e-5, atol=1e-6)
+
+
 def test_the_rest_of_an_epilogue_keeps_denormals_that_show():
     body = "p = MatMul(x, w)  l = Log(r)  y = Mul(p, l)"
     ports = "float[n, 9] x, float[n, 40] r"
@@ -237,6 +254,16 @@ def test_norms(length):
     compare_node("RMSNormalization", x, {"scale": scale}, "rows", opset=23)
 
 
+@pytest.mark.parametrize(("channels", "groups"), [(3, 3), (24, 1), (70, 7), (136, 136)])
+def test_norms_over_space(channels, groups):
+    body = f"""a = Transpose<perm = [0, 2, 1]>(x)  b = GroupNormalization<num_groups = {groups}>(a, gain, bias)
+        y = Transpose<perm = [0, 2, 1]>(b)"""
+    constants = {"gain": random_array(channels), "bias": random_array(channels)}
+    model = parse_model(f"g (float[n, t, {channels}] x) => (float[n, t, {channels}] y) {{ {body} }}", constants)
+    runs = [{"x": random_array(n, t, channels) + 10} for n, t in [(0, 5), (2, 0), (3, 7), (2, 1501), (1, 12007)]]
+    compare(model, *runs, tactic="moments", dims={"n": (0, 1, 3), "t": (0, 100, 20000)})
+
+
 @pytest.mark.parametrize("op_type", ["Softmax", "LogSoftmax"])
 @pytest.mark.parametrize(
     ("shape", "axis"), [((5, 1), 1), ((40, 77), 1), ((2, 5000), 1), ((3, 21, 37), 1), ((70, 2), 0)]
@@ -392,6 +419,8 @@ def test_sums_of_the_largest_bytes_are_exact(channels, filters, pads, zero, larg
     engine = propfan.build(model, device="cpu", threads=3, workspace_bytes=10_000 if channels == 16 else None)
     if not any(layer.tactic.startswith("int8") for layer in engine.layers):
         pytest.skip("this instruction set multiplies bytes as floats")
+    if channels == 224 and "VNNI" not in propfan.devices()[0].details:
+        assert "int8 winograd" in [layer.tactic for layer in engine.layers]
     padded = np.pad(np.float64(x) - zero, [(0, 0), (0, 0), pads[::2], pads[1::2]])
     windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))
     expected = np.einsum("nchwij,fcij->nfhw", windows, np.float64(weights), optimize=True)

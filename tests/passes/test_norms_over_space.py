@@ -1,4 +1,4 @@
-"""InstanceNorm and GroupNorm stay channels-last on the GPU, in every spelling, and are accurate at any size."""
+"""InstanceNorm and GroupNorm stay channels-last, in every spelling, and are accurate at any size."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ import propfan
 from support import parse_model, random_array, relative_error
 from support.emulator import use_device
 
-pytestmark = pytest.mark.parametrize("device", ["emulator", "cuda"])
+pytestmark = pytest.mark.parametrize("device", ["cpu", "emulator", "cuda"])
 
 SPELLINGS = {
     "operator": "b = GroupNormalization<num_groups = GROUPS>(a, gain, bias)",
@@ -52,10 +52,11 @@ class Case:
         return np.where(y < 0, y / 4, y)
 
     def check(self, device, inputs, tolerance=2e-6):
-        """The engine is built for the first of the inputs, and must be one norm."""
+        """The engine is built for the first of the inputs, and must be one norm; on the CPU, its two sweeps."""
         with use_device(device) as name:
             engine = propfan.build(self.model, device=name, shapes={"x": inputs[0].shape})
-            assert forms(engine) == ["norm"]
+            widening = ["element"] if inputs[0].dtype == np.float16 else []
+            assert forms(engine) == ([*widening, "moments", "element"] if device == "cpu" else ["norm"])
             for x in inputs:
                 y = engine.run({"x": x})["y"]
                 assert relative_error(y, self.expected(x)) < tolerance, x.shape
@@ -69,11 +70,11 @@ def forms(engine):
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
 @pytest.mark.parametrize("space", [["t"], ["h", "w"], ["d", "h", "w"]], ids=len)
-def test_every_spelling_is_one_layer_without_a_transpose(device, spelling, space):
+def test_every_spelling_runs_without_a_transpose(device, spelling, space):
     case = Case(spelling, ["n", *space, 24], 24 if spelling == "instance" else 4)
     sizes = [(2, 5, 6, 7), (1, 3, 1, 9), (3, 2, 11, 4)]
     engine = case.check(device, [random_array(n, *rest[-len(space) :], 24) for n, *rest in sizes])
-    assert "Transpose" not in engine.layers[0].detail
+    assert not any("Transpose" in layer.detail for layer in engine.layers)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])

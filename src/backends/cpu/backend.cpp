@@ -14,6 +14,7 @@
 #include "backends/cpu/lower.h"
 #include "backends/cpu/machine.h"
 #include "backends/cpu/memory.h"
+#include "backends/cpu/moments.h"
 #include "backends/cpu/rest.h"
 #include "backends/cpu/tied_tables.h"
 #include "backends/cpu/true_positions.h"
@@ -87,6 +88,7 @@ class CpuBackend final : public runtime::Backend {
     if (can_compute_mask(node)) return make_attention(resources_, node);
     if (sweeps_booleans(node)) return make_boolean_sweep(node);
     if (is_range(node)) return make_range(resources_, node);
+    if (is_moments(node)) return make_moments(resources_, node);
     if (is_table(node)) return make_table(resources_, node);
     if (node.op == Op::Fused) return make_region(resources_, node);
     if (pools_bytes(node)) return make_window(resources_, node);

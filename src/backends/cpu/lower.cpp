@@ -13,6 +13,7 @@
 #include "backends/cpu/gather_sum.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/maps.h"
+#include "backends/cpu/moments.h"
 #include "backends/cpu/paired_weights.h"
 #include "backends/cpu/tied_tables.h"
 #include "backends/cpu/true_positions.h"
@@ -27,6 +28,7 @@
 #include "passes/pass_list.h"
 #include "passes/passes.h"
 #include "passes/quantise/float_integer_products.h"
+#include "passes/recognise/norms_over_space.h"
 
 namespace propfan::cpu {
 
@@ -183,12 +185,14 @@ GraphPtr lower(const Routines& simd, const Graph& graph, const runtime::BackendO
   // clang-format off
   return run_passes(graph, {
       {"fuse_recurrences",           with(fuse_recurrences, true)},
+      {"keep_norms_in_place",        keep_norms_in_place},
       {"fuse_quantised",             with(fuse_quantised, works_on_bytes, simd.bytes.multiply != nullptr)},
       {"fuse_integer_epilogues",     with(fuse_epilogues, is_integer_product)},
       {"fuse_true_positions",        fuse_true_positions},
       {"fuse_ranges",                fuse_ranges},
       {"float_integer_convolutions", float_integer_convolutions},
       {"widen_halves",               with(widen_halves, std::cref(options))},
+      {"split_moments",              split_moments},
       {"split_phases",               split_phases},
       {"view_tied_weights",          view_tied_weights},
       {"fuse_weight_codes",          with(fuse_weight_codes, takes_weight_codes)},
