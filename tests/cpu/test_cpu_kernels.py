@@ -487,3 +487,16 @@ def test_quantised_sum_is_exact(dtype, zero):
     halves = np.round(random_array(2000) * 100) / 8
     inputs = {"x": np.concatenate([SPECIAL, halves]), "codes": random_bytes(2000 + len(SPECIAL), dtype=dtype)}
     compare(make_model(nodes, inputs, ["y"], {"scale": np.float32(0.25), "zero": np.array(zero, dtype)}), inputs)
+
+
+@pytest.mark.parametrize("zeros", [(0, 0, 0), (-128, 31, -7)])
+def test_a_sum_of_codes_rounds_after_each_step(zeros):
+    body = """a = DequantizeLinear(x, s0, z0)  b = DequantizeLinear(r, s1, z1)  c = Add(a, b)
+        y = QuantizeLinear(c, s2, z2)"""
+    scales = np.float32([0.1, 0.3, 0.2])  # many sums are then nearly halfway between two codes
+    constants = {f"s{i}": scales[i] for i in range(3)} | {f"z{i}": np.int8(zeros[i]) for i in range(3)}
+    model = parse_model(f"g (int8[n] x, int8[n] r) => (int8[n] y) {{ {body} }}", constants)
+    x, r = (codes.ravel()[3:].astype(np.int8) for codes in np.mgrid[-128:128, -128:128])
+    total = (np.float32(x) - zeros[0]) * scales[0] + (np.float32(r) - zeros[1]) * scales[1]
+    expected = (np.round(total / scales[2]) + zeros[2]).clip(-128, 127)
+    np.testing.assert_array_equal(propfan.build(model, device="cpu").run({"x": x, "r": r})["y"], expected)

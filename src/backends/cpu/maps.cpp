@@ -71,7 +71,7 @@ bool take(ir::Expr& x, Scalar op, float& number) {
 }
 
 std::optional<Chain> find_decoding(const Routines& simd, ir::Expr x) {
-  std::array<float, 4> numbers = {0, 1};
+  std::array<float, 8> numbers = {0, 1};
   const bool is_scaled = take(x, Scalar::mul, numbers[1]);
   const bool is_shifted = take(x, Scalar::add, numbers[0]);
   if ((!is_scaled && !is_shifted) || !x.is(Scalar::cast) || !is_byte(x->input(0).element())) return std::nullopt;
@@ -90,7 +90,7 @@ std::optional<Chain> find_encoding_by_operands(const Routines& simd, ir::Expr x,
 }
 
 std::optional<Chain> find_encoding(const Routines& simd, ir::Expr x, DataType type) {
-  std::array<float, 4> numbers = {1, 0, 0, 0};
+  std::array<float, 8> numbers = {1, 0, 0, 0};
   if (!take(x, Scalar::min, numbers[3])) return std::nullopt;
   if (x.is(Scalar::relu)) {
     x = x->input(0);
@@ -104,6 +104,15 @@ std::optional<Chain> find_encoding(const Routines& simd, ir::Expr x, DataType ty
   if (!x.is(Scalar::round) || !(std::abs(numbers[2]) <= 256 && std::abs(numbers[3]) <= 256)) return std::nullopt;
   x = x->input(0);
   take(x, Scalar::div, numbers[0]);
+  if (x.is(Scalar::add)) {
+    const std::optional<Chain> a = find_decoding(simd, x->input(0));
+    const std::optional<Chain> b = find_decoding(simd, x->input(1));
+    if (a && b && a->function == simd.decode_int8 && b->function == simd.decode_int8) {
+      std::copy_n(a->numbers.begin(), 2, &numbers[4]);
+      std::copy_n(b->numbers.begin(), 2, &numbers[6]);
+      return Chain{.source = a->source, .function = simd.add_codes, .numbers = numbers, .operands = {b->source}};
+    }
+  }
   return Chain{x, simd.encode_byte, numbers};
 }
 

@@ -24,11 +24,11 @@ bool can_map(const Routines& simd, const ir::Node& node);
 struct Chain {
   ir::Expr source;  // bytes or float32
   MapFunction function;
-  std::array<float, 4> numbers;
-  ir::Exprs operands = {};  // float32, in place of the numbers
+  std::array<float, 8> numbers;
+  ir::Exprs operands = {};  // bytes or float32; the numbers follow, if there is room
 };
 
-/// If `x` ends a quantisation or a dequantisation with one scale, or a quantisation with any.
+/// If `x` ends a quantisation or a dequantisation with one scale, a quantisation with any, or a sum between those.
 std::optional<Chain> find_chain(const Routines& simd, ir::Expr x);
 
 }  // namespace propfan::cpu

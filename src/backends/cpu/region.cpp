@@ -100,7 +100,7 @@ void Region::run_step(const Step& step, const Memory& memory, Index first, Index
     }
     return copy_stretch(memory.at(source, 0), step.axes, source.advance, first, count, result);
   }
-  std::array<const void*, 3> operands = {nullptr, step.numbers.data(), nullptr};
+  std::array<const void*, 3> operands = {nullptr, step.numbers.data(), step.numbers.data()};
   for (std::size_t i = 0; i < operands.size() && step.operands[i].type != DataType::undefined; ++i) {
     operands[i] = memory.at(step.operands[i], first);
   }

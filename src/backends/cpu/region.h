@@ -29,7 +29,7 @@ struct Step {
   Axes axes = {};                  // of a load
   bool holds = false;    // of a load that repeats each number for blocks on end, and keeps its block for the next
   bool saturate = true;  // of a convert
-  std::array<float, 4> numbers = {};  // the second operand of a map that has only one
+  std::array<float, 8> numbers = {};  // stand in for the operands that a map lacks
 };
 
 /// One sweep over `count` elements. Values in `scratch` hold the current block; all others hold every element.

@@ -219,7 +219,8 @@ class Translator {
       Step step{.kind = Step::Kind::map, .function = chain->function, .numbers = chain->numbers};
       step.operands[0] = convert(open, compute(open, chain->source), chain->source.element());
       for (std::size_t index = 0; index < chain->operands.size(); ++index) {
-        step.operands[index + 1] = convert(open, compute(open, chain->operands[index]), DataType::float32);
+        const Expr operand = chain->operands[index];
+        step.operands[index + 1] = convert(open, compute(open, operand), operand.element());
       }
       return add(open, open.pass.steps, step, type);
     }

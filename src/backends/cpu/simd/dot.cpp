@@ -155,8 +155,9 @@ void multiply_depthwise(const BytePanelProduct& product) {
   const auto finish = choose_finish(product.epilogue);
   const auto row_count = static_cast<Index>(product.rows.size());
   const hn::Rebind<std::uint8_t, Floats> codes;
-  HWY_ALIGN std::int32_t tile[tile_rows * panel_width];
+  HWY_ALIGN std::int32_t tiles[finish_rows * panel_width];
   for (Index first = 0; first < row_count; first += tile_rows) {
+    const Index waiting = first % finish_rows;
     const std::uint8_t* rows[tile_rows];
     PROPFAN_UNROLLED for (Index row = 0; row < tile_rows; ++row) {
       rows[row] = product.rows[std::min(first + row, row_count - 1)];
@@ -173,10 +174,11 @@ void multiply_depthwise(const BytePanelProduct& product) {
         }
       }
       PROPFAN_UNROLLED for (Index row = 0; row < tile_rows; ++row) {
-        hn::Store(sums[row], words, tile + row * panel_width + at);
+        hn::Store(sums[row], words, tiles + ((waiting + row) * panel_width) + at);
       }
     }
-    finish(product, tile, first, std::min(tile_rows, row_count - first));
+    const Index end = std::min(first + tile_rows, row_count);
+    if (end == row_count || end % finish_rows == 0) finish(product, tiles, first - waiting, end - first + waiting);
   }
 }
 

@@ -237,7 +237,9 @@ struct Routines {
   MapFunction decode_uint8;
   MapFunction
       encode_byte;  // min(max(round(x / numbers[0]) + numbers[1], numbers[2]), numbers[3]); the limits are small
-  /// By the type, the same with whole operands for the divisor and the shift, and the type's own limits.
+  /// `encode_byte` of the sum of two `decode_int8`. The third operand has the numbers of the three, in that order.
+  MapFunction add_codes;
+  /// By the type, `encode_byte` with whole operands for the divisor and the shift, and the type's own limits.
   MapFunction encode_int8;
   MapFunction encode_uint8;
   /// The least and the greatest of at least one number. A NaN makes both NaN.

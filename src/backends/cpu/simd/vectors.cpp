@@ -182,28 +182,51 @@ void narrow_to_byte(const void* const* operands, void* result, Index size) {
 }
 
 template <class T>
+HWY_INLINE Vector load_codes(const T* from, Index count) {
+  const hn::Rebind<T, Floats> source;
+  const auto codes = count == lanes ? hn::LoadU(source, from) : hn::LoadN(source, from, count);
+  return hn::ConvertTo(floats, hn::PromoteTo(integers, codes));
+}
+
+template <class T>
 void decode(const void* const* operands, void* result, Index size) {
   const T* x = operand<T>(operands, 0);
   const Vector shift = splat(operand(operands, 1)[0]);
   const Vector factor = splat(operand(operands, 1)[1]);
   for_each_unrolled(size, [=](Index at, Index count) PROPFAN_INLINED {
-    const hn::Rebind<T, Floats> source;
-    const auto codes = count == lanes ? hn::LoadU(source, x + at) : hn::LoadN(source, x + at, count);
-    store(hn::Mul(hn::Add(hn::ConvertTo(floats, hn::PromoteTo(integers, codes)), shift), factor),
-          static_cast<float*>(result) + at, count);
+    store(hn::Mul(hn::Add(load_codes(x + at, count), shift), factor), static_cast<float*>(result) + at, count);
   });
 }
 
-void encode_byte(const void* const* operands, void* result, Index size) {
-  const float* x = operand(operands, 0);
-  const float* numbers = operand(operands, 1);
+/// Encodes `value(at, count)` as Routines::encode_byte does.
+template <class Value>
+HWY_INLINE void encode(const float* numbers, void* result, Index size, const Value& value) {
   const float divisor = numbers[0];
   const float shift = numbers[1];
   const float low = numbers[2];
   const float high = numbers[3];
   for_each_unrolled(size, [=](Index at, Index count) PROPFAN_INLINED {
-    const Vector steps = hn::Add(hn::Round(hn::Div(load(x + at, count), splat(divisor))), splat(shift));
+    const Vector steps = hn::Add(hn::Round(hn::Div(value(at, count), splat(divisor))), splat(shift));
     store_as_bytes(at_most(at_least(steps, low), high), static_cast<std::uint8_t*>(result) + at, count);
+  });
+}
+
+void encode_byte(const void* const* operands, void* result, Index size) {
+  encode(operand(operands, 1), result, size,
+         [x = operand(operands, 0)](Index at, Index count) PROPFAN_INLINED { return load(x + at, count); });
+}
+
+void add_codes(const void* const* operands, void* result, Index size) {
+  const float* numbers = operand(operands, 2);
+  const auto decoder = [&](int index) PROPFAN_INLINED {
+    // Adding 0 keeps the compiler from fusing the product with the sum, which would round once less.
+    return [x = operand<std::int8_t>(operands, index), shift = numbers[4 + (2 * index)],
+            factor = numbers[5 + (2 * index)]](Index at, Index count) PROPFAN_INLINED {
+      return hn::MulAdd(hn::Add(load_codes(x + at, count), splat(shift)), splat(factor), splat(0));
+    };
+  };
+  encode(numbers, result, size, [a = decoder(0), b = decoder(1)](Index at, Index count) PROPFAN_INLINED {
+    return hn::Add(a(at, count), b(at, count));
   });
 }
 
@@ -415,6 +438,7 @@ void add_vectors(Routines& routines) {
   routines.decode_int8 = decode<std::int8_t>;
   routines.decode_uint8 = decode<std::uint8_t>;
   routines.encode_byte = encode_byte;
+  routines.add_codes = add_codes;
   routines.encode_int8 = encode_by_operands<-128>;
   routines.encode_uint8 = encode_by_operands<0>;
   routines.extremes = extremes;
