@@ -80,7 +80,6 @@ KernelPtr make_packed_kernel(std::string tactic, std::function<LaunchPtr(SymbolV
                              std::vector<std::size_t> packed);
 
 constexpr Index float_bytes = sizeof(float);
-constexpr Index line_floats = 16;
 
 /// Null if the node has no such input.
 inline const float* floats(const Arguments& arguments, std::size_t index) {

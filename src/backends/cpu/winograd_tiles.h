@@ -4,9 +4,11 @@
 // transformed once for each piece, and the pieces then follow one another in the depth of each place's product. Along
 // an axis that is not transformed, a tile has one result and a piece one tap.
 //
-//   7 taps, dilation 2, F(5, 4):   results  r . r . r . r . r                    the dots are the next tile's
-//                                  piece 0  x . x . x . x . x . x . x . x        taps 0 to 3
-//                                  piece 1                  x . x . x . x . x . x . x . 0    taps 4 to 6
+// With 7 taps, a dilation of 2 and F(5, 4); the dots belong to the next tile:
+//
+//   results                 r . r . r . r . r
+//   pixels for taps 0 to 3  x . x . x . x . x . x . x . x
+//   pixels for taps 4 to 6                  x . x . x . x . x . x . x . 0
 #pragma once
 
 #include "backends/cpu/conv.h"

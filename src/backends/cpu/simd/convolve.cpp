@@ -69,12 +69,11 @@ HWY_INLINE void prefetch_next_block(const DepthwiseRow& row, Index stride, Index
       __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
     }
   };
-  const Index next = first_pixel + block_pixels < row.output_width ? first_pixel + block_pixels : row.output_width;
-  for (Index back = 1; back <= stride; ++back)
-    prefetch(row.input,
-             ((row.rows - back + (next == row.output_width ? stride - 1 : 0)) * row.row_stride) +
-                 (((next * stride) + 1) * row.channels),
-             block_pixels * stride);
+  // After a row's last block, the addresses run on into the next row.
+  const Index next = std::min(first_pixel + block_pixels, row.output_width);
+  const Index last_row = row.rows - 1 + (next == row.output_width ? stride - 1 : 0);
+  for (Index y = last_row + 1 - stride; y <= last_row; ++y)
+    prefetch(row.input, (y * row.row_stride) + (((next * stride) + 1) * row.channels), block_pixels * stride);
   prefetch(row.to.data, next * row.channels, block_pixels);
 }
 
@@ -89,7 +88,7 @@ void depthwise_block(const DepthwiseRow& given, Index first_pixel) {
   const Destination to = row.to.at(first_pixel * channels, 0);
   for (Index channel = 0; channel < row.count; channel += lanes) {
     const Index at = whole_vector(channel, row.count);
-    if (row.is_large && channel % 16 == 0) prefetch_next_block(row, Stride, first_pixel, at);
+    if (row.is_large && channel % line_floats == 0) prefetch_next_block(row, Stride, first_pixel, at);
     Sums sums;
     sum_passes(row, at, sums, [&](Index y, const float* from) PROPFAN_INLINED {
       Vector weights[Taps];

@@ -15,6 +15,7 @@
 #include <hwy/foreach_target.h>
 
 #include "backends/cpu/simd/byte_epilogue-inl.h"
+#include "backends/cpu/simd/byte_winograd-inl.h"
 
 #if HWY_TARGET == HWY_AVX3_DL || HWY_TARGET == HWY_AVX2
 HWY_BEFORE_NAMESPACE();
@@ -263,77 +264,6 @@ Index find_excesses(std::span<const std::uint8_t* const> rows, std::span<const R
     }
   }
   return count;
-}
-
-/// At the points 0, 1, -1, 2, -2 and infinity. It makes numbers at most 10 times larger.
-template <class V>
-HWY_INLINE std::array<V, 6> transform_line(const std::array<V, 6>& x) {
-  const V even_1 = hn::Sub(x[4], hn::ShiftLeft<2>(x[2]));
-  const V odd_1 = hn::Sub(x[3], hn::ShiftLeft<2>(x[1]));
-  const V even_2 = hn::Sub(x[4], x[2]);
-  const V odd_2 = hn::Sub(x[3], x[1]);
-  return {hn::Add(even_2, hn::ShiftLeft<2>(hn::Sub(x[0], x[2]))),
-          hn::Add(even_1, odd_1),
-          hn::Sub(even_1, odd_1),
-          hn::Add(even_2, hn::Add(odd_2, odd_2)),
-          hn::Sub(even_2, hn::Add(odd_2, odd_2)),
-          hn::Sub(hn::Sub(x[5], x[3]), hn::ShiftLeft<2>(odd_2))};
-}
-
-/// Gives 24 times the results. The weights' last place lacks a factor of 4, so that they fit 16 bits.
-HWY_INLINE std::array<Words, 4> restore_line(const std::array<Words, 6>& x) {
-  const Words even_1 = hn::Add(x[1], x[2]);
-  const Words odd_1 = hn::Sub(x[1], x[2]);
-  const Words even_2 = hn::Add(x[3], x[4]);
-  const Words odd_2 = hn::ShiftLeft<1>(hn::Sub(x[3], x[4]));
-  return {hn::Add(x[0], hn::Add(even_1, even_2)), hn::Add(odd_1, odd_2), hn::Add(even_1, hn::ShiftLeft<2>(even_2)),
-          hn::Add(odd_1, hn::ShiftLeft<2>(hn::Add(odd_2, x[5])))};
-}
-
-/// Applies a transform of 6 numbers along both axes; `read` and `write` take a row and a column.
-template <auto Transform, class Read, class Write>
-HWY_INLINE void transform_square(const Read& read, const Write& write) {
-  std::array<decltype(read(0, 0)), 6> line;
-  decltype(Transform(line)) half[6];
-  PROPFAN_UNROLLED for (Index y = 0; y < 6; ++y) {
-    PROPFAN_UNROLLED for (Index x = 0; x < 6; ++x) line[x] = read(y, x);
-    half[y] = Transform(line);
-  }
-  PROPFAN_UNROLLED for (Index x = 0; x < std::ssize(half[0]); ++x) {
-    PROPFAN_UNROLLED for (Index y = 0; y < 6; ++y) line[y] = half[y][x];
-    const auto down = Transform(line);
-    PROPFAN_UNROLLED for (Index y = 0; y < std::ssize(down); ++y) write(y, x, down[y]);
-  }
-}
-
-void transform_tile(const std::int8_t* corner, Index channels, Index line_stride, std::uint8_t* to) {
-  using Halves = hn::Vec<decltype(halves)>;
-  const hn::Rebind<std::int8_t, decltype(halves)> codes;
-  for (Index at = 0; at < channels; at += 2 * lanes) {
-    transform_square<transform_line<Halves>>(
-        [&](Index y, Index x) PROPFAN_INLINED {
-          return hn::PromoteTo(halves, hn::LoadU(codes, corner + (y * line_stride) + (x * channels) + at));
-        },
-        [&](Index y, Index x, Halves place) PROPFAN_INLINED {
-          hn::StoreU(place, halves, reinterpret_cast<std::int16_t*>(to) + (((y * 6) + x) * channels) + at);
-        });
-  }
-}
-
-constexpr Index sums_stride = tile_rows * panel_width;  // between the places of a tile
-constexpr Index pixels_stride = 4 * sums_stride;        // between its lines of results
-
-/// The sums come 576 times too large, and wrapped. The inverse of 9 modulo 2^32 leaves 64 times the sum.
-HWY_INLINE void restore_tile(const std::int32_t* from, Index columns, std::int32_t* to) {
-  constexpr std::int32_t ninth = 954437177;
-  for (Index at = 0; at < columns; at += lanes) {
-    transform_square<restore_line>(
-        [&](Index y, Index x) PROPFAN_INLINED { return hn::Load(words, from + (((y * 6) + x) * sums_stride) + at); },
-        [&](Index y, Index x, Words sum) PROPFAN_INLINED {
-          hn::Store(hn::ShiftRight<6>(hn::Mul(sum, hn::Set(words, ninth))), words,
-                    to + (y * pixels_stride) + (x * panel_width) + at);
-        });
-  }
 }
 
 void multiply_tiles(const BytePanelProduct& product, Index first_tile, Index height, Index width) {

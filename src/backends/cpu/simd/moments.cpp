@@ -29,7 +29,7 @@ HWY_INLINE void add_columns(const float* x, Index rows, Index stride, Index at, 
   auto ahead = reinterpret_cast<std::uintptr_t>(x) + (((rows * stride) + (at * rows)) * sizeof(float));
   for (Index row = 0; row < rows; ++row) {
     PROPFAN_UNROLLED for (Index v = 0; v < Vectors; ++v, ahead += lanes * sizeof(float)) {
-      if (v * lanes % 16 == 0) __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+      if (v * lanes % line_floats == 0) __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
       const Vector difference = hn::Sub(load(x + (row * stride) + at + (v * lanes), count), pivots[v]);
       firsts[v] = hn::Add(firsts[v], difference);
       seconds[v] = hn::MulAdd(difference, difference, seconds[v]);

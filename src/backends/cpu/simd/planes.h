@@ -25,7 +25,7 @@ struct PlaneAxis {
 struct PlaneBand {
   PlaneAxis down;
   PlaneAxis across;
-  Index channels = 0;  // between pixels, and between taps
+  Index channels = 0;  // between pixels
   Index count = 0;     // to compute; at most `plane_channels`
   Index first_row = 0;
   Index rows = 0;

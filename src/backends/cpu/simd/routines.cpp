@@ -58,6 +58,7 @@ const Routines& choose_routines() {
       if (set == InstructionSet::avxvnni && !has_avx_vnni()) set = InstructionSet::avx2;
       all[index].name = names[static_cast<std::size_t>(set)];
       add_multiply_routines(set, all[index]);
+      add_transpose_routines(set, all[index]);
       add_dot_routines(set, all[index]);
       add_code_routines(set, all[index]);
       add_convolve_routines(set, all[index]);

@@ -18,6 +18,8 @@ namespace propfan::cpu {
 
 using Index = std::int64_t;
 
+constexpr Index line_floats = 16;  // in a cache line
+
 constexpr Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return divide_up(a, b) * b; }
 
@@ -140,7 +142,7 @@ struct ByteRoutines {
 };
 
 /// Between the taps of packed weights. An odd number of cache lines spreads them over the cache's sets.
-constexpr Index depthwise_weight_stride(Index channels) { return round_up(channels, 16) | 16; }
+constexpr Index depthwise_weight_stride(Index channels) { return round_up(channels, line_floats) | line_floats; }
 
 /// One row of the result of a convolution whose groups have as many outputs as inputs, and lie within a vector.
 struct DepthwiseRow {
@@ -184,6 +186,8 @@ struct Routines {
 
   // multiply.cpp
   void (*multiply)(const PanelProduct& product);
+
+  // transpose.cpp
   /// Packs `depth` x `columns` numbers as PanelProduct::panel.
   void (*pack_panel)(const float* from, Index depth_stride, Index column_stride, Index depth, Index columns, float* to);
   /// to[column * to_stride + row] = from[row * from_stride + column]. It moves any 32-bit numbers unchanged.
@@ -269,6 +273,7 @@ inline Index columns_in_first_level(const Routines& simd, Index depth) {
 const Routines& choose_routines();
 
 void add_multiply_routines(InstructionSet set, Routines& routines);
+void add_transpose_routines(InstructionSet set, Routines& routines);
 void add_dot_routines(InstructionSet set, Routines& routines);
 void add_code_routines(InstructionSet set, Routines& routines);
 void add_convolve_routines(InstructionSet set, Routines& routines);

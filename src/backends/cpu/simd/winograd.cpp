@@ -10,7 +10,7 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/simd/winograd.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/simd/math-inl.h"
+#include "backends/cpu/simd/separable-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace propfan::cpu::HWY_NAMESPACE {
@@ -107,28 +107,6 @@ struct Line {
   }
 };
 
-/// Applies a transform from `In` to `Out` numbers along each axis; `read` and `write` take a row and a column.
-template <int Axes, int In, int Out, void (*Transform)(const Vector*, Vector*), class Read, class Write>
-HWY_INLINE void transform_tile(const Read& read, const Write& write) {
-  constexpr int rows = Axes == 2 ? In : 1;
-  Vector half[rows][Out];
-  Vector line[In];
-  PROPFAN_UNROLLED for (int row = 0; row < rows; ++row) {
-    PROPFAN_UNROLLED for (int column = 0; column < In; ++column) line[column] = read(row, column);
-    Transform(line, half[row]);
-  }
-  PROPFAN_UNROLLED for (int column = 0; column < Out; ++column) {
-    if constexpr (Axes == 1) {
-      write(0, column, half[0][column]);
-    } else {
-      Vector result[Out];
-      PROPFAN_UNROLLED for (int row = 0; row < In; ++row) line[row] = half[row][column];
-      Transform(line, result);
-      PROPFAN_UNROLLED for (int row = 0; row < Out; ++row) write(row, column, result[row]);
-    }
-  }
-}
-
 template <WinogradMethod Method>
 struct Transforms {
   using Along = Line<Method.size, Method.taps>;
@@ -155,7 +133,7 @@ struct Transforms {
         store(x, to + (((row * points) + column) * stride) + at);
         if (is_watched(row) && is_watched(column)) energy = hn::MulAdd(x, x, energy);
       };
-      transform_tile<axes, points, points, Along::input>(read, write);
+      transform_axes<axes, points, points, Along::input>(read, write);
       total = hn::Add(total, energy);
     }
     return (axes == 2 ? 2.0F : 1.0F) * hn::ReduceSum(floats, total);
@@ -163,7 +141,7 @@ struct Transforms {
 
   static void weights(const float* const* taps, Index count, float* to, Index stride) {
     for (Index at = 0; at < count; at += lanes) {
-      transform_tile<axes, Method.taps, points, Along::weights>(
+      transform_axes<axes, Method.taps, points, Along::weights>(
           [&](int row, int column) PROPFAN_INLINED { return load(taps[(row * Method.taps) + column] + at); },
           [&](int row, int column, Vector x)
               PROPFAN_INLINED { store(x, to + (((row * points) + column) * stride) + at); });
@@ -187,7 +165,7 @@ struct Transforms {
         if (to.residual != nullptr) x = hn::Add(x, load(to.residual + offset));
         store(limits.clamp(x), to.data + offset);
       };
-      transform_tile<axes, points, Method.size, Along::output>(read, write);
+      transform_axes<axes, points, Method.size, Along::output>(read, write);
     }
     for (Index row = 0; to.activation.function != nullptr && row < results.rows; ++row) {
       to.activation.function(to.data + (row * results.row_stride), results.columns, channels, results.column_stride);
