@@ -15,10 +15,8 @@ struct Engine::Impl {
   Impl(formats::EngineFile file, const LoadOptions& load, bool owns_weights = false);
 
   [[nodiscard]] Device device() const { return options.load.device.value_or(Device{}); }
-  /// The host's memory is cheap to free, and the caller's allocator is a pool of its own.
-  [[nodiscard]] bool pools_results() const {
-    return target && !target->backend().shares_host_memory() && !options.load.allocator;
-  }
+  /// The caller's allocator is a pool of its own.
+  [[nodiscard]] bool pools_results() const { return target && !options.load.allocator; }
   /// Throws if the engine has no device.
   [[nodiscard]] std::shared_ptr<const runtime::Routine> runnable() const;
   /// Of a revision no older than what `runnable` has given.

@@ -20,6 +20,10 @@ constexpr std::size_t few_blocks = 256;
 /// block of each size behind.
 constexpr std::size_t large_block = std::size_t{1} << 20U;
 
+/// The system clears every page of a large host allocation again, so such results are pooled. Huge ones, such as a
+/// prompt's logits, are not worth holding.
+constexpr std::size_t most_pooled_host_bytes = std::size_t{32} << 20U;
+
 /// Powers of two up to 1 MiB, then four sizes to each doubling.
 std::size_t block_size(std::size_t bytes) {
   const std::size_t power = std::bit_ceil(std::max(bytes, memory_alignment));
@@ -138,7 +142,8 @@ std::shared_ptr<void> Executor::acquire(std::size_t bytes) {
 }
 
 std::shared_ptr<void> Executor::allocate_result(std::size_t bytes) {
-  if (!results_ || bytes == 0) return allocate(bytes);
+  const bool is_pooled = shared_ ? bytes >= large_block && bytes <= most_pooled_host_bytes : bytes > 0;
+  if (!results_ || !is_pooled) return allocate(bytes);
   const std::size_t size = block_size(bytes);
   std::shared_ptr<void> memory = results_->take(size);
   return memory ? memory : results_->adopt(allocate(size), size);

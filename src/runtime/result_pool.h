@@ -1,5 +1,5 @@
-// Device memory for the results that `run` hands to its callers. Freeing device memory waits for the whole GPU, so a
-// result that is dropped comes back here instead.
+// Device memory for the results that `run` hands to its callers. Freeing it waits for the whole GPU, and new host
+// memory must be cleared, so a result that is dropped comes back here instead.
 #pragma once
 
 #include <atomic>

@@ -79,3 +79,16 @@ def test_bad_bytes_and_formats_are_refused():
         propfan.read_calibration(b"ranges.json")
     with pytest.raises(propfan.Error, match="format: expected one of"):
         propfan.calibration_to_bytes({"x": 1}, "yaml")
+
+
+def test_a_large_result_on_the_cpu_keeps_its_memory_until_it_is_dropped():
+    engine = propfan.build(MODEL, device="cpu")
+    context, x = engine.make_context(), random_array(30000, 32)
+    kept = context.run({"x": x})["y"][5:]
+    expected, address = kept.copy(), context.run({"x": -x})["y"].ctypes.data
+    other = np.ones_like(x)  # would take that memory if it had been freed
+    last = context.run({"x": other})["y"]
+    assert last.ctypes.data == address
+    del engine, context
+    assert_close(kept, expected, rtol=0, atol=0)
+    assert_close(last, np.tile(last[0], (30000, 1)), rtol=0, atol=0)
