@@ -19,7 +19,7 @@ void copy_steps(const std::byte* from, Index from_step, std::byte* to, Index to_
 template <class T>
 Index copy_alternate(const std::byte* from, std::byte* to, Index count) {
   constexpr Index lot = 32 / sizeof(T);
-  constexpr std::uintptr_t ahead = 2048;
+  constexpr std::uintptr_t ahead = 16384;
   Index done = 0;
   for (; done + lot < count; done += lot, from += 64, to += 32) {
     __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from) + ahead));

@@ -19,6 +19,14 @@ HWY_INLINE Index wrapped(Index index, Index size) {
   return row < size ? row : -1;
 }
 
+/// The start of a row that is needed soon. Its index is not checked yet.
+HWY_INLINE void prefetch_row(const float* table, Index row, Index columns) {
+  const auto start = reinterpret_cast<std::uintptr_t>(table) +
+                     (static_cast<std::uintptr_t>(row) * static_cast<std::uintptr_t>(columns) * sizeof(float));
+  for (Index at = 0; at < std::min(columns, 4 * line_floats); at += line_floats)
+    __builtin_prefetch(reinterpret_cast<const void*>(start + (at * sizeof(float))));
+}
+
 /// For rows of one number. Two plain terms are summed at once, and others a term at a time.
 bool sum_elements(std::span<const GatherTerm> terms, const float* table, Index size, Index first, Index end, float* y) {
   if (terms.size() == 2 && terms[0].used == nullptr && terms[1].used == nullptr) {  // a linear Resize
@@ -48,17 +56,21 @@ bool sum_elements(std::span<const GatherTerm> terms, const float* table, Index s
 /// For rows of at most four numbers, such as colours.
 bool sum_short_rows(std::span<const GatherTerm> terms, const float* table, Index size, Index columns, Index first,
                     Index end, float* y) {
+  constexpr Index points_ahead = 16;
   const hn::FixedTag<float, 4> tag;
   for (Index point = first; point < end; ++point, y += columns) {
     auto sum = hn::Set(tag, -0.0F);
     for (const GatherTerm& term : terms) {
       const Index row = wrapped(term.rows[point], size);
       if (row < 0) return false;
-      const auto product = hn::Mul(hn::LoadN(tag, table + row * columns, columns), hn::Set(tag, term.weights[point]));
+      prefetch_row(table, term.rows[std::min(point + points_ahead, end - 1)], columns);
+      const float* from = table + (row * columns);
+      const auto numbers = (size - row) * columns >= 4 ? hn::LoadU(tag, from) : hn::LoadN(tag, from, columns);
+      const auto product = hn::Mul(numbers, hn::Set(tag, term.weights[point]));
       const std::int32_t keep = term.used == nullptr || term.used[point] != 0 ? -1 : 0;
       sum = hn::Add(sum, hn::And(product, hn::BitCast(tag, hn::Set(hn::RebindToSigned<decltype(tag)>(), keep))));
     }
-    // A masked store is slow on AMD's processors. The next points overwrite the surplus of a whole one.
+    // Parts of vectors are slow to load and store. The next points overwrite the surplus of a whole one.
     (end - point) * columns >= 4 ? hn::StoreU(sum, tag, y) : hn::StoreN(sum, tag, y, columns);
   }
   return true;
@@ -75,6 +87,7 @@ bool sum_gathers(std::span<const GatherTerm> terms, const float* table, Index si
     for (const GatherTerm& term : terms) {
       const Index row = wrapped(term.rows[point], size);
       if (row < 0) return false;
+      prefetch_row(table, term.rows[std::min(point + 4, end - 1)], columns);
       rows[used] = table + row * columns;
       weights[used] = term.weights[point];
       used += term.used == nullptr || term.used[point] != 0 ? 1 : 0;
