@@ -180,7 +180,7 @@ def test_transposed_convolution(x, weights, attributes):
         (24, 1, 3, 6, (2, 7, 9), "direct"),
         (72, 2, 1, 1, (3, 19, 23), "direct"),
         (72, 2, 3, 1, (3, 19, 23), "winograd 4x4"),
-        (208, 13, 3, 1, (1, 19, 23), "winograd 4x4"),
+        (234, 13, 3, 1, (1, 19, 23), "winograd 4x4"),
         (24, 1, 3, 3, (2, 47, 46), "winograd 4x4"),
         (24, 1, 5, 1, (2, 17, 31), "winograd 1x4"),
         (16, 1, 7, 5, (1, 33, 148), "winograd 1x5"),
