@@ -77,7 +77,8 @@ enum class Op : std::uint8_t {
   Custom,    // (tensors) {domain, name, …}: a registered operator
 
   // Only in a device's program, never in an engine file.
-  View,  // (dense x) {shape, strides: dims, offset: dim}, in elements: no copy; feeds only nodes that accept strides
+  View,  // (dense x) {shape, strides: dims, offset: dim}, in elements: no copy; feeds only nodes that accept strides.
+         // One of a Constant may have a wider {type}, for a product that packs its weights
   CachedAttention,  // (q [B, S, H, D], k [B, S, G, D], v [B, S, G, E], keys [B, G, C, D], values [B, G, C, E],
                     // int64 lengths [B], mask?) {as Attention's}: writes k and v into the caches from position
                     // lengths[b] on, and attends to their first lengths[b] + S positions, of which the queries are the

@@ -62,7 +62,9 @@ class Rules {
 
   Type iota() { return {attributes_.type("type"), sizes({attributes_.dim("size")})}; }
   Type random() { return {DataType::float32, sizes(attributes_.dims("shape"))}; }
-  Type view() { return {input(0).element(), attributes_.dims("shape")}; }
+  Type view() {
+    return {attributes_.has("type") ? attributes_.type("type") : input(0).element(), attributes_.dims("shape")};
+  }
 
   Type reshape() {
     const Expr x = input(0);

@@ -89,7 +89,7 @@ Work work_of(const ir::Node& node, SymbolValues symbols) {
     const bool is_cache = input && node.op == Op::CachedAttention && (i == 3 || i == 4);
     if (!input || !input.type().is_tensor() || is_cache) continue;
     const ir::Expr stored = input.is(Op::View) ? input->inputs[0] : input;
-    work.bytes += std::min(counter.elements_read(node, i), counter.elements(stored)) * bytes_each(input);
+    work.bytes += std::min(counter.elements_read(node, i), counter.elements(stored)) * bytes_each(stored);
   }
   for (const ir::Expr result : node.results()) {
     if (result.type().is_tensor()) work.bytes += counter.elements(result) * bytes_each(result);

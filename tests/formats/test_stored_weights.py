@@ -103,6 +103,15 @@ def test_the_cpu_holds_tied_embeddings_once(tmp_path, kind, width):
     assert growth(model, tmp_path, "cpu", "RssAnon") < 1.4 * size
 
 
+@pytest.mark.parametrize(("dtype", "share"), [(np.float16, 1), (np.float32, 0.5)])
+def test_the_cpu_holds_weights_that_fit_16_bits_in_those(tmp_path, dtype, share):
+    model, size = tied("transposed", words=40000, width=1024, dtype=dtype)
+    table = model.graph.initializer[0]
+    values = onnx.numpy_helper.to_array(table).astype(np.float16).astype(dtype)
+    table.CopyFrom(onnx.numpy_helper.from_array(values, table.name))
+    assert growth(model, tmp_path, "cpu", "RssAnon") < 1.3 * share * size
+
+
 def test_a_build_holds_quantised_weights_once(tmp_path):
     nodes, constants = [], {}
     for i in range(20):

@@ -106,7 +106,7 @@ LaunchPtr plan_widened(const Problem& problem) {
                          .right = {.batch = {}, .depth = {.size = problem.depth}, .columns = {.size = problem.columns}},
                          .result_row_stride = problem.columns,
                          .make_panel = widen},
-                        nullptr);
+                        {});
   const auto run = [=](const Arguments& arguments, const Finish& finish) {
     product.run(floats(arguments, 0), nullptr, destination(arguments, problem.activation), workspace_floats(arguments),
                 finish);

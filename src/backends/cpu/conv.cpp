@@ -108,7 +108,7 @@ struct Part {
   Index to = 0;
 };
 
-Part plan_band(const Resources& resources, const Geometry& geometry, const RightOperand& right, const float* packed,
+Part plan_band(const Resources& resources, const Geometry& geometry, const RightOperand& right, const Packed& packed,
                const Band& band) {
   ProductLayout layout = lay_out(geometry, right);
   layout.left_rows[0].size = 1;
@@ -120,7 +120,7 @@ Part plan_band(const Resources& resources, const Geometry& geometry, const Right
   }
   const Index from = band.first * layout.left_rows[1].stride;
   const Index to = band.first * count_of(geometry.output, 1, geometry.output.size()) * geometry.output_channels;
-  return {Product(resources, std::move(layout), packed), from, to};
+  return {Product(resources, std::move(layout), {packed}), from, to};
 }
 
 Shape between(Index first, Shape middle, Index last) {
@@ -134,7 +134,7 @@ KernelPtr make_direct(const Resources& resources, const ir::Node& node) {
   const Packed packed =
       weights.is(ir::Op::Constant) ? pack_right(resources, weights, right_operand(node, {})) : nullptr;
   const auto plan = [&resources, &node, packed](SymbolValues symbols) {
-    return plan_direct(resources, node, symbols, packed.get());
+    return plan_direct(resources, node, symbols, packed);
   };
   return make_kernel("direct", plan, packed != nullptr);
 }
@@ -191,7 +191,7 @@ Windows Geometry::windows(Index channels) const {
   return result;
 }
 
-LaunchPtr plan_direct(const Resources& resources, const ir::Node& node, SymbolValues symbols, const float* packed) {
+LaunchPtr plan_direct(const Resources& resources, const ir::Node& node, SymbolValues symbols, const Packed& packed) {
   const Geometry geometry(node, symbols);
 
   const Padding padding = geometry.padding(float_bytes);
@@ -201,7 +201,8 @@ LaunchPtr plan_direct(const Resources& resources, const ir::Node& node, SymbolVa
   const Index turns = parts.empty() ? 1 : geometry.batch;
   const bool skips = parts.empty() && skips_padding(geometry, right.batch[0].size);
   if (parts.empty())
-    parts.push_back({Product(resources, skips ? lay_out_unpadded(geometry, right) : lay_out(geometry, right), packed)});
+    parts.push_back(
+        {Product(resources, skips ? lay_out_unpadded(geometry, right) : lay_out(geometry, right), {packed})});
   const Index padded_floats =
       skips || padding.is_copy() ? 0 : round_up(element_count(padding.padded_shape()), line_floats);
   Index scratch_floats = 0;

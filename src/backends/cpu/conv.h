@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cpu/strided.h"
+#include "backends/cpu/weights.h"
 
 namespace propfan::cpu {
 
@@ -33,7 +34,7 @@ struct Geometry {
 };
 
 /// With no `packed` weights, it reads input 1.
-LaunchPtr plan_direct(const Resources& resources, const ir::Node& node, SymbolValues symbols, const float* packed);
+LaunchPtr plan_direct(const Resources& resources, const ir::Node& node, SymbolValues symbols, const Packed& packed);
 
 /// Has constant weights, one or two spatial axes, and groups whose output channels fill at most one vector.
 bool suits_onednn(const Routines& simd, const ir::Node& node);

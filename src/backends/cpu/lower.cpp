@@ -17,6 +17,7 @@
 #include "backends/cpu/paired_weights.h"
 #include "backends/cpu/tied_tables.h"
 #include "backends/cpu/true_positions.h"
+#include "backends/cpu/weight_views.h"
 #include "core/types.h"
 #include "ir/build.h"
 #include "ir/recurrence.h"
@@ -191,10 +192,10 @@ GraphPtr lower(const Routines& simd, const Graph& graph, const runtime::BackendO
       {"fuse_true_positions",        fuse_true_positions},
       {"fuse_ranges",                fuse_ranges},
       {"float_integer_convolutions", float_integer_convolutions},
+      {"view_weights",               with(view_weights, std::cref(simd))},
       {"widen_halves",               with(widen_halves, std::cref(options))},
       {"split_moments",              split_moments},
       {"split_phases",               split_phases},
-      {"view_tied_weights",          view_tied_weights},
       {"fuse_weight_codes",          with(fuse_weight_codes, takes_weight_codes)},
       {"make_tables",                make_tables},
       {"decompose_composites",       with(decompose_composites, keeps_composite)},

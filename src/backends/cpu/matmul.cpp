@@ -1,7 +1,7 @@
 // MatMul as a Product. Either operand may be a View.
 #include "backends/cpu/paired_weights.h"
 #include "backends/cpu/product.h"
-#include "backends/cpu/tied_tables.h"
+#include "backends/cpu/weight_views.h"
 
 namespace propfan::cpu {
 namespace {
@@ -11,8 +11,8 @@ RightOperand right_operand(ir::Expr b, SymbolValues symbols) {
   return {{axes.begin(), axes.end() - 2}, axes[axes.size() - 2], axes.back()};
 }
 
-LaunchPtr plan_matmul(const Resources& resources, const ir::Node& node, SymbolValues symbols, const float* packed,
-                      const float* second_half) {
+LaunchPtr plan_matmul(const Resources& resources, const ir::Node& node, SymbolValues symbols, const Panels& packed,
+                      const Panels& second_half) {
   const ir::Expr a = node.input(0);
   ProductLayout layout{.right = right_operand(node.input(1), symbols), .second_half = second_half};
   // With one right operand for the whole batch, all rows form one matrix.
@@ -21,7 +21,7 @@ LaunchPtr plan_matmul(const Resources& resources, const ir::Node& node, SymbolVa
   layout.left_batch.assign(axes.begin(), first_row_axis);
   layout.left_rows.assign(first_row_axis, axes.end());
   layout.left_runs = {{0, layout.right.depth.size}};
-  layout.result_row_stride = (second_half != nullptr ? 2 : 1) * layout.right.columns.size;
+  layout.result_row_stride = (second_half.memory ? 2 : 1) * layout.right.columns.size;
   layout.result_batch_stride = count_of(layout.left_rows) * layout.result_row_stride;
 
   const Product product(resources, std::move(layout), packed);
@@ -37,21 +37,23 @@ LaunchPtr plan_matmul(const Resources& resources, const ir::Node& node, SymbolVa
 }  // namespace
 
 KernelPtr make_matmul(const Resources& resources, const ir::Node& node) {
-  const ir::Expr weights = is_tied_view(node.input(1)) ? node.input(1)->input(0) : node.input(1);
-  const Packed packed =
-      weights.is(ir::Op::Constant) ? pack_right(resources, weights, right_operand(node.input(1), {})) : nullptr;
+  const ir::Expr weights = is_weight_view(node.input(1)) ? node.input(1)->input(0) : node.input(1);
+  Panels packed;
   std::vector<std::size_t> unread;
-  if (packed) unread.push_back(1);
-  Packed second_half;
+  if (weights.is(ir::Op::Constant)) {
+    packed = pack_narrowest(resources, weights, right_operand(node.input(1), {}));
+    unread.push_back(1);
+  }
+  Panels second_half;
   if (has_paired_weights(node)) {
     const ir::Expr half = node.input(second_half_input);
-    second_half = pack_right(resources, half, right_operand(half, {}));
+    second_half = pack_narrowest(resources, half, right_operand(half, {}));
     unread.push_back(second_half_input);
   }
   const auto plan = [&resources, &node, packed, second_half](SymbolValues symbols) {
-    return plan_matmul(resources, node, symbols, packed.get(), second_half.get());
+    return plan_matmul(resources, node, symbols, packed, second_half);
   };
-  return make_packed_kernel("direct", plan, std::move(unread));
+  return make_packed_kernel(packed.is_narrow() ? text("direct {}", packed.type) : "direct", plan, std::move(unread));
 }
 
 }  // namespace propfan::cpu

@@ -3,7 +3,6 @@
 #include "backends/cpu/product.h"
 
 #include <atomic>
-#include <cstring>
 #include <ranges>
 
 namespace propfan::cpu {
@@ -13,7 +12,12 @@ namespace {
 constexpr Index most_block_floats = 32 << 10;
 constexpr Index most_unpacked_depth = 512;
 
-Index halves_of(const ProductLayout& layout) { return layout.second_half != nullptr ? 2 : 1; }
+Index halves_of(const ProductLayout& layout) { return layout.second_half.memory ? 2 : 1; }
+
+/// Whether the kernel reads float32 panels where they lie, and so needs no scratch.
+bool is_ready(const ProductLayout& layout, const Panels& packed) {
+  return packed.memory && !packed.is_narrow() && !layout.second_half.is_narrow();
+}
 
 /// Small weights stay in the cache while many rows go by, which are then read and written in the order of their memory.
 Index choose_task_columns(const Routines& simd, const ProductLayout& layout, bool is_packed) {
@@ -39,55 +43,17 @@ Tiling cut_tasks(const Resources& resources, const ProductLayout& layout, Index 
 
 }  // namespace
 
-Packed pack_right(const Resources& resources, ir::Expr constant, const RightOperand& right) {
-  const Tensor& weights = ir::peek_value(constant->attributes);
-  const auto* data = weights.data<const float>();
-  const Routines& simd = resources.simd;
-  const Index depth = right.depth.size;
-  const Index columns = right.columns.size;
-  const Index batches = count_of(right.batch);
-  const Index batch_floats = depth * round_up(columns, simd.lanes);
-  const Index panels = divide_up(columns, simd.panel_width);
-  const std::string form =
-      text("panels {} {} {} {} {}", batches, depth, right.depth.stride, columns, right.columns.stride);
-  const auto pack = [&](float* packed) {
-    const Split split(resources, batches * panels, static_cast<double>(depth * simd.panel_width));
-    split.run([&](Index begin, Index end, int /*slot*/) {
-      for (Index item = begin; item < end; ++item) {
-        const Index batch = item / panels;
-        const Index column = item % panels * simd.panel_width;
-        simd.pack_panel(data + offset_of(right.batch, batch) + column * right.columns.stride, right.depth.stride,
-                        right.columns.stride, depth, std::min(simd.panel_width, columns - column),
-                        packed + batch * batch_floats + column * depth);
-      }
-    });
-  };
-  const auto unpack = [=, &simd](const float* packed, float* source) {
-    for (Index item = 0; item < batches * panels; ++item) {
-      const Index first = item % panels * simd.panel_width;
-      const Index count = std::min(simd.panel_width, columns - first);
-      const float* from = packed + item / panels * batch_floats + first * depth;
-      float* to = source + offset_of(right.batch, item / panels) + first * right.columns.stride;
-      for (Index k = 0; k < depth; ++k, from += round_up(count, simd.lanes), to += right.depth.stride) {
-        for (Index column = 0; column < count; ++column) {
-          std::memcpy(to + column * right.columns.stride, from + column, sizeof(float));
-        }
-      }
-    }
-  };
-  return resources.weights.get(weights, form, batches * batch_floats, pack, unpack);
-}
-
-Product::Product(const Resources& resources, ProductLayout layout, const float* packed)
+Product::Product(const Resources& resources, ProductLayout layout, Panels packed)
     : simd_(resources.simd),
       layout_(std::move(layout)),
-      packed_(packed),
-      task_columns_(choose_task_columns(simd_, layout_, packed != nullptr)),
+      packed_(std::move(packed)),
+      task_columns_(choose_task_columns(simd_, layout_, is_ready(layout_, packed_))),
       tiling_(cut_tasks(resources, layout_, task_columns_)) {
   const Index depth = layout_.right.depth.size;
-  const Index most_depth = packed != nullptr ? most_block_floats / simd_.panel_width : most_unpacked_depth;
+  const Index most_depth = packed_.memory ? most_block_floats / simd_.panel_width : most_unpacked_depth;
   const Index size = round_up(divide_up(depth, std::max<Index>(divide_up(depth, most_depth), 1)), line_floats);
   panel_floats_ = size * simd_.panel_width;
+  scratch_floats_ = is_ready(layout_, packed_) ? 0 : panel_floats_;
   Index position = 0;
   for (Run run : layout_.left_runs) {
     if (run.offset == ProductLayout::skipped) position += std::exchange(run.length, 0);
@@ -121,7 +87,7 @@ void Product::run(const float* left, const float* right, const Destination& to, 
                   const Finish& finish) const {
   std::vector<std::atomic<Index>> done_panels(finish ? tiling_.pieces() : 0);
   tiling_.run([&](const Tiling::Task& task, int slot) {
-    run_task(task, left, right, to, packed_ != nullptr ? nullptr : workspace + slot * panel_floats_);
+    run_task(task, left, right, to, workspace + (slot * scratch_floats_));
     if (finish && ++done_panels[task.piece] == tiling_.panels())
       finish(to.data + result_offset(task), task.row_count * layout_.result_row_stride, slot);
   });
@@ -165,13 +131,16 @@ void Product::run_task(const Tiling::Task& task, const float* left, const float*
   const Index width = round_up(product.columns, simd_.lanes);
   const Index batch_floats = depth.size * round_up(columns.size, simd_.lanes);
   for (const Block& block : blocks_) {
-    if (packed_ != nullptr) {
+    if (packed_.memory) {
       // The next block, or the next task's first, follows this one in memory.
-      const float* panels = (is_second ? layout_.second_half : packed_) + (batch * batch_floats);
+      const Panels& panels = is_second ? layout_.second_half : packed_;
+      const Index first = batch * batch_floats;
       const Index start = column * depth.size + block.first * width;
       const Index next = (start + block.depth * width) % std::max<Index>(batch_floats, 1);
-      product.panel = panels + start;
-      product.upcoming = std::span(panels + next, std::min(panel_floats_, batch_floats - next));
+      product.panel = panels.at(first + start);
+      product.panel_type = panels.type;
+      product.widened = scratch;
+      product.upcoming = {panels.at(first + next), panels.at(first + std::min(next + panel_floats_, batch_floats))};
     } else if (layout_.make_panel) {
       layout_.make_panel(block.first, block.depth, column, product.columns, scratch);
       product.panel = scratch;

@@ -4,21 +4,11 @@
 
 #include <limits>
 
+#include "backends/cpu/panels.h"
 #include "backends/cpu/rest.h"
 #include "backends/cpu/tiling.h"
-#include "backends/cpu/weights.h"
 
 namespace propfan::cpu {
-
-/// The right operands, as they lie before packing.
-struct RightOperand {
-  Axes batch;
-  Axis depth;
-  Axis columns;
-};
-
-/// Batch after batch, and in each panel after panel.
-Packed pack_right(const Resources& resources, ir::Expr constant, const RightOperand& right);
 
 struct ProductLayout {
   static constexpr Index skipped = std::numeric_limits<Index>::min();
@@ -34,7 +24,7 @@ struct ProductLayout {
   Index result_row_stride = 0;
   Index bias_batch_stride = 0;
   /// Another packed operand like `right`, whose columns follow in the result and in the bias.
-  const float* second_half = nullptr;
+  Panels second_half = {};
   /// For a right operand that is not stored as floats: writes that part of it as Routines::pack_panel would. `first`
   /// is a multiple of 16 if the left operand has one run.
   std::function<void(Index first, Index depth, Index column, Index columns, float* to)> make_panel = {};
@@ -43,9 +33,9 @@ struct ProductLayout {
 class Product {
  public:
   /// With no `packed` operand, each task packs the part that it needs.
-  Product(const Resources& resources, ProductLayout layout, const float* packed);
+  Product(const Resources& resources, ProductLayout layout, Panels packed);
 
-  [[nodiscard]] Index workspace_floats() const { return packed_ != nullptr ? 0 : tiling_.threads() * panel_floats_; }
+  [[nodiscard]] Index workspace_floats() const { return tiling_.threads() * scratch_floats_; }
   /// Whether whole rows are done one band after another, and the threads would share what follows them evenly.
   [[nodiscard]] bool has_bands() const;
   /// Only one that `has_bands` takes a `finish`.
@@ -67,11 +57,12 @@ class Product {
 
   const Routines& simd_;
   ProductLayout layout_;
-  const float* packed_;
+  Panels packed_;
   std::vector<Block> blocks_;
   Index task_columns_;
   Tiling tiling_;
   Index panel_floats_ = 0;
+  Index scratch_floats_ = 0;  // for each thread
   std::vector<float> zeros_;  // for the longest run in the padding
 };
 

@@ -1,7 +1,7 @@
 // A Recurrence. Either each thread takes some rows of a chain through many steps by itself, or all share each product
 // by its columns, so that each keeps a part of the weights in its own cache. The sums are the same both ways.
 #include "backends/cpu/cell_program.h"
-#include "backends/cpu/product.h"
+#include "backends/cpu/panels.h"
 
 namespace propfan::cpu {
 namespace {

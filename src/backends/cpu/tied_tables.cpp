@@ -3,10 +3,10 @@
 #include "backends/cpu/tied_tables.h"
 
 #include "backends/cpu/code_panels.h"
-#include "backends/cpu/product.h"
+#include "backends/cpu/panels.h"
+#include "backends/cpu/weight_views.h"
 #include "ir/rewrite.h"
 #include "passes/fuse/fuse_weight_codes.h"
-#include "passes/simplify/store_once.h"
 
 namespace propfan::cpu {
 
@@ -24,28 +24,13 @@ RowReader read_codes(const Resources& resources, const Node& gather) {
 RowReader read_floats(const Resources& resources, Expr table) {
   const Index rows = table.dim(0).constant();
   const Index depth = table.dim(1).constant();
-  const Packed packed =
-      pack_right(resources, table,
-                 {.batch = {}, .depth = {.size = depth, .stride = 1}, .columns = {.size = rows, .stride = depth}});
-  return [=, &simd = resources.simd](Index row, std::byte* to) {
-    const Index first = row / simd.panel_width * simd.panel_width;
-    const Index stride = round_up(std::min(simd.panel_width, rows - first), simd.lanes);
-    simd.transpose(packed.get() + (first * depth) + (row - first), stride, reinterpret_cast<float*>(to), depth, depth,
-                   1);
-  };
+  const RightOperand right{
+      .batch = {}, .depth = {.size = depth, .stride = 1}, .columns = {.size = rows, .stride = depth}};
+  return [right, type = table.element(), panels = pack_narrowest(resources, table, right), &simd = resources.simd](
+             Index row, std::byte* to) { read_column(simd, panels, right, row, type, to); };
 }
 
 }  // namespace
-
-GraphPtr view_tied_weights(const Graph& graph) {
-  return rewrite_values(graph, [](Rewriter& rewriter, const Node& node) {
-    if (!passes::is_tied_transpose(node, rewriter.uses()) || node.type().element != DataType::float32) return Expr{};
-    const Dims& shape = node.type().shape;
-    Attributes view;
-    view.set_dims("shape", shape).set_dims("strides", {1, shape[0]}).set_dim("offset", 0).set_int("tied", 1);
-    return rewriter.graph().add(Op::View, rewriter.inputs(node), view).result();
-  });
-}
 
 GraphPtr mark_tied_gathers(const Graph& graph) {
   return rewrite_values(graph, [](Rewriter& rewriter, const Node& node) {

@@ -6,10 +6,6 @@
 
 namespace propfan::cpu {
 
-/// Makes a View of each float32 table's tied Transpose, from which the product packs. It comes before any folding.
-ir::GraphPtr view_tied_weights(const ir::Graph& graph);
-inline bool is_tied_view(ir::Expr x) { return x.is(ir::Op::View) && x->attributes.has("tied"); }
-
 /// Marks each Gather of rows of a table that a product packs.
 ir::GraphPtr mark_tied_gathers(const ir::Graph& graph);
 inline bool is_tied_gather(const ir::Node& node) { return node.op == ir::Op::Gather && node.attributes.has("tied"); }

@@ -25,9 +25,11 @@ class WeightPacker {
   Packed get(const Tensor& source, const std::string& form, Index count, const std::function<void(float*)>& pack,
              Unpack unpack = {});
 
- private:
+  // For a form whose size depends on the weights' values.
+  [[nodiscard]] runtime::WeightStore& store() const { return store_; }
   std::shared_ptr<float> allocate(Index count);
 
+ private:
   runtime::WeightStore& store_;
   std::shared_ptr<Allocator> allocator_;
   std::mutex mutex_;  // for the slab

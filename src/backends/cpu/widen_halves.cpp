@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "backends/cpu/lower.h"
+#include "backends/cpu/weight_views.h"
 #include "core/types.h"
 #include "ir/build.h"
 #include "ir/product.h"
@@ -35,6 +36,10 @@ Exprs widen_result(Rewriter& rewriter, const Node& node) {
 /// an embedding table or a cache of keys is never widened as a whole.
 Exprs widen_node(Rewriter& rewriter, const Node& node, const runtime::BackendOptions& options) {
   if (is_8_bit_product(node)) return widen_result(rewriter, node);
+  if (node.op == Op::View && is_weight_view(node.result())) {
+    const Attributes as_floats = Attributes(node.attributes).set_type("type", DataType::float32);
+    return rewriter.graph().add(Op::View, rewriter.inputs(node), as_floats).results();
+  }
   if (node.op == Op::Map && node.scalar == Scalar::cast && options.guards(node)) {
     return {cast(rewriter[node.input(0)], DataType::float32)};
   }

@@ -195,7 +195,7 @@ class WinogradLaunch final : public BandedLaunch {
                     .columns = width,
                     .to = {.data = outputs + column},
                     .stride = width_,
-                    .upcoming = std::span(problem_.packed.get() + next, next_floats)});
+                    .upcoming = std::as_bytes(std::span(problem_.packed.get() + next, next_floats))});
   }
 
   const Routines& simd_;

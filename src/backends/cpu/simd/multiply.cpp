@@ -26,7 +26,10 @@ struct Tiles {
   const std::uint64_t* outside;  // may be null
   const float* zeros;
   std::span<const Run> runs;
-  const float* panel;
+  const void* panel;
+  DataType panel_type;
+  float* widened;  // where a tile leaves a narrow panel's lines as floats, `widened_step` apart
+  Index widened_step;
   const float* bias;  // may be null
   bool resumes;
   float* to;
@@ -58,8 +61,23 @@ HWY_INLINE void prefetch_below(const float* corner, Index stride) {
   }
 }
 
+#if HWY_TARGET <= HWY_AVX2
+using Half = hwy::float16_t;
+#else
+using Half = hwy::bfloat16_t;  // float16 has no widening here, so no panel has that type
+#endif
+
+template <class Weight>
+HWY_INLINE Vector load_weights(const Weight* from) {
+  if constexpr (std::is_same_v<Weight, float>) {
+    return load(from);
+  } else {
+    return hn::PromoteTo(floats, hn::LoadU(hn::Rebind<Weight, Floats>(), from));
+  }
+}
+
 /// Leaves `tiles` at the one that follows the last.
-template <Index Rows, Index Vectors>
+template <Index Rows, Index Vectors, class Weight = float>
 void multiply_tiles(Tiles& tiles) {
   for (Index left_over = tiles.count; left_over > 0; --left_over) {
     Vector sums[Rows][Vectors];
@@ -73,7 +91,9 @@ void multiply_tiles(Tiles& tiles) {
     prefetch_below<Rows, Vectors>(tiles.to, tiles.stride);
     if (tiles.residual != nullptr) prefetch_below<Rows, Vectors>(tiles.residual, tiles.stride);
 
-    const float* panel = tiles.panel;
+    const auto* panel = static_cast<const Weight*>(tiles.panel);
+    float* widened = tiles.widened;
+    const Index widened_step = tiles.widened_step;
     std::uintptr_t upcoming = tiles.upcoming;
     const std::uintptr_t upcoming_step = tiles.upcoming_step;
     const float* const* rows = tiles.rows;
@@ -92,8 +112,12 @@ void multiply_tiles(Tiles& tiles) {
       Index k = -run.length;
       do {
         Vector right[Vectors];
-        PROPFAN_UNROLLED for (Index v = 0; v < Vectors; ++v) right[v] = load(panel + (v * lanes));
+        PROPFAN_UNROLLED for (Index v = 0; v < Vectors; ++v) right[v] = load_weights(panel + (v * lanes));
         panel += Vectors * lanes;
+        if constexpr (!std::is_same_v<Weight, float>) {
+          PROPFAN_UNROLLED for (Index v = 0; v < Vectors; ++v) store(right[v], widened + (v * lanes));
+          widened += widened_step;
+        }
         __builtin_prefetch(reinterpret_cast<const void*>(upcoming), 0, 2);
         upcoming += upcoming_step;
         PROPFAN_UNROLLED for (Index row = 0; row < Rows; ++row) {
@@ -133,7 +157,16 @@ constexpr auto list_tiles(std::index_sequence<I...> /*indices*/) {
   return std::array{&multiply_tiles<(I % tile_rows) + 1, (I / tile_rows) + 1>...};
 }
 
+template <class Weight, std::size_t... I>
+constexpr auto list_narrow_tiles(std::index_sequence<I...> /*indices*/) {
+  return std::array{&multiply_tiles<I + 1, tile_vectors, Weight>...};
+}
+
 HWY_INLINE void multiply_whole(Tiles& tiles, Index rows, Index columns) {
+  static constexpr auto of_halves = list_narrow_tiles<Half>(std::make_index_sequence<tile_rows>());
+  static constexpr auto of_bfloats = list_narrow_tiles<hwy::bfloat16_t>(std::make_index_sequence<tile_rows>());
+  if (tiles.panel_type != DataType::float32)
+    return (tiles.panel_type == DataType::float16 ? of_halves : of_bfloats)[rows - 1](tiles);
   static constexpr auto functions = list_tiles(std::make_index_sequence<tile_rows * tile_vectors>());
   functions[((divide_up(columns, lanes) - 1) * tile_rows) + rows - 1](tiles);
 }
@@ -173,6 +206,12 @@ void multiply_ragged(Tiles& tiles, Index rows, Index columns) {
   tiles.clamp = given.clamp;
 }
 
+template <class Weight>
+void widen_panel(const void* from, float* to, Index count) {
+  for (Index at = 0; at < count; at += lanes) store(load_weights(static_cast<const Weight*>(from) + at), to + at);
+}
+
+/// The first tile of a narrow panel widens it for those below, at next to no cost beside its own products.
 void multiply(const PanelProduct& product) {
   const Index stride = product.stride;
   const Destination& to = product.to;
@@ -188,6 +227,9 @@ void multiply(const PanelProduct& product) {
 
   Tiles tiles{.zeros = product.zeros,
               .runs = product.runs,
+              .panel_type = product.panel_type,
+              .widened = product.widened,
+              .widened_step = tiles_down > 1 ? panel_width : 0,
               .resumes = product.resumes,
               .stride = stride,
               .clamp = activation.clamp};
@@ -197,12 +239,23 @@ void multiply(const PanelProduct& product) {
     tiles.upcoming = reinterpret_cast<std::uintptr_t>(product.upcoming.data());
     tiles.upcoming_step = std::min<Index>(divide_up(static_cast<Index>(product.upcoming.size_bytes()), steps), 64);
   }
+  const auto* panel = static_cast<const float*>(product.panel);
+  const auto use_widened = [&] {
+    panel = product.widened;
+    tiles.panel_type = DataType::float32;
+  };
+  if (const Index width = round_up(last_columns, lanes); tiles.panel_type != DataType::float32 && width < panel_width) {
+    (tiles.panel_type == DataType::float16 ? widen_panel<Half> : widen_panel<hwy::bfloat16_t>)(product.panel,
+                                                                                               product.widened,
+                                                                                               depth * width);
+    use_widened();
+  }
   const auto start_at = [&](Index row, Index column, Index count, bool go_down) PROPFAN_INLINED {
     tiles.count = count;
     tiles.go_down = go_down;
     tiles.rows = &product.rows[row];
     tiles.outside = product.outside != nullptr ? product.outside + row : nullptr;
-    tiles.panel = product.panel + (column * depth);
+    tiles.panel = panel + (column * depth);
     tiles.bias = to.bias != nullptr ? to.bias + column : nullptr;
     tiles.to = to.data + (row * stride) + column;
     tiles.residual = residual != nullptr ? residual + (row * stride) + column : nullptr;
@@ -214,7 +267,9 @@ void multiply(const PanelProduct& product) {
   const Index most_count = divide_up(batch_tiles, std::max<Index>(panels_across, 1));
   for (Index index = 0, row = 0; index < tiles_down;) {
     const Index rows = least_rows + (index < larger_tiles ? 1 : 0);
-    const Index count = std::min(most_count, (index < larger_tiles ? larger_tiles : tiles_down) - index);
+    const bool is_narrow = tiles.panel_type != DataType::float32;
+    const Index count =
+        std::min(is_narrow ? 1 : most_count, (index < larger_tiles ? larger_tiles : tiles_down) - index);
     for (Index tile = 0; panels_across > 0 && tile < count; ++tile) {
       start_at(row + (tile * rows), 0, panels_across, false);
       multiply_whole(tiles, rows, panel_width);
@@ -228,6 +283,7 @@ void multiply(const PanelProduct& product) {
       const Index lines = stride == product.columns ? 1 : count * rows;
       activation.function(to.data + (row * stride), lines, count * rows / lines * product.columns, stride);
     }
+    if (is_narrow) use_widened();
     index += count;
     row += count * rows;
   }

@@ -65,16 +65,19 @@ struct Run {
 struct PanelProduct {
   std::span<const float* const> rows;
   std::span<const Run> runs;
-  const float* panel = nullptr;  // for each element of the runs: `columns` numbers, padded to whole vectors
-  Index columns = 0;             // further panels than the first follow it, each after Routines::panel_width
+  const void* panel = nullptr;  // for each element of the runs: `columns` numbers, padded to whole vectors
+  Index columns = 0;            // further panels than the first follow it, each after Routines::panel_width
   Destination to;
-  Index stride = 0;                      // between the rows of `to`
-  bool resumes = false;                  // `to` holds the sum so far, bias included
-  bool finishes = true;                  // residual and activation are due
-  std::span<const float> upcoming = {};  // fetched into the cache meanwhile
+  Index stride = 0;                          // between the rows of `to`
+  bool resumes = false;                      // `to` holds the sum so far, bias included
+  bool finishes = true;                      // residual and activation are due
+  std::span<const std::byte> upcoming = {};  // fetched into the cache meanwhile
   /// Null, or for each row the runs that lie in the padding. Those are read from `zeros`.
   const std::uint64_t* outside = nullptr;
   const float* zeros = nullptr;
+  /// Or, for one panel, a 16-bit type that has a widening. Then `widened` has room for that panel in float32.
+  DataType panel_type = DataType::float32;
+  float* widened = nullptr;
 };
 
 /// activation(sum * scale + bias + residual * residual_scale) * result_factor. For a byte, that is rounded, shifted by
