@@ -8,19 +8,23 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import propfan
+from bench import cpu
 from bench.inputs import Arrays, relative_error
 from bench.runtime import chat_model
 from bench.runtime.chat_model import HEAD_SIZE, LONGEST, Shape
-from bench.runtime.common import Row, Setup, seconds_of
+from bench.runtime.common import MIB, Row, Setup, resident_bytes, seconds_of
 
 STEPS = 40
+STEPS_IN_A_TURN = 10
+
+Run = Callable[[Arrays], object]
 
 
 def _shape(setup: Setup) -> Shape:
@@ -35,32 +39,47 @@ def _inputs(new: int, total: int) -> Arrays:
     return {"input_ids": np.arange(total - new, total)[None] % 500, "attention_mask": np.ones((1, total), np.int64)}
 
 
-def _step_milliseconds(run: Callable[[Arrays], object], length: int) -> float:
-    return 1000 * statistics.median(seconds_of(run, _inputs(1, length + i + 1)) for i in range(STEPS))
+def _path(setup: Setup, weights: str) -> Path:
+    return setup.folder / f"chat_{weights}.onnx"
 
 
-def _onnxruntime_milliseconds(path: Path, shape: Shape, length: int) -> float:
+def _build(setup: Setup, weights: str) -> propfan.Context:
+    dims: Any = {"batch": 1, "new": (1, 1, 2048), "past": (0, 512, LONGEST - 1), "total": (1, 513, LONGEST)}
+    return propfan.build(_path(setup, weights), device=setup.device, dims=dims, cache=False).make_context()
+
+
+def _onnxruntime(setup: Setup, weights: str) -> Run:
+    """A session that carries its caches, which are empty at first."""
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(path)
-    empty = np.zeros((1, shape.groups, 0, HEAD_SIZE), np.float32)
+    session = onnxruntime.InferenceSession(_path(setup, weights))
+    empty = np.zeros((1, _shape(setup).groups, 0, HEAD_SIZE), np.float32)
     caches = {port.name: empty for port in session.get_inputs()[2:]}
+    return lambda inputs: caches.update(zip(list(caches), session.run(None, inputs | caches)[1:], strict=True))
 
-    def run(inputs: Arrays) -> None:
-        caches.update(zip(list(caches), session.run(None, inputs | caches)[1:], strict=True))
 
-    run(_inputs(length, length))
-    return _step_milliseconds(run, length)
+def _step_milliseconds(runs: Sequence[Run], length: int) -> list[float]:
+    """Gives each a prompt. Several then take turns, so that a change in the machine's speed meets them all."""
+    turn = STEPS if len(runs) == 1 else STEPS_IN_A_TURN
+    seconds: list[list[float]] = [[] for _ in runs]
+    for run in runs:
+        run(_inputs(length, length))
+    for first in range(length + 1, length + 1 + STEPS, turn):
+        for run, times in zip(runs, seconds, strict=True):
+            if len(runs) > 1:
+                time.sleep(cpu.PAUSE_SECONDS)
+            times.extend(seconds_of(run, _inputs(1, total)) for total in range(first, first + turn))
+    return [1000 * statistics.median(times) for times in seconds]
 
 
 def engine_job(setup: Setup, weights: str) -> Iterator[Any]:
     """`weights` is "float" or "int4"."""
-    path, shape = setup.folder / f"chat_{weights}.onnx", _shape(setup)
-    chat_model.write(path, shape, np.float16 if setup.on_gpu else np.float32, weights == "int4")
+    chat_model.write(
+        _path(setup, weights), _shape(setup), np.float16 if setup.on_gpu else np.float32, weights == "int4"
+    )
     yield None
     start = time.perf_counter()
-    dims: Any = {"batch": 1, "new": (1, 1, 2048), "past": (0, 512, LONGEST - 1), "total": (1, 513, LONGEST)}
-    context = propfan.build(path, device=setup.device, dims=dims, cache=False).make_context()
+    context = _build(setup, weights)
     built = time.perf_counter()
     context.carry_cache()
     yield Row(
@@ -68,8 +87,8 @@ def engine_job(setup: Setup, weights: str) -> Iterator[Any]:
     )
     for length in _lengths(setup):
         context.reset()
-        context.run(_inputs(length, length))
-        ours = _step_milliseconds(context.run, length)
+        peers = [] if setup.on_gpu else [_onnxruntime(setup, weights)]
+        ours, *theirs = _step_milliseconds([context.run, *peers], length)
         stepped = context.run(_inputs(1, length + STEPS + 1))["logits"]
         context.reset()
         context.run(_inputs(length - 1, length - 1))
@@ -77,9 +96,22 @@ def engine_job(setup: Setup, weights: str) -> Iterator[Any]:
         prompt = seconds_of(context.run, _inputs(length, length))
         error = relative_error(stepped, context.run(_inputs(STEPS + 1, length + STEPS + 1))["logits"][:, -1:])
         result = f"{ours:.3f} ms a token, {error:.1e} from the ordinary program; prompt {1000 * prompt:.1f} ms"
-        if not setup.on_gpu:
-            result += f"; ONNX Runtime takes {_onnxruntime_milliseconds(path, shape, length):.3f} ms a token"
+        if theirs:
+            result += f"; ONNX Runtime takes {theirs[0]:.3f} ms a token"
         yield Row(f"chat, {weights}: after {length} tokens", result)
+
+
+def memory_job(setup: Setup, weights: str, contender: str) -> Iterator[Any]:
+    """On the CPU, in a process of its own, with the file that `engine_job` has written."""
+    yield None
+    if setup.on_gpu:
+        return
+    if contender == "Propfan":
+        context = _build(setup, weights)
+        context.carry_cache()
+    run = context.run if contender == "Propfan" else _onnxruntime(setup, weights)
+    _step_milliseconds([run], _lengths(setup)[0])
+    yield Row(f"chat, {weights}: resident with {contender}", f"{resident_bytes() / MIB:.0f} MiB")
 
 
 def _pytorch_step(shape: Shape, device: str) -> Callable[..., Any]:

@@ -43,6 +43,11 @@ JOBS = (
     Job("decoding", "decoding:decoding_job", arguments=("gpt2",)),
     Job("decoding", "decoding:decoding_job", arguments=("whisper",)),
     *(Job("chat", "chat:engine_job", arguments=(weights,)) for weights in ("float", "int4")),
+    *(
+        Job("chat", "chat:memory_job", arguments=(weights, contender))
+        for weights in ("float", "int4")
+        for contender in ("Propfan", "ONNX Runtime")
+    ),
     Job("chat", "chat:pytorch_job"),
     *(Job("recurrent", "recurrent:recurrent_job", arguments=(precision,)) for precision in ("fp32", "fp16")),
     Job("operators", "operators:operators_job"),
