@@ -9,6 +9,7 @@ from support import make_model, node, random_array
 
 TYPES = [ml_dtypes.bfloat16, np.float16]
 ROWS = [1, 2, 6, 7, 13, 300]
+GATE = [node("MatMul", "x gate", "g"), node("Relu", "g", "a"), node("MatMul", "x up", "u"), node("Mul", "a u", "y")]
 
 
 def exact_in(dtype, *shape):
@@ -54,13 +55,13 @@ def test_a_model_of_halves(instruction_set, dtype, shape):
 @pytest.mark.parametrize("types", [(np.float16, np.float32), (np.float32, ml_dtypes.bfloat16), TYPES])
 def test_the_halves_of_a_gate_may_differ(types):
     weights = {"gate": exact_in(types[0], 200, 192), "up": exact_in(types[1], 200, 192)}
-    nodes = [
-        node("MatMul", "x gate", "g"),
-        node("Relu", "g", "a"),
-        node("MatMul", "x up", "u"),
-        node("Mul", "a u", "y"),
-    ]
-    assert len(assert_same_bits(nodes, ["n", 200], weights).layers) == 1
+    assert len(assert_same_bits(GATE, ["n", 200], weights).layers) == 1
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_a_gate_in_a_model_of_halves_is_one_product(instruction_set, dtype):
+    weights = {name: random_array(200, 192).astype(dtype) for name in ("gate", "up")}
+    assert tactics(assert_same_bits(GATE, ["n", 200], weights, dtype)) == [narrow_tactic(dtype, instruction_set)]
 
 
 @pytest.mark.parametrize("dtype", TYPES)

@@ -37,19 +37,15 @@ LaunchPtr plan_matmul(const Resources& resources, const ir::Node& node, SymbolVa
 }  // namespace
 
 KernelPtr make_matmul(const Resources& resources, const ir::Node& node) {
-  const ir::Expr weights = is_weight_view(node.input(1)) ? node.input(1)->input(0) : node.input(1);
-  Panels packed;
   std::vector<std::size_t> unread;
-  if (weights.is(ir::Op::Constant)) {
-    packed = pack_narrowest(resources, weights, right_operand(node.input(1), {}));
-    unread.push_back(1);
-  }
-  Panels second_half;
-  if (has_paired_weights(node)) {
-    const ir::Expr half = node.input(second_half_input);
-    second_half = pack_narrowest(resources, half, right_operand(half, {}));
-    unread.push_back(second_half_input);
-  }
+  const auto pack = [&](std::size_t input) -> Panels {
+    const ir::Expr weights = stored_weights(node.input(input));
+    if (!weights) return {};
+    unread.push_back(input);
+    return pack_narrowest(resources, weights, right_operand(node.input(input), {}));
+  };
+  const Panels packed = pack(1);
+  const Panels second_half = has_paired_weights(node) ? pack(second_half_input) : Panels{};
   const auto plan = [&resources, &node, packed, second_half](SymbolValues symbols) {
     return plan_matmul(resources, node, symbols, packed, second_half);
   };

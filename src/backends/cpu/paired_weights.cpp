@@ -2,6 +2,7 @@
 #include "backends/cpu/paired_weights.h"
 
 #include "backends/cpu/lower.h"
+#include "backends/cpu/weight_views.h"
 #include "eval/evaluate.h"
 #include "ir/body.h"
 #include "ir/build.h"
@@ -16,7 +17,7 @@ namespace {
 bool is_pair(Expr weights) {
   if (!weights.is(Op::Concat) || weights.rank() != 2 || weights->attributes.integer("axis") != 1) return false;
   const Exprs& halves = weights->inputs;
-  return halves.size() == 2 && halves[0].is(Op::Constant) && halves[1].is(Op::Constant) &&
+  return halves.size() == 2 && stored_weights(halves[0]) && stored_weights(halves[1]) &&
          halves[0].type() == halves[1].type();
 }
 

@@ -20,13 +20,13 @@ bool is_ready(const ProductLayout& layout, const Panels& packed) {
 }
 
 /// Small weights stay in the cache while many rows go by, which are then read and written in the order of their memory.
-Index choose_task_columns(const Routines& simd, const ProductLayout& layout, bool is_packed) {
+Index choose_task_columns(const Routines& simd, const ProductLayout& layout, const Panels& packed) {
   constexpr Index least_rows = 16 * tile_rows;
   const auto& [batch, depth, columns] = layout.right;
   const bool is_one_block = depth.size <= most_block_floats / simd.panel_width &&
                             std::ranges::count(layout.left_runs, ProductLayout::skipped, &Run::offset) == 0;
   const bool is_small = depth.size * columns.size <= most_block_floats;
-  return is_packed && is_one_block && is_small && count_of(layout.left_rows) >= least_rows
+  return is_ready(layout, packed) && is_one_block && is_small && count_of(layout.left_rows) >= least_rows
              ? std::max(round_up(columns.size, simd.panel_width), simd.panel_width)
              : simd.panel_width;
 }
@@ -47,7 +47,7 @@ Product::Product(const Resources& resources, ProductLayout layout, Panels packed
     : simd_(resources.simd),
       layout_(std::move(layout)),
       packed_(std::move(packed)),
-      task_columns_(choose_task_columns(simd_, layout_, is_ready(layout_, packed_))),
+      task_columns_(choose_task_columns(simd_, layout_, packed_)),
       tiling_(cut_tasks(resources, layout_, task_columns_)) {
   const Index depth = layout_.right.depth.size;
   const Index most_depth = packed_.memory ? most_block_floats / simd_.panel_width : most_unpacked_depth;

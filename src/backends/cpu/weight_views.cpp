@@ -14,7 +14,8 @@ namespace {
 
 Expr view_of(Expr constant, const Dims& shape, const Dims& strides, bool is_tied) {
   Attributes view;
-  view.set_dims("shape", shape).set_dims("strides", strides).set_dim("offset", 0).set_int("tied", is_tied ? 1 : 0);
+  view.set_dims("shape", shape).set_dims("strides", strides).set_dim("offset", 0).set_int("weights", 1);
+  if (is_tied) view.set_int("tied", 1);
   return constant.graph().add(Op::View, {constant}, view).result();
 }
 

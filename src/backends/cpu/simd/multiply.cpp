@@ -245,9 +245,8 @@ void multiply(const PanelProduct& product) {
     tiles.panel_type = DataType::float32;
   };
   if (const Index width = round_up(last_columns, lanes); tiles.panel_type != DataType::float32 && width < panel_width) {
-    (tiles.panel_type == DataType::float16 ? widen_panel<Half> : widen_panel<hwy::bfloat16_t>)(product.panel,
-                                                                                               product.widened,
-                                                                                               depth * width);
+    static constexpr std::array widen = {widen_panel<hwy::bfloat16_t>, widen_panel<Half>};
+    widen[tiles.panel_type == DataType::float16 ? 1 : 0](product.panel, product.widened, depth * width);
     use_widened();
   }
   const auto start_at = [&](Index row, Index column, Index count, bool go_down) PROPFAN_INLINED {
