@@ -199,7 +199,7 @@ def test_resize(shape, sizes, mode):
 
 
 @pytest.mark.parametrize(("mode", "padding"), [("linear", "zeros"), ("linear", "border"), ("cubic", "zeros")])
-@pytest.mark.parametrize("channels", [1, 3, 32, 45])
+@pytest.mark.parametrize("channels", [1, 2, 3, 4, 32, 45])
 def test_grid_sample(channels, mode, padding):
     x = random_array(2, channels, 19, 23)
     x[1, :, 0, 0] = np.nan  # where the taps outside the image point
@@ -207,9 +207,10 @@ def test_grid_sample(channels, mode, padding):
     compare("GridSample", inputs, tolerance=2e-5, tactic="gather sum", mode=mode, padding_mode=padding)
 
 
-def test_a_weighted_sum_of_rows_checks_its_indices():
+@pytest.mark.parametrize("width", [1, 2, 3, 4, 20])
+def test_a_weighted_sum_of_rows_checks_its_indices(width):
     nodes = [node("Gather", "x i", "a"), node("Gather", "x j", "b"), node("Mul", "a w", "p"), node("Mul", "b w", "q")]
-    inputs = {"x": random_array(5, 20), "i": np.arange(-5, 5), "j": np.arange(10) % 5, "w": random_array(10, 1)}
+    inputs = {"x": random_array(5, width), "i": np.arange(-5, 5), "j": np.arange(10) % 5, "w": random_array(10, 1)}
     model = make_model([*nodes, node("Add", "p q", "y")], inputs, ["y"])
     engine = propfan.build(model, device="cpu")
     assert [layer.tactic for layer in engine.layers] == ["gather sum"]

@@ -53,25 +53,34 @@ bool sum_elements(std::span<const GatherTerm> terms, const float* table, Index s
   return true;
 }
 
-/// For rows of at most four numbers, such as colours.
+/// For rows of at most four numbers, such as colours. A term at a time goes over some points: so short a loop keeps
+/// many loads in flight, and the next term finds its neighbouring rows in the cache.
 bool sum_short_rows(std::span<const GatherTerm> terms, const float* table, Index size, Index columns, Index first,
                     Index end, float* y) {
-  constexpr Index points_ahead = 16;
+  constexpr Index most_points = 128;
   const hn::FixedTag<float, 4> tag;
-  for (Index point = first; point < end; ++point, y += columns) {
-    auto sum = hn::Set(tag, -0.0F);
-    for (const GatherTerm& term : terms) {
-      const Index row = wrapped(term.rows[point], size);
-      if (row < 0) return false;
-      prefetch_row(table, term.rows[std::min(point + points_ahead, end - 1)], columns);
-      const float* from = table + (row * columns);
-      const auto numbers = (size - row) * columns >= 4 ? hn::LoadU(tag, from) : hn::LoadN(tag, from, columns);
-      const auto product = hn::Mul(numbers, hn::Set(tag, term.weights[point]));
-      const std::int32_t keep = term.used == nullptr || term.used[point] != 0 ? -1 : 0;
-      sum = hn::Add(sum, hn::And(product, hn::BitCast(tag, hn::Set(hn::RebindToSigned<decltype(tag)>(), keep))));
+  // Parts of vectors are slow to load and store, so whole ones are used where the table or the result goes on.
+  const auto whole_rows = static_cast<std::uint64_t>(std::max<Index>(size - (3 / columns), 0));
+  for (; first < end; first += most_points) {
+    const Index count = std::min(most_points, end - first);
+    hn::Vec<decltype(tag)> sums[most_points];
+    std::fill_n(sums, count, hn::Set(tag, -0.0F));
+    for (const GatherTerm term : terms) {
+      for (Index at = 0; at < count; ++at) {
+        const Index point = first + at;
+        const bool is_whole = static_cast<std::uint64_t>(term.rows[point]) < whole_rows;
+        const Index row = is_whole ? term.rows[point] : wrapped(term.rows[point], size);
+        if (row < 0) return false;
+        const float* from = table + (row * columns);
+        const auto numbers = is_whole ? hn::LoadU(tag, from) : hn::LoadN(tag, from, columns);
+        const auto product = hn::Mul(numbers, hn::Set(tag, term.weights[point]));
+        const std::int32_t keep = term.used == nullptr || term.used[point] != 0 ? -1 : 0;
+        const auto mask = hn::BitCast(tag, hn::Set(hn::RebindToSigned<decltype(tag)>(), keep));
+        sums[at] = hn::Add(sums[at], hn::And(product, mask));
+      }
     }
-    // Parts of vectors are slow to load and store. The next points overwrite the surplus of a whole one.
-    (end - point) * columns >= 4 ? hn::StoreU(sum, tag, y) : hn::StoreN(sum, tag, y, columns);
+    for (Index at = 0; at < count; ++at, y += columns)
+      (end - first - at) * columns >= 4 ? hn::StoreU(sums[at], tag, y) : hn::StoreN(sums[at], tag, y, columns);
   }
   return true;
 }
