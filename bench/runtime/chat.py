@@ -73,10 +73,11 @@ def _step_milliseconds(runs: Sequence[Run], length: int) -> list[float]:
 
 
 def engine_job(setup: Setup, weights: str) -> Iterator[Any]:
-    """`weights` is "float" or "int4"."""
-    chat_model.write(
-        _path(setup, weights), _shape(setup), np.float16 if setup.on_gpu else np.float32, weights == "int4"
-    )
+    """`weights` is one of `chat_model.WEIGHTS`."""
+    if setup.on_gpu and weights == "rounded":
+        yield None
+        return
+    chat_model.write(_path(setup, weights), _shape(setup), np.float16 if setup.on_gpu else np.float32, weights)
     yield None
     start = time.perf_counter()
     context = _build(setup, weights)

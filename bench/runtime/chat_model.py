@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
@@ -13,6 +14,8 @@ from onnx import TensorProto, helper, numpy_helper
 HEAD_SIZE = 64
 LONGEST = 4096
 BLOCK = 32
+WEIGHTS = ("float", "rounded", "int4")
+"""Rounded ones are floats that bfloat16 holds, as in the float32 export of a model that was trained in that type."""
 MICROSOFT = ("GroupQueryAttention", "MatMulNBits", "SkipSimplifiedLayerNormalization")
 
 
@@ -37,8 +40,8 @@ TINY = Shape(layers=2, width=128, inner=256, heads=2, groups=1, vocabulary=512)
 
 
 class _Writer:
-    def __init__(self, dtype: type, is_quantised: bool) -> None:
-        self.dtype, self.is_quantised = dtype, is_quantised
+    def __init__(self, dtype: type, weights: str) -> None:
+        self.dtype, self.weights = dtype, weights
         self.nodes: list[onnx.NodeProto] = []
         self.constants: dict[str, np.ndarray] = {}
         self.generator = np.random.default_rng(0)
@@ -50,7 +53,8 @@ class _Writer:
 
     def random(self, *shape: int, gain: float = 1, mean: float = 0) -> str:
         noise = np.roll(self.noise, self.generator.integers(self.noise.size))
-        return self.constant(np.resize((noise * gain + mean).astype(self.dtype), shape))
+        values = (noise * gain + mean).astype(ml_dtypes.bfloat16 if self.weights == "rounded" else self.dtype)
+        return self.constant(np.resize(values.astype(self.dtype), shape))
 
     def node(self, op_type: str, *inputs: str, outputs: tuple[str, ...] = (), **attributes: Any) -> str:
         """Returns its first output."""
@@ -60,7 +64,7 @@ class _Writer:
         return outputs[0]
 
     def dense(self, x: str, depth: int, width: int, outputs: tuple[str, ...] = ()) -> str:
-        if not self.is_quantised:
+        if self.weights != "int4":
             return self.node("MatMul", x, self.random(depth, width, gain=depth**-0.5), outputs=outputs)
         codes = self.constant(self.generator.integers(0, 256, (width, depth // BLOCK, BLOCK // 2), np.uint8))
         scales = self.random(width * depth // BLOCK, gain=0.2 * depth**-0.5)
@@ -75,8 +79,8 @@ class _Writer:
         return normed, total
 
 
-def write(path: Path, shape: Shape, dtype: type, is_quantised: bool) -> None:
-    w, width = _Writer(dtype, is_quantised), shape.width
+def write(path: Path, shape: Shape, dtype: type, weights: str) -> None:
+    w, width = _Writer(dtype, weights), shape.width
     element, port = helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), helper.make_tensor_value_info
     inputs = [port("input_ids", TensorProto.INT64, ["batch", "new"])]
     inputs.append(port("attention_mask", TensorProto.INT64, ["batch", "total"]))

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from bench.runtime.chat_model import WEIGHTS
 from bench.runtime.common import Row, Setup
 from bench.workers import Worker, progress
 
@@ -42,10 +43,10 @@ JOBS = (
     Job("files", "files:read_only_job"),
     Job("decoding", "decoding:decoding_job", arguments=("gpt2",)),
     Job("decoding", "decoding:decoding_job", arguments=("whisper",)),
-    *(Job("chat", "chat:engine_job", arguments=(weights,)) for weights in ("float", "int4")),
+    *(Job("chat", "chat:engine_job", arguments=(weights,)) for weights in WEIGHTS),
     *(
         Job("chat", "chat:memory_job", arguments=(weights, contender))
-        for weights in ("float", "int4")
+        for weights in WEIGHTS
         for contender in ("Propfan", "ONNX Runtime")
     ),
     Job("chat", "chat:pytorch_job"),
