@@ -180,6 +180,7 @@ def test_transposed_convolution(x, weights, attributes):
         (24, 1, 3, 6, (2, 7, 9), "direct"),
         (72, 2, 1, 1, (3, 19, 23), "direct"),
         (72, 2, 3, 1, (3, 19, 23), "winograd 4x4"),
+        (208, 13, 3, 1, (1, 19, 23), "winograd 4x4"),
         (234, 13, 3, 1, (1, 19, 23), "winograd 4x4"),
         (24, 1, 3, 3, (2, 47, 46), "winograd 4x4"),
         (24, 1, 5, 1, (2, 17, 31), "winograd 1x4"),
@@ -192,7 +193,11 @@ def test_transposed_convolution(x, weights, attributes):
         (24, 24, 3, 1, (2, 7, 9), "depthwise"),
     ],
 )
-def test_each_conv_tactic_runs_the_rest_of_an_epilogue(channels, groups, window, dilation, size, tactic):
+def test_each_conv_tactic_runs_the_rest_of_an_epilogue(
+    instruction_set, channels, groups, window, dilation, size, tactic
+):
+    if instruction_set == "avx512" and groups > 1 and channels == 16 * groups:
+        tactic = "narrow groups"  # a group fits one vector
     pads = [window // 2 * dilation] * 4
     body = f"""i = Transpose<perm = [0, 3, 1, 2]>(x)
         p = Conv<pads = {pads}, dilations = {[dilation] * 2}, group = {groups}>(i, w, b)
