@@ -110,7 +110,9 @@ def memory_job(setup: Setup, weights: str, contender: str) -> Iterator[Any]:
     if contender == "Propfan":
         context = _build(setup, weights)
         context.carry_cache()
-    run = context.run if contender == "Propfan" else _onnxruntime(setup, weights)
+        run: Run = context.run
+    else:
+        run = _onnxruntime(setup, weights)
     _step_milliseconds([run], _lengths(setup)[0])
     yield Row(f"chat, {weights}: resident with {contender}", f"{resident_bytes() / MIB:.0f} MiB")
 

@@ -1,4 +1,4 @@
-// Packs and unpacks panels. Most float32 exports of language models were trained in 16 bits, so their weights lose
+// Packs and unpacks panels. The float32 export of a model that was trained in 16 bits loses
 // nothing in those, and a product of a few rows takes as long as its weights take to read.
 #include "backends/cpu/panels.h"
 

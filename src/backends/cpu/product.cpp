@@ -141,6 +141,11 @@ void Product::run_task(const Tiling::Task& task, const float* left, const float*
       product.panel_type = panels.type;
       product.widened = scratch;
       product.upcoming = {panels.at(first + next), panels.at(first + std::min(next + panel_floats_, batch_floats))};
+      if (panels.is_narrow() && width < simd_.panel_width) {
+        simd_.find_widening(panels.type)(&product.panel, scratch, block.depth * width);
+        product.panel = scratch;
+        product.panel_type = DataType::float32;
+      }
     } else if (layout_.make_panel) {
       layout_.make_panel(block.first, block.depth, column, product.columns, scratch);
       product.panel = scratch;

@@ -206,11 +206,6 @@ void multiply_ragged(Tiles& tiles, Index rows, Index columns) {
   tiles.clamp = given.clamp;
 }
 
-template <class Weight>
-void widen_panel(const void* from, float* to, Index count) {
-  for (Index at = 0; at < count; at += lanes) store(load_weights(static_cast<const Weight*>(from) + at), to + at);
-}
-
 /// The first tile of a narrow panel widens it for those below, at next to no cost beside its own products.
 void multiply(const PanelProduct& product) {
   const Index stride = product.stride;
@@ -240,15 +235,6 @@ void multiply(const PanelProduct& product) {
     tiles.upcoming_step = std::min<Index>(divide_up(static_cast<Index>(product.upcoming.size_bytes()), steps), 64);
   }
   const auto* panel = static_cast<const float*>(product.panel);
-  const auto use_widened = [&] {
-    panel = product.widened;
-    tiles.panel_type = DataType::float32;
-  };
-  if (const Index width = round_up(last_columns, lanes); tiles.panel_type != DataType::float32 && width < panel_width) {
-    static constexpr std::array widen = {widen_panel<hwy::bfloat16_t>, widen_panel<Half>};
-    widen[tiles.panel_type == DataType::float16 ? 1 : 0](product.panel, product.widened, depth * width);
-    use_widened();
-  }
   const auto start_at = [&](Index row, Index column, Index count, bool go_down) PROPFAN_INLINED {
     tiles.count = count;
     tiles.go_down = go_down;
@@ -282,7 +268,10 @@ void multiply(const PanelProduct& product) {
       const Index lines = stride == product.columns ? 1 : count * rows;
       activation.function(to.data + (row * stride), lines, count * rows / lines * product.columns, stride);
     }
-    if (is_narrow) use_widened();
+    if (is_narrow) {
+      panel = product.widened;
+      tiles.panel_type = DataType::float32;
+    }
     index += count;
     row += count * rows;
   }

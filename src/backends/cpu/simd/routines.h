@@ -75,7 +75,7 @@ struct PanelProduct {
   /// Null, or for each row the runs that lie in the padding. Those are read from `zeros`.
   const std::uint64_t* outside = nullptr;
   const float* zeros = nullptr;
-  /// Or, for one panel, a 16-bit type that has a widening. Then `widened` has room for that panel in float32.
+  /// Or, for one full panel, a 16-bit type that has a widening. Then `widened` has room for that panel in float32.
   DataType panel_type = DataType::float32;
   float* widened = nullptr;
 };
