@@ -191,6 +191,23 @@ WeightStore::Memory WeightStore::get(const Tensor& plain, const std::string& for
   return find_or_add(plain)->get(form, pack, std::move(unpack));
 }
 
+std::optional<Tensor> WeightStore::derive(const Tensor& plain, const std::string& form,
+                                          const std::function<Tensor()>& make, Restore restore) {
+  const std::shared_ptr<Weight> source = is_large(plain) ? find(plain) : nullptr;
+  if (!source) return std::nullopt;
+  const auto pack = [&] { return find_or_add(make()); };
+  // A weight's lock is taken before those of the weights derived from it, and never after.
+  const auto unpack = [restore = std::move(restore)](const void* packed, void* to) {
+    Weight& derived = *static_cast<Weight*>(const_cast<void*>(packed));
+    const std::shared_ptr<void> held = derived.hold();
+    restore(derived.plain(), to);
+  };
+  const auto derived = std::static_pointer_cast<Weight>(source->get(form, pack, unpack));
+  // The tensor owns its weight, which alone can bring its content back.
+  const Tensor& value = derived->plain();
+  return Tensor(value.type(), value.shape(), Memory(derived, value.data()));
+}
+
 ir::GraphPtr WeightStore::whole(ir::GraphPtr graph) {
   std::vector<Use> uses;
   find_uses(*graph, false, uses);

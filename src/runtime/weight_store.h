@@ -3,6 +3,7 @@
 
 #include <map>
 #include <mutex>
+#include <optional>
 
 #include "ir/constant_reads.h"
 #include "ir/graph.h"
@@ -18,6 +19,7 @@ class WeightStore {
  public:
   using Memory = std::shared_ptr<void>;
   using Unpack = std::function<void(const void* packed, void* plain)>;
+  using Restore = std::function<void(const Tensor& derived, void* plain)>;
 
   /// While it lives, each constant that this thread gets from `Attributes::tensor` has its content.
   class Reading {
@@ -41,6 +43,10 @@ class WeightStore {
   /// The weight in a form, which `pack` makes from the plain copy unless someone holds it already. The form's name
   /// says all that its content depends on, besides the weight. Without `unpack`, the plain copy stays for good.
   Memory get(const Tensor& plain, const std::string& form, const std::function<Memory()>& pack, Unpack unpack = {});
+  /// As `get`, for a form that is a weight itself: a constant in new memory, which can be packed and go in its turn.
+  /// Nothing unless `plain` is a large weight of the store.
+  [[nodiscard]] std::optional<Tensor> derive(const Tensor& plain, const std::string& form,
+                                             const std::function<Tensor()>& make, Restore restore);
 
   /// The same graph. All its constants have their content while the result lives, which may outlive the store.
   [[nodiscard]] ir::GraphPtr whole(ir::GraphPtr graph);

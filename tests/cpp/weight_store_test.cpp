@@ -100,6 +100,44 @@ TEST_F(Weights, AnEqualConstantBecomesTheSameWeight) {
   EXPECT_FALSE(has_content());
 }
 
+class DerivedWeights : public Weights {
+ protected:
+  std::optional<Tensor> derive(const Tensor& source) {
+    const auto make = [&] {
+      ++packings;
+      return Tensor::copy_of(source);
+    };
+    const auto restore = [](const Tensor& from, void* to) { std::memcpy(to, from.data(), from.bytes()); };
+    return store.derive(source, "copy", make, restore);
+  }
+};
+
+TEST_F(DerivedWeights, OneIsMadeOnceAndReplacesItsSource) {
+  const Tensor derived = derive(plain).value_or(Tensor());
+  EXPECT_EQ(numbers(derived), numbers(ramp()));
+  EXPECT_EQ(derive(plain).value_or(Tensor()).data(), derived.data());
+  EXPECT_EQ(packings, 1);
+  EXPECT_FALSE(has_content());
+}
+
+TEST_F(DerivedWeights, TheSourceComesBackThroughOneThatIsPacked) {
+  const Tensor derived = derive(plain).value_or(Tensor());
+  const ir::GraphPtr program = store.merge(graph_of(derived));
+  const auto copy = [&] { return std::make_shared<Tensor>(Tensor::copy_of(derived)); };
+  store.get(derived, "rows", copy, [](const void* from, void* to) {
+    const Tensor& packed = *static_cast<const Tensor*>(from);
+    std::memcpy(to, packed.data(), packed.bytes());
+  });
+  const ir::GraphPtr whole = store.whole(graph);
+  EXPECT_TRUE(has_content());
+  EXPECT_NE(numbers(derived), numbers(ramp()));
+}
+
+TEST_F(DerivedWeights, NoneComesFromAConstantThatTheStoreLacks) {
+  EXPECT_FALSE(derive(ramp()));
+  EXPECT_EQ(packings, 0);
+}
+
 using Profiles = WithMockGpu;
 
 TEST_F(Profiles, ThreeHoldTheirWeightsOnTheDeviceOnce) {
