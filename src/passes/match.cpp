@@ -47,6 +47,10 @@ Expr repeated_vector(Expr x, const Dim& channels) {
 
 const Tensor* tensor_of(Expr x) { return x && x.is(Op::Constant) ? &x->attributes.tensor("value") : nullptr; }
 
+bool widens_half(Expr x) {
+  return x.is(Scalar::cast) && x.element() == DataType::float32 && is_half(x->input(0).element());
+}
+
 bool is_arithmetic_float(DataType type) { return is_float(type) && bit_width(type) >= 16; }
 
 bool is_float_cast(Expr x) {

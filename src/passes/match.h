@@ -30,6 +30,9 @@ const Tensor* tensor_of(ir::Expr x);
 /// Whether it is a cast from one floating-point type of at least 16 bits to another.
 bool is_float_cast(ir::Expr x);
 
+/// Whether it is a cast from float16 or bfloat16 to float32.
+bool widens_half(ir::Expr x);
+
 /// float16, bfloat16, float32 or float64.
 bool is_arithmetic_float(DataType type);
 

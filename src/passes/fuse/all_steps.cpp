@@ -18,10 +18,6 @@ List after_first(const typename List::value_type& first, List rest) {
   return rest;
 }
 
-bool widens_half(Expr x) {
-  return x.is(Scalar::cast) && x.element() == DataType::float32 && is_half(x->input(0).element());
-}
-
 }  // namespace
 
 AllSteps::AllSteps(Rewriter& rewriter, const Node& loop, Dim steps, bool widen)

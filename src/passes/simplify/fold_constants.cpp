@@ -62,11 +62,7 @@ class Folder {
 
   GraphPtr run() {
     do {
-      plan();
-      if (!frugal_ && grows_too_much()) {
-        frugal_ = true;
-        plan();
-      }
+      plan_within_limit();
     } while (!evaluate_all());
     return rewrite(graph_, {.rule = [&](Rewriter& rewriter, const Node& node) {
                      const State& state = states_[node.id];
@@ -77,6 +73,13 @@ class Folder {
                      }
                      return results;
                    }});
+  }
+
+  std::vector<bool> find_folded() {
+    plan_within_limit();
+    std::vector<bool> folded(states_.size());
+    for (const Node* node : graph_.nodes()) folded[node->id] = states_[node->id].kept && is_folded(*node);
+    return folded;
   }
 
  private:
@@ -151,6 +154,13 @@ class Folder {
     }
   }
 
+  void plan_within_limit() {
+    plan();
+    if (frugal_ || !grows_too_much()) return;
+    frugal_ = true;
+    plan();
+  }
+
   /// Releases each intermediate after its last reader. False if a node failed, which is then left for run time: it
   /// may be in a branch that never runs.
   bool evaluate_all() {
@@ -191,6 +201,8 @@ class Folder {
 }  // namespace
 
 GraphPtr fold_constants(const Graph& graph) { return Folder(graph, false).run(); }
+
+std::vector<bool> find_folded(const Graph& graph) { return Folder(graph, false).find_folded(); }
 
 GraphPtr fold_for_storage(const Graph& graph) { return Folder(graph, true).run(); }
 

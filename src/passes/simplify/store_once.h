@@ -20,4 +20,7 @@ ir::GraphPtr fold_all_but_ties(const ir::Graph& graph);
 /// Makes each of them a constant again.
 ir::GraphPtr untie_weights(const ir::Graph& graph);
 
+/// By node: whether `fold_constants` would put a new constant in its place. This computes none.
+std::vector<bool> find_folded(const ir::Graph& graph);
+
 }  // namespace propfan::passes
