@@ -4,6 +4,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -131,14 +132,13 @@ print(held() - before)
     return int(subprocess.check_output([sys.executable, "-c", script, *arguments]))
 
 
-def in_both_branches(model):
+def in_both_branches(model, rows=(np.float32, ["n", 1024])):
     def branch(name):
         result = onnx.helper.make_empty_tensor_value_info(model.graph.output[0].name)
         return onnx.helper.make_graph(model.graph.node, name, [], [result])
 
     choice = node("If", "first", "y", then_branch=branch("then"), else_branch=branch("else"))
     constants = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
-    rows = (np.float32, ["n", 1024])
     return make_model([choice], {"x0": rows, "first": np.array(True)}, {"y": rows}, constants)
 
 
@@ -167,6 +167,92 @@ def test_loading_three_profiles_never_holds_the_weights_twice(tmp_path):
     propfan.build(deep_model(count, width), device="none", profiles=profiles, cache=False).save(tmp_path / "engine")
     grown = growth("VmHWM", 'engine = propfan.load(sys.argv[1], device="cpu")', tmp_path / "engine")
     assert grown < 1.4 * count * width * width * 4
+
+
+def deep_convolutions(operator, dtype, count=24, width=1024):
+    """In bytes of float32, their weights are those of `deep_model`."""
+    constants = {f"w{i}": (random_array(width // 2, width // 2, 2, 2) / width).astype(dtype) for i in range(count)}
+    pads = [0, 0, 1, 1]
+    nodes = []
+    for i in range(count):
+        nodes += [node(operator, f"x{i} w{i}", f"p{i}", pads=pads), node("Tanh", f"p{i}", f"x{i + 1}")]
+    rows = (dtype, ["n", width // 2, 1, 1])
+    return make_model(nodes, {"x0": rows}, {f"x{count}": rows}, constants), rows
+
+
+@pytest.mark.parametrize("history", HISTORIES)
+@pytest.mark.parametrize(("operator", "dtype"), [("Conv", np.float16), ("ConvTranspose", np.float32)])
+def test_an_engine_holds_widened_or_rearranged_weights_once(operator, dtype, history, tmp_path):
+    model, rows = deep_convolutions(operator, dtype)
+    onnx.save(in_both_branches(model, rows) if history == "two branches" else model, tmp_path / "model.onnx")
+    code = HISTORIES[history].replace("cache=False", 'cache=False, tuning="never"')
+    assert growth("RssAnon", code, tmp_path / "model.onnx") < 1.3 * 96 * 2**20
+
+
+def test_a_recurrence_holds_16_bit_weights_once(tmp_path):
+    hidden = 2048
+    constants = {"w": random_array(1, 4 * hidden, 1, dtype=np.float16)}
+    constants["r"] = random_array(1, 4 * hidden, hidden, dtype=np.float16)
+    nodes = [node("LSTM", "x w r", "y", hidden_size=hidden)]
+    onnx.save(make_model(nodes, {"x": (np.float16, [9, 1, 1])}, ["y"], constants), tmp_path / "model.onnx")
+    assert growth("RssAnon", HISTORIES["built"], tmp_path / "model.onnx") < 1.3 * constants["r"].size * 4
+
+
+# A node that reads x and w, and the shapes of these.
+READERS = {
+    "Conv": (node("Conv", "x w", "y"), [1, 67, 2, 2], (270, 67, 2, 2)),
+    "Winograd": (node("Conv", "x w", "y"), [1, 96, 14, 14], (96, 96, 3, 3)),
+    "ConvTranspose": (node("ConvTranspose", "x w", "y"), [1, 67, 1, 1], (67, 170, 2, 3)),
+    "even phases": (node("ConvTranspose", "x w", "y", strides=[2, 2], group=2), [1, 134, 2, 2], (134, 131, 2, 2)),
+    "uneven phases": (node("ConvTranspose", "x w", "y", strides=[2, 3]), [1, 67, 2, 2], (67, 90, 3, 4)),
+    "recurrence": (node("GRU", "x v w", "y", hidden_size=150), [9, 1, 3], (1, 450, 150)),
+    "element-wise": (node("Mul", "x w", "y"), [300], (251, 300)),
+}
+
+
+def reader_model(reader, weights, is_constant=True):
+    layer, shape, _ = READERS[reader]
+    ports = {"x": (weights.dtype, shape)}
+    constants = {"v": random_array(1, 450, 3, seed=1).astype(weights.dtype)} if "v" in layer.input else {}
+    (constants if is_constant else ports)["w"] = weights
+    return make_model([layer], ports, ["y"], constants, opset=22)
+
+
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("has_nans", [False, True])
+def test_every_16_bit_code_is_saved_as_it_was(reader, dtype, has_nans):
+    codes = np.arange(1 << 16, dtype=np.uint16)
+    if not has_nans:
+        codes = codes[codes & 0x7FFF <= np.array(np.inf, dtype).view(np.uint16)]
+    model = reader_model(reader, np.resize(codes, READERS[reader][2]).view(dtype))
+    saved = propfan.build(model, device="none", cache=False).to_bytes()
+    engine = propfan.load(saved, device="cpu", tuning="never")
+    for _ in range(2):  # the weights go again after each time
+        assert engine.to_bytes() == saved
+
+
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32])
+def test_widened_or_rearranged_weights_give_the_same_results(reader, dtype):
+    """As when each run is given them. Sums of small integers hardly depend on the tactic."""
+    _, shape, weight_shape = READERS[reader]
+    x, weights = ((random_array(*sizes, dtype=np.int8) % 3 - 1).astype(dtype) for sizes in (shape, weight_shape))
+    options = {"device": "cpu", "tuning": "never", "cache": False}
+    engine = propfan.build(reader_model(reader, weights), **options)
+    given = propfan.build(reader_model(reader, weights, is_constant=False), **options)
+    expected = given.run({"x": x, "w": weights})["y"]
+    for same in (engine, propfan.load(engine.to_bytes(), device="cpu", tuning="never"), engine.clone("cpu"), engine):
+        assert_close(same.run({"x": x})["y"], expected, rtol=0, atol=1e-3)
+
+
+def test_16_bit_weights_that_another_node_reads_stay():
+    weights, x = random_array(270, 67, 2, 2, dtype=np.float16), random_array(1, 67, 2, 2, dtype=np.float16)
+    inputs = {"x": x, "rows": np.arange(270)}
+    model = make_model([READERS["Conv"][0], node("Gather", "w rows", "z")], inputs, ["y", "z"], {"w": weights})
+    results = propfan.build(model, device="cpu", cache=False).run(inputs)
+    np.testing.assert_array_equal(results["z"], weights)
+    assert relative_error(results["y"].ravel(), weights.reshape(270, -1).astype(np.float32) @ x.ravel()) < 1e-3
 
 
 DECODE = """

@@ -9,6 +9,7 @@
 #include "backends/cpu/code_panels.h"
 #include "backends/cpu/codes.h"
 #include "backends/cpu/conv.h"
+#include "backends/cpu/fold_weights.h"
 #include "backends/cpu/gather_elements.h"
 #include "backends/cpu/gather_sum.h"
 #include "backends/cpu/kernels.h"
@@ -30,6 +31,7 @@
 #include "passes/passes.h"
 #include "passes/quantise/float_integer_products.h"
 #include "passes/recognise/norms_over_space.h"
+#include "passes/simplify/decompose_composites.h"
 
 namespace propfan::cpu {
 
@@ -198,7 +200,8 @@ GraphPtr lower(const Routines& simd, const Graph& graph, const runtime::BackendO
       {"split_phases",               split_phases},
       {"fuse_weight_codes",          with(fuse_weight_codes, takes_weight_codes)},
       {"make_tables",                make_tables},
-      {"decompose_composites",       with(decompose_composites, keeps_composite)},
+      {"expand_composites",          with(expand_composites, keeps_composite)},
+      {"fold_weights",               with(fold_weights, std::ref(*options.weights))},
       {"suit_kernels",               suit_kernels},
       {"fuse_gather_sums",           fuse_gather_sums},
       {"fuse_interpolations",        fuse_interpolations},
