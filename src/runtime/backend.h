@@ -64,9 +64,11 @@ struct Call {
   std::vector<Address> inputs;
   std::vector<Address> outputs;
   Address workspace;
+  /// The earlier calls that must end before it starts; if not given, the one before.
+  std::optional<std::vector<std::size_t>> after = {};
 };
 
-/// Calls that run in order with no host work between them.
+/// Calls with no host work between them. They can run in order, or side by side as far as `after` allows.
 using Schedule = std::vector<Call>;
 
 /// One context's way to repeat a Schedule, such as a CUDA graph.
@@ -153,6 +155,8 @@ class Backend {
   [[nodiscard]] virtual Device device() const = 0;
   /// Whether host code can read and write its memory.
   [[nodiscard]] virtual bool shares_host_memory() const { return true; }
+  /// Whether its Replays use Call::after.
+  [[nodiscard]] virtual bool runs_side_by_side() const { return false; }
 
   /// The device's own passes. They leave the graphs of If and Loop alone, which become programs of their own.
   [[nodiscard]] virtual ir::GraphPtr lower(const ir::Graph& graph) const = 0;

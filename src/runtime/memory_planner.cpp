@@ -12,14 +12,19 @@ namespace {
 
 std::size_t padded(std::size_t bytes) { return (bytes + memory_alignment - 1) / memory_alignment * memory_alignment; }
 
+bool ends_before(const Lifetime& a, const Lifetime& b, const Precedence* order) {
+  const auto is_done = [&](std::size_t step) { return order->precedes(step, b.first); };
+  return a.last < b.first && (order == nullptr || (is_done(a.first) && std::ranges::all_of(a.readers, is_done)));
+}
+
 /// `placed` is sorted by offset.
-std::size_t tightest_gap(const std::vector<Lifetime>& placed, const Lifetime& buffer) {
+std::size_t tightest_gap(const std::vector<Lifetime>& placed, const Lifetime& buffer, const Precedence* order) {
   constexpr std::size_t none = std::numeric_limits<std::size_t>::max();
   std::size_t best = none;
   std::size_t best_size = none;
   std::size_t free_from = 0;
   for (const Lifetime& other : placed) {
-    if (other.last < buffer.first || buffer.last < other.first) continue;
+    if (ends_before(other, buffer, order) || ends_before(buffer, other, order)) continue;
     if (other.offset >= free_from + buffer.bytes && other.offset - free_from < best_size) {
       best = free_from;
       best_size = other.offset - free_from;
@@ -31,18 +36,18 @@ std::size_t tightest_gap(const std::vector<Lifetime>& placed, const Lifetime& bu
 
 }  // namespace
 
-std::size_t place_in_arena(std::span<Lifetime> buffers) {
-  std::vector<Lifetime*> order;
+std::size_t place_in_arena(std::span<Lifetime> buffers, const Precedence* order) {
+  std::vector<Lifetime*> by_size;
   for (Lifetime& buffer : buffers) {
     buffer.offset = 0;
-    if (buffer.bytes != 0) order.push_back(&buffer);
+    if (buffer.bytes != 0) by_size.push_back(&buffer);
   }
-  std::ranges::stable_sort(order, std::greater<>(), &Lifetime::bytes);
+  std::ranges::stable_sort(by_size, std::greater<>(), &Lifetime::bytes);
 
   std::vector<Lifetime> placed;
   std::size_t total = 0;
-  for (Lifetime* buffer : order) {
-    buffer->offset = tightest_gap(placed, *buffer);
+  for (Lifetime* buffer : by_size) {
+    buffer->offset = tightest_gap(placed, *buffer, order);
     total = std::max(total, buffer->offset + padded(buffer->bytes));
     if (total > std::numeric_limits<std::size_t>::max() / 4) {
       fail(ErrorCode::out_of_memory, "the model's tensors at these sizes are larger than any memory");
@@ -50,6 +55,18 @@ std::size_t place_in_arena(std::span<Lifetime> buffers) {
     placed.insert(std::ranges::upper_bound(placed, buffer->offset, {}, &Lifetime::offset), *buffer);
   }
   return total;
+}
+
+void add_reuses(std::span<const Lifetime> placed, std::span<std::vector<std::size_t>> earlier) {
+  for (const Lifetime& later : placed) {
+    std::vector<std::size_t>& steps = earlier[later.first];
+    for (const Lifetime& old : placed) {
+      const std::size_t end = std::min(old.offset + old.bytes, later.offset + later.bytes);
+      if (old.last >= later.first || std::max(old.offset, later.offset) >= end) continue;
+      steps.push_back(old.first);
+      steps.insert(steps.end(), old.readers.begin(), old.readers.end());
+    }
+  }
 }
 
 std::size_t peak_bytes(std::span<const Lifetime> buffers) {

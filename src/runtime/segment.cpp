@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "core/log.h"
+#include "ir/product.h"
 #include "runtime/slot.h"
 
 namespace propfan::runtime {
@@ -12,6 +13,11 @@ namespace {
 
 /// Enough for a decoder to meet every length again, at some tens of kilobytes each.
 constexpr std::size_t plan_limit = 256;
+
+/// Finding the order among more tasks would take long.
+constexpr std::size_t most_branching_tasks = 4096;
+/// By how much the arena may grow so that branches need not wait for each other's memory.
+constexpr std::size_t room_for_branches = 128 << 20;
 
 void collect_symbols(const ir::Node& node, std::vector<int>& symbols) {
   const std::vector<int> used = ir::symbols_used(node);
@@ -68,7 +74,10 @@ Segment::Segment(std::vector<Task> tasks, const Liveness& liveness, Target& targ
       const ir::Expr stored = storage_of(node.inputs[i]);
       if (!stored.is(ir::Op::Constant)) {
         place = places.at(liveness.index(stored));
-        if (place.temporary >= 0) temporaries_[place.temporary].last = step;
+        if (place.temporary >= 0) {
+          temporaries_[place.temporary].last = step;
+          readers_[place.temporary].push_back(step);
+        }
       } else if (tasks_[step].kernel->reads_input(i)) {
         constants_.push_back(target.upload(stored->attributes.tensor("value")));
         place.address.offset = reinterpret_cast<std::uintptr_t>(constants_.back().get());
@@ -82,7 +91,9 @@ Segment::Segment(std::vector<Task> tasks, const Liveness& liveness, Target& targ
       } else {
         place = {{arena_base}, static_cast<int>(temporaries_.size())};
         temporaries_.push_back({.first = step, .last = step});
+        readers_.emplace_back();
       }
+      place.writer = static_cast<int>(step);
       places[liveness.index(result)] = place;
       operands_[step].outputs.push_back(place);
     }
@@ -92,6 +103,49 @@ Segment::Segment(std::vector<Task> tasks, const Liveness& liveness, Target& targ
   }
   std::ranges::sort(symbols_);
   symbols_.erase(std::ranges::unique(symbols_).begin(), symbols_.end());
+  if (target.backend().runs_side_by_side()) find_branches();
+}
+
+std::vector<std::size_t> Segment::sources_of(std::size_t step) const {
+  std::vector<std::size_t> sources;
+  for (const Place& input : operands_[step].inputs) {
+    if (input.writer >= 0) sources.push_back(static_cast<std::size_t>(input.writer));
+  }
+  return sources;
+}
+
+void Segment::find_branches() {
+  const auto writes_operands = [](const Task& task) {
+    const ir::Node* core = ir::core_of(*task.node);
+    return core != nullptr && core->op == ir::Op::CachedAttention;
+  };
+  if (tasks_.size() > most_branching_tasks || std::ranges::any_of(tasks_, writes_operands)) return;
+  Precedence order;
+  for (std::size_t step = 0; step < tasks_.size(); ++step) order.add(sources_of(step));
+  // With so few beside the longest chain, nothing would be gained for the memory.
+  if (10 * order.longest_chain() > 9 * tasks_.size()) return;
+  branches_ = std::move(order);
+  for (std::size_t i = 0; i < temporaries_.size(); ++i) temporaries_[i].readers = readers_[i];
+}
+
+void Segment::place_branches(Plan& plan, std::vector<Lifetime>& buffers) const {
+  std::vector<Lifetime> apart = buffers;
+  if (const std::size_t bytes = place_in_arena(apart, &*branches_); bytes <= plan.arena_bytes + room_for_branches) {
+    plan.arena_bytes = bytes;
+    buffers = std::move(apart);
+  }
+  std::vector<std::vector<std::size_t>> earlier(tasks_.size());
+  for (std::size_t step = 0; step < tasks_.size(); ++step) earlier[step] = sources_of(step);
+  add_reuses(buffers, earlier);
+  Precedence order;
+  for (std::size_t step = 0; step < tasks_.size(); ++step) {
+    if (plan.calls[step] < 0) continue;
+    std::vector<std::size_t> calls;
+    for (const std::size_t other : earlier[step]) {
+      if (plan.calls[other] >= 0) calls.push_back(static_cast<std::size_t>(plan.calls[other]));
+    }
+    plan.schedule[plan.calls[step]].after = order.add(std::move(calls));
+  }
 }
 
 void Segment::make_key(SymbolValues symbols, PlanKey& key) const {
@@ -156,6 +210,7 @@ std::shared_ptr<const Plan> Segment::make_plan(SymbolValues symbols, const Plan*
     steps.push_back(step);
   }
   plan->arena_bytes = place_in_arena(buffers);
+  if (branches_) place_branches(*plan, buffers);
   if (log_enabled(Severity::debug)) {
     log_at(Severity::debug, "planned {} launches with {} bytes of scratch, for a peak of {} bytes of live tensors",
            steps.size(), plan->arena_bytes, peak_bytes(std::span(buffers).first(temporaries_.size())));

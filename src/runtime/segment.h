@@ -58,6 +58,7 @@ class Segment {
   struct Place {
     Address address;
     int temporary = -1;  // its index in `temporaries_`, if it is in the arena
+    int writer = -1;     // the task, if it is one of these
   };
   struct Operands {
     std::vector<Place> inputs;
@@ -65,12 +66,21 @@ class Segment {
     std::vector<int> symbols;  // that the task's Launch depends on
   };
 
+  /// Sets `branches_`, if enough tasks could run side by side.
+  void find_branches();
+  /// The tasks whose results that one reads.
+  [[nodiscard]] std::vector<std::size_t> sources_of(std::size_t step) const;
+  /// Places the buffers, and says in the plan which calls wait for which.
+  void place_branches(Plan& plan, std::vector<Lifetime>& buffers) const;
+
   /// Takes from `earlier`, which may be null, the Launches of the tasks whose own sizes are the same.
   [[nodiscard]] std::shared_ptr<const Plan> make_plan(SymbolValues symbols, const Plan* earlier) const;
 
   std::vector<Task> tasks_;
   std::vector<Operands> operands_;  // by task
   std::vector<Lifetime> temporaries_;
+  std::vector<std::vector<std::size_t>> readers_;  // by temporary
+  std::optional<Precedence> branches_;             // of the tasks, by the flow of their data
   ir::Exprs imports_;
   ir::Exprs exports_;
   std::vector<std::shared_ptr<void>> constants_;

@@ -56,6 +56,53 @@ TEST(MemoryPlanner, AChainNeedsTwoBuffers) {
   EXPECT_EQ(runtime::place_in_arena(buffers), 2048U);
 }
 
+TEST(Precedence, KeepsOnlyTheDirectSteps) {
+  using Steps = std::vector<std::size_t>;
+  runtime::Precedence order;
+  order.add({});
+  for (std::size_t step = 1; step < 100; ++step) EXPECT_EQ(order.add({0, step - 1, 0}), Steps{step - 1});
+  EXPECT_EQ(order.add({70}), Steps{70});
+  EXPECT_EQ(order.add({3, 99, 100}), Steps({100, 99}));
+  EXPECT_TRUE(order.precedes(65, 100));
+  EXPECT_FALSE(order.precedes(71, 100));
+  EXPECT_EQ(order.longest_chain(), 101U);
+}
+
+TEST(MemoryPlanner, StepsThatShareMemoryNeverRunSideBySide) {
+  constexpr std::size_t count = 80;
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a failure must repeat
+  for (int round = 0; round < 40; ++round) {
+    std::vector<std::vector<std::size_t>> earlier(count);
+    std::vector<std::vector<std::size_t>> readers(count);
+    runtime::Precedence flow;
+    for (std::size_t step = 0; step < count; ++step) {
+      for (auto left = random() % 3; left > 0 && step > 0; --left) {
+        earlier[step].push_back(step - 1 - (random() % std::min<std::size_t>(step, 6)));
+        readers[earlier[step].back()].push_back(step);
+      }
+      flow.add(earlier[step]);
+    }
+    std::vector<runtime::Lifetime> buffers;
+    for (std::size_t step = 0; step < count; ++step) {
+      buffers.push_back(
+          {1 + (random() % 5000), step, readers[step].empty() ? step : readers[step].back(), readers[step]});
+    }
+    const bool is_apart = round % 2 == 0;
+    runtime::place_in_arena(buffers, is_apart ? &flow : nullptr);
+    runtime::add_reuses(buffers, earlier);
+    runtime::Precedence order;
+    for (const std::vector<std::size_t>& steps : earlier) order.add(steps);
+    for (const runtime::Lifetime& b : buffers) {
+      for (const runtime::Lifetime& a : std::span(buffers).first(b.first)) {
+        ASSERT_TRUE(!is_apart || order.precedes(a.first, b.first) == flow.precedes(a.first, b.first));
+        if (a.offset >= b.offset + b.bytes || b.offset >= a.offset + a.bytes) continue;
+        ASSERT_TRUE(order.precedes(a.first, b.first));
+        for (const std::size_t reader : a.readers) ASSERT_TRUE(reader < b.first && order.precedes(reader, b.first));
+      }
+    }
+  }
+}
+
 TEST_F(Runtime, RunsEveryShapeOnOneContext) {
   Context context = load_chain().make_context();
   EXPECT_EQ(numbers(context.run({{"x", floats({1, 2})}}).at("y")), Numbers({4, 10}));

@@ -12,6 +12,7 @@ class Backend final : public runtime::Backend {
 
   [[nodiscard]] Device device() const override { return Device::cuda(session_.gpu.index); }
   [[nodiscard]] bool shares_host_memory() const override { return false; }
+  [[nodiscard]] bool runs_side_by_side() const override { return true; }
   [[nodiscard]] ir::GraphPtr lower(const ir::Graph& graph) const override {
     return cuda::lower(graph, session_.options.precision, session_.gpu);
   }

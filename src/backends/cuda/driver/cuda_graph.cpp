@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <map>
+#include <utility>
 
 #include "core/error.h"
 
@@ -73,9 +74,12 @@ void CudaGraph::add_edge(CUgraphNode from, CUgraphNode to, CUgraphEdgeData kind)
   check_added(driver().cuGraphAddDependencies(graph_.get(), &from, &to, &kind, 1));
 }
 
-void CudaGraph::follow_last_step(CUgraphNode node, CUgraphEdgeData kind) {
-  if (leaves_.size() != 1 || type_of(leaves_[0]) != CU_GRAPH_NODE_TYPE_KERNEL) kind = {};
-  for (CUgraphNode leaf : leaves_) add_edge(leaf, node, kind);
+void CudaGraph::follow_leaves(CUgraphNode node, CUgraphEdgeData kind) {
+  std::ranges::sort(leaves);
+  leaves.erase(std::ranges::unique(leaves).begin(), leaves.end());
+  const auto is_kernel = [](CUgraphNode leaf) { return type_of(leaf) == CU_GRAPH_NODE_TYPE_KERNEL; };
+  if (!std::ranges::all_of(leaves, is_kernel)) kind = {};
+  for (CUgraphNode leaf : leaves) add_edge(leaf, node, kind);
 }
 
 void CudaGraph::put_kernel(CUfunction function, const Geometry& geometry, void** parameters) {
@@ -90,8 +94,13 @@ void CudaGraph::put_kernel(CUfunction function, const Geometry& geometry, void**
   geometry.for_each_attribute([&](const CUlaunchAttribute& attribute) {
     check_added(driver().cuGraphKernelNodeSetAttribute(node, attribute.id, &attribute.value));
   });
-  follow_last_step(node, gpu_.has_early_launch && !geometry.together ? early_launch : CUgraphEdgeData{});
-  leaves_ = steps_.emplace_back(1, node);
+  // Two grids whose blocks wait for each other must not each hold part of the GPU.
+  if (std::exchange(takes_turn_, false) || geometry.together) {
+    if (last_turn_ != nullptr) leaves.push_back(last_turn_);
+    last_turn_ = node;
+  }
+  follow_leaves(node, gpu_.has_early_launch && !geometry.together ? early_launch : CUgraphEdgeData{});
+  leaves = steps_.emplace_back(1, node);
 }
 
 CUgraphNode CudaGraph::add_copy(CUgraphNode original) {
@@ -153,16 +162,16 @@ void CudaGraph::put_library_call(CUgraph captured) {
   Nodes to(count);
   std::vector<CUgraphEdgeData> kinds(count);
   check_read(driver().cuGraphGetEdges(captured, from.data(), to.data(), kinds.data(), &count));
-  Nodes leaves = copies;
+  Nodes ends = copies;
   for (std::size_t i = 0; i < count; ++i) {
     if (const auto inside = copy_of.find(from[i]); inside != copy_of.end()) {
       add_edge(inside->second, copy_of.at(to[i]), kinds[i]);
-      std::erase(leaves, inside->second);
+      std::erase(ends, inside->second);
     } else {
-      follow_last_step(copy_of.at(to[i]), kinds[i]);
+      follow_leaves(copy_of.at(to[i]), kinds[i]);
     }
   }
-  leaves_ = std::move(leaves);
+  leaves = std::move(ends);
 }
 
 void CudaGraph::instantiate() {

@@ -76,9 +76,15 @@ class GraphReplay final : public runtime::Replay {
     auto graph = std::make_unique<CudaGraph>(queue_.session().gpu);
     const Recording recording(queue_, *graph);
     first_steps_.clear();
+    std::vector<CudaGraph::Nodes> ends;  // by call
     for (const runtime::Call& call : schedule_) {
+      if (call.after) {
+        graph->leaves.clear();
+        for (const std::size_t other : *call.after) std::ranges::copy(ends[other], std::back_inserter(graph->leaves));
+      }
       first_steps_.push_back(graph->next_step());
       run_call(call, bases);
+      ends.push_back(graph->leaves);
     }
     graph->instantiate();
     return graph;

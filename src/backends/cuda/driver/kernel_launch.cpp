@@ -71,7 +71,7 @@ void KernelCall::run(Queue& queue, const runtime::Arguments& arguments) const {
   if (structure) pointers.push_back(const_cast<void*>(structure.get()));
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     words[i] = parameters[i].kind == Parameter::Kind::counters
-                   ? Parameter::pointer(queue.counters()).value
+                   ? Parameter::pointer(queue.take_counters()).value
                    : parameters[i].resolve(arguments, queue.reports(), queue.random_keys_address());
     pointers.push_back(&words[i]);
   }

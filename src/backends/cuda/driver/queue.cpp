@@ -40,7 +40,7 @@ Queue::Queue(Session& session)
   random_keys_ = session.allocate(sizeof(ir::RandomKeys));
   stream_ = own_stream_.get();
   counters_ = session.allocate(counter_count * sizeof(unsigned));
-  check(driver().cuMemsetD32Async(address_of(counters()), 0, counter_count, stream_), "clear counters");
+  check(driver().cuMemsetD32Async(address_of(counters_.get()), 0, counter_count, stream_), "clear counters");
   check(driver().cuEventRecord(finished_.get(), stream_), "mark a stream");
   has_marked_work_ = true;
 }
@@ -140,6 +140,11 @@ double Queue::time(const std::function<void()>& enqueue) {
   float milliseconds = 0;
   check(driver().cuEventElapsedTime(&milliseconds, start.get(), stop.get()), "read a time");
   return milliseconds;
+}
+
+void* Queue::take_counters() {
+  if (graph_ != nullptr) graph_->take_turn();
+  return counters_.get();
 }
 
 void Queue::call_library(const LibraryCall& call) {

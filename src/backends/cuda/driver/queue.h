@@ -39,8 +39,9 @@ class Queue final : public runtime::Queue {
   [[nodiscard]] Reports* reports() const { return static_cast<Reports*>(reports_.get()); }
   /// Where kernels read the run's keys.
   [[nodiscard]] void* random_keys_address() const { return random_keys_.get(); }
-  /// Unsigned integers by which the blocks of a kernel find out which is last. It finds them 0, and leaves them so.
-  [[nodiscard]] void* counters() const { return counters_.get(); }
+  /// Unsigned integers by which the blocks of the next kernel find out which is last. It finds them 0, and leaves them
+  /// so; kernels that use them never run side by side.
+  [[nodiscard]] void* take_counters();
   static constexpr std::int64_t counter_count = 8192;
 
   /// Inside `call_library`. A cuDNN handle has streams of its own, so calls that are captured have another.
