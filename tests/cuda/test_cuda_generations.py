@@ -28,11 +28,11 @@ def reports():
 def assert_within_limits(reports, what):
     assert reports, what
     for report in reports:
-        figures = {
-            name: int(count) for count, name in re.findall(r"(\d+) (?:bytes )?(registers|smem|stack frame)", report)
-        }
-        assert figures["registers"] <= 255 and figures.get("smem", 0) <= 48 << 10, f"{what}: {report}"
-        assert figures["stack frame"] <= MOST_SPILLED_BYTES, f"{what}: {report}"
+        # Small kernels share a program, and so a report.
+        figures = re.findall(r"(\d+) (?:bytes )?(registers|smem|stack frame)", report)
+        limits = {"registers": 255, "smem": 48 << 10, "stack frame": MOST_SPILLED_BYTES}
+        assert {"registers", "stack frame"} <= {name for _, name in figures}, f"{what}: {report}"
+        assert all(int(count) <= limits[name] for count, name in figures), f"{what}: {report}"
     reports.clear()
 
 

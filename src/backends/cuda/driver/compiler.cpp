@@ -69,7 +69,7 @@ Target target_of(const Gpu& gpu) {
   return {text("{}_{}{}", is_ptx ? "compute" : "sm", known, gpu.has_wgmma ? "a" : ""), is_ptx};
 }
 
-std::string compile(const std::string& name, const std::string& source, const Gpu& gpu) {
+std::string run_nvrtc(const std::string& name, const std::string& source, const Gpu& gpu) {
   std::vector<const char*> names;
   std::vector<const char*> contents;
   // NOLINTBEGIN(bugprone-suspicious-stringview-data-usage): embedded text ends in a NUL
@@ -106,6 +106,13 @@ std::string compile(const std::string& name, const std::string& source, const Gp
   return binary;
 }
 
+/// Starts an entry of the store that goes on with a program's key and a symbol. No machine code or PTX starts so.
+constexpr std::string_view part_of = "part of ";
+
+std::string with_assertion(const std::string& source, const std::string& name) {
+  return text("{}\nstatic_assert(takes_no_bare_pointer<decltype({})>, \"see early_launch.cuh\");\n", source, name);
+}
+
 }  // namespace
 
 std::string compiler_version() { return nvrtc().version; }
@@ -115,6 +122,11 @@ Compiler::Compiler(const Gpu& gpu, runtime::Store& store) : gpu_(gpu), store_(st
   for (const std::string_view file : embedded_source_names()) embedded += embedded_source(file);
   tag_ = text("{} nvrtc {} {}{}", target_of(gpu).name, compiler_version(), digest(embedded),
               gpu.in_race_mode ? " racing" : "");
+}
+
+Compiler::~Compiler() {
+  const ContextScope scope(gpu_.context);
+  modules_.clear();
 }
 
 const Function& Compiler::function(const std::string& name, const std::string& source) {
@@ -129,37 +141,82 @@ const Function& Compiler::from_file(std::string_view file, const std::string& na
                   text("#include \"common.cuh\"\n#define KERNEL_{}\n{}\n#include \"{}\"\n", name, definitions, file));
 }
 
-std::string Compiler::binary(const std::string& name, const std::string& source) const {
-  const std::string key = "cuda-kernel-" + digest(tag_ + source);
-  if (dump_enabled()) dump(name + ".cu", source);
-  if (std::optional<std::string> stored = store_.find(key)) return std::move(*stored);
-  const std::string assertion =
-      text("\nstatic_assert(takes_no_bare_pointer<decltype({})>, \"see early_launch.cuh\");\n", name);
-  std::string compiled = compile(name, source + assertion, gpu_);
-  store_.put(key, compiled);
-  return compiled;
+bool Compiler::makes_ptx() const { return target_of(gpu_).is_ptx; }
+
+std::optional<Compiler::Place> Compiler::find(const std::string& key, const std::string& name) const {
+  const std::optional<std::string> entry = store_.find(key);
+  if (!entry) return std::nullopt;
+  if (!entry->starts_with(part_of)) return Place{key, name};
+  const std::size_t space = entry->rfind(' ');
+  Place place{entry->substr(part_of.size(), space - part_of.size()), entry->substr(space + 1)};
+  // A cache may have dropped the program.
+  return store_.find(place.key) ? std::optional(std::move(place)) : std::nullopt;
 }
 
-Function::Function(const Compiler& compiler, std::string name, std::string source)
-    : compiler_(compiler),
-      name_(std::move(name)),
-      source_(std::move(source)),
-      module_([](CUmodule handle) { driver().cuModuleUnload(handle); }) {}
+CUfunction Compiler::load(const Place& place) {
+  Module& module = [&]() -> Module& {
+    const std::scoped_lock lock(mutex_);
+    return modules_[place.key];
+  }();
+  const std::scoped_lock lock(module.mutex);
+  if (module.handle.get() == nullptr) {
+    check(driver().cuModuleLoadData(module.handle.put(), store_.find(place.key).value_or("").data()), "load a kernel");
+  }
+  CUfunction function = nullptr;
+  check(driver().cuModuleGetFunction(&function, module.handle.get(), place.symbol.c_str()), "find a kernel");
+  return function;
+}
 
-Function::~Function() {
-  const ContextScope scope(compiler_.gpu().context);
-  module_.reset();
+Function::Function(Compiler& compiler, std::string name, std::string source)
+    : compiler_(compiler), name_(std::move(name)), source_(std::move(source)) {}
+
+std::string Function::key() const { return "cuda-kernel-" + digest(compiler_.tag() + source_); }
+
+bool Function::can_share_program() const { return source_.rfind("#include") == 0; }
+
+void Function::compile(std::span<const Function* const> functions) {
+  const Function& first = *functions[0];
+  runtime::Store& store = first.compiler_.store_;
+  const Gpu& gpu = first.compiler_.gpu();
+  if (functions.size() == 1) {
+    return store.put(first.key(), run_nvrtc(first.name_, with_assertion(first.source_, first.name_), gpu));
+  }
+  std::string program = "#include \"common.cuh\"\n";
+  std::vector<std::string> symbols;
+  for (const Function* function : functions) {
+    const std::string& symbol = symbols.emplace_back(text("{}_{}", function->name_, symbols.size()));
+    std::string source = function->source_;
+    source.replace(source.find(" " + function->name_ + "(", source.find("__global__")) + 1, function->name_.size(),
+                   symbol);
+    program += text("namespace of_{} {{\n{}}}\n", symbol, with_assertion(source, symbol));
+  }
+  const std::string key = "cuda-program-" + digest(first.compiler_.tag() + program);
+  store.put(key, run_nvrtc(join(symbols), program, gpu));
+  for (std::size_t i = 0; i < functions.size(); ++i)
+    store.put(functions[i]->key(), text("{}{} {}", part_of, key, symbols[i]));
+}
+
+void Function::compile_together(std::span<const Function* const> functions) {
+  std::vector<std::unique_lock<std::mutex>> locks;
+  std::vector<const Function*> missing;
+  for (const Function* function : functions) {
+    // Whoever holds it is compiling it.
+    if (!locks.emplace_back(function->mutex_, std::try_to_lock) || function->prepared_) continue;
+    if (!function->compiler_.find(function->key(), function->name_)) missing.push_back(function);
+  }
+  if (!missing.empty()) compile(missing);
 }
 
 void Function::prepare() const {
   const std::scoped_lock lock(mutex_);
   if (prepared_) return;
-  const std::string binary = compiler_.binary(name_, source_);
+  if (dump_enabled()) dump(name_ + ".cu", source_);
+  const std::optional<Compiler::Place> stored = compiler_.find(key(), name_);
+  if (!stored) compile(std::array{this});
   const Gpu& gpu = compiler_.gpu();
   if (gpu.context != nullptr) {
     const ContextScope scope(gpu.context);
-    check(driver().cuModuleLoadData(module_.put(), binary.data()), "load a kernel");
-    check(driver().cuModuleGetFunction(&handle_, module_.get(), name_.c_str()), "find a kernel");
+    handle_ = compiler_.load(stored.value_or(Compiler::Place{key(), name_}));
     int fixed = 0;
     check(driver().cuFuncGetAttribute(&fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle_), "describe a kernel");
     check(

@@ -62,7 +62,7 @@ class Folder {
   std::optional<Tensor> fold(Floats& bias) {
     constexpr size_t band = 512;
     std::atomic<bool> is_safe = true;
-    on_all_cores((bias.size() + band - 1) / band, [&](size_t i, bool /*is_caller*/) {
+    on_all_cores((bias.size() + band - 1) / band, [&](size_t i) {
       const std::span<float> own = std::span(bias).subspan(i * band, std::min(band, bias.size() - (i * band)));
       const std::optional<Floats> means = survey(i * band, own);
       if (means) write(i * band, *means);

@@ -8,6 +8,7 @@
 #include <tuple>
 #include <utility>
 
+#include "backends/cuda/driver/compiler_threads.h"
 #include "backends/cuda/passes/fold_norms.h"
 #include "backends/cuda/tactics/cached_attention.h"
 #include "backends/cuda/tactics/product.h"
@@ -15,7 +16,6 @@
 #include "backends/cuda/tactics/streaming_product.h"
 #include "backends/cuda/tuning/tactic_kernel.h"
 #include "backends/cuda/tuning/tuner.h"
-#include "backends/cuda/workers.h"
 #include "core/files.h"
 #include "core/hash.h"
 #include "core/types.h"
@@ -166,35 +166,30 @@ class Selection {
     if (!choice.chosen && tuning == Tuning::never) choice.chosen = 0;
   }
 
-  void compile() const {
-    std::set<const Function*> seen;
-    std::vector<const Function*> functions;
-    const auto want = [&](const std::vector<const Function*>& some) {
-      std::ranges::copy_if(some, std::back_inserter(functions),
-                           [&](const Function* one) { return seen.insert(one).second; });
-    };
-    for (const Choice& choice : choices_) {
-      for (size_t i = 0; i < choice.tactics.size(); ++i) {
-        if (choice.chosen.value_or(i) == i) want(choice.tactics[i]->functions());
-      }
-      if (!choice.chosen) want(Tuner::functions(session_, *choice.node));
-    }
-    on_all_cores(functions.size(), [&](size_t i, bool is_caller) {
-      if (is_caller) report("compiling kernels", i, functions.size());
-      functions[i]->prepare();
-    });
-  }
-
   std::vector<std::unique_ptr<runtime::Kernel>> finish() {
     const auto needs_gpu = [](const Choice& choice) {
       return !choice.chosen || (!choice.tactics.empty() && choice.tactics[*choice.chosen]->packed_bytes() != 0);
     };
+    std::vector<const Function*> functions;
+    for (const bool typical : {true, false}) {
+      for (const Choice& choice : choices_) {
+        if (is_typical(choice) == typical) std::ranges::copy(functions_of(choice), std::back_inserter(functions));
+      }
+    }
+    // Loading PTX is most of the work, and would disturb the timing.
+    const bool compiles_first =
+        session_.gpu.context == nullptr || session_.compiler.makes_ptx() ||
+        std::ranges::all_of(choices_, [](const Choice& choice) { return choice.chosen.has_value(); });
+    CompilerThreads compilers(functions, compiles_first);
+    if (compiles_first)
+      compilers.prepare_all([&](size_t done, size_t total) { report("compiling kernels", done, total); });
     std::optional<Queue> queue;
     if (session_.gpu.context != nullptr && std::ranges::any_of(choices_, needs_gpu)) {
       queue.emplace(session_).begin(std::nullopt);
       queue->ignores_reports = true;
-      tune(*queue);
+      tune(*queue, compilers);
     }
+    if (!compiles_first) compilers.prepare(functions);
     if (is_dry_run()) plan_all();
     std::vector<std::unique_ptr<runtime::Kernel>> kernels;
     std::vector<TacticKernel::Tuned> tuned;
@@ -225,6 +220,18 @@ class Selection {
  private:
   void report(std::string_view stage, size_t done, size_t total) const {
     if (session_.options.load.progress) session_.options.load.progress(stage, done, total);
+  }
+
+  [[nodiscard]] bool is_typical(const Choice& choice) const { return &choice == &choices_[choice.first]; }
+
+  /// Those of its chosen tactic, or all that choosing one takes.
+  [[nodiscard]] std::vector<const Function*> functions_of(const Choice& choice) const {
+    std::vector<const Function*> all;
+    if (!choice.chosen) all = Tuner::functions(session_, *choice.node);
+    for (size_t i = 0; i < choice.tactics.size(); ++i) {
+      if (choice.chosen.value_or(i) == i) std::ranges::copy(choice.tactics[i]->functions(), std::back_inserter(all));
+    }
+    return all;
   }
 
   /// Those that were compiled, which checks them against the GPU's limits.
@@ -261,7 +268,7 @@ class Selection {
                            to_string(evaluate(strides_of(input), choice.sizes)));
     }
     // What may be chosen for further sizes depends on the first choice.
-    if (&choice != &choices_[choice.first]) all += choices_[choice.first].key;
+    if (!is_typical(choice)) all += choices_[choice.first].key;
     for (const auto& tactic : choice.tactics) all += ";" + tactic->name();
     return "cuda-tactic-" + digest(all);
   }
@@ -289,24 +296,24 @@ class Selection {
     return tactic.packed_bytes() == 0 || is_half(choice.core->inputs[0].element());
   }
 
-  void tune(Queue& queue) {
+  void tune(Queue& queue, CompilerThreads& compilers) {
     size_t weight_bytes = 0;
     for (const Choice& choice : choices_) {
       const ir::Expr weights = choice.node->input(1);
-      if (!choice.key.empty() && &choice == &choices_[choice.first] && weights.is(ir::Op::Constant))
+      if (!choice.key.empty() && is_typical(choice) && weights.is(ir::Op::Constant))
         weight_bytes += weights->attributes.tensor("value").bytes();
     }
     // Each half of the cache keeps its own copy of what its multiprocessors read.
     Tuner tuner(queue, weight_bytes > static_cast<size_t>(session_.gpu.cache_bytes) / 2);
     std::vector<Choice*> typical;
     std::vector<Choice*> further;
-    for (Choice& choice : choices_) (&choice == &choices_[choice.first] ? typical : further).push_back(&choice);
-    tune_together(tuner, typical, 0);
-    tune_together(tuner, further, typical.size());
+    for (Choice& choice : choices_) (is_typical(choice) ? typical : further).push_back(&choice);
+    tune_together(tuner, compilers, typical, 0);
+    tune_together(tuner, compilers, further, typical.size());
   }
 
   /// Of the typical sizes, which come first, they are the layers in their order.
-  void tune_together(Tuner& tuner, std::span<Choice* const> some, size_t done) {
+  void tune_together(Tuner& tuner, CompilerThreads& compilers, std::span<Choice* const> some, size_t done) {
     struct Group {
       Tuner::Outcome outcome;
       std::vector<size_t> members;
@@ -319,6 +326,7 @@ class Selection {
       const auto [place, is_new] = by_key.try_emplace(choice.key, groups.size());
       if (is_new) {
         report("timing tactics", done + i, choices_.size());
+        compilers.prepare(functions_of(choice));
         const auto may = [&](const Tactic& tactic) { return may_win(choice, tactic); };
         groups.push_back({tuner.choose(*choice.node, choice.tactics, choice.sizes, may), {}});
       }
@@ -406,7 +414,6 @@ std::vector<std::unique_ptr<runtime::Kernel>> select_kernels(Session& session, s
   const ContextScope scope(session.gpu.context);
   Selection selection(session);
   for (const ir::Node* node : nodes) selection.add(*node, typical, further);
-  selection.compile();
   return selection.finish();
 }
 
