@@ -2,6 +2,7 @@
 #include "ir/float_sizes.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <map>
 
@@ -63,6 +64,19 @@ Fraction of_arithmetic(Scalar op, Fraction a, Fraction b) {
           a.denominator * b.denominator, a.is_exact * b.is_exact, a.roundings + b.roundings + 1};
 }
 
+/// Only a whole power of constants, such as the side of a square of patches.
+std::optional<Fraction> of_power(const Fraction& base, const Fraction& exponent) {
+  const auto number = [](const Fraction& x) {
+    if (!is_static(Dims{x.numerator, x.denominator}) || x.is_exact != 1) return std::nan("");
+    const bool is_binary = std::has_single_bit(static_cast<std::uint64_t>(x.denominator.constant()));
+    return is_binary ? static_cast<double>(x.numerator.constant()) / static_cast<double>(x.denominator.constant())
+                     : std::nan("");
+  };
+  const double power = std::pow(number(base), number(exponent));
+  const bool is_whole = !std::isnan(number(base) + number(exponent)) && power == std::floor(power);
+  return is_whole ? of_number(power) : std::nullopt;
+}
+
 std::optional<Fraction> of_map(const Node& node, const std::vector<Fraction>& operands) {
   const Fraction& x = operands[0];
   const Scalar op = node.scalar;
@@ -77,6 +91,9 @@ std::optional<Fraction> of_map(const Node& node, const std::vector<Fraction>& op
   }
   if (is_real && (op == Scalar::add || op == Scalar::sub || op == Scalar::mul || op == Scalar::div)) {
     return of_arithmetic(op, x, operands[1]).bounded();
+  }
+  if (is_real && (op == Scalar::sqrt || op == Scalar::pow)) {
+    return of_power(x, op == Scalar::pow ? operands[1] : Fraction{1, 2});
   }
   if (is_real && (op == Scalar::mod || op == Scalar::fmod)) return std::nullopt;
   Dims values;

@@ -165,14 +165,19 @@ def test_range_from_data(dtype, device):
         engine.run(dict(zip(names, map(dtype, (0, 1, 0)), strict=True)))
 
 
-def test_float_range_over_a_size_reads_nothing_back(device):
-    model = parse_model("""g (float[N] x) => (float[N] y) <float zero = {0}, float one = {1}> {
+@pytest.mark.parametrize("start", [0, 0.5, -1.25, 3.5])
+def test_float_range_over_a_size_reads_nothing_back(start, device):
+    graph = """g (float[N] x) => (float[M] y) {
         n = Size(x)
         limit = Cast <to = 1> (n)
-        places = Range(zero, limit, one)
-        y = Add(x, places)
-    }""")
-    assert "ReadDims" not in [layer.kind for layer in check(model, {"x": random_array(5)}, device).layers]
+        y = Range(start, limit, one)
+    }"""
+    model = parse_model(graph, {"start": np.float32(start), "one": np.float32(1)})
+    engine = propfan.build(model, device=device)
+    for size in (5, 0, 3, 70):
+        assert_close(engine.run({"x": random_array(size)}), {"y": np.arange(start, size, dtype=np.float32)})
+    reads_back = "ReadDims" in [layer.kind for layer in engine.layers]
+    assert reads_back == (device == "reference" and start != 0)
 
 
 @pytest.mark.parametrize(

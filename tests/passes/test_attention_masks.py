@@ -126,6 +126,20 @@ def test_a_bias_that_layers_share_is_read_in_tiles(check, source):
 
 
 @KERNELS
+@pytest.mark.parametrize(
+    "between",
+    [
+        "u = Add(s, mask)  top = ReduceMax(u, last)  t = Sub(u, top)",
+        "u = Add(s, mask)  small = Div(u, alpha)  top = ReduceMax(small, last)  d = Sub(small, top)  t = Mul(d, alpha)",
+    ],
+)
+def test_scores_less_their_largest(check, between):
+    model = attention(32, between, ", float[b, 1, 1, n] mask", {"last": [-1], "alpha": np.float32(32)})
+    mask = np.where(np.arange(50) < np.array([[50], [7]]), 0, LOWEST).astype(np.float32)[:, None, None]
+    assert len(check(model, [operands(32, 2, 50, 50) | {"mask": mask}])) == 1
+
+
+@KERNELS
 @pytest.mark.parametrize("precision", ["fp16", "fp32"])
 @pytest.mark.parametrize("shown", [0, 0.5])
 def test_a_mask_of_positions_and_lengths_is_not_stored(check, precision, shown):

@@ -196,3 +196,33 @@ def test_the_sum_of_a_broadcast_product_is_a_matmul(device, left, right, axes, p
     for n in (2, 1):
         inputs = {name: random_array(*(n if size == "n" else size for size in shape)) for name, shape in shapes.items()}
         assert relative_error(engine.run(inputs)["y"], oracle(model, inputs)["y"]) < 1e-5
+
+
+def test_a_scaled_softmax_keeps_its_shift(device):
+    """Without it, a row that is wholly masked would overflow."""
+    graph = (
+        "g (float[2, 4] x) => (float[2, 4] y) { m = ReduceMax(x, last)  d = Sub(x, m)  s = Mul(d, c)  y = Softmax(s) }"
+    )
+    x = random_array(2, 4)
+    x[1] = np.finfo(np.float32).min
+    check(parse_model(graph, {"last": [-1], "c": np.float32(32)}), {"x": x}, device)
+
+
+@pytest.mark.parametrize("root", ["Pow(real, half)", "Sqrt(real)"])
+def test_the_side_of_a_square_of_patches_is_known(root, device):
+    graph = f"""g (float[n, 36] x) => (float[n, a, b] y) {{
+      batch = Shape<end = 1>(x)  count = Shape<start = 1>(x)  real = Cast<to = 1>(count)  root = {root}
+      side = Cast<to = 7>(root)  size = Concat<axis = 0>(batch, side, side)  r = Reshape(x, size)  y = Softmax(r)
+    }}"""
+    engine = check(
+        parse_model(graph, {"half": np.float32(0.5)} if "half" in root else {}), {"x": random_array(2, 36)}, device
+    )
+    assert not details(engine, "ReadDims")
+
+
+@FAST
+def test_a_filter_that_is_expanded_over_channels_is_a_constant(device):
+    graph = "g (float[1, 16, t] x) => (float[1, 16, u] y) { w = Expand(filter, size)  y = Conv<group = 16>(x, w) }"
+    model = parse_model(graph, {"filter": random_array(1, 1, 12), "size": [16, 1, 12]})
+    engine = check(model, {"x": random_array(1, 16, 50)}, device)
+    assert not [layer for layer in engine.layers if layer.detail.endswith("[16, 12, 1]")]

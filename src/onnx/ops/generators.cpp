@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "eval/evaluate.h"
+#include "ir/float_sizes.h"
 #include "onnx/ops/common.h"
 
 namespace propfan::onnx {
@@ -66,6 +67,11 @@ Dim range_length(const Call& call, Expr start, Expr limit, Expr delta) {
   if (first && end && step) return steps_between(call, *first, *end, *step);
   const Expr steps =
       map(Scalar::ceil, cast(widen(limit) - widen(start), DataType::float64) / cast(delta, DataType::float64));
+  // One that is made of sizes, as in `arange(0.5, height)`, is finite, and has a formula that need not be read.
+  const Expr plain = cast(steps, DataType::int64);
+  if (uniform_value(delta).value_or(0) != 0 && !eval::constant_value(plain) && ir::trace_formulas(plain)[0]) {
+    return max(read_dims(plain)[0], 0);
+  }
   // -1 stands for a quotient that is infinite or no number.
   const Expr length = cast(select(steps < 0x1p62, map(Scalar::relu, steps), scalar_like(steps, -1)), DataType::int64);
   const std::optional<Tensor> known = eval::constant_value(length);

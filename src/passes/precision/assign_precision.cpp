@@ -224,9 +224,13 @@ class Narrower {
         return 6;
       case Scalar::cast:
         return node.input(0).element() == DataType::boolean ? 1 : bound(0);
+      case Scalar::relu: {
+        // The weight of a linear interpolation is 1 less a distance.
+        const Expr x = node.input(0);
+        return x.is(Scalar::sub) && x->input(1).is(Scalar::abs) ? facts_[x->input(0)->id].bound : bound(0);
+      }
       case Scalar::neg:
       case Scalar::abs:
-      case Scalar::relu:
         return bound(0);
       case Scalar::add:
       case Scalar::sub:

@@ -1,5 +1,7 @@
 // Finds LayerNorm, RMSNorm and Softmax where a model spells them out. As composites they keep their statistics in
 // float32 in any precision.
+#include <cmath>
+
 #include "passes/match.h"
 #include "passes/rewrites.h"
 
@@ -56,6 +58,25 @@ Expr recognise_softmax(const Rewriter& rewriter, Expr root) {
   return x ? softmax(rewriter[x], -1) : Expr{};
 }
 
+/// For x / c, spelled either way, and a power of two c: x.
+Expr before_division(Expr quotient, double divisor) {
+  int exponent = 0;
+  if (!quotient || std::frexp(divisor, &exponent) != 0.5) return {};
+  if (quotient.is(Scalar::div) && is_number(quotient->input(1), divisor)) return quotient->input(0);
+  return operand_beside(quotient, Scalar::mul, 1 / divisor);
+}
+
+/// A Softmax subtracts the largest score itself. CogView does so between a division and the product that undoes it.
+Expr without_shift(const Rewriter& rewriter, const Node& softmax) {
+  const Expr scores = softmax.input(0);
+  if (softmax.attributes.integer("axis") != scores.rank() - 1) return {};
+  Expr x = shifted_by(scores, "max");
+  for (int side = 0; side < 2 && !x && scores.is(Scalar::mul); ++side) {
+    x = before_division(shifted_by(scores->input(side), "max"), uniform_value(scores->input(1 - side)).value_or(0));
+  }
+  return x ? rebuild(softmax, {rewriter[x]}) : Expr{};
+}
+
 /// Takes a product with a vector into a Norm that has no scale, or a sum with one into a Norm that has no bias.
 Expr absorb_vector(const Rewriter& rewriter, Expr root) {
   const std::size_t slot = root.is(Scalar::mul) ? 1 : root.is(Scalar::add) ? 2 : 0;
@@ -77,6 +98,7 @@ Expr absorb_vector(const Rewriter& rewriter, Expr root) {
 
 GraphPtr recognise_norms(const Graph& graph) {
   return rewrite_values(graph, [](Rewriter& rewriter, const Node& node) {
+    if (node.op == Op::Softmax) return without_shift(rewriter, node);
     if (node.op != Op::Map || !is_arithmetic_float(node.type().element)) return Expr{};
     for (const auto rule : {recognise_norm, recognise_softmax, absorb_vector}) {
       if (const Expr found = rule(rewriter, node.result())) return found;

@@ -91,9 +91,15 @@ class Folder {
     std::vector<Tensor> values;
   };
 
-  /// A Broadcast or an Iota is a formula, smaller and faster than its elements. It is computed only for its readers.
+  /// A Broadcast or an Iota is a formula, smaller and faster than its elements. It is computed only for its readers,
+  /// or as a convolution's weights, which devices pack.
   [[nodiscard]] bool is_folded(const Node& node) const {
-    return states_[node.id].known && node.op != Op::Broadcast && node.op != Op::Iota && node.op != Op::Constant;
+    if (!states_[node.id].known || node.op == Op::Iota || node.op == Op::Constant) return false;
+    if (node.op != Op::Broadcast) return true;
+    const auto convolves = [&](const Node* reader) {
+      return (reader->op == Op::Conv || reader->op == Op::ConvTranspose) && reader->input(1).node == &node;
+    };
+    return count_elements(node.type()) <= free_elements && std::ranges::any_of(uses_.readers(node), convolves);
   }
   [[nodiscard]] bool is_computed(const Node& node) const {
     return states_[node.id].pending > 0 || (states_[node.id].kept && is_folded(node));

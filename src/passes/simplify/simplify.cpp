@@ -13,7 +13,7 @@ Expr simplified(Expr x) {
     const Expr source = simplified(x->input(0));
     return source == x->input(0) ? x : broadcast_to(source, x.shape());
   }
-  for (const auto identity : {simplify_arithmetic, simplify_layout, simplify_indexing}) {
+  for (const auto identity : {simplify_arithmetic, simplify_layout, simplify_indexing, simplify_scatter}) {
     if (const Expr simpler = identity(x); simpler && simpler != x) return simplified(simpler);
   }
   return x;

@@ -12,6 +12,7 @@ ir::Expr simplify_arithmetic(ir::Expr x);
 ir::Expr simplify_layout(ir::Expr x);
 /// Gathers and comparisons of indices that merely count, which is how exporters write much of a mask's code.
 ir::Expr simplify_indexing(ir::Expr x);
+ir::Expr simplify_scatter(ir::Expr x);
 
 /// Applies all of them for as long as one fits. Never null.
 ir::Expr simplified(ir::Expr x);

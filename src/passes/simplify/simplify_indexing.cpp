@@ -1,4 +1,4 @@
-// Turns Gathers and Scatters whose indices merely count into movement, and decides comparisons and range checks of such
+// Turns Gathers whose indices merely count into movement, and decides comparisons and range checks of such
 // indices. A rule fires only where the indices are in range at every size, so no error is lost.
 // Rows of quantised weights are picked before they are dequantised.
 #include <algorithm>
@@ -71,26 +71,12 @@ Expr pick_before_dequantising(Expr x) {
   return cast(rebuild(*weights.node, {rows}), x.element());
 }
 
-/// PyTorch exports `x[:] = y` as a Scatter to every row in order.
-Expr simplify_scatter(Expr x) {
-  const Expr rows = without_reshapes(x->input(1));
-  const bool may_cover = x->attributes.text("op") == "assign" && x->input(2).shape() == x.shape();
-  const std::optional<Affine> index = may_cover ? affine_of(rows) : std::nullopt;
-  if (!index || index->offset != 0) return {};
-  const Dims strides = dense_strides(rows.shape());
-  for (int axis = 0; axis < rows.rank(); ++axis) {
-    if (rows.dim(axis) != 1 && index->steps[axis] != strides[axis]) return {};
-  }
-  return x->input(2);
-}
-
 }  // namespace
 
 Expr simplify_indexing(Expr x) {
   if (x.is(Op::Gather) || x.is(Op::Slice)) {
     if (const Expr picked = pick_before_dequantising(x)) return picked;
   }
-  if (x.is(Op::Scatter)) return simplify_scatter(x);
   if (x.is(Op::Gather)) return simplify_gather(x);
   if (x.is(Scalar::check_index)) {
     const std::optional<Affine> index = affine_of(x->input(0));
