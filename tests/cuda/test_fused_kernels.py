@@ -308,3 +308,47 @@ def test_a_transposed_scatter_into_zeros_may_have_no_updates(device):
     }"""
     runs = [{"u": random_array(2, k, 3), "rows": np.int64([[0], [-1], [3]])[:k]} for k in (3, 0)]
     check(device, parse_model(graph, {"shape": np.int64([9, 2, 3])}), runs, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "options", "count"),
+    [
+        ([3, 3, 3], "pads = [1, 1, 1, 1, 1, 1]", 2),
+        ([9, 5], "pads = [4, 0, 1, 2], dilations = [2, 1]", 2),
+        ([5, 5], "pads = [2, 2, 2, 2]", 1),
+        ([7, 7], "strides = [2, 2]", 1),
+    ],
+)
+def test_a_large_maximum_is_taken_one_axis_after_another(device, kernel, options, count):
+    axes = ", ".join("abc"[: len(kernel)])
+    graph = f"""g (float[2, {axes}, 8] x) => (float[2, {axes.upper()}, 8] y) {{
+      t = Transpose<perm = {[0, len(kernel) + 1, *range(1, len(kernel) + 1)]}>(x)
+      p = MaxPool<kernel_shape = {kernel}, {options}>(t)
+      y = Transpose<perm = {[0, *range(2, len(kernel) + 2), 1]}>(p)
+    }}"""
+    runs = [{"x": random_array(2, *sizes[: len(kernel)], 8) - 9} for sizes in ((20, 11, 4), (13, 7, 1))]
+    assert len(check(device, parse_model(graph), runs, 0, 0)) == count
+
+
+def test_an_interpolation_of_dynamic_sizes_stores_halves(device):
+    graph = """g (float[1, 8, h, w] x) => (float[1, 8, a, b] y) {
+      c = Conv(x, k)  r = Resize<mode = "linear", coordinate_transformation_mode = "align_corners">(c, , up)
+      y = Conv(r, k)
+    }"""
+    model = parse_model(graph, {"k": random_array(8, 8, 1, 1), "up": np.float32([1, 1, 3, 2])})
+    inputs = {"x": random_array(1, 8, 9, 14)}
+    with use_device(device) as name:
+        engine = propfan.build(model, device=name, precision="fp16", shapes={"x": inputs["x"].shape})
+        assert relative_error(engine.run(inputs)["y"], oracle(model, inputs)["y"]) < 2e-3
+    gathering = [layer.detail for layer in engine.layers if "Gather" in layer.detail]
+    assert gathering and all("-> float16" in detail for detail in gathering)
+
+
+@pytest.mark.parametrize("channels", [256, 20])
+def test_the_mean_of_large_images(device, channels):
+    shape = (5, 97, 19 * 256 // channels, channels)
+    model = parse_model(
+        f"g (float[n, h, w, {channels}] x) => (float[n, 1, 1, {channels}] y) {{ y = ReduceMean(x, axes) }}",
+        {"axes": [1, 2]},
+    )
+    check(device, model, [{"x": random_array(*shape)}, {"x": random_array(1, 2, 3, channels)}])

@@ -65,8 +65,8 @@ def test_a_transposed_convolution_multiplies_no_zeros(device, x, weights, attrib
     ("x", "weights", "attributes", "products"),
     [
         # Channels that are no multiple of 8.
-        ((1, 13, 7, 6), (10, 13, 3, 3), {"pads": [1, 2, 0, 1]}, [(10, 3, 3, 16)]),
-        ((2, 58, 5, 5), (58, 58, 1, 1), {}, [(58, 1, 1, 64)]),
+        ((1, 13, 7, 6), (10, 13, 3, 3), {"pads": [1, 2, 0, 1]}, [(16, 3, 3, 16)]),
+        ((2, 58, 5, 5), (58, 58, 1, 1), {}, [(64, 1, 1, 64)]),
         ((1, 41, 9), (8, 41, 3), {"pads": [2, 2], "dilations": [2]}, [(8, 3, 48)]),
         ((1, 26, 6, 6), (8, 13, 3, 3), {"group": 2}, [(8, 3, 3, 13)]),
         # Three axes.

@@ -181,9 +181,34 @@ def summed_broadcast(b):
     return b("ReduceSum", b.maybe_offer(b("Mul", x, y)), b.ints(axes), keepdims=b.pick(0, 1))
 
 
+def odd_channels(b):
+    """Between two products, with work that keeps the channels apart, or does not."""
+    channels = b.pick(9, 12, 21)
+    x = convolve(b, image(b, 8, b.pick(1, 2)), filters=channels)
+    spatial = list(range(2, x.rank))
+    steps = [
+        lambda x: patterns.activation(b, x),
+        lambda x: b("Conv", x, b.weights(channels, 1, *[1 for _ in spatial]), group=channels),
+        lambda x: b("Add", x, convolve(b, x, (1,), filters=channels)),
+        lambda x: b("Mul", x, b("ReduceMean", x, b.ints(b.pick([1], spatial)))),
+        lambda x: b("Sub", x, b("Softmax", x, axis=1)),
+        lambda x: b("Concat", x, patterns.activation(b, x), axis=b.pick(0, 2)),
+    ]
+    for step in b.random.sample(steps, 3):
+        x = b.maybe_offer(step(x))
+    return convolve(b, x, (1, 2))
+
+
+def large_pool(b):
+    axes = b.pick(2, 3)
+    kernel = [b.pick(5, 7) if axes == 2 else 3 for _ in range(axes)]
+    pads = [size // 2 for size in kernel * 2]
+    return b("MaxPool", image(b, 8, axes), kernel_shape=kernel, pads=pads, strides=[b.pick(1, 1, 1, 2)] * axes)
+
+
 STEPS = (
     *(awkward_convolution, awkward_convolution, transposed_convolution, upsampled_convolution, norm_over_space),
     *(short_reduction, tiled_transpose, shifted_windows, rotary_after_a_norm, gate, looked_up_scores),
-    *(attention_with_a_score_function, siblings),
+    *(attention_with_a_score_function, siblings, odd_channels, odd_channels, large_pool),
     *(grouped_convolution, tiny_products, final_interpolation, reflected_activation, summed_broadcast),
 )

@@ -81,6 +81,8 @@ ir::GraphPtr block_narrow_convs(const ir::Graph& graph, Precision precision) {
     if (node.attributes.integer("groups") != 1 || !channels.is_constant() || channels == 0 ||
         channels.constant() * static_cast<std::int64_t>(size_of(node.inputs[0].element())) >= 16)
       return {};
+    // One filter on one channel is a depthwise Conv.
+    if (channels == 1 && node.result().dim(-1) == 1 && !is_8_bit_product(node)) return {};
     const auto suits = [](const PlaneAxis& axis) { return axis.dilation == 1 && axis.stride <= axis.kernel; };
     if (!suits(plane->x) || !suits(plane->y) || plane->x.kernel * plane->y.kernel == 1) return {};
 

@@ -16,6 +16,9 @@ bool fits_a_float(DataType type);
 /// Pads the heads of attention in 16 bits to multiples of 8, and cuts values of more than 256 columns in two.
 ir::GraphPtr fit_heads(const ir::Graph& graph, const Gpu& gpu);
 
+/// The channels around products in 16 bits are widened to multiples of 8, from the first product to the last.
+ir::GraphPtr align_widths(const ir::Graph& graph);
+
 /// Gives an Attention whose heads share a mask a fifth input, with the span of keys that each query sees.
 ir::GraphPtr add_mask_spans(const ir::Graph& graph, const Gpu& gpu);
 
@@ -35,6 +38,12 @@ ir::GraphPtr fold_batches(const ir::Graph& graph);
 /// A Reduce of up to 16 elements, over axes other than the last in memory, becomes a Window.
 ir::GraphPtr pool_short_reductions(const ir::Graph& graph);
 
+/// A MatMul of rows with matrices that each gathers from a constant stores no such matrix.
+ir::GraphPtr multiply_experts(const ir::Graph& graph);
+
+/// A large Window that takes maxima at every pixel becomes two.
+ir::GraphPtr separate_pools(const ir::Graph& graph);
+
 /// A Scatter that assigns becomes a choice between its operand and a Gather. That Gather is {unchecked}: its indices
 /// are in range, or 0 for an empty axis.
 ir::GraphPtr gather_updates(const ir::Graph& graph);
@@ -49,7 +58,7 @@ ir::GraphPtr unroll_tiny_products(const ir::Graph& graph);
 /// An interpolation of a few channels is computed after the Transpose that follows it.
 ir::GraphPtr transpose_early(const ir::Graph& graph);
 
-/// A value that is computed only to be gathered and then rounded is rounded first.
+/// A value that is computed only to be gathered or concatenated and then rounded is rounded first.
 ir::GraphPtr narrow_early(const ir::Graph& graph);
 
 }  // namespace propfan::cuda
