@@ -2,9 +2,6 @@
 #include "backends/cuda/codegen/index_writer.h"
 
 #include <algorithm>
-#include <bit>
-
-#include "backends/cuda/kernels/divisor.cuh"
 
 namespace propfan::cuda {
 
@@ -13,7 +10,7 @@ using Step = RangeProof::Step;
 Parameter Request::at(SymbolValues symbols) const {
   if (!size) return parameter;
   const std::int64_t value = size->evaluate(symbols);
-  return is_divisor ? std::bit_cast<std::int64_t>(Divisor::of(value)) : value;
+  return is_divisor ? Parameter::divisor(value) : value;
 }
 
 Index IndexWriter::variable(const std::string& expression, const Dim& count, bool early) {

@@ -61,7 +61,9 @@ InlineFunction InlineFunction::mask(const Site& site) {
     ValueWriter writer(site.session, code, site.whole().node);
     const Indices row = {code.variable("batch", mask.dim(0), false), code.variable("head", mask.dim(1), false),
                          code.variable("query", mask.dim(2), false)};
-    const Index key = code.variable("pair", ceil_div(mask.dim(3), 2), false) * 2;
+    const Index key = mask.dim(3) == 1 ? Index()
+                                       : code.variable("eight", ceil_div(mask.dim(3), 8), false) * 8 +
+                                             code.variable("pair", 4, false) * 2;
     Lanes lanes = {{row}, {row}};
     lanes[0].position.push_back(key);
     lanes[1].position.push_back(mask.dim(3) == 1 ? key : key + 1);
@@ -70,7 +72,7 @@ InlineFunction InlineFunction::mask(const Site& site) {
     values = writer.values(mask, lanes);
   }
   code.line(text("return float2{{float({}), float({})}};", values[0], values[1]));
-  return {code, "mask_at", "int batch, int head, int query, int pair"};
+  return {code, "mask_at", "int batch, int head, int query, int eight, int pair"};
 }
 
 InlineFunction InlineFunction::new_rows(const Site& site) {

@@ -13,7 +13,8 @@ class InlineFunction {
   static InlineFunction epilogue(const Site& site);
   /// `excited(row, group, first, results)` does so for an excitation, from its gates.
   static InlineFunction excited(const Site& site);
-  /// `mask_at(batch, head, query, pair)` gives what an Attention adds to the scores of the key 2 * `pair` and the next.
+  /// `mask_at(batch, head, query, eight, pair)` gives what an Attention adds to the scores of the key 8 `eight` + 2
+  /// `pair`, which must exist, and of the next.
   static InlineFunction mask(const Site& site);
   /// `new_rows(operand, batch, query, head, piece, results)` gives eight adjacent elements of a CachedAttention's q, k
   /// or v, from element 8 * `piece` on.

@@ -29,6 +29,8 @@ class ReduceWriter {
     const std::int64_t wanted_blocks = site.session.gpu.multiprocessors;
     // At least a 32-byte sector across, and wider while there are blocks to spare or too little to reduce.
     across_ = keeps_last && vectors > 1 ? (width_ >= 4 ? 2 : 8) : 1;
+    // A large tensor is read in whole lines of the cache, even if that takes a second kernel.
+    if (keeps_last && vectors >= 8 && vectors * length >= 1 << 19) across_ = 8;
     while (across_ < threads && (threads / across_ > length || (keeps_last && vectors / across_ > 4 * wanted_blocks))) {
       across_ *= 2;
     }

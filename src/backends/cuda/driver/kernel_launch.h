@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "backends/cuda/driver/queue.h"
+#include "backends/cuda/kernels/divisor.cuh"
 
 namespace propfan::cuda {
 
@@ -17,6 +18,7 @@ struct Parameter {
   Parameter(Kind chosen, std::int64_t number) : kind(chosen), value(number) {}
 
   static Parameter real(double number) { return std::bit_cast<std::int32_t>(static_cast<float>(number)); }
+  static Parameter divisor(std::int64_t number) { return std::bit_cast<std::int64_t>(Divisor::of(number)); }
   static Parameter pointer(const void* address) { return reinterpret_cast<std::intptr_t>(address); }
   /// Null if the node has no such input.
   static Parameter input(std::size_t index) { return {Kind::input, static_cast<std::int64_t>(index)}; }

@@ -138,8 +138,9 @@ extern "C" __global__ void __launch_bounds__(32 * warps)
     const auto load_mask = [&](int slab) {
 #pragma unroll
       for (int i = 0; i < 2 * eights; ++i) {
-        added[i % eights][i / eights] = mask_at(batch, head, min(own_row + slab * 16 + i / eights * 8, queries - 1),
-                                                min(key_of(i % eights, 0), keys - 1) / 2);
+        const unsigned key = min(key_of(i % eights, 0), keys - 1);
+        added[i % eights][i / eights] =
+            mask_at(batch, head, min(own_row + slab * 16 + i / eights * 8, queries - 1), key / 8, key % 8 / 2);
       }
     };
     if (slabs == 1 && !is_plain) load_mask(0);

@@ -100,7 +100,8 @@ extern "C" __global__ void __launch_bounds__(256)
       if (!seen[i].is_plain) {
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
-          const float2 pair = mask_at(batch, head, row, min(first_key + member + j * 16, keys - 1) / 2);
+          const unsigned key = min(first_key + member + j * 16, keys - 1);
+          const float2 pair = mask_at(batch, head, row, key / 8, key % 8 / 2);
           added[j] = member % 2 == 0 ? pair.x : pair.y;
         }
       }

@@ -215,11 +215,12 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
         float tops[2] = {largest[half], largest[half]};
 #pragma unroll
         for (int run = 0; run < step_keys / 8; ++run) {
-          const int pair = first_key / 8 * 4 + run * 4 + lane % 4;
           float2 added{};
           if constexpr (adds.value) {
+            // Away from the edge, the addresses of all runs differ by constants.
+            const unsigned key = min(own_key + run * 8, keys - 1);
             added = mask_at(place.batch, place.head, min(own_row + half * 8, queries - 1),
-                            at_edge.value ? min(pair, (keys - 1) / 2) : pair);
+                            at_edge.value ? key / 8 : (first_key >> 3) + run, at_edge.value ? key % 8 / 2 : lane % 4);
           }
 #pragma unroll
           for (int i = 0; i < 2; ++i) {
@@ -243,14 +244,21 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
           total[half] *= shrink[half];
         }
       }
+      float bases[2];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) bases[half] = largest[half] == -infinity() ? 0 : largest[half];
+      // A mask's huge numbers must cancel before they are multiplied.
+      if (adds.value && __any_sync(~0U, fmaxf(fabsf(bases[0]), fabsf(bases[1])) > 256)) {
+#pragma unroll
+        for (int i = 0; i < score_count; ++i) scores[i] -= bases[i % 4 / 2];
+        bases[0] = bases[1] = 0;
+      }
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const float base = largest[half] == -infinity() ? 0 : largest[half];
 #pragma unroll
         for (int i = 0; i < score_count / 2; ++i) {
           float& score = scores[i / 2 * 4 + half * 2 + i % 2];
-          // A mask's huge numbers must cancel before they are multiplied.
-          score = power_of_two(adds.value ? (score - base) * log2_e : fmaf(score, to_exponent, -base * to_exponent));
+          score = power_of_two(fmaf(score, to_exponent, -bases[half] * to_exponent));
           total[half] += score;
         }
       }

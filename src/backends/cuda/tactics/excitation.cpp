@@ -2,7 +2,6 @@
 #include <algorithm>
 
 #include "backends/cuda/codegen/inline_function.h"
-#include "backends/cuda/kernels/divisor.cuh"
 #include "backends/cuda/passes/fuse_excitations.h"
 #include "backends/cuda/tactics/definitions.h"
 
@@ -19,8 +18,6 @@ int64_t lanes_for(int64_t channels, int64_t hidden) {
   const int64_t lanes = divide_up(channels / 8, divide_up(channels / 8, most));
   return lanes < channels / 8 ? round_up(lanes, 2) : lanes;
 }
-
-Parameter divisor(int64_t value) { return std::bit_cast<int64_t>(Divisor::of(value)); }
 
 class Excitation final : public Tactic {
  public:
@@ -62,14 +59,14 @@ class Excitation final : public Tactic {
         &squeeze_,
         grid(images, parts),
         {Parameter::input(ExcitationInput::squeezed), Parameter::input(ExcitationInput::first_weights),
-         Parameter::workspace(), images * parts, parts, divisor(parts), pixels, divide_up(pixels, parts),
+         Parameter::workspace(), images * parts, parts, Parameter::divisor(parts), pixels, divide_up(pixels, parts),
          Parameter::real(1 / static_cast<double>(pixels)), backwards_}};
     KernelCall excite{
         !is_narrow_ || excited_.fits_32_bits(symbols) ? &excite_ : &compile_excite(symbols),
         grid(images, result_parts),
         {Parameter::workspace(), Parameter::input(ExcitationInput::first_bias),
          Parameter::input(ExcitationInput::second_weights), Parameter::input(ExcitationInput::second_bias),
-         Parameter::output(), images * result_parts, result_parts, divisor(result_parts), result_pixels,
+         Parameter::output(), images * result_parts, result_parts, Parameter::divisor(result_parts), result_pixels,
          divide_up(result_pixels, result_parts), parts * chunks_, Parameter::reports(), guard_}};
     excited_.add_parameters(excite, symbols);
     return make_launch({squeeze, excite}, images * parts * chunks_ * hidden_ * 4);

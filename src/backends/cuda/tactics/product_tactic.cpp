@@ -11,11 +11,19 @@ namespace {
 
 using std::int64_t;
 
-/// Of the region's inputs that are as large as its result, and so are most likely read in its order.
+/// Of the region's inputs that are most likely read in the order of its result: those of that size, those with an
+/// element for each column, and a few numbers.
 std::string prefetches(const ir::Node* region) {
   std::string calls;
   for (std::size_t i = ir::ProductInput::extras; region != nullptr && i < region->inputs.size(); ++i) {
-    if (product(region->inputs[i].shape()) == product(region->type().shape)) calls += text(" prefetch(in{});", i);
+    const Dim count = product(region->inputs[i].shape());
+    if (count == product(region->type().shape)) {
+      calls += text(" ending.prefetch(in{});", i);
+    } else if (count == region->type().shape.back()) {
+      calls += text(" ending.prefetch_columns(in{});", i);
+    } else if (count.lower() > 0 && count.upper() <= 16) {
+      calls += text(" prefetch_line(in{});", i);
+    }
   }
   return calls;
 }
@@ -121,7 +129,7 @@ ProductKernel ProductTactic::make_kernel(const char* file, Definitions own, cons
   own.flag("has_epilogue", job_->region != nullptr);
   own.flag("gated", job_->gated);
   own.flag("guarded", job_->guard != 0);
-  own.line(text("INLINE float activate(float x) {{ return {}(x); }}\n#define PREFETCH_EXTRAS(prefetch){}",
+  own.line(text("INLINE float activate(float x) {{ return {}(x); }}\n#define PREFETCH_EXTRAS(ending){}",
                 activation_function(node), prefetches(job_->region)));
   ProductKernel kernel{.file = file, .definitions = input_definition(node) + own.source(), .typical = nullptr};
   kernel.typical = &compile(kernel, typical);

@@ -19,7 +19,7 @@
 //   has_residual
 //   early_residual   the main loop has registers for all of it at once, and calls load_residual()
 //   has_activation   activate() is not the identity
-//   has_epilogue     InlineFunction::epilogue follows, and PREFETCH_EXTRAS(prefetch) names what it will read
+//   has_epilogue     InlineFunction::epilogue follows, and PREFETCH_EXTRAS(ending) fetches what it will read
 //   gated            it takes two columns for each result; runs of 32 from the weights' two halves alternate
 //   guarded          a result that overflows float16 is reported
 //   stores_moments   of the result's rows, as row_moments.cuh has them
@@ -92,6 +92,14 @@ class Epilogue {
         }
       }
     }
+  }
+
+  /// For one with an element for each column of the result.
+  template <class T>
+  INLINE void prefetch_columns(const T* vector) const {
+    const int offset = lane_ * static_cast<int>(128 / sizeof(T));
+    const int column = (gated ? x_ / 2 : x_) + offset;
+    if (offset < (gated ? columns / 2 : columns) && column < result_width()) prefetch_line(vector + column);
   }
 
   /// The four threads of a row share out the first slots of its spans.

@@ -221,7 +221,7 @@ extern "C" __global__ void __launch_bounds__(threads, resident)
   Epilogue ending(p, at.x + warp_column, at.end, [&](int part) { return at.y + warp_row + part * 8 + lane / 4; });
   Sums sums;
   ending.start(sums, bias, scale, rank == 0);
-  PREFETCH_EXTRAS(ending.prefetch);
+  PREFETCH_EXTRAS(ending);
   if constexpr (has_residual) ending.prefetch(residual);
 
   const unsigned left = ring + swizzled(warp_row + lane % 16, lane / 16);

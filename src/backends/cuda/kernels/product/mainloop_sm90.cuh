@@ -252,7 +252,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (has_producer_group 
 #pragma unroll
       for (int part = 0; part < parts; ++part) ending.load_moments(late_moments.after(waited), part, span);
     }
-    PREFETCH_EXTRAS(ending.prefetch);
+    PREFETCH_EXTRAS(ending);
     if constexpr (has_residual && early_residual) {
 #pragma unroll
       for (int part = 0; part < parts; ++part) ending.load_residual(residual, part, is_mine(part));
