@@ -24,7 +24,6 @@ def dense_model(body, width):
         "back": [-1],
         "one": [1],
         "nine": [9],
-        "zero": [0],
         "least": [-999],
         "end": [width + 1],
         "edges": [0, 1, 0, 0, 2, 0],
