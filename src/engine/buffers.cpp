@@ -37,7 +37,11 @@ Tensor hand_over_tensor(Slot& slot, Executor& executor, bool to_host, std::vecto
   const Tensor& result = keep.emplace_back(
       on_host ? Tensor(slot.type, slot.shape)
               : Tensor(slot.type, slot.shape, executor.allocate_result(slot.bytes()), executor.memory_device()));
-  executor.copy_out(slot, result.data(), on_host);
+  if (on_host && slot.device && slot.bytes() != 0 && !executor.shares_host_memory()) {
+    executor.work().fetch(result, slot.device.get());
+  } else {
+    executor.copy_out(slot, result.data(), on_host);
+  }
   return result;
 }
 

@@ -92,6 +92,7 @@ Gpu as_asked(const Gpu& real) {
   Gpu gpu = real;
   set_architecture(gpu, architecture_in("PROPFAN_CUDA_AS"));
   gpu.stand_in_architecture = real.architecture;
+  if (!gpu.has_async_copy) gpu.most_streamed_bytes = 0;
   gpu.name = text("{} as sm_{}", real.name, gpu.architecture);
   const auto lacks = [&](auto Capabilities::* what) { return real.*what < gpu.*what; };
   if (lacks(&Gpu::has_async_copy) || lacks(&Gpu::has_fp8) || lacks(&Gpu::has_wgmma) || lacks(&Gpu::largest_cluster) ||
@@ -176,6 +177,7 @@ Gpu describe_gpu(int index) {
   gpu.shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
   gpu.resident_threads = attribute(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR);
   gpu.cache_bytes = attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
+  gpu.most_streamed_bytes = static_cast<std::size_t>(attribute(CU_DEVICE_ATTRIBUTE_MAX_ACCESS_POLICY_WINDOW_SIZE));
   // Each wire of the bus carries two bits in a cycle of the memory's clock.
   gpu.memory_bytes_per_cycle = attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 4.0 *
                                attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) /

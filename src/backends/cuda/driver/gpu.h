@@ -47,6 +47,7 @@ struct Gpu : Capabilities {
   int stand_in_architecture = 0;  // that of the GPU at hand, if it stands in
   int multiprocessors = 0;
   int cache_bytes = 0;
+  std::size_t most_streamed_bytes = 0;  // the largest access policy window; 0 if there are none
   std::size_t memory_bytes = 0;
   double memory_bytes_per_cycle = 0;
   int driver_version = 0;

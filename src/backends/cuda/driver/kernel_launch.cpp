@@ -75,7 +75,12 @@ void KernelCall::run(Queue& queue, const runtime::Arguments& arguments) const {
                    : parameters[i].resolve(arguments, queue.reports(), queue.random_keys_address());
     pointers.push_back(&words[i]);
   }
-  queue.launch(*function, geometry, pointers.data());
+  Geometry own = geometry;
+  if (streamed_bytes != 0) {
+    own.streamed = {static_cast<std::byte*>(const_cast<void*>(arguments.inputs[1])),
+                    std::min(streamed_bytes, queue.session().gpu.most_streamed_bytes)};
+  }
+  queue.launch(*function, own, pointers.data());
 }
 
 std::unique_ptr<runtime::Launch> make_launch(std::vector<KernelCall> calls, std::int64_t workspace_bytes) {

@@ -45,6 +45,7 @@ struct KernelCall {
   std::vector<Parameter> parameters;
   std::vector<MapEncoder> maps = {};           // at most three; they go before the other parameters
   std::shared_ptr<const void> structure = {};  // one that the host and the kernel share; it follows the maps
+  std::size_t streamed_bytes = 0;              // of input 1, which holds weights; see Geometry::streamed
 
   void run(Queue& queue, const runtime::Arguments& arguments = {}) const;
 };

@@ -2,9 +2,14 @@
 #include "backends/cuda/driver/queue.h"
 
 #include <bit>
+#include <cstring>
+#include <utility>
 
 namespace propfan::cuda {
 namespace {
+
+/// Larger results are left to the driver, which overlaps its two copies.
+constexpr std::size_t staging_bytes = std::size_t{1} << 20U;
 
 Owned<CUevent> make_event(unsigned flags) {
   Owned<CUevent> event([](CUevent handle) { driver().cuEventDestroy(handle); });
@@ -26,7 +31,8 @@ Queue::Queue(Session& session)
     : session_(session),
       own_stream_([](CUstream handle) { driver().cuStreamDestroy(handle); }),
       finished_([](CUevent handle) { driver().cuEventDestroy(handle); }),
-      reports_([](void* word) { driver().cuMemFreeHost(word); }) {
+      reports_([](void* word) { driver().cuMemFreeHost(word); }),
+      staging_([](void* memory) { driver().cuMemFreeHost(memory); }) {
   if (session.gpu.context == nullptr) {
     fail(ErrorCode::device, "this engine was compiled in a dry run and cannot run; unset PROPFAN_CUDA_DRY_RUN");
   }
@@ -55,6 +61,7 @@ Queue::~Queue() {
   finished_.reset();
   own_stream_.reset();
   reports_.reset();
+  staging_.reset();
 }
 
 void Queue::begin(std::optional<Stream> stream) {
@@ -104,6 +111,17 @@ void Queue::copy(void* to, const void* from, std::size_t bytes, runtime::Directi
   check(driver().cuMemcpyAsync(address_of(to), address_of(from), bytes, stream_for_work()), "copy a tensor");
 }
 
+// A copy into pageable memory waits for the stream by itself, so each result would cost a round trip.
+void Queue::fetch(Tensor to, const void* from) {
+  const std::size_t bytes = to.bytes();
+  if (staged_bytes_ + bytes > staging_bytes) return runtime::Queue::fetch(std::move(to), from);
+  if (staging_.get() == nullptr)
+    check(driver().cuMemHostAlloc(staging_.put(), staging_bytes, 0), "allocate pinned memory");
+  copy(static_cast<std::byte*>(staging_.get()) + staged_bytes_, from, bytes, runtime::Direction::to_host);
+  staged_.push_back(std::move(to));
+  staged_bytes_ += bytes;
+}
+
 void Queue::mark_undefined(void* data, std::size_t bytes) {
   if (!session_.gpu.in_race_mode || bytes == 0) return;
   // NaN in every floating-point type that has one.
@@ -117,6 +135,13 @@ void Queue::synchronize() {
   check(has_unmarked_work_ ? driver().cuStreamSynchronize(stream_) : driver().cuEventSynchronize(finished_.get()),
         "finish a run");
   has_unmarked_work_ = has_marked_work_ = false;
+  const auto* from = static_cast<const std::byte*>(staging_.get());
+  for (Tensor& tensor : staged_) {
+    std::memcpy(tensor.data(), from, tensor.bytes());
+    from += tensor.bytes();
+  }
+  staged_.clear();
+  staged_bytes_ = 0;
   if (!ignores_reports) session_.deliver(*reports(), *this);
 }
 
@@ -155,7 +180,7 @@ void Queue::call_library(const LibraryCall& call) {
 
 void Queue::launch(const Function& function, const Geometry& geometry, void** parameters) {
   if (graph_ != nullptr) return graph_->put_kernel(function.handle(), geometry, parameters);
-  std::array<CUlaunchAttribute, 3> attributes{};
+  std::array<CUlaunchAttribute, 5> attributes{};
   unsigned count = 0;
   geometry.for_each_attribute([&](const CUlaunchAttribute& attribute) { attributes.at(count++) = attribute; });
   if (session_.gpu.has_early_launch && !geometry.together) {

@@ -16,31 +16,6 @@ constexpr int state_pitch = value_depth + 4;  // the weighted values, the larges
 /// By how much weights that are relative to `own` shrink when they are made relative to `top`.
 INLINE float shrinkage(float own, float top) { return __expf(own - (top == -infinity() ? 0 : top)); }
 
-/// Merges four columns of Count states or fewer, `stride` apart. Returns the largest score and the sum of the weights.
-template <int Count>
-INLINE float2 merge_states(const float* states, int count, int stride, int column, float (&values)[4]) {
-  Elements<types::float32, 2> totals[Count];
-  Elements<types::float32, 4> parts[Count];
-  float top = -infinity();
-  // With no branch, so that the loads do not wait for each other.
-#pragma unroll
-  for (int i = 0; i < Count; ++i) {
-    totals[i] = Elements<types::float32, 2>::load(states + i * stride + value_depth, i < count);
-    parts[i] = Elements<types::float32, 4>::load(states + i * stride + column, i < count);
-  }
-#pragma unroll
-  for (int i = 0; i < Count; ++i) top = fmaxf(top, i < count ? totals[i][0] : -infinity());
-  float total = 0;
-#pragma unroll
-  for (int i = 0; i < Count; ++i) {
-    const float factor = shrinkage(fminf(totals[i][0], top), top);
-    total += totals[i][1] * factor;
-#pragma unroll
-    for (int j = 0; j < 4; ++j) values[j] += parts[i][j] * factor;
-  }
-  return {top, total};
-}
-
 INLINE void store_result(Stored* to, float (&values)[4], float total) {
   const float factor = total == 0 && zero_empty_rows ? 0 : 1 / total;
 #pragma unroll
@@ -52,6 +27,25 @@ INLINE void store_result(Stored* to, float (&values)[4], float total) {
 #include "cached_walkers.cuh"
 
 using Walker = WALKER<Type>;
+
+/// Merges four columns of the warps' states for one row. Returns the largest score and the sum of the weights.
+INLINE float2 merge_warps(const float* states, int column, float (&values)[4]) {
+  constexpr int stride = rows * state_pitch;
+  float top = -infinity();
+#pragma unroll
+  for (int i = 0; i < warps; ++i) top = fmaxf(top, states[i * stride + value_depth]);
+  float total = 0;
+#pragma unroll
+  for (int i = 0; i < warps; ++i) {
+    const auto totals = load_vector<2>(states + i * stride + value_depth);
+    const auto part = load_vector<4>(states + i * stride + column);
+    const float factor = shrinkage(totals.at[0], top);
+    total += totals.at[1] * factor;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) values[j] += part.at[j] * factor;
+  }
+  return {top, total};
+}
 
 /// What a block's rows are, and how their products with keys become scores. A key counts from the start of its run.
 struct Scores {
@@ -69,7 +63,8 @@ struct Scores {
   [[nodiscard]] INLINE float finish(float product, float added, int row, const KeyRun& run, int key) const {
     if (cap_factor != 0) product = tanhf(product * cap_factor);
     const float score = replaces && added <= replacing ? added : fmaf(product, scale, added);
-    return key < run.count && (!causal || run.first + key <= past + query_of(row)) ? score : -infinity();
+    // With no branch, under which each score would divide to find its query.
+    return (key < run.count) & (!causal || run.first + key <= past + query_of(row)) ? score : -infinity();
   }
 
   int first_row;
@@ -86,7 +81,7 @@ struct Scores {
 
 /// The grid is [batch, group, tile of rows] by split.
 extern "C" __global__ void __launch_bounds__(32 * warps, sizeof(Stored) == 2 && depth + value_depth <= 256 ? 2 : 1)
-    cached_attention(Late<Stored> late_keys, Late<Stored> late_values, Late<const int64> late_lengths,
+    cached_attention(StepInput<Stored> keys, StepInput<Stored> values, StepInput<const int64> lengths,
                      Late<const Mask::Stored> late_mask, Late<Stored> late_out, Late<float> late_states,
                      Late<Reports> overflow_reports, int guard, int queries, int groups, int heads_per_group,
                      int capacity, float scale, int64 mask_batch, int64 mask_query, int64 mask_head,
@@ -105,22 +100,19 @@ extern "C" __global__ void __launch_bounds__(32 * warps, sizeof(Stored) == 2 && 
   // The last split has the fewest old keys, so it takes the new ones.
   const bool takes_new = blockIdx.y == gridDim.y - 1;
 
-  // A capacity doubles, so its first half is nearly always in use.
-  if (first_row == 0 && first_key < max(capacity / 2, 256)) {
-    constexpr int line = 128 / sizeof(Stored);
-    const int count = min(Walker::span, capacity - first_key);
-    for (int i = threadIdx.x % 32 * line; i < count * max(depth, value_depth); i += 32 * line) {
-      if (i < count * depth) late_keys.prefetch((cache + first_key) * depth + i);
-      if (i < count * value_depth) late_values.prefetch((cache + first_key) * value_depth + i);
-    }
-  }
+  const int past = max(min(lengths.early()[batch], static_cast<int64>(capacity - queries)), 0LL);
+  const auto old_keys = [&](int first) {
+    return KeyRun{keys.early() + (cache + first) * depth, values.early() + (cache + first) * value_depth, first,
+                  past - first};
+  };
+  Walker walker;
+  KeyRun run = old_keys(first_key);
+  walker.load(run);
+
   const Waited waited = await_predecessor();
   // Only now, so that the products that follow find the multiprocessors empty, and spread evenly over them.
   release_successor();
   GENERATED_FUNCTION;
-  const int past = max(min(late_lengths.after(waited)[batch], static_cast<int64>(capacity - queries)), 0LL);
-  Stored* const keys = late_keys.after(waited) + cache * depth;
-  Stored* const values = late_values.after(waited) + cache * value_depth;
   const Scores scores{first_row,
                       all_rows,
                       group * heads_per_group,
@@ -131,10 +123,7 @@ extern "C" __global__ void __launch_bounds__(32 * warps, sizeof(Stored) == 2 && 
                       mask_query,
                       mask_head,
                       mask_key};
-  const auto old_keys = [&](int first) {
-    return KeyRun{keys + static_cast<int64>(first) * depth, values + static_cast<int64>(first) * value_depth, first,
-                  past - first};
-  };
+  walker.load_mask(run, scores);
 
   // Warps take the three operands in turn, so that their loads overlap.
   const int operand = threadIdx.x / 32 % 3;
@@ -148,17 +137,14 @@ extern "C" __global__ void __launch_bounds__(32 * warps, sizeof(Stored) == 2 && 
     if (guard != 0) check_range(elements, overflow_reports.after(waited), guard);
     store_elements<Type, 8>((operand == 0 ? new_queries : operand == 1 ? new_keys : new_values) + 8 * item, elements);
     if (operand != 0 && first_row == 0) {
-      store_elements<Type, 8>((operand == 1 ? keys : values) + 8 * (static_cast<int64>(past) * pieces + item),
+      store_elements<Type, 8>((operand == 1 ? keys : values).after(waited) + 8 * ((cache + past) * pieces + item),
                               elements);
     }
   }
 
-  Walker walker;
-  KeyRun run = old_keys(first_key);
-  walker.load(run, scores);
   __syncthreads();
   const int key_step = gridDim.y * warps * Walker::span;
-  for (int fresh = takes_new && threadIdx.x / 32 == warps - 1 ? 0 : queries;; walker.load(run, scores)) {
+  for (int fresh = takes_new && threadIdx.x / 32 == warps - 1 ? 0 : queries;;) {
     if (run.count > 0) walker.absorb(run, new_queries, scores);
     if (run.first < past - key_step) {
       run = old_keys(run.first + key_step);
@@ -168,6 +154,8 @@ extern "C" __global__ void __launch_bounds__(32 * warps, sizeof(Stored) == 2 && 
     } else {
       break;
     }
+    walker.load(run);
+    walker.load_mask(run, scores);
   }
   walker.store(states + threadIdx.x / 32 * rows * state_pitch);
   __syncthreads();
@@ -177,7 +165,7 @@ extern "C" __global__ void __launch_bounds__(32 * warps, sizeof(Stored) == 2 && 
     const int column = item % (value_depth / 4) * 4;
     if (first_row + i >= all_rows) break;
     float merged[4] = {};
-    const float2 totals = merge_states<warps>(states + i * state_pitch, warps, rows * state_pitch, column, merged);
+    const float2 totals = merge_warps(states + i * state_pitch, column, merged);
     const int64 row =
         (static_cast<int64>(batch) * queries + scores.query_of(i)) * groups * heads_per_group + scores.head_of(i);
     if (gridDim.y == 1) {
@@ -192,15 +180,23 @@ extern "C" __global__ void __launch_bounds__(32 * warps, sizeof(Stored) == 2 && 
 #endif
 
 #ifdef KERNEL_merge_splits
-/// A thread for each four results. The includer also defines most_splits.
-extern "C" __global__ void __launch_bounds__(64)
+/// A team of most_splits threads, which the includer also defines, for each four results.
+extern "C" __global__ void __launch_bounds__(256)
     merge_splits(Late<const float> late_states, Late<Stored> late_out, int64 count, int splits) {
   const Waited waited = begin_kernel();
-  if (thread_index() >= count) return;
-  const float* states = late_states.after(waited) + thread_index() / (value_depth / 4) * splits * state_pitch;
-  float merged[4] = {};
-  const int column = thread_index() % (value_depth / 4) * 4;
-  const float2 totals = merge_states<most_splits>(states, splits, state_pitch, column, merged);
-  store_result(late_out.after(waited) + 4 * thread_index(), merged, totals.y);
+  const int64 item = thread_index() / most_splits;
+  const int split = threadIdx.x % most_splits;
+  const bool is_real = item < count && split < splits;
+  const float* state = late_states.after(waited) + (item / (value_depth / 4) * splits + split) * state_pitch;
+  const auto totals = Elements<types::float32, 2>::load(state + value_depth, is_real);
+  const auto part = Elements<types::float32, 4>::load(state + item % (value_depth / 4) * 4, is_real);
+  const float own = is_real ? totals[0] : -infinity();
+  const float factor = shrinkage(own, reduce_across<most_splits>(own, [](float a, float b) { return fmaxf(a, b); }));
+  const auto sum = [&](float term) {
+    return reduce_across<most_splits>(term * factor, [](float a, float b) { return a + b; });
+  };
+  float merged[4] = {sum(part[0]), sum(part[1]), sum(part[2]), sum(part[3])};
+  const float total = sum(totals[1]);
+  if (is_real && split == 0) store_result(late_out.after(waited) + 4 * item, merged, total);
 }
 #endif

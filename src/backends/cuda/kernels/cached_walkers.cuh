@@ -1,5 +1,5 @@
 // Two ways for a warp to take `span` keys at a time into the running softmax of a block's rows, for
-// cached_attention.cuh. `load` only starts to fetch, so that other work can come before `absorb`.
+// cached_attention.cuh. `load` and `load_mask` only start to fetch, so that other work can come before `absorb`.
 #pragma once
 
 #include "mma.cuh"
@@ -27,8 +27,7 @@ class TensorWalker {
  public:
   static constexpr int span = 16 * tiles;
 
-  template <class Scores>
-  INLINE void load(const KeyRun& run, const Scores& scores) {
+  INLINE void load(const KeyRun& run) {
 #pragma unroll
     for (int tile = 0; tile < tiles; ++tile) {
 #pragma unroll
@@ -43,9 +42,13 @@ class TensorWalker {
         const int start = i / 4 * 64 + 8 * g_;
         values_[tile][i] = Piece::load(run.values + key * value_depth + start, key < run.count && start < value_depth);
       }
-#pragma unroll
-      for (int i = 0; i < 4; ++i) added_[tile][i] = scores.added(2 * t_ + i % 2, run, 16 * tile + g_ + i / 2 * 8);
     }
+  }
+
+  template <class Scores>
+  INLINE void load_mask(const KeyRun& run, const Scores& scores) {
+#pragma unroll
+    for (int i = 0; i < 4 * tiles; ++i) added_[i / 4][i % 4] = scores.added(2 * t_ + i % 2, run, g_ + i / 2 * 8);
   }
 
   template <class Scores>
@@ -156,16 +159,20 @@ class ExactWalker {
     for (float& value : largest_) value = -infinity();
   }
 
-  template <class Scores>
-  INLINE void load(const KeyRun& run, const Scores& scores) {
+  INLINE void load(const KeyRun& run) {
 #pragma unroll
     for (int j = 0; j < each; ++j) {
       const int key = j * teams + team_;
       keys_[j] = Piece::load(run.keys + key * depth + start_, key < run.count && start_ < depth);
       values_[j] = Piece::load(run.values + key * value_depth + start_, key < run.count && start_ < value_depth);
-#pragma unroll
-      for (int row = 0; row < rows; ++row) added_[row][j] = scores.added(row, run, key);
     }
+  }
+
+  template <class Scores>
+  INLINE void load_mask(const KeyRun& run, const Scores& scores) {
+#pragma unroll
+    for (int i = 0; i < rows * each; ++i)
+      added_[i / each][i % each] = scores.added(i / each, run, i % each * teams + team_);
   }
 
   template <class Scores>

@@ -57,6 +57,19 @@ class InputOf<true, T> {
   const T* address_;
 };
 
+/// A parameter that points to an input of a decoder's step. A copy from the host starts each step, so no kernel of an
+/// earlier one is still running.
+template <class T>
+class StepInput {
+ public:
+  /// For what this step does not write.
+  INLINE const T* early() const { return address_; }
+  INLINE T* after(Waited) const { return address_; }
+
+ private:
+  T* address_;
+};
+
 template <class T>
 constexpr bool is_pointer = false;
 template <class T>

@@ -64,7 +64,7 @@ class CachedAttention final : public Tactic {
     const int64_t rows = q[0] * q[1] * q[2];
     const int64_t count = rows * value_depth_ / 4;
     const KernelCall merge{
-        &merge_, threads_for(count, 64), {Parameter::workspace(), Parameter::output(), count, splits}};
+        &merge_, threads_for(count * most_splits), {Parameter::workspace(), Parameter::output(), count, splits}};
     return make_launch({attend, merge}, rows * splits * state_bytes());
   }
 

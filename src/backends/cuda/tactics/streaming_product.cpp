@@ -135,6 +135,7 @@ class StreamingProduct final : public Tactic {
       call.geometry.grid[0] = static_cast<unsigned>(gpu_.multiprocessors);
       call.geometry.shared_bytes = std::max(call.geometry.shared_bytes, static_cast<unsigned>(config_.slot_bytes));
     }
+    call.streamed_bytes = tiles_ ? packed_bytes() : static_cast<std::size_t>(config_.width * config_.rows.row_bytes());
     epilogue_.add_parameters(call, symbols);
     return make_launch({call});
   }
