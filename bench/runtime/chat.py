@@ -35,86 +35,104 @@ def _lengths(setup: Setup) -> tuple[int, int]:
     return (128, 2048) if setup.on_gpu and not setup.tiny else (32, 1024)
 
 
-def _inputs(new: int, total: int) -> Arrays:
-    return {"input_ids": np.arange(total - new, total)[None] % 500, "attention_mask": np.ones((1, total), np.int64)}
+def _inputs(form: str, new: int, total: int) -> Arrays:
+    positions = np.arange(total - new, total)[None]
+    inputs = {"input_ids": positions % 500, "attention_mask": np.ones((1, total), np.int64)}
+    return inputs | ({"position_ids": positions} if form == "exported" else {})
 
 
-def _path(setup: Setup, weights: str) -> Path:
-    return setup.folder / f"chat_{weights}.onnx"
+def _path(setup: Setup, form: str) -> Path:
+    """In a folder of its own, with its weights."""
+    return setup.folder / f"chat_{form}" / "model.onnx"
 
 
-def _build(setup: Setup, weights: str) -> propfan.Context:
+def _write(setup: Setup, form: str) -> None:
+    path = _path(setup, form)
+    path.parent.mkdir()
+    if form != "exported":
+        return chat_model.write(path, _shape(setup), np.float16 if setup.on_gpu else np.float32, form)
+    import torch
+
+    from bench.runtime import chat_export
+
+    chat_export.write(path, _shape(setup), torch.half if setup.on_gpu else torch.float, setup.device)
+    return torch.cuda.empty_cache()
+
+
+def _build(setup: Setup, form: str) -> propfan.Context:
     dims: Any = {"batch": 1, "new": (1, 1, 2048), "past": (0, 512, LONGEST - 1), "total": (1, 513, LONGEST)}
-    return propfan.build(_path(setup, weights), device=setup.device, dims=dims, cache=False).make_context()
+    return propfan.build(_path(setup, form), device=setup.device, dims=dims, cache=False).make_context()
 
 
-def _onnxruntime(setup: Setup, weights: str) -> Run:
+def _onnxruntime(setup: Setup, form: str) -> Run:
     """A session that carries its caches, which are empty at first."""
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(_path(setup, weights))
+    session = onnxruntime.InferenceSession(_path(setup, form))
     empty = np.zeros((1, _shape(setup).groups, 0, HEAD_SIZE), np.float32)
-    caches = {port.name: empty for port in session.get_inputs()[2:]}
+    caches = {port.name: empty for port in session.get_inputs() if port.name.startswith("past")}
     return lambda inputs: caches.update(zip(list(caches), session.run(None, inputs | caches)[1:], strict=True))
 
 
-def _step_milliseconds(runs: Sequence[Run], length: int) -> list[float]:
+def _step_milliseconds(runs: Sequence[Run], form: str, length: int) -> list[float]:
     """Gives each a prompt. Several then take turns, so that a change in the machine's speed meets them all."""
     turn = STEPS if len(runs) == 1 else STEPS_IN_A_TURN
     seconds: list[list[float]] = [[] for _ in runs]
     for run in runs:
-        run(_inputs(length, length))
+        run(_inputs(form, length, length))
     for first in range(length + 1, length + 1 + STEPS, turn):
         for run, times in zip(runs, seconds, strict=True):
             if len(runs) > 1:
                 time.sleep(cpu.PAUSE_SECONDS)
-            times.extend(seconds_of(run, _inputs(1, total)) for total in range(first, first + turn))
+            times.extend(seconds_of(run, _inputs(form, 1, total)) for total in range(first, first + turn))
     return [1000 * statistics.median(times) for times in seconds]
 
 
-def engine_job(setup: Setup, weights: str) -> Iterator[Any]:
-    """`weights` is one of `chat_model.WEIGHTS`."""
-    if setup.on_gpu and weights == "rounded":
+def engine_job(setup: Setup, form: str) -> Iterator[Any]:
+    """`form` is one of `chat_model.WEIGHTS`, or "exported"."""
+    if setup.on_gpu and form == "rounded":
         yield None
         return
-    chat_model.write(_path(setup, weights), _shape(setup), np.float16 if setup.on_gpu else np.float32, weights)
+    _write(setup, form)
     yield None
-    start = time.perf_counter()
-    context = _build(setup, weights)
+    before, start = setup.memory_in_use(), time.perf_counter()
+    context = _build(setup, form)
     built = time.perf_counter()
     context.carry_cache()
-    yield Row(
-        f"chat, {weights}: build, and carry_cache", f"{built - start:.1f} s and {time.perf_counter() - built:.1f} s"
-    )
+    yield Row(f"chat, {form}: build, and carry_cache", f"{built - start:.1f} s and {time.perf_counter() - built:.1f} s")
     for length in _lengths(setup):
         context.reset()
-        peers = [] if setup.on_gpu else [_onnxruntime(setup, weights)]
-        ours, *theirs = _step_milliseconds([context.run, *peers], length)
-        stepped = context.run(_inputs(1, length + STEPS + 1))["logits"]
+        peers = [] if setup.on_gpu else [_onnxruntime(setup, form)]
+        ours, *theirs = _step_milliseconds([context.run, *peers], form, length)
+        result = f"{ours:.3f} ms a token"
+        if setup.on_gpu:
+            file_bytes = sum(path.stat().st_size for path in _path(setup, form).parent.iterdir())
+            result += f", in {(setup.memory_in_use() - before) / MIB:.0f} MiB for files of {file_bytes / MIB:.0f}"
+        stepped = context.run(_inputs(form, 1, length + STEPS + 1))["logits"]
         context.reset()
-        context.run(_inputs(length - 1, length - 1))
-        context.reset()
-        prompt = seconds_of(context.run, _inputs(length, length))
-        error = relative_error(stepped, context.run(_inputs(STEPS + 1, length + STEPS + 1))["logits"][:, -1:])
-        result = f"{ours:.3f} ms a token, {error:.1e} from the ordinary program; prompt {1000 * prompt:.1f} ms"
+        # The prompt's logits stay on the device.
+        prompt = statistics.median(context.time(_inputs(form, length, length), runs=3, warmups=1))
+        context.run(_inputs(form, length, length))
+        error = relative_error(stepped, context.run(_inputs(form, STEPS + 1, length + STEPS + 1))["logits"][:, -1:])
+        result += f", {error:.1e} from the ordinary program; prompt {prompt:.1f} ms"
         if theirs:
             result += f"; ONNX Runtime takes {theirs[0]:.3f} ms a token"
-        yield Row(f"chat, {weights}: after {length} tokens", result)
+        yield Row(f"chat, {form}: after {length} tokens", result)
 
 
-def memory_job(setup: Setup, weights: str, contender: str) -> Iterator[Any]:
+def memory_job(setup: Setup, form: str, contender: str) -> Iterator[Any]:
     """On the CPU, in a process of its own, with the file that `engine_job` has written."""
     yield None
     if setup.on_gpu:
         return
     if contender == "Propfan":
-        context = _build(setup, weights)
+        context = _build(setup, form)
         context.carry_cache()
         run: Run = context.run
     else:
-        run = _onnxruntime(setup, weights)
-    _step_milliseconds([run], _lengths(setup)[0])
-    yield Row(f"chat, {weights}: resident with {contender}", f"{resident_bytes() / MIB:.0f} MiB")
+        run = _onnxruntime(setup, form)
+    _step_milliseconds([run], form, _lengths(setup)[0])
+    yield Row(f"chat, {form}: resident with {contender}", f"{resident_bytes() / MIB:.0f} MiB")
 
 
 def _pytorch_step(shape: Shape, device: str) -> Callable[..., Any]:

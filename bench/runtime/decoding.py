@@ -27,7 +27,7 @@ PROMPT = 4
 HEAD_SIZE = 64
 
 
-def _cache_of(tensors: tuple[torch.Tensor, ...]) -> DynamicCache:
+def cache_of(tensors: tuple[torch.Tensor, ...]) -> DynamicCache:
     cache = DynamicCache()
     for layer in range(len(tensors) // 2):
         cache.update(tensors[2 * layer], tensors[2 * layer + 1], layer)
@@ -54,7 +54,7 @@ class Decoder(nn.Module):
         self.eval().requires_grad_(False)
 
     def new_cache(self, past: tuple[torch.Tensor, ...], cross: tuple[torch.Tensor, ...]) -> Any:
-        return EncoderDecoderCache(_cache_of(past), _cache_of(cross)) if cross else _cache_of(past)
+        return EncoderDecoderCache(cache_of(past), cache_of(cross)) if cross else cache_of(past)
 
     def step(self, tokens: torch.Tensor, cache: Any) -> Any:
         if not self.cross:

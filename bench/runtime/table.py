@@ -43,7 +43,8 @@ JOBS = (
     Job("files", "files:read_only_job"),
     Job("decoding", "decoding:decoding_job", arguments=("gpt2",)),
     Job("decoding", "decoding:decoding_job", arguments=("whisper",)),
-    *(Job("chat", "chat:engine_job", arguments=(weights,)) for weights in WEIGHTS),
+    Job("decoding", "tacotron:step_job", tunes=True),
+    *(Job("chat", "chat:engine_job", arguments=(form,), tunes=True) for form in (*WEIGHTS, "exported")),
     *(
         Job("chat", "chat:memory_job", arguments=(weights, contender))
         for weights in WEIGHTS

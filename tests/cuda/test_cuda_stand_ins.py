@@ -10,7 +10,7 @@ from support.kernel_cases import COMMON_CASES, MMA_CASES, build_case, convs
 
 pytestmark = pytest.mark.gpu
 
-GENERATIONS = ["sm_75", "sm_80", "sm_89", "sm_120"]
+GENERATIONS = ["sm_75", "sm_80", "sm_86", "sm_89", "sm_120"]
 BOUNDS = {"fp32": 1e-4, "tf32": 2e-3, "fp16": 3e-3, "bf16": 2e-2, "int8": 1e-2, "fp8": 4e-2}
 # Beyond Turing, only these depend on what a generation can do.
 OWN_CASES = MMA_CASES + [case for case in COMMON_CASES if case[0].startswith(("flash", "streaming", "recurrence grid"))]
