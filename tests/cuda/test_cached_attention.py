@@ -7,7 +7,7 @@ import propfan
 from support import oracle, parse_model, random_array, relative_error
 from support.emulator import use_device
 
-# The emulator compiles the kernel, and then runs the ordinary program.
+# The emulator compiles the kernel, and runs only its generated code.
 pytestmark = pytest.mark.parametrize("device", ["emulator", "cuda"])
 
 
@@ -61,4 +61,4 @@ def test_steps_agree_with_onnxruntime(device, heads, groups, depth, rotates, bat
             assert relative_error(context.run(inputs)["y"], expected["y"]) < bound
         inputs["seen"] = np.ones((batch, past + 1), np.int64)
         kinds = [time.layer.kind for time in context.profile(inputs, runs=1)]
-        assert ("CachedAttention" in kinds) == (device == "cuda")
+        assert "CachedAttention" in kinds

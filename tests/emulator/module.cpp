@@ -7,9 +7,10 @@
 #include "backends/cuda/tactics/cached_attention.h"
 #include "backends/cuda/tuning/selection.h"
 #include "backends/reference/backend.h"
+#include "cached_attention.h"
 #include "engine/devices.h"
 #include "host_compiler.h"
-#include "runtime/slot.h"
+#include "operands.h"
 
 namespace propfan::emulator {
 namespace {
@@ -30,7 +31,7 @@ class Launch final : public runtime::Launch {
   [[nodiscard]] std::size_t workspace_bytes() const override { return generated_.workspace_bytes.evaluate(symbols_); }
 
   void run(runtime::Queue& queue, const runtime::Arguments& arguments) const override {
-    const std::vector<Extent> extents = extents_of(arguments);
+    const std::vector<Extent> extents = extents_of(site_.node, symbols_, arguments, workspace_bytes());
     for (const Extent& extent : extents) {
       // NaN shows what a kernel leaves out.
       if (extent.is_writable) std::fill(const_cast<char*>(extent.begin), const_cast<char*>(extent.end), '\xff');
@@ -57,28 +58,6 @@ class Launch final : public runtime::Launch {
   }
 
  private:
-  [[nodiscard]] Extent extent_of(ir::Expr value, const void* address) const {
-    const auto* begin = static_cast<const char*>(address);
-    if (value.is(ir::Op::View)) {
-      begin -= value->attributes.dim("offset").evaluate(symbols_) * std::int64_t(size_of(value.element()));
-      value = value->inputs[0];
-    }
-    const std::size_t bytes = runtime::Slot::byte_count(value.element(), evaluate(value.shape(), symbols_));
-    return {begin, begin + bytes, value.is(ir::Op::Constant), value.node == &site_.node};
-  }
-
-  [[nodiscard]] std::vector<Extent> extents_of(const runtime::Arguments& arguments) const {
-    const ir::Node& node = site_.node;
-    std::vector<Extent> extents;
-    for (std::size_t i = 0; i < node.inputs.size(); ++i) {
-      if (node.inputs[i]) extents.push_back(extent_of(node.inputs[i], arguments.inputs[i]));
-    }
-    for (const ir::Expr result : node.results()) extents.push_back(extent_of(result, arguments.outputs[result.index]));
-    const auto* const workspace = static_cast<const char*>(arguments.workspace);
-    extents.push_back({.begin = workspace, .end = workspace + workspace_bytes(), .is_writable = true});
-    return extents;
-  }
-
   const cuda::Site& site_;
   const cuda::Generated& generated_;
   std::vector<std::int64_t> symbols_;
@@ -119,9 +98,8 @@ class Backend final : public runtime::Backend {
     std::vector<Source> sources;
     for (std::size_t i = 0; i < nodes.size(); ++i) {
       if (cuda::has_cached_kernel(ir::core_of(*nodes[i]) != nullptr ? *ir::core_of(*nodes[i]) : *nodes[i])) {
-        // Nothing here can run it, so steps fall back to the ordinary program; but its kernel must compile.
-        cuda::select_kernels(session_, nodes.subspan(i, 1), typical);
-        kernels[i].reset();
+        cuda::select_kernels(session_, nodes.subspan(i, 1), typical);  // the GPU's own kernel must compile
+        kernels[i] = make_cached_attention(session_, *nodes[i]);
       }
       if (!cuda::can_generate(*nodes[i])) continue;
       auto kernel = std::make_unique<Kernel>(cuda::Site{session_, *nodes[i], typical});
