@@ -3,6 +3,7 @@
 
 #include "core/types.h"
 #include "engine/context_impl.h"
+#include "runtime/typical.h"
 
 namespace propfan {
 namespace {
@@ -24,6 +25,24 @@ std::optional<std::size_t> find_present(const ir::Graph& graph, std::string_view
 }
 
 bool has_free_batch(const ir::Type& type) { return !type.shape.empty() && !type.shape[0].is_constant(); }
+
+/// What a cache starts with on an axis. That is 0, unless the model requires one number, as for the heads that
+/// onnxruntime-genai leaves open, or requires more of an axis that does not grow, as for a sliding window.
+std::int64_t first_size(const ir::Graph& graph, const Dim& size, bool grows) {
+  if (!size.is_symbol()) return size.constant();
+  Shape symbols(graph.symbol_count());
+  std::int64_t& chosen = symbols[size.symbol_number()];
+  for (const ir::Requirement& requirement : graph.requirements()) {
+    const Dim& condition = requirement.condition;
+    std::vector<int> involved;
+    condition.collect_symbols(involved);
+    if (involved != std::vector{size.symbol_number()} || (grows && condition.kind() != Dim::Kind::equal)) continue;
+    for (const Dim& stated : requirement.arguments) {
+      if (stated.is_constant() && condition.evaluate(symbols) == 0) chosen = std::max(chosen, stated.constant());
+    }
+  }
+  return chosen;
+}
 
 }  // namespace
 
@@ -80,7 +99,12 @@ std::vector<std::string> Context::Impl::carry_cache() {
 void Context::Impl::start_empty(std::size_t input, const Bindings& tensors) {
   const ir::Type& type = graph.inputs()[input].value.type();
   Shape shape;
-  for (const Dim& size : type.shape) shape.push_back(size.is_constant() ? size.constant() : 0);
+  const Dims& present = graph.outputs()[inputs[input].carried_from].value.type().shape;
+  for (const Dim& size : type.shape) {
+    const Dim next = shape.size() < present.size() ? present[shape.size()] : Dim();
+    const bool stays = !size.is_constant() && next.is_symbol() && !runtime::depends_on_data(graph, next);
+    shape.push_back(first_size(graph, stays ? next : size, !stays));
+  }
   const auto states_batch = [&](const ir::Port& port) {
     return has_free_batch(port.value.type()) && tensors.contains(port.name) && !tensors.at(port.name).shape.empty();
   };

@@ -101,6 +101,18 @@ def test_group_query_attention_with_a_length_for_each_sequence(device, side):
     read_out(context, oracle, last)
 
 
+def test_a_size_of_heads_that_the_caches_leave_open(device):
+    model = decoders.group_query()
+    for port in model.graph.input[: len(CACHES)]:
+        port.type.tensor_type.shape.dim[3].dim_param = "kv_cache_dim"
+    assert follow(start(model, device)[1], Oracle(model), conversation(SHORT)) == short_runs(SHORT)
+
+
+def test_a_sliding_cache_starts_as_long_as_its_window(device):
+    model = decoders.group_query(local_window_size=10, sliding_window_cache=1)
+    assert not any(follow(start(model, device)[1], Oracle(model, past=10), conversation(SHORT)))
+
+
 def stated(count, lengths, total):
     tokens = random_array(len(lengths), count, dtype=np.int64)
     return {"input_ids": tokens, "seqlens_k": np.int32(lengths) - 1, "total_length": np.array(total, np.int32)}
