@@ -36,6 +36,11 @@ bool has_member(const Node& region, std::initializer_list<Op> ops) {
                              [&](const Node* inner) { return std::ranges::count(ops, inner->op) != 0; });
 }
 
+bool is_small(const Node& node, std::string_view form) {
+  return node.op == Op::Fused && node.types.size() == 1 && node.attributes.text("form") == form &&
+         node.graphs[0]->nodes().size() <= most_nodes && !has_member(node, {Op::Window, Op::Random});
+}
+
 /// Whether each result takes from `sums`, which has rows of `width`, only the element at its own place, or only those
 /// at its own place in the two halves.
 bool keeps_places(const Graph& body, Expr sums, const Dim& width) {
@@ -114,6 +119,16 @@ Expr with_mask_inside(ir::Rewriter& rewriter, const Node& summary, Expr mask) {
   return body.finish(Op::Fused, summary.attributes, {copy_body(*summary.graphs[0], operands)}).result();
 }
 
+/// Whether it is a small region with statistics of each head of `attention`, such as a norm. A thread that wants any
+/// element then reads its whole head, which costs less than a launch.
+bool normalises_heads(const Node& region, const Node& attention) {
+  if (!is_small(region, "row")) return false;
+  return std::ranges::all_of(region.graphs[0]->nodes(), [&](const Node* node) {
+    return node->op != Op::Reduce ||
+           (node->attributes.ints("axes").size() == 1 && node->input(0).dim(-1) == attention.input(0).dim(-1));
+  });
+}
+
 /// The small regions, two deep, that serve nothing but the new rows of a CachedAttention.
 Regions regions_before(const Node& attention, const ir::Uses& uses, const std::vector<bool>& has_core) {
   Regions found;
@@ -126,7 +141,8 @@ Regions regions_before(const Node& attention, const ir::Uses& uses, const std::v
   for (int depth = 0; depth < 2; ++depth) {
     for (const Expr x : std::exchange(candidates, {})) {
       const Node& region = *without_reshapes(x).node;
-      if (!is_small_region(region) || has_core[region.id] || !is_private(region)) continue;
+      if (!is_small_region(region) && !normalises_heads(region, attention)) continue;
+      if (has_core[region.id] || !is_private(region)) continue;
       found.insert(&region);
       candidates.insert(candidates.end(), region.inputs.begin(), region.inputs.end());
     }
@@ -197,10 +213,7 @@ Expr with_operands(ir::Rewriter& rewriter, const Node& attention, const std::vec
 
 }  // namespace
 
-bool is_small_region(const Node& node) {
-  return node.op == Op::Fused && node.types.size() == 1 && node.attributes.text("form") == "element" &&
-         node.graphs[0]->nodes().size() <= most_nodes && !has_member(node, {Op::Window, Op::Random});
-}
+bool is_small_region(const Node& node) { return is_small(node, "element"); }
 
 const Node* private_source(Expr x, const ir::Uses& uses) {
   if (!uses.has_one_reader(x)) return nullptr;

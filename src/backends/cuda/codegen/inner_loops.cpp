@@ -1,4 +1,6 @@
-// Nodes for which each thread runs a loop: pooling, and the matrix products that no tuned kernel takes.
+// Nodes for which each thread runs a loop: pooling, the statistics of a head, and the matrix products that no tuned
+// kernel takes.
+#include "backends/cuda/codegen/generated.h"
 #include "backends/cuda/codegen/library_sums.h"
 #include "backends/cuda/codegen/value_writer.h"
 #include "core/types.h"
@@ -50,6 +52,41 @@ Names ValueWriter::window(const ir::Node& node, const Lanes& lanes) {
     totals[i] = code_.define(wide_name(type), text("scalar::div({}, {})", totals[i], counts[i]));
   }
   return totals;
+}
+
+Names ValueWriter::reduce_rows(const ir::Node& node, const Lanes& lanes) {
+  constexpr size_t width = 8;
+  const ir::Expr x = node.inputs[0];
+  const std::int64_t length = x.dim(-1).constant();
+  const std::string combine = combiner(node.attributes.text("op"), x.element());
+  Names names;
+  for (Lane lane : lanes) {
+    // Lanes under different guards, as in the halves of a rotary embedding, share a row that exists in any case.
+    const auto exists = [](const Index& place, const Dim& size) {
+      return place.is_never_negative() && is_below(place, size).always_holds();
+    };
+    if (std::ranges::equal(lane.position, x.shape(), exists)) lane.guard = {};
+    const std::string key =
+        text("row of %{} at {} if {}", node.id, join_position(lane.position, x.shape()).key(), lane.guard.key());
+    if (code_.recall(key) == nullptr) {
+      // Written out, so that all loads are in flight at once, and with a total for each place in a vector.
+      Names totals;
+      for (std::int64_t first = 0; first < length; first += width) {
+        Lanes vector(width, lane);
+        for (size_t i = 0; i < width; ++i) vector[i].position.back() = first + static_cast<std::int64_t>(i);
+        Names elements = values(x, vector);
+        for (size_t i = 0; i < totals.size(); ++i) {
+          elements[i] = code_.define(wide_name(x.element()), text("{}({}, {})", combine, totals[i], elements[i]));
+        }
+        totals = std::move(elements);
+      }
+      std::string total = totals[0];
+      for (size_t i = 1; i < width; ++i) total = text("{}({}, {})", combine, total, totals[i]);
+      code_.remember(key, finish_reduction(code_, node, total, length));
+    }
+    names.push_back(*code_.recall(key));
+  }
+  return names;
 }
 
 Names ValueWriter::quantised_weights(const ir::Node& product, const Lanes& lanes, const Index& k) {

@@ -298,6 +298,8 @@ Names ValueWriter::compute(const ir::Node& node, const Lanes& lanes) {
       return gather(node, lanes);
     case Op::Window:
       return window(node, lanes);
+    case Op::Reduce:
+      return reduce_rows(node, lanes);
     default:
       break;
   }

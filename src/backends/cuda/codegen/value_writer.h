@@ -63,6 +63,8 @@ class ValueWriter {
   Names load_concat(const ir::Node& node, const Lanes& lanes);
   // These run a loop in the thread; they are in inner_loops.cpp.
   Names window(const ir::Node& node, const Lanes& lanes);
+  /// For a few short rows in a kernel that has no threads to share them.
+  Names reduce_rows(const ir::Node& node, const Lanes& lanes);
   Names product_at(const Lanes& lanes);
   Names finish_product(const Lanes& lanes, Names sums);
   Names matmul(const ir::Node& node, const Lanes& lanes);
