@@ -16,6 +16,7 @@
 #include "passes/precision/magnitudes.h"
 #include "passes/precision/precision.h"
 #include "passes/precision/sensitivity.h"
+#include "passes/precision/undo_promotion.h"
 #include "passes/quantise/quantised_weights.h"
 #include "passes/rewrites.h"
 
@@ -401,7 +402,7 @@ GraphPtr assign_precision(const Graph& graph, const PrecisionPlan& plan) {
   find_products(graph, [&](DataType type) { return type == half; }, in_half);
   find_products(graph, [&](DataType type) { return is_half(type) && type != half; }, in_other_half);
   if (!in_other_half.empty()) find_products(graph, [](DataType type) { return type == DataType::float32; }, kept);
-  if (!in_half.empty() && in_other_half.empty()) return widen(graph, half, {});
+  if (!in_half.empty() && in_other_half.empty()) return undo_promotion(*widen(graph, half, {}), half, plan);
 
   const GraphPtr wide =
       centre_signals(*widen(graph, half, plan), precision == Precision::int8 || precision == Precision::fp8);

@@ -258,6 +258,7 @@ class Builder {
 
 /// For keys or values [B, H, S, D] whose heads are copies in groups: one head of each group. Else `x`.
 Expr distinct_heads(Expr x) {
+  if (is_float_cast(x)) return cast(distinct_heads(x->input(0)), x.element());
   const Expr copies = x.is(Op::Reshape) ? x->input(0) : x;
   if (!copies.is(Op::Broadcast) || copies.rank() != (copies == x ? 4 : 5)) return x;
   Dims shape = copies.shape();
@@ -267,6 +268,14 @@ Expr distinct_heads(Expr x) {
     return x;
   }
   return simplified(reshape(copies->input(0), {x.dim(0), copies == x ? 1 : shape[1], x.dim(2), x.dim(3)}));
+}
+
+/// If `x` is a value of the type `half` that has only been widened and moved: the same without the widening. Else null.
+Expr unwidened(Expr x, DataType half) {
+  if (widens_half(x)) return x->input(0).element() == half ? x->input(0) : Expr{};
+  const bool moves = x.is(Op::Reshape) || x.is(Op::Transpose) || x.is(Op::Broadcast);
+  const Expr source = moves ? unwidened(x->input(0), half) : Expr{};
+  return source ? simplified(rebuild(*x.node, {source})) : Expr{};
 }
 
 Expr swap_heads(Expr x) { return transpose(x, {0, 2, 1, 3}); }
@@ -332,6 +341,11 @@ GraphPtr recognise(const Graph& graph, bool with_caps) {
     if (const Expr factors = builder.row_factors) q = cast(cast(q, factors.element()) * factors, q.element());
     Expr k = simplified(transpose(builder.by_head(builder.unscaled(match->scores->input(1))), {0, 1, 3, 2}));
     Expr v = builder.by_head(rewriter[node.input(1)]);
+    // Any Attention has its scores in float32, so queries and keys need not be widened for that.
+    if (unwidened(q, v.element()) && unwidened(k, v.element())) {
+      q = unwidened(q, v.element());
+      k = unwidened(k, v.element());
+    }
     if (distinct_heads(k).dim(1) == distinct_heads(v).dim(1)) {
       k = distinct_heads(k);
       v = distinct_heads(v);
