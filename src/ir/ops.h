@@ -80,9 +80,11 @@ enum class Op : std::uint8_t {
   View,  // (dense x) {shape, strides: dims, offset: dim}, in elements: no copy; feeds only nodes that accept strides.
          // One of a Constant may have a wider {type}, for a product that packs its weights
   CachedAttention,  // (q [B, S, H, D], k [B, S, G, D], v [B, S, G, E], keys [B, G, C, D], values [B, G, C, E],
-                    // int64 lengths [B], mask?) {as Attention's}: writes k and v into the caches from position
-                    // lengths[b] on, and attends to their first lengths[b] + S positions, of which the queries are the
-                    // last. The caches are dense inputs of the program. The mask is Attention's, with C for Sk.
+                    // int64 lengths [B], mask?, float32 sinks [H]?) {as Attention's}: writes k and v into the caches
+                    // from position lengths[b] on, and attends to their first lengths[b] + S positions, of which the
+                    // queries are the last. The caches are dense inputs of the program. The mask is Attention's, with C
+                    // for Sk. With lengths [B, 2], positions count from the row in the second column. A sink is one
+                    // more score, with no value.
   Fused,    // (inputs…) {form: element|row|reduce, and on a GPU norm|attention}; graph: its results, in the symbols
             // of the graph around it
   Product,  // (a, weights, extras…) {its core's}; graph: a prologue, a MatMul or Conv and an epilogue; see ir/product.h

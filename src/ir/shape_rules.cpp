@@ -296,7 +296,11 @@ class Rules {
     same_shape(keys, {q.dim(0), keys.dim(1), keys.dim(2), q.dim(3)});
     same_shape(input(4), {q.dim(0), keys.dim(1), keys.dim(2), width});
     element_is(input(5), DataType::int64);
-    same_shape(input(5), {q.dim(0)});
+    same_shape(input(5), input(5).rank() == 1 ? Dims{q.dim(0)} : Dims{q.dim(0), 2});
+    if (inputs_.size() > 7 && inputs_[7]) {
+      element_is(input(7), DataType::float32);
+      same_shape(input(7), {q.dim(2)});
+    }
     check_mask(6, {q.dim(0), q.dim(2), q.dim(1), keys.dim(2)});
     return {q.element(), {q.dim(0), q.dim(1), q.dim(2), width}};
   }

@@ -73,6 +73,7 @@ std::string operation(const ir::Node& node) {
     if (attributes.has("cap")) result += " + cap";
     if (node.input(node.op == ir::Op::Attention ? 3 : 6)) result += " + mask";
     if (attributes.flag("causal")) result += " + causal";
+    if (node.op == ir::Op::CachedAttention && node.input(7)) result += " + sinks";
   }
   return result;
 }

@@ -30,13 +30,12 @@ std::int64_t capacity_for(std::int64_t rows) {
 }
 
 void set_capacity(const passes::StepGraph& step, std::span<std::int64_t> sizes) {
-  const std::int64_t rows = step.growth.present.evaluate(sizes);
-  sizes.back() = step.growth.form == passes::Growth::Form::overwrite ? rows : capacity_for(rows);
+  sizes.back() = step.is_fixed() ? step.capacity.evaluate(sizes) : capacity_for(step.rows.evaluate(sizes));
 }
 
 bool is_short(const passes::StepGraph& step, SymbolValues sizes) {
-  const std::int64_t added = step.growth.added.evaluate(sizes);
-  return added > 0 && added <= most_new_rows && step.growth.batch.evaluate(sizes) > 0;
+  const std::int64_t added = step.added().evaluate(sizes);
+  return added > 0 && added <= most_new_rows && step.batch().evaluate(sizes) > 0;
 }
 
 bool may_attend(const ir::Graph& graph) {
@@ -56,8 +55,9 @@ bool has_kernels(const Program& program) {
   });
 }
 
-std::shared_ptr<const Routine> make_copy(ir::GraphPtr graph, Target& target) {
-  std::vector<std::int64_t> sizes = {1, least_capacity / 2, least_capacity};
+std::shared_ptr<const Routine> make_copy(ir::GraphPtr graph, const passes::StepGraph& step, Target& target) {
+  std::vector<std::int64_t> sizes = {1, least_capacity};
+  sizes.resize(sizes.size() + step.growths.size(), least_capacity / 2);
   sizes.resize(graph->symbol_count(), typical_batch);
   return std::make_shared<Routine>(Routine::AsItIs{}, std::move(graph), sizes, target);
 }
@@ -141,11 +141,11 @@ std::vector<std::int64_t> StepPrograms::sizes_to_tune_for(const passes::StepGrap
   if (!typical_) return actual;
   std::vector<std::int64_t> chosen = actual;
   std::ranges::copy(*typical_, chosen.begin());
-  chosen[sizes.size() - 1] = capacity_for(step.growth.past.evaluate(chosen));
-  if (const Dim& batch = step.growth.batch; batch.is_symbol() && batch.evaluate(chosen) <= 1) {
+  chosen[sizes.size() - 1] = capacity_for(step.growths[0].past.evaluate(chosen));
+  if (const Dim& batch = step.batch(); batch.is_symbol() && batch.evaluate(chosen) <= 1) {
     chosen[batch.symbol_number()] = typical_batch;
   }
-  if (step.growth.added.is_symbol()) chosen[step.growth.added.symbol_number()] = typical_new_rows;
+  if (step.added().is_symbol()) chosen[step.added().symbol_number()] = typical_new_rows;
   return first_unmet(input_requirements(*step.graph), chosen) == nullptr ? chosen : actual;
 }
 
@@ -161,10 +161,10 @@ void StepPrograms::compile(StepProgram& program, SymbolValues sizes) const {
   for (const ir::Port& port : step.graph->inputs()) {
     program.reads.push_back(uses.is_output(*port.value.node) || !uses.readers(*port.value.node).empty());
   }
-  program.entry = make_copy(passes::make_cache_entry(ordinary_->portable(), step), target_);
-  program.exit = make_copy(passes::make_cache_exit(ordinary_->portable(), step), target_);
+  program.entry = make_copy(passes::make_cache_entry(ordinary_->portable(), step), step, target_);
+  program.exit = make_copy(passes::make_cache_exit(ordinary_->portable(), step), step, target_);
   if (!step.narrowed.empty())
-    program.narrowing = make_copy(passes::make_narrowing(ordinary_->portable(), step), target_);
+    program.narrowing = make_copy(passes::make_narrowing(ordinary_->portable(), step), step, target_);
   program.routine = std::move(routine);
   log_at(Severity::info, "{} caches grow in place", step.caches.size());
 }

@@ -3,7 +3,9 @@
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
 #include <numeric>
+#include <ranges>
 
 #include "core/types.h"
 
@@ -12,18 +14,28 @@ namespace {
 
 /// Inputs on the host up to this size go to the device in one copy.
 constexpr std::size_t small_bytes = std::size_t{16} << 10U;
+/// Formulas of lengths take it that no int32 wraps.
+constexpr std::int64_t largest_sum = std::int64_t{1} << 30U;
 
+/// Of `count` elements from `first` on.
 template <class Integer>
-std::uint64_t sum_row(const void* data, std::int64_t row, std::int64_t count) {
-  const Integer* first = static_cast<const Integer*>(data) + (row * count);
-  return std::reduce(first, first + count, std::uint64_t{0},
-                     [](auto a, auto b) { return static_cast<std::uint64_t>(a) + static_cast<std::uint64_t>(b); });
+std::int64_t sum_of(const void* data, std::int64_t first, std::int64_t count) {
+  const Integer* start = static_cast<const Integer*>(data) + first;
+  const auto add = [](auto a, auto b) { return static_cast<std::uint64_t>(a) + static_cast<std::uint64_t>(b); };
+  return static_cast<std::int64_t>(std::reduce(start, start + count, std::uint64_t{0}, add));
 }
 
 /// An input that only states a size.
 void state_size(Slot& slot, std::int64_t size) { slot.reset(DataType::uint8, {0, size}); }
 
 }  // namespace
+
+void Stepper::Extent::write(std::int64_t* to) const {
+  for (std::size_t row = 0; row < lengths.size(); ++row) {
+    *to++ = lengths[row];
+    if (!firsts.empty()) *to++ = firsts[row];
+  }
+}
 
 void Stepper::set_carries(std::vector<passes::Carry> carries) {
   carries_ = std::move(carries);
@@ -52,35 +64,80 @@ Stepper::Choice Stepper::select(std::span<Slot> inputs, SymbolValues symbols) {
   }
   sizes_.push_back(0);
   if (program_ == nullptr || !program_->accepts(sizes_)) program_ = programs_->find(candidates_, sizes_);
-  if (program_ == nullptr || !read_lengths(inputs)) return Choice::ordinary;
+  if (program_ == nullptr) return Choice::ordinary;
 
-  const passes::StepGraph& step = program_->step;
-  after_run_.rows = step.growth.present.evaluate(sizes_);
-  after_run_.lengths = lengths_;
-  for (std::int64_t& length : after_run_.lengths) length += step.growth.added.evaluate(sizes_);
-  // A step that goes back would write over rows that must outlast its failure.
-  if (!is_committed_ || lengths_ != committed_.lengths || buffers_[0].shape[2] != sizes_.back()) return Choice::enter;
-  const bool is_alike =
-      program_ == entered_ || (step.caches == entered_->step.caches && step.growth.form == entered_->step.growth.form);
-  return is_alike ? Choice::resume : Choice::enter;
+  const std::size_t count = program_->step.growths.size();
+  before_run_.resize(count);
+  after_run_.resize(count);
+  with_sum_ = sizes_;
+  with_sum_.push_back(0);
+  for (std::size_t i = 0; i < count; ++i) {
+    if (!read_lengths(inputs, i)) return Choice::ordinary;
+  }
+  if (!can_resume()) return Choice::enter;
+  for (std::size_t i = 0; i < count; ++i) {
+    std::vector<std::int64_t>& firsts = after_run_[i].firsts;
+    before_run_[i].firsts = committed_[i].firsts;
+    std::ranges::transform(firsts, committed_[i].firsts, firsts.begin(), std::plus());
+  }
+  return Choice::resume;
 }
 
-bool Stepper::read_lengths(std::span<Slot> inputs) {
-  const passes::Growth& growth = program_->step.growth;
+bool Stepper::can_resume() const {
+  const passes::StepGraph& step = program_->step;
+  if (!is_committed_ || buffers_[0].shape[2] != sizes_.back()) return false;
+  const auto are_alike = [](const passes::Growth& a, const passes::Growth& b) {
+    return a.form == b.form && a.slides() == b.slides();
+  };
+  const passes::StepGraph& last = entered_->step;
+  if (&step != &last && (step.caches != last.caches || !std::ranges::equal(step.growths, last.growths, are_alike))) {
+    return false;
+  }
+  const std::int64_t room = sizes_.back() - step.added().evaluate(sizes_);
+  return std::ranges::equal(before_run_, committed_, [&](const Extent& wanted, const Extent& own) {
+    // A step that goes back would write over rows that must outlast its failure.
+    if (wanted.lengths != own.lengths) return false;
+    const auto fits = [&](std::int64_t first, std::int64_t length) { return first + length <= room; };
+    return own.firsts.empty() || std::ranges::equal(own.firsts, own.lengths, fits);
+  });
+}
+
+bool Stepper::read_lengths(std::span<Slot> inputs, std::size_t index) {
+  const passes::Growth& growth = program_->step.growths[index];
+  const std::int64_t batch = growth.batch.evaluate(sizes_);
   const std::int64_t past = growth.past.evaluate(sizes_);
-  const std::int64_t last = std::min(past, growth.keys.evaluate(sizes_) - growth.added.evaluate(sizes_));
-  lengths_.assign(growth.batch.evaluate(sizes_), past);
-  for (const passes::RowSum& sum : growth.lengths) {
-    Slot& input = inputs[sum.input];
-    const void* data = executor_.on_host(input);
-    const std::int64_t count = element_count(input.shape) / std::ssize(lengths_);
-    for (std::int64_t row = 0; row < std::ssize(lengths_); ++row) {
-      const std::uint64_t total = input.type == DataType::int64 ? sum_row<std::int64_t>(data, row, count)
-                                                                : sum_row<std::int32_t>(data, row, count);
-      const auto length = static_cast<std::int64_t>(total + static_cast<std::uint64_t>(sum.offset.evaluate(sizes_)));
-      if (length < 0 || length > last || (&sum != growth.lengths.data() && length != lengths_[row])) return false;
-      lengths_[row] = length;
+  const std::int64_t added = growth.added.evaluate(sizes_);
+  const std::int64_t last = std::min(past, growth.keys.evaluate(sizes_) - added);
+  Extent& before = before_run_[index];
+  Extent& after = after_run_[index];
+  before.lengths.assign(batch, past);
+  before.firsts.assign(growth.slides() ? batch : 0, 0);
+  after = before;
+  after.rows = growth.present.evaluate(sizes_);
+  const auto add_up = [&](int input, std::int64_t first, std::int64_t count) {
+    const auto sum = inputs[input].type == DataType::int64 ? sum_of<std::int64_t> : sum_of<std::int32_t>;
+    return sum(executor_.on_host(inputs[input]), first, count);
+  };
+  for (std::int64_t row = 0; row < batch; ++row) {
+    std::int64_t& length = before.lengths[row];
+    // Backwards, so that the sum which says how many rows are dropped is left.
+    for (const passes::RowSum& sum : std::views::reverse(growth.lengths)) {
+      const std::int64_t count = element_count(inputs[sum.input].shape);
+      with_sum_.back() = count == 1 ? add_up(sum.input, 0, 1) : add_up(sum.input, row * (count / batch), count / batch);
+      if (with_sum_.back() < -largest_sum || with_sum_.back() > largest_sum) return false;
+      const std::int64_t own = sum.length.evaluate(with_sum_);
+      if (own < 0 || own > last || (&sum != &growth.lengths.back() && own != length)) return false;
+      length = own;
     }
+    for (const int input : growth.shown) {
+      for (std::int64_t key = length; key < length + added; ++key) {
+        if (add_up(input, (row * inputs[input].shape[1]) + key, 1) != 1) return false;
+      }
+    }
+    const std::int64_t dropped = growth.dropped.evaluate(with_sum_);
+    after.lengths[row] = length + added - dropped;
+    if (dropped < 0 || after.lengths[row] < 0 || after.lengths[row] > after.rows) return false;
+    if (growth.slides()) after.firsts[row] = dropped;
   }
   return true;
 }
@@ -90,7 +147,7 @@ void Stepper::enter(std::span<const Slot> inputs) {
   const Releasing entry(&runners(*program_).entry);
   const std::vector<passes::Cache>& caches = program_->step.caches;
   for (std::size_t i = 0; i < caches.size(); ++i) entry->inputs[i] = inputs[caches[i].ports.input];
-  if (program_->step.growth.form == passes::Growth::Form::overwrite) {
+  if (program_->step.is_fixed()) {
     as_entered_.assign(entry->inputs.begin(), entry->inputs.end() - 1);
   }
   state_size(entry->inputs.back(), sizes_.back());
@@ -143,10 +200,15 @@ void Stepper::upload(std::span<const Slot> inputs, std::span<Slot> own) {
   const auto stage_from = [&](std::size_t input, const void* data, std::size_t bytes) {
     if (void* to = stage(input, data != nullptr ? bytes : 0)) std::memcpy(to, data, bytes);
   };
-  stage_from(inputs.size(), lengths_.data(), own[inputs.size()].bytes());
-  for (std::size_t i = 0, input = inputs.size() + 1; i < step.sizes.size(); ++i, ++input) {
-    auto* values = reinterpret_cast<std::int64_t*>(stage(input, own[input].bytes()));
-    for (const Dim& size : step.sizes[i]) *values++ = size.evaluate(sizes_);
+  std::size_t extra = inputs.size();
+  const auto stage_integers = [&] {
+    const std::size_t input = extra++;
+    return reinterpret_cast<std::int64_t*>(stage(input, own[input].bytes()));
+  };
+  for (const Extent& extent : before_run_) extent.write(stage_integers());
+  for (const Dims& sizes : step.sizes) {
+    std::int64_t* values = stage_integers();
+    for (const Dim& size : sizes) *values++ = size.evaluate(sizes_);
   }
   for (std::size_t i = 0; i < inputs.size() && !executor_.shares_host_memory(); ++i) {
     const bool is_on_host = own[i].host && !own[i].device && own[i].type != DataType::string;
@@ -191,7 +253,7 @@ void Stepper::run(std::span<const Slot> inputs, std::span<Slot> outputs, std::sp
     Slot& output = outputs[cache.ports.output];
     output.release();
     output.type = inputs[cache.ports.input].type;
-    output.shape[2] = after_run_.rows;
+    output.shape[2] = after_run_[cache.growth].rows;
   }
 }
 
@@ -201,12 +263,16 @@ void Stepper::commit() {
 }
 
 std::vector<std::pair<passes::Carry, Slot>> Stepper::copy_caches(bool after_run) {
-  Extent& extent = after_run ? after_run_ : committed_;
   const Releasing exit(&runners(*entered_).exit);
-  const auto next = std::ranges::copy(buffers_, exit->inputs.begin()).out;
-  state_size(next[0], extent.rows);
-  next[1].assign(make_integers(DataType::int64, {std::ssize(extent.lengths)}, extent.lengths));
-  std::ranges::copy(as_entered_, next + 2);
+  auto next = std::ranges::copy(buffers_, exit->inputs.begin()).out;
+  for (const Extent& extent : after_run ? after_run_ : committed_) {
+    const Shape shape = {std::ssize(extent.lengths), extent.firsts.empty() ? 1 : 2};
+    std::vector<std::int64_t> lengths(element_count(shape));
+    extent.write(lengths.data());
+    state_size(*next++, extent.rows);
+    next++->assign(make_integers(DataType::int64, shape, lengths));
+  }
+  std::ranges::copy(as_entered_, next);
   exit->bind();
   exit->run();
   std::vector<std::pair<passes::Carry, Slot>> caches;

@@ -53,13 +53,20 @@ class Stepper {
     }
   };
 
-  /// How much of the buffers counts.
+  /// How much of the buffers with one growth counts.
   struct Extent {
     std::int64_t rows = 0;              // of the model's tensors
     std::vector<std::int64_t> lengths;  // by sequence: the rows that steps have filled
+    std::vector<std::int64_t> firsts;   // by sequence, where caches slide: the row at which those start
+
+    /// As CachedAttention takes them.
+    void write(std::int64_t* to) const;
   };
 
-  bool read_lengths(std::span<Slot> inputs);
+  /// Sets the lengths before and after the run, with the first rows as they are in new buffers.
+  bool read_lengths(std::span<Slot> inputs, std::size_t index);
+  /// Whether the selected step can go on where the last one has left the buffers.
+  [[nodiscard]] bool can_resume() const;
   Runners& runners(const StepProgram& program);
   void narrow(std::span<const Slot> inputs, std::span<Slot> own);
   void upload(std::span<const Slot> inputs, std::span<Slot> own);
@@ -73,14 +80,15 @@ class Stepper {
   // The step that was selected.
   const StepProgram* program_ = nullptr;
   std::vector<std::int64_t> sizes_;
-  std::vector<std::int64_t> lengths_;
-  Extent after_run_;
+  std::vector<std::int64_t> with_sum_;  // the sizes, and a sequence's sum
+  std::vector<Extent> before_run_;      // by growth
+  std::vector<Extent> after_run_;
 
   // The caches.
   const StepProgram* entered_ = nullptr;
   std::vector<Slot> buffers_;
   std::vector<Slot> as_entered_;  // for the rows beyond the lengths, where a step keeps those
-  Extent committed_;
+  std::vector<Extent> committed_;
   bool is_committed_ = false;
 
   // The inputs that a step takes in a narrower type, and what they were last made from.

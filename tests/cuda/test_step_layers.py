@@ -22,14 +22,15 @@ def real_heads(monkeypatch):
     monkeypatch.setattr(decoders, "WIDTH", WIDTH)
 
 
-def step_times(model, device, counts=(5, 1), padding=(0,), bound=5e-3, **options):
+def step_times(model, device, counts=(5, 1), padding=(0,), bound=5e-3, past=0, **options):
     """Checks each run against ONNX Runtime, and gives the profile of the last."""
     dtype = onnx.helper.tensor_dtype_to_np_dtype(model.graph.output[0].type.tensor_type.elem_type)
-    caches = {f"past_key_values.{name}": np.zeros((len(padding), GROUPS, 0, HEAD), dtype) for name in CACHES}
+    caches = {f"past_key_values.{name}": np.zeros((len(padding), GROUPS, past, HEAD), dtype) for name in CACHES}
     with use_device(device) as name:
         context = propfan.build(model, device=name, tuning="never", **options).make_context()
         context.carry_cache()
-        for inputs in conversation(counts, padding):
+        is_static = any(port.name == "length" for port in model.graph.input)
+        for inputs in (decoders.static_conversation if is_static else conversation)(counts, padding):
             times = context.profile(inputs, runs=1)
             expected = oracle(model, inputs | caches)
             caches = {f"past_key_values.{name}": expected[f"present.{name}"] for name in CACHES}
@@ -132,3 +133,20 @@ def test_a_soft_cap_leaves_attention_in_16_bits(device):
     times = step_times(decoders.group_query(np.float16, softcap=2.0), device)
     assert attention_types(times) == ["float16", "float16"]
     assert between_attentions(times) == ["MatMul", "MatMul"]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize(
+    ("make", "past", "padding"),
+    [
+        (decoders.windowed, 0, (0, 3)),
+        (lambda dtype: decoders.windowed(dtype, form="sinks"), 0, (0, 3)),
+        (lambda dtype: decoders.group_query(dtype, sliding=(12, 12)), 12, (0, 0)),
+        (lambda dtype: decoders.group_query(dtype, sinks=True), 0, (0, 0)),
+        (decoders.static_cache, 40, (0, 0)),
+    ],
+    ids=["cut", "cut, with sinks", "sliding", "head_sink", "static"],
+)
+def test_other_caches_and_sinks_keep_half_precision(device, make, past, padding, dtype):
+    times = step_times(make(dtype), device, (10, 1, 1, 1, 1), padding, bound=1e-2, past=past, precision="fp16")
+    assert attention_types(times) == ["float16"] * decoders.LAYERS

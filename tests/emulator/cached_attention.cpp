@@ -29,6 +29,30 @@ extern "C" __global__ void store_rows(Late<Stored> late_out, int operand, int qu
 }
 )";
 
+/// Makes a sink a first key and value of zeros, which every causal query sees, and puts its score into the mask.
+void add_sinks(std::vector<Tensor>& tensors, const float* sinks) {
+  const int64_t queries = tensors[0].shape()[1];
+  const int64_t heads = tensors[0].shape()[2];
+  const int64_t keys = tensors[1].shape()[1];
+  const Shape own = tensors.size() > 3 ? tensors[3].shape() : Shape(4, 1);
+  const std::vector<double> terms = tensors.size() > 3 ? to_doubles(tensors[3]) : std::vector{0.0};
+  std::vector<double> mask;
+  for (int64_t row = 0; row < heads * queries; ++row) {
+    mask.push_back(sinks[row / queries]);
+    const int64_t start = ((row / queries % own[1] * own[2]) + (row % own[2])) * own[3];
+    for (int64_t key = 0; key < keys; ++key) mask.push_back(terms[start + (key % own[3])]);
+  }
+  tensors.resize(3);
+  tensors.push_back(make_tensor(DataType::float32, {1, heads, queries, keys + 1}, mask));
+  for (const std::size_t operand : {1, 2}) {
+    Shape shape = tensors[operand].shape();
+    std::vector<double> rows = to_doubles(tensors[operand]);
+    rows.insert(rows.begin(), shape[2] * shape[3], 0);
+    ++shape[1];
+    tensors[operand] = make_tensor(tensors[operand].type(), shape, rows);
+  }
+}
+
 class Launch final : public runtime::Launch {
  public:
   Launch(const cuda::Site& site, const cuda::InlineFunction& new_rows, SymbolValues symbols)
@@ -74,14 +98,14 @@ class Launch final : public runtime::Launch {
   }
 
   /// Writes the new rows into the cache, and gives all its rows as [1, length, G, D].
-  [[nodiscard]] Tensor append(const runtime::Arguments& arguments, std::size_t operand, int64_t sequence,
-                              int64_t past) const {
+  [[nodiscard]] Tensor append(const runtime::Arguments& arguments, std::size_t operand, int64_t sequence, int64_t past,
+                              int64_t first) const {
     const Shape shape = shape_of(operand);
     const auto [added, groups, depth] = std::tuple(shape[1], shape[2], shape[3]);
     const int64_t capacity = shape_of(3)[2];
     const char* from = static_cast<char*>(arguments.workspace) + start_of(operand);
     char* cache = static_cast<char*>(const_cast<void*>(arguments.inputs[operand + 2]));
-    cache += bytes(sequence * groups * capacity * depth);
+    cache += bytes(((sequence * groups * capacity) + first) * depth);
     for (int64_t row = 0; row < added * groups; ++row) {
       std::memcpy(cache + bytes(((row % groups * capacity) + past + (row / groups)) * depth),
                   from + bytes(((sequence * added * groups) + row) * depth), bytes(depth));
@@ -90,12 +114,17 @@ class Launch final : public runtime::Launch {
   }
 
   void attend(const runtime::Arguments& arguments, int64_t sequence) const {
-    const int64_t past = static_cast<const int64_t*>(arguments.inputs[5])[sequence];
+    const bool slides = shape_of(5).size() == 2;
+    const int64_t* lengths = static_cast<const int64_t*>(arguments.inputs[5]) + (slides ? 2 * sequence : sequence);
+    const int64_t past = lengths[0];
+    const int64_t first = slides ? lengths[1] : 0;
+    PROPFAN_ASSERT(first + past + shape_of(0)[1] <= shape_of(3)[2]);
     Shape shape = shape_of(0);
     shape[0] = 1;
     char* queries = static_cast<char*>(arguments.workspace) + bytes(sequence * element_count(shape));
-    std::vector<Tensor> tensors = {Tensor::copy_of({queries, type_, shape}), append(arguments, 1, sequence, past),
-                                   append(arguments, 2, sequence, past)};
+    std::vector<Tensor> tensors = {Tensor::copy_of({queries, type_, shape}),
+                                   append(arguments, 1, sequence, past, first),
+                                   append(arguments, 2, sequence, past, first)};
     if (const ir::Expr mask = site_.node.input(6)) {
       const Shape whole = shape_of(6);
       const Shape strides = evaluate(cuda::strides_of(mask), symbols_);
@@ -104,6 +133,7 @@ class Launch final : public runtime::Launch {
       tensors.push_back(Tensor::copy_of(
           {const_cast<char*>(static_cast<const char*>(arguments.inputs[6])) + start, mask.element(), own, strides}));
     }
+    if (site_.node.input(7)) add_sinks(tensors, static_cast<const float*>(arguments.inputs[7]));
     ir::Graph graph;
     ir::Exprs operands;
     std::vector<const void*> inputs;

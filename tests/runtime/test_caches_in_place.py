@@ -1,6 +1,7 @@
 """A decoder's carried caches grow in place. Results are those of ONNX Runtime, or of a run that is given the caches."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import onnxruntime
@@ -29,12 +30,20 @@ class Oracle:
         self.names = [output.name for output in model.graph.output]
         self.engine, self.past, self.caches = engine, past, {}
         self.dtype = np.float16 if model.graph.output[0].type.tensor_type.elem_type == 10 else np.float32
+        # A sliding cache starts as long as its window.
+        self.least = {}
+        for node in model.graph.node:
+            numbers = {attribute.name: attribute.i for attribute in node.attribute}
+            if numbers.get("sliding_window_cache"):
+                self.least |= dict.fromkeys(node.input[3:5], numbers["local_window_size"])
         if engine is None:
             self.session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
 
     def run(self, inputs):
-        empty = np.zeros((len(inputs["input_ids"]), GROUPS, self.past, decoders.HEAD), self.dtype)
-        inputs = {f"past_key_values.{name}": empty for name in CACHES} | self.caches | inputs
+        for name in {f"past_key_values.{name}" for name in CACHES} - self.caches.keys():
+            rows = max(self.past, self.least.get(name, 0))
+            self.caches[name] = np.zeros((len(inputs["input_ids"]), GROUPS, rows, decoders.HEAD), self.dtype)
+        inputs = self.caches | inputs
         results = self.engine.run(inputs).values() if self.engine else self.session.run(None, inputs)
         results = dict(zip(self.names, results, strict=True))
         for name, value in results.items():
@@ -108,9 +117,88 @@ def test_a_size_of_heads_that_the_caches_leave_open(device):
     assert follow(start(model, device)[1], Oracle(model), conversation(SHORT)) == short_runs(SHORT)
 
 
-def test_a_sliding_cache_starts_as_long_as_its_window(device):
-    model = decoders.group_query(local_window_size=10, sliding_window_cache=1)
-    assert not any(follow(start(model, device)[1], Oracle(model, past=10), conversation(SHORT)))
+WINDOWS = pytest.mark.parametrize("windows", [(12, None), (None, 12), (12, 12), (12, 255)], ids=str)
+
+
+@WINDOWS
+@pytest.mark.parametrize("padding", [(0,), EIGHT], ids=["one", "eight"])
+def test_caches_that_are_cut_to_a_window(device, windows, padding):
+    model = decoders.windowed(windows=windows)
+    context, oracle = start(model, device)[1], Oracle(model)
+    *runs, last = conversation([*LONG, 2], padding)
+    assert follow(context, oracle, runs) == short_runs(LONG)
+    read_out(context, oracle, last)
+
+
+def test_a_window_slides_to_the_end_of_its_buffer_and_starts_again(device):
+    """The mask spans only the window, so that the capacity stays as it is."""
+    model = decoders.windowed(windows=(12, 12))
+    context, oracle = start(model, device)[1], Oracle(model)
+    counts = [9, 1, *[16] * 15, *[1] * 8, *[13] * 20]
+    runs = [
+        inputs | {"attention_mask": inputs["attention_mask"][:, -11 - count :]}
+        for count, inputs in zip(counts, conversation(counts, (0, 4)), strict=True)
+    ]
+    assert follow(context, oracle, runs[:-1]) == short_runs(counts[:-1])
+    read_out(context, oracle, runs[-1])
+
+
+def test_one_program_serves_before_and_after_a_window_is_full(device, messages):
+    model = decoders.windowed(windows=(40, None))
+    assert all(follow(start(model, device)[1], Oracle(model), conversation([36, *[1] * 8]))[1:])
+    assert messages.count("4 caches grow in place") == 1
+
+
+@pytest.mark.parametrize(
+    "cut", [lambda window: (0, window), lambda window: (-window, -1)], ids=["the first rows", "all but the last"]
+)
+def test_other_cuts(device, cut):
+    model = decoders.windowed(cut=cut)
+    assert not any(follow(start(model, device)[1], Oracle(model), conversation([9, *[1] * 8]))[-3:])
+
+
+@WINDOWS
+def test_a_sliding_cache_starts_as_long_as_its_window(device, windows):
+    model = decoders.group_query(sliding=windows)
+    context, oracle = start(model, device)[1], Oracle(model)
+    counts = [9, 1, 1, 3, 1, *[12] * 19, 10, 1, 1, 1, 1, 2, 1]
+    assert follow(context, oracle, conversation(counts)) == short_runs(counts)
+
+
+@pytest.mark.parametrize("windows", [(7, None), (7, 7)], ids=str)
+@pytest.mark.parametrize("rows", [7, 12], ids=["as long as the window", "longer"])
+def test_sliding_caches_with_a_length_for_each_sequence(device, windows, rows):
+    model = decoders.group_query(sliding=windows)
+    engine, context = start(model, device)
+    oracle = Oracle(model, engine)
+    for name in oracle.least:
+        oracle.caches[name] = np.zeros((8, GROUPS, rows, HEAD), np.float32)
+        context.bind(name, oracle.caches[name])
+    runs = list(conversation([*LONG, 1], EIGHT, "right"))
+    assert follow(context, oracle, runs[:3]) == short_runs(LONG)[:3]
+    read_out(context, oracle, runs[3])
+    assert follow(context, oracle, runs[4:-1]) == short_runs(LONG)[4:]
+    read_out(context, oracle, runs[-1])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(decoders.concat, form="sinks"),
+        partial(decoders.windowed, form="sinks"),
+        partial(decoders.group_query, sinks=True),
+        partial(decoders.group_query, sinks=True, softcap=2.0, local_window_size=5),
+        partial(decoders.group_query, smooth_softmax=1),
+    ],
+    ids=["spelled out", "in a window", "head_sink", "with a cap", "smooth_softmax"],
+)
+@pytest.mark.parametrize(("dtype", "bound"), [(np.float32, 1e-5), (np.float16, 1e-2)])
+def test_sinks(device, make, dtype, bound):
+    """The last steps have so many keys that the GPU splits them."""
+    context = start(make(dtype), device, precision="fp32" if dtype == np.float32 else "fp16")[1]
+    for counts, padding in [([*LONG, 280, 1, 2], (0,)), (SHORT, (0, 0 if make.func is decoders.group_query else 4))]:
+        context.reset()
+        assert follow(context, Oracle(make()), conversation(counts, padding), bound) == short_runs(counts)
 
 
 def stated(count, lengths, total):
@@ -130,6 +218,16 @@ def test_lengths_that_go_back_and_jump_ahead(device, past):
     assert all(follow(context, oracle, runs)[1:])
     with pytest.raises(propfan.Error, match="out of range"):
         context.run(stated(1, [2, 2], 4) | {"input_ids": np.array([[1], [TOKENS]])})
+    read_out(context, oracle, stated(1, [5, 5], 5))
+
+
+def test_lengths_that_go_back_and_jump_ahead_in_sliding_caches(device):
+    model = decoders.group_query(stated_lengths=True, sliding=(5, 5))
+    engine, context = start(model, device)
+    oracle = Oracle(model, engine)
+    runs = [stated(9, [9, 3], 9), stated(1, [10, 4], 10), stated(1, [11, 5], 11), stated(1, [3, 9], 12)]
+    runs += [stated(1, [4, 10], 13), stated(1, [12, 11], 14), stated(2, [4, 4], 4)]
+    assert all(follow(context, oracle, runs)[1:])
     read_out(context, oracle, stated(1, [5, 5], 5))
 
 
@@ -187,6 +285,38 @@ def test_tensor_scatter(device, capacity):
     read_out(context, oracle, scattered(1, [7, 39]))
     with pytest.raises(propfan.Error, match="out of range"):
         context.run(scattered(1, [8, 40]))
+
+
+@pytest.mark.parametrize("scatter", ["ScatterND", "ScatterElements"])
+@pytest.mark.parametrize(
+    ("batch", "padding"), [(1, (0,)), ("batch", (0,)), ("batch", EIGHT)], ids=["fixed", "one", "eight"]
+)
+def test_a_static_cache(device, scatter, batch, padding):
+    model = decoders.static_cache(scatter=scatter, batch=batch)
+    context, oracle = start(model, device)[1], Oracle(model, past=40)
+    counts = [9, 1, 1, 3, 1, 20, 1, 3]
+    *runs, last = decoders.static_conversation([*counts, 1], padding)
+    assert follow(context, oracle, runs) == short_runs(counts)
+    read_out(context, oracle, last)
+    with pytest.raises(propfan.Error, match="out of range"):
+        context.run(last | {"length": np.array([40])})
+
+
+@pytest.mark.parametrize("hidden", [None, -np.inf, -5.0], ids=["the least number", "minus infinity", "too small"])
+def test_a_query_that_is_hidden_from_itself(device, hidden):
+    """Where a finite number hides all keys, those beyond the new rows count too."""
+    model = decoders.static_cache(hidden=hidden)
+    runs = list(decoders.static_conversation([9, 1, 1, 1], (0, 0)))
+    runs[2]["attention_mask"][1, 10 if hidden == -np.inf else 0 :] = 0
+    in_place = follow(start(model, device)[1], Oracle(model, past=40), runs)
+    assert in_place == [False, hidden != -5, hidden == -np.inf, hidden != -5]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_a_static_cache_in_half_precision(device, dtype):
+    context = start(decoders.static_cache(dtype), device, precision="fp16")[1]
+    oracle = Oracle(decoders.static_cache(), past=40)
+    assert follow(context, oracle, decoders.static_conversation(SHORT), bound=1e-2) == short_runs(SHORT)
 
 
 @pytest.mark.parametrize("frames", [2, 30], ids=["as many frames as keys", "more frames"])
@@ -298,7 +428,11 @@ def test_keys_that_are_carried_to_the_values(device):
         assert relative_error(context.run(inputs)["logits"], expected["logits"]) < 1e-5
 
 
-FORMS = pytest.mark.parametrize("make", [decoders.concat, decoders.group_query])
+def sliding(dtype=np.float32):
+    return decoders.group_query(dtype, sliding=(10, None))
+
+
+FORMS = pytest.mark.parametrize("make", [decoders.concat, decoders.group_query, decoders.windowed, sliding])
 
 
 @FORMS
@@ -396,7 +530,7 @@ def test_an_overflow_in_a_step(device, is_widened):
         assert steps_in_place(context, inputs | {"input_ids": np.array([[1]])})
 
 
-@pytest.mark.parametrize("make", [decoders.concat, decoders.group_query, decoders.merged])
+@pytest.mark.parametrize("make", [decoders.concat, decoders.group_query, decoders.merged, sliding])
 def test_the_first_step_does_not_wait_for_its_program(device, make, messages):
     start(make(), device)
     assert messages.count("4 caches grow in place") == 1

@@ -17,7 +17,7 @@ class Writer:
     """`w.Add(x, y)` adds a node and returns its result's name. Operands that are no names become constants."""
 
     def __init__(self, dtype=np.float32, prefix="", form="plain"):
-        """`form` is of attention: "plain", "operator", "clamped", or "quantised" for its projections."""
+        """`form` is of attention: "plain", "operator", "clamped", "sinks", or "quantised" for its projections."""
         self.dtype, self.prefix, self.form = dtype, prefix, form
         self.nodes, self.constants, self.seeds = [], {}, itertools.count()
 
@@ -69,7 +69,15 @@ class Writer:
         if self.form == "clamped":
             return self.merged(self.clamped(q, k, v, mask))
         scores = self.Mul(self.MatMul(q, self.Transpose(k, perm=[0, 1, 3, 2])), HEAD**-0.5)
-        return self.merged(self.MatMul(self.Softmax(self.Add(scores, mask) if mask else scores, axis=-1), v))
+        scores = self.Add(scores, mask) if mask else scores
+        weights = self.beside_sinks(scores) if self.form == "sinks" else self.Softmax(scores, axis=-1)
+        return self.merged(self.MatMul(weights, v))
+
+    def beside_sinks(self, scores):
+        """As in gpt-oss: each head has one more score, whose weight is dropped."""
+        sinks = self.Expand(self.random(1, HEADS, 1, 1) + 2, self.Concat(self.Shape(scores, end=3), [1], axis=0))
+        joined = self.Concat(scores, sinks, axis=-1)
+        return self.Slice(self.Softmax(self.Sub(joined, self.ReduceMax(joined, [-1])), axis=-1), [0], [-1], [3])
 
     def clamped(self, q, k, v, mask):
         """As in XGLM: with heads as part of the batch, and masked scores that stay finite."""
@@ -93,8 +101,13 @@ class Writer:
         self.dense(x, TOKENS, outputs=[f"{self.prefix}logits"])
 
     def model(self, inputs=None, outputs=None, past="past", present="total", caches=CACHES):
+        """`past` is the length of the caches, or a list with that of each layer's."""
+        pasts = past if isinstance(past, list) else [past] * LAYERS
         inputs = {"input_ids": (np.int64, ["batch", "new"])} | (inputs or {})
-        inputs = {f"past_key_values.{name}": (self.dtype, ["batch", GROUPS, past, HEAD]) for name in CACHES} | inputs
+        inputs = {
+            f"past_key_values.{name}": (self.dtype, ["batch", GROUPS, pasts[i // 2], HEAD])
+            for i, name in enumerate(CACHES)
+        } | inputs
         results = {"logits": (self.dtype, ["batch", "new", TOKENS])} | (outputs or {})
         results |= {f"present.{name}": (self.dtype, ["batch", GROUPS, present, HEAD]) for name in caches}
         return make_model(self.nodes, inputs, results, self.constants, OPSETS)
@@ -103,8 +116,11 @@ class Writer:
 MASK = {"attention_mask": (np.int64, ["batch", "total"])}
 
 
-def group_query(dtype=np.float32, stated_lengths=False, **attributes):
-    """As onnxruntime-genai writes it. With `stated_lengths`, the lengths are inputs in place of a mask."""
+def group_query(dtype=np.float32, stated_lengths=False, sliding=(None,) * LAYERS, sinks=False, **attributes):
+    """As onnxruntime-genai writes it. With `stated_lengths`, the lengths are inputs in place of a mask.
+
+    `sliding` has the window of each layer whose cache has a fixed size.
+    """
     w = Writer(dtype)
     last, total = "seqlens_k", "total_length"
     if not stated_lengths:
@@ -117,25 +133,27 @@ def group_query(dtype=np.float32, stated_lengths=False, **attributes):
     def attention(x, past, present):
         packed = w.dense(x, (HEADS + 2 * GROUPS) * HEAD)
         outputs = [f"{x}_mixed", *present]
-        return w.GroupQueryAttention(packed, "", "", *past, last, total, *tables, outputs=outputs, **attributes)[0]
+        operands = [packed, "", "", *past, last, total, *tables, *(["", "", w.random(HEADS) + 2] if sinks else [])]
+        own = {"local_window_size": window, "sliding_window_cache": 1} if (window := next(windows)) else {}
+        return w.GroupQueryAttention(*operands, outputs=outputs, **attributes, **own)[0]
 
+    windows = iter(sliding)
     w.layers(attention)
-    return w.model({last: (np.int32, ["batch"]), total: (np.int32, [])} if stated_lengths else MASK)
+    inputs = {last: (np.int32, ["batch"]), total: (np.int32, [])} if stated_lengths else MASK
+    return w.model(inputs, past=[f"past_{window}" for window in sliding], present=None)
 
 
-def distances(w):
+def distances(w, cache="past_key_values.0.key"):
     """How far each key lies behind each query, [new, total]."""
-    past = w.size("past_key_values.0.key", 2)
+    past = w.size(cache, 2)
     total = w.Add(past, w.size("input_ids", 1))
     return w.Sub(w.Unsqueeze(w.Range(past, total, 1), [1]), w.Range(0, total, 1))
 
 
-def padding_mask(w, window=None):
+def padding_mask(w, window=None, cache="past_key_values.0.key", tokens="attention_mask"):
     """Causal, without the padding, as an additive [batch, 1, new, total]."""
-    behind = distances(w)
-    allowed = w.And(
-        w.GreaterOrEqual(behind, 0), w.Unsqueeze(w.Cast("attention_mask", to=onnx.TensorProto.BOOL), [1, 2])
-    )
+    behind = distances(w, cache)
+    allowed = w.And(w.GreaterOrEqual(behind, 0), w.Unsqueeze(w.Cast(tokens, to=onnx.TensorProto.BOOL), [1, 2]))
     # A query that is padding sees itself, so that no row is empty.
     allowed = w.Or(w.And(allowed, w.Less(behind, window)) if window else allowed, w.Equal(behind, 0))
     return w.Where(allowed, 0.0, float(np.finfo(w.dtype).min))
@@ -211,6 +229,26 @@ def concat(dtype=np.float32, form="plain", **options):
     return concatenating(Writer(dtype, form=form), **options).model(MASK)
 
 
+def windowed(dtype=np.float32, windows=(12, None), form="plain", cut=None):
+    """As `transformers` keeps the last `window - 1` rows. `cut(window)` may give another start and end of those."""
+    w, remaining = Writer(dtype, form=form), iter(windows)
+
+    def attention(x, past, present):
+        window = next(remaining)
+        if not window:
+            k, v = (w.Concat(past[i], w.heads(x, GROUPS), axis=2, outputs=[present[i]]) for i in range(2))
+            return w.attend(w.heads(x, HEADS), k, v, padding_mask(w, cache=past[0]))
+        start, end = cut(window) if cut else (1 - window, 2**63 - 1)
+        k, v = (w.Concat(past[i], w.heads(x, GROUPS), axis=2) for i in range(2))
+        for joined, name in zip((k, v), present, strict=True):
+            w.Slice(joined, [start], [end], [2], outputs=[name])
+        tokens = w.Slice("attention_mask", w.Neg(w.Shape(k, start=2, end=3)), [2**63 - 1], [1])
+        return w.attend(w.heads(x, HEADS), k, v, padding_mask(w, window, past[0], tokens))
+
+    w.layers(attention)
+    return w.model(MASK, past=[f"past_{window}" for window in windows], present=None)
+
+
 def gathered_mask():
     """As the dynamo exporter writes it: the Attention operator, and a mask whose sizes nothing ties to the others."""
     w = Writer(form="operator")
@@ -262,6 +300,45 @@ def tensor_scatter(capacity=40, **attributes):
 
     w.layers(attention)
     return w.model(dict.fromkeys(["starts", "ends"], (np.int64, ["batch"])), past=capacity, present=capacity)
+
+
+def static_cache(dtype=np.float32, scatter="ScatterND", hidden=None, rows=40, batch="batch"):
+    """As `transformers`' StaticCache is exported, with an input `length` that all sequences share."""
+    w = Writer(dtype)
+    places = w.Add(w.Range(0, w.size("input_ids", 1), 1), "length")
+    starts = w.Mul(w.Unsqueeze(w.Range(0, w.size("input_ids", 0), 1), [1, 2, 3]), rows)
+    flags = w.Reshape(w.Cast("attention_mask", to=onnx.TensorProto.BOOL), [-1])
+    allowed = w.And(
+        w.LessOrEqual(np.arange(rows), w.Unsqueeze(places, [1])), w.Gather(flags, w.Add(starts, np.arange(rows)))
+    )
+    mask = w.Where(allowed, 0.0, hidden or float(np.finfo(dtype).min))
+
+    def write(past, new, output):
+        if scatter == "ScatterElements":
+            indices = w.Expand(w.Unsqueeze(places, [1]), w.Shape(new))
+            return w.ScatterElements(past, indices, new, axis=2, outputs=[output])
+        past, new = (w.Transpose(x, perm=[2, 0, 1, 3]) for x in (past, new))
+        return w.Transpose(w.ScatterND(past, w.Unsqueeze(places, [1]), new), perm=[1, 2, 0, 3], outputs=[output])
+
+    def attention(x, past, present):
+        k, v = (write(past[i], w.heads(x, GROUPS), present[i]) for i in range(2))
+        return w.attend(w.heads(x, HEADS), k, v, mask)
+
+    w.layers(attention)
+    model = w.model({"length": (np.int64, [1]), "attention_mask": (np.int64, ["batch", rows])}, past=rows, present=rows)
+    for port in model.graph.input if batch != "batch" else []:
+        if port.name != "length":
+            port.type.tensor_type.shape.dim[0].dim_value = batch
+    return model
+
+
+def static_conversation(counts, padding=(0,), rows=40):
+    for inputs in conversation(counts, padding):
+        mask, count = inputs["attention_mask"], inputs["input_ids"].shape[1]
+        yield inputs | {
+            "attention_mask": np.pad(mask, [(0, 0), (0, rows - mask.shape[1])]),
+            "length": np.array([mask.shape[1] - count]),
+        }
 
 
 def merged():

@@ -20,6 +20,8 @@ class FewQueriesLaunch final : public runtime::Launch {
       : resources_(resources),
         attend_(choose_chunk_attention(resources.simd.lanes)),
         is_cached_(node.op == ir::Op::CachedAttention),
+        slides_(is_cached_ && node.input(5).rank() == 2),
+        has_sinks_(is_cached_ && node.input(7)),
         causal_(node.attributes.flag("causal")),
         zero_empty_rows_(node.attributes.flag("zero_empty_rows")),
         zero_nan_rows_(node.attributes.has("zero_nan_rows")),
@@ -59,7 +61,7 @@ class FewQueriesLaunch final : public runtime::Launch {
     Index keys = 0;
     for (Index batch = 0; batch < batch_; ++batch) {
       PROPFAN_ASSERT(count_keys(arguments, batch) >= (is_cached_ ? queries_ : 0) &&
-                     count_keys(arguments, batch) <= most_keys_);
+                     first_key(arguments, batch) + count_keys(arguments, batch) <= most_keys_);
       keys = std::max(keys, count_keys(arguments, batch));
       if (is_cached_) append(arguments, batch);
     }
@@ -80,7 +82,12 @@ class FewQueriesLaunch final : public runtime::Launch {
   [[nodiscard]] Index part_floats() const { return chunk_.value_size + 2; }
 
   [[nodiscard]] Index count_keys(const Arguments& arguments, Index batch) const {
-    return is_cached_ ? static_cast<const Index*>(arguments.inputs[5])[batch] + queries_ : most_keys_;
+    return is_cached_ ? static_cast<const Index*>(arguments.inputs[5])[slides_ ? 2 * batch : batch] + queries_
+                      : most_keys_;
+  }
+
+  [[nodiscard]] Index first_key(const Arguments& arguments, Index batch) const {
+    return slides_ ? static_cast<const Index*>(arguments.inputs[5])[(2 * batch) + 1] : 0;
   }
 
   [[nodiscard]] Index count_visible(const Arguments& arguments, Index batch, Index query) const {
@@ -94,7 +101,7 @@ class FewQueriesLaunch final : public runtime::Launch {
   }
 
   void append(const Arguments& arguments, Index batch) const {
-    const Index first = count_keys(arguments, batch) - queries_;
+    const Index first = first_key(arguments, batch) + count_keys(arguments, batch) - queries_;
     for (Index row = 0; row < queries_; ++row) {
       for (Index group = 0; group < groups_; ++group) {
         std::copy_n(row_of(arguments, 1, batch, row, group), chunk_.key_size,
@@ -109,8 +116,8 @@ class FewQueriesLaunch final : public runtime::Launch {
     const Index first = index * chunk_keys;
     const Index group_heads = heads_ / groups_;
     KeyChunk chunk = chunk_;
-    chunk.keys = row_of(arguments, keys_input_, batch, first, group);
-    chunk.values = row_of(arguments, keys_input_ + 1, batch, first, group);
+    chunk.keys = row_of(arguments, keys_input_, batch, first_key(arguments, batch) + first, group);
+    chunk.values = row_of(arguments, keys_input_ + 1, batch, first_key(arguments, batch) + first, group);
     for (Index query = 0; query < queries_; ++query) {
       chunk.count = std::min(chunk_keys, count_visible(arguments, batch, query) - first);
       for (Index head = group * group_heads; chunk.count > 0 && head < (group + 1) * group_heads; ++head) {
@@ -135,11 +142,12 @@ class FewQueriesLaunch final : public runtime::Launch {
     const Index used =
         divide_up(count_visible(arguments, row / heads_ / queries_, row / heads_ % queries_), chunk_keys);
     const float* parts = workspace_floats(arguments) + (row * chunks * part_floats());
-    float largest = -INFINITY;
+    const float sink = has_sinks_ ? floats(arguments, 7)[row % heads_] : -INFINITY;
+    float largest = sink;
     for (Index i = 0; i < used; ++i) largest = std::max(largest, parts[(i * part_floats()) + size]);
     float* result = result_floats(arguments) + (row * size);
     std::fill_n(result, size, 0.0F);
-    float sum = 0;
+    float sum = sink == -INFINITY ? 0 : std::exp(sink - largest);
     for (const float* part = parts; part != parts + (used * part_floats()); part += part_floats()) {
       const float factor = part[size] == largest ? 1 : std::exp(part[size] - largest);
       sum += factor * part[size + 1];
@@ -155,6 +163,8 @@ class FewQueriesLaunch final : public runtime::Launch {
   const Resources& resources_;
   ChunkAttention attend_;
   bool is_cached_;
+  bool slides_;
+  bool has_sinks_;
   bool causal_;
   bool zero_empty_rows_;
   bool zero_nan_rows_;
@@ -183,9 +193,8 @@ LaunchPtr plan_few_queries(const Resources& resources, const ir::Node& node, Sym
 }
 
 KernelPtr make_cached_attention(const Resources& resources, const ir::Node& node) {
-  if (!std::ranges::all_of(node.inputs, [](ir::Expr x) { return x.element() == DataType::float32 || x.rank() == 1; })) {
-    return nullptr;
-  }
+  const auto suits = [&](ir::Expr x) { return !x || x.element() == DataType::float32 || x == node.input(5); };
+  if (!std::ranges::all_of(node.inputs, suits)) return nullptr;
   return make_kernel("chunks", [&](SymbolValues symbols) { return plan_few_queries(resources, node, symbols); });
 }
 

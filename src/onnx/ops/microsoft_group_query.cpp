@@ -197,7 +197,9 @@ Caches update_caches(Call& call, AttentionOperands& operands, const Places& plac
     if (window < 1) invalid("sliding_window_cache needs a local_window_size");
     if (call.has_input(kBias) || call.has_output(3))
       unsupported("a sliding cache with attention_bias or output_qk is not supported");
-    call.require(less_equal(window, capacity), "the cache holds {} tokens, but the window has {}", {capacity, window});
+    for (const Dim& rows : {capacity, call.input(kPastValue, 4).dim(2)}) {
+      call.require(less_equal(window, rows), "the cache holds {} tokens, but the window has {}", {rows, window});
+    }
     const Expr first = first_resident(kept, capacity, window);
     remaining = first_resident(places.ends, capacity, window) - first + iota(graph, capacity);
     kept = kept - first;

@@ -35,6 +35,7 @@ struct Match {
   std::vector<Step> steps;  // from the second product back to it
   bool clears_nan = false;
   bool with_caps = false;
+  Expr sinks = {};  // the last column of the softmax, which no value is weighted with
 };
 
 /// Whether it is a plain MatMul with a right operand for each matrix of the left. A batch of one has lost its axes.
@@ -106,7 +107,20 @@ bool find_scores(const Uses& uses, Expr x, Match& match) {
   return false;
 }
 
-std::optional<Match> find_attention(const Uses& uses, const Node& node, bool with_caps) {
+/// For the weights `x` of all but the last column of a Softmax of a Concat: that Softmax.
+Expr softmax_with_sinks(const Uses& uses, Expr x) {
+  if (!x.is(Op::Slice) || x->attributes.dims("starts") != Dims(x.rank()) ||
+      x->attributes.ints("steps") != Ints(x.rank(), 1))
+    return {};
+  const Expr softmax = x->input(0);
+  if (!softmax.is(Op::Softmax) || !only_reader(uses, softmax)) return {};
+  const Expr joined = softmax->input(0);
+  const bool has_sinks = joined.is(Op::Concat) && joined->inputs.size() == 2 && joined->input(0).shape() == x.shape() &&
+                         joined.dim(-1) == x.dim(-1) + 1;
+  return has_sinks && only_reader(uses, joined) ? softmax : Expr{};
+}
+
+std::optional<Match> find_attention(const Uses& uses, const Node& node, bool with_caps, bool with_sinks) {
   if (!pairs_matrices(node) || !is_arithmetic_float(node.type().element)) return std::nullopt;
   Match match{.with_caps = with_caps};
   Expr x = node.input(0);
@@ -120,10 +134,16 @@ std::optional<Match> find_attention(const Uses& uses, const Node& node, bool wit
     match.clears_nan |= clears_nan;
     readers = clears_nan ? 2 : 1;
   }
+  const Expr weights = x;
+  if (const Expr softmax = with_sinks && !match.clears_nan ? softmax_with_sinks(uses, x) : Expr{}) {
+    x = softmax;
+    match.sinks = x->input(0)->input(1);
+  }
   if (!x.is(Op::Softmax) || x->attributes.flag("log") || x->attributes.integer("axis") != x.rank() - 1)
     return std::nullopt;
   match.steps.push_back({x, 0});
-  if (!find_scores(uses, x->input(0), match) || !has_matrices_of(x, match.scores)) return std::nullopt;
+  const Expr scores = match.sinks ? x->input(0)->input(0) : x->input(0);
+  if (!find_scores(uses, scores, match) || !has_matrices_of(weights, match.scores)) return std::nullopt;
   // No kernel takes so long a head, and its decomposition would be in float32.
   if (is_half(match.scores.element()) && match.scores->input(0).dim(-1).lower() > 512) return std::nullopt;
   // Where only one of the products needs float32, the other joins it.
@@ -201,6 +221,13 @@ class Builder {
       }
     }
     return true;
+  }
+
+  /// The mask with a last column for the sinks.
+  [[nodiscard]] Expr join_sinks(Expr scores_mask, Expr old) const {
+    const Expr sinks = by_head(broadcast_to(widened(rewriter_[unbroadcast(old)]), old.shape()));
+    const Expr terms = scores_mask ? cast(unbroadcast(scores_mask), sinks.element()) : scalar_like(sinks, 0);
+    return concat({broadcast_to(terms, {leading_[0], leading_[1], scores_.dim(-2), scores_.dim(-1)}), sinks}, 3);
   }
 
   /// The new value of `old` without the scales that it has before or between Reshapes, Transposes and Broadcasts.
@@ -310,7 +337,7 @@ GraphPtr put_weights_first(const Graph& graph) {
   });
 }
 
-GraphPtr recognise(const Graph& graph, bool with_caps) {
+GraphPtr recognise(const Graph& graph, bool with_caps, bool with_sinks = false) {
   std::unordered_map<const Node*, std::optional<Expr>> causal_masks;  // all layers share one
   const auto beside_causal_part = [&](Expr mask) -> std::optional<Expr> {
     if (!mask) return std::nullopt;
@@ -328,12 +355,14 @@ GraphPtr recognise(const Graph& graph, bool with_caps) {
       return attention(inputs[0], inputs[1], inputs[2], *rest, node.attributes.real("scale"), true,
                        node.attributes.flag("zero_empty_rows"));
     }
-    const std::optional<Match> match = find_attention(rewriter.uses(), node, with_caps);
+    const std::optional<Match> match = find_attention(rewriter.uses(), node, with_caps, with_sinks);
     if (!match) return Expr{};
     Builder builder(rewriter, *match);
     if (!builder.collect_mask(*match)) return Expr{};
+    // Where all scores are replaced, their weights depend on the number beside a sink.
+    if (match->sinks && builder.replacing) return Expr{};
     Expr mask = builder.mask;
-    const std::optional<Expr> beside_causal = beside_causal_part(mask);
+    const std::optional<Expr> beside_causal = match->sinks ? std::nullopt : beside_causal_part(mask);
     mask = beside_causal.value_or(mask);
     if (mask && is_number(mask, 0)) mask = {};
 
@@ -353,8 +382,10 @@ GraphPtr recognise(const Graph& graph, bool with_caps) {
     for (const Step& step : match->steps) absorb_sources(rewriter.graph(), step.value);
     absorb_sources(rewriter.graph(), match->scores);
     const auto operand = [&](Expr x) { return swap_heads(cast(x, is_half(q.element()) ? v.element() : q.element())); };
-    const Expr plain = attention(operand(q), operand(k), operand(v), mask, builder.scale, beside_causal.has_value(),
-                                 match->clears_nan);
+    const auto with_sink = [&](Expr x) { return match->sinks ? pad(x, {0, 0, 0, 0}, {0, 1, 0, 0}) : x; };
+    if (match->sinks) mask = builder.join_sinks(mask, match->sinks);
+    const Expr plain = attention(operand(q), with_sink(operand(k)), with_sink(operand(v)), mask, builder.scale,
+                                 beside_causal.has_value(), match->clears_nan);
     Attributes attributes = plain->attributes;
     if (match->clears_nan) attributes.set_int("zero_nan_rows", 1);
     if (builder.cap) attributes.set_real("cap", *builder.cap);
@@ -369,5 +400,7 @@ GraphPtr recognise(const Graph& graph, bool with_caps) {
 GraphPtr recognise_attention(const Graph& graph) { return recognise(*put_weights_first(*share_groups(graph)), false); }
 
 GraphPtr recognise_capped_attention(const Graph& graph) { return recognise(graph, true); }
+
+GraphPtr recognise_attention_with_sinks(const Graph& graph) { return recognise(graph, true, true); }
 
 }  // namespace propfan::passes

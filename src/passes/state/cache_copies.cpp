@@ -1,4 +1,4 @@
-// A graph for caches has a symbol for the batch size, one for the rows and one for the capacity.
+// A graph for caches has a symbol for the batch size, one for the capacity, and one for the rows of each growth.
 #include "passes/state/cache_copies.h"
 
 #include "ir/build.h"
@@ -12,6 +12,7 @@ namespace {
 class Copies {
  public:
   Copies(const Graph& portable, const StepGraph& step) : portable_(portable), step_(step) {
+    while (rows.size() < step.growths.size()) rows.push_back(graph->new_symbol());
     for (const Cache& cache : step.caches) {
       Dims& shape = shapes_.emplace_back(step.graph->inputs()[cache.ports.input].value.shape());
       shape[0] = batch;
@@ -28,7 +29,7 @@ class Copies {
     Exprs inputs;
     for (std::size_t i = 0; i < shapes_.size(); ++i) {
       Type type{are_buffers ? step_.caches[i].stored : models_type(i), shapes_[i]};
-      type.shape[2] = are_buffers ? capacity : rows;
+      type.shape[2] = are_buffers ? capacity : rows[step_.caches[i].growth];
       inputs.push_back(graph->add_input(text("cache {}", graph->inputs().size()), type));
     }
     return inputs;
@@ -36,8 +37,8 @@ class Copies {
 
   const GraphPtr graph = std::make_shared<Graph>();
   const Dim batch = graph->new_symbol();
-  const Dim rows = graph->new_symbol();
   const Dim capacity = graph->new_symbol();
+  Dims rows;  // by growth
 
  private:
   const Graph& portable_;
@@ -45,15 +46,25 @@ class Copies {
   std::vector<Dims> shapes_;
 };
 
+/// Of each sequence in a buffer, `count` rows from its own first one [B, 1, 1]. Past the end, the last row repeats.
+Expr rows_from(Expr buffer, Expr firsts, const Dim& count) {
+  Graph& graph = buffer.graph();
+  const Dims& shape = buffer.shape();
+  const Expr rows = map(Scalar::min, firsts + iota(graph, count), dim_scalar(graph, shape[2] - 1));
+  const Expr lines = reshape(iota(graph, shape[0] * shape[1]), {shape[0], shape[1], 1});
+  const Expr table = reshape(buffer, {shape[0] * shape[1] * shape[2], shape[3]});
+  return gather(table, (lines * dim_scalar(graph, shape[2])) + rows, 0);
+}
+
 }  // namespace
 
 GraphPtr make_cache_entry(const Graph& portable, const StepGraph& step) {
   Copies copies(portable, step);
   const Exprs caches = copies.add_inputs(false);
   copies.graph->add_input("capacity", {DataType::uint8, {0, copies.capacity}});
-  const Attributes amounts =
-      Attributes().set_dims("before", Dims(4)).set_dims("after", {0, 0, copies.capacity - copies.rows, 0});
   for (std::size_t i = 0; i < caches.size(); ++i) {
+    const Attributes amounts =
+        Attributes().set_dims("before", Dims(4)).set_dims("after", {0, 0, copies.capacity - caches[i].dim(2), 0});
     const Expr x = to_stored_type(caches[i], step.caches[i]);
     copies.graph->add_output(text("buffer {}", i), emit(*copies.graph, Op::Pad, {x, scalar_like(x, 0)}, amounts));
   }
@@ -64,14 +75,24 @@ GraphPtr make_cache_exit(const Graph& portable, const StepGraph& step) {
   Copies copies(portable, step);
   Graph& graph = *copies.graph;
   const Exprs buffers = copies.add_inputs(true);
-  graph.add_input("rows", {DataType::uint8, {0, copies.rows}});
-  const Expr lengths = graph.add_input("lengths", {DataType::int64, {copies.batch}});
-  const Exprs rests = step.growth.form == Growth::Form::overwrite ? copies.add_inputs(false) : Exprs{};
-  const Expr is_filled = iota_along(graph, copies.rows, 2, 4) < reshape(lengths, {copies.batch, 1, 1, 1});
+  Exprs lengths;
+  for (const Growth& growth : step.growths) {
+    const std::size_t i = lengths.size();
+    graph.add_input(text("rows {}", i), {DataType::uint8, {0, copies.rows[i]}});
+    lengths.push_back(
+        graph.add_input(text("lengths {}", i), {DataType::int64, {copies.batch, growth.slides() ? 2 : 1}}));
+  }
+  const Exprs rests = step.is_fixed() ? copies.add_inputs(false) : Exprs{};
   for (std::size_t i = 0; i < buffers.size(); ++i) {
-    Expr x = cast(slice_axis(buffers[i], 2, 0, copies.rows), copies.models_type(i));
-    if (step.growth.form != Growth::Form::append)
+    const std::size_t index = step.caches[i].growth;
+    const Dim& rows = copies.rows[index];
+    const auto column = [&](int at) { return reshape(slice_axis(lengths[index], 1, at, 1), {copies.batch, 1, 1}); };
+    Expr x = step.growths[index].slides() ? rows_from(buffers[i], column(1), rows) : slice_axis(buffers[i], 2, 0, rows);
+    x = cast(x, copies.models_type(i));
+    if (step.growths[index].form != Growth::Form::append) {
+      const Expr is_filled = iota_along(graph, rows, 2, 4) < unsqueeze(column(0), 3);
       x = select(is_filled, x, rests.empty() ? scalar_like(x, 0) : rests[i]);
+    }
     graph.add_output(text("cache {}", i), x);
   }
   return copies.graph;

@@ -7,6 +7,7 @@
 #include "ir/build.h"
 #include "ir/float_sizes.h"
 #include "passes/match.h"
+#include "passes/recognise/causal_mask.h"
 #include "passes/simplify/affine.h"
 
 namespace propfan::passes {
@@ -54,6 +55,12 @@ std::optional<Dims> source_position(Expr x, const Dims& position) {
 
 Dim wrapped_index(const Dim& index, const Dim& size) { return select(less(index, 0), index + size, index); }
 
+Dim offset_of(const Dims& position, const Dims& shape) {
+  Dim offset;
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) offset = (offset * shape[axis]) + position[axis];
+  return offset;
+}
+
 std::optional<int> summed_input(Expr x, const Dim& batch) {
   if (!is_wide_integer(x) || x.rank() == 0 || x.dim(0) != batch || product(x.shape()) != batch) return std::nullopt;
   if (x.is(Op::Reduce) && x->attributes.text("op") == "add") x = x->input(0);
@@ -68,6 +75,15 @@ std::optional<Dim> ElementFormulas::integer(Expr x, const Dims& position) {
     return batch_ == 1 || position[0] == sequence_ ? std::optional(row_sum_(*input)) : std::nullopt;
   }
   if (x.is(Op::Map)) return of_map(x, position);
+  if (x.is(Op::Input)) {
+    if (is_wide_integer(x) && product(x.shape()) == 1)
+      return row_sum_(static_cast<int>(x->attributes.integer("index")));
+    return of_input(x, offset_of(position, x.shape()));
+  }
+  if (x.is(Op::Gather) && x->attributes.integer("axis") == 0 && product(x->input(0).shape()) == x->input(0).dim(0)) {
+    const std::optional<Dim> index = integer(x->input(1), {position.begin(), position.begin() + x->input(1).rank()});
+    return index ? of_input(x->input(0), *index) : std::nullopt;
+  }
   if (!x->inputs.empty()) {
     const std::optional<Dims> source = source_position(x, position);
     return source ? integer(x->input(0), *source) : std::nullopt;
@@ -78,6 +94,15 @@ std::optional<Dim> ElementFormulas::integer(Expr x, const Dims& position) {
   Dim sum = affine->offset;
   for (std::size_t axis = 0; axis < position.size(); ++axis) sum = sum + (affine->steps[axis] * position[axis]);
   return sum;
+}
+
+std::optional<Dim> ElementFormulas::of_input(Expr x, const Dim& offset) const {
+  x = without_reshapes(x);
+  const bool is_flag = x.is(Scalar::cast) && x.element() == DataType::boolean;
+  if (is_flag) x = without_reshapes(x->input(0));
+  if (!x.is(Op::Input) || !is_wide_integer(x) || !element_) return std::nullopt;
+  const std::optional<Dim> value = element_(static_cast<int>(x->attributes.integer("index")), offset);
+  return value && is_flag ? 1 - equal(*value, 0) : value;
 }
 
 std::optional<Dim> ElementFormulas::of_map(Expr x, const Dims& position) {
@@ -95,7 +120,7 @@ std::optional<Dim> ElementFormulas::of_map(Expr x, const Dims& position) {
 std::optional<double> ElementFormulas::mask(Expr x, const Dims& position) {
   if (--visits_ < 0) return std::nullopt;
   if (const std::optional<double> number = uniform_value(x)) {
-    return *number == 0 || *number == -HUGE_VAL ? number : std::nullopt;
+    return *number == 0 || is_masking(*number, x.element()) ? number : std::nullopt;
   }
   if (is_float_cast(x)) return mask(x->input(0), position);
   if (x.is(Scalar::select)) {
@@ -108,7 +133,7 @@ std::optional<double> ElementFormulas::mask(Expr x, const Dims& position) {
     const std::optional<double> a = mask(x->input(0), position);
     const std::optional<double> b = mask(x->input(1), position);
     if (a == -HUGE_VAL || b == -HUGE_VAL) return -HUGE_VAL;
-    return a ? b : std::nullopt;
+    return a && b ? std::optional(*a + *b) : std::nullopt;
   }
   const std::optional<Dims> source = source_position(x, position);
   return source ? mask(x->input(0), *source) : std::nullopt;

@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "passes/state/step_graph.h"
+#include "passes/state/remove_windows.h"
 
 namespace propfan::passes {
 
@@ -23,16 +23,18 @@ struct CacheRead {
 struct CacheUse {
   CacheRead keys;
   CacheRead values;
+  std::size_t growth = 0;
   bool causal = false;
-  bool needs_mask = false;
+  ir::Expr mask = {};   // if it is needed
+  ir::Expr sinks = {};  // [1, H or 1, 1, 1]
 };
 
 struct FoundCaches {
-  Growth growth;
+  std::vector<Growth> growths;
   std::map<const ir::Node*, CacheUse> uses;
 };
 
-/// Throws ErrorCode::unsupported if there is none, or if they grow in different ways.
-FoundCaches find_caches(const ir::Graph& graph, std::span<const Carry> carries);
+/// Throws ErrorCode::unsupported if there is none, or if they cannot grow in one program.
+FoundCaches find_caches(const ir::Graph& graph, const StepRequest& request, const Windows& windows);
 
 }  // namespace propfan::passes

@@ -13,6 +13,19 @@ constexpr std::int64_t past_length = 37;
 
 bool mentions(std::string_view name, std::string_view word) { return name.find(word) != std::string_view::npos; }
 
+/// Raises each size that is less than a number which the model states for it, such as a sliding cache's window.
+void meet_minima(const ir::Graph& graph, std::vector<std::int64_t>& sizes) {
+  for (const ir::Requirement& requirement : graph.requirements()) {
+    std::vector<int> involved;
+    requirement.condition.collect_symbols(involved);
+    if (involved.size() != 1) continue;
+    for (const Dim& stated : requirement.arguments) {
+      std::int64_t& size = sizes[involved[0]];
+      if (stated.is_constant() && requirement.condition.evaluate(sizes) == 0) size = std::max(size, stated.constant());
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<std::int64_t> guess_step(const ir::Graph& graph, std::span<const Control> controls, SymbolValues typical) {
@@ -33,6 +46,7 @@ std::vector<std::int64_t> guess_step(const ir::Graph& graph, std::span<const Con
       }
     }
   }
+  meet_minima(graph, sizes);
   for (const Control& control : controls) {
     sizes.push_back(graph.inputs()[control.input].value.element() == DataType::boolean ? 1 : past_length + 1);
   }

@@ -37,8 +37,9 @@ GraphPtr narrow_caches(const Graph& graph, const NodePredicate& is_guarded) {
     while (const Expr next = before_step(source, type == DataType::bfloat16 || is_guarded(node))) {
       steps.insert(steps.begin(), std::exchange(source, next));
     }
-    const bool may_be_cache = source.is(Op::Concat) || source.is(Op::Scatter) || source.is(Op::Input);
-    if (steps.empty() || source.rank() != 4 || !may_be_cache) return Expr{};
+    const bool may_be_cache =
+        source.is(Op::Scatter) || (source.rank() == 4 && (source.is(Op::Concat) || source.is(Op::Input)));
+    if (steps.empty() || !may_be_cache) return Expr{};
     Expr x = cast(rewriter[source], type);
     x.node->names[0] = Site::of(node).tensor;
     for (const Expr step : steps) {

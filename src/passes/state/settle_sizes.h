@@ -1,7 +1,7 @@
 // Narrows a graph down to the steps of a decoder that are like a given one.
 #pragma once
 
-#include "passes/state/step_graph.h"
+#include "passes/state/remove_windows.h"
 
 namespace propfan::passes {
 
@@ -14,9 +14,9 @@ struct Settled {
   std::vector<int> varying;  // the symbols that change from step to step
 };
 
-/// Gives all caches one batch size and one length, expresses the other inputs' total length by that, and decides what
-/// the formulas of those lengths leave open. Adds the guards of that.
-Settled settle_sizes(const ir::Graph& graph, const StepRequest& request, Dims& guards);
+/// Gives all caches one batch size, and those of a kind one length. Expresses the other inputs' total length by that,
+/// and decides what the formulas of those lengths leave open. Adds the guards of that.
+Settled settle_sizes(const Uncut& uncut, const StepRequest& request, Dims& guards);
 
 bool has_symbol(const Dim& dim, std::span<const int> symbols);
 /// `dim` with `to` in place of the symbol `from`.

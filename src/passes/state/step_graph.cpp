@@ -34,15 +34,19 @@ Site find_rounding(Expr x, DataType type) {
 /// Puts a CachedAttention in place of each Attention on caches, and each cache's buffer in place of its two ports.
 class CacheWriter {
  public:
-  CacheWriter(const Graph& old, const FoundCaches& found, bool widen) : old_(old), found_(found) {
+  CacheWriter(const Graph& old, const FoundCaches& found, const StepRequest& request)
+      : old_(old), found_(found), sum_(sum_symbol(request.sizes.size())) {
     for (const Node* node : old.nodes()) {
       if (!found.uses.contains(node)) continue;
       const CacheUse& use = found.uses.at(node);
       for (const auto& [ports, read] :
            {std::pair(use.keys.ports, node->input(1)), {use.values.ports, node->input(2)}}) {
-        const DataType stored = widen ? DataType::float32 : read.element();
-        if (find_cache(ports.input) == nullptr) caches.push_back({ports, stored, find_rounding(read, stored)});
-        if (find_cache(ports.input)->stored != stored) fail(ErrorCode::unsupported, "a cache is read in two types");
+        const DataType stored = request.widen ? DataType::float32 : read.element();
+        if (find_cache(ports.input) == nullptr)
+          caches.push_back({ports, stored, find_rounding(read, stored), use.growth});
+        const Cache& cache = *find_cache(ports.input);
+        if (cache.stored != stored || cache.growth != use.growth)
+          fail(ErrorCode::unsupported, "a cache is read in two ways");
       }
     }
   }
@@ -57,7 +61,7 @@ class CacheWriter {
         old_,
         {.rule = [&](Rewriter& rewriter, const Node& node) { return replace(rewriter, node); }, .output = output});
     const Uses uses(*graph);
-    for (std::size_t i = old_.inputs().size() + 1; i < graph->inputs().size(); ++i) {
+    for (std::size_t i = old_.inputs().size() + lengths_.size(); i < graph->inputs().size(); ++i) {
       const Node& contents = *graph->inputs()[i].value.node;
       if (uses.is_output(contents) || !uses.readers(contents).empty()) {
         fail(ErrorCode::unsupported, "input '{}' is not only read by attention", graph->inputs()[i].name);
@@ -80,11 +84,14 @@ class CacheWriter {
       Type type = port.value.type();
       if (const Cache* cache = find_cache(std::ssize(graph.inputs()))) {
         type.element = cache->stored;
-        type.shape[2] = found_.growth.keys;
+        type.shape[2] = found_.growths[cache->growth].keys;
       }
       graph.add_input(port.name, type);
     }
-    lengths_ = graph.add_input("lengths", {DataType::int64, {found_.growth.batch}});
+    for (const Growth& growth : found_.growths) {
+      lengths_.push_back(
+          graph.add_input(text("lengths {}", lengths_.size()), {DataType::int64, growth.lengths_shape()}));
+    }
   }
 
   Expr new_rows(const Rewriter& rewriter, const CacheRead& read) const {
@@ -99,13 +106,17 @@ class CacheWriter {
 
   Expr attend(const Rewriter& rewriter, const Node& node, const CacheUse& use) {
     const Expr keys = graph_->inputs()[use.keys.ports.input].value;
-    const Exprs inputs = {cast(rewriter[node.input(0)], keys.element()),
-                          new_rows(rewriter, use.keys),
-                          new_rows(rewriter, use.values),
-                          keys,
-                          graph_->inputs()[use.values.ports.input].value,
-                          lengths_,
-                          use.needs_mask ? rewriter[node.input(3)] : Expr{}};
+    Exprs inputs = {cast(rewriter[node.input(0)], keys.element()),
+                    new_rows(rewriter, use.keys),
+                    new_rows(rewriter, use.values),
+                    keys,
+                    graph_->inputs()[use.values.ports.input].value,
+                    lengths_[use.growth],
+                    rewriter[use.mask]};
+    if (use.sinks) {
+      const Expr sinks = reshape(cast(rewriter[use.sinks], DataType::float32), {use.sinks.dim(1)});
+      inputs.push_back(broadcast_to(sinks, {node.input(0).dim(2)}));
+    }
     const Attributes attributes = Attributes(node.attributes).set_int("causal", use.causal ? 1 : 0);
     return cast(graph_->add(Op::CachedAttention, inputs, attributes).result(), node.type().element);
   }
@@ -114,10 +125,14 @@ class CacheWriter {
     if (graph_ == nullptr) add_inputs(rewriter.graph());
     if (found_.uses.contains(&node)) return {attend(rewriter, node, found_.uses.at(&node))};
     // The host has summed these rows already.
-    const std::optional<int> summed = summed_input(node.result(), found_.growth.batch);
-    const auto sum = std::ranges::find(found_.growth.lengths, summed.value_or(-1), &RowSum::input);
-    if (sum != found_.growth.lengths.end()) {
-      return {reshape(cast(lengths_ - dim_scalar(*graph_, sum->offset), node.type().element), node.type().shape)};
+    const std::optional<int> summed = summed_input(node.result(), found_.growths[0].batch);
+    for (std::size_t i = 0; summed && i < lengths_.size(); ++i) {
+      const Growth& growth = found_.growths[i];
+      const auto sum = std::ranges::find(growth.lengths, *summed, &RowSum::input);
+      if (sum == growth.lengths.end() || growth.slides()) continue;
+      const Dim offset = sum->length - sum_;
+      if (has_symbol(offset, std::array{sum_.symbol_number()})) continue;
+      return {reshape(cast(lengths_[i] - dim_scalar(*graph_, offset), node.type().element), node.type().shape)};
     }
     if (node.op != Op::Input) return {};
     const std::int64_t index = node.attributes.integer("index");
@@ -128,15 +143,16 @@ class CacheWriter {
 
   const Graph& old_;
   const FoundCaches& found_;
+  Dim sum_;
   Graph* graph_ = nullptr;
-  Expr lengths_;
+  Exprs lengths_;  // by growth
 };
 
 /// Drops the inputs from `count` on, which nothing reads. One token of one sequence has simpler kernels, so the batch
 /// size and the number of new rows become constants if they are 1.
 GraphPtr fix_ones(const Graph& graph, std::size_t count, SymbolValues sizes, StepGraph& step) {
   Dims ones;
-  for (const Dim& size : {step.growth.batch, step.growth.added}) {
+  for (const Dim& size : {step.batch(), step.added()}) {
     const bool is_one = size.evaluate(sizes) == 1;
     step.guards.push_back(equal(equal(size, 1), is_one ? 1 : 0));
     if (is_one && size.is_symbol()) ones.push_back(size);
@@ -146,8 +162,10 @@ GraphPtr fix_ones(const Graph& graph, std::size_t count, SymbolValues sizes, Ste
     const bool is_dropped = node.op == Op::Input && std::cmp_greater_equal(node.attributes.integer("index"), count);
     return is_dropped ? Exprs(1) : Exprs{};
   };
-  step.growth.added = fix(step.growth.added);
-  step.growth.batch = fix(step.growth.batch);
+  for (Growth& growth : step.growths) {
+    growth.added = fix(growth.added);
+    growth.batch = fix(growth.batch);
+  }
   return rewrite(graph, {.rule = drop, .dim = std::ref(fix)});
 }
 
@@ -179,41 +197,79 @@ void check_symbols(const Graph& graph) {
 GraphPtr expose_attention(const Graph& graph) {
   GraphPtr result = fold_all_but_ties(*simplify(graph));
   result = sink_transposes(*recognise_attention(*result));
-  return recognise_capped_attention(*simplify(*result));
+  return recognise_attention_with_sinks(*simplify(*result));
 }
 
-void build_step(const Graph& first, const StepRequest& request, StepGraph& step) {
-  const Settled settled = settle_sizes(first, request, step.guards);
+/// Sets the least capacity, and returns what each varying symbol is when the buffers are full.
+std::map<int, Dim> find_bounds(std::span<const int> varying, StepGraph& step) {
+  std::map<int, Dim> bounds;
+  for (const Growth& growth : step.growths) {
+    // With room to slide, a cache seldom has to move back to the start of its buffer.
+    const Dim room = growth.slides() ? less(growth.present, growth.keys) * floor_div(growth.keys, 8) : 0;
+    step.rows = max(step.rows, max(growth.present, growth.keys + room));
+    const bool is_longer = growth.form == Growth::Form::append || growth.slides();
+    if (growth.past.is_symbol() && !step.is_fixed()) {
+      bounds[growth.past.symbol_number()] = step.capacity - (is_longer ? step.added() : 0);
+    }
+  }
+  for (const int symbol : varying) {
+    if (bounds.try_emplace(symbol, step.capacity).second) step.rows = max(step.rows, Dim::symbol(symbol));
+  }
+  return bounds;
+}
+
+void build_step(const Uncut& uncut, const StepRequest& request, StepGraph& step) {
+  const Settled settled = settle_sizes(uncut, request, step.guards);
   GraphPtr graph = expose_attention(*narrow_caches(*settled.graph, request.is_guarded));
-  const FoundCaches found = find_caches(*graph, request.carries);
-  CacheWriter writer(*graph, found, request.widen);
-  step.growth = found.growth;
+  const FoundCaches found = find_caches(*graph, request, uncut.windows);
+  CacheWriter writer(*graph, found, request);
+  step.growths = found.growths;
   step.caches = writer.caches;
-  const Growth& growth = step.growth;
-  const bool is_fixed = growth.form == Growth::Form::overwrite;
-  if (has_symbol(growth.added, settled.varying) || is_fixed != settled.varying.empty()) {
+  for (const auto& [input, window] : uncut.windows) {
+    if (std::ranges::count(step.caches, input, [](const Cache& cache) { return cache.ports.input; }) == 0) {
+      fail(ErrorCode::unsupported, "input '{}' has a window, but is no cache of attention",
+           graph->inputs()[input].name);
+    }
+  }
+  if (has_symbol(step.added(), settled.varying) || step.is_fixed() != settled.varying.empty()) {
     fail(ErrorCode::unsupported, "the number of new rows depends on the length of the caches");
   }
   const std::size_t count = request.portable.inputs().size();
-  graph = after("cached_attention", fix_ones(*writer.run(), count + 1, request.sizes, step));
+  step.capacity = step.is_fixed() ? step.growths[0].present : Dim::symbol(static_cast<int>(request.sizes.size()));
+  graph = after("cached_attention", fix_ones(*writer.run(), count + step.growths.size(), request.sizes, step));
 
-  step.capacity = is_fixed ? growth.present : Dim::symbol(static_cast<int>(request.sizes.size()));
-  std::map<int, Dim> bounds;
-  for (const int symbol : settled.varying) {
-    bounds[symbol] = growth.form == Growth::Form::append ? step.capacity - growth.added : step.capacity;
-  }
+  const std::map<int, Dim> bounds = find_bounds(settled.varying, step);
   std::vector<int> buffers;
   for (const Cache& cache : step.caches) buffers.push_back(cache.ports.input);
   Padded padded = pad_to_capacity(*graph, bounds, buffers);
-  if (padded.graph->inputs()[buffers[0]].value.dim(2) != step.capacity) {
+  const auto is_whole = [&](int input) { return padded.graph->inputs()[input].value.dim(2) == step.capacity; };
+  if (!std::ranges::all_of(buffers, is_whole)) {
     fail(ErrorCode::unsupported, "attention does not read the caches to their end");
   }
   if (!request.widen) padded.graph = take_rounded_inputs(*padded.graph, step);
   check_symbols(*padded.graph);
-  step.is_flat.assign(padded.is_flat.begin(), padded.is_flat.end() - 1);
+  step.is_flat.assign(padded.is_flat.begin(), padded.is_flat.end() - std::ssize(step.growths));
   step.sizes = std::move(padded.sizes);
   step.fits = std::move(padded.guards);
   step.graph = after("pad_to_capacity", std::move(padded.graph));
+}
+
+/// A model may only work until its windows are full, where their Slices do nothing. So it is also tried with those.
+void build_any_step(const GraphPtr& graph, const StepRequest& request, StepGraph& step) {
+  StepGraph sliding = step;
+  const Uncut uncut = remove_windows(*graph, request, sliding.guards);
+  if (!uncut.windows.empty()) {
+    try {
+      build_step(uncut, request, sliding);
+      step = std::move(sliding);
+      return;
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::unsupported) throw;
+      log_at(Severity::info, "full windows cannot slide in place, since {}", error.what());
+      step.guards = std::move(sliding.guards);
+    }
+  }
+  build_step({graph, {}}, request, step);
 }
 
 void drop_repeats(Dims& guards) {
@@ -256,7 +312,7 @@ std::optional<StepGraph> derive_step(const StepRequest& request) {
     sizes.resize(graph->symbol_count(), 1);
     const auto fails = [&](const Requirement& requirement) { return requirement.condition.evaluate(sizes) == 0; };
     if (std::ranges::any_of(graph->requirements(), fails)) return std::nullopt;
-    build_step(*graph, request, step);
+    build_any_step(graph, request, step);
   } catch (const Error& error) {
     do_without_step(error);
   }

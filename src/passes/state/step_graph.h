@@ -25,15 +25,18 @@ struct Control {
 /// Those of a portable graph. Their symbols follow the graph's own.
 std::vector<Control> find_controls(const ir::Graph& graph);
 
-/// For each sequence: the sum of its row of an integer input, plus an offset.
+/// A sequence's length, by the sum of its row of an integer input. All may share an input with one element.
 struct RowSum {
   int input = 0;
-  Dim offset;
+  Dim length;  // a formula of `sum_symbol`
 
   friend bool operator==(const RowSum&, const RowSum&) = default;
 };
 
-/// How a step changes a cache [B, G, past, D]. It is the same for all caches of a model.
+/// The symbol for such a sum, where a step has that many sizes. It follows them and the capacity.
+inline Dim sum_symbol(std::size_t sizes) { return Dim::symbol(static_cast<int>(sizes) + 1, true); }
+
+/// How a step changes a cache [B, G, past, D]. All caches of a model have the same `batch` and `added`.
 struct Growth {
   enum class Form : std::uint8_t {
     append,     // the new rows follow all the old ones: Concat
@@ -47,6 +50,12 @@ struct Growth {
   Dim keys;                          // rows that attention is given
   Dim present;                       // rows of the output
   std::vector<RowSum> lengths = {};  // where the new rows go, if not at `past`; all must agree
+  Dim dropped = 0;                   // old rows that the output lacks; it may have the sum of `lengths[0]`
+  std::vector<int> shown = {};       // integer inputs [B, keys] that must be 1 at the new rows
+
+  /// Whether a cache moves on through its buffer, so that each sequence has a first row beside its length.
+  [[nodiscard]] bool slides() const { return dropped != 0; }
+  [[nodiscard]] Dims lengths_shape() const { return slides() ? Dims{batch, 2} : Dims{batch}; }
 
   friend bool operator==(const Growth&, const Growth&) = default;
 };
@@ -55,6 +64,7 @@ struct Cache {
   Carry ports;
   DataType stored = DataType::undefined;  // in its buffer
   ir::Site rounding = {};                 // where the model casts it to that type, if it does
+  std::size_t growth = 0;                 // among the step's
 
   friend bool operator==(const Cache&, const Cache&) = default;
 };
@@ -65,9 +75,10 @@ struct StepGraph {
   /// again.
   Dims guards;
   /// The portable graph's ports, where a cache is its buffer [B, G, capacity, D] and a flat input has a dense tensor at
-  /// the start of a vector. More inputs follow: int64 lengths [B], and an int64 vector for each of `sizes`.
+  /// the start of a vector. More inputs follow: CachedAttention's lengths for each of `growths`, and an int64 vector
+  /// for each of `sizes`.
   ir::GraphPtr graph;
-  Growth growth;
+  std::vector<Growth> growths;  // only one, if its form is `overwrite`
   std::vector<Cache> caches;
   /// Inputs that the step only rounds, such as an encoder's keys in float32. It takes them rounded; they have no
   /// output.
@@ -75,7 +86,12 @@ struct StepGraph {
   std::vector<bool> is_flat;  // by input of the portable graph
   std::vector<Dims> sizes;
   Dim capacity;  // a symbol of its own, unless the form is `overwrite`
+  Dim rows;      // the least capacity
   Dims fits;     // more guards, which also depend on the capacity
+
+  [[nodiscard]] const Dim& batch() const { return growths[0].batch; }
+  [[nodiscard]] const Dim& added() const { return growths[0].added; }
+  [[nodiscard]] bool is_fixed() const { return growths[0].form == Growth::Form::overwrite; }
 };
 
 struct StepRequest {

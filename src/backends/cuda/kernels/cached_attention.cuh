@@ -5,8 +5,8 @@
 // several splits it leaves that unnormalised, and `merge_splits` finishes.
 //
 // The includer defines InlineFunction::new_rows, the types Type and Mask, WALKER (one of cached_walkers.cuh), and the
-// constants depth and value_depth (multiples of 8), lanes, rows, has_mask, causal, zero_empty_rows, zero_nan_rows,
-// replaces, replacing and cap_factor.
+// constants depth and value_depth (multiples of 8), lanes, rows, slides, has_mask, has_sinks, causal, zero_empty_rows,
+// zero_nan_rows, replaces, replacing and cap_factor.
 
 using Stored = Type::Stored;
 
@@ -28,13 +28,14 @@ INLINE void store_result(Stored* to, float (&values)[4], float total) {
 
 using Walker = WALKER<Type>;
 
-/// Merges four columns of the warps' states for one row. Returns the largest score and the sum of the weights.
-INLINE float2 merge_warps(const float* states, int column, float (&values)[4]) {
+/// Merges four columns of the warps' states for one row, and a score that has no value. Returns the largest score and
+/// the sum of the weights.
+INLINE float2 merge_warps(const float* states, int column, float sink, float (&values)[4]) {
   constexpr int stride = rows * state_pitch;
-  float top = -infinity();
+  float top = sink;
 #pragma unroll
   for (int i = 0; i < warps; ++i) top = fmaxf(top, states[i * stride + value_depth]);
-  float total = 0;
+  float total = has_sinks ? shrinkage(sink, top) : 0;
 #pragma unroll
   for (int i = 0; i < warps; ++i) {
     const auto totals = load_vector<2>(states + i * stride + value_depth);
@@ -82,10 +83,10 @@ struct Scores {
 /// The grid is [batch, group, tile of rows] by split.
 extern "C" __global__ void __launch_bounds__(32 * warps, sizeof(Stored) == 2 && depth + value_depth <= 256 ? 2 : 1)
     cached_attention(StepInput<Stored> keys, StepInput<Stored> values, StepInput<const int64> lengths,
-                     Late<const Mask::Stored> late_mask, Late<Stored> late_out, Late<float> late_states,
-                     Late<Reports> overflow_reports, int guard, int queries, int groups, int heads_per_group,
-                     int capacity, float scale, int64 mask_batch, int64 mask_query, int64 mask_head,
-                     int64 mask_key GENERATED_PARAMETERS) {
+                     Late<const Mask::Stored> late_mask, Late<const float> sinks, Late<Stored> late_out,
+                     Late<float> late_states, Late<Reports> overflow_reports, int guard, int queries, int groups,
+                     int heads_per_group, int capacity, float scale, int64 mask_batch, int64 mask_query,
+                     int64 mask_head, int64 mask_key GENERATED_PARAMETERS) {
   extern __shared__ __align__(16) float states[];  // [warp][row][state_pitch]
   auto* const new_queries = reinterpret_cast<Stored*>(states + warps * rows * state_pitch);
   Stored* const new_keys = new_queries + rows * depth;
@@ -95,12 +96,14 @@ extern "C" __global__ void __launch_bounds__(32 * warps, sizeof(Stored) == 2 && 
   const int first_row = blockIdx.x % tiles * rows;
   const int group = blockIdx.x / tiles % groups;
   const int batch = blockIdx.x / tiles / groups;
-  const int64 cache = static_cast<int64>(blockIdx.x / tiles) * capacity;
   const int first_key = (blockIdx.y * warps + threadIdx.x / 32) * Walker::span;
   // The last split has the fewest old keys, so it takes the new ones.
   const bool takes_new = blockIdx.y == gridDim.y - 1;
 
-  const int past = max(min(lengths.early()[batch], static_cast<int64>(capacity - queries)), 0LL);
+  const int past = max(min(lengths.early()[slides ? 2 * batch : batch], static_cast<int64>(capacity - queries)), 0LL);
+  const int64 start =
+      slides ? max(min(lengths.early()[2 * batch + 1], static_cast<int64>(capacity - queries - past)), 0LL) : 0;
+  const int64 cache = static_cast<int64>(blockIdx.x / tiles) * capacity + start;
   const auto old_keys = [&](int first) {
     return KeyRun{keys.early() + (cache + first) * depth, values.early() + (cache + first) * value_depth, first,
                   past - first};
@@ -165,7 +168,8 @@ extern "C" __global__ void __launch_bounds__(32 * warps, sizeof(Stored) == 2 && 
     const int column = item % (value_depth / 4) * 4;
     if (first_row + i >= all_rows) break;
     float merged[4] = {};
-    const float2 totals = merge_warps(states + i * state_pitch, column, merged);
+    const float sink = has_sinks && blockIdx.y == 0 ? sinks.after(waited)[scores.head_of(i)] : -infinity();
+    const float2 totals = merge_warps(states + i * state_pitch, column, sink, merged);
     const int64 row =
         (static_cast<int64>(batch) * queries + scores.query_of(i)) * groups * heads_per_group + scores.head_of(i);
     if (gridDim.y == 1) {

@@ -17,6 +17,7 @@ using std::int64_t;
 constexpr int64_t warps = 8;
 constexpr int64_t most_splits = 16;
 constexpr std::size_t mask_input = 6;
+constexpr std::size_t sinks_input = 7;
 
 class CachedAttention final : public Tactic {
  public:
@@ -50,8 +51,8 @@ class CachedAttention final : public Tactic {
     KernelCall attend{new_rows_.fits_32_bits(symbols) ? &attend_ : &compile(symbols),
                       blocks(tiles, 32 * warps),
                       {Parameter::input(3), Parameter::input(4), Parameter::input(5), Parameter::input(mask_input),
-                       Parameter::output(), Parameter::workspace(), Parameter::reports(), guard_, q[1], cache[1],
-                       q[2] / cache[1], cache[2], Parameter::real(last_scale(node_))}};
+                       Parameter::input(sinks_input), Parameter::output(), Parameter::workspace(), Parameter::reports(),
+                       guard_, q[1], cache[1], q[2] / cache[1], cache[2], Parameter::real(last_scale(node_))}};
     attend.geometry.grid[1] = static_cast<unsigned>(splits);
     attend.geometry.shared_bytes = static_cast<unsigned>(shared_bytes);
     const ir::Expr mask = node_.input(mask_input);
@@ -108,7 +109,9 @@ class CachedAttention final : public Tactic {
         .number("lanes", lanes())
         .number("rows", rows_)
         .number("most_splits", most_splits)
+        .flag("slides", node_.inputs[5].rank() == 2)
         .flag("has_mask", static_cast<bool>(mask))
+        .flag("has_sinks", static_cast<bool>(node_.input(sinks_input)))
         .source();
   }
 
