@@ -18,6 +18,9 @@ ir::Expr other_operand(const ir::Node& node, ir::Expr operand);
 /// What `x` is a Reshape of, through any number of them; else `x`.
 ir::Expr without_reshapes(ir::Expr x);
 
+/// What `x` is a View of; else `x`.
+inline ir::Expr without_view(ir::Expr x) { return x.is(ir::Op::View) ? x->input(0) : x; }
+
 /// The result of the node that reads `x`, if there is one such node, with one result, and `x` is no graph output.
 ir::Expr only_reader(const ir::Uses& uses, ir::Expr x);
 

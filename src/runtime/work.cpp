@@ -5,6 +5,7 @@
 
 #include "core/types.h"
 #include "ir/recurrence.h"
+#include "passes/match.h"
 
 namespace propfan::runtime {
 namespace {
@@ -88,7 +89,7 @@ Work work_of(const ir::Node& node, SymbolValues symbols) {
     // Only the data says how much of a cache is filled.
     const bool is_cache = input && node.op == Op::CachedAttention && (i == 3 || i == 4);
     if (!input || !input.type().is_tensor() || is_cache) continue;
-    const ir::Expr stored = input.is(Op::View) ? input->inputs[0] : input;
+    const ir::Expr stored = passes::without_view(input);
     work.bytes += std::min(counter.elements_read(node, i), counter.elements(stored)) * bytes_each(stored);
   }
   for (const ir::Expr result : node.results()) {

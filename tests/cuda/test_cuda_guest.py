@@ -275,3 +275,20 @@ def test_the_callers_graph_reads_its_pinned_input_again_after_other_shapes(torch
     x.normal_()
     graph.replay()
     assert relative_error(y.cpu(), oracle(model, {"x": x.numpy()})["y"]) < 1e-5
+
+
+def test_results_of_any_size_reach_the_host():
+    """Small ones share pinned memory, which the largest does not fit in, and which a run that fails leaves free."""
+    graph = """g (float[n] x, int64[1] i) => (float[n] a, bool[n] b, float[n] c, float[1] d) {
+      a = Neg(x)  b = Less(x, a)  c = Add(x, x)  d = Gather(x, i)
+    }"""
+    context = propfan.build(parse_model(graph), device="cuda").make_context()
+    earlier = []
+    for count in (3, 100_001, 300_001, 5):
+        x = random_array(count)
+        with pytest.raises(propfan.Error, match="ind"):
+            context.run({"x": x, "i": np.array([count])})
+        earlier.append((x, context.run({"x": x, "i": np.array([2])})))
+    for x, results in earlier:
+        for actual, expected in zip(results.values(), (-x, x < 0, 2 * x, x[2:3]), strict=True):
+            np.testing.assert_array_equal(actual, expected)

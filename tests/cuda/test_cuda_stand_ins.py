@@ -51,6 +51,16 @@ def test_any_depth_and_split(generation, rows, depth, columns, monkeypatch):
         assert relative_error(engine.run(inputs)["y"], oracle(model, inputs)["y"]) < BOUNDS["fp16"]
 
 
+@pytest.mark.parametrize("generation", ["sm_80", "sm_120"])
+@pytest.mark.parametrize(("tile", "filters"), [("128x32", 24), ("256x64", 56)])
+def test_windows_that_pass_through_l1(generation, tile, filters, monkeypatch):
+    stand_in_for(generation, monkeypatch)
+    case = (f"mma {tile} through L1", "fp16", lambda: convs((4, 8, 105, 211), filters))
+    engine, inputs = build_case(case, monkeypatch)
+    for x in (inputs["x"], -inputs["x"]):
+        assert relative_error(engine.run({"x": x})["y"], engine.clone("cpu").run({"x": x})["y"]) < BOUNDS["fp16"]
+
+
 @pytest.mark.parametrize("generation", ["sm_75", "sm_86"])
 def test_steps_of_a_decoder(generation, monkeypatch):
     """Their kernels are compiled at the first step, so no dry run meets them."""

@@ -98,6 +98,13 @@ def test_max_pool_with_indices(attributes, storage_order, device):
     )
 
 
+@pytest.mark.parametrize("op_type", ["MaxPool", "AveragePool"])
+def test_a_pool_has_no_results_where_no_window_fits(op_type, device):
+    node = f"y = {op_type}<kernel_shape = [2, 2], strides = [2, 2]>(x)"
+    engine = propfan.build(parse_model(f"g (float[1, 8, 4, n] x) => (float[1, 8, 2, m] y) {{ {node} }}"), device=device)
+    assert engine.run({"x": np.ones((1, 8, 4, 1), np.float32)})["y"].shape == (1, 8, 2, 0)
+
+
 @pytest.mark.parametrize("auto_pad", ["SAME_UPPER", "SAME_LOWER", "VALID"])
 def test_conv_pads_for_the_actual_size(auto_pad, device):
     constants = {"w": random_array(4, 1, 3, 2), "b": random_array(4)}

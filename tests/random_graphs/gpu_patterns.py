@@ -67,6 +67,8 @@ def short_reduction(b):
     if b.chance(0.5):
         y = b(b.pick("ReduceSum", "ReduceMean", "ReduceMax"), x, b.ints([b.pick(0, 1, 3, 3)]))
     else:
+        # Where no window fits, ONNX Runtime departs from the specification.
+        b.need(all(min(array.shape[2:]) > 1 for array in x.arrays))
         y = b(b.pick("MaxPool", "AveragePool"), x, kernel_shape=[2, 2], strides=[2, b.pick(2, 2, 1)])
     return patterns.activation(b, y)
 

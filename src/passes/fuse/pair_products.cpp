@@ -16,13 +16,11 @@ using ir::Expr;
 using ir::Node;
 using ir::Op;
 
-Expr unviewed(Expr x) { return x.is(Op::View) ? x->input(0) : x; }
-
 bool can_pair(const Node& node) {
   const auto is_constant = [](Expr x) { return !x || x.is(Op::Constant); };
   if (!is_matmul(node)) return false;
   const ir::ProductTerms terms = terms_of(node);
-  return !terms.residual && !terms.scale && node.inputs[1].rank() == 2 && is_constant(unviewed(node.input(1))) &&
+  return !terms.residual && !terms.scale && node.inputs[1].rank() == 2 && is_constant(without_view(node.input(1))) &&
          is_constant(terms.bias) && node.type().shape.back().known_divisor() % 32 == 0;
 }
 
@@ -46,7 +44,7 @@ Expr side_by_side(ir::Rewriter& rewriter, const Node& first, const Node& second)
   ir::Graph& graph = rewriter.graph();
   // The second's constants may come later in the old graph.
   const auto anew = [&](Expr old) {
-    const Expr stored = constant(graph, ir::peek_value(unviewed(old)->attributes));
+    const Expr stored = constant(graph, ir::peek_value(without_view(old)->attributes));
     return old.is(Op::View) ? graph.add(Op::View, {stored}, old->attributes).result() : stored;
   };
   const auto bias_of = [&](const Node& node) {

@@ -20,6 +20,7 @@ struct Tile {
   int64_t steps = 2;     // of 32 bytes in a stage
   int64_t stages = 4;
   bool splits = false;
+  bool through_l1 = false;
 
   [[nodiscard]] int64_t rows() const { return warps_down * warp_rows; }
   [[nodiscard]] int64_t columns() const { return warps_across * warp_columns; }
@@ -95,8 +96,9 @@ int64_t count_tiles(const ProductProblem& problem, const Tile& tile, int64_t hei
 class MmaProduct final : public ProductTactic {
  public:
   MmaProduct(const Site& site, const std::shared_ptr<const ProductJob>& shared, const Tile& tile, int64_t split)
-      : ProductTactic(text("mma {}x{}{}", tile.rows(), tile.columns(), split > 1 ? text(" split={}", split) : ""), site,
-                      shared, tile.warp_columns, {.taps = 1, .rows = depth_of(shared->problem, 4)}),
+      : ProductTactic(text("mma {}x{}{}{}", tile.rows(), tile.columns(), tile.through_l1 ? " through L1" : "",
+                           split > 1 ? text(" split={}", split) : ""),
+                      site, shared, tile.warp_columns, {.taps = 1, .rows = depth_of(shared->problem, 4)}),
         problem_(job().problem),
         gpu_(site.session.gpu),
         tile_(tile),
@@ -137,6 +139,7 @@ class MmaProduct final : public ProductTactic {
     all.number("stages", tile.stages);
     all.number("resident", tile.resident);
     all.flag("can_split", tile.splits);
+    all.flag("through_l1", tile.through_l1);
     return make_kernel("product/mainloop_sm80.cuh", std::move(all),
                        {.rows = tile.rows(),
                         .columns = tile.columns(),
@@ -213,10 +216,13 @@ void offer_mma_product(const Site& site, Tactics& tactics) {
   const int64_t height = job->problem.height.evaluate(site.typical);
   for (const Tile& wanted : plain_tiles) {
     if ((job->gated && wanted.warp_columns % 64 != 0) || !suits(job->problem, wanted, height, gpu)) continue;
-    const Tile tile = wanted.fitted_to(gpu);
+    Tile tile = wanted.fitted_to(gpu);
     for (const int64_t split : splits_for(job->problem, tile, height, gpu)) {
       tactics.push_back(std::make_unique<MmaProduct>(site, job, tile, split));
     }
+    // With few filters, the L2 cache's bandwidth is the limit. Plain loads pass through L1 anyway.
+    tile.through_l1 = gpu.has_async_copy && job->problem.taps > 1 && tile.columns() <= 64 && !tile.is_small();
+    if (tile.through_l1) tactics.push_back(std::make_unique<MmaProduct>(site, job, tile, 1));
   }
 }
 

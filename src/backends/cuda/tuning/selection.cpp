@@ -289,8 +289,8 @@ class Selection {
   /// Further sizes should not cost another copy of the weights. Only our kernel for small products in 16 bits, which
   /// fetches its weights early, is worth one.
   [[nodiscard]] bool may_win(const Choice& choice, const Tactic& tactic) const {
+    if (is_typical(choice)) return true;
     const Choice& first = choices_[choice.first];
-    if (&choice == &first) return true;
     const Tactic& typical = *first.tactics[first.chosen.value_or(0)];
     if (typical.packed_bytes() != 0) return tactic.packed_bytes() != 0 && tactic.packed_form() == typical.packed_form();
     return tactic.packed_bytes() == 0 || is_half(choice.core->inputs[0].element());

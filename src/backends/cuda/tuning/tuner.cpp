@@ -13,6 +13,7 @@
 #include "core/types.h"
 #include "ir/quantised_rows.h"
 #include "ir/scalar_ops.h"
+#include "passes/match.h"
 #include "passes/quantise/float_integer_products.h"
 
 namespace propfan::cuda {
@@ -34,9 +35,6 @@ bool is_close(double time, double best) { return best < 25 && time < best + 0.8;
 const Function& tuning_kernel(Session& session, const char* name, DataType type) {
   return session.compiler.from_file("tuning.cuh", name, text("using Type = {};", type_name(type)));
 }
-
-/// The whole tensor behind a kernel's input.
-ir::Expr stored(ir::Expr input) { return input.is(ir::Op::View) ? input->inputs[0] : input; }
 
 class BorrowedLaunch final : public runtime::Launch {
  public:
@@ -181,7 +179,8 @@ class Trial {
   }
 
   [[nodiscard]] size_t bytes_of(ir::Expr input) const {
-    return static_cast<size_t>(product(stored(input).shape()).evaluate(typical_)) * size_of(input.element());
+    return static_cast<size_t>(product(passes::without_view(input).shape()).evaluate(typical_)) *
+           size_of(input.element());
   }
 
   void clear(const Memory& memory, unsigned word, size_t bytes) {
@@ -191,7 +190,7 @@ class Trial {
   /// Gives an operand new random elements.
   void fill(size_t index) {
     const ir::Expr input = node_.inputs[index];
-    const int64_t count = product(stored(input).shape()).evaluate(typical_);
+    const int64_t count = product(passes::without_view(input).shape()).evaluate(typical_);
     const Memory& memory = inputs_[index];
     if (core_.op == ir::Op::Attention && index == 4) {
       // Most masks that differ from query to query are causal. With these spans the mask itself is not read.

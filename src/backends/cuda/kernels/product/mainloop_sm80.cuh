@@ -17,6 +17,7 @@
 //   stages
 //   resident                   blocks that must fit on one multiprocessor
 //   can_split
+//   through_l1                 the left operand passes through the L1 cache, where a window's next tap may find it
 #include "mma.cuh"
 #include "product/epilogue.cuh"
 #include "product/gather.cuh"
@@ -98,11 +99,18 @@ class Feeder {
   /// spreading the copies among the products.
   INLINE void copy(int pass, unsigned stage, const void* from, bool wanted, bool is_real) {
 #if HAS_ASYNC_COPY
-    asm volatile(
-        "{.reg .pred zeros, wanted; setp.eq.u32 zeros, %2, 0; setp.ne.u32 wanted, %3, 0;"
-        "@wanted cp.async.cg.shared.global.L2::128B [%0], [%1], 16, zeros;}" ::"r"(place_ + stage + pass * pass_bytes),
-        "l"(from), "r"(static_cast<unsigned>(is_real)), "r"(static_cast<unsigned>(wanted))
-        : "memory");
+#define COPY_CHUNK(level)                                                                          \
+  asm volatile(                                                                                    \
+      "{.reg .pred zeros, wanted; setp.eq.u32 zeros, %2, 0; setp.ne.u32 wanted, %3, 0;"            \
+      "@wanted cp.async." level                                                                    \
+      ".shared.global.L2::128B [%0], [%1], 16, zeros;}" ::"r"(place_ + stage + pass * pass_bytes), \
+      "l"(from), "r"(static_cast<unsigned>(is_real)), "r"(static_cast<unsigned>(wanted))           \
+      : "memory")
+    if (through_l1 && pass < input_passes) {
+      COPY_CHUNK("ca");
+    } else {
+      COPY_CHUNK("cg");
+    }
 #else
     uint4& to = held_[pass];
     if (pass < input_passes) to = {};
