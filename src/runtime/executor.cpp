@@ -193,6 +193,14 @@ void Executor::release_memory() {
   drop_idle_memory();
 }
 
+std::size_t Executor::idle_bytes() const {
+  std::size_t bytes = arena_bytes_;
+  for (const auto& [size, blocks] : blocks_) {
+    for (const Block& block : blocks.all) bytes += block.memory.use_count() == 1 ? size : 0;
+  }
+  return bytes;
+}
+
 void Executor::drop_idle_memory() {
   drop_blocks(scopes_);
   drop_arena();

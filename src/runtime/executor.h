@@ -84,6 +84,8 @@ class Executor {
   void finish();
   /// Gives back all memory that no slot holds.
   void release_memory();
+  /// About as much as that would give back.
+  [[nodiscard]] std::size_t idle_bytes() const;
   /// Uses the caller's memory as the arena of every segment that fits in it.
   void set_arena(void* data, std::size_t bytes);
 

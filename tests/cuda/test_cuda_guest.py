@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import propfan
-from support import ROOT, assert_close, node_model, oracle, parse_model, random_array, relative_error
+from support import ROOT, assert_close, decoders, node_model, oracle, parse_model, random_array, relative_error
 
 pytestmark = pytest.mark.gpu
 
@@ -292,3 +292,19 @@ def test_results_of_any_size_reach_the_host():
     for x, results in earlier:
         for actual, expected in zip(results.values(), (-x, x < 0, 2 * x, x[2:3]), strict=True):
             np.testing.assert_array_equal(actual, expected)
+
+
+def test_steps_give_back_what_a_long_prompt_took(torch, monkeypatch):
+    monkeypatch.setattr(decoders, "TOKENS", 50_000)
+    model = decoders.concat()
+    engine = propfan.build(
+        model, device="cuda", allocator=lambda size, device: torch.empty(size, dtype=torch.uint8, device=device)
+    )
+    gpu, cpu = engine.make_context(), propfan.build(model, device="cpu").make_context()
+    for context in (gpu, cpu):
+        context.carry_cache()
+    before, taken = torch.cuda.memory_allocated(), []
+    for inputs in decoders.conversation([500, 1, 1, 1]):
+        assert relative_error(gpu.run(inputs)["logits"], cpu.run(inputs)["logits"]) < 1e-4
+        taken.append(torch.cuda.memory_allocated() - before)
+    assert taken[0] > 500 * 50_000 * 4 and max(taken[1:]) < 8 << 20

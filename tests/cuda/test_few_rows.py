@@ -6,6 +6,7 @@ import pytest
 import propfan
 from support import oracle, parse_model, random_array, relative_error
 from support.emulator import use_device
+from support.generations import stand_in_for
 
 pytestmark = pytest.mark.parametrize("device", ["emulator", "cuda"])
 
@@ -136,3 +137,20 @@ def test_quantised_weights_are_widened_for_many_rows(device, ending, precision):
     model = layer(quantised(4, 32, True), 328, 224, ending)
     (product,) = check(device, model, [1500 if device == "cuda" else 70, 1], precision)
     assert device == "emulator" or product.tactic.endswith("after dequantising")
+
+
+@pytest.mark.parametrize("tactic", ["hopper", "mma"])
+@pytest.mark.parametrize(("width", "ending"), [(100_003, "residual"), (50_016, "gate")])
+def test_wide_weights_are_widened_band_by_band(device, monkeypatch, tactic, width, ending):
+    if device == "emulator":
+        pytest.skip("it has no tiled products")
+    stand_in_for("sm_90" if tactic == "hopper" else "sm_75", monkeypatch)
+    model = layer(quantised(4, 32), 520, width, ending)
+    shapes = {"x": (131, 520), "r": (131, width)}
+    io = dict.fromkeys(("x", "r", "y"), "float16")
+    engine = propfan.build(model, device="cuda", precision="fp16", shapes=shapes, io=io, tuning="never")
+    assert engine.layers[0].tactic.startswith(tactic)
+    assert engine.scratch_bytes(shapes) < 64 << 20
+    inputs = {name: np.float16(random_array(*shape)) for name, shape in shapes.items()}
+    expected = oracle(model, {name: np.float32(x) for name, x in inputs.items()})["y"]
+    assert relative_error(engine.run(inputs)["y"], expected) < TOLERANCES["fp16"]

@@ -15,14 +15,14 @@ INLINE float scale_at(const unsigned char* part, int index) {
 #include "tile_packing.cuh"
 
 /// Widens the weights to Type: into the packing of the tiled products if `tiled`, else to [width][depth]. A thread
-/// makes eight weights in each of four blocks of 64. The includer also defines depth, width and gated.
+/// makes eight weights in each of four blocks of 64, for a band of `places` columns from `first` on. The includer also
+/// defines depth, width, places and gated.
 extern "C" __global__ void __launch_bounds__(256)
-    dequantise(Late<const unsigned char> late_rows, Late<Type::Stored> late_out) {
-  constexpr int places = tiled ? packed_width_of(width) : width;
+    dequantise(Late<const unsigned char> late_rows, Late<Type::Stored> late_out, int first) {
   constexpr int padded_depth = tiled ? (depth + 63) / 64 * 64 : depth;
   const int place = thread_index() / 8 % places;
   const int start = thread_index() / 8 / places * 256 + threadIdx.x % 8 * 8;
-  const int column = tiled ? column_at(place, width, gated) : place;
+  const int column = tiled ? column_at(first + place, width, gated) : place;
   const Waited waited = begin_kernel();
   const unsigned char* row = late_rows.after(waited) + static_cast<int64>(column) * row_bytes;
   auto* out = late_out.after(waited);

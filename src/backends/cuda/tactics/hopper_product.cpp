@@ -111,17 +111,17 @@ class HopperProduct final : public ProductTactic {
     return {kernel_.typical, large_kernel_.typical, &packer()};
   }
 
-  [[nodiscard]] std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const override {
+  [[nodiscard]] std::unique_ptr<runtime::Launch> plan_band(SymbolValues symbols, Band band) const override {
     const int64_t height = fetched_.height.evaluate(symbols);
     if (height > most_rows) return nullptr;
-    const int64_t tiles = divide_up(height, tile_.rows()) * problem_.tiles_across(tile_.columns);
+    const int64_t tiles = divide_up(height, tile_.rows()) * tiles_across(band, tile_.columns);
     const int64_t multiprocessors = job().session.gpu.multiprocessors;
     if (tile_.is_small() && tiles > 8 * multiprocessors && problem_.group_width() > 64) {
-      return make_launch({call(large_kernel_, large_tile, {}, symbols)});
+      return make_launch({call(large_kernel_, large_tile, {}, band, symbols)});
     }
     Schedule schedule = schedule_;
     while (schedule.split > 1 && tiles * schedule.split > 2 * multiprocessors) schedule.split /= 2;
-    return make_launch({call(kernel_, tile_, schedule, symbols)});
+    return make_launch({call(kernel_, tile_, schedule, band, symbols)});
   }
 
   [[nodiscard]] double utilisation(SymbolValues symbols) const override {
@@ -155,12 +155,12 @@ class HopperProduct final : public ProductTactic {
                        typical);
   }
 
-  [[nodiscard]] KernelCall call(const ProductKernel& kernel, const Tile& tile, const Schedule& schedule,
+  [[nodiscard]] KernelCall call(const ProductKernel& kernel, const Tile& tile, const Schedule& schedule, Band band,
                                 SymbolValues symbols) const {
     const Gpu& gpu = job().session.gpu;
     const int64_t pair = schedule.pair ? 2 : 1;
     const int64_t down = divide_up(fetched_.height.evaluate(symbols), tile.rows() * pair);
-    const int64_t across = problem_.tiles_across(tile.columns);
+    const int64_t across = tiles_across(band, tile.columns);
     const int64_t slots = gpu.multiprocessors * (tile.is_small() ? 8 : schedule.blocks_each) / pair;
     const bool holds = schedule.holds && problem_.height.evaluate(symbols) >= problem_.width && across <= slots;
     const int64_t clusters =
@@ -172,7 +172,7 @@ class HopperProduct final : public ProductTactic {
     int64_t stages = std::min(most_stages(gpu, problem_, tile, schedule.blocks_each, scratch), needed);
     if (holds) stages -= stages % fetched_.depth();
 
-    ProductParams params = common_params(fetched_.axes, symbols);
+    ProductParams params = common_params(fetched_.axes, band, symbols);
     params.depth = static_cast<int>(fetched_.depth());
     params.depth_per_tap = static_cast<int>(problem_.depth() / problem_.taps);
     params.is_image = problem_.axes.empty() ? 0 : 1;

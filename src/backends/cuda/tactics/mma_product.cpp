@@ -112,15 +112,15 @@ class MmaProduct final : public ProductTactic {
     return {kernel_.typical, (large_kernel_ ? *large_kernel_ : kernel_).typical, &packer()};
   }
 
-  [[nodiscard]] std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const override {
+  [[nodiscard]] std::unique_ptr<runtime::Launch> plan_band(SymbolValues symbols, Band band) const override {
     const int64_t height = problem_.height.evaluate(symbols);
     if (height > most_rows) return nullptr;
-    const int64_t tiles = count_tiles(problem_, tile_, height);
+    const int64_t tiles = divide_up(height, tile_.rows()) * tiles_across(band, tile_.columns());
     if (large_kernel_ && height > 64 && tiles > 8L * gpu_.multiprocessors)
-      return launch(*large_kernel_, large_tile.fitted_to(gpu_), 1, symbols);
+      return launch(*large_kernel_, large_tile.fitted_to(gpu_), 1, band, symbols);
     int64_t split = tiles * tile_.warps() <= Queue::counter_count ? split_ : 1;
     while (split > 1 && tiles * split > 4L * gpu_.multiprocessors) --split;
-    return launch(kernel_, tile_, split, symbols);
+    return launch(kernel_, tile_, split, band, symbols);
   }
 
   [[nodiscard]] double utilisation(SymbolValues symbols) const override {
@@ -150,16 +150,16 @@ class MmaProduct final : public ProductTactic {
   }
 
   [[nodiscard]] std::unique_ptr<runtime::Launch> launch(const ProductKernel& kernel, const Tile& tile, int64_t split,
-                                                        SymbolValues symbols) const {
+                                                        Band band, SymbolValues symbols) const {
     const std::optional<GatheringParams::Gather> gather = gather_of(problem_, symbols);
     if (!gather) return nullptr;
-    GatheringParams params = {common_params(problem_.axes, symbols), *gather};
+    GatheringParams params = {common_params(problem_.axes, band, symbols), *gather};
     params.depth = static_cast<int>(depth_of(problem_, tile.steps));
     params.split = static_cast<int>(split);
     params.tiles_down = static_cast<int>(divide_up(params.height, tile.rows()));
-    params.tiles_across = static_cast<int>(problem_.tiles_across(tile.columns()));
+    params.tiles_across = static_cast<int>(tiles_across(band, tile.columns()));
 
-    const int64_t count = count_tiles(problem_, tile, params.height) * split;
+    const int64_t count = int64_t{params.tiles_down} * params.tiles_across * split;
     const int64_t ring = std::min(tile.stages, divide_up(params.depth, split)) * tile.stage_bytes();
     KernelCall call = make_call(kernel, std::make_shared<GatheringParams>(params),
                                 {Parameter::input(0), Parameter::workspace(), Parameter::counters()}, symbols);

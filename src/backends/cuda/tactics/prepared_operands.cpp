@@ -4,6 +4,7 @@
 #include "backends/cuda/driver/replaced_input.h"
 #include "backends/cuda/passes/fold_norms.h"
 #include "backends/cuda/tactics/product.h"
+#include "backends/cuda/tactics/product_tactic.h"
 #include "core/types.h"
 #include "ir/body.h"
 #include "passes/fuse/absorb_regions.h"
@@ -17,17 +18,12 @@ using std::size_t;
 
 bool is_cast_or_reshape(ir::Expr x) { return x.is(ir::Scalar::cast) || x.is(ir::Op::Reshape); }
 
-/// One launch of the kernel that makes an operand.
-struct Preparation {
-  KernelCall call;
-  int64_t bytes = 0;  // at the start of the workspace
-};
-
 class PreparedLaunch final : public runtime::Launch {
  public:
-  PreparedLaunch(const Preparation& preparation, size_t input, std::unique_ptr<Launch> product)
-      : prepare_(make_launch({preparation.call})),
-        bytes_(static_cast<size_t>(round_up(preparation.bytes, runtime::memory_alignment))),
+  /// `preparation` leaves so many bytes at the start of the workspace.
+  PreparedLaunch(const KernelCall& preparation, int64_t bytes, size_t input, std::unique_ptr<Launch> product)
+      : prepare_(make_launch({preparation})),
+        bytes_(static_cast<size_t>(round_up(bytes, runtime::memory_alignment))),
         input_(input),
         product_(std::move(product)) {}
 
@@ -46,27 +42,46 @@ class PreparedLaunch final : public runtime::Launch {
   std::unique_ptr<Launch> product_;
 };
 
-class PreparedTactic final : public WrappedTactic {
+/// Launches that run one after another, in one workspace.
+class LaunchSequence final : public runtime::Launch {
  public:
-  using Planner = std::function<Preparation(SymbolValues)>;
+  void run(runtime::Queue& queue, const runtime::Arguments& arguments) const override {
+    for (const auto& launch : launches) launch->run(queue, arguments);
+  }
 
-  /// `planner` also keeps alive whatever `product` refers to.
-  PreparedTactic(const char* step, const Function& function, Planner planner, size_t input,
-                 std::unique_ptr<Tactic> product)
-      : WrappedTactic(text("after {}", step), function, std::move(product)),
-        planner_(std::move(planner)),
-        input_(input) {}
+  [[nodiscard]] size_t workspace_bytes() const override {
+    size_t most = 0;
+    for (const auto& launch : launches) most = std::max(most, launch->workspace_bytes());
+    return most;
+  }
+
+  std::vector<std::unique_ptr<Launch>> launches;
+};
+
+class AfterNorm final : public WrappedTactic {
+ public:
+  AfterNorm(const Function& function, const NormPrologue& prologue, ir::Type rows, std::unique_ptr<Tactic> product)
+      : WrappedTactic("after a norm", function, std::move(product)),
+        normalise_(function),
+        prologue_(prologue),
+        rows_(std::move(rows)) {}
 
   [[nodiscard]] std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const override {
     std::unique_ptr<runtime::Launch> launch = inner().plan(symbols);
-    return launch ? std::make_unique<PreparedLaunch>(planner_(symbols), input_, std::move(launch)) : nullptr;
+    if (!launch) return nullptr;
+    const Shape shape = evaluate(rows_.shape, symbols);
+    const KernelCall call{
+        &normalise_,
+        blocks(element_count(shape) / shape.back(), 128),
+        {Parameter::input(prologue_.input), prologue_.gain(), prologue_.shift(), Parameter::workspace()}};
+    const int64_t bytes = element_count(shape) * static_cast<int64_t>(size_of(rows_.element));
+    return std::make_unique<PreparedLaunch>(call, bytes, prologue_.input, std::move(launch));
   }
 
-  [[nodiscard]] size_t packed_bytes() const override { return input_ == 1 ? 0 : inner().packed_bytes(); }
-
  private:
-  Planner planner_;
-  size_t input_;
+  const Function& normalise_;
+  NormPrologue prologue_;
+  ir::Type rows_;
 };
 
 /// A MatMul with quantised weights, as if another kernel had widened them to [width][depth].
@@ -90,6 +105,51 @@ struct WidenedProduct {
   ir::Graph operands;
   ir::Node node;
 };
+
+/// Our own kernels take wide weights band by band, so that those of a large vocabulary need little scratch memory.
+class AfterDequantising final : public WrappedTactic {
+ public:
+  /// `product` is for the node of `widened`. The kernel widens `places` columns.
+  AfterDequantising(const Function& function, std::shared_ptr<const WidenedProduct> widened, int64_t places,
+                    std::unique_ptr<Tactic> product)
+      : WrappedTactic("after dequantising", function, std::move(product)),
+        dequantise_(function),
+        widened_(std::move(widened)),
+        places_(places) {}
+
+  [[nodiscard]] std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const override {
+    const auto* const tiled = dynamic_cast<const ProductTactic*>(&inner());
+    const ir::Expr weights = widened_->node.inputs[1];
+    const int64_t depth = weights.dim(0).constant();
+    const size_t bytes = tiled != nullptr ? tiled->band_bytes(places_) : places_ * depth * size_of(weights.element());
+    auto sequence = std::make_unique<LaunchSequence>();
+    for (int64_t first = 0; first < weights.dim(1).constant(); first += places_) {
+      std::unique_ptr<runtime::Launch> launch =
+          tiled != nullptr ? tiled->plan_band(symbols, {first, places_}) : inner().plan(symbols);
+      if (!launch) return nullptr;
+      const KernelCall call{&dequantise_,
+                            threads_for(8 * places_ * divide_up(depth, 256)),
+                            {Parameter::input(1), Parameter::workspace(), first}};
+      sequence->launches.push_back(
+          std::make_unique<PreparedLaunch>(call, static_cast<int64_t>(bytes), 1, std::move(launch)));
+    }
+    return sequence;
+  }
+
+  [[nodiscard]] size_t packed_bytes() const override { return 0; }
+
+ private:
+  const Function& dequantise_;
+  std::shared_ptr<const WidenedProduct> widened_;
+  int64_t places_;
+};
+
+int64_t band_width(const ProductTactic& product) {
+  constexpr int64_t wanted_bytes = 96 << 20;
+  const int64_t bands = divide_up(static_cast<int64_t>(product.packed_bytes()), wanted_bytes);
+  return std::min(round_up(divide_up(product.packed_width(), bands), ProductTactic::Band::step),
+                  product.packed_width());
+}
 
 }  // namespace
 
@@ -154,14 +214,7 @@ std::unique_ptr<Tactic> after_norm(const Site& site, const NormPrologue& prologu
   definitions.type("Type", rows.element).number("depth", rows.shape.back().constant());
   define_norm(definitions, &prologue, rows.element);
   const Function& function = site.session.compiler.from_file("row_norm.cuh", "normalise_rows", definitions.source());
-  const auto planner = [&function, prologue, rows](SymbolValues symbols) {
-    const Shape shape = evaluate(rows.shape, symbols);
-    return Preparation{{&function,
-                        blocks(element_count(shape) / shape.back(), 128),
-                        {Parameter::input(prologue.input), prologue.gain(), prologue.shift(), Parameter::workspace()}},
-                       element_count(shape) * static_cast<int64_t>(size_of(rows.element))};
-  };
-  return std::make_unique<PreparedTactic>("a norm", function, planner, prologue.input, std::move(product));
+  return std::make_unique<AfterNorm>(function, prologue, rows, std::move(product));
 }
 
 void offer_dequantising(const Site& site, Tactics& tactics) {
@@ -179,14 +232,12 @@ void offer_dequantising(const Site& site, Tactics& tactics) {
   Definitions definitions;
   definitions.type("Type", type).number("depth", rows.columns).number("width", width).flag("tiled", tiled);
   define_rows(definitions.flag("gated", site.region != nullptr && passes::is_gate(*site.region)), rows);
-  const Function& function = site.session.compiler.from_file("quantised_rows.cuh", "dequantise", definitions.source());
-  const int64_t threads = 8 * (tiled ? round_up(width, 32) : width) * divide_up(rows.columns, 256);
   for (std::unique_ptr<Tactic>& product : products) {
-    const auto bytes = static_cast<int64_t>(tiled ? product->packed_bytes() : width * rows.columns * size_of(type));
-    const auto planner = [&function, widened, threads, bytes](SymbolValues /*symbols*/) {
-      return Preparation{{&function, threads_for(threads), {Parameter::input(1), Parameter::workspace()}}, bytes};
-    };
-    tactics.push_back(std::make_unique<PreparedTactic>("dequantising", function, planner, 1, std::move(product)));
+    const auto* const ours = dynamic_cast<const ProductTactic*>(product.get());
+    const int64_t places = ours != nullptr ? band_width(*ours) : width;
+    const std::string source = Definitions(definitions).number("places", places).source();
+    const Function& function = site.session.compiler.from_file("quantised_rows.cuh", "dequantise", source);
+    tactics.push_back(std::make_unique<AfterDequantising>(function, widened, places, std::move(product)));
   }
 }
 

@@ -63,8 +63,8 @@ int64_t ProductTactic::packed_width() const {
 }
 
 // The last tile of the last row reads past the last column.
-std::size_t ProductTactic::packed_bytes() const {
-  return static_cast<std::size_t>(((packing_.rows * packed_width()) + 256) * 128);
+std::size_t ProductTactic::band_bytes(int64_t width) const {
+  return static_cast<std::size_t>(((packing_.rows * width) + 256) * 128);
 }
 
 std::string ProductTactic::packed_form() const {
@@ -141,7 +141,12 @@ const Function& ProductTactic::compile(const ProductKernel& kernel, SymbolValues
                                           kernel.definitions + job_->epilogue.definitions(symbols));
 }
 
-ProductParams ProductTactic::common_params(std::span<const PlaneAxis> axes, SymbolValues symbols) const {
+int64_t ProductTactic::tiles_across(Band band, int64_t columns) const {
+  return std::min(job_->problem.tiles_across(columns) - (band.first / columns),
+                  job_->problem.groups * divide_up(band.width / job_->problem.groups, columns));
+}
+
+ProductParams ProductTactic::common_params(std::span<const PlaneAxis> axes, Band band, SymbolValues symbols) const {
   const ProductProblem& problem = job_->problem;
   const auto value = [&](const Dim& dim) { return static_cast<int>(dim.evaluate(symbols)); };
   const auto axis = [&](std::size_t i) -> ProductParams::Axis {
@@ -154,7 +159,8 @@ ProductParams ProductTactic::common_params(std::span<const PlaneAxis> axes, Symb
   };
   return {.height = value(problem.height),
           .width = value(problem.width),
-          .packed_width = value(packed_width()),
+          .first_column = value(band.first),
+          .packed_width = value(band.width),
           .group_width = value(problem.group_width()),
           .packed_group_width = value(packed_width() / problem.groups),
           .group_channels = value(problem.channels),

@@ -46,8 +46,24 @@ class ProductTactic : public ReversibleTactic {
     std::int64_t rows;  // of 128 bytes
   };
 
+  /// A band of an ungrouped product's columns, whose weights are packed by themselves. The last may be narrower.
+  struct Band {
+    static constexpr std::int64_t step = 3840;  // which all tiles divide
+
+    std::int64_t first = 0;
+    std::int64_t width = 0;  // as packed
+  };
+
+  [[nodiscard]] std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const final {
+    return plan_band(symbols, {0, packed_width()});
+  }
+  [[nodiscard]] virtual std::unique_ptr<runtime::Launch> plan_band(SymbolValues symbols, Band band) const = 0;
+
+  [[nodiscard]] std::int64_t packed_width() const;
+  [[nodiscard]] std::size_t band_bytes(std::int64_t width) const;
+
   [[nodiscard]] bool uses_moments() const final { return job_->norm != nullptr || job_->stores_moments; }
-  [[nodiscard]] std::size_t packed_bytes() const final;
+  [[nodiscard]] std::size_t packed_bytes() const final { return band_bytes(packed_width()); }
   [[nodiscard]] std::string packed_form() const final;
   void pack(Queue& queue, const void* weights, void* packed) const final;
 
@@ -72,8 +88,9 @@ class ProductTactic : public ReversibleTactic {
   /// `own` are the main loop's definitions.
   [[nodiscard]] ProductKernel make_kernel(const char* file, Definitions own, const TileShape& tile,
                                           SymbolValues typical) const;
+  [[nodiscard]] std::int64_t tiles_across(Band band, std::int64_t columns) const;
   /// All that does not depend on the tile.
-  [[nodiscard]] ProductParams common_params(std::span<const PlaneAxis> axes, SymbolValues symbols) const;
+  [[nodiscard]] ProductParams common_params(std::span<const PlaneAxis> axes, Band band, SymbolValues symbols) const;
   /// With no geometry yet. The main loop's `own` parameters follow ProductParams, and the common ones follow them.
   [[nodiscard]] KernelCall make_call(const ProductKernel& kernel, std::shared_ptr<const ProductParams> params,
                                      std::vector<Parameter> own, SymbolValues symbols) const;
@@ -81,7 +98,6 @@ class ProductTactic : public ReversibleTactic {
   [[nodiscard]] double utilisation_of(std::int64_t height, std::int64_t rows, std::int64_t across) const;
 
  private:
-  [[nodiscard]] std::int64_t packed_width() const;
   [[nodiscard]] const Function& compile(const ProductKernel& kernel, SymbolValues symbols) const;
 
   std::shared_ptr<const ProductJob> job_;

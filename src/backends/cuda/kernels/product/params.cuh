@@ -15,8 +15,9 @@ struct ProductParams {
     int dilation = 1;
   };
 
-  int height = 0;  // rows of the result
-  int width = 0;   // columns of the weights
+  int height = 0;        // rows of the result
+  int width = 0;         // columns of the weights
+  int first_column = 0;  // of the tiles and of the packed weights, if a launch has only some columns
   int packed_width = 0;
   int group_width = 0;
   int packed_group_width = 0;

@@ -34,7 +34,7 @@ INLINE Corner corner_of(const ProductParams& p, int tile, int pair = 1, int memb
   const int down = down_first ? place : line;
   const int across = down_first ? line : place;
   const int row = (pair > 1 ? 2 * down + member : down) * tile_rows;
-  if constexpr (!grouped) return Corner{across * tile_columns, row, p.width, across * tile_columns, 0};
+  if constexpr (!grouped) return Corner{p.first_column + across * tile_columns, row, p.width, across * tile_columns, 0};
   const int tiles_each = (p.group_width + tile_columns - 1) / tile_columns;
   const int group = across / tiles_each;
   const int x = across % tiles_each * tile_columns;
