@@ -20,6 +20,7 @@ struct Tile {
   int64_t steps = 2;     // of 32 bytes in a stage
   int64_t stages = 4;
   bool splits = false;
+  bool through_l1 = false;
 
   [[nodiscard]] int64_t rows() const { return warps_down * warp_rows; }
   [[nodiscard]] int64_t columns() const { return warps_across * warp_columns; }
@@ -95,8 +96,9 @@ int64_t count_tiles(const ProductProblem& problem, const Tile& tile, int64_t hei
 class MmaProduct final : public ProductTactic {
  public:
   MmaProduct(const Site& site, const std::shared_ptr<const ProductJob>& shared, const Tile& tile, int64_t split)
-      : ProductTactic(text("mma {}x{}{}", tile.rows(), tile.columns(), split > 1 ? text(" split={}", split) : ""), site,
-                      shared, tile.warp_columns, {.taps = 1, .rows = depth_of(shared->problem, 4)}),
+      : ProductTactic(text("mma {}x{}{}{}", tile.rows(), tile.columns(), tile.through_l1 ? " through L1" : "",
+                           split > 1 ? text(" split={}", split) : ""),
+                      site, shared, tile.warp_columns, {.taps = 1, .rows = depth_of(shared->problem, 4)}),
         problem_(job().problem),
         gpu_(site.session.gpu),
         tile_(tile),
@@ -110,15 +112,15 @@ class MmaProduct final : public ProductTactic {
     return {kernel_.typical, (large_kernel_ ? *large_kernel_ : kernel_).typical, &packer()};
   }
 
-  [[nodiscard]] std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const override {
+  [[nodiscard]] std::unique_ptr<runtime::Launch> plan_band(SymbolValues symbols, Band band) const override {
     const int64_t height = problem_.height.evaluate(symbols);
     if (height > most_rows) return nullptr;
-    const int64_t tiles = count_tiles(problem_, tile_, height);
+    const int64_t tiles = divide_up(height, tile_.rows()) * tiles_across(band, tile_.columns());
     if (large_kernel_ && height > 64 && tiles > 8L * gpu_.multiprocessors)
-      return launch(*large_kernel_, large_tile.fitted_to(gpu_), 1, symbols);
+      return launch(*large_kernel_, large_tile.fitted_to(gpu_), 1, band, symbols);
     int64_t split = tiles * tile_.warps() <= Queue::counter_count ? split_ : 1;
     while (split > 1 && tiles * split > 4L * gpu_.multiprocessors) --split;
-    return launch(kernel_, tile_, split, symbols);
+    return launch(kernel_, tile_, split, band, symbols);
   }
 
   [[nodiscard]] double utilisation(SymbolValues symbols) const override {
@@ -137,6 +139,7 @@ class MmaProduct final : public ProductTactic {
     all.number("stages", tile.stages);
     all.number("resident", tile.resident);
     all.flag("can_split", tile.splits);
+    all.flag("through_l1", tile.through_l1);
     return make_kernel("product/mainloop_sm80.cuh", std::move(all),
                        {.rows = tile.rows(),
                         .columns = tile.columns(),
@@ -147,16 +150,16 @@ class MmaProduct final : public ProductTactic {
   }
 
   [[nodiscard]] std::unique_ptr<runtime::Launch> launch(const ProductKernel& kernel, const Tile& tile, int64_t split,
-                                                        SymbolValues symbols) const {
+                                                        Band band, SymbolValues symbols) const {
     const std::optional<GatheringParams::Gather> gather = gather_of(problem_, symbols);
     if (!gather) return nullptr;
-    GatheringParams params = {common_params(problem_.axes, symbols), *gather};
+    GatheringParams params = {common_params(problem_.axes, band, symbols), *gather};
     params.depth = static_cast<int>(depth_of(problem_, tile.steps));
     params.split = static_cast<int>(split);
     params.tiles_down = static_cast<int>(divide_up(params.height, tile.rows()));
-    params.tiles_across = static_cast<int>(problem_.tiles_across(tile.columns()));
+    params.tiles_across = static_cast<int>(tiles_across(band, tile.columns()));
 
-    const int64_t count = count_tiles(problem_, tile, params.height) * split;
+    const int64_t count = int64_t{params.tiles_down} * params.tiles_across * split;
     const int64_t ring = std::min(tile.stages, divide_up(params.depth, split)) * tile.stage_bytes();
     KernelCall call = make_call(kernel, std::make_shared<GatheringParams>(params),
                                 {Parameter::input(0), Parameter::workspace(), Parameter::counters()}, symbols);
@@ -213,10 +216,13 @@ void offer_mma_product(const Site& site, Tactics& tactics) {
   const int64_t height = job->problem.height.evaluate(site.typical);
   for (const Tile& wanted : plain_tiles) {
     if ((job->gated && wanted.warp_columns % 64 != 0) || !suits(job->problem, wanted, height, gpu)) continue;
-    const Tile tile = wanted.fitted_to(gpu);
+    Tile tile = wanted.fitted_to(gpu);
     for (const int64_t split : splits_for(job->problem, tile, height, gpu)) {
       tactics.push_back(std::make_unique<MmaProduct>(site, job, tile, split));
     }
+    // With few filters, the L2 cache's bandwidth is the limit. Plain loads pass through L1 anyway.
+    tile.through_l1 = gpu.has_async_copy && job->problem.taps > 1 && tile.columns() <= 64 && !tile.is_small();
+    if (tile.through_l1) tactics.push_back(std::make_unique<MmaProduct>(site, job, tile, 1));
   }
 }
 
