@@ -50,13 +50,14 @@ def _write(setup: Setup, form: str) -> None:
     path = _path(setup, form)
     path.parent.mkdir()
     if form != "exported":
-        return chat_model.write(path, _shape(setup), np.float16 if setup.on_gpu else np.float32, form)
+        chat_model.write(path, _shape(setup), np.float16 if setup.on_gpu else np.float32, form)
+        return
     import torch
 
     from bench.runtime import chat_export
 
     chat_export.write(path, _shape(setup), torch.half if setup.on_gpu else torch.float, setup.device)
-    return torch.cuda.empty_cache()
+    torch.cuda.empty_cache()
 
 
 def _build(setup: Setup, form: str) -> propfan.Context:

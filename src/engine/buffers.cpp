@@ -34,7 +34,7 @@ Tensor hand_over_tensor(Slot& slot, Executor& executor, bool to_host, std::vecto
     return {slot.type, slot.shape, slot.device, executor.memory_device()};
   }
   const bool on_host = to_host || slot.type == DataType::string || executor.shares_host_memory();
-  const Tensor& result = keep.emplace_back(
+  Tensor& result = keep.emplace_back(
       on_host ? Tensor(slot.type, slot.shape)
               : Tensor(slot.type, slot.shape, executor.allocate_result(slot.bytes()), executor.memory_device()));
   if (on_host && slot.device && slot.bytes() != 0 && !executor.shares_host_memory()) {

@@ -103,7 +103,7 @@ class Queue {
   /// and read after `synchronize`.
   virtual void copy(void* to, const void* from, std::size_t bytes, Direction direction);
   /// Copies device memory into a new host tensor, which is filled by the end of the next `synchronize`.
-  virtual void fetch(Tensor to, const void* from) { copy(to.data(), from, to.bytes(), Direction::to_host); }
+  virtual void fetch(Tensor& to, const void* from) { copy(to.data(), from, to.bytes(), Direction::to_host); }
   /// Waits for all work so far, and throws errors that were found on the device.
   virtual void synchronize() {}
   /// Sets the keys of Random nodes for the work that follows.

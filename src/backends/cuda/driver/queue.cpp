@@ -112,13 +112,13 @@ void Queue::copy(void* to, const void* from, std::size_t bytes, runtime::Directi
 }
 
 // A copy into pageable memory waits for the stream by itself, so each result would cost a round trip.
-void Queue::fetch(Tensor to, const void* from) {
+void Queue::fetch(Tensor& to, const void* from) {
   const std::size_t bytes = to.bytes();
-  if (staged_bytes_ + bytes > staging_bytes) return runtime::Queue::fetch(std::move(to), from);
+  if (staged_bytes_ + bytes > staging_bytes) return runtime::Queue::fetch(to, from);
   if (staging_.get() == nullptr)
     check(driver().cuMemHostAlloc(staging_.put(), staging_bytes, 0), "allocate pinned memory");
   copy(static_cast<std::byte*>(staging_.get()) + staged_bytes_, from, bytes, runtime::Direction::to_host);
-  staged_.push_back(std::move(to));
+  staged_.push_back(to);
   staged_bytes_ += bytes;
 }
 

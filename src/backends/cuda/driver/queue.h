@@ -21,7 +21,7 @@ class Queue final : public runtime::Queue {
   void end() noexcept override;
   std::unique_ptr<runtime::Replay> prepare(const runtime::Schedule& schedule) override;
   void copy(void* to, const void* from, std::size_t bytes, runtime::Direction direction) override;
-  void fetch(Tensor to, const void* from) override;
+  void fetch(Tensor& to, const void* from) override;
   void synchronize() override;
   void set_random_keys(ir::RandomKeys keys) override;
   double time(const std::function<void()>& enqueue) override;

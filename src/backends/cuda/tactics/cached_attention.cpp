@@ -8,6 +8,7 @@
 #include "backends/cuda/tactics/attention.h"
 #include "backends/cuda/tactics/definitions.h"
 #include "core/types.h"
+#include "runtime/liveness.h"
 
 namespace propfan::cuda {
 namespace {
@@ -34,7 +35,10 @@ class CachedAttention final : public Tactic {
                    : 0),
         new_rows_(InlineFunction::new_rows(site)),
         attend_(compile(site.typical)),
-        merge_(session_.compiler.from_file("cached_attention.cuh", "merge_splits", definitions())) {}
+        merge_(session_.compiler.from_file("cached_attention.cuh", "merge_splits", definitions())) {
+    // The kernel reads the caches and their lengths before it waits for its predecessor.
+    for (const std::size_t i : {3, 4, 5}) PROPFAN_ASSERT(runtime::storage_of(node_.inputs[i]).is(ir::Op::Input));
+  }
 
   [[nodiscard]] std::vector<const Function*> functions() const override { return {&attend_, &merge_}; }
 
