@@ -44,6 +44,13 @@ std::int64_t first_size(const ir::Graph& graph, const Dim& size, bool grows) {
   return chosen;
 }
 
+/// A merged decoder gives its encoder's keys and values once, and empty tensors after that. A cache that is empty
+/// because of the inputs' sizes, as at the end of a chunk, is meant to be.
+bool is_placeholder(const ir::Graph& graph, const ir::Type& type, const Shape& shape) {
+  const auto is_chosen = [&](const Dim& size) { return size == 0 || runtime::depends_on_data(graph, size); };
+  return std::ranges::count(shape, 0) != 0 && (!type.is_tensor() || std::ranges::any_of(type.shape, is_chosen));
+}
+
 }  // namespace
 
 void Context::Impl::carry(std::size_t output, std::size_t input) {
@@ -102,7 +109,11 @@ void Context::Impl::start_empty(std::size_t input, const Bindings& tensors) {
   const Dims& present = graph.outputs()[inputs[input].carried_from].value.type().shape;
   for (const Dim& size : type.shape) {
     const Dim next = shape.size() < present.size() ? present[shape.size()] : Dim();
-    const bool stays = !size.is_constant() && next.is_symbol() && !runtime::depends_on_data(graph, next);
+    // What the model requires of another input, such as a least number of tokens, does not hold for a cache.
+    const auto has_next = [&](const passes::Carry& carry) {
+      return std::ranges::count(graph.inputs()[carry.input].value.type().shape, next) != 0;
+    };
+    const bool stays = !size.is_constant() && next.is_symbol() && std::ranges::any_of(stepper.carries(), has_next);
     shape.push_back(first_size(graph, stays ? next : size, !stays));
   }
   const auto states_batch = [&](const ir::Port& port) {
@@ -118,9 +129,9 @@ void Context::Impl::start_empty(std::size_t input, const Bindings& tensors) {
 
 void Context::Impl::keep_carried_values() {
   for (const auto& [output, input] : stepper.carries()) {
-    // A merged decoder gives its encoder's keys and values once, and empty tensors after that.
     const Slot& result = runner.outputs[output];
-    const bool stays = inputs[input].is_cache && std::ranges::count(result.shape, 0) != 0;
+    const bool stays =
+        inputs[input].is_cache && is_placeholder(graph, graph.outputs()[output].value.type(), result.shape);
     next_carried[input] = stays ? runner.inputs[input] : result;
     engine::detach(next_carried[input], executor);
   }

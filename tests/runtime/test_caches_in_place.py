@@ -10,6 +10,7 @@ import pytest
 import propfan
 from support import assert_close, decoders, node_model, random_array, relative_error
 from support.decoders import CACHES, GROUPS, HEAD, MASK, TOKENS, WIDTH, Writer, conversation
+from support.models import make_model
 
 pytestmark = pytest.mark.parametrize("device", ["cpu", "cuda"])
 
@@ -115,6 +116,34 @@ def test_a_size_of_heads_that_the_caches_leave_open(device):
     for port in model.graph.input[: len(CACHES)]:
         port.type.tensor_type.shape.dim[3].dim_param = "kv_cache_dim"
     assert follow(start(model, device)[1], Oracle(model), conversation(SHORT)) == short_runs(SHORT)
+
+
+def remembering(keep):
+    """Shows its cache before `x`, which must have two elements or more. `keep(w, joined)` gives the next cache."""
+    w = Writer()
+    joined = w.Concat("past_x", "x", axis=1)
+    w.Identity(keep(w, joined), outputs=["present_x"])
+    w.Sub(w.Gather("x", 1, axis=1), w.Gather("x", 0, axis=1), outputs=["rise"])
+    w.Identity(joined, outputs=["seen"])
+    inputs = {"x": (np.float32, [1, "new"]), "past_x": (np.float32, [1, "past"])}
+    outputs = {"rise": (np.float32, [1])} | dict.fromkeys(["seen", "present_x"], (np.float32, [1, None]))
+    return make_model(w.nodes, inputs, outputs, w.constants, decoders.OPSETS)
+
+
+def seen_in_three_runs(model, device):
+    context = start(model, device)[1]
+    return [context.run({"x": np.float32([[n, n + 1]])})["seen"][0].tolist() for n in (1, 3, 5)]
+
+
+def test_a_cache_of_the_last_input_starts_empty(device):
+    assert seen_in_three_runs(remembering(lambda _w, _joined: "x"), device) == [[1, 2], [1, 2, 3, 4], [3, 4, 5, 6]]
+
+
+def test_a_cache_is_emptied_at_the_end_of_a_chunk(device):
+    def unfinished_chunk(w, joined):
+        return w.Slice(joined, w.Mul(w.Div(w.Shape(joined, start=1), [4]), [4]), [2**63 - 1], [1])
+
+    assert seen_in_three_runs(remembering(unfinished_chunk), device) == [[1, 2], [1, 2, 3, 4], [5, 6]]
 
 
 WINDOWS = pytest.mark.parametrize("windows", [(12, None), (None, 12), (12, 12), (12, 255)], ids=str)
