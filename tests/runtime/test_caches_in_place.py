@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
@@ -416,6 +417,25 @@ def test_other_updates_are_copied(device, spoil, messages):
     model = decoders.concat(spoil=spoil)
     assert not any(follow(start(model, device)[1], Oracle(model), conversation(SHORT)))
     assert any("copied in each step" in message for message in messages)
+
+
+@pytest.mark.parametrize("rows", [2**62, 10], ids=["whole", "cut"])
+def test_a_cache_that_is_rounded_on_the_way_out(device, rows):
+    """A last bit can change a rounding, so the oracle is the same engine."""
+    w = Writer()
+
+    def attention(x, past, present):
+        k, v = (w.Concat(past[i], w.heads(x, GROUPS), axis=2) for i in range(2))
+        for joined, name in zip((k, v), present, strict=True):
+            half = w.Cast(w.Slice(joined, [-rows], [2**63 - 1], [2]), to=onnx.TensorProto.FLOAT16)
+            w.Cast(half, to=onnx.TensorProto.FLOAT, outputs=[name])
+        return w.attend(w.heads(x, decoders.HEADS), k, v)
+
+    w.layers(attention)
+    model = w.model(present=None)
+    engine, context = start(model, device)
+    runs = [{"input_ids": inputs["input_ids"]} for inputs in conversation(SHORT)]
+    assert not any(follow(context, Oracle(model, engine), runs))
 
 
 def test_an_output_that_grows_is_copied(device):

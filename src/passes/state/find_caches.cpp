@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/types.h"
 #include "passes/layout.h"
 #include "passes/match.h"
 #include "passes/state/element_formulas.h"
@@ -37,6 +38,15 @@ std::optional<Rows> at_source(const Rows& rows) {
   const std::optional<Ints> order =
       strides ? memory_order(rows.shape, permuted(*strides, inverse(rows.order))) : std::nullopt;
   return order ? std::optional(Rows{x, rows.shape, *order}) : std::nullopt;
+}
+
+/// Whether an output passes through 16 bits that are neither its own type nor the one that attention reads.
+bool has_own_rounding(Expr output, DataType read) {
+  for (Expr x = output; x.is(Op::Reshape) || x.is(Op::Transpose) || is_float_cast(x); x = x->input(0)) {
+    const bool rounds = is_float_cast(x) && is_half(x.element());
+    if (rounds && x.element() != output.element() && x.element() != read) return true;
+  }
+  return false;
 }
 
 /// Whether the two orders differ only in axes of size 1.
@@ -152,8 +162,8 @@ class Finder {
       const Operands operands = read_operands(*node);
       std::optional<Update> keys = find_update(operands.keys);
       std::optional<Update> values = find_update(operands.values);
-      const std::optional<Carry> key_ports = keys ? find_ports(*keys) : std::nullopt;
-      const std::optional<Carry> value_ports = values ? find_ports(*values) : std::nullopt;
+      const std::optional<Carry> key_ports = keys ? find_ports(*keys, node->input(1).element()) : std::nullopt;
+      const std::optional<Carry> value_ports = values ? find_ports(*values, node->input(2).element()) : std::nullopt;
       if (!key_ports || !value_ports || key_ports == value_ports) continue;
       CacheUse use{.keys = {*key_ports, keys->added},
                    .values = {*value_ports, values->added},
@@ -344,13 +354,13 @@ class Finder {
     return std::nullopt;
   }
 
-  /// Also finds which rows the output lacks.
-  std::optional<Carry> find_ports(Update& update) {
+  /// Also finds which rows the output lacks. Attention reads the cache in the type `read`.
+  std::optional<Carry> find_ports(Update& update, DataType read) {
     const auto carry = std::ranges::find(carries_, update.input, &Carry::input);
     if (carry == carries_.end() || std::ranges::count(carries_, carry->output, &Carry::output) != 1)
       return std::nullopt;
     const Expr output = graph_.outputs()[carry->output].value;
-    if (output.rank() != 4) return std::nullopt;
+    if (output.rank() != 4 || has_own_rounding(output, read)) return std::nullopt;
     Growth& growth = update.growth;
     std::optional<Rows> rows = at_source({output, permuted(output.shape(), by_head), by_head});
     if (rows && rows->value != update.whole.value) rows = before_shift(*rows, growth);

@@ -16,7 +16,8 @@ constexpr std::int64_t very_long = std::int64_t{1} << 30U;
 
 /// The Slice that an output [B, G, rows, D] is, if that only drops rows.
 Expr find_cut(Expr x) {
-  while (is_float_cast(x)) x = x->input(0);
+  // A second cast would be a rounding, which the whole rows must not lose.
+  if (is_float_cast(x)) x = x->input(0);
   if (!x.is(Op::Slice) || x.rank() != 4 || x->attributes.ints("steps") != Ints(4, 1)) return {};
   const auto is_whole = [&](int axis) { return x.dim(axis) == x->input(0).dim(axis); };
   return std::ranges::all_of(std::array{0, 1, 3}, is_whole) ? x : Expr{};
