@@ -14,7 +14,7 @@ struct Context::Impl {
     runtime::Slot bound;
     runtime::Slot carried;      // it has no memory while the stepper holds it
     int carried_from = -1;      // an output
-    bool is_cache = false;      // it starts empty, and an empty output leaves it as it was
+    bool is_cache = false;      // it starts empty, and a placeholder output leaves it as it was
     runtime::Slot after_a_run;  // if it has a value: what is carried in place of an output
     bool has_value_range = false;
   };
