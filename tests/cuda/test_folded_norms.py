@@ -7,7 +7,7 @@ import propfan
 from support import oracle, parse_model, random_array, relative_error
 from support.emulator import use_device
 from support.fused_blocks import transformer
-from support.generations import stand_in_for
+from support.generations import dry_run_for, stand_in_for
 
 BOUNDS = {"fp16": 2e-3, "bf16": 2e-2}
 ON_BOTH = pytest.mark.parametrize("device", ["emulator", "cuda"])
@@ -71,6 +71,38 @@ def test_every_kind_of_tactic_passes_the_moments_on(generation, tactic, rows, de
     samples = [random_array(1, count, depth) for count in (rows, 3, 301)]
     layers = compare("cuda", transformer(depth, width), samples, tuning="never")
     assert any(layer.tactic.startswith(tactic) and "Norm of residual" in layer.detail for layer in layers)
+
+
+def aligned_with_its_rows(weight):
+    """`p` is as large as such weights allow, 1,024 times `weight`, for the input that is returned."""
+    graph = """g (float[n, s, 1024] x) => (float[n, s, 64] y) {
+      h = MatMul(x, entry)  normed = LayerNormalization(h, gain)
+      p = MatMul(normed, up)  r = Relu(p)  y = MatMul(r, down)
+    }"""
+    signs = np.resize(np.float32([1, -1]), 1024)
+    constants = {"entry": np.eye(1024, dtype=np.float32), "gain": np.full(1024, 4, np.float32)}
+    constants["up"] = np.outer(signs, np.full(64, weight / 4, np.float32))
+    constants["down"] = np.eye(64, dtype=np.float32) / 64
+    return parse_model(graph, constants), np.tile(signs, (2, 20, 1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("weight", "overflows"), [(31, False), (65, True)])
+def test_a_library_after_a_norm_overflows_only_with_notice(weight, overflows, messages, monkeypatch):
+    monkeypatch.setenv("PROPFAN_CUDA_TACTIC", "cublaslt")
+    monkeypatch.delenv("PROPFAN_CUDA_CHECK")
+    model, x = aligned_with_its_rows(weight)
+    compare("cuda", model, [x], tuning="never")
+    assert any("overflowed" in message for message in messages) == overflows
+
+
+@pytest.mark.parametrize(("weight", "checks"), [(31, 1), (65, 2)])
+def test_a_library_after_a_norm_is_checked_only_if_it_can_overflow(weight, checks, tmp_path, monkeypatch):
+    dry_run_for("sm_80", monkeypatch)
+    monkeypatch.setenv("PROPFAN_CUDA_TACTIC", "cublaslt")
+    monkeypatch.setenv("PROPFAN_DUMP", str(tmp_path))
+    propfan.build(aligned_with_its_rows(weight)[0], device="cuda", precision="fp16", tuning="never", cache=False)
+    assert sum(path.read_text().count("if (!has_infinity") for path in tmp_path.glob("*.cu")) == checks
 
 
 @ON_BOTH

@@ -1,6 +1,7 @@
 // The kernel that follows a library's product. It does the work that the library cannot, and looks for overflow.
 #include "backends/cuda/codegen/generated.h"
 #include "backends/cuda/codegen/library_sums.h"
+#include "backends/cuda/passes/fold_norms.h"
 #include "core/types.h"
 
 namespace propfan::cuda {
@@ -9,7 +10,7 @@ std::unique_ptr<Tactic> make_finisher(const Site& site, bool is_finished) {
   const Site whole = site.whole();
   const DataType type = library_sums_type(site.node);
   const bool only_checks = is_finished && site.region == nullptr;
-  if (only_checks && !site.session.options.guards(site.node)) return nullptr;
+  if (only_checks && (!site.session.options.guards(site.node) || is_bounded(site.node))) return nullptr;
 
   IndexWriter code;
   ValueWriter writer(site.session, code, whole.node);

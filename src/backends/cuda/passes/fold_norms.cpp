@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <ranges>
 #include <utility>
 
 #include "backends/cuda/passes/absorb_norms.h"
@@ -46,6 +47,7 @@ struct Change {
   size_t input = 0;
   std::optional<Tensor> factors = {};  // its weights, or the gain of its residual
   std::optional<Tensor> bias = {};
+  bool is_bounded = false;
 };
 
 /// Gives [depth, width] weights the gain and the centring.
@@ -56,6 +58,7 @@ class Folder {
         folded_(weights.type(), weights.shape()),
         gain_(floats_of(chain.gain, weights.shape()[0], 1)),
         shift_(floats_of(chain.norm->input(2), weights.shape()[0], 0)),
+        squares_(static_cast<size_t>(weights.shape()[1])),
         centres_(chain.norm->attributes.flag("centre")) {}
 
   /// Adds the shift's product to `bias`. Empty if float16's range would cost the weights accuracy.
@@ -71,6 +74,11 @@ class Folder {
     return is_safe ? std::optional(folded_) : std::nullopt;
   }
 
+  /// What no sum of a column can exceed, after `fold`: the squares of a normalised row add up to at most its length.
+  [[nodiscard]] float bound(size_t column) const {
+    return std::sqrt(static_cast<float>(gain_.size()) * squares_[column]);
+  }
+
  private:
   [[nodiscard]] size_t place(size_t k, size_t column) const {
     return (k * static_cast<size_t>(weights_.shape()[1])) + column;
@@ -82,12 +90,12 @@ class Folder {
   }
 
   /// What to take from each of the columns from `first` on.
-  [[nodiscard]] std::optional<Floats> survey(size_t first, std::span<float> bias) const {
+  [[nodiscard]] std::optional<Floats> survey(size_t first, std::span<float> bias) {
     const auto depth = static_cast<float>(gain_.size());
     const float share = centres_ ? 1 / depth : 0;
     Floats row(bias.size());
     Floats means(bias.size());
-    Floats squares(bias.size());
+    const std::span<float> squares = std::span(squares_).subspan(first, bias.size());
     for (size_t k = 0; k < gain_.size(); ++k) {
       load(weights_, k, first, row);
       const float gain = gain_[k];
@@ -132,6 +140,7 @@ class Folder {
   Tensor folded_;
   Floats gain_;
   Floats shift_;
+  Floats squares_;  // of each column, with the gain
   bool centres_;
 };
 
@@ -143,7 +152,11 @@ bool compute(Change& change, const Node& product) {
   const Expr shift = change.chain.norm->input(2);
   Floats bias = floats_of(old_bias, width, 0);
   if (change.input == 0) {
-    change.factors = Folder(*passes::tensor_of(product.inputs[1]), change.chain).fold(bias);
+    Folder folder(*passes::tensor_of(product.inputs[1]), change.chain);
+    change.factors = folder.fold(bias);
+    // Half of float16's range leaves room for rounding. No activation of a product magnifies a large number.
+    const auto fits = [&](size_t n) { return folder.bound(n) + std::abs(bias[n]) < 65504.0F / 2; };
+    change.is_bounded = std::ranges::all_of(std::views::iota(size_t{0}, bias.size()), fits);
   } else {
     change.factors = narrowed(floats_of(change.chain.gain, width, 1), type);
     std::ranges::transform(bias, floats_of(shift, width, 0), bias.begin(), std::plus());
@@ -228,8 +241,9 @@ Expr changed(ir::Rewriter& rewriter, const Node& product, const Change& change, 
   graph.current_sources = own_sources;
   ir::ProductTerms terms = terms_of(product).on(inputs);
   if (change.bias) terms.bias = constant(graph, *change.bias);
-  return make_product(core_of(product)->op, inputs[0], change.input == 0 ? factors : inputs[1], product.attributes,
-                      terms);
+  ir::Attributes attributes = product.attributes;
+  if (change.is_bounded) attributes.set_int("bounded", 1);
+  return make_product(core_of(product)->op, inputs[0], change.input == 0 ? factors : inputs[1], attributes, terms);
 }
 
 }  // namespace

@@ -21,6 +21,11 @@ inline bool reads_moments(const ir::Node& node) {
   return node.op == ir::Op::Product && node.input(moments_input) && ir::Product(node).norm != nullptr;
 }
 
+/// Whether a product's terms stay within float16's range for any input, since its rows are normalised.
+inline bool is_bounded(const ir::Node& product) {
+  return product.attributes.has("bounded") && !terms_of(product).residual;
+}
+
 /// Changes the weights, and marks the Norms for `absorb_norms`. A decoder's step has the same weights, so that it
 /// shares them with the prompt's program, but its Norms are left to `mark_norm_prologues`.
 ir::GraphPtr fold_norms(const ir::Graph& graph, const passes::NodePredicate& is_tiled);
