@@ -44,6 +44,10 @@ std::int64_t first_size(const ir::Graph& graph, const Dim& size, bool grows) {
   return chosen;
 }
 
+/// What a long prompt leaves behind, such as the room for its logits, is freed from this size on. That takes far less
+/// time than such a prompt does.
+constexpr std::size_t most_idle_between_steps = std::size_t{64} << 20U;
+
 /// A merged decoder gives its encoder's keys and values once, and empty tensors after that. A cache that is empty
 /// because of the inputs' sizes, as at the end of a chunk, is meant to be.
 bool is_placeholder(const ir::Graph& graph, const ir::Type& type, const Shape& shape) {
@@ -185,7 +189,7 @@ void Context::Impl::copy_state(Impl& from) {
   for (std::size_t i = 0; i < outputs.size(); ++i) outputs[i].carried = from.outputs[i].carried;
 }
 
-void Context::Impl::choose_program() {
+void Context::Impl::choose_program(bool may_wait) {
   const Choice choice = may_step ? stepper.select(runner.inputs, runner.symbols()) : Choice::ordinary;
   is_step = choice != Choice::ordinary;
   if (is_step) {
@@ -200,6 +204,9 @@ void Context::Impl::choose_program() {
       if (inputs[input].view == nullptr && inputs[input].carried.kind == Value::Kind::tensor)
         runner.inputs[input] = inputs[input].carried;
     }
+  } else if (is_step && may_wait && executor.idle_bytes() > most_idle_between_steps) {
+    // Before the caches get their buffers, which would take any larger block and keep it.
+    executor.drop_idle_memory();
   }
   is_step ? stepper.enter(runner.inputs) : stepper.drop_caches();
 }

@@ -14,10 +14,6 @@ namespace {
 
 using runtime::Slot;
 
-/// What a long prompt leaves behind, such as the room for its logits, is freed from this size on. That takes far less
-/// time than such a prompt does.
-constexpr std::size_t most_idle_between_steps = std::size_t{64} << 20U;
-
 template <class Map>
 void check_names(const Map& given, const std::vector<ir::Port>& ports, const char* what) {
   for (const auto& item : given) ir::find_port(ports, item.first, what, ErrorCode::invalid_input);
@@ -181,10 +177,8 @@ Named<Value> Context::Impl::run(const Bindings& tensors, const Values* others) {
   if (has_unchecked_run) check_enqueued();
   Named<Value> results;
   const auto attempt = [&] { results = run_once(tensors, others); };
-  const bool was_stepping = stepper.holds_caches();
   until_in_range(tensors, others, std::cref(attempt));
   advance_carried_values();
-  if (is_step && !was_stepping && executor.idle_bytes() > most_idle_between_steps) executor.release_memory();
   return results;
 }
 
@@ -204,7 +198,7 @@ Named<Value> Context::Impl::run_once(const Bindings& tensors, const Values* othe
   const bool in_place = executor.shares_host_memory() || (on_gpu && engine->pools_results());
   for (std::size_t i = 0; i < outputs.size(); ++i) destinations[i] = {.allocate = in_place && !outputs[i].carried};
   with_inputs(engine::stream_for(on_gpu), [&] {
-    choose_program();
+    choose_program(true);
     // A Replay is fastest with the addresses it had before, and a caller's tensors are rarely in the same place twice.
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       if (inputs[i].view != nullptr && runner.inputs[i].device) executor.stage(runner.inputs[i]);

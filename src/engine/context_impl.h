@@ -72,7 +72,8 @@ struct Context::Impl {
   // These are called inside an Executor::Scope, and all but the last with the inputs attached.
 
   /// Decides whether the run is a step on caches that stay in place, and gets the caches to where it needs them.
-  void choose_program();
+  /// A caller that waits for the run anyway lets it free memory too.
+  void choose_program(bool may_wait = false);
   void run_program(std::span<const runtime::Destination> places = {});
   /// Gives the outputs of a step their memory, if any cache among them is wanted.
   void read_out_caches();

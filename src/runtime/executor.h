@@ -67,6 +67,10 @@ class Executor {
   std::shared_ptr<void> acquire(std::size_t bytes);
   /// Device memory that may be handed to the caller. With a pool, the Scope must be on the legacy default stream.
   std::shared_ptr<void> allocate_result(std::size_t bytes);
+  /// Gives back all memory that no slot holds, after a wait if there is any.
+  void drop_idle_memory();
+  /// About as much as that would give back.
+  [[nodiscard]] std::size_t idle_bytes() const;
 
   /// These copy the tensor if it is not there yet.
   void* on_device(Slot& slot);
@@ -82,10 +86,8 @@ class Executor {
 
   /// Waits for all work, and throws errors that were found on the device.
   void finish();
-  /// Gives back all memory that no slot holds.
+  /// `finish`, and then `drop_idle_memory`.
   void release_memory();
-  /// About as much as that would give back.
-  [[nodiscard]] std::size_t idle_bytes() const;
   /// Uses the caller's memory as the arena of every segment that fits in it.
   void set_arena(void* data, std::size_t bytes);
 
@@ -124,7 +126,6 @@ class Executor {
 
   std::shared_ptr<void> allocate(std::size_t bytes);
   std::shared_ptr<void> hold_if_captured(std::shared_ptr<void> memory);
-  void drop_idle_memory();
   void drop_arena();
   std::shared_ptr<void> take_larger_block(std::size_t size);
   void drop_blocks(std::uint64_t unused_since, std::size_t least_bytes = 0);

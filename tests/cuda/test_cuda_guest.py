@@ -295,7 +295,10 @@ def test_results_of_any_size_reach_the_host():
 
 
 def test_steps_give_back_what_a_long_prompt_took(torch, monkeypatch):
+    """Each cache is large enough to take the block that the prompt's logits have left."""
     monkeypatch.setattr(decoders, "TOKENS", 50_000)
+    monkeypatch.setattr(decoders, "HEAD", 128)
+    monkeypatch.setattr(decoders, "WIDTH", 128 * decoders.HEADS)
     model = decoders.concat()
     engine = propfan.build(
         model, device="cuda", allocator=lambda size, device: torch.empty(size, dtype=torch.uint8, device=device)
@@ -304,7 +307,7 @@ def test_steps_give_back_what_a_long_prompt_took(torch, monkeypatch):
     for context in (gpu, cpu):
         context.carry_cache()
     before, taken = torch.cuda.memory_allocated(), []
-    for inputs in decoders.conversation([500, 1, 1, 1]):
+    for inputs in decoders.conversation([600, 1, 1, 1]):
         assert relative_error(gpu.run(inputs)["logits"], cpu.run(inputs)["logits"]) < 1e-4
         taken.append(torch.cuda.memory_allocated() - before)
-    assert taken[0] > 500 * 50_000 * 4 and max(taken[1:]) < 8 << 20
+    assert taken[0] > 600 * 50_000 * 4 and max(taken[1:]) < 16 << 20
