@@ -132,7 +132,7 @@ extern "C" __global__ void __launch_bounds__(32 * warps)
   const float to_exponent = is_plain ? scale * log2_e : log2_e;
 
   for (int first_key = start_key; first_key < end_key; first_key += keys_per_step) {
-    fetch_step(first_key + (buffers - 1) * keys_per_step);
+    if constexpr (buffers == 1) fetch_step(first_key);
     const auto key_of = [&](int tile, int i) { return first_key + tile * 8 + lane % 4 * 2 + i % 2; };
     float2 added[eights][2];
     const auto load_mask = [&](int slab) {
@@ -144,8 +144,10 @@ extern "C" __global__ void __launch_bounds__(32 * warps)
       }
     };
     if (slabs == 1 && !is_plain) load_mask(0);
-    await_copies<buffers - 1>();
+    await_copies<0>();
     __syncthreads();
+    // All warps have now left the other buffer.
+    if constexpr (buffers == 2) fetch_step(first_key + keys_per_step);
     if (holds_queries && first_key == start_key) {
 #pragma unroll
       for (int step = 0; step < key_steps; ++step) load_query(step);
@@ -224,7 +226,7 @@ extern "C" __global__ void __launch_bounds__(32 * warps)
         }
       }
     }
-    if (first_key + buffers * keys_per_step < end_key) __syncthreads();
+    if (buffers == 1 && first_key + keys_per_step < end_key) __syncthreads();
   }
 
 #pragma unroll
