@@ -77,6 +77,7 @@ GraphPtr optimise(const Graph& graph) {
       {"simplify",              simplify},
       {"hoist_slices",          hoist_slices},
       {"fold_constants",        fold_all_but_codes},
+      {"drop_empty_masks",      drop_empty_masks},
   });
   // clang-format on
 }

@@ -38,6 +38,9 @@ ir::GraphPtr convert_ports(const ir::Graph& graph, const std::map<std::string, D
 /// Turns softmax(scale * Q K + mask) V into an Attention node.
 ir::GraphPtr recognise_attention(const ir::Graph& graph);
 
+/// Takes a mask that is a constant of zeros from its Attention.
+ir::GraphPtr drop_empty_masks(const ir::Graph& graph);
+
 /// Makes one MatMul of those that apply different weights to one value, such as the three for Q, K and V.
 ir::GraphPtr merge_products(const ir::Graph& graph);
 

@@ -18,6 +18,14 @@ def attention(depth, between, ports="", constants=None):
     return parse_model(f"g ({operands}) => (float[b, 3, m, {depth}] y) {{ {body} }}", constants)
 
 
+def with_lengths(model, queries, keys):
+    for port in (*model.graph.input, *model.graph.output):
+        for axis in port.type.tensor_type.shape.dim:
+            if axis.dim_param in ("m", "n"):
+                axis.dim_value = queries if axis.dim_param == "m" else keys
+    return model
+
+
 def operands(depth, batch, queries, keys):
     shapes = {"q": (queries, depth), "k": (depth, keys), "v": (keys, depth)}
     return {name: random_array(batch, 3, *shape) for name, shape in shapes.items()}
@@ -104,13 +112,20 @@ def test_a_bias_that_is_a_sum_of_small_tables_is_not_stored(check, precision):
 @pytest.mark.parametrize("between", ["t = Add(s, table)", "u = Add(s, table)  t = Add(u, padding)"])
 def test_a_constant_bias_is_read_in_tiles(check, between, queries, keys):
     model = attention(32, between, ", float[b, 1, 1, n] padding", {"table": random_array(3, queries, keys)})
-    for port in (*model.graph.input, *model.graph.output):
-        for axis in port.type.tensor_type.shape.dim:
-            if axis.dim_param in ("m", "n"):
-                axis.dim_value = queries if axis.dim_param == "m" else keys
     samples = [operands(32, b, queries, keys) | {"padding": random_array(b, 1, 1, keys)} for b in (2, 1)]
-    (detail,) = check(model, samples)
+    (detail,) = check(with_lengths(model, queries, keys), samples)
     assert "Transpose" in detail
+
+
+@KERNELS
+@pytest.mark.parametrize("between", ["mask = Where(seen, zero, low)  t = Add(s, mask)", "t = Where(seen, s, low)"])
+@pytest.mark.parametrize(("shape", "hides"), [((150, 1), False), ((150, 131), False), ((150, 131), True)])
+def test_a_constant_mask_that_hides_nothing_is_dropped(check, between, shape, hides):
+    seen = np.ones(shape, bool)
+    seen[-1, -1] = not hides
+    model = attention(40, between, constants={"seen": seen, "zero": np.float32(0), "low": LOWEST})
+    (detail,) = check(with_lengths(model, 150, 131), [operands(40, 2, 150, 131)])
+    assert ("mask" in detail) == hides
 
 
 @KERNELS
