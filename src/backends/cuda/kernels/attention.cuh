@@ -23,15 +23,24 @@ constexpr float log2_e = 1.44269504F;
 /// Starts to copy Rows rows of Width elements; those from `count` on, and the padding of each, become zeros.
 template <int Rows, int Width, int Pitch>
 INLINE void fetch(Stored* to, const Stored* from, int64 stride, int count) {
+  // A thread keeps to one column, so that its addresses advance by additions.
   constexpr int chunks = (Pitch - 8) / 8;
+  constexpr int at_once = 32 * warps / chunks;
+  const int own_row = threadIdx.x / chunks;
+  const int column = threadIdx.x % chunks * 8;
+  const bool has_column = Width == 8 * chunks || column < Width;
+  if (at_once * chunks != 32 * warps && own_row >= at_once) return;
+  to += own_row * Pitch + column;
+  const auto copy = [&](bool has_all_rows) {
+    const Stored* next = from + own_row * stride + (has_column ? column : 0);
 #pragma unroll
-  for (int first = 0; first < Rows * chunks; first += 32 * warps) {
-    const int row = (first + threadIdx.x) / chunks;
-    const int column = (first + threadIdx.x) % chunks * 8;
-    if (Rows * chunks % (32 * warps) != 0 && row >= Rows) break;
-    const bool is_real = row < count && column < Width;
-    copy_later<16>(to + row * Pitch + column, is_real ? from + row * stride + column : from, is_real);
-  }
+    for (int row = 0; row < Rows; row += at_once, next += at_once * stride) {
+      if (row + at_once > Rows && row + own_row >= Rows) break;
+      const bool has_row = has_all_rows || row + own_row < count;
+      copy_later<16>(to + row * Pitch, has_row ? next : from, has_row && has_column);
+    }
+  };
+  count >= Rows ? copy(true) : copy(false);
 }
 
 /// A thread's share of 16 queries, in the layout of mma.cuh. Its two rows are their `halves`.
@@ -106,9 +115,10 @@ extern "C" __global__ void __launch_bounds__(32 * warps)
   const bool is_plain = has_spans ? visible[0].common.is_plain && visible[slabs - 1].common.is_plain : !has_mask;
   const auto end_of = [&](int slab) { return max(visible[slab].rows[0].end, visible[slab].rows[1].end); };
   const int warp_end = warp_max(max(end_of(0), end_of(slabs - 1)));
+  const auto buffer_of = [](int first_key) { return first_key & ((buffers - 1) * keys_per_step); };
   const auto fetch_step = [&](int first_key) {
     if (first_key < end_key) {
-      const int buffer = first_key / keys_per_step % buffers * keys_per_step;
+      const int buffer = buffer_of(first_key);
       fetch<keys_per_step, depth, key_pitch>(key_tiles + buffer * key_pitch, k + first_key * k_row, k_row,
                                              keys - first_key);
       fetch<keys_per_step, value_depth, value_pitch>(value_tiles + buffer * value_pitch, v + first_key * v_row, v_row,
@@ -155,12 +165,13 @@ extern "C" __global__ void __launch_bounds__(32 * warps)
     // The keys of this step that some query of this warp sees. One slab, which is for short sequences, stops there.
     const int live = warp_end - first_key;
     if (warp_row < queries && live > 0) {
-      const int buffer = first_key / keys_per_step % buffers * keys_per_step;
+      const int buffer = buffer_of(first_key);
+      const Stored* const own_keys = key_tiles + (buffer + lane / 16 * 8 + lane % 8) * key_pitch + lane / 8 % 2 * 8;
+      const Stored* const own_values = value_tiles + (buffer + lane % 16) * value_pitch + lane / 16 * 8;
       float scores[slabs][eights][4] = {};
       const auto multiply_keys = [&](int part, int step) {
         unsigned key[4];
-        load_matrices(key, key_tiles + (buffer + part * 16 + lane / 16 * 8 + lane % 8) * key_pitch + step * 16 +
-                               lane / 8 % 2 * 8);
+        load_matrices(key, own_keys + (part * key_pitch + step) * 16);
 #pragma unroll
         for (int i = 0; i < 2 * slabs; ++i)
           multiply_fragments(Type{}, scores[i / 2][2 * part + i % 2], query[i / 2][step], key[i % 2 * 2],
@@ -217,8 +228,7 @@ extern "C" __global__ void __launch_bounds__(32 * warps)
 #pragma unroll
         for (int step = 0; step < value_steps; ++step) {
           unsigned value[4];
-          load_transposed(value,
-                          value_tiles + (buffer + part * 16 + lane % 16) * value_pitch + step * 16 + lane / 16 * 8);
+          load_transposed(value, own_values + (part * value_pitch + step) * 16);
 #pragma unroll
           for (int i = 0; i < 2 * slabs; ++i)
             multiply_fragments(Type{}, own[i / 2].result[2 * step + i % 2], weights[i / 2], value[i % 2 * 2],

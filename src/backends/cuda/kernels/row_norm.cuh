@@ -64,12 +64,15 @@ class RowNorm {
 };
 
 #ifdef KERNEL_normalise_rows
-/// A block for each row.
+/// Each row has row_threads threads: a warp or the block.
 extern "C" __global__ void __launch_bounds__(128)
-    normalise_rows(Late<const Source::Stored> late_x, GainInput gain, ShiftInput shift, Late<Type::Stored> late_out) {
-  const RowNorm<128> norm(gain.early(), shift.early());
+    normalise_rows(Late<const Source::Stored> late_x, GainInput gain, ShiftInput shift, Late<Type::Stored> late_out,
+                   int64 rows) {
+  const RowNorm<row_threads> norm(gain.early(), shift.early());
   const Waited waited = begin_kernel();
-  const int64 start = static_cast<int64>(blockIdx.x) * depth;
+  const int64 row = thread_index() / row_threads;
+  if (row >= rows) return;
+  const int64 start = row * depth;
   auto* out = late_out.after(waited) + start;
   norm.apply(late_x.after(waited) + start,
              [&](int k, const float (&values)[8]) { store_elements<Type, 8>(out + k, values); });

@@ -58,6 +58,9 @@ class LaunchSequence final : public runtime::Launch {
   std::vector<std::unique_ptr<Launch>> launches;
 };
 
+/// Of the 128 threads in a block of `normalise_rows`.
+int64_t threads_for_a_row(const ir::Type& rows) { return rows.shape.back().constant() <= 1024 ? 32 : 128; }
+
 class AfterNorm final : public WrappedTactic {
  public:
   AfterNorm(const Function& function, const NormPrologue& prologue, ir::Type rows, std::unique_ptr<Tactic> product)
@@ -70,10 +73,11 @@ class AfterNorm final : public WrappedTactic {
     std::unique_ptr<runtime::Launch> launch = inner().plan(symbols);
     if (!launch) return nullptr;
     const Shape shape = evaluate(rows_.shape, symbols);
+    const int64_t count = element_count(shape) / shape.back();
     const KernelCall call{
         &normalise_,
-        blocks(element_count(shape) / shape.back(), 128),
-        {Parameter::input(prologue_.input), prologue_.gain(), prologue_.shift(), Parameter::workspace()}};
+        threads_for(count * threads_for_a_row(rows_), 128),
+        {Parameter::input(prologue_.input), prologue_.gain(), prologue_.shift(), Parameter::workspace(), count}};
     const int64_t bytes = element_count(shape) * static_cast<int64_t>(size_of(rows_.element));
     return std::make_unique<PreparedLaunch>(call, bytes, prologue_.input, std::move(launch));
   }
@@ -212,7 +216,7 @@ std::unique_ptr<Tactic> after_norm(const Site& site, const NormPrologue& prologu
   const ir::Type& rows = site.node.inputs[prologue.input].type();
   Definitions definitions;
   definitions.type("Type", rows.element).number("depth", rows.shape.back().constant());
-  define_norm(definitions, &prologue, rows.element);
+  define_norm(definitions.number("row_threads", threads_for_a_row(rows)), &prologue, rows.element);
   const Function& function = site.session.compiler.from_file("row_norm.cuh", "normalise_rows", definitions.source());
   return std::make_unique<AfterNorm>(function, prologue, rows, std::move(product));
 }
