@@ -98,12 +98,6 @@ std::optional<Rows> before_picking(const Rows& rows) {
   return before_zero_row(part_of({{}, rows.shape, by_position}, x->input(0), count));
 }
 
-Dims picked(const Dims& dims, const Ints& axes) {
-  Dims result;
-  for (const std::int64_t axis : axes) result.push_back(dims[axis]);
-  return result;
-}
-
 /// A position in `shape` as one in `other`, if the two differ only in axes of size 1.
 std::optional<Dims> with_ones(const Dims& other, const Dims& shape, const Dims& position) {
   Dims result(other.size());
@@ -295,7 +289,8 @@ class Finder {
       piece = piece * rows.shape[outer.back()];
     }
     const Expr places = without_reshapes(x->input(1));
-    const std::optional<Dims> place = with_ones(places.shape(), picked(fresh.shape, outer), picked(position, outer));
+    const std::optional<Dims> place =
+        with_ones(places.shape(), permuted(fresh.shape, outer), permuted(position, outer));
     const std::optional<Indices> indices = place ? trace(places, batch, position[0], *place) : std::nullopt;
     if (!indices) return std::nullopt;
     for (const Dims& sides : operands_of(Dim::Kind::less, indices->formula)) {
@@ -303,7 +298,7 @@ class Finder {
       Dims target = position;
       target[1] = wrapped_index(sides[0], count);
       if (!is_by_sum(length, *indices) ||
-          indices->formula != offset_of(picked(target, outer), picked(rows.shape, outer)))
+          indices->formula != offset_of(permuted(target, outer), permuted(rows.shape, outer)))
         continue;
       return Update{rows,
                     *input,
