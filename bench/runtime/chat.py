@@ -62,9 +62,7 @@ def _write(setup: Setup, form: str) -> None:
 
 def _build(setup: Setup, form: str) -> propfan.Context:
     dims: Any = {"batch": 1, "new": (1, 1, 2048), "past": (0, 512, LONGEST - 1), "total": (1, 513, LONGEST)}
-    # The exporter leaves two products of each layer in float32.
-    precision = setup.precision if form == "exported" else "model"
-    engine = propfan.build(_path(setup, form), device=setup.device, precision=precision, dims=dims, cache=False)
+    engine = propfan.build(_path(setup, form), device=setup.device, dims=dims, cache=False)
     return engine.make_context()
 
 

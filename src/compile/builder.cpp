@@ -11,6 +11,7 @@
 #include "passes/pass_list.h"
 #include "passes/precision/overflows.h"
 #include "passes/precision/precision.h"
+#include "passes/precision/undo_promotion.h"
 #include "passes/simplify/store_once.h"
 #include "propfan/engine.h"
 
@@ -42,17 +43,18 @@ formats::Durable make_durable(Bytes model, const std::string& folder, const std:
   graph = passes::after("join_rows", passes::join_rows(std::move(graph)));
   passes::Converted converted = passes::convert_io(graph, options.io);
   converted.graph = passes::after("convert_io", std::move(converted.graph));
-  formats::Durable durable = {.precision = options.precision,
+  const Precision precision = passes::implied_precision(*graph, options.precision);
+  formats::Durable durable = {.precision = precision,
                               .workspace_bytes = options.workspace_bytes,
                               .profiles = choose_profiles(*graph, options),
                               .values = check_value_ranges(*converted.graph, options.values),
                               .io = options.io,
                               .built_by = text("Propfan {}", version()),
                               .defaults = std::move(defaults)};
-  if (passes::has_float16(options.precision)) durable.model_halves = passes::find_model_halves(*graph);
+  if (passes::has_float16(precision)) durable.model_halves = passes::find_model_halves(*graph);
   graph.reset();
   report(options, "simplifying");
-  graph = passes::make_portable(*converted.graph, {options.precision, options.node_precisions, options.calibration},
+  graph = passes::make_portable(*converted.graph, {precision, options.node_precisions, options.calibration},
                                 converted.float_types);
   converted.graph.reset();
   graph = passes::after("join_rows", passes::join_rows(std::move(graph)));

@@ -90,7 +90,7 @@ def test_norms_of_all_heads_together_are_not(device):
     assert "Fused" in between_attentions(step_times(normed(False, by_head=False), device, precision="fp16"))
 
 
-def promoted(has_wide_weights):
+def promoted(has_wide_weights, gain=1):
     """As TorchScript exports a model in float16: its mask is float32, and so is all that follows from that."""
     w = Writer(np.float16)
     mask = w.Cast(decoders.padding_mask(w), to=FLOAT)
@@ -105,9 +105,10 @@ def promoted(has_wide_weights):
         scores = w.MatMul(w.Mul(w.heads(x, HEADS), HEAD**-0.5), w.Transpose(k, perm=[0, 1, 3, 2]))
         weights = w.Softmax(w.Add(w.Cast(scores, to=FLOAT), mask), axis=-1)
         mixed = w.MatMul(w.Where(w.IsNaN(weights), np.float32(0), weights), w.Cast(v, to=FLOAT), name=f"mix {names[0]}")
-        projection = w.random(WIDTH, WIDTH, gain=WIDTH**-0.5)
+        projection = w.random(WIDTH, WIDTH, gain=gain * WIDTH**-0.5)
         projection = np.float32(projection if has_wide_weights else np.float16(projection))
-        x = w.floats(w.Add(w.Cast(x, to=FLOAT), w.MatMul(w.merged(mixed), projection)))
+        x = w.Add(w.Cast(x, to=FLOAT), w.MatMul(w.merged(mixed), projection))
+        x = w.floats(x if gain == 1 else w.LpNormalization(x))
     w.dense(x, decoders.TOKENS, outputs=["logits"])
     return w.model(MASK)
 
@@ -116,17 +117,26 @@ def promoted(has_wide_weights):
     ("options", "has_wide_weights", "types", "weight_bytes"),
     [
         ({"precision": "fp16"}, False, ["float16", "float16"], 2),
-        ({"precision": "fp16"}, True, ["float16", "float16"], 4),
-        ({"precision": "fp16", "node_precisions": {"mix 0.*": "fp32"}}, False, ["float32", "float16"], 4),
-        ({}, False, ["float32", "float32"], 4),
+        ({}, False, ["float16", "float16"], 2),
+        ({}, True, ["float16", "float16"], 4),
+        ({"node_precisions": {"mix 0.*": "fp32"}}, False, ["float32", "float16"], 4),
     ],
-    ids=["fp16", "wide weights", "pinned", "as in the file"],
+    ids=["fp16", "by default", "wide weights", "pinned"],
 )
 def test_attention_that_the_exporter_has_promoted(device, options, has_wide_weights, types, weight_bytes):
     times = step_times(promoted(has_wide_weights), device, **options)
     assert attention_types(times) == types
     projection = next(time for time in times if f"by [{WIDTH}, {WIDTH}]" in time.layer.detail)
     assert projection.bytes // WIDTH**2 == weight_bytes
+
+
+def test_a_promoted_product_whose_result_is_beyond_float16_stays_right(device):
+    model = promoted(False, gain=1e5)
+    caches = {f"past_key_values.{name}": np.zeros((1, GROUPS, 0, HEAD), np.float16) for name in CACHES}
+    inputs = next(iter(conversation((5,), (0,)))) | caches
+    with use_device(device) as name:
+        logits = propfan.build(model, device=name, tuning="never").run(inputs)["logits"]
+    assert relative_error(logits, oracle(model, inputs)["logits"]) < 5e-3
 
 
 def test_a_soft_cap_leaves_attention_in_16_bits(device):

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "passes/match.h"
+#include "passes/precision/magnitudes.h"
 #include "passes/quantise/quantised_weights.h"
 
 namespace propfan::passes {
@@ -38,6 +39,7 @@ Expr narrow_weights(const Rewriter& rewriter, Expr weights, DataType half) {
     const Attributes attributes = Attributes(quantised->attributes).set_type("type", half);
     return transpose(emit(rewriter.graph(), Op::Dequantise, rewriter.inputs(*quantised.node), attributes), {1, 0});
   }
+  if (is_widened(weights, half) && tensor_of(weights->input(0)) != nullptr) return rewriter[weights->input(0)];
   const Tensor* wide = tensor_of(weights);
   if (wide == nullptr || wide->size() == 0) return {};
   const Tensor narrow = wide->converted(half);
@@ -51,7 +53,21 @@ Expr narrowed(const Rewriter& rewriter, Expr old, DataType half) {
   return is_widened(rewriter[old], half) ? rewriter[old]->input(0) : cast(rewriter[old], half);
 }
 
+bool has_product(const Graph& graph, const std::function<bool(Expr)>& fits) {
+  return std::ranges::any_of(graph.nodes(), [&](const Node* node) {
+    if (is_product(*node)) return fits(node->result());
+    return std::ranges::any_of(node->graphs, [&](const GraphPtr& inner) { return has_product(*inner, fits); });
+  });
+}
+
 }  // namespace
+
+Precision implied_precision(const Graph& imported, Precision asked) {
+  const bool is_promoted = asked == Precision::model &&
+                           has_product(imported, [](Expr x) { return is_promoted_attention(x, DataType::float16); }) &&
+                           !has_product(imported, [](Expr x) { return x.element() == DataType::bfloat16; });
+  return is_promoted ? Precision::fp16 : asked;
+}
 
 GraphPtr undo_promotion(const Graph& graph, DataType half, const PrecisionPlan& plan) {
   const Rule rule = [&](Rewriter& rewriter, const Node& node) {
