@@ -1,12 +1,23 @@
-// Drops pages with madvise.
+// Both are advice to the system, through madvise.
 #include "core/pages.h"
 
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <cstdint>
+#include <cstdlib>
 
 namespace propfan {
+
+void* allocate_aligned(std::size_t bytes, std::size_t alignment) {
+  constexpr std::size_t huge_page = std::size_t{2} << 20U;
+  const bool is_huge = bytes >= huge_page;
+  if (is_huge) alignment = huge_page;
+  if (bytes > PTRDIFF_MAX) return nullptr;
+  void* const data = std::aligned_alloc(alignment, (bytes + alignment - 1) / alignment * alignment);
+  if (is_huge && data != nullptr) ::madvise(data, bytes / huge_page * huge_page, MADV_HUGEPAGE);  // may fail
+  return data;
+}
 
 void drop_pages(std::span<const std::byte> bytes) {
   const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));

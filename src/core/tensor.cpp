@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "core/guard.h"
+#include "core/pages.h"
 #include "core/types.h"
 #include "propfan/value.h"
 
@@ -24,14 +25,14 @@ std::shared_ptr<void> allocate(DataType type, const Shape& shape, std::int64_t c
   std::size_t bytes = 0;
   void* data = nullptr;
   if (!__builtin_mul_overflow(static_cast<std::size_t>(count), size_of(type), &bytes) && bytes < (1ULL << 62U)) {
-    data = std::aligned_alloc(alignment, (bytes / alignment + 1) * alignment);
+    data = allocate_aligned((bytes / alignment + 1) * alignment, alignment);
   }
   if (data == nullptr) fail(ErrorCode::out_of_memory, "no memory for a {} tensor of {}", type, to_string(shape));
   if (type != DataType::string) return {data, std::free};
   std::uninitialized_default_construct_n(static_cast<std::string*>(data), count);
   return {data, [count](void* strings) {
             std::destroy_n(static_cast<std::string*>(strings), count);
-            std::free(strings);  // NOLINT(cppcoreguidelines-no-malloc): from aligned_alloc
+            std::free(strings);  // NOLINT(cppcoreguidelines-no-malloc): from allocate_aligned
           }};
 }
 

@@ -9,6 +9,7 @@
 #include "core/error.h"
 #include "core/files.h"
 #include "core/hash.h"
+#include "core/workers.h"
 #include "onnx/identify.h"
 
 namespace propfan::onnx {
@@ -87,10 +88,12 @@ Tensor read_external_data(const std::string& folder, const std::string& location
   }
   // A copy, not a mapping: an engine must survive the file being rewritten.
   Tensor bytes(DataType::uint8, {static_cast<std::int64_t>(length)});
-  file.clear();
-  if (!file.seekg(static_cast<std::streamoff>(offset)).read(bytes.data<char>(), static_cast<std::streamsize>(length))) {
-    fail(ErrorCode::io, "cannot read the external data file '{}'", location);
-  }
+  in_pieces(length, [&](std::size_t first, std::size_t count) {
+    std::ifstream own(path, std::ios::binary);
+    own.seekg(static_cast<std::streamoff>(offset + first));
+    if (!own.read(bytes.data<char>() + first, static_cast<std::streamsize>(count)))
+      fail(ErrorCode::io, "cannot read the external data file '{}'", location);
+  });
   if (recorder != nullptr) recorder->reads.push_back({location, offset, length, digest({bytes.data<char>(), length})});
   return bytes;
 }

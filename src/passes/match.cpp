@@ -3,13 +3,38 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
+#include <limits>
+#include <mutex>
 
 #include "core/types.h"
+#include "core/workers.h"
 
 namespace propfan::passes {
 
 using namespace ir;
+
+namespace {
+
+/// Magnitudes are in the order of their bits, in which the compiler compares many at once.
+template <class Real, class Bits, DataType Type>
+double largest_as(const std::byte* from, DataType type, std::size_t count) {
+  std::array<Bits, 1024> numbers{};
+  Bits largest = 0;
+  for (std::size_t start = 0; start < count; start += numbers.size()) {
+    const std::span block = std::span(numbers).first(std::min(numbers.size(), count - start));
+    convert(from + (start * size_of(type)), type, block.data(), Type, std::ssize(block));
+    for (const Bits bits : block) {
+      const Bits magnitude = bits & std::numeric_limits<Bits>::max();
+      const Bits finite = magnitude < std::bit_cast<Bits>(std::numeric_limits<Real>::infinity()) ? -1 : 0;
+      largest = std::max(largest, magnitude & finite);
+    }
+  }
+  return std::bit_cast<Real>(largest);
+}
+
+}  // namespace
 
 bool is_number(Expr x, double number) { return uniform_value(x) == number; }
 
@@ -58,20 +83,17 @@ bool is_float_cast(Expr x) {
 }
 
 double largest_finite(const Tensor& tensor) {
-  constexpr std::int64_t block = 1024;
-  std::array<double, block> numbers{};
+  const std::size_t size = size_of(tensor.type());
+  const auto largest_of = compute_type(tensor.type()) == DataType::float32
+                              ? largest_as<float, std::int32_t, DataType::float32>
+                              : largest_as<double, std::int64_t, DataType::float64>;
+  std::mutex mutex;
   double largest = 0;
-  for (std::int64_t start = 0; start < tensor.size(); start += block) {
-    const std::int64_t count = std::min(block, tensor.size() - start);
-    convert(tensor.data<std::byte>() + start * size_of(tensor.type()), tensor.type(), numbers.data(), DataType::float64,
-            count);
-    for (std::int64_t i = 0; i < count; ++i) {
-      const double magnitude = std::abs(numbers[i]);
-      if (magnitude > largest && std::isfinite(magnitude)) [[unlikely]] {
-        largest = magnitude;
-      }
-    }
-  }
+  in_pieces(tensor.bytes(), [&](std::size_t start, std::size_t bytes) {
+    const double own = largest_of(tensor.data<std::byte>() + start, tensor.type(), bytes / size);
+    const std::scoped_lock lock(mutex);
+    largest = std::max(largest, own);
+  });
   return largest;
 }
 

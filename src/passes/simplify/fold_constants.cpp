@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "core/limits.h"
+#include "core/workers.h"
 #include "eval/evaluate.h"
 #include "ir/simplify.h"
 #include "passes/match.h"
@@ -21,11 +22,20 @@ namespace {
 constexpr double free_elements = 1 << 18;
 /// Fewer elements are zero points or the like, and take little room in any type.
 constexpr double smallest_quantised = 1 << 13;
+/// A result of so many is worth a thread.
+constexpr double thread_elements = 1 << 16;
+/// So many are computed side by side.
+constexpr double stretch_elements = 1 << 25;
 
 double count_elements(const Type& type) {
   double count = 1;
   for (const Dim& size : type.shape) count *= static_cast<double>(size.constant());
   return count;
+}
+
+/// The elements that computing it writes. So a Constant is read on the thread that observes such reads.
+double work_of(const Node& node) {
+  return node.op == Op::Constant || node.op == Op::Reshape ? 0 : count_elements(node.type());
 }
 
 bool can_evaluate(const Node& node) {
@@ -167,27 +177,59 @@ class Folder {
     plan();
   }
 
+  /// The nodes to compute, in rounds whose members do not depend on each other. Rounds reorder only a stretch of the
+  /// graph at a time, which bounds the intermediates.
+  [[nodiscard]] std::vector<std::vector<const Node*>> find_rounds() const {
+    std::vector<std::vector<const Node*>> rounds;
+    std::vector<std::size_t> ready(states_.size());  // the first round that can read a node
+    std::size_t first = 0;
+    double elements = 0;
+    for (const Node* node : graph_.nodes()) {
+      if (!is_computed(*node)) continue;
+      elements += work_of(*node);
+      if (elements > stretch_elements) {
+        first = rounds.size();
+        elements = work_of(*node);
+      }
+      std::size_t round = first;
+      for (const Expr input : node->inputs) round = std::max(round, input ? ready[input->id] : 0);
+      rounds.resize(std::max(rounds.size(), round + 1));
+      rounds[round].push_back(node);
+      ready[node->id] = round + 1;
+    }
+    return rounds;
+  }
+
   /// Releases each intermediate after its last reader. False if a node failed, which is then left for run time: it
   /// may be in a branch that never runs.
   bool evaluate_all() {
-    for (const Node* node : graph_.nodes()) {
-      if (!is_computed(*node)) continue;
-      std::vector<Tensor> inputs;
-      for (const Expr input : node->inputs) inputs.push_back(input ? states_[input->id].values[input.index] : Tensor());
-      try {
-        states_[node->id].values = compute(*node, inputs);
-      } catch (const Error& error) {
-        if (error.code() != ErrorCode::invalid_input) throw;
-        failed_[node->id] = true;
-        return false;
+    for (const std::vector<const Node*>& round : find_rounds()) {
+      std::vector<const Node*> large;
+      for (const Node* node : round) work_of(*node) < thread_elements ? evaluate_one(*node) : large.push_back(node);
+      on_all_cores(large.size(), [&](std::size_t i) { evaluate_one(*large[i]); });
+      bool has_failed = false;
+      for (const Node* node : round) {
+        if (states_[node->id].values.empty()) has_failed = failed_[node->id] = true;
+        for (const Expr input : node->inputs) {
+          if (!input) continue;
+          State& state = states_[input->id];
+          if (--state.pending == 0 && !(state.kept && is_folded(*input.node))) state.values.clear();
+        }
       }
-      for (const Expr input : node->inputs) {
-        if (!input) continue;
-        State& state = states_[input->id];
-        if (--state.pending == 0 && !(state.kept && is_folded(*input.node))) state.values.clear();
-      }
+      if (has_failed) return false;
     }
     return true;
+  }
+
+  /// Leaves no values if it fails.
+  void evaluate_one(const Node& node) {
+    std::vector<Tensor> inputs;
+    for (const Expr input : node.inputs) inputs.push_back(input ? states_[input->id].values[input.index] : Tensor());
+    try {
+      states_[node.id].values = compute(node, inputs);
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::invalid_input) throw;
+    }
   }
 
   static std::vector<Tensor> compute(const Node& node, const std::vector<Tensor>& inputs) {

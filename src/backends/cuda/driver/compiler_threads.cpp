@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <optional>
 
-#include "backends/cuda/workers.h"
+#include "core/workers.h"
 
 namespace propfan::cuda {
 namespace {

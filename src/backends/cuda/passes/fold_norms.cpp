@@ -2,14 +2,16 @@
 #include "backends/cuda/passes/fold_norms.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <map>
 #include <ranges>
+#include <tuple>
 #include <utility>
 
 #include "backends/cuda/passes/absorb_norms.h"
-#include "backends/cuda/workers.h"
 #include "core/types.h"
+#include "core/workers.h"
 #include "passes/match.h"
 
 namespace propfan::cuda {
@@ -63,7 +65,7 @@ class Folder {
 
   /// Adds the shift's product to `bias`. Empty if float16's range would cost the weights accuracy.
   std::optional<Tensor> fold(Floats& bias) {
-    constexpr size_t band = 512;
+    constexpr size_t band = 256;
     std::atomic<bool> is_safe = true;
     on_all_cores((bias.size() + band - 1) / band, [&](size_t i) {
       const std::span<float> own = std::span(bias).subspan(i * band, std::min(band, bias.size() - (i * band)));
@@ -195,7 +197,25 @@ class Finder {
     Found found;
     if (!find_readers(chain, chain.end, found)) return;
     if (!takes_moments(chain)) std::erase_if(found, [](const auto& one) { return one.second.input != 0; });
-    if (std::ranges::all_of(found, [](auto& one) { return compute(one.second, *one.first); })) changes.merge(found);
+    if (std::ranges::all_of(found, [&](auto& one) { return complete(one.second, *one.first); })) changes.merge(found);
+  }
+
+  /// Shared weights are folded once, for the layers that also share the norm and the bias.
+  bool complete(Change& change, const Node& product) {
+    if (change.input != 0) return compute(change, product);
+    const auto known = folded_.find(product.inputs[1].node);
+    if (known == folded_.end()) {
+      if (!compute(change, product)) return false;
+      folded_.emplace(product.inputs[1].node, std::pair(&product, change));
+      return true;
+    }
+    const auto terms = [](const Node& reader, const NormChain& chain) {
+      return std::tuple(terms_of(reader).bias, chain.gain, chain.norm->input(2), chain.norm->attributes.flag("centre"));
+    };
+    const auto& [first, its] = known->second;
+    if (terms(product, change.chain) != terms(*first, its.chain)) return false;
+    change = {change.chain, 0, its.factors, its.bias, its.is_bounded};
+    return true;
   }
 
   [[nodiscard]] bool is_plain_product(const Node& node) const {
@@ -212,8 +232,7 @@ class Finder {
       const auto input = static_cast<size_t>(std::ranges::find(reader->inputs, x) - reader->inputs.begin());
       const Expr bias = terms_of(*reader).bias;
       const Expr weights = reader->inputs[1];
-      const bool fits = input == 0 ? is_matmul(*reader) && uses_.has_one_reader(weights) &&
-                                         product(weights.shape()).constant() < most_weights
+      const bool fits = input == 0 ? is_matmul(*reader) && product(weights.shape()).constant() < most_weights
                                    : input == ir::ProductInput::residual;
       return fits && (!bias || bias.is(Op::Constant)) && found.emplace(reader, Change{chain, input}).second;
     });
@@ -222,6 +241,7 @@ class Finder {
   ir::Uses uses_;
   const passes::NodePredicate& is_tiled_;
   bool is_step_;
+  std::map<const Node*, std::pair<const Node*, Change>> folded_;  // by weights: their first reader, and its change
 };
 
 Expr changed(ir::Rewriter& rewriter, const Node& product, const Change& change, bool takes_moments) {
