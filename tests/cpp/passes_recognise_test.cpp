@@ -132,5 +132,26 @@ TEST_F(Passes, MergesProductsThatAreSplitIntoHeads) {
   EXPECT_EQ(steps(merge_products(returning(q, k, gate))), "MatMul add Slice Slice MatMul silu");
 }
 
+TEST_F(Passes, LayersThatShareTheirWeightsShareTheMergedOnes) {
+  const Expr first = weights({8, 8});
+  const Expr second = weights({8, 16});
+  const auto heads = [&](Expr x, Expr own) { return reshape(matmul(x, own), {n, own.dim(1).constant() / 4, 4}); };
+  const Expr x = input({n, 8});
+  const Expr y = input({n, 8});
+  const GraphPtr merged =
+      merge_products(returning(heads(x, first), heads(x, second), heads(y, first), heads(y, second)));
+  EXPECT_EQ(steps(merged), "MatMul Slice Slice MatMul Slice Slice");
+  EXPECT_EQ(std::ranges::count(merged->nodes(), Op::Constant, &Node::op), 1);
+}
+
+TEST_F(Passes, WeightsWithAnotherReaderAreNotMerged) {
+  const Expr shared = weights({8, 8});
+  const auto heads = [&](Expr x, Expr own) { return reshape(matmul(x, own), {n, own.dim(1).constant() / 4, 4}); };
+  const Expr x = input({n, 8});
+  const GraphPtr merged =
+      merge_products(returning(heads(x, shared), heads(x, weights({8, 16})), heads(input({n, 8}), shared)));
+  EXPECT_EQ(steps(merged), "MatMul MatMul MatMul");
+}
+
 }  // namespace
 }  // namespace propfan::passes

@@ -43,6 +43,24 @@ def test_a_transformers_norms_are_folded(device, norm, precision, is_after):
     assert sum("Norm of residual" in layer.detail for layer in layers) == 2 * is_after
 
 
+@ON_BOTH
+@pytest.mark.parametrize(
+    ("second", "kernels"),
+    [("gain, shift, bias", 0), ("other, shift, bias", 1), ("gain, other, bias", 1), ("gain, shift, other", 1)],
+)
+def test_layers_that_share_their_weights_are_folded_if_they_share_the_rest(device, second, kernels):
+    gain, shift, bias = second.split(", ")
+    graph = f"""g (float[n, s, 64] x) => (float[n, s, 64] y) {{
+      h = MatMul(x, entry)
+      a = LayerNormalization(h, gain, shift)  p = MatMul(a, shared)  q = Add(p, bias)  r = Relu(q)  i = MatMul(r, entry)
+      b = LayerNormalization(i, {gain}, {shift})  t = MatMul(b, shared)  y = Add(t, {bias})
+    }}"""
+    constants = {name: random_array(64, 64, seed=i) / 8 for i, name in enumerate(["entry", "shared"])}
+    constants |= {name: random_array(64, seed=i) for i, name in enumerate(["gain", "shift", "bias", "other"], 2)}
+    used = {name: value for name, value in constants.items() if name in graph}
+    assert norm_kernels(compare(device, parse_model(graph, used), [random_array(2, 40, 64)])) == kernels
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("generation", [None, "sm_75", "sm_86"])
 @pytest.mark.parametrize(
@@ -152,7 +170,7 @@ def test_weights_that_a_gain_would_make_subnormal_stay_as_they_are(device):
 
 
 @ON_BOTH
-@pytest.mark.parametrize("ending", ["y = Add(p, normed)", "y = Mul(p, normed)", "y = MatMul(normed, entry)"])
+@pytest.mark.parametrize("ending", ["y = Add(p, normed)", "y = Mul(p, normed)"])
 def test_a_norm_with_other_readers_keeps_its_kernel(device, ending):
     graph = f"""g (float[n, s, 64] x) => (float[n, s, 64] y) {{
       h = MatMul(x, entry)  normed = LayerNormalization(h, gain, shift)  p = MatMul(normed, up)  {ending}

@@ -36,7 +36,18 @@ struct Group {
   std::vector<Member> members;
   std::int64_t width = 0;
   Expr merged;
+
+  [[nodiscard]] std::vector<const Node*> weights() const {
+    std::vector<const Node*> all(members.size());
+    std::ranges::transform(members, all.begin(), [](const Member& member) { return member.product->input(1).node; });
+    return all;
+  }
 };
+
+/// By their operand, its step, and the form of their weights.
+using Groups = std::map<std::tuple<int, int, int, std::uint64_t>, Group>;
+/// By the weights that were joined.
+using Joined = std::map<std::vector<const Node*>, Expr>;
 
 /// Whether the product is all that reads its weights, and what they are made from.
 bool owns_weights(const Node& product, const Uses& uses) {
@@ -74,7 +85,8 @@ std::optional<Member> as_member(const Node& node, const Uses& uses) {
   Member member{.product = node.result(), .end = node.result(), .quantised = match_quantised_weights(weights)};
   if (!member.quantised && (!weights.is(Op::Constant) || has_quantised_rows(node.attributes))) return std::nullopt;
   if (weights.rank() != 2 || product(weights.shape()) == 0) return std::nullopt;
-  if (weights.dim(1).constant() % width_multiple != 0 || !owns_weights(node, uses)) return std::nullopt;
+  if (weights.dim(1).constant() % width_multiple != 0) return std::nullopt;
+  if (member.quantised && !owns_weights(node, uses)) return std::nullopt;
   if (has_plain_sums(node)) take_steps(member, uses);
   if (const Expr sum = only_reader(uses, member.end); sum.is(Scalar::add)) {
     member.bias = tensor_of(repeated_vector(other_operand(*sum.node, member.end), member.product.dim(-1)));
@@ -88,6 +100,20 @@ std::optional<Member> as_member(const Node& node, const Uses& uses) {
   const bool suits =
       !uses.is_output(*member.end.node) && std::ranges::all_of(uses.readers(*member.end.node), rearranges);
   return suits ? std::optional(member) : std::nullopt;
+}
+
+/// Layers that share their weights, as ALBERT's do, can share the joined ones. Any other reader would need a copy.
+void leave_out_shared(Groups& groups, const Uses& uses) {
+  std::map<std::vector<const Node*>, std::size_t> repeats;
+  for (const auto& [key, group] : groups) ++repeats[group.weights()];
+  for (auto& [key, group] : groups) {
+    const std::vector<const Node*> weights = group.weights();
+    const auto is_replaced = [&](const Node* own) {
+      return !uses.is_output(*own) && uses.readers(*own).size() == repeats[weights];
+    };
+    if (std::ranges::all_of(weights, is_replaced)) continue;
+    std::erase_if(group.members, [&](const Member& member) { return !owns_weights(*member.product.node, uses); });
+  }
 }
 
 /// Copies `part` into the columns of `whole` from `start`.
@@ -132,7 +158,7 @@ Expr apply_steps(const Rewriter& rewriter, const Group& group, Expr sums) {
   return cast(cast(sums, DataType::int32), DataType::float32) * factor;
 }
 
-Expr merge(const Rewriter& rewriter, const Group& group) {
+Expr merge(const Rewriter& rewriter, const Group& group, Joined& joined) {
   Graph& graph = rewriter.graph();
   const Expr first = group.members[0].product;
   const Tensor bias = zeros(first.element(), {group.width});
@@ -141,7 +167,8 @@ Expr merge(const Rewriter& rewriter, const Group& group) {
     absorb_sources(graph, member.end);
     absorb_sources(graph, member.product);
   }
-  const Expr weights = group.members[0].quantised ? join_quantised_rows(graph, group) : join_columns(graph, group);
+  Expr& weights = joined[group.weights()];
+  if (!weights) weights = group.members[0].quantised ? join_quantised_rows(graph, group) : join_columns(graph, group);
   Expr product = emit(graph, Op::MatMul, {rewriter[first->input(0)], weights}, first->attributes);
   if (group.members[0].step) product = apply_steps(rewriter, group, product);
   return std::ranges::any_of(group.members, &Member::bias) ? product + constant(graph, bias) : product;
@@ -151,23 +178,29 @@ Expr merge(const Rewriter& rewriter, const Group& group) {
 
 GraphPtr merge_products(const Graph& graph) {
   const Uses uses(graph);
-  std::map<std::tuple<int, int, int, std::uint64_t>, Group> by_operand;  // by its step, and by the form of the weights
-  std::unordered_map<const Node*, std::pair<Group*, std::int64_t>> by_end;
+  Groups groups;
   for (const Node* node : graph.nodes()) {
-    std::optional<Member> member = as_member(*node, uses);
+    const std::optional<Member> member = as_member(*node, uses);
     if (!member) continue;
     const std::uint64_t form = member->quantised ? member->quantised->attributes.hash() : node->attributes.hash();
-    Group& group = by_operand[{node->input(0)->id, node->input(0).index, member->step ? member->step->id : -1, form}];
-    member->start = group.width;
-    group.width += node->input(1).dim(1).constant();
-    group.members.push_back(*member);
-    by_end[member->end.node] = {&group, member->start};
+    const int step = member->step ? member->step->id : -1;
+    groups[{node->input(0)->id, node->input(0).index, step, form}].members.push_back(*member);
   }
+  leave_out_shared(groups, uses);
+  std::unordered_map<const Node*, std::pair<Group*, std::int64_t>> by_end;
+  for (auto& [key, group] : groups) {
+    for (Member& member : group.members) {
+      member.start = group.width;
+      group.width += member.product.dim(-1).constant();
+      by_end[member.end.node] = {&group, member.start};
+    }
+  }
+  Joined joined;
   return rewrite_values(graph, [&](Rewriter& rewriter, const Node& node) {
     const auto found = by_end.find(&node);
     if (found == by_end.end() || found->second.first->members.size() < 2) return Expr{};
     const auto [group, start] = found->second;
-    if (!group->merged) group->merged = merge(rewriter, *group);
+    if (!group->merged) group->merged = merge(rewriter, *group, joined);
     return slice_axis(group->merged, -1, start, node.result().dim(-1));
   });
 }
