@@ -107,6 +107,12 @@ def test_a_quantised_model_runs_in_8_bits_where_the_tensor_cores_do(compile_for,
     assert (families(engine, "MatMul") == {"mma"}) == is_8_bit
 
 
+def test_large_weights_that_are_mostly_padding_are_packed_too(compile_for):
+    graph = "g (float[n, 1, 40, 40] x) => (float[n, 4104, 39, 32] y) { y = Conv(x, w) }"
+    engine = compile_for("sm_90", parse_model(graph, {"w": random_array(4104, 1, 2, 9)}), precision="fp16")
+    assert families(engine, "Conv") == {"hopper"}
+
+
 def test_attention_that_does_not_fit_in_shared_memory_is_decomposed(compile_for):
     model = parse_model("g (float[1, 2, s, 128] x) => (float[1, 2, s, 128] y) { y = Attention(x, x, x) }", opset=23)
     assert families(compile_for("sm_86", model), "Attention") == {"exact"}

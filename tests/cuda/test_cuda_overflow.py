@@ -23,8 +23,9 @@ LAYERS = {
     ),
     "conv": (IMAGE, (40, 24, 3, 3), "h = Conv(x, w)"),
     "depthwise": (IMAGE, (24, 1, 3, 3), "h = Conv<group = 24>(x, w)"),
+    "tall": ((9, 128, 19, 61), (128, 1, 5, 5), "h = Conv<group = 128>(x, w)"),
 }
-CASES = [("emulator", "", name) for name in LAYERS] + [
+CASES = [("emulator", "", name) for name in LAYERS if name != "tall"] + [
     *(
         ("cuda", tactic, name)
         for name in ("dense", "ragged", "relu", "epilogue")
@@ -32,6 +33,7 @@ CASES = [("emulator", "", name) for name in LAYERS] + [
     ),
     *(("cuda", tactic, "conv") for tactic in (OWN_PRODUCT, "cudnn")),
     ("cuda", "depthwise", "depthwise"),
+    ("cuda", "depthwise strips", "tall"),
     ("cuda", "", "element"),
 ]
 

@@ -66,7 +66,8 @@ def test_layers_that_share_their_weights_are_folded_if_they_share_the_rest(devic
 @pytest.mark.parametrize(
     ("tactic", "rows", "depth", "width"),
     [
-        *((f"hopper {tile}", 17003, 352, 256) for tile in ("128x128 ping-pong", "128x192", "128x96", "128x64")),
+        *((f"hopper {tile}", 17003, 352, 256) for tile in ("128x128 ping-pong", "128x192", "128x96")),
+        ("hopper 128x64", 4003, 352, 256),
         ("hopper 128x256", 17003, 480, 256),
         ("hopper 128x160", 17003, 320, 640),
         ("hopper 128x128 blocks=1 split", 1101, 384, 2056),

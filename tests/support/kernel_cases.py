@@ -27,6 +27,15 @@ def convs(shape, filters, group=1):
     return parse_model(graph, weights), {"x": random_array(*shape)}
 
 
+def tall_depthwise():
+    port = "float[n, 70, h, w]"
+    graph = f"""g ({port} x) => ({port} y) {{
+      c = Conv<pads = [3, 1, 3, 3], group = 70>(x, k, bias)  s = Add(c, x)  y = Relu(s)
+    }}"""
+    constants = {"k": random_array(70, 1, 7, 5) / 6, "bias": random_array(70)}
+    return parse_model(graph, constants), {"x": random_array(13, 70, 31, 75)}
+
+
 def attention(batch, length, depth, causal=0):
     port = f"float[n, 4, s, {depth}]"
     graph = f"g ({port} x) => ({port} y) {{ y = Attention<is_causal = {causal}>(x, x, x) }}"
@@ -115,7 +124,7 @@ HOPPER_CASES = [
     ("hopper 64x96 blocks=2", "tf32", lambda: product(130, 72, 187)),
     ("hopper 128x128 ping-pong blocks=1 paired", "fp16", lambda: product(17003, 264, 120)),
     ("hopper 128x64 blocks=2 holding", "fp16", lambda: product(68003, 40, 56)),
-    ("hopper 128x256 blocks=1", "bf16", lambda: product(5701, 72, 248)),
+    ("hopper 128x256 blocks=1", "bf16", lambda: product(8501, 72, 248)),
     ("hopper 64x64", "fp16", lambda: convs((3, 72, 13, 11), 56)),
     ("hopper 64x64", "int8", lambda: convs((3, 80, 13, 11), 112)),
     ("hopper 128x128", "fp8", lambda: convs((3, 16, 57, 71), 112)),
@@ -156,6 +165,7 @@ COMMON_CASES = [
     ("exact few", "fp32", lambda: product(11, 900, 301)),
     ("exact 128x64", "fp32", lambda: convs((3, 20, 23, 19), 68)),
     ("depthwise", "fp16", lambda: convs((3, 40, 13, 11), 40, group=40)),
+    ("depthwise strips 4", "fp16", tall_depthwise),
     ("flash", "fp16", lambda: masked_attention(1, 301, 40)),
     ("flash", "fp16", lambda: attention(2, 77, 40, causal=1)),
     ("flash 128", "fp16", lambda: masked_attention(1, 301, 128)),

@@ -258,8 +258,8 @@ class Placer {
       if (const Node* reduce = states_[node.id].row_reduce; reduce && node.op == Op::Map) {
         if (access.path != 0 || (region.reduce && !same_rows(*region.reduce, *reduce))) return false;
       }
-      // Each repeat would fetch a cache line for every element.
-      if (access.spread && rules_.fuse_reductions && scatters_rows(node)) return false;
+      // Each repeat would fetch a cache line for every element, as would each pass of a norm.
+      if ((access.spread || region.has_norm) && rules_.fuse_reductions && scatters_rows(node)) return false;
       if (cost == Cost::free) return region.nodes < 2 * most_region_nodes || is_formula(node);
       if (access.repeats && cost == Cost::costly) return false;
       return region.nodes < most_region_nodes && region.inputs.size() + node.inputs.size() <= most_region_inputs + 1;

@@ -153,7 +153,9 @@ class Folder {
       }
       const bool is_formula = node->op == Op::Broadcast || node->op == Op::Iota;
       state.elements = is_formula ? sources : count_elements(node->type());
-      const bool is_modest = largest <= std::max(free_elements, 2 * sources) &&
+      // A device pads weights to its alignment, and has no fast kernel for those that are left to be computed.
+      const double growth = node->op == Op::Pad && !keep_quantised_ ? 16 : 2;
+      const bool is_modest = largest <= std::max(free_elements, growth * sources) &&
                              (!frugal_ || largest <= most_known_values || replaces_an_operand(*node));
       state.known = is_formula || node->op == Op::Constant || is_modest;
     }

@@ -21,9 +21,13 @@ ir::Expr to_blocks(ir::Expr x, const Plane& plane, const Dim& top, const Dim& le
   const std::int64_t channels = x.dim(3).constant();
   std::int64_t padded = channels;
   while (high * wide * padded * static_cast<std::int64_t>(size_of(x.element())) % 16 != 0) ++padded;
+  // Zeros after each pixel keep the loads simple, unless they would be most of the block.
+  const std::int64_t whole = round_up(high * wide * channels, static_cast<std::int64_t>(16 / size_of(x.element())));
+  if (high * wide * padded >= 2 * whole) padded = channels;
   x = pad(x, {0, top, left, 0}, {0, rows * high - x.dim(1) - top, columns * wide - x.dim(2) - left, padded - channels});
   x = transpose(reshape(x, {x.dim(0), rows, high, columns, wide, padded}), {0, 1, 3, 2, 4, 5});
-  return reshape(x, {x.dim(0), rows, columns, high * wide * padded});
+  x = reshape(x, {x.dim(0), rows, columns, high * wide * padded});
+  return padded == channels ? pad(x, Dims(4), {0, 0, 0, whole - x.dim(3)}) : x;
 }
 
 /// Of a column of so many pixels of `x`, in a multiple of 16 bytes.
@@ -61,7 +65,7 @@ ir::Expr convolve_columns(const ir::Node& node, const Plane& plane, ir::Exprs in
       .x = pad(inputs[0], {0, y.before, x.before, 0}, {0, y.after, x.after, 0}),
       .weights = inputs[1],
       .sliding = {.strides = {y.stride, x.stride}, .dilations = {1, 1}, .before = {0, 0}, .after = {0, 0}}};
-  const bool is_split = y.kernel > 2 * y.stride && size_of(inputs[1].element()) > 1 &&
+  const bool is_split = y.stride > 1 && y.kernel > 2 * y.stride && size_of(inputs[1].element()) > 1 &&
                         column_width(inputs[1], y.kernel - y.stride) < column_width(inputs[1], y.kernel);
   inputs[0] =
       to_columns(is_split ? windows(conv, y.output + 1, y.kernel - y.stride) : windows(conv, y.output, y.kernel));
@@ -91,7 +95,10 @@ ir::GraphPtr block_narrow_convs(const ir::Graph& graph, Precision precision) {
     ir::Exprs inputs = rewriter.inputs(node);
     const bool has_zero_taps =
         taps_y * plane->y.stride != plane->y.kernel || taps_x * plane->x.stride != plane->x.kernel;
-    if (has_zero_taps && is_float(inputs[0].element())) return convolve_columns(node, *plane, std::move(inputs));
+    // TMA takes about as long for a short row as for a full one, and a window of columns is one row.
+    const bool has_short_rows = plane->y.stride == 1 && plane->y.kernel > 1;
+    if ((has_zero_taps || has_short_rows) && is_float(inputs[0].element()))
+      return convolve_columns(node, *plane, std::move(inputs));
     inputs[0] = to_blocks(inputs[0], *plane, plane->y.before, plane->x.before, plane->y.output + (taps_y - 1),
                           plane->x.output + (taps_x - 1));
     inputs[1] = to_blocks(inputs[1], *plane, 0, 0, taps_y, taps_x);

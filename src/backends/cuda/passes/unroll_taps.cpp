@@ -46,9 +46,11 @@ Expr unroll_narrow(const Convolution& conv) {
     const Sliding& all = conv.sliding;
     rest.sliding = {others(all.strides), others(all.dilations), others(all.before), others(all.after)};
   }
-  // Patches are left for `block_narrow_convs`, which needs no zeros for them.
+  // Patches and columns are left for `block_narrow_convs`, which needs fewer zeros for them.
   const bool has_patches = rest.axes() == 2 && rest.sliding.strides == Ints{rest.taps(0), rest.taps(1)};
-  if (const Expr padded = has_patches && channels < conv.alignment ? Expr{} : pad_channels(rest)) {
+  const bool has_columns =
+      rest.sliding.strides == Ints{1, 1} && rest.sliding.dilations == Ints{1, 1} && rest.taps(0) > 1;
+  if (const Expr padded = (has_patches || has_columns) && channels < conv.alignment ? Expr{} : pad_channels(rest)) {
     return reshape(padded, shape);
   }
   return reshape(build_conv(rest), shape);

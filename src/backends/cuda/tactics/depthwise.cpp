@@ -1,4 +1,4 @@
-// Tactics for kernels/depthwise.cuh.
+// Tactics for kernels/depthwise.cuh and depthwise_strips.cuh.
 #include <algorithm>
 #include <array>
 #include <limits>
@@ -27,20 +27,27 @@ struct Group {
 struct Patch {
   int64_t lanes;
   int64_t width;
-  int64_t height;
+  int64_t height = 0;  // none for a strip, whose height is chosen at launch
+  int64_t strips = 1;  // into which an image is cut at least
+
+  [[nodiscard]] bool is_strip() const { return height == 0; }
+  [[nodiscard]] std::string name() const {
+    return is_strip() ? text("depthwise strips {}x{}x{}", strips, width, lanes)
+                      : text("depthwise {}x{}x{}", height, width, lanes);
+  }
 };
 
 class Depthwise final : public ReversibleTactic {
  public:
   Depthwise(const Site& site, Plane plane, const Patch& patch)
-      : ReversibleTactic(text("depthwise {}x{}x{}", patch.height, patch.width, patch.lanes)),
+      : ReversibleTactic(patch.name()),
         node_(site.node),
         plane_(std::move(plane)),
         patch_(patch),
         channels_(node_.type().shape.back().constant()),
         guard_(site.session.register_guard(node_)),
-        function_(
-            site.session.compiler.from_file("depthwise.cuh", "depthwise", input_definition(node_) + definitions())),
+        function_(site.session.compiler.from_file(patch.is_strip() ? "depthwise_strips.cuh" : "depthwise.cuh",
+                                                  "depthwise", input_definition(node_) + definitions())),
         packer_(site.session.compiler.from_file("pack.cuh", "pack_transposed", type_definition())) {}
 
   [[nodiscard]] std::vector<const Function*> functions() const override { return {&function_, &packer_}; }
@@ -59,7 +66,8 @@ class Depthwise final : public ReversibleTactic {
   [[nodiscard]] std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const override {
     const auto value = [&](const Dim& dim) { return dim.evaluate(symbols); };
     const int64_t across = divide_up(value(plane_.x.output), patch_.width);
-    const int64_t down = divide_up(value(plane_.y.output), patch_.height);
+    const int64_t lines = value(plane_.y.output);
+    const int64_t down = divide_up(lines, patch_.is_strip() ? divide_up(lines, patch_.strips) : patch_.height);
     const int64_t patches = across * down * value(node_.type().shape[0]);
     if (std::max({patches, value(plane_.x.input), value(plane_.y.input)}) > std::numeric_limits<int>::max() / 8) {
       return nullptr;
@@ -100,6 +108,26 @@ class Depthwise final : public ReversibleTactic {
   const Function& packer_;
 };
 
+/// For tall windows, where arithmetic is the limit. Cutting an image into more strips gives more threads, but each
+/// multiplies the lines above its first again.
+void offer_strips(const Site& site, const Plane& plane, int64_t wide, Tactics& tactics) {
+  const int64_t channels = site.node.type().shape.back().constant();
+  const int64_t lines = plane.y.output.evaluate(site.typical);
+  if (plane.y.kernel < 5 || plane.y.stride != 1 || plane.y.dilation != 1 || lines < plane.y.kernel) return;
+  for (Patch patch :
+       {Patch{.lanes = 1, .width = wide}, Patch{.lanes = 2, .width = 4}, Patch{.lanes = 2, .width = wide}}) {
+    const int64_t span = ((patch.width - 1) * plane.x.stride) + ((plane.x.kernel - 1) * plane.x.dilation) + 1;
+    const int64_t registers = (patch.lanes * ((plane.y.kernel * (patch.width + plane.x.kernel)) + span)) + span;
+    if (registers > 200 || channels % patch.lanes != 0) continue;
+    const int64_t threads = product(site.node.type().shape).evaluate(site.typical) / lines / patch.width / patch.lanes;
+    const int64_t one_warp_each = 128L * site.session.gpu.multiprocessors;
+    for (; patch.strips * plane.y.kernel <= lines; patch.strips *= 2) {
+      if (threads * patch.strips >= one_warp_each) tactics.push_back(std::make_unique<Depthwise>(site, plane, patch));
+      if (threads * patch.strips > 8 * one_warp_each) break;
+    }
+  }
+}
+
 }  // namespace
 
 void offer_depthwise(const Site& site, Tactics& tactics) {
@@ -136,6 +164,7 @@ void offer_depthwise(const Site& site, Tactics& tactics) {
       tactics.push_back(std::move(tactic));
     }
   }
+  if (group.inputs == 1 && group.filters == 1) offer_strips(site, *plane, wide, tactics);
 }
 
 }  // namespace propfan::cuda

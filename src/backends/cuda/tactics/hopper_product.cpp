@@ -50,20 +50,16 @@ constexpr std::array plain_tiles = {Tile{.slabs = 2, .columns = 128, .ping_pong 
                                     Tile{.columns = 64, .resident = 2},
                                     Tile{.slabs = 2, .columns = 32, .resident = 2},
                                     Tile{.columns = 128, .splits = true},
-                                    Tile{.columns = 256, .splits = true},
                                     Tile{.groups = 1, .columns = 64, .resident = 4},
                                     Tile{.groups = 1, .columns = 32, .resident = 4},
                                     Tile{.groups = 1, .columns = 96, .resident = 2},
                                     Tile{.groups = 1, .columns = 128, .resident = 2}};
 
 /// A halo pays where fetching the image takes longer than multiplying it, which is with few columns.
-constexpr std::array halo_tiles = {Tile{.slabs = 2, .columns = 128, .ping_pong = true},
-                                   Tile{.slabs = 2, .columns = 128},
-                                   Tile{.slabs = 2, .columns = 96},
-                                   Tile{.slabs = 2, .columns = 64, .ping_pong = true},
-                                   Tile{.slabs = 2, .columns = 64},
-                                   Tile{.slabs = 2, .columns = 32, .ping_pong = true},
-                                   Tile{.slabs = 2, .columns = 32}};
+constexpr std::array halo_tiles = {
+    Tile{.slabs = 2, .columns = 128, .ping_pong = true}, Tile{.slabs = 2, .columns = 96},
+    Tile{.slabs = 2, .columns = 64, .ping_pong = true},  Tile{.slabs = 2, .columns = 64},
+    Tile{.slabs = 2, .columns = 32, .ping_pong = true},  Tile{.slabs = 2, .columns = 32}};
 
 /// What is chosen at launch.
 struct Schedule {
@@ -201,11 +197,21 @@ class HopperProduct final : public ProductTactic {
   ProductKernel large_kernel_;
 };
 
+/// Whether tiles of another size are better so surely that this one is not worth compiling. Narrow products have few
+/// tiles to choose from, and keep them all.
+bool is_outclassed(const ProductProblem& problem, const Tile& tile, int64_t height, const Gpu& gpu) {
+  if (problem.group_width() <= 160 || tile.halo_taps > 1) return false;
+  const int64_t tiles = divide_up(height, large_tile.rows()) * problem.tiles_across(large_tile.columns);
+  if (tiles >= gpu.multiprocessors) return tile.is_small() || tile.columns <= 64;
+  if (tile.is_small()) return tile.columns <= 32 && 3 * tiles >= gpu.multiprocessors;
+  return tile.columns > 128 || tile.columns == 96;
+}
+
 /// The ways worth timing to run that tile at the typical sizes.
 std::vector<Schedule> schedules_for(const ProductProblem& problem, const Tile& tile, int64_t height, const Gpu& gpu) {
   const int64_t multiprocessors = gpu.multiprocessors;
   const int64_t tiles = divide_up(height, tile.rows()) * problem.tiles_across(tile.columns);
-  if (problem.wastes_columns(tile.columns)) return {};
+  if (problem.wastes_columns(tile.columns) || is_outclassed(problem, tile, height, gpu)) return {};
   if (tile.columns == 160 && problem.group_width() % tile.columns != 0) return {};
   std::vector<Schedule> schedules;
   if (tile.splits) {

@@ -118,19 +118,22 @@ struct Choice {
 
 class Selection {
  public:
-  explicit Selection(Session& session) : session_(session) {}
+  Selection(Session& session, SymbolValues typical, std::span<const std::vector<std::int64_t>> further)
+      : session_(session), all_sizes_{typical} {
+    all_sizes_.insert(all_sizes_.end(), further.begin(), further.end());
+  }
 
-  void add(const ir::Node& node, SymbolValues typical, std::span<const std::vector<std::int64_t>> further) {
+  void add(const ir::Node& node) {
     const size_t first = choices_.size();
     const auto subject = std::make_shared<const Subject>(node);
     const std::shared_ptr<const ir::Node> core(subject, subject->core.get());
-    offer_tactics(choices_.emplace_back(&node, subject, core, typical, first));
+    offer_tactics(choices_.emplace_back(&node, subject, core, all_sizes_[0], first));
     const bool has_loops = subject->prologue || subject->core != subject->whole ||
                            (node.op == ir::Op::Fused && node.attributes.text("form") != "element");
     if (node.op == ir::Op::Recurrence || (choices_[first].key.empty() && !has_loops)) return;
     // Above this the GPU is full many times over, and the best tactic stays the same.
     const double saturated = std::log(4e5 * session_.gpu.multiprocessors);
-    for (const SymbolValues sizes : further) {
+    for (const SymbolValues sizes : std::span(all_sizes_).subspan(1)) {
       const double work = work_of(*core, sizes);
       const auto serves = [&](const Choice& other) {
         const double its_work = work_of(*core, other.sizes);
@@ -171,9 +174,9 @@ class Selection {
       return !choice.chosen || (!choice.tactics.empty() && choice.tactics[*choice.chosen]->packed_bytes() != 0);
     };
     std::vector<const Function*> functions;
-    for (const bool typical : {true, false}) {
+    for (const SymbolValues sizes : all_sizes_) {
       for (const Choice& choice : choices_) {
-        if (is_typical(choice) == typical) std::ranges::copy(functions_of(choice), std::back_inserter(functions));
+        if (choice.sizes.data() == sizes.data()) std::ranges::copy(functions_of(choice), std::back_inserter(functions));
       }
     }
     // Loading PTX is most of the work, and would disturb the timing.
@@ -305,15 +308,26 @@ class Selection {
     }
     // Each half of the cache keeps its own copy of what its multiprocessors read.
     Tuner tuner(queue, weight_bytes > static_cast<size_t>(session_.gpu.cache_bytes) / 2);
-    std::vector<Choice*> typical;
-    std::vector<Choice*> further;
-    for (Choice& choice : choices_) (is_typical(choice) ? typical : further).push_back(&choice);
-    tune_together(tuner, compilers, typical, 0);
-    tune_together(tuner, compilers, further, typical.size());
+    size_t done = 0;
+    for (const SymbolValues sizes : all_sizes_) tune_together(tuner, compilers, layers_at(sizes), done);
   }
 
-  /// Of the typical sizes, which come first, they are the layers in their order.
-  void tune_together(Tuner& tuner, CompilerThreads& compilers, std::span<Choice* const> some, size_t done) {
+  /// For each layer, its choice for these sizes, or else the nearest that has been made.
+  [[nodiscard]] std::vector<Choice*> layers_at(SymbolValues sizes) {
+    std::vector<Choice*> layers;
+    for (Choice& choice : choices_) {
+      const auto distance = [&](const Choice& one) {
+        if (one.sizes.data() == sizes.data()) return -1.0;
+        return one.chosen ? std::abs(work_of(*one.core, one.sizes) - work_of(*one.core, sizes)) : HUGE_VAL;
+      };
+      if (is_typical(choice)) layers.push_back(&choice);
+      if (distance(choice) < distance(*layers.back())) layers.back() = &choice;
+    }
+    return layers;
+  }
+
+  /// Makes the choices that are open among those of all layers, and adds to `done`.
+  void tune_together(Tuner& tuner, CompilerThreads& compilers, std::span<Choice* const> some, size_t& done) {
     struct Group {
       Tuner::Outcome outcome;
       std::vector<size_t> members;
@@ -324,8 +338,9 @@ class Selection {
       Choice& choice = *some[i];
       if (choice.chosen) continue;
       const auto [place, is_new] = by_key.try_emplace(choice.key, groups.size());
+      ++done;
       if (is_new) {
-        report("timing tactics", done + i, choices_.size());
+        report("timing tactics", done - 1, choices_.size());
         compilers.prepare(functions_of(choice));
         const auto may = [&](const Tactic& tactic) { return may_win(choice, tactic); };
         groups.push_back({tuner.choose(*choice.node, choice.tactics, choice.sizes, may), {}});
@@ -339,7 +354,9 @@ class Selection {
       const auto take = [&](size_t tactic) {
         for (const size_t member : members) some[member]->chosen = tactic;
       };
-      if (done == 0 && !outcome.rivals.empty() && neighbours(some, middle).size() > 1) {
+      // At further sizes, only for a layer that is repeated.
+      const bool is_worth_it = !outcome.rivals.empty() && (is_typical(choice) || members.size() >= 4);
+      if (is_worth_it && neighbours(some, middle).size() > 1) {
         take(tuner.break_tie(outcome, choice.sizes, [&](size_t tactic) {
           take(tactic);
           return neighbours(some, middle);
@@ -354,10 +371,11 @@ class Selection {
   /// That layer with those before and after it, as they are chosen now.
   static std::vector<ChainStep> neighbours(std::span<Choice* const> layers, size_t middle) {
     constexpr size_t reach = 3;
+    const SymbolValues sizes = layers[middle]->sizes;
     std::vector<ChainStep> steps;
     for (size_t i = middle - std::min(middle, reach); i < std::min(middle + reach + 1, layers.size()); ++i) {
       const Choice& choice = *layers[i];
-      const auto is_empty = [&](const ir::Type& type) { return product(type.shape).evaluate(choice.sizes) == 0; };
+      const auto is_empty = [&](const ir::Type& type) { return product(type.shape).evaluate(sizes) == 0; };
       const ir::Op op = choice.core->op;
       // These take long, or write to their operands.
       const bool is_left_out =
@@ -400,6 +418,7 @@ class Selection {
   }
 
   Session& session_;
+  std::vector<SymbolValues> all_sizes_;  // the typical ones, and the further
   std::vector<Choice> choices_;
   std::map<const std::int64_t*, std::set<const ir::Node*>> walk_backwards_;  // by set of sizes
   std::shared_ptr<void> staging_;                                            // weights on their way to being packed
@@ -412,8 +431,8 @@ std::vector<std::unique_ptr<runtime::Kernel>> select_kernels(Session& session, s
                                                              SymbolValues typical,
                                                              std::span<const std::vector<std::int64_t>> further) {
   const ContextScope scope(session.gpu.context);
-  Selection selection(session);
-  for (const ir::Node* node : nodes) selection.add(*node, typical, further);
+  Selection selection(session, typical, further);
+  for (const ir::Node* node : nodes) selection.add(*node);
   return selection.finish();
 }
 
