@@ -6,12 +6,13 @@
 namespace propfan::ir {
 namespace {
 
-constexpr std::array names = {
-    "Input",    "Constant",  "Dims",   "Map",      "Iota",     "Random",  "Reshape",   "Transpose",       "Broadcast",
-    "Slice",    "Pad",       "Concat", "Gather",   "Scatter",  "Reduce",  "ArgReduce", "PrefixScan",      "Window",
-    "MatMul",   "Conv",      "Sort",   "Suppress", "Norm",     "Softmax", "Attention", "ConvTranspose",   "Dequantise",
-    "ReadDims", "If",        "Loop",   "Host",     "Deferred", "Custom",  "View",      "CachedAttention", "Fused",
-    "Product",  "Recurrence"};
+constexpr std::array names = {"Input",     "Constant",      "Dims",       "Map",       "Iota",       "Random",
+                              "Reshape",   "Transpose",     "Broadcast",  "Slice",     "Pad",        "Concat",
+                              "Gather",    "Scatter",       "Reduce",     "ArgReduce", "PrefixScan", "Window",
+                              "MatMul",    "Conv",          "Sort",       "Suppress",  "Norm",       "Softmax",
+                              "Attention", "ConvTranspose", "Dequantise", "ReadDims",  "If",         "Loop",
+                              "Host",      "Deferred",      "Custom",     "View",      "Join",       "CachedAttention",
+                              "Fused",     "Product",       "Recurrence"};
 static_assert(names.size() == static_cast<std::size_t>(Op::Recurrence) + 1);
 
 }  // namespace

@@ -79,6 +79,8 @@ enum class Op : std::uint8_t {
   // Only in a device's program, never in an engine file.
   View,  // (dense x) {shape, strides: dims, offset: dim}, in elements: no copy; feeds only nodes that accept strides.
          // One of a Constant may have a wider {type}, for a product that packs its weights
+  Join,  // (parts…) {shape}: the buffer that these are placed in (joined_part.h), with no copy. Its other columns are
+         // undefined
   CachedAttention,  // (q [B, S, H, D], k [B, S, G, D], v [B, S, G, E], keys [B, G, C, D], values [B, G, C, E],
                     // int64 lengths [B], mask?, float32 sinks [H]?) {as Attention's}: writes k and v into the caches
                     // from position lengths[b] on, and attends to their first lengths[b] + S positions, of which the

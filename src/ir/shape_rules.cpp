@@ -480,7 +480,7 @@ std::vector<Type> infer_types(Graph& graph, Op op, const Exprs& inputs, const At
     case Op::Attention: return {rules.attention()};
     case Op::Dequantise: return {rules.dequantise()};
     case Op::CachedAttention: return {rules.cached_attention()};
-    case Op::View: return {rules.view()};
+    case Op::View: case Op::Join: return {rules.view()};
     default: fail(ErrorCode::internal, "the types of {} are stated, not inferred", to_string(op));
   }
   // clang-format on

@@ -8,13 +8,21 @@
 
 namespace propfan::runtime {
 
-/// A Reshape or a View is another name for its operand's memory.
-inline bool is_alias(const ir::Node& node) { return node.op == ir::Op::Reshape || node.op == ir::Op::View; }
+/// A Reshape, a View or a Join is another name for its first operand's memory.
+inline bool is_alias(const ir::Node& node) {
+  return node.op == ir::Op::Reshape || node.op == ir::Op::View || node.op == ir::Op::Join;
+}
 
 /// The value whose memory `value` is in.
 inline ir::Expr storage_of(ir::Expr value) {
   while (is_alias(*value.node)) value = value->inputs[0];
   return value;
+}
+
+/// All that a reader of `value` waits for: that, or the parts of a Join.
+inline ir::Exprs parts_of(ir::Expr value) {
+  while (is_alias(*value.node) && !value.is(ir::Op::Join)) value = value->inputs[0];
+  return value.is(ir::Op::Join) ? value->inputs : ir::Exprs{value};
 }
 
 class Liveness {

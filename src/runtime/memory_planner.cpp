@@ -13,7 +13,10 @@ namespace {
 std::size_t padded(std::size_t bytes) { return (bytes + memory_alignment - 1) / memory_alignment * memory_alignment; }
 
 bool ends_before(const Lifetime& a, const Lifetime& b, const Precedence* order) {
-  const auto is_done = [&](std::size_t step) { return order->precedes(step, b.first); };
+  const auto is_done = [&](std::size_t step) {
+    const auto follows = [&](std::size_t writer) { return order->precedes(step, writer); };
+    return follows(b.first) && std::ranges::all_of(b.writers, follows);
+  };
   return a.last < b.first && (order == nullptr || (is_done(a.first) && std::ranges::all_of(a.readers, is_done)));
 }
 
@@ -59,12 +62,15 @@ std::size_t place_in_arena(std::span<Lifetime> buffers, const Precedence* order)
 
 void add_reuses(std::span<const Lifetime> placed, std::span<std::vector<std::size_t>> earlier) {
   for (const Lifetime& later : placed) {
-    std::vector<std::size_t>& steps = earlier[later.first];
     for (const Lifetime& old : placed) {
       const std::size_t end = std::min(old.offset + old.bytes, later.offset + later.bytes);
       if (old.last >= later.first || std::max(old.offset, later.offset) >= end) continue;
-      steps.push_back(old.first);
-      steps.insert(steps.end(), old.readers.begin(), old.readers.end());
+      const auto wait = [&](std::size_t writer) {
+        earlier[writer].push_back(old.first);
+        earlier[writer].insert(earlier[writer].end(), old.readers.begin(), old.readers.end());
+      };
+      wait(later.first);
+      std::ranges::for_each(later.writers, wait);
     }
   }
 }

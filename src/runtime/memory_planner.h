@@ -14,6 +14,7 @@ struct Lifetime {
   std::size_t first = 0;  // the steps that use it, both included
   std::size_t last = 0;
   std::span<const std::size_t> readers = {};  // only for steps that run side by side
+  std::span<const std::size_t> writers = {};  // likewise: any after `first`, which are among the readers too
   std::size_t offset = 0;                     // the result: a multiple of `memory_alignment`
 };
 

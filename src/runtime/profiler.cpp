@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <chrono>
 
+#include "ir/joined_part.h"
 #include "runtime/layers.h"
 
 namespace propfan::runtime {
@@ -73,20 +74,28 @@ void Profiler::time_on_device(const Segment& segment, const Plan& plan, std::spa
 
 void Profiler::note_scratch(const Call& call, const Plan& plan) {
   const std::size_t place = places_.at(call.node);
+  const auto prolong = [&](std::size_t owner, const Address& address) {
+    for (ScratchBlock& block : records_[owner].layer.scratch) {
+      if (!block.is_workspace && address.offset - block.offset < block.bytes) block.last_layer = place;
+    }
+  };
   for (std::size_t i = 0; i < call.inputs.size(); ++i) {
     if (call.inputs[i].base != Segment::arena_base) continue;
     const auto writer = places_.find(storage_of(call.node->inputs[i]).node);
-    if (writer == places_.end()) continue;  // its results are empty, so it did not run
-    for (ScratchBlock& block : records_[writer->second].layer.scratch) {
-      if (!block.is_workspace && call.inputs[i].offset - block.offset < block.bytes) block.last_layer = place;
-    }
+    // If its results are empty, it did not run.
+    if (writer != places_.end()) prolong(records_[writer->second].owner, call.inputs[i]);
   }
+  const std::optional<ir::JoinedPart> part = ir::JoinedPart::of(*call.node);
+  const std::size_t owner = records_[place].owner =
+      part ? owners_.try_emplace({call.node->graph, part->buffer}, place).first->second : place;
+  if (owner != place) prolong(owner, call.outputs[0]);
   std::vector<ScratchBlock>& blocks = records_[place].layer.scratch;
-  for (std::size_t i = 0; i < call.outputs.size(); ++i) {
+  for (std::size_t i = 0; i < call.outputs.size() && owner == place; ++i) {
     if (call.outputs[i].base != Segment::arena_base) continue;
     const ir::Expr result = call.node->result(static_cast<int>(i));
-    const std::size_t bytes = Slot::byte_count(result.element(), result_shape(result, plan.symbols));
-    if (bytes != 0) blocks.push_back({call.outputs[i].offset, bytes, place, false});
+    const std::size_t before = part ? static_cast<std::size_t>(part->column) * size_of(result.element()) : 0;
+    const std::size_t bytes = stored_bytes(result, plan.symbols);
+    if (bytes != 0) blocks.push_back({call.outputs[i].offset - before, bytes, place, false});
   }
   if (call.workspace.base == Segment::arena_base) {
     blocks.push_back({call.workspace.offset, call.launch->workspace_bytes(), place, true});

@@ -1,6 +1,7 @@
 // Timing each layer of a run.
 #pragma once
 
+#include <map>
 #include <unordered_map>
 
 #include "propfan/layer.h"
@@ -30,7 +31,8 @@ class Profiler {
     Layer layer;
     std::vector<double> milliseconds;  // by run
     int calls = 0;
-    Work work;  // of all calls
+    Work work;              // of all calls
+    std::size_t owner = 0;  // the record that lists its results' scratch
   };
 
   Record& add(const ir::Node& node, double milliseconds);
@@ -41,6 +43,7 @@ class Profiler {
   int runs_ = 0;
   std::vector<Record> records_;
   std::unordered_map<const ir::Node*, std::size_t> places_;
+  std::map<std::pair<const ir::Graph*, std::int64_t>, std::size_t> owners_;  // by the buffer of a Join
 };
 
 }  // namespace propfan::runtime

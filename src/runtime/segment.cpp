@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "core/log.h"
+#include "ir/joined_part.h"
 #include "ir/product.h"
 #include "runtime/slot.h"
 
@@ -49,11 +50,18 @@ Shape result_shape(ir::Expr result, SymbolValues symbols) {
   return shape;
 }
 
+std::size_t stored_bytes(ir::Expr result, SymbolValues symbols) {
+  Shape shape = result_shape(result, symbols);
+  if (const std::optional<ir::JoinedPart> part = ir::JoinedPart::of(*result.node)) shape.back() = part->pitch;
+  return Slot::byte_count(result.element(), shape);
+}
+
 Segment::Segment(std::vector<Task> tasks, const Liveness& liveness, Target& target)
     : tasks_(std::move(tasks)), operands_(tasks_.size()) {
   const int first_id = tasks_.front().node->id;
   const int last_id = tasks_.back().node->id;
   std::unordered_map<std::size_t, Place> places;
+  std::map<std::int64_t, int> shared;
   const auto next_base = [&] {
     return static_cast<std::uint32_t>(first_import_base + imports_.size() + exports_.size());
   };
@@ -74,6 +82,10 @@ Segment::Segment(std::vector<Task> tasks, const Liveness& liveness, Target& targ
       const ir::Expr stored = storage_of(node.inputs[i]);
       if (!stored.is(ir::Op::Constant)) {
         place = places.at(liveness.index(stored));
+        for (const ir::Expr part : parts_of(node.inputs[i])) {
+          const int writer = places.at(liveness.index(part)).writer;
+          if (writer >= 0) operands_[step].sources.push_back(static_cast<std::size_t>(writer));
+        }
         if (place.temporary >= 0) {
           temporaries_[place.temporary].last = step;
           readers_[place.temporary].push_back(step);
@@ -86,12 +98,11 @@ Segment::Segment(std::vector<Task> tasks, const Liveness& liveness, Target& targ
     for (const ir::Expr result : node.results()) {
       Place place;
       if (liveness.last_reader(result) > last_id) {
+        PROPFAN_ASSERT(!ir::JoinedPart::of(node));
         place.address.base = next_base();
         exports_.push_back(result);
       } else {
-        place = {{arena_base}, static_cast<int>(temporaries_.size())};
-        temporaries_.push_back({.first = step, .last = step});
-        readers_.emplace_back();
+        place = {{arena_base}, add_temporary(step, shared)};
       }
       place.writer = static_cast<int>(step);
       places[liveness.index(result)] = place;
@@ -106,12 +117,22 @@ Segment::Segment(std::vector<Task> tasks, const Liveness& liveness, Target& targ
   if (target.backend().runs_side_by_side()) find_branches();
 }
 
-std::vector<std::size_t> Segment::sources_of(std::size_t step) const {
-  std::vector<std::size_t> sources;
-  for (const Place& input : operands_[step].inputs) {
-    if (input.writer >= 0) sources.push_back(static_cast<std::size_t>(input.writer));
+int Segment::add_temporary(std::size_t step, std::map<std::int64_t, int>& shared) {
+  const ir::Node& node = *tasks_[step].node;
+  const auto index = static_cast<int>(temporaries_.size());
+  if (const std::optional<ir::JoinedPart> part = ir::JoinedPart::of(node)) {
+    operands_[step].column_bytes = static_cast<std::size_t>(part->column) * size_of(node.type().element);
+    if (const auto [known, is_new] = shared.try_emplace(part->buffer, index); !is_new) {
+      temporaries_[known->second].last = step;
+      readers_[known->second].push_back(step);
+      writers_[known->second].push_back(step);
+      return known->second;
+    }
   }
-  return sources;
+  temporaries_.push_back({.first = step, .last = step});
+  readers_.emplace_back();
+  writers_.emplace_back();
+  return index;
 }
 
 void Segment::find_branches() {
@@ -121,11 +142,14 @@ void Segment::find_branches() {
   };
   if (tasks_.size() > most_branching_tasks || std::ranges::any_of(tasks_, writes_operands)) return;
   Precedence order;
-  for (std::size_t step = 0; step < tasks_.size(); ++step) order.add(sources_of(step));
+  for (std::size_t step = 0; step < tasks_.size(); ++step) order.add(operands_[step].sources);
   // With so few beside the longest chain, nothing would be gained for the memory.
   if (10 * order.longest_chain() > 9 * tasks_.size()) return;
   branches_ = std::move(order);
-  for (std::size_t i = 0; i < temporaries_.size(); ++i) temporaries_[i].readers = readers_[i];
+  for (std::size_t i = 0; i < temporaries_.size(); ++i) {
+    temporaries_[i].readers = readers_[i];
+    temporaries_[i].writers = writers_[i];
+  }
 }
 
 void Segment::place_branches(Plan& plan, std::vector<Lifetime>& buffers) const {
@@ -135,7 +159,7 @@ void Segment::place_branches(Plan& plan, std::vector<Lifetime>& buffers) const {
     buffers = std::move(apart);
   }
   std::vector<std::vector<std::size_t>> earlier(tasks_.size());
-  for (std::size_t step = 0; step < tasks_.size(); ++step) earlier[step] = sources_of(step);
+  for (std::size_t step = 0; step < tasks_.size(); ++step) earlier[step] = operands_[step].sources;
   add_reuses(buffers, earlier);
   Precedence order;
   for (std::size_t step = 0; step < tasks_.size(); ++step) {
@@ -191,8 +215,7 @@ std::shared_ptr<const Plan> Segment::make_plan(SymbolValues symbols, const Plan*
       if (temporary < 0) {
         bytes = Slot::byte_count(result.element(), plan->export_shapes.emplace_back(result_shape(result, symbols)));
       } else {
-        bytes = unchanged ? earlier->temporary_bytes[temporary]
-                          : Slot::byte_count(result.element(), result_shape(result, symbols));
+        bytes = unchanged ? earlier->temporary_bytes[temporary] : stored_bytes(result, symbols);
         buffers[temporary].bytes = plan->temporary_bytes[temporary] = bytes;
       }
       all_empty = all_empty && bytes == 0;
@@ -228,6 +251,7 @@ std::shared_ptr<const Plan> Segment::make_plan(SymbolValues symbols, const Plan*
       if (at.base != 0 || at.offset != 0) at.offset += view_offset(call.node->inputs[input], symbols);
     }
     for (const Place& place : operands.outputs) call.outputs.push_back(address(place));
+    call.outputs[0].offset += operands.column_bytes;
     const Lifetime& workspace = buffers[temporaries_.size() + i];
     if (workspace.bytes != 0) call.workspace = {arena_base, workspace.offset};
   }

@@ -1,6 +1,7 @@
 // A run of kernels with no host work between them, and its plan for one set of sizes.
 #pragma once
 
+#include <map>
 #include <mutex>
 
 #include "runtime/liveness.h"
@@ -63,13 +64,15 @@ class Segment {
   struct Operands {
     std::vector<Place> inputs;
     std::vector<Place> outputs;
-    std::vector<int> symbols;  // that the task's Launch depends on
+    std::vector<int> symbols;          // that the task's Launch depends on
+    std::vector<std::size_t> sources;  // the tasks whose results it reads
+    std::size_t column_bytes = 0;      // from the start of its result's buffer, if that is shared
   };
 
+  /// A temporary for a result of that task. The parts of a Join share one, which `shared` has by their buffer.
+  int add_temporary(std::size_t step, std::map<std::int64_t, int>& shared);
   /// Sets `branches_`, if enough tasks could run side by side.
   void find_branches();
-  /// The tasks whose results that one reads.
-  [[nodiscard]] std::vector<std::size_t> sources_of(std::size_t step) const;
   /// Places the buffers, and says in the plan which calls wait for which.
   void place_branches(Plan& plan, std::vector<Lifetime>& buffers) const;
 
@@ -80,6 +83,7 @@ class Segment {
   std::vector<Operands> operands_;  // by task
   std::vector<Lifetime> temporaries_;
   std::vector<std::vector<std::size_t>> readers_;  // by temporary
+  std::vector<std::vector<std::size_t>> writers_;  // likewise, after the first
   std::optional<Precedence> branches_;             // of the tasks, by the flow of their data
   ir::Exprs imports_;
   ir::Exprs exports_;
@@ -97,5 +101,7 @@ bool draws_random_numbers(const ir::Node& node);
 
 /// The shape of a result. Throws ErrorCode::invalid_input, naming the node, if a size is negative.
 Shape result_shape(ir::Expr result, SymbolValues symbols);
+/// Of the memory that it lies in, which it may share with the other parts of a Join.
+std::size_t stored_bytes(ir::Expr result, SymbolValues symbols);
 
 }  // namespace propfan::runtime

@@ -33,8 +33,7 @@ class Launch final : public runtime::Launch {
   void run(runtime::Queue& queue, const runtime::Arguments& arguments) const override {
     const std::vector<Extent> extents = extents_of(site_.node, symbols_, arguments, workspace_bytes());
     for (const Extent& extent : extents) {
-      // NaN shows what a kernel leaves out.
-      if (extent.is_writable) std::fill(const_cast<char*>(extent.begin), const_cast<char*>(extent.end), '\xff');
+      if (extent.is_writable) spoil(extent, extent.begin == arguments.outputs[0]);
     }
     const ir::RandomKeys random_keys = queue.random_keys();
     cuda::Reports reports;
@@ -58,6 +57,16 @@ class Launch final : public runtime::Launch {
   }
 
  private:
+  /// NaN shows what a kernel leaves out. The gaps of a result are not its own.
+  void spoil(const Extent& extent, bool is_result) const {
+    const std::optional<ir::JoinedPart> part = is_result ? ir::JoinedPart::of(site_.node) : std::nullopt;
+    const auto size = static_cast<std::ptrdiff_t>(size_of(site_.node.type().element));
+    const std::ptrdiff_t all = extent.end - extent.begin;
+    const std::ptrdiff_t width = part ? site_.node.type().shape.back().constant() * size : all;
+    for (std::ptrdiff_t row = 0; row < all; row += part ? part->pitch * size : all)
+      std::fill_n(const_cast<char*>(extent.begin) + row, width, '\xff');
+  }
+
   const cuda::Site& site_;
   const cuda::Generated& generated_;
   std::vector<std::int64_t> symbols_;

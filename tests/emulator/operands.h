@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "block.h"
+#include "ir/joined_part.h"
 #include "runtime/backend.h"
 #include "runtime/slot.h"
 
@@ -19,7 +20,10 @@ inline std::vector<Extent> extents_of(const ir::Node& node, SymbolValues symbols
       begin -= value->attributes.dim("offset").evaluate(symbols) * std::int64_t(size_of(value.element()));
       value = value->inputs[0];
     }
-    const std::size_t bytes = runtime::Slot::byte_count(value.element(), evaluate(value.shape(), symbols));
+    std::size_t bytes =
+        runtime::Slot::byte_count(value.element(), evaluate(ir::stored_shape(*value.node, value.index), symbols));
+    if (const std::optional<ir::JoinedPart> part = ir::JoinedPart::of(*value.node))
+      bytes -= (part->pitch - value.dim(-1).constant()) * size_of(value.element());
     extents.push_back({begin, begin + bytes, value.is(ir::Op::Constant), value.node == &node});
   };
   for (std::size_t i = 0; i < node.inputs.size(); ++i) {

@@ -1,6 +1,6 @@
 // Brings chains of Reshapes and Transposes into the form Transpose(Reshape(x)) where they have one, in which a
-// Transpose can sink and cancel, reads a Slice of a Concat from the part that holds it, and drops
-// Reshapes around a Softmax.
+// Transpose can sink and cancel, reads a Slice of a Concat from the part that holds it, joins adjacent Slices in a
+// Concat, and drops Reshapes around a Softmax.
 #include "passes/layout.h"
 #include "passes/match.h"
 #include "passes/simplify/simplify.h"
@@ -43,6 +43,26 @@ Expr slice_of_concat(Expr x) {
   return {};
 }
 
+/// A block that splits its channels often keeps both halves.
+Expr join_slices(Expr x) {
+  const std::int64_t axis = x->attributes.integer("axis");
+  Exprs parts = x->inputs;
+  for (std::size_t i = parts.size(); i-- > 1;) {
+    const Expr first = parts[i - 1];
+    if (!first.is(Op::Slice) || !parts[i].is(Op::Slice) || first->input(0) != parts[i]->input(0)) continue;
+    const Ints& steps = first->attributes.ints("steps");
+    Dims next = first->attributes.dims("starts");
+    next[axis] = next[axis] + first.dim(axis) * steps[axis];
+    if (steps != parts[i]->attributes.ints("steps") || next != parts[i]->attributes.dims("starts")) continue;
+    Dims shape = first.shape();
+    shape[axis] = shape[axis] + parts[i].dim(axis);
+    if (!is_static(Dims{first.dim(axis), shape[axis]}) || shape[axis] == 0) continue;
+    parts[i - 1] = slice(first->input(0), first->attributes.dims("starts"), shape, steps);
+    parts.erase(parts.begin() + static_cast<std::ptrdiff_t>(i));
+  }
+  return parts.size() < x->inputs.size() ? concat(parts, axis) : Expr{};
+}
+
 /// ONNX's version converter flattens the operand of each old Softmax and reshapes its result, which hides attention.
 Expr softmax_in_place(Expr x) {
   const Expr flat = x->input(0);
@@ -60,6 +80,7 @@ Expr simplify_layout(Expr x) {
     if (const Expr whole = softmax_in_place(x)) return whole;
   }
   if (x.is(Op::Slice) && x->input(0).is(Op::Concat)) return slice_of_concat(x);
+  if (x.is(Op::Concat)) return join_slices(x);
   Exprs chain;
   for (; (x.is(Op::Reshape) || x.is(Op::Transpose)) && chain.size() < longest_chain; x = x->input(0))
     chain.push_back(x);

@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "core/types.h"
+#include "ir/joined_part.h"
 #include "passes/match.h"
 
 namespace propfan::cuda {
@@ -261,7 +262,12 @@ void ValueWriter::store_results(const Index& offset, const Lanes& lanes, const C
 void ValueWriter::store_with(const char* function, size_t index, const Index& offset, const Names& names,
                              const Condition& guard) {
   const std::string condition = guard.always_holds() ? "" : text("if ({}) ", code_.holds(guard));
-  const std::string place = code_.index(offset);
+  Index address = offset;
+  if (const std::optional<ir::JoinedPart> part = ir::JoinedPart::of(node_)) {
+    const auto [row, column] = divide(offset, node_.type().shape.back());
+    address = row * part->pitch + column;
+  }
+  const std::string place = code_.index(address);
   if (node_.types[index].element == DataType::float16 && may_overflow(node_, index)) check_range(names, guard, index);
   code_.line(text("{}{}<{}, {}>({} + {}, {{{}}});", condition, function, type_name(node_.types[index].element),
                   names.size(), output(index), place, join(names)));

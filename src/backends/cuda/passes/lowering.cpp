@@ -8,6 +8,7 @@
 #include "backends/cuda/passes/fold_norms.h"
 #include "backends/cuda/passes/fuse_excitations.h"
 #include "backends/cuda/passes/join_extremes.h"
+#include "backends/cuda/passes/join_in_place.h"
 #include "backends/cuda/tactics/attention.h"
 #include "backends/cuda/tactics/cached_attention.h"
 #include "backends/cuda/tactics/product.h"
@@ -27,13 +28,15 @@
 namespace propfan::cuda {
 namespace {
 
-bool accepts_view(const ir::Node& reader, std::size_t input, const Dims& strides, const Dim& offset) {
+bool accepts_view(const ir::Node& reader, std::size_t input, const Dims& strides, const Dim& offset,
+                  const passes::NodePredicate& takes_gaps) {
   if (reader.op == ir::Op::Recurrence) return ir::Recurrence(reader).role(input) != ir::Recurrence::Role::weights;
   const auto elements = static_cast<std::int64_t>(runtime::buffer_alignment / size_of(reader.inputs[input].element()));
   const auto is_aligned = [&](const Dim& stride) {
     return stride.lower() >= 0 && stride.known_divisor() % elements == 0;
   };
   if (!is_aligned(offset)) return false;
+  if (is_conv(reader)) return takes_channels_of_wider(reader, input, strides, takes_gaps);
   if (reader.op == ir::Op::Attention) {
     return input < 3 && strides[3] == 1 && std::ranges::all_of(std::span(strides).first(3), is_aligned);
   }
@@ -51,9 +54,11 @@ bool is_fusible(const ir::Node& node) {
   return !is_norm_prologue(node) && !is_string(node.result()) && std::ranges::none_of(node.inputs, is_string);
 }
 
-ir::GraphPtr fuse_regions(const ir::Graph& graph) {
-  const auto may_inline = [is_table = passes::find_mask_tables(graph)](
-                              const ir::Node& producer, const ir::Node& /*reader*/) { return !is_table[producer.id]; };
+ir::GraphPtr fuse_regions(const ir::Graph& graph, const passes::NodePredicate& takes_gaps) {
+  const std::vector<bool> is_table = passes::find_mask_tables(graph);
+  const auto may_inline = [&](const ir::Node& producer, const ir::Node& reader) {
+    return !is_table[producer.id] && !is_stored_for_concat(producer, reader, takes_gaps);
+  };
   return passes::fuse_regions(graph, {.fusible = is_fusible, .may_inline = may_inline});
 }
 
@@ -81,6 +86,11 @@ ir::GraphPtr lower(const ir::Graph& graph, Precision precision, const Gpu& gpu) 
   const auto stays_whole = [&](const ir::Node& node) { return has_kernel(node) || is_norm_prologue(node); };
   const auto stays_at_first = [&](const ir::Node& node) { return has_kernel(node) || is_row_norm(node); };
   const auto is_tiled = [&](const ir::Node& node) { return suits_product_kernel(node, precision, gpu); };
+  // Elsewhere the libraries, which take no gaps, win too often.
+  const auto takes_gaps = [&](const ir::Node& node) { return gpu.has_wgmma && is_tiled(node); };
+  const auto takes_view = [&](const ir::Node& reader, std::size_t input, const Dims& strides, const Dim& offset) {
+    return accepts_view(reader, input, strides, offset, takes_gaps);
+  };
   const auto is_8_bit = [&](const ir::Node& node) { return suits_8_bits(node, gpu); };
   const auto generates_code = [&](const ir::Node& node) {
     return has_kernel(node) || has_cached_kernel(node) || passes::has_weight_codes(node) || is_tiled(node);
@@ -116,15 +126,16 @@ ir::GraphPtr lower(const ir::Graph& graph, Precision precision, const Gpu& gpu) 
       {"add_mask_spans",             with(add_mask_spans, gpu)},
       {"block_narrow_convs",         with(block_narrow_convs, precision)},
       {"decompose_composites",       with(passes::decompose_composites, stays_whole)},  // also folds the new weights
-      {"make_views",                 with(passes::make_views, accepts_view)},
+      {"make_views",                 with(passes::make_views, takes_view)},
       {"gather_elements",            gather_elements},
-      {"fuse_regions",               fuse_regions},
+      {"fuse_regions",               with(fuse_regions, takes_gaps)},
       {"encode_in_rows",             passes::encode_in_rows},
       {"fuse_excitations",           fuse_excitations},
       {"absorb_regions",             with(passes::absorb_regions, generates_code, 8)},
       {"absorb_norms",               absorb_norms},
       {"merge_regions",              passes::merge_regions},
       {"tile_bias_tables",           with(tile_bias_tables, gpu)},
+      {"join_in_place",              with(join_in_place, takes_gaps, takes_view)},
   });
   // clang-format on
 }

@@ -34,7 +34,6 @@ std::optional<ProductProblem> conv_problem(const ir::Node& node, ProductProblem 
            axis.after.constant() < reach && (axis.kernel - 1) * axis.dilation < reach && axis.stride <= 8;
   };
   if (!std::ranges::all_of(axes, fits)) return std::nullopt;
-  problem.row_stride = problem.channels * problem.groups;
   const auto is_pointwise = [](const PlaneAxis& axis) {
     return axis.kernel == 1 && axis.stride == 1 && axis.before == 0 && axis.after == 0;
   };
@@ -43,7 +42,8 @@ std::optional<ProductProblem> conv_problem(const ir::Node& node, ProductProblem 
   problem.line_stride = x.input * problem.row_stride;
   problem.images = node.inputs[0].dim(0);
   // With few channels, a row of the kernel is read as one wide pixel that overlaps its neighbours.
-  if (!is_grouped && problem.channels < problem.block_depth() && x.dilation == 1 && x.before == 0 && x.after == 0) {
+  if (problem.row_stride == problem.channels && problem.channels < problem.block_depth() && x.dilation == 1 &&
+      x.before == 0 && x.after == 0) {
     problem.channels *= x.kernel;
     x.input = x.input - (x.kernel - 1);
     x.kernel = 1;
@@ -65,7 +65,7 @@ std::optional<ProductProblem> ProductProblem::sizes_of(const ir::Node& node) {
     problem.width = weights.dim(0).constant();
     problem.channels = weights.dim(-1).constant();
     problem.groups = node.attributes.integer("groups");
-    problem.row_stride = problem.channels * problem.groups;
+    problem.row_stride = pitch_of(node.inputs[0]);
     return problem;
   }
   const std::optional<MatrixLayout> layout = matrix_layout(node, 0, strides_of(node.inputs[0]));

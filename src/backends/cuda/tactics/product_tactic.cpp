@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "backends/cuda/passes/fold_norms.h"
+#include "ir/joined_part.h"
 #include "passes/fuse/absorb_regions.h"
 
 namespace propfan::cuda {
@@ -17,6 +18,7 @@ std::string prefetches(const ir::Node* region) {
   std::string calls;
   for (std::size_t i = ir::ProductInput::extras; region != nullptr && i < region->inputs.size(); ++i) {
     const Dim count = product(region->inputs[i].shape());
+    if (region->inputs[i].is(ir::Op::View)) continue;
     if (count == product(region->type().shape)) {
       calls += text(" ending.prefetch(in{});", i);
     } else if (count == region->type().shape.back()) {
@@ -157,8 +159,12 @@ ProductParams ProductTactic::common_params(std::span<const PlaneAxis> axes, Band
             .padding = value(axes[i].before),
             .dilation = value(axes[i].dilation)};
   };
+  const std::optional<ir::JoinedPart> part = ir::JoinedPart::of(job_->node);
+  const ir::Expr residual = job_->terms.residual;
   return {.height = value(problem.height),
           .width = value(problem.width),
+          .result_pitch = value(part ? part->pitch : problem.width / (job_->gated ? 2 : 1)),
+          .residual_pitch = value(residual.is(ir::Op::View) ? pitch_of(residual) : problem.width),
           .first_column = value(band.first),
           .packed_width = value(band.width),
           .group_width = value(problem.group_width()),

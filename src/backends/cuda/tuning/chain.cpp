@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "core/types.h"
+#include "ir/joined_part.h"
 #include "runtime/liveness.h"
 
 namespace propfan::cuda {
@@ -56,7 +57,8 @@ class Chain {
   }
 
   [[nodiscard]] size_t bytes_of(ir::Expr value) const {
-    return static_cast<size_t>(product(value.shape()).evaluate(sizes_)) * size_of(value.element());
+    return static_cast<size_t>(product(ir::stored_shape(*value.node, value.index)).evaluate(sizes_)) *
+           size_of(value.element());
   }
 
   SymbolValues sizes_;

@@ -10,6 +10,7 @@
 
 #include "backends/cuda/driver/compiler_threads.h"
 #include "backends/cuda/passes/fold_norms.h"
+#include "backends/cuda/passes/join_in_place.h"
 #include "backends/cuda/tactics/cached_attention.h"
 #include "backends/cuda/tactics/product.h"
 #include "backends/cuda/tactics/row_moments.h"
@@ -19,6 +20,7 @@
 #include "core/files.h"
 #include "core/hash.h"
 #include "core/types.h"
+#include "ir/joined_part.h"
 #include "ir/scalar_ops.h"
 #include "runtime/weight_store.h"
 
@@ -55,6 +57,11 @@ std::shared_ptr<const ir::Node> core_in_place(const ir::Node& node) {
 void offer_all(const Site& site, Tactics& tactics) {
   if (is_matmul(site.node) && ir::has_quantised_rows(site.node.attributes)) {
     offer_dequantising(site, tactics);
+    offer_generated(site, tactics);
+    return;
+  }
+  if (has_gaps(site.node)) {
+    offer_tiled_products(site, tactics);
     offer_generated(site, tactics);
     return;
   }
@@ -263,6 +270,10 @@ class Selection {
     }
     for (const auto& [name, value] : choice.core->attributes.items()) {
       if (name == "output_scale") continue;  // only an argument of an attention's kernel
+      if (name == ir::JoinedPart::attribute) {
+        all += text(" pitch={}", ir::stored_shape(node).back().constant());
+        continue;
+      }
       all += text(" {}={}", name, ir::Attributes().set(name, value).hash());
     }
     for (const ir::Expr& input : node.inputs) {
@@ -392,9 +403,10 @@ class Selection {
     const ir::Node* latest = nullptr;
     for (ir::Expr input : choice.node->inputs) {
       while (input.is(ir::Op::View) || input.is(ir::Op::Reshape)) input = input->inputs[0];
+      if (input.is(ir::Op::Join)) input = std::ranges::max(input->inputs, {}, [](ir::Expr part) { return part->id; });
       if (!input || input.is(ir::Op::Constant) || input.is(ir::Op::Input)) continue;
-      const auto bytes =
-          product(input.shape()).evaluate(choice.sizes) * static_cast<std::int64_t>(size_of(input.element()));
+      const auto bytes = product(ir::stored_shape(*input.node, input.index)).evaluate(choice.sizes) *
+                         static_cast<std::int64_t>(size_of(input.element()));
       if (bytes > session_.gpu.cache_bytes / 8 && (latest == nullptr || input->id > latest->id)) latest = input.node;
     }
     if (latest != nullptr && !backwards.contains(latest) && tactic.walk_backwards()) backwards.insert(choice.node);

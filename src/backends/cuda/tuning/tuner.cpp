@@ -11,6 +11,7 @@
 #include "core/files.h"
 #include "core/log.h"
 #include "core/types.h"
+#include "ir/joined_part.h"
 #include "ir/quantised_rows.h"
 #include "ir/scalar_ops.h"
 #include "passes/match.h"
@@ -77,7 +78,7 @@ class Trial {
         core_(core_of(node) != nullptr ? *core_of(node) : node),
         typical_(typical),
         rotates_(weights_are_cold && node.inputs[1].is(ir::Op::Constant)),
-        count_(product(node.type().shape).evaluate(typical)),
+        count_(product(ir::stored_shape(node)).evaluate(typical)),
         output_(session_.allocate(output_bytes())),
         expected_(session_.allocate(output_bytes())),
         largest_(session_.allocate(sizeof(Comparison))) {
@@ -85,6 +86,7 @@ class Trial {
       inputs_.push_back(input ? session_.allocate(bytes_of(input)) : nullptr);
       if (input) fill(inputs_.size() - 1);
     }
+    clear(expected_, ~0U, output_bytes());  // NaN in any gaps, which are then not compared
     if (node.types.size() > 1) new_moments_ = session_.allocate(bytes_of(node.result(1)));
   }
 
@@ -117,11 +119,12 @@ class Trial {
     constexpr unsigned rounds = 8;
     constexpr unsigned too_many = 6;
     const auto bytes = static_cast<size_t>(round_up(count_, 4));
+    const int64_t most_outliers = (product(node_.type().shape).evaluate(typical_) / 100) + 2;
     const Memory strikes = session_.allocate(bytes);
     clear(strikes, 0, bytes);
     for (unsigned round = 1;; ++round) {
       const Comparison found = compare(tolerance, strikes.get());
-      if (found.outliers > (count_ / 100) + 2 || found.most_strikes >= too_many) return false;
+      if (found.outliers > most_outliers || found.most_strikes >= too_many) return false;
       if (found.most_strikes + (rounds - round) < too_many) return true;
       for (size_t i = 0; i < inputs_.size(); ++i) {
         if (inputs_[i] && i != 1) fill(i);  // the weights are packed already
@@ -279,7 +282,7 @@ class Trial {
   const ir::Node& core_;
   SymbolValues typical_;
   bool rotates_;
-  int64_t count_;
+  int64_t count_;      // of the result, with its gaps
   int64_t fills_ = 0;  // the key of the next
   Memory output_;
   Memory new_moments_;

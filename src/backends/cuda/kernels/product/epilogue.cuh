@@ -79,6 +79,11 @@ class Epilogue {
   /// For a tensor of the result's shape that is read after the products.
   template <class T>
   INLINE void prefetch(const T* tensor) const {
+    prefetch(tensor, result_width());
+  }
+
+  template <class T>
+  INLINE void prefetch(const T* tensor, int pitch) const {
     constexpr int line = 128 / sizeof(T);
     constexpr int count = gated ? columns / 2 : columns;
 #pragma unroll
@@ -88,7 +93,7 @@ class Epilogue {
         const int offset = first + lane_ % 4 * line;
         const int column = (gated ? x_ / 2 : x_) + offset;
         if (offset < count && row_of_(part) < p_.height && column < result_width()) {
-          prefetch_line(tensor + static_cast<int64>(row_of_(part)) * result_width() + column);
+          prefetch_line(tensor + static_cast<int64>(row_of_(part)) * pitch + column);
         }
       }
     }
@@ -144,7 +149,7 @@ class Epilogue {
 
   INLINE void load_residual(const ResidualType::Stored* residual, int part, bool wanted = true) {
     const int row = row_of_(part);
-    const ResidualType::Stored* from = residual + static_cast<int64>(row) * p_.width;
+    const ResidualType::Stored* from = residual + static_cast<int64>(row) * p_.residual_pitch;
 #pragma unroll
     for (int run = 0; run < runs; ++run) {
       const int count = row < p_.height && wanted ? count_from(run) : 0;
@@ -190,7 +195,7 @@ class Epilogue {
     // Before any store, so that its loads can all be on their way together.
     if constexpr (has_epilogue) apply(generated, part, row);
 
-    Stored* const to = out + static_cast<int64>(row) * result_width();
+    Stored* const to = out + static_cast<int64>(row) * p_.result_pitch;
     unsigned top = 0;
 #pragma unroll
     for (int run = 0; run < runs; run += runs_each) {

@@ -230,7 +230,7 @@ extern "C" __global__ void __launch_bounds__(threads, resident)
   Sums sums;
   ending.start(sums, bias, scale, rank == 0);
   PREFETCH_EXTRAS(ending);
-  if constexpr (has_residual) ending.prefetch(residual);
+  if constexpr (has_residual) ending.prefetch(residual, p.residual_pitch);
 
   const unsigned left = ring + swizzled(warp_row + lane % 16, lane / 16);
   const unsigned right = ring + swizzled(tile_rows + warp_column + lane / 16 * 8 + lane % 8, lane / 8 % 2);

@@ -257,7 +257,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (has_producer_group 
 #pragma unroll
       for (int part = 0; part < parts; ++part) ending.load_residual(residual, part, is_mine(part));
     } else if constexpr (has_residual) {
-      ending.prefetch(residual);
+      ending.prefetch(residual, p.residual_pitch);
     }
     if constexpr (has_norm && !holds_moments) {
 #pragma unroll

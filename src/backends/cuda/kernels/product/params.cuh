@@ -17,6 +17,8 @@ struct ProductParams {
 
   int height = 0;        // rows of the result
   int width = 0;         // columns of the weights
+  int result_pitch = 0;  // elements from one row to the next
+  int residual_pitch = 0;
   int first_column = 0;  // of the tiles and of the packed weights, if a launch has only some columns
   int packed_width = 0;
   int group_width = 0;
