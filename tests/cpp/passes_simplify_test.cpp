@@ -133,5 +133,17 @@ TEST_F(Passes, ComputesAllRowsThatOneDependsOn) {
   EXPECT_EQ(steps(hoist_slices(before)), steps(before));
 }
 
+TEST_F(Passes, AdjacentSlicesInAConcatAreJoined) {
+  const Expr x = input({n, 12});
+  const auto part = [&](int start) { return slice_axis(x, 1, start, 4); };
+  EXPECT_EQ(steps(simplify(returning(concat({part(0), part(4), part(8), x + x}, 1)))), "add Concat");
+}
+
+TEST_F(Passes, SlicesOutOfOrderAreNot) {
+  const Expr x = input({n, 12});
+  const auto part = [&](int start) { return slice_axis(x, 1, start, 4); };
+  EXPECT_EQ(steps(simplify(returning(concat({part(4), part(0), part(8)}, 1)))), "Slice Slice Slice Concat");
+}
+
 }  // namespace
 }  // namespace propfan::passes

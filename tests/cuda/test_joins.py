@@ -102,4 +102,7 @@ def test_parts_that_cannot_all_be_in_place(device, rest):
 
 
 def test_a_part_that_is_an_output_too(device):
-    layers_of(device, model_of("a = Conv(x, w16_16_1)  b = Conv(a, w16_16_3)  all = Cat(a, b)  y = Conv(all, w8_32_1)", "y a all"))
+    layers_of(
+        device,
+        model_of("a = Conv(x, w16_16_1)  b = Conv(a, w16_16_3)  all = Cat(a, b)  y = Conv(all, w8_32_1)", "y a all"),
+    )

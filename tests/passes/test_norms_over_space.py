@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import propfan
-from support import parse_model, random_array, relative_error
+from support import oracle, parse_model, random_array, relative_error
 from support.emulator import use_device
 
 pytestmark = pytest.mark.parametrize("device", ["cpu", "emulator", "cuda"])
@@ -122,3 +122,17 @@ def test_what_is_not_finite_stays_in_its_group(device):
     with use_device(device) as name, np.errstate(invalid="ignore"):
         y = propfan.build(case.model, device=name).run({"x": x})["y"]
         np.testing.assert_allclose(y, case.expected(x), rtol=1e-4, atol=1e-5)
+
+
+def test_an_operand_in_another_layout_is_transposed_once_before_the_norm(device):
+    graph = """g (float[n, 32, 1024] x, float[n, 1024, 32] r) => (float[n, 32, 1024] y) {
+      t = Transpose<perm = [0, 2, 1]>(r)  s = Add(x, t)  y = LayerNormalization<axis = 1>(s, gain)
+    }"""
+    model = parse_model(graph, {"gain": random_array(32, 1024)})
+    inputs = {"x": random_array(2, 32, 1024), "r": random_array(2, 1024, 32)}
+    with use_device(device) as name:
+        engine = propfan.build(model, device=name)
+        assert relative_error(engine.run(inputs)["y"], oracle(model, inputs)["y"]) < 1e-5
+    if device != "cpu":
+        (norm,) = (layer.detail for layer in engine.layers if "Norm" in layer.detail)
+        assert "Transpose" not in norm

@@ -208,9 +208,34 @@ def large_pool(b):
     return b("MaxPool", image(b, 8, axes), kernel_shape=kernel, pads=pads, strides=[b.pick(1, 1, 1, 2)] * axes)
 
 
+def joined_channels(b):
+    """Layers that read Concats of earlier results, or some of their channels."""
+    axes = b.pick(1, 2, 2)
+
+    def layer(x, filters):
+        size = b.pick(1, 3)
+        weights = b.weights(filters, x.dims[1], *[size] * axes, scale=(x.dims[1] * size**axes) ** -0.5)
+        return b("Conv", x, weights, pads=[size // 2] * 2 * axes)
+
+    def joined():
+        start = b.random.randrange(len(parts))
+        return b("Concat", *(parts[start:] if b.chance(0.7) else b.random.choices(parts, k=3)), axis=1)
+
+    parts = [layer(image(b, 8, axes), 16)]
+    steps = [
+        lambda x: patterns.activation(b, layer(joined(), b.pick(8, 16))),
+        lambda x: b("Add", x, layer(x, x.dims[1])),
+        lambda x: b("MaxPool", x, kernel_shape=[3] * axes, pads=[1] * 2 * axes),
+        lambda x: layer(b("Slice", x, b.ints([x.dims[1] - 8]), b.ints([99]), b.ints([1])), 8),
+    ]
+    for step in b.random.choices(steps, k=4):
+        parts.append(b.maybe_offer(step(b.pick(*parts))))
+    return layer(b("Concat", *parts, axis=1), 8)
+
+
 STEPS = (
     *(awkward_convolution, awkward_convolution, transposed_convolution, upsampled_convolution, norm_over_space),
     *(short_reduction, tiled_transpose, shifted_windows, rotary_after_a_norm, gate, looked_up_scores),
-    *(attention_with_a_score_function, siblings, odd_channels, odd_channels, large_pool),
+    *(attention_with_a_score_function, siblings, odd_channels, odd_channels, large_pool, joined_channels),
     *(grouped_convolution, tiny_products, final_interpolation, reflected_activation, summed_broadcast),
 )
