@@ -325,7 +325,7 @@ class Epilogue {
     for (int down = 0; down < 8; ++down) {
       const int its_row = __shfl_sync(~0U, row, 4 * down);
       if (its_row >= p_.height) continue;
-      Stored* const line = out + static_cast<int64>(its_row) * p_.width + x_ + lane_;
+      Stored* const line = out + static_cast<int64>(its_row) * p_.result_pitch + x_ + lane_;
 #pragma unroll
       for (int run = 0; run < runs; ++run) {
         if (x_ + lane_ + run * 32 < p_.width) line[run * 32] = staged[down * staged_width + lane_ + run * 32];
