@@ -36,6 +36,17 @@ def tall_depthwise():
     return parse_model(graph, constants), {"x": random_array(13, 70, 31, 75)}
 
 
+def dense_block():
+    graph = """g (float[n, 16, h, w] x) => (float[n, 24, h, w] y) {
+      a = Conv(x, first)  b = Conv<pads = [1, 1, 1, 1]>(a, second)  s = Add(b, a)  c = Conv(s, third)
+      all = Concat<axis = 1>(c, s, a)  y = Conv(all, last)
+    }"""
+    shapes = {"first": (40, 16, 1, 1), "second": (40, 40, 3, 3), "third": (8, 40, 1, 1), "last": (24, 88, 1, 1)}
+    return parse_model(graph, {name: random_array(*shape) / 8 for name, shape in shapes.items()}), {
+        "x": random_array(3, 16, 13, 11)
+    }
+
+
 def attention(batch, length, depth, causal=0):
     port = f"float[n, 4, s, {depth}]"
     graph = f"g ({port} x) => ({port} y) {{ y = Attention<is_causal = {causal}>(x, x, x) }}"
@@ -130,6 +141,7 @@ HOPPER_CASES = [
     ("hopper 128x128", "fp8", lambda: convs((3, 16, 57, 71), 112)),
     ("hopper 64x64", "fp16", gate),
     ("hopper 64x32", "fp16", lambda: convs((3, 72, 13, 11), 72, group=3)),
+    ("hopper 64x", "fp16", dense_block),
     ("hopper 256x32 halo", "fp16", volume),
     ("hopper 128x128 blocks=1 split=8", "fp16", lambda: product(1101, 4104, 120)),
     ("hopper 128x128 ping-pong", "fp16", lambda: normed_blocks(17003, 96, 120)),
