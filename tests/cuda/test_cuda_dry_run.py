@@ -107,6 +107,16 @@ def test_a_quantised_model_runs_in_8_bits_where_the_tensor_cores_do(compile_for,
     assert (families(engine, "MatMul") == {"mma"}) == is_8_bit
 
 
+@pytest.mark.parametrize(("architecture", "family"), [("sm_90", "hopper"), ("sm_86", "mma")])
+def test_a_conv_whose_channels_are_a_formula_has_our_kernel(compile_for, architecture, family):
+    graph = """g (float[n, c, h, w] a, float[n, d, h, w] b) => (float[n, 64, i, j] y) {
+      x = Concat<axis = 1>(a, b)  y = Conv(x, k)
+    }"""
+    model = parse_model(graph, {"k": random_array(64, 32, 3, 3)})
+    engine = compile_for(architecture, model, precision="fp16", shapes={"a": (2, 8, 40, 40), "b": (2, 24, 40, 40)})
+    assert families(engine, "Conv") == {family}
+
+
 def test_large_weights_that_are_mostly_padding_are_packed_too(compile_for):
     graph = "g (float[n, 1, 40, 40] x) => (float[n, 4104, 39, 32] y) { y = Conv(x, w) }"
     engine = compile_for("sm_90", parse_model(graph, {"w": random_array(4104, 1, 2, 9)}), precision="fp16")

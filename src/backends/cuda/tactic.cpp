@@ -69,10 +69,6 @@ Dims strides_of(ir::Expr input) {
   return input.is(ir::Op::View) ? input->attributes.dims("strides") : dense_strides(input.shape());
 }
 
-Dim pitch_of(ir::Expr input) {
-  return input.is(ir::Op::View) ? strides_of(input)[input.shape().size() - 2] : input.dim(-1);
-}
-
 std::optional<MatrixLayout> matrix_layout(const ir::Node& node, std::size_t input, const Dims& strides) {
   const Dims& shape = node.inputs[input].shape();
   const std::size_t rank = shape.size();

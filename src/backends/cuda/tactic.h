@@ -129,9 +129,6 @@ std::string input_definition(const ir::Node& node);
 /// The strides of a kernel's input, in elements.
 Dims strides_of(ir::Expr input);
 
-/// The elements from one pixel of a Conv's operand to the next.
-Dim pitch_of(ir::Expr input);
-
 /// A matrix operand as a library sees it.
 struct MatrixLayout {
   Dim batch_stride;

@@ -55,6 +55,10 @@ std::optional<ProductProblem> conv_problem(const ir::Node& node, ProductProblem 
 
 }  // namespace
 
+Dim pitch_of(ir::Expr input, int64_t channels) {
+  return input.is(ir::Op::View) ? strides_of(input)[input.shape().size() - 2] : channels;
+}
+
 std::optional<ProductProblem> ProductProblem::sizes_of(const ir::Node& node) {
   if (!is_matmul_or_conv(node)) return std::nullopt;
   const ir::Expr weights = node.inputs[1];
@@ -65,7 +69,7 @@ std::optional<ProductProblem> ProductProblem::sizes_of(const ir::Node& node) {
     problem.width = weights.dim(0).constant();
     problem.channels = weights.dim(-1).constant();
     problem.groups = node.attributes.integer("groups");
-    problem.row_stride = pitch_of(node.inputs[0]);
+    problem.row_stride = pitch_of(node.inputs[0], problem.channels * problem.groups);
     return problem;
   }
   const std::optional<MatrixLayout> layout = matrix_layout(node, 0, strides_of(node.inputs[0]));

@@ -7,6 +7,10 @@
 
 namespace propfan::cuda {
 
+/// The elements from one pixel of an operand to the next. Its `channels` come from the weights, since its own shape can
+/// have a formula for them.
+Dim pitch_of(ir::Expr input, std::int64_t channels);
+
 /// A product of [height, taps x channels] and [taps x channels, width].
 struct ProductProblem {
   DataType type;  // of the operands

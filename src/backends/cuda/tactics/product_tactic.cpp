@@ -160,11 +160,10 @@ ProductParams ProductTactic::common_params(std::span<const PlaneAxis> axes, Band
             .dilation = value(axes[i].dilation)};
   };
   const std::optional<ir::JoinedPart> part = ir::JoinedPart::of(job_->node);
-  const ir::Expr residual = job_->terms.residual;
   return {.height = value(problem.height),
           .width = value(problem.width),
           .result_pitch = value(part ? part->pitch : problem.width / (job_->gated ? 2 : 1)),
-          .residual_pitch = value(residual.is(ir::Op::View) ? pitch_of(residual) : problem.width),
+          .residual_pitch = value(pitch_of(job_->terms.residual, problem.width)),
           .first_column = value(band.first),
           .packed_width = value(band.width),
           .group_width = value(problem.group_width()),
