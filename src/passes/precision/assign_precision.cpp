@@ -39,9 +39,8 @@ constexpr std::int64_t smallest_table = 1024;
 
 /// The ONNX nodes of the products that have a type of that kind, in subgraphs too.
 void find_products(const Graph& graph, const std::function<bool(DataType)>& is_of_kind, std::set<std::string>& found) {
-  for (const Node* node : graph.nodes()) {
-    for (const GraphPtr& inner : node->graphs) find_products(*inner, is_of_kind, found);
-    if (is_product(*node) && is_of_kind(node->type().element)) found.insert(node->sources.begin(), node->sources.end());
+  for (const Node* node : products_of(graph)) {
+    if (is_of_kind(node->type().element)) found.insert(node->sources.begin(), node->sources.end());
   }
 }
 

@@ -289,6 +289,15 @@ bool is_product(const Node& node) {
   return node.op == Op::MatMul || node.op == Op::Conv || node.op == Op::ConvTranspose || node.op == Op::Attention;
 }
 
+std::vector<const Node*> products_of(const Graph& graph) {
+  std::vector<const Node*> all;
+  for (const Node* node : graph.nodes()) {
+    for (const GraphPtr& inner : node->graphs) std::ranges::copy(products_of(*inner), std::back_inserter(all));
+    if (is_product(*node)) all.push_back(node);
+  }
+  return all;
+}
+
 bool is_squared_norm(const Node& node) {
   const auto unmoved = [](Expr x) {
     while (x.is(Op::Reshape) || x.is(Op::Transpose)) x = x->input(0);

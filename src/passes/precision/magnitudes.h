@@ -36,6 +36,8 @@ bool is_weight(ir::Expr x);
 
 /// MatMul, Conv, ConvTranspose and Attention.
 bool is_product(const ir::Node& node);
+/// Those of its subgraphs too.
+std::vector<const ir::Node*> products_of(const ir::Graph& graph);
 
 /// Whether it is a MatMul of each row with itself.
 bool is_squared_norm(const ir::Node& node);

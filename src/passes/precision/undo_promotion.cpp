@@ -53,20 +53,15 @@ Expr narrowed(const Rewriter& rewriter, Expr old, DataType half) {
   return is_widened(rewriter[old], half) ? rewriter[old]->input(0) : cast(rewriter[old], half);
 }
 
-bool has_product(const Graph& graph, const std::function<bool(Expr)>& fits) {
-  return std::ranges::any_of(graph.nodes(), [&](const Node* node) {
-    if (is_product(*node)) return fits(node->result());
-    return std::ranges::any_of(node->graphs, [&](const GraphPtr& inner) { return has_product(*inner, fits); });
-  });
-}
-
 }  // namespace
 
 Precision implied_precision(const Graph& imported, Precision asked) {
-  const bool is_promoted = asked == Precision::model &&
-                           has_product(imported, [](Expr x) { return is_promoted_attention(x, DataType::float16); }) &&
-                           !has_product(imported, [](Expr x) { return x.element() == DataType::bfloat16; });
-  return is_promoted ? Precision::fp16 : asked;
+  if (asked != Precision::model) return asked;
+  const std::vector<const Node*> products = products_of(imported);
+  const auto is_promoted = [](const Node* node) { return is_promoted_attention(node->result(), DataType::float16); };
+  const auto is_bfloat16 = [](const Node* node) { return node->type().element == DataType::bfloat16; };
+  return std::ranges::any_of(products, is_promoted) && std::ranges::none_of(products, is_bfloat16) ? Precision::fp16
+                                                                                                   : asked;
 }
 
 GraphPtr undo_promotion(const Graph& graph, DataType half, const PrecisionPlan& plan) {

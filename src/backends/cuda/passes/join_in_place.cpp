@@ -11,7 +11,6 @@
 #include "ir/build.h"
 #include "ir/joined_part.h"
 #include "ir/rewrite.h"
-#include "passes/layout.h"
 
 namespace propfan::cuda {
 
