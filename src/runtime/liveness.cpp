@@ -8,6 +8,7 @@ Liveness::Liveness(const ir::Graph& graph) {
     first_value_.push_back(last_reader_.size());
     last_reader_.insert(last_reader_.end(), node->types.size(), node->id);
     if (is_alias(*node)) continue;
+    last_node_ = node;
     for (const ir::Expr input : node->inputs) {
       if (input) last_reader_[index(storage_of(input))] = node->id;
     }

@@ -35,11 +35,14 @@ class Liveness {
   [[nodiscard]] int last_reader(ir::Expr stored) const { return last_reader_[index(stored)]; }
   /// The first output of the graph that a stored value is, else -1.
   [[nodiscard]] int output(ir::Expr stored) const { return output_[index(stored)]; }
+  /// The last node that is no alias, if there is one.
+  [[nodiscard]] const ir::Node* last_node() const { return last_node_; }
 
  private:
   std::vector<std::size_t> first_value_;
   std::vector<int> last_reader_;
   std::vector<int> output_;
+  const ir::Node* last_node_ = nullptr;
 };
 
 }  // namespace propfan::runtime

@@ -2,7 +2,6 @@
 #include "runtime/runner.h"
 
 #include <algorithm>
-#include <ranges>
 
 #include "core/types.h"
 #include "ir/product.h"
@@ -172,10 +171,8 @@ class Runner::Frame {
 
   /// Nothing reads the last product's result, and it stores whole vectors. Those cross the bus while it still works.
   [[nodiscard]] bool suits_mapped_memory(ir::Expr result, const Slot& slot) const {
-    const auto nodes = program_.graph().nodes() | std::views::reverse;
-    const auto last = std::ranges::find_if(nodes, [](const ir::Node* node) { return !is_alias(*node); });
-    return result.node == *last && result.index == 0 && ir::is_matmul(*result.node) && slot.bytes() != 0 &&
-           slot.shape.back() * static_cast<std::int64_t>(size_of(slot.type)) % 16 == 0;
+    return result.node == liveness_.last_node() && result.index == 0 && ir::is_matmul(*result.node) &&
+           slot.bytes() != 0 && slot.shape.back() * static_cast<std::int64_t>(size_of(slot.type)) % 16 == 0;
   }
 
   void place(Slot& result, const Destination& destination) {

@@ -54,10 +54,10 @@ class ReversibleTactic : public Tactic {
   }
 
  protected:
-  [[nodiscard]] Parameter backwards() const { return backwards_; }
+  [[nodiscard]] int backwards() const { return backwards_; }
 
  private:
-  std::int64_t backwards_ = 0;
+  int backwards_ = 0;
 };
 
 /// Another tactic with one more kernel before or after it.

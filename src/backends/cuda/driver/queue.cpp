@@ -25,6 +25,13 @@ bool is_pinned(const void* host) {
   return driver().cuPointerGetAttributes(1, &attribute, &answer, address_of(host)) == CUDA_SUCCESS && type != 0;
 }
 
+/// Allocates it on first need.
+void* pinned(Owned<void*>& memory) {
+  if (memory.get() == nullptr)
+    check(driver().cuMemHostAlloc(memory.put(), staging_bytes, CU_MEMHOSTALLOC_DEVICEMAP), "allocate pinned memory");
+  return memory.get();
+}
+
 }  // namespace
 
 Queue::Queue(Session& session)
@@ -118,20 +125,13 @@ void Queue::fetch(Tensor& to, const void* from) {
   const std::size_t bytes = to.bytes();
   if (from == mapped_.get()) return staged_.push_back({to, from});
   if (staged_bytes_ + bytes > staging_bytes) return runtime::Queue::fetch(to, from);
-  if (staging_.get() == nullptr)
-    check(driver().cuMemHostAlloc(staging_.put(), staging_bytes, 0), "allocate pinned memory");
-  void* const stage = static_cast<std::byte*>(staging_.get()) + staged_bytes_;
+  void* const stage = static_cast<std::byte*>(pinned(staging_)) + staged_bytes_;
   copy(stage, from, bytes, runtime::Direction::to_host);
   staged_.push_back({to, stage});
   staged_bytes_ += bytes;
 }
 
-void* Queue::mapped_memory(std::size_t bytes) {
-  if (bytes > staging_bytes) return nullptr;
-  if (mapped_.get() == nullptr)
-    check(driver().cuMemHostAlloc(mapped_.put(), staging_bytes, CU_MEMHOSTALLOC_DEVICEMAP), "allocate pinned memory");
-  return mapped_.get();
-}
+void* Queue::mapped_memory(std::size_t bytes) { return bytes <= staging_bytes ? pinned(mapped_) : nullptr; }
 
 void Queue::mark_undefined(void* data, std::size_t bytes) {
   if (!session_.gpu.in_race_mode || bytes == 0) return;

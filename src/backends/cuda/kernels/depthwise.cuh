@@ -14,14 +14,12 @@ constexpr int taps = kernel_x * kernel_y * group_inputs;
 constexpr int span_y = (patch_height - 1) * stride_y + (kernel_y - 1) * dilation_y + 1;
 
 extern "C" __global__ void __launch_bounds__(128)
-    depthwise(Late<const Stored> late_input, Input<1, Stored> packed, Late<const Stored> late_bias,
-              Late<const Stored> late_residual, Late<Stored> late_out, int64 patches, int patches_across,
-              int patches_down, int width, int height, int out_width, int out_height, int pad_x, int pad_y,
-              int backwards, Late<Reports> late_reports, int site) {
+    depthwise(const DepthwiseParams p, Late<const Stored> late_input, Input<1, Stored> packed,
+              Late<const Stored> late_bias, Late<const Stored> late_residual, Late<Stored> late_out,
+              Late<Reports> late_reports) {
   release_successor();
-  const auto [patch, channel, out_x, down, image] = Patch(backwards, patches_across, patches_down);
-  if (patch >= patches) return;
-  const int out_y = down * patch_height;
+  const auto [patch, channel, out_x, out_y, image] = Patch(p);
+  if (patch >= p.patches) return;
 
   const Stored* const weights = packed.early();
   // Small kernels' weights are fetched while the predecessor runs.
@@ -44,18 +42,18 @@ extern "C" __global__ void __launch_bounds__(128)
     sums[i / lanes / patch_width][i / lanes % patch_width][i % lanes] = start[i % lanes];
   }
 
-  const int left = out_x * stride_x - pad_x;
-  const int top = out_y * stride_y - pad_y;
+  const int left = out_x * stride_x - p.x.padding;
+  const int top = out_y * stride_y - p.y.padding;
 #pragma unroll
   for (int dy = 0; dy < span_y; ++dy) {
-    const bool has_line = static_cast<unsigned>(top + dy) < height;
-    const Stored* from =
-        input + ((image * height + top + dy) * width + left) * input_channels + channel / group_filters * group_inputs;
+    const bool has_line = static_cast<unsigned>(top + dy) < p.y.pixels;
+    const Stored* from = input + ((image * p.y.pixels + top + dy) * p.x.pixels + left) * input_channels +
+                         channel / group_filters * group_inputs;
     float pixels[span_x][input_lanes];
 #pragma unroll
     for (int dx = 0; dx < span_x; ++dx) {
       const auto loaded = Elements<Type, input_lanes>::load(from + dx * input_channels,
-                                                            has_line && static_cast<unsigned>(left + dx) < width);
+                                                            has_line && static_cast<unsigned>(left + dx) < p.x.pixels);
 #pragma unroll
       for (int i = 0; i < input_lanes; ++i) pixels[dx][i] = loaded[i];
     }
@@ -81,14 +79,14 @@ extern "C" __global__ void __launch_bounds__(128)
 
 #pragma unroll
   for (int y = 0; y < patch_height; ++y) {
-    const int64 first = ((image * out_height + out_y + y) * out_width + out_x) * channels + channel;
+    const int64 first = ((image * p.y.results + out_y + y) * p.x.results + out_x) * channels + channel;
 #pragma unroll
     for (int x = 0; x < patch_width; ++x) {
-      if (out_y + y >= out_height || out_x + x >= out_width) continue;
+      if (out_y + y >= p.y.results || out_x + x >= p.x.results) continue;
       const Loaded added = Loaded::load(residual + first + x * channels, has_residual);
 #pragma unroll
       for (int i = 0; i < lanes; ++i) sums[y][x][i] = activate(has_residual ? sums[y][x][i] + added[i] : sums[y][x][i]);
-      if (guarded) check_range(sums[y][x], late_reports.after(waited), site);
+      if (guarded) check_range(sums[y][x], late_reports.after(waited), p.guard);
       store_elements<Type, lanes>(out + first + x * channels, sums[y][x]);
     }
   }

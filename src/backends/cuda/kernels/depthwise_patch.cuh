@@ -1,6 +1,8 @@
 // The work of one thread in depthwise.cuh and depthwise_strips.cuh: a patch of an image, for a few adjacent channels.
 #pragma once
 
+#include "depthwise_params.cuh"
+
 using Stored = Type::Stored;
 using Loaded = Elements<Type, lanes>;
 
@@ -8,19 +10,20 @@ using Loaded = Elements<Type, lanes>;
 constexpr int span_x = (patch_width - 1) * stride_x + (kernel_x - 1) * dilation_x + 1;
 
 struct Patch {
-  INLINE Patch(int backwards, int patches_across, int patches_down) {
-    const int64 thread = static_cast<int64>(block_index(backwards)) * 128 + threadIdx.x;
+  INLINE explicit Patch(const DepthwiseParams& p) {
+    const int64 thread = static_cast<int64>(block_index(p.backwards)) * 128 + threadIdx.x;
     number = thread / (channels / lanes);
     channel = thread % (channels / lanes) * lanes;
-    const unsigned line = static_cast<unsigned>(number) / patches_across;
-    x = static_cast<unsigned>(number) % patches_across * patch_width;
-    down = line % patches_down;
-    image = line / patches_down;
+    const int line = quotient(number, p.x.by_patches);
+    const int rest = quotient(line, p.y.by_patches);
+    x = (number - line * p.x.patches) * patch_width;
+    y = (line - rest * p.y.patches) * p.patch_height;
+    image = rest;
   }
 
-  int64 number;
+  int number;
   int channel;
-  int x;     // in the result
-  int down;  // counts patches
+  int x;  // in the result
+  int y;
   int64 image;
 };

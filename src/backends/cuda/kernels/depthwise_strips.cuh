@@ -13,16 +13,13 @@
 static_assert(group_inputs == 1 && group_filters == 1 && stride_y == 1 && dilation_y == 1);
 
 extern "C" __global__ void __launch_bounds__(128)
-    depthwise(Late<const Stored> late_input, Input<1, Stored> packed, Late<const Stored> late_bias,
-              Late<const Stored> late_residual, Late<Stored> late_out, int64 patches, int patches_across,
-              int patches_down, int width, int height, int out_width, int out_height, int pad_x, int pad_y,
-              int backwards, Late<Reports> late_reports, int site) {
+    depthwise(const DepthwiseParams p, Late<const Stored> late_input, Input<1, Stored> packed,
+              Late<const Stored> late_bias, Late<const Stored> late_residual, Late<Stored> late_out,
+              Late<Reports> late_reports) {
   release_successor();
-  const auto [patch, channel, out_x, down, image] = Patch(backwards, patches_across, patches_down);
-  if (patch >= patches) return;
-  const int strip_height = (out_height + patches_down - 1) / patches_down;
-  const int first_y = down * strip_height;
-  const int end_y = min(first_y + strip_height, out_height);
+  const auto [patch, channel, out_x, first_y, image] = Patch(p);
+  if (patch >= p.patches) return;
+  const int end_y = min(first_y + p.patch_height, p.y.results);
 
   float weights[kernel_y][kernel_x][lanes];
 #pragma unroll
@@ -36,12 +33,12 @@ extern "C" __global__ void __launch_bounds__(128)
   const Loaded start = Loaded::load(bias + channel, bias != nullptr);
 
   // Line `y` of the input finishes line `y + lag` of the result. Those above the image would add nothing.
-  const int lag = pad_y - (kernel_y - 1);
-  const int top = min(max(first_y - pad_y, 0), first_y - lag);
-  const int bottom = min(end_y - lag, height);
-  const int left = out_x * stride_x - pad_x;
-  const Stored* from = late_input.after(waited) + ((image * height + top) * width + left) * channels + channel;
-  int64 to = ((image * out_height + top + lag) * out_width + out_x) * channels + channel;
+  const int lag = p.y.padding - (kernel_y - 1);
+  const int top = min(max(first_y - p.y.padding, 0), first_y - lag);
+  const int bottom = min(end_y - lag, p.y.pixels);
+  const int left = out_x * stride_x - p.x.padding;
+  const Stored* from = late_input.after(waited) + ((image * p.y.pixels + top) * p.x.pixels + left) * channels + channel;
+  int64 to = ((image * p.y.results + top + lag) * p.x.results + out_x) * channels + channel;
 
   // The next line is on its way while one is multiplied. What lies beside the image stays zero.
   Loaded next[span_x] = {};
@@ -49,10 +46,10 @@ extern "C" __global__ void __launch_bounds__(128)
     if (y >= 0 && y < bottom) {
 #pragma unroll
       for (int dx = 0; dx < span_x; ++dx) {
-        if (static_cast<unsigned>(left + dx) < width) next[dx] = Loaded::load(from + dx * channels);
+        if (static_cast<unsigned>(left + dx) < p.x.pixels) next[dx] = Loaded::load(from + dx * channels);
       }
     }
-    from += static_cast<int64>(width) * channels;
+    from += static_cast<int64>(p.x.pixels) * channels;
   };
   fetch(top);
 
@@ -68,7 +65,7 @@ extern "C" __global__ void __launch_bounds__(128)
       float results[patch_width * lanes];
 #pragma unroll
       for (int x = 0; x < patch_width; ++x) {
-        const bool is_inside = out_x + x < out_width;
+        const bool is_inside = out_x + x < p.x.results;
         const Loaded added = Loaded::load(late_residual.after(waited) + to + x * channels, has_residual && is_inside);
         float own[lanes];
 #pragma unroll
@@ -78,9 +75,9 @@ extern "C" __global__ void __launch_bounds__(128)
         }
         if (is_inside) store_elements<Type, lanes>(late_out.after(waited) + to + x * channels, own);
       }
-      if (guarded) check_range(results, late_reports.after(waited), site);
+      if (guarded) check_range(results, late_reports.after(waited), p.guard);
     }
-    to += static_cast<int64>(out_width) * channels;
+    to += static_cast<int64>(p.x.results) * channels;
   };
 
   int y = top;

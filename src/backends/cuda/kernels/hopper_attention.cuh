@@ -5,8 +5,8 @@
 // next while it finishes one.
 //
 // The includer defines what attention.cuh needs, and multiply(), multiply_held(), and the constants groups, step_keys,
-// row_bytes, persistent, skips, is_uneven (later queries see more keys), ping_pong (the groups take turns at the tensor
-// cores) and resident (blocks that must fit on one multiprocessor).
+// row_bytes, most_stages, persistent, skips, is_uneven (later queries see more keys), ping_pong (the groups take turns
+// at the tensor cores) and resident (blocks that must fit on one multiprocessor).
 #include "attention_mask.cuh"
 #include "hopper.cuh"
 
@@ -22,7 +22,6 @@ constexpr int panel_bytes = step_keys * row_bytes;
 constexpr int query_bytes = (key_panels > value_panels ? key_panels : value_panels) * query_panel_bytes;
 constexpr int stage_bytes = (key_panels + value_panels) * panel_bytes;
 constexpr int score_count = step_keys / 2;
-constexpr int most_stages = 8;
 constexpr float log2_e = 1.44269504F;
 
 template <bool Value>
@@ -39,7 +38,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups, resident)
   extern __shared__ __align__(1024) char shared[];
   const unsigned ring = shared_address(shared) + ring_offset;
   const unsigned full = shared_address(shared) + barrier_offset;
-  unsigned* const departures = reinterpret_cast<unsigned*>(shared + barrier_offset + 64);
+  unsigned* const departures = reinterpret_cast<unsigned*>(shared + barrier_offset + 8 * most_stages);
   const int warp = same_in_warp(threadIdx.x / 32);
   const int lane = threadIdx.x % 32;
 

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "backends/cuda/codegen/value_writer.h"
+#include "backends/cuda/kernels/depthwise_params.cuh"
 #include "backends/cuda/tactic.h"
 #include "backends/cuda/tactics/plane.h"
 #include "core/types.h"
@@ -67,17 +68,31 @@ class Depthwise final : public ReversibleTactic {
     const auto value = [&](const Dim& dim) { return dim.evaluate(symbols); };
     const int64_t across = divide_up(value(plane_.x.output), patch_.width);
     const int64_t lines = value(plane_.y.output);
-    const int64_t down = divide_up(lines, patch_.is_strip() ? divide_up(lines, patch_.strips) : patch_.height);
+    const int64_t height = patch_.is_strip() ? divide_up(lines, patch_.strips) : patch_.height;
+    const int64_t down = divide_up(lines, height);
     const int64_t patches = across * down * value(node_.type().shape[0]);
     if (std::max({patches, value(plane_.x.input), value(plane_.y.input)}) > std::numeric_limits<int>::max() / 8) {
       return nullptr;
     }
-    return make_launch({{&function_,
-                         threads_for(patches * (channels_ / patch_.lanes), 128),
-                         {Parameter::input(0), Parameter::input(1), Parameter::input(ir::ProductInput::bias),
-                          Parameter::input(ir::ProductInput::residual), Parameter::output(), patches, across, down,
-                          value(plane_.x.input), value(plane_.y.input), value(plane_.x.output), value(plane_.y.output),
-                          value(plane_.x.before), value(plane_.y.before), backwards(), Parameter::reports(), guard_}}});
+    const auto along = [&](const PlaneAxis& axis, int64_t count) {
+      return DepthwiseParams::Axis{.pixels = static_cast<int>(value(axis.input)),
+                                   .results = static_cast<int>(value(axis.output)),
+                                   .padding = static_cast<int>(value(axis.before)),
+                                   .patches = static_cast<int>(count),
+                                   .by_patches = Divisor::of(count)};
+    };
+    const DepthwiseParams params = {.x = along(plane_.x, across),
+                                    .y = along(plane_.y, down),
+                                    .patches = static_cast<int>(patches),
+                                    .patch_height = static_cast<int>(height),
+                                    .backwards = backwards(),
+                                    .guard = guard_};
+    return make_launch(
+        {{.function = &function_,
+          .geometry = threads_for(patches * (channels_ / patch_.lanes), 128),
+          .parameters = {Parameter::input(0), Parameter::input(1), Parameter::input(ir::ProductInput::bias),
+                         Parameter::input(ir::ProductInput::residual), Parameter::output(), Parameter::reports()},
+          .structure = std::make_shared<DepthwiseParams>(params)}});
   }
 
  private:

@@ -11,7 +11,8 @@ namespace {
 
 using std::int64_t;
 
-constexpr int64_t barrier_bytes = 128;
+constexpr int64_t most_stages = 8;
+constexpr int64_t barrier_bytes = 16 * most_stages;
 
 /// What is compiled into a kernel, and the room that it takes.
 struct Block {
@@ -55,9 +56,9 @@ struct Block {
 
   [[nodiscard]] std::string definitions(const Gpu& gpu, DataType type) const {
     return text(
-        "constexpr int groups = {}, step_keys = {}, row_bytes = {}, resident = {};\n"
+        "constexpr int groups = {}, step_keys = {}, row_bytes = {}, resident = {}, most_stages = {};\n"
         "constexpr bool persistent = {}, skips = {}, is_uneven = {}, ping_pong = {};\n{}{}",
-        groups, step_keys, row_bytes(), resident(gpu), persistent, skips, is_uneven, plays_ping_pong(gpu),
+        groups, step_keys, row_bytes(), resident(gpu), most_stages, persistent, skips, is_uneven, plays_ping_pong(gpu),
         multiply_source(type, step_keys), multiply_held_source(type, std::min<int64_t>(value_depth, 64)));
   }
 };
@@ -93,7 +94,7 @@ class HopperAttention final : public ReversibleTactic {
     // A persistent block's shortest tile takes as many steps as fill the ring.
     const bool has_short_tiles = block_.persistent && (block_.skips || node_.attributes.flag("causal"));
     const int64_t stages = std::clamp<int64_t>(std::min(room / block_.stage_bytes(), divide_up(steps, split) + 1), 2,
-                                               has_short_tiles ? 3 : 8);
+                                               has_short_tiles ? 3 : most_stages);
     const int64_t barrier_offset =
         query_bytes + std::max(stages * block_.stage_bytes(), split > 1 ? block_.state_bytes() : 0);
 

@@ -153,6 +153,7 @@ class MmaProduct final : public ProductTactic {
     GatheringParams params = {common_params(problem_.axes, band, symbols), *gather};
     params.depth = static_cast<int>(depth_of(problem_, tile.steps));
     params.split = static_cast<int>(split);
+    params.by_split = Divisor::of(split);
     set_tiles(params, divide_up(params.height, tile.rows()), tiles_across(band, tile.columns()), tile.columns());
 
     const int64_t count = int64_t{params.tiles_down} * params.tiles_across * split;

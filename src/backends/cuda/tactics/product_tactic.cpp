@@ -174,7 +174,7 @@ ProductParams ProductTactic::common_params(std::span<const PlaneAxis> axes, Band
           .x = axis(0),
           .y = axis(1),
           .z = axis(2),
-          .backwards = value(backwards().value),
+          .backwards = backwards(),
           .residual_scale = job_->terms.residual_scale,
           .output_factor = job_->terms.result_factor,
           .guard = job_->guard};
@@ -183,7 +183,9 @@ ProductParams ProductTactic::common_params(std::span<const PlaneAxis> axes, Band
 void ProductTactic::set_tiles(ProductParams& params, int64_t down, int64_t across, int64_t columns) {
   params.tiles_down = static_cast<int>(down);
   params.tiles_across = static_cast<int>(across);
-  params.by_line = Divisor::of(params.width > params.height ? down : across);
+  const bool down_first = params.width > params.height;
+  params.by_line = Divisor::of(down_first ? down : across);
+  params.by_last_band = Divisor::of((down_first ? across : down) % ProductParams::band);
   params.by_group_tiles = Divisor::of(divide_up(params.group_width, columns));
 }
 

@@ -171,12 +171,13 @@ INLINE bool add_shares(Sums& sums, uint4* shares, unsigned* arrivals, int split,
     const Vector<Sum, 4> own = {four(i)[0], four(i)[1], four(i)[2], four(i)[3]};
     __stcg(shares + (rank * fours + i) * 32, narrow::bits_as<uint4>(own));
   }
-  __threadfence();
+  // Between two barriers, one lane releases and acquires for its warp. The last one turns the counter back to 0.
   __syncwarp();
-  // The last one turns the counter back to 0.
-  const unsigned earlier = threadIdx.x % 32 == 0 ? atomicInc(arrivals, split - 1) : 0;
+  unsigned earlier = 0;
+  if (threadIdx.x % 32 == 0)
+    asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(arrivals), "r"(split - 1) : "memory");
+  __syncwarp();
   if (__shfl_sync(~0U, earlier, 0) != split - 1) return false;
-  __threadfence();
 #pragma unroll
   for (int i = 0; i < 4 * fours; ++i) four(i / 4)[i % 4] = 0;
 #pragma unroll(fours <= 8 ? 2 : 1)
@@ -202,11 +203,12 @@ extern "C" __global__ void __launch_bounds__(threads, resident)
   const int warp = threadIdx.x / 32;
   const int lane = threadIdx.x % 32;
   const int split = can_split ? p.split : 1;
-  const int tile = blockIdx.x / split;
-  const int rank = blockIdx.x % split;
-  const Corner at = corner_of<8>(p, tile);
-  const int first_block = rank * p.depth / split;
-  const int end_block = (rank + 1) * p.depth / split;
+  const auto over_split = [&](int n) { return can_split ? quotient(n, p.by_split) : n; };
+  const int tile = over_split(blockIdx.x);
+  const int rank = blockIdx.x - tile * split;
+  const Corner at = corner_of<true>(p, tile);
+  const int first_block = over_split(rank * p.depth);
+  const int end_block = over_split((rank + 1) * p.depth);
   const int warp_row = warp % warps_down * slabs * 16;
   const int warp_column = warp / warps_down * columns;
 
@@ -271,8 +273,8 @@ extern "C" __global__ void __launch_bounds__(threads, resident)
     for (int part = 0; part < parts; ++part) ending.load_residual(residual, part);
   }
   if constexpr (has_norm) {
-    ending.load_columns(bias, gain.early(), true);
     ending.take_moments(late_moments.after(waited));
+    ending.load_columns(bias, gain.early(), true);
   }
   ending.take(sums, bias, scale, true);
   Stored* const staged = reinterpret_cast<Stored*>(shared) + warp * 8 * staged_width;

@@ -90,7 +90,7 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (has_producer_group 
   const int tiles = p.tiles_down * p.tiles_across;
   const int first_block = split > 1 ? rank * p.depth >> split_shift : 0;
   const int blocks = (split > 1 ? (rank + 1) * p.depth >> split_shift : p.depth) - first_block;
-  const auto corner = [&](int tile) { return corner_of<1>(p, tile, pair, rank); };
+  const auto corner = [&](int tile) { return corner_of<false>(p, tile, pair, rank); };
 
   // A warp makes barriers one at a time, so two share each row.
   if (warp == 4 * groups) {

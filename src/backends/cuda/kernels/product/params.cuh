@@ -6,6 +6,8 @@
 #endif
 
 struct ProductParams {
+  static constexpr int band = 8;  // lines of tiles; see scheduler.cuh
+
   /// One spatial axis of a convolution.
   struct Axis {
     int positions = 1;  // of windows
@@ -34,6 +36,7 @@ struct ProductParams {
   int tiles_down = 0;
   int tiles_across = 0;
   Divisor by_line;  // the tiles down if the result is wider than high, else those across
+  Divisor by_last_band;
   Divisor by_group_tiles;
   int backwards = 0;
 
@@ -76,4 +79,5 @@ struct GatheringParams : ProductParams {
 
   Gather gather;
   int split = 1;  // blocks that share the depth of one tile (split-K)
+  Divisor by_split;
 };

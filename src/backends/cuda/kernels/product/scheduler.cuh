@@ -16,20 +16,22 @@ struct Corner {
   int group;
 };
 
-/// Tiles that run together share the larger operand, so that it is read from memory once. They spread over Band lines
-/// of tiles at a time, for caches that cannot hold the other operand whole. Of a `pair` of tiles, one below the other,
-/// this is number `member`.
-template <int Band>
+/// Tiles that run together share the larger operand, so that it is read from memory once. If Banded, they spread over
+/// several lines of tiles at a time, for caches that cannot hold the other operand whole. Of a `pair` of tiles, one
+/// below the other, this is number `member`.
+template <bool Banded>
 INLINE Corner corner_of(const ProductParams& p, int tile, int pair = 1, int member = 0) {
   if (p.backwards) tile = p.tiles_down * p.tiles_across - 1 - tile;
   const bool down_first = p.width > p.height;
   const int length = down_first ? p.tiles_down : p.tiles_across;
-  int line = quotient(static_cast<unsigned>(tile) / Band, p.by_line) * Band;
+  constexpr int band = Banded ? ProductParams::band : 1;
+  int line = quotient(static_cast<unsigned>(tile) / band, p.by_line) * band;
   int place = tile - line * length;
-  if constexpr (Band > 1) {
-    const int lines = min(Band, (down_first ? p.tiles_across : p.tiles_down) - line);
-    line += place % lines;
-    place /= lines;
+  if constexpr (Banded) {
+    const int lines = min(band, (down_first ? p.tiles_across : p.tiles_down) - line);
+    const int along = lines == band ? static_cast<unsigned>(place) / band : quotient(place, p.by_last_band);
+    line += place - along * lines;
+    place = along;
   }
   const int down = down_first ? place : line;
   const int across = down_first ? line : place;
