@@ -24,7 +24,7 @@ import numpy as np
 from bench import engines
 from bench.inputs import relative_error
 from bench.report import one_line
-from bench.suite import ONNX_RUNTIME, PROPFAN, QDQ, Case, Result, Settings, Timing
+from bench.suite import ONNX_RUNTIME, PROPFAN, Case, Result, Settings, Timing
 from bench.workers import Worker, describe, progress, run_job
 
 ROUND_SECONDS = 0.25
@@ -150,8 +150,6 @@ def run(cases: Sequence[Case], settings: Settings, results: list[Result]) -> Non
     settings.complete_workspace(cases)
     for case in cases:
         results.append(result := Result(str(case), case.group))
-        if case.precision == QDQ and not settings.onnx_path(case).exists():
-            run_job("bench.cpu:quantise_job", case, settings, timeout=settings.timeout)
         built = settings.with_propfan and engines.record_build(
             Worker("bench.engines:build_job", case, settings), case, settings, result
         )

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 import propfan
 from bench.engines import record_build, record_timings
 from bench.report import one_line
-from bench.suite import EIGHT_BITS, PROPFAN, Case, Result, Settings, Timing
+from bench.suite import PROPFAN, Case, Result, Settings, Timing
 from bench.workers import Worker, core_count, progress
 
 
@@ -81,7 +81,7 @@ def run(cases: Sequence[Case], settings: Settings, results: list[Result]) -> Non
         return {case: Worker(job, case, settings) for case in among if wanted}
 
     deadline = time.monotonic() + settings.timeout
-    in_pytorch = [case for case in cases if case.precision not in EIGHT_BITS]
+    in_pytorch = [case for case in cases if not case.is_quantised]
     peers = start("bench.gpu_jobs:peers_job", settings.with_peers, in_pytorch)
     with ThreadPoolExecutor() as pool:
         exported = pool.submit(settings.complete_workspace, cases)
@@ -108,7 +108,7 @@ def run(cases: Sequence[Case], settings: Settings, results: list[Result]) -> Non
             figures = record_timings(peers[case], "PyTorch", settings.timeout, result)
             result.peer_compile_seconds = figures.get("compile_seconds")
             result.peer_gpu_bytes = memory.released_since(figures.get("free_bytes"))
-        if case.precision in EIGHT_BITS:
+        if case.is_quantised:
             result.timings += _in_fp16(case, by_case)
         if built[case] if built else build(case):
             figures = record_timings(timers[case], PROPFAN, settings.timeout, result)

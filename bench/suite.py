@@ -8,6 +8,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from bench.inputs import SIGNATURES, Arrays, Denoising, Size, dynamic_axes
+from bench.workers import run_job
 from bench.workspace import Workspace
 
 PROPFAN = "Propfan"
@@ -17,10 +18,10 @@ COMPILED_PLAIN, COMPILED = "compiled", "compiled + graph"
 
 # The largest relative L2 error against FP32 PyTorch that counts as right.
 ERROR_BOUNDS = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 8e-2}
-# On the CPU, in place of a precision: every contender runs the INT8 file that ONNX Runtime's static quantiser writes.
+# In place of a precision: the INT8 file that ONNX Runtime's static quantiser writes, built with no option.
 QDQ = "qdq"
 ERROR_BOUNDS[QDQ] = 1e-1
-# Calibrated on the case's own input. PyTorch has no such mode, so the peer is Propfan's FP16 engine of the same case.
+# Calibrated on the case's own input.
 EIGHT_BITS = {"int8": 1e-1, "fp8": 2e-1}
 ERROR_BOUNDS |= EIGHT_BITS
 
@@ -59,7 +60,12 @@ class Case:
     @property
     def float_precision(self) -> str:
         """That of its inputs and outputs on a GPU."""
-        return "fp16" if self.precision in EIGHT_BITS else self.precision
+        return "fp16" if self.precision in EIGHT_BITS else "fp32" if self.precision == QDQ else self.precision
+
+    @property
+    def is_quantised(self) -> bool:
+        """PyTorch has no such mode, so the peer on a GPU is Propfan's FP16 engine of the same case."""
+        return self.precision in (*EIGHT_BITS, QDQ)
 
     def inputs(self) -> Arrays:
         return SIGNATURES[self.model].make(self.size)
@@ -94,7 +100,7 @@ OTHER_CPU_PRECISIONS = (f"resnet50:1@{QDQ}",)
 OTHER_PRECISIONS = tuple(
     f"{case}@{precision}" for precision in ("fp32", "tf32") for case in ("resnet50:8", "bert:1x128", "bert:32x128")
 )
-OTHER_PRECISIONS += ("resnet50:1@int8", "resnet50:64@int8", "bert:1x128@fp8", "bert:32x128@fp8")
+OTHER_PRECISIONS += ("resnet50:1@int8", "resnet50:64@int8", f"resnet50:64@{QDQ}", "bert:1x128@fp8", "bert:32x128@fp8")
 
 
 def select(suites: Mapping[str, Sequence[str]], choices: Sequence[str], precision: str) -> list[Case]:
@@ -132,6 +138,9 @@ class Settings:
     def complete_workspace(self, cases: Sequence[Case]) -> None:
         sizes = {case.model: list({other.size for other in cases if other.model == case.model}) for case in cases}
         self.workspace.complete(sizes, [self.exporter], self.timeout)
+        for case in cases:
+            if case.precision == QDQ and not self.onnx_path(case).exists():
+                run_job("bench.cpu:quantise_job", case, self, timeout=self.timeout)
 
 
 @dataclass

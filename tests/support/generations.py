@@ -1,11 +1,11 @@
 """What tests need to know of the GPU's generations."""
 
 import functools
-import re
 
 import pytest
 
 import propfan
+from bench.gpu import architecture
 from support.paths import BUILD
 
 OWN_PRODUCT = "hopper|mma"
@@ -23,10 +23,7 @@ def multiplies(generation, precision):
 
 def generation_of(device):
     """That of the GPU at hand, or the one that it stands in for. The emulator's is Hopper."""
-    if device == "emulator":
-        return "sm_90"
-    details = next(info.details for info in propfan.devices() if info.device == "cuda:0")
-    return "sm_" + "".join(re.findall(r"\d+", details)[:2])
+    return "sm_90" if device == "emulator" else f"sm_{architecture(device)}"
 
 
 def stand_in_for(generation, monkeypatch):
