@@ -44,14 +44,16 @@ Expr write_core(Op op, Expr a, Expr weights, const Attributes& attributes, const
   return a.graph().add(op, {a, weights}, attributes).result();
 }
 
+Expr saturate(Expr x, DataType type) {
+  const double lowest = type == DataType::int8 ? -128 : 0;
+  return step_by(Scalar::min, step_by(Scalar::max, x, scalar_like(x, lowest)), scalar_like(x, lowest + 255));
+}
+
 /// It ends with a cast even to float32, which sets it apart from the rest.
 Expr write_encoding(Expr x, const ProductTerms& terms) {
   x = step_by(Scalar::mul, x, terms.result_factor, 1);
-  if (is_integer(terms.type)) {
-    const double lowest = terms.type == DataType::int8 ? -128 : 0;
-    x = step_by(Scalar::add, step(Scalar::round, x), terms.result_zero, 0);
-    x = step_by(Scalar::min, step_by(Scalar::max, x, scalar_like(x, lowest)), scalar_like(x, lowest + 255));
-  }
+  if (is_integer(terms.type))
+    x = saturate(step_by(Scalar::add, step(Scalar::round, x), terms.result_zero, 0), terms.type);
   const Attributes to_type = Attributes().set_text("op", "cast").set_type("type", terms.type).set_int("saturate", 1);
   return x.graph().add(Op::Map, {x}, to_type).result();
 }
@@ -60,6 +62,10 @@ Expr write_epilogue(Expr x, const ProductTerms& terms) {
   x = step_by(Scalar::add, x, terms.offsets);
   if (terms.scale) x = step_by(Scalar::mul, cast(x, DataType::float32), terms.scale);
   x = step_by(Scalar::add, x, terms.bias);
+  if (terms.code_scale != 0) {
+    x = step_by(Scalar::mul, saturate(step(Scalar::round, x), DataType::int8), scalar_like(x, terms.code_scale));
+    x = step_by(Scalar::add, x, scalar_like(x, terms.code_shift));
+  }
   if (terms.residual) {
     x = step(Scalar::add, x, step_by(Scalar::mul, cast(terms.residual, x.element()), terms.residual_scale, 1));
   }
@@ -84,6 +90,7 @@ class TermReader {
     }
     terms.scale = take_input(Scalar::mul, ProductInput::scale);
     terms.bias = take_input(Scalar::add, ProductInput::bias);
+    if (terms.scale) read_code(terms);
     terms.residual = take_input(Scalar::add, ProductInput::residual);
     if (terms.residual && value_->input(1).is(Scalar::mul)) terms.residual_scale = number_in(value_->input(1));
     if (is_product_activation(next())) {
@@ -114,6 +121,18 @@ class TermReader {
     if (!source || input_index(*source.node) != place) return {};
     value_ = next();
     return node_.input(place);
+  }
+
+  /// The result's own rounding starts alike, but a cast follows it.
+  void read_code(ProductTerms& terms) {
+    const Expr start = value_;
+    if (take(Scalar::round) && take(Scalar::max) && take(Scalar::min) && take(Scalar::mul)) {
+      terms.code_scale = number_in(value_);
+      PROPFAN_ASSERT(take(Scalar::add));
+      terms.code_shift = number_in(value_);
+    } else {
+      value_ = start;
+    }
   }
 
   void read_encoding(ProductTerms& terms) {

@@ -34,12 +34,17 @@ struct ProductInput {
 /// Only 8-bit operands have a scale. They are summed in int32 if they have zero points, and else in float32. The scale
 /// and the bias are then float32, and the value is multiplied by `result_factor`, rounded to nearest even if `type` is
 /// a byte, shifted by `result_zero` and saturated in `type`.
+///
+/// A model may quantise a product before its residual or activation too. With a `code_scale`, the value with its bias
+/// is rounded to an int8 code, and code * code_scale + code_shift takes its place.
 struct ProductTerms {
   Expr zero = {};
   Expr weight_zeros = {};
   Expr offsets = {};
   Expr scale = {};
   Expr bias = {};
+  float code_scale = 0;
+  float code_shift = 0;
   Expr residual = {};
   float residual_scale = 1;
   std::optional<Scalar> activation = {};

@@ -1,6 +1,7 @@
 // The 8-bit MatMul and Conv, with exact sums. The left operand is read in place if the kernel takes its type and needs
 // no padding, and else from a copy.
 #include "backends/cpu/byte_product.h"
+#include "ir/scalar_ops.h"
 
 #include "backends/cpu/codes.h"
 #include "backends/cpu/conv.h"
@@ -187,6 +188,8 @@ ByteProblem::ByteProblem(const Routines& simd, const ir::Node& node)
     residual = ProductInput::residual;
     epilogue.residual_type = terms.residual.element();
   }
+  epilogue.code_scale = terms.code_scale;
+  epilogue.code_shift = terms.code_shift;
   epilogue.residual_scale = terms.residual_scale;
   epilogue.result_factor = terms.result_factor;
   epilogue.result_zero = terms.result_zero;
@@ -213,7 +216,11 @@ bool has_byte_kernel(const Routines& simd, const ir::Node& node) {
   if (simd.bytes.multiply == nullptr) return false;
   if (is_integer_product(node)) return true;
   if (!is_8_bit_product(node) || node.input(0).element() != DataType::int8) return false;
-  if (!node.input(1).is(ir::Op::Constant) || !terms_of(node).bias) return false;
+  const ir::ProductTerms terms = terms_of(node);
+  if (!node.input(1).is(ir::Op::Constant) || !terms.bias) return false;
+  // A function of codes alone is quicker from a table.
+  if (terms.code_scale != 0 && !terms.residual && terms.activation.value_or(ir::Scalar::relu) != ir::Scalar::relu)
+    return false;
   // Longer sums could overflow, which those of an integer product are meant to do.
   const Index count = product(node.input(1).shape()).constant();
   return count > 0 && count / node.result().dim(-1).constant() <= 65536;

@@ -27,8 +27,11 @@ bool take(Epilogue& epilogue, Expr value, Expr next, const EpilogueRules& rules)
 }  // namespace
 
 Epilogue EpilogueFinder::follow(const Node& product, const EpilogueRules& rules) const {
-  Epilogue epilogue{.product = &product, .end = product.result()};
-  Expr value = product.result();
+  return extend({.product = &product, .end = product.result()}, rules);
+}
+
+Epilogue EpilogueFinder::extend(Epilogue epilogue, const EpilogueRules& rules) const {
+  Expr value = epilogue.end;
   for (Expr next; (next = only_reader(uses_, value)) && !claimed_[next->id]; value = next) {
     if (const Expr codes = rules.take_encoding ? rules.take_encoding(epilogue, value, uses_) : Expr{}) {
       epilogue.end = codes;

@@ -34,6 +34,9 @@ class EpilogueFinder {
 
   /// Follows the readers for as long as each is the only one, and no other product's.
   [[nodiscard]] Epilogue follow(const ir::Node& product, const EpilogueRules& rules) const;
+  /// The same from the end of what was found before.
+  [[nodiscard]] Epilogue extend(Epilogue epilogue, const EpilogueRules& rules) const;
+  [[nodiscard]] const ir::Uses& uses() const { return uses_; }
   void claim(const Epilogue& epilogue);
 
  private:

@@ -25,27 +25,33 @@ using namespace ir;
 
 namespace {
 
-/// Its `end` is output(activation(the product of the codes * scale + bias + residual)).
+/// Its `end` is output(activation(inner(the product of the codes * scale + bias) + residual)), where `inner` quantises
+/// and dequantises.
 struct Chain {
   Decoded operand;
   Expr weights;
   std::vector<double> scale;
   std::vector<double> bias;
+  std::optional<std::pair<Encoding, Encoding>> inner = {};
   std::optional<Encoding> output = {};
   Epilogue epilogue = {};
 };
 
 Expr shifted(Expr codes, double amount, DataType type) { return cast(cast(codes, DataType::float32) + amount, type); }
 
-/// For a value of the new graph. Undoes the shift that gave a fused product's result the model's uint8.
+/// For uint8 codes of the new graph: the int8 ones that were shifted to give them the model's type, else null.
+Expr before_shift(Expr codes) {
+  const Expr wide = codes.is(Scalar::cast) ? operand_beside(codes->input(0), Scalar::add, 128) : Expr{};
+  return wide.is(Scalar::cast) && wide->input(0).element() == DataType::int8 ? wide->input(0) : Expr{};
+}
+
 Expr to_signed(Expr codes) {
   if (codes.element() != DataType::uint8) return codes;
   if (codes.is(Op::Reshape) || codes.is(Op::Transpose) || codes.is(Op::Slice)) {
     return rebuild(*codes.node, {to_signed(codes->input(0))});
   }
-  const Expr wide = codes.is(Scalar::cast) ? operand_beside(codes->input(0), Scalar::add, 128) : Expr{};
-  if (wide.is(Scalar::cast) && wide->input(0).element() == DataType::int8) return wide->input(0);
-  return shifted(codes, -128, DataType::int8);
+  const Expr stored = before_shift(codes);
+  return stored ? stored : shifted(codes, -128, DataType::int8);
 }
 
 Expr from_signed(Expr codes, DataType type) { return type == DataType::uint8 ? shifted(codes, 128, type) : codes; }
@@ -61,7 +67,7 @@ bool is_all_float32(Expr codes, Expr source) {
 
 /// Takes in `next`, which reads `value`, if it scales or shifts each channel by a constant.
 bool take_constant(Chain& chain, const Epilogue& epilogue, Expr value, Expr next) {
-  if (next->inputs.size() != 2 || (!is_commutative(next->scalar) && next->input(0) != value)) {
+  if (chain.inner || next->inputs.size() != 2 || (!is_commutative(next->scalar) && next->input(0) != value)) {
     return false;
   }
   const bool multiplies = next.is(Scalar::mul) || next.is(Scalar::div);
@@ -101,18 +107,15 @@ Expr take_output(Chain& chain, Epilogue& epilogue, Expr value, const Uses& uses)
   const std::optional<Encoded> encoded = match_encoded(codes);
   if (!encoded || encoded->source != without_float_casts(value)) return {};
   if (signed_code_type(codes.element()) != chain.weights.element()) return {};
-  // A zero point can only be added before the activation. Saturation at the lowest code is itself a ReLU.
-  const double zero = encoded->encoding.signed_zero();
+  // Saturation at the lowest code is itself a ReLU.
   std::optional<Scalar>& activation = epilogue.terms.activation;
-  if (zero == -128 && activation == Scalar::relu) activation.reset();
-  if (zero != 0 && activation) return {};
-  for (double& bias : chain.bias) bias += zero * encoded->encoding.scale;
+  if (encoded->encoding.signed_zero() == -128 && activation == Scalar::relu) activation.reset();
   chain.output = encoded->encoding;
   return codes;
 }
 
 /// Constant factors and terms go into the scale and the bias. With `bias_only` nothing else is taken.
-Chain follow(const EpilogueFinder& finder, const Node& product, Chain chain, bool bias_only) {
+Chain extend(const EpilogueFinder& finder, Chain chain, bool bias_only) {
   EpilogueRules rules{.take_by_column = std::bind_front(take_constant, std::ref(chain)),
                       .takes_activation = !bias_only,
                       .passes_casts = true};
@@ -120,9 +123,40 @@ Chain follow(const EpilogueFinder& finder, const Node& product, Chain chain, boo
     rules.as_residual = [&](const Epilogue& /*epilogue*/, Expr term) { return as_residual(chain, term); };
     rules.take_encoding = std::bind_front(take_output, std::ref(chain));
   }
-  chain.epilogue = finder.follow(product, rules);
+  chain.epilogue = finder.extend(chain.epilogue, rules);
   return chain;
 }
+
+/// Quantisers round the result of every node. This goes on past such a rounding, if a residual or an activation
+/// follows.
+std::optional<Chain> extend_past_codes(const EpilogueFinder& finder, Chain chain) {
+  const ProductTerms& terms = chain.epilogue.terms;
+  if (!chain.output || !is_integer(chain.output->type) || terms.residual || terms.activation) return std::nullopt;
+  for (Expr next; (next = only_reader(finder.uses(), chain.epilogue.end)).is(Op::Map); chain.epilogue.end = next) {
+    const std::optional<Decoded> decoded = match_decoded(next);
+    if (!decoded) break;
+    chain.inner = {*chain.output, decoded->encoding};
+  }
+  if (!chain.inner) return std::nullopt;
+  chain.output.reset();
+  const Expr real = chain.epilogue.end;
+  Chain longer = extend(finder, std::move(chain), false);
+  return longer.epilogue.end != real ? std::optional(std::move(longer)) : std::nullopt;
+}
+
+/// factors * x + terms, for each channel.
+struct Affine {
+  std::vector<double> factors;
+  std::vector<double> terms;
+
+  void add(double number) {
+    for (double& term : terms) term += number;
+  }
+  void divide(double number) {
+    for (double& factor : factors) factor /= number;
+    for (double& term : terms) term /= number;
+  }
+};
 
 /// The sum of each output channel's codes.
 std::vector<double> channel_sums(const Node& product, const Tensor& weights, std::int64_t channels) {
@@ -149,12 +183,13 @@ class Fuser {
       const Chain bare{.operand = found->operand,
                        .weights = found->weights->input(0),
                        .scale = found->scales,
-                       .bias = std::vector<double>(found->scales.size())};
-      const Chain shortest = follow(finder, *node, bare, true);
-      const Chain longest = follow(finder, *node, bare, false);
-      finder.claim(longest.epilogue);
-      by_end_[shortest.epilogue.end.node] = shortest;
-      by_end_[longest.epilogue.end.node] = longest;
+                       .bias = std::vector<double>(found->scales.size()),
+                       .epilogue = {.product = node, .end = node->result()}};
+      std::vector chains = {extend(finder, bare, true), extend(finder, bare, false)};
+      if (std::optional<Chain> longest = extend_past_codes(finder, chains.back()))
+        chains.push_back(*std::move(longest));
+      finder.claim(chains.back().epilogue);
+      for (const Chain& chain : chains) by_end_[chain.epilogue.end.node] = chain;
     }
   }
 
@@ -162,6 +197,11 @@ class Fuser {
 
   Expr convert(Rewriter& rewriter, const Node& node) const {
     if (const auto found = by_end_.find(&node); found != by_end_.end()) return build(rewriter, found->second);
+    if (node.result().is(Scalar::cast) && node.type().element == DataType::float32 &&
+        node.input(0).element() == DataType::uint8) {
+      const Expr stored = before_shift(rewriter[node.input(0)]);
+      return stored ? cast(stored, DataType::float32) + 128 : Expr{};
+    }
     // Quantising what was just dequantised gives the codes back.
     const std::optional<Encoded> encoded = node.op == Op::Map ? match_encoded(node.result()) : std::nullopt;
     const std::optional<Decoded> decoded = encoded ? match_decoded(encoded->source) : std::nullopt;
@@ -205,42 +245,53 @@ class Fuser {
     const Node& node = *product;
     const std::int64_t channels = std::ssize(chain.scale);
     Attributes attributes = node.attributes;
-    std::vector<double> bias = chain.bias;
+    Affine sums{chain.scale, chain.bias};
 
     Expr operand = signed_codes(rewriter, chain.operand);
     if (const double zero = chain.operand.encoding.signed_zero(); zero != 0) {
-      const std::vector<double> sums = channel_sums(node, *tensor_of(chain.weights), channels);
-      for (std::int64_t i = 0; i < channels; ++i) bias[i] -= zero * sums[i] * chain.scale[i];
+      const std::vector<double> totals = channel_sums(node, *tensor_of(chain.weights), channels);
+      for (std::int64_t i = 0; i < channels; ++i) sums.terms[i] -= zero * totals[i] * chain.scale[i];
       // A hint for speed: most codes of such an operand are low.
       if (zero == -128) attributes.set_int("starts_at_zero", 1);
       if (node.op == Op::Conv) operand = pad_with_zero_point(operand, zero, attributes);
     }
+    Affine code{{0}, {0}};
+    if (chain.inner) {
+      const auto& [encoding, decoding] = *chain.inner;
+      sums.divide(encoding.scale);
+      sums.add(encoding.signed_zero());
+      code = {{decoding.scale}, {-decoding.signed_zero() * decoding.scale}};
+    }
+    Affine& last = chain.inner ? code : sums;
     Expr residual = rewriter[found.residual];
     double residual_scale = 1;
     if (const std::optional<Decoded> decoded = residual ? residual_codes(chain, found.residual) : std::nullopt) {
       residual = signed_codes(rewriter, *decoded);
       residual_scale = decoded->encoding.scale;
-      for (double& term : bias) term -= decoded->encoding.signed_zero() * residual_scale;
+      last.add(-decoded->encoding.signed_zero() * residual_scale);
     }
     if (residual) residual = reshape(residual, node.type().shape);
 
     // Where the activation lets a factor through, the kernel is spared the division by the result's scale.
-    std::vector<double> scale = chain.scale;
     double output_scale = chain.output ? chain.output->scale : 1;
+    double output_zero = chain.output ? chain.output->signed_zero() : 0;
     if (!found.activation || found.activation == Scalar::relu) {
-      for (double& factor : scale) factor /= output_scale;
-      for (double& term : bias) term /= output_scale;
+      last.divide(output_scale);
       residual_scale /= std::exchange(output_scale, 1);
     }
+    if (!found.activation) last.add(std::exchange(output_zero, 0));
     const auto vector = [&](const std::vector<double>& numbers) {
       return constant(graph, make_tensor(DataType::float32, {channels}, numbers));
     };
-    const ProductTerms terms{.scale = vector(scale),
-                             .bias = vector(bias),
+    const ProductTerms terms{.scale = vector(sums.factors),
+                             .bias = vector(sums.terms),
+                             .code_scale = static_cast<float>(code.factors[0]),
+                             .code_shift = static_cast<float>(code.terms[0]),
                              .residual = residual,
                              .residual_scale = static_cast<float>(residual_scale),
                              .activation = found.activation,
                              .result_factor = static_cast<float>(1 / output_scale),
+                             .result_zero = static_cast<float>(output_zero),
                              .type = signed_code_type(end.element())};
     const std::vector<std::string> own_sources = graph.current_sources;
     absorb_sources(rewriter, chain.epilogue);

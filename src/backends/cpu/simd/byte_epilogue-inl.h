@@ -98,6 +98,8 @@ HWY_INLINE void write_tile(const BytePanelProduct& product, const std::int32_t* 
                            const Writer writer) {
   const Index stride = product.epilogue.stride;
   const Vector residual_scale = splat(product.epilogue.residual_scale);
+  const float code_scale = product.epilogue.code_scale;
+  const Vector code_shift = splat(product.epilogue.code_shift);
   const void* residual = product.residual;
   for_each_vector(product.columns, [&](Index at, Index count) PROPFAN_INLINED {
     const Words offset = column_offsets(product, at, count);
@@ -106,6 +108,7 @@ HWY_INLINE void write_tile(const BytePanelProduct& product, const std::int32_t* 
     for (Index row = 0; row < rows; ++row) {
       const Words sum = hn::Add(hn::Load(words, sums + row * panel_width + at), offset);
       Vector x = hn::MulAdd(hn::ConvertTo(floats, sum), scale, bias);
+      if (code_scale != 0) x = hn::MulAdd(hn::Round(at_most(at_least(x, -128), 127)), splat(code_scale), code_shift);
       if constexpr (Residual != DataType::undefined) {
         x = hn::MulAdd(load_residual<Residual>(residual, first + row * stride + at, count), residual_scale, x);
       }

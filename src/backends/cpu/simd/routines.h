@@ -81,9 +81,11 @@ struct PanelProduct {
 };
 
 /// activation(sum * scale + bias + residual * residual_scale) * result_factor. For a byte, that is rounded, shifted by
-/// `result_zero` and saturated. An int32 is the sum itself.
+/// `result_zero` and saturated. An int32 is the sum itself. ir::ProductTerms explains `code_scale`.
 struct ByteEpilogue {
   Activation activation;
+  float code_scale = 0;
+  float code_shift = 0;
   DataType residual_type = DataType::undefined;  // or int8, float16 or float32
   float residual_scale = 1;
   DataType result_type = DataType::float32;  // or int8, uint8 or int32

@@ -191,9 +191,11 @@ Names ValueWriter::finish_product(const Lanes& lanes, Names sums) {
   for (Lane& lane : columns) lane.position = {lane.position.back()};
   const DataType type = product_->finished.element();
   const bool scaled = is_8_bit_product(node_);
-  const auto factor = [&](const char* name, double value) {
-    return scaled ? " * " + code_.request("float", name, Parameter::real(value)) : "";
+  const ir::ProductTerms& terms = product_->terms;
+  const auto number = [&](const char* name, double value) {
+    return code_.request("float", name, Parameter::real(value));
   };
+  const auto factor = [&](const char* name, double value) { return scaled ? " * " + number(name, value) : ""; };
   const auto apply_input = [&](size_t input, const char* symbol, const std::string& suffix) {
     if (!node_.input(input)) return;
     const Names operands =
@@ -202,9 +204,15 @@ Names ValueWriter::finish_product(const Lanes& lanes, Names sums) {
   };
   apply_input(ir::ProductInput::scale, " * ", "");
   apply_input(ir::ProductInput::bias, " + ", "");
-  apply_input(ir::ProductInput::residual, " + ", factor("residual_scale", product_->terms.residual_scale));
+  if (terms.code_scale != 0) {
+    for (std::string& sum : sums)
+      sum = text("through_code({}, {}, {})", sum, number("code_scale", terms.code_scale),
+                 number("code_shift", terms.code_shift));
+  }
+  apply_input(ir::ProductInput::residual, " + ", factor("residual_scale", terms.residual_scale));
   for (std::string& sum : sums) {
-    sum = text("{}({}){}", activation_function(node_), sum, factor("output_factor", product_->terms.result_factor));
+    sum = text("{}({}){}", activation_function(node_), sum, factor("output_factor", terms.result_factor));
+    if (terms.result_zero != 0) sum += " + " + number("output_zero", terms.result_zero);
     if (scaled && type == DataType::int8) sum = text("int(rintf(fminf(fmaxf({}, -128.0F), 127.0F)))", sum);
     if (scaled && type == DataType::float8e4m3fn)
       sum = text("{0}::decode({0}::encode({1}, true))", type_name(type), sum);

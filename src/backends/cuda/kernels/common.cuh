@@ -21,6 +21,7 @@ struct alignas(sizeof(T) * Count < 16 ? sizeof(T) * Count : 16) Vector {
 #ifdef __CUDACC_RTC__
 #include "ptx.cuh"
 #endif
+#include "code_terms.cuh"
 #include "divisor.cuh"
 #include "early_launch.cuh"
 
@@ -129,11 +130,19 @@ INLINE unsigned prepend_codes(float low, float high, unsigned upper) {
   return codes;
 }
 
-/// As `store_elements`, for an even number of floats; 8-bit types round and saturate.
+/// What the nearest int8 code stands for. Two additions round faster than a conversion does.
+INLINE float through_code(float x, float scale, float shift) {
+  constexpr float rounder = 0x1.8p23F;
+  return fmaf(fminf(fmaxf(x, -128.0F), 127.0F) + rounder - rounder, scale, shift);
+}
+
+/// As `store_elements`, for floats; 8-bit types round and saturate.
 template <class To, int Count>
 INLINE void store_rounded(typename To::Stored* to, const float (&values)[Count]) {
   if constexpr (sizeof(typename To::Stored) > 1) {
     store_elements<To, Count>(to, values);
+  } else if constexpr (Count == 1) {
+    *to = static_cast<typename To::Stored>(prepend_codes<To>(values[0], 0, 0));
   } else if constexpr (Count == 2) {
     *reinterpret_cast<unsigned short*>(to) = static_cast<unsigned short>(prepend_codes<To>(values[0], values[1], 0));
   } else {

@@ -1,10 +1,10 @@
 // Depthwise convolution, and that in groups of a few channels, channels last. A thread computes a patch of pixels for a
 // few adjacent channels, so that it loads and widens each input once for all the outputs that use it.
 //
-// The includer defines Input, Type, activate(), and the constants channels (of the result), lanes (those for each
-// thread), group_inputs and group_filters (the channels of a group, before and after; the latter and lanes are
-// multiples, one of the other), patch_width, patch_height, has_residual, guarded, and for x and y the kernel_, stride_
-// and dilation_.
+// The includer defines Input, the operands' Type, BiasType, ResidualType, Result, the terms as product/epilogue.cuh has
+// them, and the constants channels (of the result), lanes (those for each thread), group_inputs and group_filters (the
+// channels of a group, before and after; the latter and lanes are multiples, one of the other), patch_width,
+// patch_height, guarded, and for x and y the kernel_, stride_ and dilation_.
 #include "depthwise_patch.cuh"
 
 constexpr int input_channels = channels / group_filters * group_inputs;
@@ -15,8 +15,8 @@ constexpr int span_y = (patch_height - 1) * stride_y + (kernel_y - 1) * dilation
 
 extern "C" __global__ void __launch_bounds__(128)
     depthwise(const DepthwiseParams p, Late<const Stored> late_input, Input<1, Stored> packed,
-              Late<const Stored> late_bias, Late<const Stored> late_residual, Late<Stored> late_out,
-              Late<Reports> late_reports) {
+              Late<const BiasType::Stored> late_bias, Late<const ResidualType::Stored> late_residual,
+              Late<const float> late_scale, Late<Result::Stored> late_out, Late<Reports> late_reports) {
   release_successor();
   const auto [patch, channel, out_x, out_y, image] = Patch(p);
   if (patch >= p.patches) return;
@@ -36,10 +36,11 @@ extern "C" __global__ void __launch_bounds__(128)
   auto* out = late_out.after(waited);
 
   float sums[patch_height][patch_width][lanes];
-  const Loaded start = Loaded::load(bias + channel, bias != nullptr);
+  const Biases start = Biases::load(bias + channel, bias != nullptr);
+  const auto factors = Elements<types::float32, lanes>::load(late_scale.after(waited) + channel, scaled);
 #pragma unroll
   for (int i = 0; i < patch_height * patch_width * lanes; ++i) {
-    sums[i / lanes / patch_width][i / lanes % patch_width][i % lanes] = start[i % lanes];
+    sums[i / lanes / patch_width][i / lanes % patch_width][i % lanes] = scaled ? 0 : start[i % lanes];
   }
 
   const int left = out_x * stride_x - p.x.padding;
@@ -83,11 +84,17 @@ extern "C" __global__ void __launch_bounds__(128)
 #pragma unroll
     for (int x = 0; x < patch_width; ++x) {
       if (out_y + y >= p.y.results || out_x + x >= p.x.results) continue;
-      const Loaded added = Loaded::load(residual + first + x * channels, has_residual);
+      const Added added = Added::load(residual + first + x * channels, has_residual);
 #pragma unroll
-      for (int i = 0; i < lanes; ++i) sums[y][x][i] = activate(has_residual ? sums[y][x][i] + added[i] : sums[y][x][i]);
+      for (int i = 0; i < lanes; ++i) {
+        float& value = sums[y][x][i];
+        if (scaled) value = fmaf(value, factors[i], start[i]);
+        if (rounds_early) value = through_code(value, p.terms.code_scale, p.terms.code_shift);
+        if (has_residual) value += added[i] * (scaled ? p.terms.residual_scale : 1.0F);
+        value = rescales ? fmaf(activate(value), p.terms.result_factor, p.terms.result_zero) : activate(value);
+      }
       if (guarded) check_range(sums[y][x], late_reports.after(waited), p.guard);
-      store_elements<Type, lanes>(out + first + x * channels, sums[y][x]);
+      store_rounded<Result, lanes>(out + first + x * channels, sums[y][x]);
     }
   }
 }

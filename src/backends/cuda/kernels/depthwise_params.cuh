@@ -2,6 +2,7 @@
 #pragma once
 
 #ifndef __CUDACC_RTC__
+#include "backends/cuda/kernels/code_terms.cuh"
 #include "backends/cuda/kernels/divisor.cuh"
 #endif
 
@@ -19,5 +20,6 @@ struct DepthwiseParams {
   int patches = 0;  // of all images
   int patch_height = 0;
   int backwards = 0;
+  CodeTerms terms;
   int guard = 0;  // the number by which an overflow is reported
 };

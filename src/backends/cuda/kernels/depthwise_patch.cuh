@@ -5,6 +5,8 @@
 
 using Stored = Type::Stored;
 using Loaded = Elements<Type, lanes>;
+using Added = Elements<ResidualType, lanes>;
+using Biases = Elements<BiasType, lanes>;
 
 /// The pixels of the input that a line of a patch reads.
 constexpr int span_x = (patch_width - 1) * stride_x + (kernel_x - 1) * dilation_x + 1;

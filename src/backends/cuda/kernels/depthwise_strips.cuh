@@ -7,15 +7,16 @@
 //   sums[k]              was sums[k + 1]
 //   sums[kernel_y - 1]   starts from the bias
 //
-// The includer defines what depthwise.cuh needs. Groups have one channel, and stride_y and dilation_y are 1.
+// The includer defines what depthwise.cuh needs. Operands are not `scaled`, groups have one channel, and stride_y and
+// dilation_y are 1.
 #include "depthwise_patch.cuh"
 
-static_assert(group_inputs == 1 && group_filters == 1 && stride_y == 1 && dilation_y == 1);
+static_assert(!scaled && group_inputs == 1 && group_filters == 1 && stride_y == 1 && dilation_y == 1);
 
 extern "C" __global__ void __launch_bounds__(128)
     depthwise(const DepthwiseParams p, Late<const Stored> late_input, Input<1, Stored> packed,
-              Late<const Stored> late_bias, Late<const Stored> late_residual, Late<Stored> late_out,
-              Late<Reports> late_reports) {
+              Late<const BiasType::Stored> late_bias, Late<const ResidualType::Stored> late_residual,
+              Late<const float> late_scale, Late<Result::Stored> late_out, Late<Reports> late_reports) {
   release_successor();
   const auto [patch, channel, out_x, first_y, image] = Patch(p);
   if (patch >= p.patches) return;
@@ -30,7 +31,7 @@ extern "C" __global__ void __launch_bounds__(128)
   }
   const Waited waited = await_predecessor();
   auto* bias = late_bias.after(waited);
-  const Loaded start = Loaded::load(bias + channel, bias != nullptr);
+  const Biases start = Biases::load(bias + channel, bias != nullptr);
 
   // Line `y` of the input finishes line `y + lag` of the result. Those above the image would add nothing.
   const int lag = p.y.padding - (kernel_y - 1);
@@ -66,7 +67,7 @@ extern "C" __global__ void __launch_bounds__(128)
 #pragma unroll
       for (int x = 0; x < patch_width; ++x) {
         const bool is_inside = out_x + x < p.x.results;
-        const Loaded added = Loaded::load(late_residual.after(waited) + to + x * channels, has_residual && is_inside);
+        const Added added = Added::load(late_residual.after(waited) + to + x * channels, has_residual && is_inside);
         float own[lanes];
 #pragma unroll
         for (int i = 0; i < lanes; ++i) {

@@ -70,8 +70,8 @@ bool takes_weight_codes(const ir::Node& product, const ir::QuantisedRows& rows) 
 bool suits_8_bits(const ir::Node& node, const Gpu& gpu) {
   if (node.op == ir::Op::Window) return true;
   if (!gpu.multiplies(node.inputs[0].element())) return false;
-  if (is_conv(node) && (node.attributes.integer("groups") != 1 || node.inputs[0].rank() > 4)) return false;
-  return node.inputs[0].dim(-1).known_divisor() % 16 == 0;
+  if (!is_conv(node)) return true;
+  return node.attributes.integer("groups") == 1 ? node.inputs[0].rank() <= 4 : suits_depthwise_kernel(node);
 }
 
 }  // namespace
@@ -125,6 +125,7 @@ ir::GraphPtr lower(const ir::Graph& graph, Precision precision, const Gpu& gpu) 
       {"pair_products",              with(passes::pair_products, generates_code)},
       {"add_mask_spans",             with(add_mask_spans, gpu)},
       {"block_narrow_convs",         with(block_narrow_convs, precision)},
+      {"align_codes",                align_codes},
       {"decompose_composites",       with(passes::decompose_composites, stays_whole)},  // also folds the new weights
       {"make_views",                 with(passes::make_views, takes_view)},
       {"gather_elements",            gather_elements},

@@ -29,6 +29,9 @@ ir::GraphPtr tile_bias_tables(const ir::Graph& graph, const Gpu& gpu);
 /// stride or padding on blocks of pixels, each block's pixels side by side as channels.
 ir::GraphPtr block_narrow_convs(const ir::Graph& graph, Precision precision);
 
+/// Any other 8-bit product gets zeros after the channels of both operands. Its weights are left for constant folding.
+ir::GraphPtr align_codes(const ir::Graph& graph);
+
 /// A roll becomes a Gather, and rows that change places between a Norm and a product do so before the Norm.
 ir::GraphPtr gather_rows(const ir::Graph& graph);
 

@@ -306,7 +306,8 @@ void offer_cudnn(const Site& site, Tactics& tactics) {
   if (!is_conv(node) || node.inputs[0].rank() > 5) return;
   if (is_8_bit_product(node)) {
     // As with cuBLASLt, the sums' way through memory cannot beat Hopper's own kernel.
-    if (node.inputs[0].element() == DataType::int8 && (tactics.empty() || !site.session.gpu.has_wgmma))
+    if (node.inputs[0].element() == DataType::int8 && node.attributes.integer("groups") == 1 &&
+        (tactics.empty() || !site.session.gpu.has_wgmma))
       tactics.push_back(std::make_unique<CudnnTactic>(site, false, 0));
     return;
   }

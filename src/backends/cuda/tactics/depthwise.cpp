@@ -8,6 +8,8 @@
 #include "backends/cuda/kernels/depthwise_params.cuh"
 #include "backends/cuda/tactic.h"
 #include "backends/cuda/tactics/plane.h"
+#include "backends/cuda/tactics/product.h"
+#include "backends/cuda/tactics/terms.h"
 #include "core/types.h"
 
 namespace propfan::cuda {
@@ -86,32 +88,38 @@ class Depthwise final : public ReversibleTactic {
                                     .patches = static_cast<int>(patches),
                                     .patch_height = static_cast<int>(height),
                                     .backwards = backwards(),
+                                    .terms = code_terms(terms_of(node_)),
                                     .guard = guard_};
     return make_launch(
         {{.function = &function_,
           .geometry = threads_for(patches * (channels_ / patch_.lanes), 128),
           .parameters = {Parameter::input(0), Parameter::input(1), Parameter::input(ir::ProductInput::bias),
-                         Parameter::input(ir::ProductInput::residual), Parameter::output(), Parameter::reports()},
+                         Parameter::input(ir::ProductInput::residual), Parameter::input(ir::ProductInput::scale),
+                         Parameter::output(), Parameter::reports()},
           .structure = std::make_shared<DepthwiseParams>(params)}});
   }
 
  private:
   [[nodiscard]] std::string type_definition() const {
-    return text("using Type = {};\n", type_name(node_.type().element));
+    return text("using Type = {};\n", type_name(node_.inputs[0].element()));
   }
 
   [[nodiscard]] std::string definitions() const {
-    const auto along = [](char name, const PlaneAxis& axis) {
-      return text("constexpr int kernel_{0} = {1}, stride_{0} = {2}, dilation_{0} = {3};\n", name, axis.kernel,
-                  axis.stride, axis.dilation);
-    };
+    const ir::ProductTerms terms = terms_of(node_);
+    const auto type_of = [&](ir::Expr term) { return (term ? term : node_.inputs[0]).element(); };
     const Group group(node_);
-    return text("constexpr int group_inputs = {}, group_filters = {};\n", group.inputs, group.filters) +
-           text(
-               "{}{}{}constexpr int channels = {}, lanes = {}, patch_width = {}, patch_height = {};\n"
-               "constexpr bool has_residual = {}, guarded = {};\nINLINE float activate(float x) {{ return {}(x); }}",
-               type_definition(), along('x', plane_.x), along('y', plane_.y), channels_, patch_.lanes, patch_.width,
-               patch_.height, static_cast<bool>(terms_of(node_).residual), guard_ != 0, activation_function(node_));
+    Definitions all(type_definition());
+    all.type("BiasType", type_of(terms.bias)).type("ResidualType", type_of(terms.residual));
+    all.type("Result", node_.type().element);
+    all.number("group_inputs", group.inputs).number("group_filters", group.filters).number("channels", channels_);
+    all.number("lanes", patch_.lanes).number("patch_width", patch_.width).number("patch_height", patch_.height);
+    for (const auto& [name, axis] : {std::pair('x', plane_.x), std::pair('y', plane_.y)}) {
+      all.line(text("constexpr int kernel_{0} = {1}, stride_{0} = {2}, dilation_{0} = {3};", name, axis.kernel,
+                    axis.stride, axis.dilation));
+    }
+    all.flag("guarded", guard_ != 0);
+    define_terms(all, node_);
+    return all.source();
   }
 
   const ir::Node& node_;
@@ -128,7 +136,9 @@ class Depthwise final : public ReversibleTactic {
 void offer_strips(const Site& site, const Plane& plane, int64_t wide, Tactics& tactics) {
   const int64_t channels = site.node.type().shape.back().constant();
   const int64_t lines = plane.y.output.evaluate(site.typical);
-  if (plane.y.kernel < 5 || plane.y.stride != 1 || plane.y.dilation != 1 || lines < plane.y.kernel) return;
+  if (is_8_bit_product(site.node) || plane.y.kernel < 5 || plane.y.stride != 1 || plane.y.dilation != 1 ||
+      lines < plane.y.kernel)
+    return;
   for (Patch patch :
        {Patch{.lanes = 1, .width = wide}, Patch{.lanes = 2, .width = 4}, Patch{.lanes = 2, .width = wide}}) {
     const int64_t span = ((patch.width - 1) * plane.x.stride) + ((plane.x.kernel - 1) * plane.x.dilation) + 1;
@@ -145,19 +155,25 @@ void offer_strips(const Site& site, const Plane& plane, int64_t wide, Tactics& t
 
 }  // namespace
 
-void offer_depthwise(const Site& site, Tactics& tactics) {
-  const ir::Node& node = site.node;
+bool suits_depthwise_kernel(const ir::Node& node) {
   const std::optional<Plane> plane = plane_of(node);
-  const DataType type = node.type().element;
-  if (!plane || site.region != nullptr || is_8_bit_product(node) || (!is_half(type) && type != DataType::float32))
-    return;
-  if (product(node.inputs[1].shape()) == 0) return;
+  if (!plane || product(node.inputs[1].shape()) == 0) return false;
+  const DataType type = node.inputs[0].element();
+  if (is_8_bit_product(node) ? type != DataType::int8 : !is_half(type) && type != DataType::float32) return false;
   const Group group(node);
   const int64_t channels = node.inputs[1].dim(0).constant();
   const bool is_narrow = group.inputs == 1 ? group.filters == 1 || group.filters < channels
                                            : group.filters < channels && 8 % group.inputs == 0;
   const auto reach = [](const PlaneAxis& axis) { return (axis.kernel * axis.dilation) + axis.stride; };
-  if (!is_narrow || reach(plane->x) * reach(plane->y) * group.inputs > 200) return;
+  return is_narrow && reach(plane->x) * reach(plane->y) * group.inputs <= 200;
+}
+
+void offer_depthwise(const Site& site, Tactics& tactics) {
+  const ir::Node& node = site.node;
+  const std::optional<Plane> plane = plane_of(node);
+  if (!plane || site.region != nullptr || !suits_depthwise_kernel(node)) return;
+  const Group group(node);
+  const int64_t channels = node.inputs[1].dim(0).constant();
 
   // Large patches do least work, but need enough pixels to fill the GPU.
   const bool is_large = product(node.type().shape).evaluate(site.typical) > 8192L * site.session.gpu.multiprocessors;

@@ -7,6 +7,8 @@ namespace propfan::cuda {
 
 /// Whether a main loop of that GPU takes this MatMul or Conv.
 bool suits_product_kernel(const ir::Node& node, Precision precision, const Gpu& gpu);
+/// Whether it is a Conv with groups of so few channels that the depthwise kernel takes it.
+bool suits_depthwise_kernel(const ir::Node& node);
 
 void offer_hopper_product(const Site& site, Tactics& tactics);
 void offer_mma_product(const Site& site, Tactics& tactics);

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "backends/cuda/passes/fold_norms.h"
+#include "backends/cuda/tactics/terms.h"
 #include "ir/joined_part.h"
 #include "passes/fuse/absorb_regions.h"
 
@@ -114,9 +115,7 @@ ProductKernel ProductTactic::make_kernel(const char* file, Definitions own, cons
   own.flag("grouped", job_->problem.groups > 1);
   own.flag("ragged", job_->problem.is_ragged());
   own.flag("staging", job_->staged_bytes(tile.warp_columns) != 0);
-  own.flag("scaled", is_8_bit_product(node));
-  own.flag("rescales", terms.result_factor != 1);
-  own.flag("has_residual", static_cast<bool>(terms.residual));
+  define_terms(own, node);
   own.flag("early_columns", norm != nullptr && reserve(tile.warp_columns / 2));
   own.flag("early_residual", terms.residual && reserve(residual_bytes));
   // A small tile's loop is over soon, and starts with a wait.
@@ -131,8 +130,7 @@ ProductKernel ProductTactic::make_kernel(const char* file, Definitions own, cons
   own.flag("has_epilogue", job_->region != nullptr);
   own.flag("gated", job_->gated);
   own.flag("guarded", job_->guard != 0);
-  own.line(text("INLINE float activate(float x) {{ return {}(x); }}\n#define PREFETCH_EXTRAS(ending){}",
-                activation_function(node), prefetches(job_->region)));
+  own.line("#define PREFETCH_EXTRAS(ending)" + prefetches(job_->region));
   ProductKernel kernel{.file = file, .definitions = input_definition(node) + own.source(), .typical = nullptr};
   kernel.typical = &compile(kernel, typical);
   return kernel;
@@ -175,8 +173,7 @@ ProductParams ProductTactic::common_params(std::span<const PlaneAxis> axes, Band
           .y = axis(1),
           .z = axis(2),
           .backwards = backwards(),
-          .residual_scale = job_->terms.residual_scale,
-          .output_factor = job_->terms.result_factor,
+          .terms = code_terms(job_->terms),
           .guard = job_->guard};
 }
 

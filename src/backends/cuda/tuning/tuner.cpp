@@ -63,6 +63,7 @@ bool can_jump(const ir::Node& node) {
   constexpr std::array smooth = {neg,     abs,  relu, relu6, gelu, gelu_tanh, silu, hard_swish,
                                  sigmoid, tanh, add,  sub,   mul,  min,       max,  cast};
   if (node.graphs.empty()) return false;
+  if (node.op == ir::Op::Product && terms_of(node).code_scale != 0) return true;
   const int first = node.op == ir::Op::Product ? ir::Product(node).finished->id + 1 : 0;
   return std::ranges::any_of(std::span(node.graphs[0]->nodes()).subspan(first), [&](const ir::Node* inner) {
     return inner->op == ir::Op::Map &&
@@ -228,7 +229,8 @@ class Trial {
       scale = 3 / std::sqrt(depth) / (is_8_bit_product(core_) ? byte_range * byte_range : 1);
       // Unless they are stored as codes with no further factor.
       const bool stores_int8 = is_8_bit_product(node_) && node_.type().element == DataType::int8;
-      if (stores_int8 && terms_of(node_).result_factor == 1) scale *= byte_range;
+      const ir::ProductTerms terms = is_8_bit_product(node_) ? terms_of(node_) : ir::ProductTerms{};
+      if (terms.code_scale != 0 || (stores_int8 && terms.result_factor == 1)) scale *= byte_range;
     }
     const int64_t rounds = passes::has_plain_sums(core_) && index < 2 ? 1 : 0;
     if (rounds != 0) scale = 2;

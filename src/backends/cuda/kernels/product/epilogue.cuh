@@ -15,7 +15,8 @@
 //   ragged           rows are not 16-byte aligned
 //   staging          such rows are longer than a run, and leave through shared memory
 //   scaled           the operands have 8 bits, and the product has a scale and a bias for each column
-//   rescales         the result is multiplied after the activation
+//   rounds_early     the value is then rounded to a code, before the residual and the activation
+//   rescales         the result is multiplied and shifted after the activation
 //   has_residual
 //   early_residual   the main loop has registers for all of it at once, and calls load_residual()
 //   has_activation   activate() is not the identity
@@ -291,12 +292,13 @@ class Epilogue {
 
   INLINE float activated(int part, int run, int i) {
     float& value = total(part, run, i);
+    if constexpr (rounds_early) value = through_code(value, p_.terms.code_scale, p_.terms.code_shift);
     if constexpr (norms_residual) {
       value += fmaf(added_[part][run][i], factors_[part], -means_[part] * factors_[part]) * columns_[run][i];
     } else if constexpr (has_residual) {
-      value += added_[part][run][i] * (scaled ? p_.residual_scale : 1.0F);
+      value += added_[part][run][i] * (scaled ? p_.terms.residual_scale : 1.0F);
     }
-    return activate(value) * (rescales ? p_.output_factor : 1.0F);
+    return rescales ? fmaf(activate(value), p_.terms.result_factor, p_.terms.result_zero) : activate(value);
   }
 
   INLINE int slot(int i, int span) const { return (4 * i + (lane_ & 3)) * span; }

@@ -2,6 +2,7 @@
 #pragma once
 
 #ifndef __CUDACC_RTC__
+#include "backends/cuda/kernels/code_terms.cuh"
 #include "backends/cuda/kernels/divisor.cuh"
 #endif
 
@@ -40,8 +41,7 @@ struct ProductParams {
   Divisor by_group_tiles;
   int backwards = 0;
 
-  float residual_scale = 1;
-  float output_factor = 1;
+  CodeTerms terms;
   int guard = 0;  // the number by which an overflow is reported
 };
 
