@@ -52,7 +52,7 @@ def test_any_depth_and_split(generation, rows, depth, columns, monkeypatch):
 
 
 @pytest.mark.parametrize("generation", ["sm_80", "sm_120"])
-@pytest.mark.parametrize(("tile", "filters"), [("128x32", 24), ("256x64", 56)])
+@pytest.mark.parametrize(("tile", "filters"), [("128x32", 24), ("256x32", 24), ("256x64", 56)])
 def test_windows_that_pass_through_l1(generation, tile, filters, monkeypatch):
     stand_in_for(generation, monkeypatch)
     case = (f"mma {tile} through L1", "fp16", lambda: convs((4, 8, 105, 211), filters))

@@ -27,6 +27,21 @@ def convs(shape, filters, group=1):
     return parse_model(graph, weights), {"x": random_array(*shape)}
 
 
+def quantised_block():
+    """A depthwise Conv and a pointwise one, each rounded before its residual too."""
+    rounded = "{0}_codes = QuantizeLinear({0}, step, zero)  {0}_real = DequantizeLinear({0}_codes, step, zero)".format
+    graph = f"""g (float[n, h, w, 40] image) => (float[n, 40, h, w] y) {{
+      x = Transpose<perm = [0, 3, 1, 2]>(image)
+      first = DequantizeLinear(taps, small)  second = DequantizeLinear(mix, small)  {rounded("x")}
+      a = Conv<pads = [1, 1, 1, 1], group = 40>(x_real, first)  {rounded("a")}
+      b = Add(a_real, x_real)  c = HardSwish(b)  {rounded("c")}
+      d = Conv(c_real, second)  {rounded("d")}  y = Add(d_real, c_real)
+    }}"""
+    weights = {"taps": np.int8(20 * random_array(40, 1, 3, 3)), "mix": np.int8(20 * random_array(40, 40, 1, 1))}
+    constants = weights | {"step": np.float32(0.031), "zero": np.uint8(91), "small": np.float32(0.011)}
+    return parse_model(graph, constants), {"image": random_array(3, 13, 11, 40)}
+
+
 def tall_depthwise():
     port = "float[n, 70, h, w]"
     graph = f"""g ({port} x) => ({port} y) {{
@@ -138,6 +153,7 @@ HOPPER_CASES = [
     ("hopper 128x256 blocks=1", "bf16", lambda: product(8501, 72, 248)),
     ("hopper 64x64", "fp16", lambda: convs((3, 72, 13, 11), 56)),
     ("hopper 64x64", "int8", lambda: convs((3, 80, 13, 11), 112)),
+    ("hopper 64x", "int8", quantised_block),
     ("hopper 128x128", "fp8", lambda: convs((3, 16, 57, 71), 112)),
     ("hopper 64x64", "fp16", gate),
     ("hopper 64x32", "fp16", lambda: convs((3, 72, 13, 11), 72, group=3)),
@@ -159,6 +175,8 @@ MMA_CASES = [
     ("mma 128x64", "fp8", lambda: convs((2, 16, 77, 143), 48)),
     ("mma 64x128", "bf16", lambda: product(801, 2056, 251)),
     ("mma 128x32", "fp16", volume),
+    ("mma 256x32", "fp16", lambda: convs((4, 8, 105, 211), 24)),
+    ("mma 64x64", "int8", quantised_block),
     ("mma 64x64", "fp16", gate),
     ("mma 128x128", "fp16", lambda: normed_blocks(11003, 224, 120)),
     ("mma 64x64", "fp16", lambda: product(77, 1096, 201)),
@@ -177,6 +195,7 @@ COMMON_CASES = [
     ("exact few", "fp32", lambda: product(11, 900, 301)),
     ("exact 128x64", "fp32", lambda: convs((3, 20, 23, 19), 68)),
     ("depthwise", "fp16", lambda: convs((3, 40, 13, 11), 40, group=40)),
+    ("depthwise", "int8", quantised_block),
     ("depthwise strips 4", "fp16", tall_depthwise),
     ("flash", "fp16", lambda: masked_attention(1, 301, 40)),
     ("flash", "fp16", lambda: attention(2, 77, 40, causal=1)),

@@ -56,6 +56,7 @@ constexpr std::array plain_tiles = {
     Tile{.warps_down = 2, .warps_across = 2, .resident = 2, .steps = 4, .stages = 3, .splits = true},  // 64x128
     Tile{.resident = 3, .splits = true},                                                               // 128x64
     Tile{.warp_columns = 32, .resident = 4, .splits = true},                                           // 128x32
+    Tile{.warp_rows = 64, .warp_columns = 32, .resident = 3, .stages = 3},                             // 256x32
     Tile{.warp_rows = 16, .resident = 2, .steps = 4, .splits = true}};                                 // 64x64
 
 /// Empty if an offset in chunks does not fit in 32 bits.
@@ -178,7 +179,8 @@ class MmaProduct final : public ProductTactic {
 bool suits(const ProductProblem& problem, const Tile& tile, int64_t height, const Gpu& gpu) {
   const int64_t width = problem.group_width();
   const int64_t tiles = count_tiles(problem, tile, height);
-  if (width <= 32 || tile.columns() == 32) return width <= 32 && tile.columns() == 32;
+  if (width <= 32 || tile.columns() == 32)
+    return width <= 32 && tile.columns() == 32 && (tile.rows() < 256 || tiles >= gpu.multiprocessors);
   if (tile.is_small()) return height <= 64 || tiles <= 4L * gpu.multiprocessors;
   if (tile.columns() == 96) return width % 96 == 0 && width % 128 != 0 && 2 * tiles >= gpu.multiprocessors;
   if (tile.rows() == 256) return width > 32 && width <= 64 && tiles >= gpu.multiprocessors;
