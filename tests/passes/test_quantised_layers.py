@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import propfan
-from support import parse_model
+from support import oracle, parse_model, random_array, relative_error
 from support.emulator import use_device
 
 pytestmark = pytest.mark.parametrize("device", ["cpu", "emulator", "cuda"])
@@ -16,6 +16,7 @@ CONVS = {
     "few filters": (32, 24, 1, 3, 1),
     "stem": (3, 32, 1, 7, 2),
     "stem with no stride": (3, 16, 1, 3, 1),
+    "patches": (3, 48, 1, 10, 10),
     "dilated stem": (1, 16, 1, 3, 1),
     "odd channels": (21, 37, 1, 3, 2),
     "odd pointwise": (24, 72, 1, 1, 1),
@@ -106,6 +107,24 @@ def test_convolutions(device, name, tail):
 @pytest.mark.parametrize("name", ["dense", "depthwise"])
 def test_tails(device, name, tail, result):
     check_conv(device, name, tail, codes=np.int8, result=result)
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+@pytest.mark.parametrize(
+    ("channels", "kernel", "attributes"),
+    [(1, [256], "strides = [128]"), (24, [3], "dilations = [128]"), (1, [16, 16], "strides = [10, 10]")],
+)
+def test_windows_that_no_8_bit_kernel_suits_stay_in_floating_point(device, precision, channels, kernel, attributes):
+    x = random_array(2, channels, *([400] if len(kernel) == 1 else [46, 46]))
+    weights = {"w": random_array(32, channels, *kernel) / np.float32(np.sqrt(channels * np.prod(kernel)))}
+    model = parse_model(f"g (float{list(x.shape)} x) => (y) {{ y = Conv<{attributes}>(x, w) }}", weights)
+    with use_device(device) as name:
+        engine = propfan.build(model, device=name, precision=precision, samples=[{"x": x}], tuning="never")
+        assert relative_error(engine.run({"x": x})["y"], oracle(model, {"x": x})["y"]) < 6e-2
+    if device != "cpu":
+        (layer,) = (layer for layer in engine.layers if layer.kind in ("Conv", "MatMul"))
+        assert " in int8 " not in layer.detail
+        assert not layer.tactic.startswith("generated")
 
 
 @pytest.mark.parametrize(("rows", "depth", "width"), [(300, 128, 192), (77, 100, 50), (2, 312, 312), (200, 5, 64)])

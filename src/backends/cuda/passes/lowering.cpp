@@ -12,6 +12,7 @@
 #include "backends/cuda/tactics/attention.h"
 #include "backends/cuda/tactics/cached_attention.h"
 #include "backends/cuda/tactics/product.h"
+#include "backends/cuda/tactics/product_problem.h"
 #include "core/types.h"
 #include "ir/recurrence.h"
 #include "passes/fuse/absorb_encodings.h"
@@ -71,7 +72,15 @@ bool suits_8_bits(const ir::Node& node, const Gpu& gpu) {
   if (node.op == ir::Op::Window) return true;
   if (!gpu.multiplies(node.inputs[0].element())) return false;
   if (!is_conv(node)) return true;
-  return node.attributes.integer("groups") == 1 ? node.inputs[0].rank() <= 4 : suits_depthwise_kernel(node);
+  if (node.attributes.integer("groups") != 1) return suits_depthwise_kernel(node);
+  const std::vector<PlaneAxis> axes = axes_of(node);
+  const std::int64_t channels = node.inputs[1].dim(-1).constant();
+  // In floating point, a waveform's taps become its channels. Here most of each chunk would be padding.
+  if (axes.size() > 2 || (axes.size() == 1 && channels < 8)) return false;
+  const auto has_patches = [](const PlaneAxis& axis) { return axis.kernel == axis.stride && axis.dilation == 1; };
+  const bool becomes_pointwise = axes.size() == 2 && channels < 16 && std::ranges::all_of(axes, has_patches);
+  const bool suits_cudnn = node.inputs[0].element() == DataType::int8 && channels % 16 == 0;
+  return is_within_reach(axes, 2) || becomes_pointwise || suits_cudnn;
 }
 
 }  // namespace

@@ -28,12 +28,7 @@ std::optional<ProductProblem> conv_problem(const ir::Node& node, ProductProblem 
   // TMA takes up to three axes, and the more it has, the shorter their reach.
   const int fetched_axes = node.inputs[0].rank() - (problem.overruns_groups() ? 1 : 2);
   if (fetched_axes > 3) return std::nullopt;
-  const int64_t reach = fetched_axes < 3 ? 128 : 16;
-  const auto fits = [&](const PlaneAxis& axis) {
-    return axis.before.is_constant() && axis.after.is_constant() && axis.before.constant() < reach &&
-           axis.after.constant() < reach && (axis.kernel - 1) * axis.dilation < reach && axis.stride <= 8;
-  };
-  if (!std::ranges::all_of(axes, fits)) return std::nullopt;
+  if (!is_within_reach(axes, fetched_axes)) return std::nullopt;
   const auto is_pointwise = [](const PlaneAxis& axis) {
     return axis.kernel == 1 && axis.stride == 1 && axis.before == 0 && axis.after == 0;
   };
@@ -54,6 +49,14 @@ std::optional<ProductProblem> conv_problem(const ir::Node& node, ProductProblem 
 }
 
 }  // namespace
+
+bool is_within_reach(std::span<const PlaneAxis> axes, int fetched_axes) {
+  const int64_t reach = fetched_axes < 3 ? 128 : 16;
+  return std::ranges::all_of(axes, [&](const PlaneAxis& axis) {
+    return axis.before.is_constant() && axis.after.is_constant() && axis.before.constant() < reach &&
+           axis.after.constant() < reach && (axis.kernel - 1) * axis.dilation < reach && axis.stride <= 8;
+  });
+}
 
 Dim pitch_of(ir::Expr input, int64_t channels) {
   return input.is(ir::Op::View) ? strides_of(input)[input.shape().size() - 2] : channels;

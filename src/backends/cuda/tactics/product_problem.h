@@ -64,4 +64,7 @@ struct ProductProblem {
   [[nodiscard]] MapEncoder encoder(std::int64_t rows, SymbolValues symbols) const;
 };
 
+/// Whether the main loops can gather windows with these strides, paddings and spans.
+bool is_within_reach(std::span<const PlaneAxis> axes, int fetched_axes);
+
 }  // namespace propfan::cuda
