@@ -22,9 +22,22 @@ WARMUPS = 5  # likewise
 AXES = ("batch", "sequence")
 # Each range starts at 1 and has its greatest size as `opt`.
 GREATEST = {"bert": (64, 384), "resnet50": (64,)}
+# Most lie far from the sizes that such a range is tuned for.
 SIZES = {
-    "bert": ((1, 128), (2, 24), (5, 77), (8, 384), (32, 128), (50, 300)),
-    "resnet50": ((1,), (3,), (8,), (13,), (27,), (48,)),
+    "bert": (
+        (2, 24),
+        (1, 128),
+        (1, 200),
+        (5, 77),
+        (2, 300),
+        (4, 200),
+        (7, 160),
+        (12, 128),
+        (16, 160),
+        (32, 128),
+        (50, 300),
+    ),
+    "resnet50": ((1,), (4,), (6,), (10,), (12,), (13,), (16,), (27,), (48,)),
 }
 TINY_DIVISOR = 4
 

@@ -1,5 +1,7 @@
 """A GPU engine is tuned for several sizes of its range, on one copy of its weights."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -18,7 +20,7 @@ def layer():
 
 
 def choices_in(cache):
-    return [value for value in cache.values() if len(value) < 200]
+    return [value for value in cache.values() if re.match(rb"[\d.]+\t", value)]
 
 
 def test_each_size_of_the_range_is_right(monkeypatch):
@@ -41,6 +43,19 @@ def test_a_range_that_runs_have_widened_loads_with_the_same_tactics():
     loaded = propfan.load(engine.to_bytes(), device="cuda", tuning="fail", cache=False)
     for sample, result in zip(samples, results, strict=True):
         np.testing.assert_array_equal(loaded.run(sample)["y"], result)
+
+
+def test_sizes_between_the_tuned_ones_keep_their_bits_when_loaded(monkeypatch):
+    """There the choice follows from stored times."""
+    monkeypatch.setenv("PROPFAN_CUDA_TACTIC", OWN_PRODUCT)
+    model = layer()
+    engine = propfan.build(model, device="cuda", precision="fp16", dims={"n": (1, 4000, 4000)}, cache=False)
+    loaded = propfan.load(engine.to_bytes(), device="cuda", tuning="fail", cache=False)
+    for rows in np.geomspace(3, 3900, 25).astype(int):
+        inputs = {"x": random_array(rows, WIDTH)}
+        y = engine.run(inputs)["y"]
+        assert relative_error(y, oracle(model, inputs)["y"]) < 2e-3
+        np.testing.assert_array_equal(loaded.run(inputs)["y"], y)
 
 
 def test_profiles_share_their_packed_weights(monkeypatch):

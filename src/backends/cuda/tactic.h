@@ -20,8 +20,8 @@ class Tactic {
   [[nodiscard]] virtual std::vector<const Function*> functions() const { return {}; }
   /// Null if it cannot do these sizes.
   [[nodiscard]] virtual std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const = 0;
-  /// The share of the multiprocessors' time that is not lost to a last wave of tiles that leaves some idle.
-  [[nodiscard]] virtual double utilisation(SymbolValues /*symbols*/) const { return 1; }
+  /// For a tactic with tiles, a number that its time grows with from one size to another; see Gpu::waves. Else 0.
+  [[nodiscard]] virtual double effort(SymbolValues /*symbols*/) const { return 0; }
   /// The version of the library that it calls, if any: its name means something else in another.
   [[nodiscard]] virtual std::string library_version() const { return ""; }
 
@@ -66,7 +66,7 @@ class WrappedTactic : public Tactic {
   WrappedTactic(std::string_view step, const Function& function, std::unique_ptr<Tactic> inner);
 
   [[nodiscard]] std::vector<const Function*> functions() const override;
-  [[nodiscard]] double utilisation(SymbolValues symbols) const override { return inner_->utilisation(symbols); }
+  [[nodiscard]] double effort(SymbolValues symbols) const override { return inner_->effort(symbols); }
   [[nodiscard]] std::string library_version() const override { return inner_->library_version(); }
   [[nodiscard]] std::size_t packed_bytes() const override { return inner_->packed_bytes(); }
   [[nodiscard]] std::string packed_form() const override { return inner_->packed_form(); }

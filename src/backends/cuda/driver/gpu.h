@@ -1,6 +1,7 @@
 // One GPU: what it is, its context and its memory.
 #pragma once
 
+#include <cmath>
 #include <memory>
 #include <string>
 
@@ -54,6 +55,13 @@ struct Gpu : Capabilities {
   /// The primary context, which the CUDA runtime and so the caller use too. Null for a dry run.
   CUcontext context = nullptr;
   bool in_race_mode = false;  // $PROPFAN_CUDA_RACE: kernels store late, and scratch memory is poisoned
+
+  /// The time of so many tiles in that of one, if `split` blocks share each. A last wave that is not full counts half
+  /// as a full one and half for what it holds, since its blocks have more of the caches' bandwidth.
+  [[nodiscard]] double waves(std::int64_t tiles, std::int64_t split = 1) const {
+    const double each = static_cast<double>(tiles * split) / multiprocessors;
+    return (std::ceil(each) + each) / static_cast<double>(2 * split);
+  }
 };
 
 /// Whether there is a driver, and nothing in this process has started it yet.

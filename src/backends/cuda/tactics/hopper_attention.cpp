@@ -14,6 +14,9 @@ using std::int64_t;
 constexpr int64_t most_stages = 8;
 constexpr int64_t barrier_bytes = 16 * most_stages;
 
+/// A step's time, in that of one key.
+constexpr int64_t step_cost(int64_t keys) { return keys + 16; }
+
 /// What is compiled into a kernel, and the room that it takes.
 struct Block {
   int64_t depth = 0;
@@ -86,7 +89,7 @@ class HopperAttention final : public ReversibleTactic {
     // So many tiles follow one another with the same queries if they are uneven, and else with the same head.
     const int64_t line = block_.is_uneven ? q[0] * q[2] : divide_up(q[1], rows);
     const int64_t steps = divide_up(k[1], block_.step_keys);
-    const int64_t split = count > 4L * gpu_.multiprocessors ? 1 : std::min(split_, steps);
+    const int64_t split = split_for(count, steps);
 
     const int64_t resident = block_.resident(gpu_);
     const int64_t query_bytes = block_.query_bytes();
@@ -119,7 +122,21 @@ class HopperAttention final : public ReversibleTactic {
     return make_launch({std::move(call)});
   }
 
+  [[nodiscard]] double effort(SymbolValues symbols) const override {
+    const Shape q = evaluate(node_.inputs[0].shape(), symbols);
+    const int64_t count = q[0] * q[2] * divide_up(q[1], 64 * block_.groups);
+    const int64_t steps = std::max<int64_t>(divide_up(node_.inputs[1].dim(1).evaluate(symbols), block_.step_keys), 1);
+    const int64_t split = split_for(count, steps);
+    // In keys. A tile's start and end take about as long as 64.
+    return gpu_.waves(count * split) *
+           static_cast<double>((divide_up(steps, split) * step_cost(block_.step_keys)) + 64);
+  }
+
  private:
+  [[nodiscard]] int64_t split_for(int64_t tiles, int64_t steps) const {
+    return tiles > 4L * gpu_.multiprocessors ? 1 : std::min(split_, steps);
+  }
+
   const Gpu& gpu_;
   const ir::Node& node_;
   Block block_;
@@ -133,7 +150,7 @@ std::vector<int64_t> step_sizes(int64_t keys, int64_t depth) {
   // Beside the round sizes, the step that pads the keys least.
   int64_t snug = 128;
   for (int64_t size = 112; size >= 32; size -= 16) {
-    const auto cost = [&](int64_t step) { return divide_up(keys, step) * (step + 16); };
+    const auto cost = [&](int64_t step) { return divide_up(keys, step) * step_cost(step); };
     if (cost(size) < cost(snug)) snug = size;
   }
   if (snug == 64 || snug == 128) return {64, 128};

@@ -117,16 +117,23 @@ class HopperProduct final : public ProductTactic {
       return make_launch({call(large_kernel_, large_tile, {}, band, symbols)});
     }
     Schedule schedule = schedule_;
-    while (schedule.split > 1 && tiles * schedule.split > 2 * multiprocessors) schedule.split /= 2;
+    schedule.split = split_for(tiles);
     return make_launch({call(kernel_, tile_, schedule, band, symbols)});
   }
 
-  [[nodiscard]] double utilisation(SymbolValues symbols) const override {
-    return utilisation_of(fetched_.height.evaluate(symbols), tile_.rows(),
-                          problem_.tiles_across(tile_.columns) * schedule_.split);
+  [[nodiscard]] double effort(SymbolValues symbols) const override {
+    const int64_t tiles =
+        divide_up(fetched_.height.evaluate(symbols), tile_.rows()) * problem_.tiles_across(tile_.columns);
+    return job().session.gpu.waves(tiles, split_for(tiles));
   }
 
  private:
+  [[nodiscard]] int64_t split_for(int64_t tiles) const {
+    int64_t split = schedule_.split;
+    while (split > 1 && tiles * split > 2L * job().session.gpu.multiprocessors) split /= 2;
+    return split;
+  }
+
   [[nodiscard]] ProductKernel kernel_for(const Tile& tile, SymbolValues typical) const {
     const int64_t sums = tile.slabs * tile.columns / 2;
     const int64_t spare_bytes = 4 * (tile.registers() - sums - (tile.has_producer_group() ? 40 : 44));

@@ -116,17 +116,21 @@ class MmaProduct final : public ProductTactic {
     const int64_t tiles = divide_up(height, tile_.rows()) * tiles_across(band, tile_.columns());
     if (large_kernel_ && height > 64 && tiles > 8L * gpu_.multiprocessors)
       return launch(*large_kernel_, large_tile.fitted_to(gpu_), 1, band, symbols);
-    int64_t split = tiles * tile_.warps() <= Queue::counter_count ? split_ : 1;
-    while (split > 1 && tiles * split > 4L * gpu_.multiprocessors) --split;
-    return launch(kernel_, tile_, split, band, symbols);
+    return launch(kernel_, tile_, split_for(tiles), band, symbols);
   }
 
-  [[nodiscard]] double utilisation(SymbolValues symbols) const override {
-    return utilisation_of(problem_.height.evaluate(symbols), tile_.rows(),
-                          problem_.tiles_across(tile_.columns()) * split_);
+  [[nodiscard]] double effort(SymbolValues symbols) const override {
+    const int64_t tiles = count_tiles(problem_, tile_, problem_.height.evaluate(symbols));
+    return gpu_.waves(tiles, split_for(tiles));
   }
 
  private:
+  [[nodiscard]] int64_t split_for(int64_t tiles) const {
+    int64_t split = tiles * tile_.warps() <= Queue::counter_count ? split_ : 1;
+    while (split > 1 && tiles * split > 4L * gpu_.multiprocessors) --split;
+    return split;
+  }
+
   [[nodiscard]] ProductKernel kernel_for(const Tile& tile, SymbolValues typical) const {
     Definitions all;
     all.type("Operand", problem_.type);

@@ -202,9 +202,4 @@ KernelCall ProductTactic::make_call(const ProductKernel& kernel, std::shared_ptr
   return call;
 }
 
-double ProductTactic::utilisation_of(int64_t height, int64_t rows, int64_t across) const {
-  const int64_t tiles = round_up(divide_up(height, rows) * across, job_->session.gpu.multiprocessors);
-  return static_cast<double>(height * across) / static_cast<double>(std::max<int64_t>(tiles * rows, 1));
-}
-
 }  // namespace propfan::cuda

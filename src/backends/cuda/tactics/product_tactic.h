@@ -96,8 +96,6 @@ class ProductTactic : public ReversibleTactic {
   /// With no geometry yet. The main loop's `own` parameters follow ProductParams, and the common ones follow them.
   [[nodiscard]] KernelCall make_call(const ProductKernel& kernel, std::shared_ptr<const ProductParams> params,
                                      std::vector<Parameter> own, SymbolValues symbols) const;
-  /// For tiles of so many rows, `across` of which lie side by side.
-  [[nodiscard]] double utilisation_of(std::int64_t height, std::int64_t rows, std::int64_t across) const;
 
  private:
   [[nodiscard]] const Function& compile(const ProductKernel& kernel, SymbolValues symbols) const;

@@ -16,7 +16,7 @@
 #include "backends/cuda/tactics/row_moments.h"
 #include "backends/cuda/tactics/streaming_product.h"
 #include "backends/cuda/tuning/tactic_kernel.h"
-#include "backends/cuda/tuning/tuner.h"
+#include "backends/cuda/tuning/verdict.h"
 #include "core/files.h"
 #include "core/hash.h"
 #include "core/types.h"
@@ -121,6 +121,7 @@ struct Choice {
   Tactics tactics;
   std::string key;  // equal for nodes that would tune alike
   std::optional<size_t> chosen;
+  Verdict verdict;  // empty unless it was timed
 };
 
 class Selection {
@@ -165,7 +166,8 @@ class Selection {
       return;
     }
     choice.key = key_of(choice);
-    choice.chosen = recall(choice);
+    choice.verdict = read_verdict(session_.options.store->find(choice.key).value_or(""), choice.tactics);
+    if (!choice.verdict.empty()) choice.chosen = choice.verdict[0].tactic;
     const Tuning tuning = session_.options.load.tuning;
     if (!choice.chosen && tuning == Tuning::fail) {
       fail(ErrorCode::invalid_engine,
@@ -210,15 +212,21 @@ class Selection {
         kernels.emplace_back();
         continue;
       }
-      const auto chosen = tactics.begin() + static_cast<std::ptrdiff_t>(choice.chosen.value_or(0));
-      std::rotate(tactics.begin(), chosen, chosen + 1);
-      choose_direction(choice, *tactics[0]);
-      const bool packs = tactics[0]->packed_bytes() != 0;
-      tactics.erase(std::remove_if(tactics.begin() + 1, tactics.end(),
-                                   [&](const auto& other) { return packs || other->packed_bytes() != 0; }),
-                    tactics.end());
-      std::shared_ptr<void> packed = packs && queue ? pack(*queue, *choice.node, *tactics[0]) : nullptr;
-      tuned.push_back({work_of(*choice.core, choice.sizes), std::move(tactics), std::move(packed)});
+      const Tactic& winner = *tactics[choice.chosen.value_or(0)];
+      const bool packs = winner.packed_bytes() != 0;
+      const std::shared_ptr<void> packed = packs && queue ? pack(*queue, *choice.node, winner) : nullptr;
+      const size_t place = tuned.size();
+      for (const auto& [index, time] : kept_of(choice)) {
+        choose_direction(choice, *tactics[index]);
+        tuned.push_back({.work = work_of(*choice.core, choice.sizes),
+                         .microseconds = time,
+                         .effort = tactics[index]->effort(choice.sizes),
+                         .packed = packed});
+        tuned.back().tactics.push_back(std::move(tactics[index]));
+      }
+      for (auto& other : tactics) {
+        if (other && !packs && other->packed_bytes() == 0) tuned[place].tactics.push_back(std::move(other));
+      }
       if (i + 1 < choices_.size() && choices_[i + 1].first == choice.first) continue;
       kernels.push_back(std::make_unique<TacticKernel>(session_, choice.core, std::exchange(tuned, {}),
                                                        choices_[choice.first].sizes));
@@ -234,12 +242,21 @@ class Selection {
 
   [[nodiscard]] bool is_typical(const Choice& choice) const { return &choice == &choices_[choice.first]; }
 
-  /// Those of its chosen tactic, or all that choosing one takes.
+  /// The chosen tactic, or else the likeliest. A node with a range of sizes keeps the runners-up too.
+  [[nodiscard]] Verdict kept_of(const Choice& choice) const {
+    if (choice.verdict.empty()) return {{.tactic = choice.chosen.value_or(0)}};
+    const bool has_range = choice.first + 1 < choices_.size() && choices_[choice.first + 1].first == choice.first;
+    return has_range ? choice.verdict : Verdict{choice.verdict[0]};
+  }
+
+  /// Those of the tactics that it keeps, or all that choosing takes.
   [[nodiscard]] std::vector<const Function*> functions_of(const Choice& choice) const {
     std::vector<const Function*> all;
     if (!choice.chosen) all = Tuner::functions(session_, *choice.node);
+    const Verdict kept = kept_of(choice);
     for (size_t i = 0; i < choice.tactics.size(); ++i) {
-      if (choice.chosen.value_or(i) == i) std::ranges::copy(choice.tactics[i]->functions(), std::back_inserter(all));
+      if (!choice.chosen || std::ranges::count(kept, i, &Tuner::Timed::tactic) != 0)
+        std::ranges::copy(choice.tactics[i]->functions(), std::back_inserter(all));
     }
     return all;
   }
@@ -285,19 +302,6 @@ class Selection {
     if (!is_typical(choice)) all += choices_[choice.first].key;
     for (const auto& tactic : choice.tactics) all += ";" + tactic->name();
     return "cuda-tactic-" + digest(all);
-  }
-
-  /// A library's version is in the value, not the key, so that an engine that calls none never opens one.
-  static std::string stored_form(const Tactic& tactic) {
-    return text("{}\n{}", tactic.name(), tactic.library_version());
-  }
-
-  [[nodiscard]] std::optional<size_t> recall(const Choice& choice) const {
-    const std::optional<std::string> stored = session_.options.store->find(choice.key);
-    for (size_t i = 0; stored && i < choice.tactics.size(); ++i) {
-      if (stored->starts_with(choice.tactics[i]->name() + "\n") && *stored == stored_form(*choice.tactics[i])) return i;
-    }
-    return std::nullopt;
   }
 
   /// Further sizes should not cost another copy of the weights. Only our kernel for small products in 16 bits, which
@@ -374,9 +378,10 @@ class Selection {
           return neighbours(some, middle);
         }));
       }
+      const Verdict verdict = make_verdict(choice.tactics, choice.chosen.value_or(0), outcome.contenders, choice.sizes);
+      for (const size_t member : members) some[member]->verdict = verdict;
       // The next build may find a library that this one missed.
-      const Tactic& winner = *choice.tactics[choice.chosen.value_or(0)];
-      if (!outcome.had_failure) session_.options.store->put(choice.key, stored_form(winner));
+      if (!outcome.had_failure) session_.options.store->put(choice.key, write_verdict(verdict, choice.tactics));
     }
   }
 

@@ -70,27 +70,38 @@ std::unique_ptr<runtime::Launch> TacticKernel::plan(SymbolValues symbols) const 
   if (session_.gpu.context == nullptr) return make_launch({});
   const ContextScope scope(session_.gpu.context);
   const double work = work_of(*core_, symbols);
-  const auto distance = [&](const Tuned& choice) {
-    // A neighbour whose tiles fill the GPU evenly is better than the nearest with an almost empty last wave.
-    const double idle = 1 - choice.tactics[0]->utilisation(symbols);
-    return std::abs(choice.work - work) + (3 * idle);
-  };
-  const Tuned& nearest = *std::ranges::min_element(
-      choices_, {}, [&](const Tuned& choice) { return std::abs(choice.work - work) < 0.1 ? -1 : distance(choice); });
+  const Tuned& nearest =
+      *std::ranges::min_element(choices_, {}, [&](const Tuned& choice) { return std::abs(choice.work - work); });
   if (runs_loops(*nearest.tactics[0]) && work > nearest.work + 1 && multiply_adds(*core_, symbols) > 1e7) {
     // They won only because the layer was tiny at the sizes that it was tuned for.
     if (std::unique_ptr<runtime::Launch> launch = plan_any(std::span(nearest.tactics).subspan(1), symbols))
       return launch;
   }
-  for (const auto& tactic : nearest.tactics) {
-    std::unique_ptr<runtime::Launch> launch = tactic->plan(symbols);
-    if (!launch) continue;
-    warn_if_slow(*tactic, symbols);
-    if (nearest.packed) return std::make_unique<PackedLaunch>(std::move(launch), nearest.packed.get());
-    return launch;
+  for (const Tuned* choice : {&likely_fastest(nearest, symbols), &nearest}) {
+    for (const auto& tactic : choice->tactics) {
+      std::unique_ptr<runtime::Launch> launch = tactic->plan(symbols);
+      if (!launch) continue;
+      warn_if_slow(*tactic, symbols);
+      if (choice->packed) return std::make_unique<PackedLaunch>(std::move(launch), choice->packed.get());
+      return launch;
+    }
   }
   fail(ErrorCode::unsupported, "{}: a result of {} is too large for the GPU's kernels", describe(*core_),
        to_string(evaluate(core_->type().shape, symbols)));
+}
+
+// A tactic's time rises in steps, where its tiles need one more wave. So each measured time is scaled to these sizes.
+const TacticKernel::Tuned& TacticKernel::likely_fastest(const Tuned& nearest, SymbolValues symbols) const {
+  const double work = work_of(*core_, symbols);
+  if (nearest.microseconds == 0 || nearest.work == work) return nearest;
+  return *std::ranges::min_element(choices_, {}, [&](const Tuned& choice) {
+    if (choice.microseconds == 0) return HUGE_VAL;
+    const double fixed = std::min(2.0, 0.8 * choice.microseconds);
+    const double time = fixed + ((choice.microseconds - fixed) * choice.tactics[0]->effort(symbols) / choice.effort);
+    // The further, the less certain, and more so upwards, where memory's bandwidth becomes the limit.
+    const double distance = work - choice.work;
+    return time * (1 + ((distance > 0 ? 0.25 : 0.1) * distance * distance));
+  });
 }
 
 bool TacticKernel::reads_input(size_t index) const {

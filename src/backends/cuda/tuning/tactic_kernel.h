@@ -12,10 +12,12 @@ double work_of(const ir::Node& core, SymbolValues symbols);
 
 class TacticKernel final : public runtime::Kernel {
  public:
-  /// The choice for one set of sizes.
+  /// The winner for one set of sizes, or one of the runners-up that follow it.
   struct Tuned {
     double work = 0;
-    Tactics tactics;               // the chosen one, then those to fall back on at sizes that it cannot do
+    double microseconds = 0;  // 0 if unknown
+    double effort = 0;
+    Tactics tactics = {};          // that one, then those to fall back on at sizes that it cannot do
     std::shared_ptr<void> packed;  // takes the place of input 1
   };
 
@@ -23,12 +25,13 @@ class TacticKernel final : public runtime::Kernel {
   TacticKernel(const Session& session, std::shared_ptr<const ir::Node> core, std::vector<Tuned> choices,
                SymbolValues typical);
 
-  /// With the choice that was tuned for about this work.
+  /// With the choice that promises most for this work.
   [[nodiscard]] std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const override;
   [[nodiscard]] std::string tactic() const override { return choices_[0].tactics[0]->name(); }
   [[nodiscard]] bool reads_input(std::size_t index) const override;
 
  private:
+  [[nodiscard]] const Tuned& likely_fastest(const Tuned& nearest, SymbolValues symbols) const;
   void warn_if_slow(const Tactic& tactic, SymbolValues symbols) const;
 
   const Session& session_;

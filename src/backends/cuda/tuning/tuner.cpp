@@ -25,6 +25,8 @@ using std::size_t;
 using Memory = std::shared_ptr<void>;
 
 constexpr size_t most_rivals = 4;
+/// Over the best time, for a tactic that fills the GPU better at a size nearby.
+constexpr double contenders_margin = 1.3;
 /// In microseconds: about the noise of a chain's time.
 constexpr double least_gain = 0.1;
 /// In a longer one, the gain would be lost in the noise.
@@ -354,6 +356,9 @@ Tuner::Outcome Tuner::choose(const ir::Node& node, const Tactics& tactics, Symbo
 
   std::vector<std::pair<double, size_t>> checked;  // with their times
   double best = HUGE_VAL;
+  const auto contends = [&](size_t i, double time) {
+    return time < contenders_margin * best && tactics[i]->effort(typical) != 0;
+  };
   Outcome outcome{.winner = plainest};
   for (size_t i = 0; i < tactics.size(); ++i) {
     const std::string& name = tactics[i]->name();
@@ -364,7 +369,7 @@ Tuner::Outcome Tuner::choose(const ir::Node& node, const Tactics& tactics, Symbo
       double time = trial.time(best, [&] { sweep(); });
       log_at(Severity::debug, "  {:8.2f} us  {}", time, name);
       if (!tactics[i]->library_version().empty()) time *= library_handicap;
-      if (time >= best && !is_close(time, best) && !checks_all) continue;
+      if (time >= best && !is_close(time, best) && !contends(i, time) && !checks_all) continue;
       const Comparison found = trial.compare();
       const double allowed = tolerance(node, session.options.precision, found.largest);
       if (!(found.difference <= allowed) &&
@@ -387,6 +392,7 @@ Tuner::Outcome Tuner::choose(const ir::Node& node, const Tactics& tactics, Symbo
   std::ranges::sort(checked);
   for (const auto& [time, i] : checked) {
     if (i != outcome.winner && is_close(time, best) && outcome.rivals.size() < most_rivals) outcome.rivals.push_back(i);
+    if (contends(i, time)) outcome.contenders.push_back({i, time});
   }
   log_at(Severity::debug, "{}: {:.2f} us with {}", to_string(node), best, tactics[outcome.winner]->name());
   return outcome;

@@ -13,10 +13,16 @@ class Tuner {
   /// The kernels that tuning this node needs beside its tactics' own.
   static std::vector<const Function*> functions(Session& session, const ir::Node& node);
 
+  struct Timed {
+    std::size_t tactic = 0;
+    double microseconds = 0;
+  };
+
   struct Outcome {
     std::size_t winner = 0;
     bool had_failure = false;              // so the winner may only be the best of what is left
     std::vector<std::size_t> rivals = {};  // checked, and almost as fast
+    std::vector<Timed> contenders = {};    // checked, with tiles, and near enough to win at other sizes; fastest first
   };
 
   /// The index of the fastest tactic that `may_win` and agrees with the last one, which is the plainest. With
