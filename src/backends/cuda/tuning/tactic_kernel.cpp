@@ -77,7 +77,7 @@ std::unique_ptr<runtime::Launch> TacticKernel::plan(SymbolValues symbols) const 
     if (std::unique_ptr<runtime::Launch> launch = plan_any(std::span(nearest.tactics).subspan(1), symbols))
       return launch;
   }
-  for (const Tuned* choice : {&likely_fastest(nearest, symbols), &nearest}) {
+  for (const Tuned* choice : {likely_fastest(nearest, symbols), &nearest}) {
     for (const auto& tactic : choice->tactics) {
       std::unique_ptr<runtime::Launch> launch = tactic->plan(symbols);
       if (!launch) continue;
@@ -91,10 +91,10 @@ std::unique_ptr<runtime::Launch> TacticKernel::plan(SymbolValues symbols) const 
 }
 
 // A tactic's time rises in steps, where its tiles need one more wave. So each measured time is scaled to these sizes.
-const TacticKernel::Tuned& TacticKernel::likely_fastest(const Tuned& nearest, SymbolValues symbols) const {
+const TacticKernel::Tuned* TacticKernel::likely_fastest(const Tuned& nearest, SymbolValues symbols) const {
   const double work = work_of(*core_, symbols);
-  if (nearest.microseconds == 0 || nearest.work == work) return nearest;
-  return *std::ranges::min_element(choices_, {}, [&](const Tuned& choice) {
+  if (nearest.microseconds == 0 || nearest.work == work) return &nearest;
+  return &*std::ranges::min_element(choices_, {}, [&](const Tuned& choice) {
     if (choice.microseconds == 0) return HUGE_VAL;
     const double fixed = std::min(2.0, 0.8 * choice.microseconds);
     const double time = fixed + ((choice.microseconds - fixed) * choice.tactics[0]->effort(symbols) / choice.effort);
