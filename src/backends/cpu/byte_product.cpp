@@ -1,10 +1,10 @@
 // The 8-bit MatMul and Conv, with exact sums. The left operand is read in place if the kernel takes its type and needs
 // no padding, and else from a copy.
 #include "backends/cpu/byte_product.h"
-#include "ir/scalar_ops.h"
 
 #include "backends/cpu/codes.h"
 #include "backends/cpu/conv.h"
+#include "ir/scalar_ops.h"
 
 namespace propfan::cpu {
 namespace {
