@@ -40,8 +40,8 @@ def check_every_tactic(monkeypatch):
     monkeypatch.setenv("PROPFAN_CUDA_CHECK", "1")
 
 
-def check_layer(device, product, shape, weights_shape, axis, tail, codes=np.uint8, result="codes"):
-    """Scales are powers of two and zero points even, so nothing but a smooth activation can change a code."""
+def check_layer(device, product, shape, weights_shape, axis, tail, codes=np.uint8, result="codes", odd=""):
+    """Scales are powers of two, so ties are many, and nothing but a smooth activation can change a code."""
     rng = np.random.default_rng(0)
     lowest, filters = np.iinfo(codes).min, weights_shape[axis]
     depth = np.prod(weights_shape) // filters
@@ -52,7 +52,7 @@ def check_layer(device, product, shape, weights_shape, axis, tail, codes=np.uint
         "high": np.float32(6),
     }
     for name, step, zero in (("x", 1 / 16, 100), ("r", 1 / 16, 140), ("z", 1 / 32, 0), ("y", 1 / 32, 30)):
-        constants |= {f"{name}_step": np.float32(step), f"{name}_zero": codes(lowest + zero)}
+        constants |= {f"{name}_step": np.float32(step), f"{name}_zero": codes(lowest + zero + (name in odd))}
     start = f"""real = DequantizeLinear(x, x_step, x_zero)  weights = DequantizeLinear<axis = {axis}>(w, w_step)
         p = {product}(real, weights)  q = QuantizeLinear(p, r_step, r_zero)  r = DequantizeLinear(q, r_step, r_zero)"""
     type_name = np.dtype(codes).name
@@ -107,6 +107,13 @@ def test_convolutions(device, name, tail):
 @pytest.mark.parametrize("name", ["dense", "depthwise"])
 def test_tails(device, name, tail, result):
     check_conv(device, name, tail, codes=np.int8, result=result)
+
+
+@pytest.mark.parametrize("odd", ["xr", "zy", "ry"])
+@pytest.mark.parametrize("tail", TAILS)
+@pytest.mark.parametrize("name", ["dense", "depthwise"])
+def test_ties_round_before_an_odd_zero_point_is_added(device, name, tail, odd):
+    check_conv(device, name, tail, odd=odd)
 
 
 @pytest.mark.parametrize("precision", ["int8", "fp8"])

@@ -144,6 +144,9 @@ std::optional<Chain> extend_past_codes(const EpilogueFinder& finder, Chain chain
   return longer.epilogue.end != real ? std::optional(std::move(longer)) : std::nullopt;
 }
 
+/// Ties round to even, so only such a zero point may be added before the rounding.
+bool is_even(double zero) { return std::fmod(zero, 2) == 0; }
+
 /// factors * x + terms, for each channel.
 struct Affine {
   std::vector<double> factors;
@@ -258,9 +261,12 @@ class Fuser {
     Affine code{{0}, {0}};
     if (chain.inner) {
       const auto& [encoding, decoding] = *chain.inner;
-      sums.divide(encoding.scale);
-      sums.add(encoding.signed_zero());
-      code = {{decoding.scale}, {-decoding.signed_zero() * decoding.scale}};
+      // With an odd zero point the kernel finds -1 - code, which has the same range and an even one.
+      const double flipped = is_even(encoding.signed_zero()) ? 0 : 1;
+      const double sign = 1 - 2 * flipped;
+      sums.divide(sign * encoding.scale);
+      sums.add(sign * encoding.signed_zero() - flipped);
+      code = {{sign * decoding.scale}, {-(decoding.signed_zero() + flipped) * decoding.scale}};
     }
     Affine& last = chain.inner ? code : sums;
     Expr residual = rewriter[found.residual];
@@ -279,7 +285,7 @@ class Fuser {
       last.divide(output_scale);
       residual_scale /= std::exchange(output_scale, 1);
     }
-    if (!found.activation) last.add(std::exchange(output_zero, 0));
+    if (!found.activation && is_even(output_zero)) last.add(std::exchange(output_zero, 0));
     const auto vector = [&](const std::vector<double>& numbers) {
       return constant(graph, make_tensor(DataType::float32, {channels}, numbers));
     };

@@ -212,7 +212,7 @@ Names ValueWriter::finish_product(const Lanes& lanes, Names sums) {
   apply_input(ir::ProductInput::residual, " + ", factor("residual_scale", terms.residual_scale));
   for (std::string& sum : sums) {
     sum = text("{}({}){}", activation_function(node_), sum, factor("output_factor", terms.result_factor));
-    if (terms.result_zero != 0) sum += " + " + number("output_zero", terms.result_zero);
+    if (terms.result_zero != 0) sum = text("round_and_shift({}, {})", sum, number("output_zero", terms.result_zero));
     if (scaled && type == DataType::int8) sum = text("int(rintf(fminf(fmaxf({}, -128.0F), 127.0F)))", sum);
     if (scaled && type == DataType::float8e4m3fn)
       sum = text("{0}::decode({0}::encode({1}, true))", type_name(type), sum);

@@ -130,10 +130,15 @@ INLINE unsigned prepend_codes(float low, float high, unsigned upper) {
   return codes;
 }
 
-/// What the nearest int8 code stands for. Two additions round faster than a conversion does.
-INLINE float through_code(float x, float scale, float shift) {
+/// The nearest integer plus `zero`, exactly within the range of codes. Two additions are faster than a conversion.
+INLINE float round_and_shift(float x, float zero) {
   constexpr float rounder = 0x1.8p23F;
-  return fmaf(fminf(fmaxf(x, -128.0F), 127.0F) + rounder - rounder, scale, shift);
+  return x + rounder + (zero - rounder);
+}
+
+/// What the nearest int8 code stands for.
+INLINE float through_code(float x, float scale, float shift) {
+  return fmaf(round_and_shift(fminf(fmaxf(x, -128.0F), 127.0F), 0), scale, shift);
 }
 
 /// As `store_elements`, for floats; 8-bit types round and saturate.

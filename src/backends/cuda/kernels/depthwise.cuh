@@ -1,10 +1,11 @@
 // Depthwise convolution, and that in groups of a few channels, channels last. A thread computes a patch of pixels for a
 // few adjacent channels, so that it loads and widens each input once for all the outputs that use it.
 //
-// The includer defines Input, the operands' Type, BiasType, ResidualType, Result, the terms as product/epilogue.cuh has
-// them, and the constants channels (of the result), lanes (those for each thread), group_inputs and group_filters (the
+// The includer defines Input, the operands' Type, BiasType, ResidualType, Result, what apply_terms.cuh
+// needs, and the constants channels (of the result), lanes (those for each thread), group_inputs and group_filters (the
 // channels of a group, before and after; the latter and lanes are multiples, one of the other), patch_width,
 // patch_height, guarded, and for x and y the kernel_, stride_ and dilation_.
+#include "apply_terms.cuh"
 #include "depthwise_patch.cuh"
 
 constexpr int input_channels = channels / group_filters * group_inputs;
@@ -89,9 +90,7 @@ extern "C" __global__ void __launch_bounds__(128)
       for (int i = 0; i < lanes; ++i) {
         float& value = sums[y][x][i];
         if (scaled) value = fmaf(value, factors[i], start[i]);
-        if (rounds_early) value = through_code(value, p.terms.code_scale, p.terms.code_shift);
-        if (has_residual) value += added[i] * (scaled ? p.terms.residual_scale : 1.0F);
-        value = rescales ? fmaf(activate(value), p.terms.result_factor, p.terms.result_zero) : activate(value);
+        value = apply_terms(value, added[i], p.terms);
       }
       if (guarded) check_range(sums[y][x], late_reports.after(waited), p.guard);
       store_rounded<Result, lanes>(out + first + x * channels, sums[y][x]);

@@ -48,6 +48,7 @@ class Depthwise final : public ReversibleTactic {
         plane_(std::move(plane)),
         patch_(patch),
         channels_(node_.type().shape.back().constant()),
+        terms_(code_terms(terms_of(node_))),
         guard_(site.session.register_guard(node_)),
         function_(site.session.compiler.from_file(patch.is_strip() ? "depthwise_strips.cuh" : "depthwise.cuh",
                                                   "depthwise", input_definition(node_) + definitions())),
@@ -88,7 +89,7 @@ class Depthwise final : public ReversibleTactic {
                                     .patches = static_cast<int>(patches),
                                     .patch_height = static_cast<int>(height),
                                     .backwards = backwards(),
-                                    .terms = code_terms(terms_of(node_)),
+                                    .terms = terms_,
                                     .guard = guard_};
     return make_launch(
         {{.function = &function_,
@@ -126,6 +127,7 @@ class Depthwise final : public ReversibleTactic {
   Plane plane_;
   Patch patch_;
   int64_t channels_;
+  CodeTerms terms_;
   int guard_;
   const Function& function_;
   const Function& packer_;

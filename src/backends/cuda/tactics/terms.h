@@ -15,12 +15,13 @@ inline CodeTerms code_terms(const ir::ProductTerms& terms) {
           .result_zero = terms.result_zero};
 }
 
-/// Defines activate(), and the constants that kernels/product/epilogue.cuh lists from `scaled` to `has_residual`.
+/// Defines what kernels/apply_terms.cuh needs.
 inline void define_terms(Definitions& all, const ir::Node& product) {
   const ir::ProductTerms terms = ir::terms_of(product);
   all.flag("scaled", is_8_bit_product(product));
   all.flag("rounds_early", terms.code_scale != 0);
-  all.flag("rescales", terms.result_factor != 1 || terms.result_zero != 0);
+  all.flag("rescales", terms.result_factor != 1);
+  all.flag("shifts", terms.result_zero != 0);
   all.flag("has_residual", static_cast<bool>(terms.residual));
   all.line(text("INLINE float activate(float x) {{ return {}(x); }}", activation_function(product)));
 }

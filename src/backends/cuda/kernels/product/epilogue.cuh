@@ -8,16 +8,12 @@
 //   row               g  g g+8 g+8  g  g g+8 g+8  ...
 //   place in the run  0  1  0  1    2  3  2  3    4  5  4  5    6  7  6  7    0 of the next run
 //
-// The includer defines the result's Type, BiasType, ResidualType, Sum (the accumulators' type), activate(), and these
-// constants:
+// The includer defines the result's Type, BiasType, ResidualType, Sum (the accumulators' type), what apply_terms.cuh
+// needs, and these constants:
 //   slabs, columns
 //   adjacent         8 or 16 columns in a row for each thread, so that it stores 16 bytes if it can
 //   ragged           rows are not 16-byte aligned
 //   staging          such rows are longer than a run, and leave through shared memory
-//   scaled           the operands have 8 bits, and the product has a scale and a bias for each column
-//   rounds_early     the value is then rounded to a code, before the residual and the activation
-//   rescales         the result is multiplied and shifted after the activation
-//   has_residual
 //   early_residual   the main loop has registers for all of it at once, and calls load_residual()
 //   has_activation   activate() is not the identity
 //   has_epilogue     InlineFunction::epilogue follows, and PREFETCH_EXTRAS(ending) fetches what it will read
@@ -31,6 +27,7 @@
 //   early_columns    and for that bias or gain
 #pragma once
 
+#include "apply_terms.cuh"
 #include "product/params.cuh"
 #include "row_moments.cuh"
 
@@ -291,14 +288,10 @@ class Epilogue {
   INLINE int result_width() const { return gated ? p_.width / 2 : p_.width; }
 
   INLINE float activated(int part, int run, int i) {
-    float& value = total(part, run, i);
-    if constexpr (rounds_early) value = through_code(value, p_.terms.code_scale, p_.terms.code_shift);
-    if constexpr (norms_residual) {
-      value += fmaf(added_[part][run][i], factors_[part], -means_[part] * factors_[part]) * columns_[run][i];
-    } else if constexpr (has_residual) {
-      value += added_[part][run][i] * (scaled ? p_.terms.residual_scale : 1.0F);
-    }
-    return rescales ? fmaf(activate(value), p_.terms.result_factor, p_.terms.result_zero) : activate(value);
+    float residual = has_residual ? added_[part][run][i] : 0;
+    if constexpr (norms_residual)
+      residual = fmaf(residual, factors_[part], -means_[part] * factors_[part]) * columns_[run][i];
+    return apply_terms(total(part, run, i), residual, p_.terms);
   }
 
   INLINE int slot(int i, int span) const { return (4 * i + (lane_ & 3)) * span; }
