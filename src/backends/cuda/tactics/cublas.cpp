@@ -239,7 +239,7 @@ class CublasLaunch final : public runtime::Launch {
 
 class CublasTactic : public LibraryTactic {
  public:
-  CublasTactic(const Site& site, bool fused, int rank) : LibraryTactic("cublaslt", site, fused, rank) {}
+  CublasTactic(const Site& site, const Finish& finish, int rank) : LibraryTactic("cublaslt", site, finish, rank) {}
 
   [[nodiscard]] std::string library_version() const final { return std::to_string(cublas().cublasLtGetVersion()); }
 
@@ -256,8 +256,8 @@ class CublasTactic : public LibraryTactic {
 /// The library wants each column's weights in a row.
 class EightBitTactic final : public CublasTactic {
  public:
-  EightBitTactic(const Site& site, ProductProblem problem, int rank)
-      : CublasTactic(site, false, rank),
+  EightBitTactic(const Site& site, const Finish& finish, ProductProblem problem, int rank)
+      : CublasTactic(site, finish, rank),
         problem_(std::move(problem)),
         packer_(site.session.compiler.from_file("pack.cuh", "pack_transposed",
                                                 text("using Type = {};", type_name(problem_.type)))) {}
@@ -303,7 +303,8 @@ void offer_8_bits(const Site& site, Tactics& tactics) {
   if (site.session.gpu.has_wgmma) return;
   const std::optional<ProductProblem> problem = ProductProblem::of(site.node);
   if (!problem || problem->width % 16 != 0 || problem->channels % 16 != 0) return;
-  for (int rank = 0; rank < 3; ++rank) tactics.push_back(std::make_unique<EightBitTactic>(site, *problem, rank));
+  const Finish apart(site, false);
+  for (int rank = 0; rank < 3; ++rank) tactics.push_back(std::make_unique<EightBitTactic>(site, apart, *problem, rank));
 }
 
 }  // namespace
@@ -313,12 +314,13 @@ void offer_cublas(const Site& site, Tactics& tactics) {
   if (!is_matmul(node)) return;
   if (is_8_bit_product(node)) return offer_8_bits(site, tactics);
   if (!is_float(node.type().element) || bit_width(node.type().element) < 16) return;
-  const bool can_fuse = epilogue_of(node).has_value();
+  std::optional<Finish> fused;
+  std::optional<Finish> apart;
+  if (epilogue_of(node)) fused.emplace(site, true);
+  if (terms_of(node).has_epilogue()) apart.emplace(site, false);
   for (int rank = 0; rank < 5; ++rank) {
-    if (can_fuse) tactics.push_back(std::make_unique<CublasTactic>(site, true, rank));
-    if (terms_of(node).has_epilogue() && (rank == 0 || !can_fuse)) {
-      tactics.push_back(std::make_unique<CublasTactic>(site, false, rank));
-    }
+    if (fused) tactics.push_back(std::make_unique<CublasTactic>(site, *fused, rank));
+    if (apart && (rank == 0 || !fused)) tactics.push_back(std::make_unique<CublasTactic>(site, *apart, rank));
   }
 }
 

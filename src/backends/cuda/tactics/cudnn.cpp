@@ -287,7 +287,7 @@ class CudnnLaunch final : public runtime::Launch {
 
 class CudnnTactic final : public LibraryTactic {
  public:
-  CudnnTactic(const Site& site, bool fused, int rank) : LibraryTactic("cudnn", site, fused, rank) {}
+  CudnnTactic(const Site& site, const Finish& finish, int rank) : LibraryTactic("cudnn", site, finish, rank) {}
 
   [[nodiscard]] std::string library_version() const override { return std::to_string(cudnn().cudnnGetVersion()); }
 
@@ -308,18 +308,20 @@ void offer_cudnn(const Site& site, Tactics& tactics) {
     // As with cuBLASLt, the sums' way through memory cannot beat Hopper's own kernel.
     if (node.inputs[0].element() == DataType::int8 && node.attributes.integer("groups") == 1 &&
         (tactics.empty() || !site.session.gpu.has_wgmma))
-      tactics.push_back(std::make_unique<CudnnTactic>(site, false, 0));
+      tactics.push_back(std::make_unique<CudnnTactic>(site, Finish(site, false), 0));
     return;
   }
   if (!is_half(node.type().element) && node.type().element != DataType::float32) return;
-  const bool can_fuse = terms_of(node).activation.value_or(ir::Scalar::relu) == ir::Scalar::relu;
+  const ir::ProductTerms terms = terms_of(node);
+  std::optional<Finish> fused;
+  std::optional<Finish> apart;
+  if (terms.activation.value_or(ir::Scalar::relu) == ir::Scalar::relu) fused.emplace(site, true);
+  if (terms.has_epilogue()) apart.emplace(site, false);
   // Each suggestion costs tens of milliseconds to load, so there are fewer where our own kernels compete.
   const int ranks = tactics.empty() ? 4 : 2;
   for (int rank = 0; rank < ranks; ++rank) {
-    if (can_fuse) tactics.push_back(std::make_unique<CudnnTactic>(site, true, rank));
-    if (terms_of(node).has_epilogue() && rank < ranks / 2) {
-      tactics.push_back(std::make_unique<CudnnTactic>(site, false, rank));
-    }
+    if (fused) tactics.push_back(std::make_unique<CudnnTactic>(site, *fused, rank));
+    if (apart && rank < ranks / 2) tactics.push_back(std::make_unique<CudnnTactic>(site, *apart, rank));
   }
 }
 

@@ -29,22 +29,21 @@ class FinishedLaunch final : public runtime::Launch {
 
 }  // namespace
 
-LibraryTactic::LibraryTactic(const char* library, const Site& site, bool fused, int rank)
-    : Tactic(text("{} {}{}", library, rank, fused ? "" : ", then epilogue")),
+LibraryTactic::LibraryTactic(const char* library, const Site& site, const Finish& finish, int rank)
+    : Tactic(text("{} {}{}", library, rank, finish.fused ? "" : ", then epilogue")),
       session_(site.session),
       node_(site.node),
-      fused_(fused),
+      finish_(finish),
       has_sums_in_workspace_(has_sums_in_workspace(site)),
       rank_(rank),
-      typical_shapes_(operand_shapes(site.typical)),
-      finisher_(make_finisher(site, fused)) {}
+      typical_shapes_(operand_shapes(site.typical)) {}
 
 std::vector<Shape> LibraryTactic::operand_shapes(SymbolValues symbols) const {
   return {evaluate(node_.inputs[0].shape(), symbols), evaluate(node_.inputs[1].shape(), symbols)};
 }
 
 std::vector<const Function*> LibraryTactic::functions() const {
-  std::vector<const Function*> all = finisher_ ? finisher_->functions() : std::vector<const Function*>{};
+  std::vector<const Function*> all = finish_.kernel ? finish_.kernel->functions() : std::vector<const Function*>{};
   all.push_back(&LibraryCapture::empty_kernel(session_.compiler));
   return all;
 }
@@ -52,12 +51,13 @@ std::vector<const Function*> LibraryTactic::functions() const {
 std::unique_ptr<runtime::Launch> LibraryTactic::plan(SymbolValues symbols) const {
   const std::vector<Shape> shapes = operand_shapes(symbols);
   if (session_.gpu.context == nullptr || element_count(shapes[0]) == 0 || element_count(shapes[1]) == 0) return nullptr;
-  std::unique_ptr<runtime::Launch> call = plan_call(symbols, fused_, shapes == typical_shapes_ ? rank_ : 0);
-  if (!call || !finisher_) return call;
+  std::unique_ptr<runtime::Launch> call = plan_call(symbols, finish_.fused, shapes == typical_shapes_ ? rank_ : 0);
+  if (!call || !finish_.kernel) return call;
   const std::int64_t sums = has_sums_in_workspace_ ? product(node_.type().shape).evaluate(symbols) : 0;
   const std::int64_t bytes =
       round_up(sums * static_cast<std::int64_t>(size_of(library_sums_type(node_))), runtime::memory_alignment);
-  return std::make_unique<FinishedLaunch>(std::move(call), finisher_->plan(symbols), static_cast<std::size_t>(bytes));
+  return std::make_unique<FinishedLaunch>(std::move(call), finish_.kernel->plan(symbols),
+                                          static_cast<std::size_t>(bytes));
 }
 
 }  // namespace propfan::cuda

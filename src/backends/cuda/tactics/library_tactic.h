@@ -5,12 +5,19 @@
 
 namespace propfan::cuda {
 
-/// The library's `rank`th suggestion. That ranking is timed only at the typical sizes; other sizes take its first.
 /// Unless it is `fused`, the library computes the bare product and a kernel of ours finishes it. That kernel also does
-/// the rest of a region, and guards against overflow.
+/// the rest of a region, and guards against overflow. It takes long to write, so the library's suggestions share it.
+struct Finish {
+  Finish(const Site& site, bool is_fused) : fused(is_fused), kernel(make_finisher(site, is_fused)) {}
+
+  bool fused;
+  std::shared_ptr<const Tactic> kernel;
+};
+
+/// The library's `rank`th suggestion. That ranking is timed only at the typical sizes; other sizes take its first.
 class LibraryTactic : public Tactic {
  public:
-  LibraryTactic(const char* library, const Site& site, bool fused, int rank);
+  LibraryTactic(const char* library, const Site& site, const Finish& finish, int rank);
 
   [[nodiscard]] std::vector<const Function*> functions() const override;
   [[nodiscard]] std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const final;
@@ -28,11 +35,10 @@ class LibraryTactic : public Tactic {
 
   Session& session_;
   const ir::Node& node_;
-  bool fused_;
+  Finish finish_;
   bool has_sums_in_workspace_;
   int rank_;
   std::vector<Shape> typical_shapes_;
-  std::unique_ptr<Tactic> finisher_;
 };
 
 }  // namespace propfan::cuda

@@ -183,11 +183,7 @@ class Selection {
       return !choice.chosen || (!choice.tactics.empty() && choice.tactics[*choice.chosen]->packed_bytes() != 0);
     };
     std::vector<const Function*> functions;
-    for (const SymbolValues sizes : all_sizes_) {
-      for (const Choice& choice : choices_) {
-        if (choice.sizes.data() == sizes.data()) std::ranges::copy(functions_of(choice), std::back_inserter(functions));
-      }
-    }
+    for (const Choice& choice : choices_) std::ranges::copy(functions_of(choice), std::back_inserter(functions));
     // Loading PTX is most of the work, and would disturb the timing.
     const bool compiles_first =
         session_.gpu.context == nullptr || session_.compiler.makes_ptx() ||
@@ -304,12 +300,17 @@ class Selection {
     return "cuda-tactic-" + digest(all);
   }
 
+  /// For a choice at further sizes: the node's tactic for the typical ones, or the fastest while its ties are open.
+  [[nodiscard]] const Tactic& typical_tactic(const Choice& choice) const {
+    const Choice& first = choices_[choice.first];
+    return *first.tactics[first.chosen ? *first.chosen : outcomes_.at(first.key).winner];
+  }
+
   /// Further sizes should not cost another copy of the weights. Only our kernel for small products in 16 bits, which
   /// fetches its weights early, is worth one, and only if they are few enough for that to matter.
   [[nodiscard]] bool may_win(const Choice& choice, const Tactic& tactic) const {
     if (is_typical(choice)) return true;
-    const Choice& first = choices_[choice.first];
-    const Tactic& typical = *first.tactics[first.chosen.value_or(0)];
+    const Tactic& typical = typical_tactic(choice);
     if (typical.packed_bytes() != 0) return tactic.packed_bytes() != 0 && tactic.packed_form() == typical.packed_form();
     constexpr size_t most_copied_bytes = size_t{32} << 20U;
     return tactic.packed_bytes() <= (is_half(choice.core->inputs[0].element()) ? most_copied_bytes : 0);
@@ -324,8 +325,25 @@ class Selection {
     }
     // Each half of the cache keeps its own copy of what its multiprocessors read.
     Tuner tuner(queue, weight_bytes > static_cast<size_t>(session_.gpu.cache_bytes) / 2);
-    size_t done = 0;
-    for (const SymbolValues sizes : all_sizes_) tune_together(tuner, compilers, layers_at(sizes), done);
+    // Further sizes need few further kernels, so their trials fill the time in which later layers are compiled.
+    for (size_t i = 0; i < choices_.size(); ++i) {
+      if (choices_[i].chosen) continue;
+      report("timing tactics", i, choices_.size());
+      outcome_of(choices_[i], tuner, compilers);
+    }
+    for (const SymbolValues sizes : all_sizes_) choose_together(tuner, compilers, layers_at(sizes));
+  }
+
+  /// Times its tactics, unless that was done for a choice like it, and with the same ones that may win.
+  const Tuner::Outcome& outcome_of(const Choice& choice, Tuner& tuner, CompilerThreads& compilers) {
+    std::string key = choice.key;
+    if (!is_typical(choice) && typical_tactic(choice).packed_bytes() != 0) key += typical_tactic(choice).packed_form();
+    if (!outcomes_.contains(key)) {
+      compilers.prepare(functions_of(choice));
+      const auto may = [&](const Tactic& tactic) { return may_win(choice, tactic); };
+      outcomes_.emplace(key, tuner.choose(*choice.node, choice.tactics, choice.sizes, may));
+    }
+    return outcomes_.at(key);
   }
 
   /// For each layer, its choice for these sizes, or else the nearest that has been made.
@@ -342,8 +360,8 @@ class Selection {
     return layers;
   }
 
-  /// Makes the choices that are open among those of all layers, and adds to `done`.
-  void tune_together(Tuner& tuner, CompilerThreads& compilers, std::span<Choice* const> some, size_t& done) {
+  /// Makes the choices that are open among those of all layers.
+  void choose_together(Tuner& tuner, CompilerThreads& compilers, std::span<Choice* const> some) {
     struct Group {
       Tuner::Outcome outcome;
       std::vector<size_t> members;
@@ -354,13 +372,7 @@ class Selection {
       Choice& choice = *some[i];
       if (choice.chosen) continue;
       const auto [place, is_new] = by_key.try_emplace(choice.key, groups.size());
-      ++done;
-      if (is_new) {
-        report("timing tactics", done - 1, choices_.size());
-        compilers.prepare(functions_of(choice));
-        const auto may = [&](const Tactic& tactic) { return may_win(choice, tactic); };
-        groups.push_back({tuner.choose(*choice.node, choice.tactics, choice.sizes, may), {}});
-      }
+      if (is_new) groups.push_back({outcome_of(choice, tuner, compilers), {}});
       groups[place->second].members.push_back(i);
       choice.chosen = groups[place->second].outcome.winner;
     }
@@ -438,6 +450,7 @@ class Selection {
   Session& session_;
   std::vector<SymbolValues> all_sizes_;  // the typical ones, and the further
   std::vector<Choice> choices_;
+  std::map<std::string, Tuner::Outcome> outcomes_;
   std::map<const std::int64_t*, std::set<const ir::Node*>> walk_backwards_;  // by set of sizes
   std::shared_ptr<void> staging_;                                            // weights on their way to being packed
   size_t staging_bytes_ = 0;
