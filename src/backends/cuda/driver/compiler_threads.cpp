@@ -1,63 +1,86 @@
-// The threads take programs from one list, in its order.
+// The threads take programs from one list, in its order, and end when it is empty.
 #include "backends/cuda/driver/compiler_threads.h"
 
 #include <algorithm>
-#include <optional>
 
 #include "core/workers.h"
 
 namespace propfan::cuda {
 namespace {
 
-constexpr std::size_t most_in_a_program = 8;
+/// Programs grow with the number of kernels before them, since a few kernels are done sooner on a core each.
+std::size_t most_in_a_program(std::size_t earlier) { return std::min<std::size_t>(1 + (earlier / 12), 8); }
 
 }  // namespace
 
-CompilerThreads::CompilerThreads(std::span<const Function* const> functions, bool may_use_gpu)
-    : may_use_gpu_(may_use_gpu) {
+CompilerThreads::~CompilerThreads() {
+  const std::scoped_lock lock(mutex_);
+  waiting_.clear();
+}
+
+void CompilerThreads::add(std::span<const Function* const> functions) {
+  const std::scoped_lock lock(mutex_);
   for (const Function* function : functions) {
-    if (places_.try_emplace(function).second) functions_.push_back(function);
+    if (places_.contains(function)) continue;
+    const bool shares = function->can_share_program();
+    Program* const program = shares && open_ != nullptr ? open_ : waiting_.emplace_back(&programs_.emplace_back());
+    program->functions.push_back(function);
+    if (shares) open_ = program->functions.size() < most_in_a_program(functions_.size()) ? program : nullptr;
+    places_[function] = program;
+    functions_.push_back(function);
   }
-  // A few kernels are done sooner on a core each.
-  const std::size_t threads = threads_for_tasks(functions_.size());
-  const std::size_t together = std::min(functions_.size() / std::max<std::size_t>(threads, 1), most_in_a_program);
-  std::optional<std::size_t> shared;
-  for (const Function* function : functions_) {
-    const bool joins = function->can_share_program() && shared && programs_[*shared].size() < together;
-    if (!joins) programs_.emplace_back();
-    const std::size_t place = places_[function] = joins ? *shared : programs_.size() - 1;
-    programs_[place].push_back(function);
-    if (function->can_share_program()) shared = place;
-  }
-  for (std::size_t i = 1; i < threads; ++i) {
-    threads_.emplace_back([this](const std::stop_token& stop) {
-      while (!stop.stop_requested() && compile_next()) {
+  start_threads();
+}
+
+void CompilerThreads::start_threads() {
+  const std::size_t tasks = running_ + waiting_.size() - (open_ != nullptr ? 1 : 0);
+  for (; running_ + 1 < threads_for_tasks(tasks); ++running_) {
+    threads_.emplace_back([this] {
+      std::unique_lock lock(mutex_);
+      while (compile_next(lock)) {
       }
+      --running_;
     });
   }
 }
 
-bool CompilerThreads::compile_next() {
-  const std::size_t place = next_++;
-  if (place >= programs_.size()) return false;
+bool CompilerThreads::compile_next(std::unique_lock<std::mutex>& lock) {
+  const auto next = std::ranges::find_if(waiting_, [&](const Program* program) { return program != open_; });
+  if (next == waiting_.end()) return false;
+  Program& program = **next;
+  waiting_.erase(next);
+  const bool loads = loads_;
+  lock.unlock();
   try {
-    Function::compile_together(programs_[place]);
-    if (may_use_gpu_) std::ranges::for_each(programs_[place], &Function::prepare);
+    Function::compile_together(program.functions);
+    if (loads) std::ranges::for_each(program.functions, &Function::prepare);
   } catch (...) {  // NOLINT(bugprone-empty-catch): the caller prepares each again
   }
+  lock.lock();
+  program.is_done = true;
   return true;
 }
 
 void CompilerThreads::prepare(std::span<const Function* const> some) {
   for (const Function* function : some) {
-    // With a few more begun, this one is nearly done, and the caller's core does not idle for long.
-    while (next_ <= places_.at(function) + threads_.size() && compile_next()) {
+    std::unique_lock lock(mutex_);
+    open_ = nullptr;
+    while (!places_.at(function)->is_done && compile_next(lock)) {
     }
+    lock.unlock();
     function->prepare();
   }
 }
 
 void CompilerThreads::prepare_all(const std::function<void(std::size_t, std::size_t)>& report) {
+  {
+    const std::scoped_lock lock(mutex_);
+    open_ = nullptr;
+    loads_ = true;
+    waiting_.clear();
+    for (Program& program : programs_) waiting_.emplace_back(&program)->is_done = false;
+    start_threads();
+  }
   for (std::size_t i = 0; i < functions_.size(); ++i) {
     report(i, functions_.size());
     prepare(std::span(functions_).subspan(i, 1));

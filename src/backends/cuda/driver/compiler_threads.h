@@ -1,8 +1,9 @@
-// Compiles kernels on the other cores, while the caller times those that are ready.
+// Compiles kernels on the other cores, while the caller writes more of them, or times those that are ready.
 #pragma once
 
-#include <atomic>
+#include <deque>
 #include <functional>
+#include <mutex>
 #include <span>
 #include <thread>
 #include <unordered_map>
@@ -12,25 +13,42 @@
 
 namespace propfan::cuda {
 
-/// Errors come in the caller's thread.
+/// For one calling thread, in which errors come.
 class CompilerThreads {
  public:
-  /// In the order in which they will be needed; they may repeat. The threads load them too if they `may_use_gpu`.
-  CompilerThreads(std::span<const Function* const> functions, bool may_use_gpu);
+  CompilerThreads() = default;
+  CompilerThreads(const CompilerThreads&) = delete;
+  CompilerThreads& operator=(const CompilerThreads&) = delete;
+  /// Waits only for the programs that have been begun.
+  ~CompilerThreads();
 
-  /// For some of those. The caller helps with the compiling while it has to wait.
+  /// In the order in which they will be needed; they may repeat.
+  void add(std::span<const Function* const> functions);
+
+  /// For some that were added. The caller helps with the compiling while it has to wait.
   void prepare(std::span<const Function* const> some);
+  /// Only here do the other threads use the GPU too, to load the kernels.
   void prepare_all(const std::function<void(std::size_t done, std::size_t total)>& report);
 
  private:
-  /// False if all have been begun.
-  bool compile_next();
+  struct Program {
+    std::vector<const Function*> functions;
+    bool is_done = false;
+  };
 
-  bool may_use_gpu_;
+  // The caller of these holds the lock.
+  void start_threads();
+  /// Lets go of it meanwhile. False if all have been begun.
+  bool compile_next(std::unique_lock<std::mutex>& lock);
+
+  std::mutex mutex_;
   std::vector<const Function*> functions_;
-  std::vector<std::vector<const Function*>> programs_;
-  std::unordered_map<const Function*, std::size_t> places_;  // among those
-  std::atomic<std::size_t> next_ = 0;
+  std::deque<Program> programs_;
+  std::unordered_map<const Function*, const Program*> places_;
+  std::deque<Program*> waiting_;
+  Program* open_ = nullptr;  // one of those, which more functions may still join
+  bool loads_ = false;
+  std::size_t running_ = 0;
   std::vector<std::jthread> threads_;
 };
 

@@ -119,6 +119,7 @@ struct Choice {
   SymbolValues sizes;
   size_t first = 0;  // the node's choice for the typical sizes
   Tactics tactics;
+  std::vector<const Function*> functions;
   std::string key;  // equal for nodes that would tune alike
   std::optional<size_t> chosen;
   Verdict verdict;  // empty unless it was timed
@@ -135,7 +136,7 @@ class Selection {
     const size_t first = choices_.size();
     const auto subject = std::make_shared<const Subject>(node);
     const std::shared_ptr<const ir::Node> core(subject, subject->core.get());
-    offer_tactics(choices_.emplace_back(&node, subject, core, all_sizes_[0], first));
+    begin(choices_.emplace_back(&node, subject, core, all_sizes_[0], first));
     const bool has_loops = subject->prologue || subject->core != subject->whole ||
                            (node.op == ir::Op::Fused && node.attributes.text("form") != "element");
     if (node.op == ir::Op::Recurrence || (choices_[first].key.empty() && !has_loops)) return;
@@ -149,8 +150,14 @@ class Selection {
         return are_both_large || std::abs(its_work - work) < 0.5;
       };
       if (work == 0 || std::ranges::any_of(std::span(choices_).subspan(first), serves)) continue;
-      offer_tactics(choices_.emplace_back(&node, subject, core, sizes, first));
+      begin(choices_.emplace_back(&node, subject, core, sizes, first));
     }
+  }
+
+  void begin(Choice& choice) {
+    offer_tactics(choice);
+    choice.functions = functions_of(choice);
+    compilers_.add(choice.functions);
   }
 
   void offer_tactics(Choice& choice) const {
@@ -182,22 +189,19 @@ class Selection {
     const auto needs_gpu = [](const Choice& choice) {
       return !choice.chosen || (!choice.tactics.empty() && choice.tactics[*choice.chosen]->packed_bytes() != 0);
     };
-    std::vector<const Function*> functions;
-    for (const Choice& choice : choices_) std::ranges::copy(functions_of(choice), std::back_inserter(functions));
     // Loading PTX is most of the work, and would disturb the timing.
     const bool compiles_first =
         session_.gpu.context == nullptr || session_.compiler.makes_ptx() ||
         std::ranges::all_of(choices_, [](const Choice& choice) { return choice.chosen.has_value(); });
-    CompilerThreads compilers(functions, compiles_first);
     if (compiles_first)
-      compilers.prepare_all([&](size_t done, size_t total) { report("compiling kernels", done, total); });
+      compilers_.prepare_all([&](size_t done, size_t total) { report("compiling kernels", done, total); });
     std::optional<Queue> queue;
     if (session_.gpu.context != nullptr && std::ranges::any_of(choices_, needs_gpu)) {
       queue.emplace(session_).begin(std::nullopt);
       queue->ignores_reports = true;
-      tune(*queue, compilers);
+      tune(*queue);
     }
-    if (!compiles_first) compilers.prepare(functions);
+    for (const Choice& choice : choices_) compilers_.prepare(choice.functions);
     if (is_dry_run()) plan_all();
     std::vector<std::unique_ptr<runtime::Kernel>> kernels;
     std::vector<TacticKernel::Tuned> tuned;
@@ -316,7 +320,7 @@ class Selection {
     return tactic.packed_bytes() <= (is_half(choice.core->inputs[0].element()) ? most_copied_bytes : 0);
   }
 
-  void tune(Queue& queue, CompilerThreads& compilers) {
+  void tune(Queue& queue) {
     size_t weight_bytes = 0;
     for (const Choice& choice : choices_) {
       const ir::Expr weights = choice.node->input(1);
@@ -329,17 +333,17 @@ class Selection {
     for (size_t i = 0; i < choices_.size(); ++i) {
       if (choices_[i].chosen) continue;
       report("timing tactics", i, choices_.size());
-      outcome_of(choices_[i], tuner, compilers);
+      outcome_of(choices_[i], tuner);
     }
-    for (const SymbolValues sizes : all_sizes_) choose_together(tuner, compilers, layers_at(sizes));
+    for (const SymbolValues sizes : all_sizes_) choose_together(tuner, layers_at(sizes));
   }
 
   /// Times its tactics, unless that was done for a choice like it, and with the same ones that may win.
-  const Tuner::Outcome& outcome_of(const Choice& choice, Tuner& tuner, CompilerThreads& compilers) {
+  const Tuner::Outcome& outcome_of(const Choice& choice, Tuner& tuner) {
     std::string key = choice.key;
     if (!is_typical(choice) && typical_tactic(choice).packed_bytes() != 0) key += typical_tactic(choice).packed_form();
     if (!outcomes_.contains(key)) {
-      compilers.prepare(functions_of(choice));
+      compilers_.prepare(choice.functions);
       const auto may = [&](const Tactic& tactic) { return may_win(choice, tactic); };
       outcomes_.emplace(key, tuner.choose(*choice.node, choice.tactics, choice.sizes, may));
     }
@@ -361,7 +365,7 @@ class Selection {
   }
 
   /// Makes the choices that are open among those of all layers.
-  void choose_together(Tuner& tuner, CompilerThreads& compilers, std::span<Choice* const> some) {
+  void choose_together(Tuner& tuner, std::span<Choice* const> some) {
     struct Group {
       Tuner::Outcome outcome;
       std::vector<size_t> members;
@@ -372,7 +376,7 @@ class Selection {
       Choice& choice = *some[i];
       if (choice.chosen) continue;
       const auto [place, is_new] = by_key.try_emplace(choice.key, groups.size());
-      if (is_new) groups.push_back({outcome_of(choice, tuner, compilers), {}});
+      if (is_new) groups.push_back({outcome_of(choice, tuner), {}});
       groups[place->second].members.push_back(i);
       choice.chosen = groups[place->second].outcome.winner;
     }
@@ -454,6 +458,7 @@ class Selection {
   std::map<const std::int64_t*, std::set<const ir::Node*>> walk_backwards_;  // by set of sizes
   std::shared_ptr<void> staging_;                                            // weights on their way to being packed
   size_t staging_bytes_ = 0;
+  CompilerThreads compilers_;
 };
 
 }  // namespace
