@@ -56,11 +56,12 @@ struct Gpu : Capabilities {
   CUcontext context = nullptr;
   bool in_race_mode = false;  // $PROPFAN_CUDA_RACE: kernels store late, and scratch memory is poisoned
 
-  /// The time of so many tiles in that of one, if `split` blocks share each. A last wave that is not full counts half
-  /// as a full one and half for what it holds, since its blocks have more of the caches' bandwidth.
-  [[nodiscard]] double waves(std::int64_t tiles, std::int64_t split = 1) const {
-    const double each = static_cast<double>(tiles * split) / multiprocessors;
-    return (std::ceil(each) + each) / static_cast<double>(2 * split);
+  /// The time of so many blocks in that of one. A last wave that is not full counts as a full one by the share
+  /// `stepped`, and otherwise for what it holds, since its blocks have more of the caches' bandwidth. A cluster lies
+  /// within one group of multiprocessors, so large ones leave about one in eleven idle.
+  [[nodiscard]] double waves(std::int64_t blocks, double stepped, std::int64_t cluster = 1) const {
+    const double each = static_cast<double>(blocks) / (cluster >= 4 ? multiprocessors * 10 / 11 : multiprocessors);
+    return (stepped * std::ceil(each)) + ((1 - stepped) * each);
   }
 };
 

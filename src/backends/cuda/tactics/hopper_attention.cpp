@@ -85,7 +85,7 @@ class HopperAttention final : public ReversibleTactic {
     const Shape k = evaluate(node_.inputs[1].shape(), symbols);
     if (k[1] == 0 || std::max(q[0] * q[1] * q[2], k[1]) > std::numeric_limits<int>::max() / 16) return nullptr;
     const int64_t rows = 64 * block_.groups;
-    const int64_t count = q[0] * q[2] * divide_up(q[1], rows);
+    const int64_t count = count_tiles(q);
     // So many tiles follow one another with the same queries if they are uneven, and else with the same head.
     const int64_t line = block_.is_uneven ? q[0] * q[2] : divide_up(q[1], rows);
     const int64_t steps = divide_up(k[1], block_.step_keys);
@@ -124,15 +124,17 @@ class HopperAttention final : public ReversibleTactic {
 
   [[nodiscard]] double effort(SymbolValues symbols) const override {
     const Shape q = evaluate(node_.inputs[0].shape(), symbols);
-    const int64_t count = q[0] * q[2] * divide_up(q[1], 64 * block_.groups);
+    const int64_t count = count_tiles(q);
     const int64_t steps = std::max<int64_t>(divide_up(node_.inputs[1].dim(1).evaluate(symbols), block_.step_keys), 1);
     const int64_t split = split_for(count, steps);
-    // In keys. A tile's start and end take about as long as 64.
-    return gpu_.waves(count * split) *
+    // In keys. A tile's start and end take about as long as 64. The first blocks wait more than they compute.
+    return (gpu_.waves(count * split, 0.15, split) + 0.5) *
            static_cast<double>((divide_up(steps, split) * step_cost(block_.step_keys)) + 64);
   }
 
  private:
+  [[nodiscard]] int64_t count_tiles(const Shape& q) const { return q[0] * q[2] * divide_up(q[1], 64 * block_.groups); }
+
   [[nodiscard]] int64_t split_for(int64_t tiles, int64_t steps) const {
     return tiles > 4L * gpu_.multiprocessors ? 1 : std::min(split_, steps);
   }

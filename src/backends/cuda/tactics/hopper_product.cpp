@@ -111,20 +111,28 @@ class HopperProduct final : public ProductTactic {
   [[nodiscard]] std::unique_ptr<runtime::Launch> plan_band(SymbolValues symbols, Band band) const override {
     const int64_t height = fetched_.height.evaluate(symbols);
     if (height > most_rows) return nullptr;
-    const int64_t tiles = divide_up(height, tile_.rows()) * tiles_across(band, tile_.columns);
+    const int64_t down = divide_up(height, tile_.rows());
+    const int64_t across = tiles_across(band, tile_.columns);
+    const int64_t tiles = down * across;
     const int64_t multiprocessors = job().session.gpu.multiprocessors;
     if (tile_.is_small() && tiles > 8 * multiprocessors && problem_.group_width() > 64) {
       return make_launch({call(large_kernel_, large_tile, {}, band, symbols)});
     }
     Schedule schedule = schedule_;
     schedule.split = split_for(tiles);
+    // The idle partners of an odd last row of tiles must not cost another wave.
+    if (divide_up(round_up(down, 2) * across, multiprocessors) > divide_up(tiles, multiprocessors))
+      schedule.pair = false;
     return make_launch({call(kernel_, tile_, schedule, band, symbols)});
   }
 
   [[nodiscard]] double effort(SymbolValues symbols) const override {
     const int64_t tiles =
         divide_up(fetched_.height.evaluate(symbols), tile_.rows()) * problem_.tiles_across(tile_.columns);
-    return job().session.gpu.waves(tiles, split_for(tiles));
+    const int64_t split = split_for(tiles);
+    // A large tile that has a multiprocessor to itself is bound by arithmetic.
+    const bool is_alone = tile_.has_producer_group() && !tile_.ping_pong && split == 1;
+    return job().session.gpu.waves(tiles * split, is_alone ? 0.8 : 0.5, split) / static_cast<double>(split);
   }
 
  private:

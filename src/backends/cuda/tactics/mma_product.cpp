@@ -121,7 +121,8 @@ class MmaProduct final : public ProductTactic {
 
   [[nodiscard]] double effort(SymbolValues symbols) const override {
     const int64_t tiles = count_tiles(problem_, tile_, problem_.height.evaluate(symbols));
-    return gpu_.waves(tiles, split_for(tiles));
+    const int64_t split = split_for(tiles);
+    return gpu_.waves(tiles * split, 0.5) / static_cast<double>(split);
   }
 
  private:

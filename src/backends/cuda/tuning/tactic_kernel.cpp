@@ -82,6 +82,10 @@ std::unique_ptr<runtime::Launch> TacticKernel::plan(SymbolValues symbols) const 
       std::unique_ptr<runtime::Launch> launch = tactic->plan(symbols);
       if (!launch) continue;
       warn_if_slow(*tactic, symbols);
+      if (choices_.size() > 1) {
+        log_at(Severity::debug, "{}: {} for a result of {}", describe(*core_), tactic->name(),
+               to_string(evaluate(core_->type().shape, symbols)));
+      }
       if (choice->packed) return std::make_unique<PackedLaunch>(std::move(launch), choice->packed.get());
       return launch;
     }

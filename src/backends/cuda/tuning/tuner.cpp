@@ -26,7 +26,7 @@ using Memory = std::shared_ptr<void>;
 
 constexpr size_t most_rivals = 4;
 /// Over the best time, for a tactic that fills the GPU better at a size nearby.
-constexpr double contenders_margin = 1.3;
+constexpr double contenders_margin = 1.5;
 /// In microseconds: about the noise of a chain's time.
 constexpr double least_gain = 0.1;
 /// In a longer one, the gain would be lost in the noise.

@@ -8,7 +8,7 @@ namespace propfan::cuda {
 
 Verdict make_verdict(const Tactics& tactics, std::size_t winner, std::span<const Tuner::Timed> contenders,
                      SymbolValues sizes) {
-  constexpr std::size_t most = 3;
+  constexpr std::size_t most = 6;
   const auto own = std::ranges::find(contenders, winner, &Tuner::Timed::tactic);
   if (own == contenders.end()) return {{.tactic = winner}};
   Verdict verdict = {*own};
