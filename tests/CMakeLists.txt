@@ -1,7 +1,7 @@
 # One GoogleTest program for the internals and the C++ API. pytest runs it through test_cpp.py.
 
 propfan_glob(sources cpp)
-add_executable(propfan_tests ${sources})
+add_executable(propfan_tests ${sources} ${PROJECT_SOURCE_DIR}/src/backends/cuda/tuning/forecast.cpp)
 propfan_optimize(propfan_tests 0)
 target_link_libraries(propfan_tests PRIVATE propfan propfan_internal GTest::gmock GTest::gtest GTest::gtest_main)
 propfan_bundle(propfan_tests ../lib)

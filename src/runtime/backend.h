@@ -19,6 +19,12 @@ namespace propfan::runtime {
 class Queue;
 class WeightStore;
 
+/// Valid values of a graph's symbols, beside the typical ones; see further_sizes.h.
+struct FurtherSize {
+  std::vector<std::int64_t> values;
+  bool is_between = false;  // too near to others to be worth kernels of its own
+};
+
 /// Memory from Backend::allocate and offsets in an arena are multiples of this. A caller's buffers are multiples of
 /// `buffer_alignment`, or the runtime copies them.
 constexpr std::size_t memory_alignment = 256;
@@ -171,9 +177,9 @@ class Backend {
   virtual std::vector<std::unique_ptr<Kernel>> compile(std::span<const ir::Node* const> nodes,
                                                        SymbolValues typical) = 0;
   /// The same, for a device whose best kernel depends on the sizes, with further valid sizes to tune for.
-  virtual std::vector<std::unique_ptr<Kernel>> compile_for_range(
-      std::span<const ir::Node* const> nodes, SymbolValues typical,
-      std::span<const std::vector<std::int64_t>> /*further*/) {
+  virtual std::vector<std::unique_ptr<Kernel>> compile_for_range(std::span<const ir::Node* const> nodes,
+                                                                 SymbolValues typical,
+                                                                 std::span<const FurtherSize> /*further*/) {
     return compile(nodes, typical);
   }
 

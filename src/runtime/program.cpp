@@ -23,8 +23,8 @@ bool has_strings(const ir::Node& node) {
 
 }  // namespace
 
-Program::Program(ir::GraphPtr graph, Typical typical, std::span<const int> stated,
-                 std::vector<std::vector<std::int64_t>> further, Target& target)
+Program::Program(ir::GraphPtr graph, Typical typical, std::span<const int> stated, std::vector<FurtherSize> further,
+                 Target& target)
     : graph_(std::move(graph)), liveness_(*graph_), target_(target), typical_(std::move(typical)) {
   cut_into_phases();
   if (typical_) typical_->resize(std::max<std::size_t>(typical_->size(), graph_->symbol_count()), 1);
@@ -43,15 +43,15 @@ Program::Program(ir::GraphPtr graph, Typical typical, std::span<const int> state
     if (typical_) guess_symbols(phase, phases_[i + 1], stated);
   }
   if (!typical_) further.clear();
-  for (std::vector<std::int64_t>& other : further) {
-    other.resize(typical_->size());
+  for (FurtherSize& other : further) {
+    other.values.resize(typical_->size());
     for (int symbol = 0; symbol < graph_->symbol_count(); ++symbol) {
-      if (depends_on_data(*graph_, std::span(&symbol, 1))) other[symbol] = (*typical_)[symbol];
+      if (depends_on_data(*graph_, std::span(&symbol, 1))) other.values[symbol] = (*typical_)[symbol];
     }
   }
   std::erase_if(further, [&](const auto& other) {
-    return std::ranges::any_of(phases_,
-                               [&](const Phase& phase) { return first_unmet(phase.requirements, other) != nullptr; });
+    return std::ranges::any_of(
+        phases_, [&](const Phase& phase) { return first_unmet(phase.requirements, other.values) != nullptr; });
   });
   compile(ready, typical_ ? *typical_ : sizes, further);
 }
@@ -121,7 +121,7 @@ void Program::guess_symbols(const Phase& phase, const Phase& next, std::span<con
 }
 
 void Program::compile(std::span<const Phase* const> phases, SymbolValues symbols,
-                      std::span<const std::vector<std::int64_t>> further) const {
+                      std::span<const FurtherSize> further) const {
   std::vector<const ir::Node*> nodes;
   for (const Phase* phase : phases) {
     std::ranges::copy_if(phase->nodes, std::back_inserter(nodes),

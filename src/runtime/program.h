@@ -45,8 +45,8 @@ class Program {
   /// `graph` is the back end's own. A phase whose requirements do not hold at the typical sizes is compiled when it
   /// first runs, so a back end never sees sizes that make no sense. Of the symbols that depend on data, only the
   /// `stated` ones have values in `typical`. `further` are other sizes of the inputs to tune for.
-  Program(ir::GraphPtr graph, Typical typical, std::span<const int> stated,
-          std::vector<std::vector<std::int64_t>> further, Target& target);
+  Program(ir::GraphPtr graph, Typical typical, std::span<const int> stated, std::vector<FurtherSize> further,
+          Target& target);
 
   [[nodiscard]] const ir::Graph& graph() const { return *graph_; }
   [[nodiscard]] const Liveness& liveness() const { return liveness_; }
@@ -69,7 +69,7 @@ class Program {
   void make_routines(Phase& phase);
   void guess_symbols(const Phase& phase, const Phase& next, std::span<const int> stated);
   void compile(std::span<const Phase* const> phases, SymbolValues symbols,
-               std::span<const std::vector<std::int64_t>> further = {}) const;
+               std::span<const FurtherSize> further = {}) const;
 
   ir::GraphPtr graph_;
   Liveness liveness_;

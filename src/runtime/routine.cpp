@@ -65,7 +65,8 @@ Routine::Routine(ir::GraphPtr portable, std::vector<TunedSizes> profiles, Target
       const WorkerLimit limit(target.threads());
       specialised = passes::specialise(*portable_, *sizes.typical);
     }
-    std::erase_if(sizes.further, [&](const auto& other) { return first_failed(specialised.guards, other) != nullptr; });
+    std::erase_if(sizes.further,
+                  [&](const auto& other) { return first_failed(specialised.guards, other.values) != nullptr; });
     std::unique_ptr<Program> program = compile(*specialised.graph, sizes);
     variants_.push_back({std::move(sizes), std::move(specialised.guards), std::move(program)});
   }

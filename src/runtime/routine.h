@@ -11,7 +11,7 @@ struct TunedSizes {
   std::vector<std::int64_t> low = {};  // these two are empty if there is no range
   std::vector<std::int64_t> high = {};
   std::vector<int> stated = {};  // the symbols that depend on data and whose typical values are no guesses
-  std::vector<std::vector<std::int64_t>> further = {};  // see further_sizes.h
+  std::vector<FurtherSize> further = {};
 };
 
 /// Thread-safe. Symbols are bound by the portable graph's inputs, whichever program runs.

@@ -24,7 +24,7 @@ class Backend final : public runtime::Backend {
 
   std::vector<std::unique_ptr<runtime::Kernel>> compile_for_range(
       std::span<const ir::Node* const> nodes, SymbolValues typical,
-      std::span<const std::vector<std::int64_t>> further) override {
+      std::span<const runtime::FurtherSize> further) override {
     return select_kernels(session_, nodes, typical, further);
   }
 

@@ -101,7 +101,7 @@ struct Site {
 std::unique_ptr<Tactic> make_tactic(std::string name, std::vector<const Function*> functions,
                                     std::function<std::unique_ptr<runtime::Launch>(SymbolValues)> plan);
 
-// Each of these appends the tactics that it has for the node, if any, likeliest first. selection.cpp lists them,
+// Each of these appends the tactics that it has for the node, if any, likeliest first. subject.cpp lists them,
 // with those that headers in tactics/ declare.
 void offer_depthwise(const Site& site, Tactics& tactics);
 void offer_excitation(const Site& site, Tactics& tactics);

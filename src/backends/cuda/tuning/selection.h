@@ -9,6 +9,6 @@ namespace propfan::cuda {
 /// the nodes that have one.
 std::vector<std::unique_ptr<runtime::Kernel>> select_kernels(Session& session, std::span<const ir::Node* const> nodes,
                                                              SymbolValues typical,
-                                                             std::span<const std::vector<std::int64_t>> further = {});
+                                                             std::span<const runtime::FurtherSize> further = {});
 
 }  // namespace propfan::cuda

@@ -63,6 +63,9 @@ double work_of(const ir::Node& core, SymbolValues symbols) {
 TacticKernel::TacticKernel(const Session& session, std::shared_ptr<const ir::Node> core, std::vector<Tuned> choices,
                            SymbolValues typical)
     : session_(session), core_(std::move(core)), choices_(std::move(choices)) {
+  for (size_t i = 0; i < choices_.size(); ++i) {
+    for (const Sample& sample : choices_[i].samples) forecast_.add(choices_[i].tactics[0]->name(), i, sample);
+  }
   warn_if_slow(*choices_[0].tactics[0], typical);
 }
 
@@ -94,18 +97,10 @@ std::unique_ptr<runtime::Launch> TacticKernel::plan(SymbolValues symbols) const 
        to_string(evaluate(core_->type().shape, symbols)));
 }
 
-// A tactic's time rises in steps, where its tiles need one more wave. So each measured time is scaled to these sizes.
 const TacticKernel::Tuned* TacticKernel::likely_fastest(const Tuned& nearest, SymbolValues symbols) const {
   const double work = work_of(*core_, symbols);
-  if (nearest.microseconds == 0 || nearest.work == work) return &nearest;
-  return &*std::ranges::min_element(choices_, {}, [&](const Tuned& choice) {
-    if (choice.microseconds == 0) return HUGE_VAL;
-    const double fixed = std::min(2.0, 0.8 * choice.microseconds);
-    const double time = fixed + ((choice.microseconds - fixed) * choice.tactics[0]->effort(symbols) / choice.effort);
-    // The further, the less certain, and more so upwards, where memory's bandwidth becomes the limit.
-    const double distance = work - choice.work;
-    return time * (1 + ((distance > 0 ? 0.25 : 0.1) * distance * distance));
-  });
+  if (nearest.samples.empty() || nearest.work == work || work == 0) return &nearest;
+  return &choices_[forecast_.at(work, [&](size_t i) { return choices_[i].tactics[0]->effort(symbols); })[0].tactic];
 }
 
 bool TacticKernel::reads_input(size_t index) const {

@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "backends/cuda/tactic.h"
+#include "backends/cuda/tuning/forecast.h"
 
 namespace propfan::cuda {
 
@@ -15,8 +16,7 @@ class TacticKernel final : public runtime::Kernel {
   /// The winner for one set of sizes, or one of the runners-up that follow it.
   struct Tuned {
     double work = 0;
-    double microseconds = 0;  // 0 if unknown
-    double effort = 0;
+    std::vector<Sample> samples;   // none if its time is unknown
     Tactics tactics = {};          // that one, then those to fall back on at sizes that it cannot do
     std::shared_ptr<void> packed;  // takes the place of input 1
   };
@@ -37,6 +37,7 @@ class TacticKernel final : public runtime::Kernel {
   const Session& session_;
   std::shared_ptr<const ir::Node> core_;
   std::vector<Tuned> choices_;
+  Forecast forecast_;
   mutable std::atomic<bool> has_warned_ = false;
 };
 

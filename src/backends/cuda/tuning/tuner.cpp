@@ -27,6 +27,8 @@ using Memory = std::shared_ptr<void>;
 constexpr size_t most_rivals = 4;
 /// Over the best time, for a tactic that fills the GPU better at a size nearby.
 constexpr double contenders_margin = 1.5;
+/// By which a predicted time may be too long.
+constexpr double forecast_margin = 1.2;
 /// In microseconds: about the noise of a chain's time.
 constexpr double least_gain = 0.1;
 /// In a longer one, the gain would be lost in the noise.
@@ -396,6 +398,27 @@ Tuner::Outcome Tuner::choose(const ir::Node& node, const Tactics& tactics, Symbo
   }
   log_at(Severity::debug, "{}: {:.2f} us with {}", to_string(node), best, tactics[outcome.winner]->name());
   return outcome;
+}
+
+std::vector<double> Tuner::time_likeliest(const ir::Node& node, std::span<const Candidate> candidates,
+                                          SymbolValues sizes) {
+  std::vector<double> times;
+  try {
+    Trial trial(queue_, node, sizes, weights_are_cold_);
+    double best = HUGE_VAL;
+    for (const auto& [tactic, predicted] : candidates) {
+      if (predicted > forecast_margin * best) break;
+      times.push_back(trial.select(*tactic) ? trial.time(best, [&] { sweep(); }) : 0);
+      log_at(Severity::debug, "  {:8.2f} us, predicted as {:.2f}, with {} for a result of {}", times.back(), predicted,
+             tactic->name(), to_string(evaluate(node.type().shape, sizes)));
+      if (times.back() != 0) best = std::min(best, times.back());
+    }
+  } catch (const Error& error) {
+    // The memory may be short. This throws if the GPU itself has failed.
+    queue_.synchronize();
+    log_at(Severity::debug, "sizes in between are not timed: {}", error.what());
+  }
+  return times;
 }
 
 size_t Tuner::break_tie(const Outcome& outcome, SymbolValues sizes,

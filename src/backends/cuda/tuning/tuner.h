@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cuda/tuning/chain.h"
+#include "backends/cuda/tuning/forecast.h"
 
 namespace propfan::cuda {
 
@@ -16,6 +17,7 @@ class Tuner {
   struct Timed {
     std::size_t tactic = 0;
     double microseconds = 0;
+    std::vector<Sample> nearby = {};  // at sizes between these and the next that are tuned
   };
 
   struct Outcome {
@@ -33,6 +35,15 @@ class Tuner {
   /// The winner or a rival, whichever is fastest among its neighbours. `chain_with` gives those around a tactic.
   std::size_t break_tie(const Outcome& outcome, SymbolValues sizes,
                         const std::function<std::vector<ChainStep>(std::size_t)>& chain_with);
+
+  struct Candidate {
+    const Tactic* tactic = nullptr;
+    double predicted = 0;  // microseconds
+  };
+
+  /// The times of the first candidates, which are in order, for as long as the next might be the fastest. 0 for one
+  /// that cannot do these sizes. Their results were checked at others.
+  std::vector<double> time_likeliest(const ir::Node& node, std::span<const Candidate> candidates, SymbolValues sizes);
 
  private:
   void sweep();

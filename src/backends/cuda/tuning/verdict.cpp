@@ -12,6 +12,12 @@ Verdict make_verdict(const Tactics& tactics, std::size_t winner, std::span<const
   const auto own = std::ranges::find(contenders, winner, &Tuner::Timed::tactic);
   if (own == contenders.end()) return {{.tactic = winner}};
   Verdict verdict = {*own};
+  if (own != contenders.begin()) {
+    // It won among its neighbours, and will at the sizes nearby too.
+    const double lead = 0.99 * contenders[0].microseconds / own->microseconds;
+    verdict[0].microseconds *= lead;
+    for (Sample& sample : verdict[0].nearby) sample.microseconds *= lead;
+  }
   for (const Tuner::Timed& contender : contenders) {
     const Tactic& tactic = *tactics[contender.tactic];
     const auto is_alike = [&](const Tuner::Timed& kept) {
@@ -19,7 +25,8 @@ Verdict make_verdict(const Tactics& tactics, std::size_t winner, std::span<const
     };
     const bool shares_weights = tactic.packed_bytes() == tactics[winner]->packed_bytes() &&
                                 tactic.packed_form() == tactics[winner]->packed_form();
-    if (verdict.size() < most && shares_weights && std::ranges::none_of(verdict, is_alike))
+    const bool adds_tile = verdict.size() < most && std::ranges::none_of(verdict, is_alike);
+    if (contender.tactic != winner && shares_weights && (adds_tile || !contender.nearby.empty()))
       verdict.push_back(contender);
   }
   return verdict;
@@ -27,22 +34,31 @@ Verdict make_verdict(const Tactics& tactics, std::size_t winner, std::span<const
 
 std::string write_verdict(const Verdict& verdict, const Tactics& tactics) {
   std::string lines;
-  for (const auto& [tactic, time] : verdict)
-    lines += text("{}\t{}\t{}\n", time, tactics[tactic]->name(), tactics[tactic]->library_version());
+  for (const auto& [tactic, time, nearby] : verdict) {
+    lines += text("{}\t{}\t{}\t", time, tactics[tactic]->name(), tactics[tactic]->library_version());
+    for (const Sample& sample : nearby) lines += text(" {} {} {}", sample.microseconds, sample.work, sample.effort);
+    lines += '\n';
+  }
   return lines;
 }
 
 Verdict read_verdict(const std::string& stored, const Tactics& tactics) {
   Verdict verdict;
   std::istringstream lines(stored);
-  lines.imbue(std::locale::classic());
-  double time = 0;
-  for (std::string name, version;
-       lines >> time && std::getline(lines.ignore(), name, '\t') && std::getline(lines, version);) {
+  for (std::string line; std::getline(lines, line);) {
+    std::istringstream fields(line);
+    fields.imbue(std::locale::classic());
+    double time = 0;
+    std::string name;
+    std::string version;
+    std::getline((fields >> time).ignore(), name, '\t');
+    std::getline(fields, version, '\t');
     const auto found = std::ranges::find_if(
         tactics, [&](const auto& one) { return one->name() == name && one->library_version() == version; });
     if (found == tactics.end()) return {};
     verdict.push_back({static_cast<std::size_t>(found - tactics.begin()), time});
+    for (Sample sample; fields >> sample.microseconds >> sample.work >> sample.effort;)
+      verdict.back().nearby.push_back(sample);
   }
   return verdict;
 }

@@ -5,15 +5,16 @@
 
 namespace propfan::cuda {
 
-/// The chosen tactic, then up to two that may suit the sizes nearby better. A time of 0 is unknown.
+/// The chosen tactic, then some that may suit the sizes nearby better. A time of 0 is unknown.
 using Verdict = std::vector<Tuner::Timed>;
 
-/// Of the `contenders`, it keeps those that share the winner's packed weights, and whose tiles differ.
+/// Of the `contenders`, it keeps those that share the winner's packed weights, and were timed nearby or have other
+/// tiles.
 Verdict make_verdict(const Tactics& tactics, std::size_t winner, std::span<const Tuner::Timed> contenders,
                      SymbolValues sizes);
 
-/// A line for each tactic, with its time, its name and its library's version. That is not in the key, so that an engine
-/// that calls no library never opens one.
+/// A line for each tactic, with its time, its name, its library's version and its samples. The version is not in the
+/// key, so that an engine that calls no library never opens one.
 std::string write_verdict(const Verdict& verdict, const Tactics& tactics);
 /// Empty if it names a tactic that is not among these.
 Verdict read_verdict(const std::string& stored, const Tactics& tactics);
