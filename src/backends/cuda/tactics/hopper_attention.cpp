@@ -1,5 +1,6 @@
 // Tactics for kernels/hopper_attention.cuh.
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "backends/cuda/tactics/attention.h"
@@ -127,9 +128,12 @@ class HopperAttention final : public ReversibleTactic {
     const int64_t count = count_tiles(q);
     const int64_t steps = std::max<int64_t>(divide_up(node_.inputs[1].dim(1).evaluate(symbols), block_.step_keys), 1);
     const int64_t split = split_for(count, steps);
-    // In keys. A tile's start and end take about as long as 64. The first blocks wait more than they compute.
-    return (gpu_.waves(count * split, 0.15, split) + 0.5) *
-           static_cast<double>((divide_up(steps, split) * step_cost(block_.step_keys)) + 64);
+    // Blocks wait more than they compute, so those that fit on a multiprocessor together take little longer than one.
+    const double each = gpu_.waves(count * split, 0, split);
+    const double rounds = std::ceil(each / static_cast<double>(block_.resident(gpu_)));
+    // In keys. A tile's start and end take about as long as 128.
+    return ((1.5 * rounds) + each + 0.25) *
+           static_cast<double>((divide_up(steps, split) * step_cost(block_.step_keys)) + 128);
   }
 
  private:

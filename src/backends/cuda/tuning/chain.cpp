@@ -15,7 +15,6 @@ namespace {
 
 using std::size_t;
 
-constexpr size_t passes = 6;
 constexpr size_t most_bytes = size_t{192} << 20U;
 
 class Chain {
@@ -69,6 +68,15 @@ class Chain {
 
 }  // namespace
 
+std::vector<ChainStep> neighbours(size_t middle, size_t count, const std::function<ChainStep(size_t)>& step) {
+  constexpr size_t reach = 3;
+  std::vector<ChainStep> steps;
+  for (size_t i = middle - std::min(middle, reach); i < std::min(middle + reach + 1, count); ++i) {
+    if (const ChainStep one = step(i); one.tactic != nullptr) steps.push_back(one);
+  }
+  return steps;
+}
+
 double time_as_graph(Queue& queue, const runtime::Schedule& schedule, void* base, int rounds,
                      const std::function<void()>& prepare) {
   const std::unique_ptr<runtime::Replay> replay = queue.prepare(schedule);
@@ -83,8 +91,8 @@ double time_as_graph(Queue& queue, const runtime::Schedule& schedule, void* base
   return least;
 }
 
-std::optional<double> time_chain(Queue& queue, std::span<const ChainStep> steps, SymbolValues sizes, bool rotates,
-                                 const std::function<void()>& prepare) {
+std::optional<double> time_chain(Queue& queue, std::span<const ChainStep> steps, SymbolValues sizes, size_t passes,
+                                 bool rotates, const std::function<void()>& prepare) {
   std::vector<std::shared_ptr<const runtime::Launch>> launches;
   for (const ChainStep& step : steps) {
     launches.push_back(step.tactic->plan(sizes));
@@ -101,7 +109,8 @@ std::optional<double> time_chain(Queue& queue, std::span<const ChainStep> steps,
   // Kernels read constants before they wait for their predecessors.
   queue.synchronize();
   try {
-    return time_as_graph(queue, schedule, memory.get(), 5, prepare) / passes;
+    return time_as_graph(queue, schedule, memory.get(), static_cast<int>(passes) - 1, prepare) /
+           static_cast<double>(passes);
   } catch (...) {
     driver().cuStreamSynchronize(queue.stream_for_work());  // before the memory goes
     throw;

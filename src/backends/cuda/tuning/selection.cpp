@@ -23,7 +23,7 @@ using std::size_t;
 /// The chosen tactic, or else the likeliest. A layer with a range of sizes keeps the runners-up too.
 Verdict kept_of(const Layer& layer, const Choice& choice) {
   if (choice.is_open()) return {{.tactic = 0}};
-  return layer.size() > 1 ? choice.verdict : Verdict{choice.verdict[0]};
+  return layer.size() > 1 ? *choice.verdict : Verdict{choice.verdict->front()};
 }
 
 class Selection {
@@ -39,12 +39,14 @@ class Selection {
     const bool has_loops = subject->prologue || subject->core != subject->whole ||
                            (node.op == ir::Op::Fused && node.attributes.text("form") != "element");
     const bool tunes_further = node.op != ir::Op::Recurrence && (!layer[0].key.empty() || has_loops);
+    // Above this the GPU is full many times over, and the best tactic stays the same.
+    const double saturated = std::log(4e5 * session_.gpu.multiprocessors);
     for (const auto& [sizes, is_between] : further_) {
       if (!tunes_further || is_between) continue;
       const double work = work_of(*subject->core, sizes);
       const auto serves = [&](const Choice& other) {
-        return saturates(session_.gpu, other.core(), std::min(work, other.work())) ||
-               std::abs(other.work() - work) < 0.5;
+        const bool are_both_large = subject->core->op != ir::Op::Attention && std::min(work, other.work()) > saturated;
+        return are_both_large || std::abs(other.work() - work) < 0.5;
       };
       if (work != 0 && std::ranges::none_of(layer, serves)) layer.emplace_back(&node, subject, sizes);
     }
@@ -90,11 +92,12 @@ class Selection {
     // A Recurrence's are in the order of their estimated times: each would take long to compile.
     const bool is_settled = choice.tactics.size() <= 1 || node.op == ir::Op::Recurrence;
     if (is_settled || is_empty(node.result()) || std::ranges::any_of(node.inputs, is_empty)) {
-      choice.verdict = {{.tactic = 0}};
+      choice.verdict = std::make_shared<Verdict>(1);
       return;
     }
     choice.key = key_of(layer, choice);
-    choice.verdict = read_verdict(session_.options.store->find(choice.key).value_or(""), choice.tactics);
+    Verdict stored = read_verdict(session_.options.store->find(choice.key).value_or(""), choice.tactics);
+    if (!stored.empty()) choice.verdict = std::make_shared<Verdict>(std::move(stored));
     const Tuning tuning = session_.options.load.tuning;
     if (choice.is_open() && tuning == Tuning::fail) {
       fail(ErrorCode::invalid_engine,
@@ -102,7 +105,7 @@ class Selection {
            "no choice is stored for a layer with a tactic that fails",
            session_.gpu.name);
     }
-    if (choice.is_open() && tuning == Tuning::never) choice.verdict = {{.tactic = 0}};
+    if (choice.is_open() && tuning == Tuning::never) choice.verdict = std::make_shared<Verdict>(1);
   }
 
   /// Those of the tactics that it keeps, or all that choosing takes.

@@ -27,8 +27,6 @@ using Memory = std::shared_ptr<void>;
 constexpr size_t most_rivals = 4;
 /// Over the best time, for a tactic that fills the GPU better at a size nearby.
 constexpr double contenders_margin = 1.5;
-/// By which a predicted time may be too long.
-constexpr double forecast_margin = 1.2;
 /// In microseconds: about the noise of a chain's time.
 constexpr double least_gain = 0.1;
 /// In a longer one, the gain would be lost in the noise.
@@ -400,47 +398,29 @@ Tuner::Outcome Tuner::choose(const ir::Node& node, const Tactics& tactics, Symbo
   return outcome;
 }
 
-std::vector<double> Tuner::time_likeliest(const ir::Node& node, std::span<const Candidate> candidates,
-                                          SymbolValues sizes) {
-  std::vector<double> times;
+std::optional<double> Tuner::time(std::span<const ChainStep> steps, SymbolValues sizes, size_t passes) {
   try {
-    Trial trial(queue_, node, sizes, weights_are_cold_);
-    double best = HUGE_VAL;
-    for (const auto& [tactic, predicted] : candidates) {
-      if (predicted > forecast_margin * best) break;
-      times.push_back(trial.select(*tactic) ? trial.time(best, [&] { sweep(); }) : 0);
-      log_at(Severity::debug, "  {:8.2f} us, predicted as {:.2f}, with {} for a result of {}", times.back(), predicted,
-             tactic->name(), to_string(evaluate(node.type().shape, sizes)));
-      if (times.back() != 0) best = std::min(best, times.back());
-    }
+    return time_chain(queue_, steps, sizes, passes, weights_are_cold_, [&] { sweep(); });
   } catch (const Error& error) {
-    // The memory may be short. This throws if the GPU itself has failed.
+    // A neighbour's library may be missing, or the memory short. This throws if the GPU itself has failed.
     queue_.synchronize();
-    log_at(Severity::debug, "sizes in between are not timed: {}", error.what());
+    log_at(Severity::debug, "a layer is not timed among its neighbours: {}", error.what());
+    return std::nullopt;
   }
-  return times;
 }
 
 size_t Tuner::break_tie(const Outcome& outcome, SymbolValues sizes,
                         const std::function<std::vector<ChainStep>(size_t)>& chain_with) {
-  const auto time = [&](size_t tactic) {
-    return time_chain(queue_, chain_with(tactic), sizes, weights_are_cold_, [&] { sweep(); });
-  };
+  constexpr size_t passes = 6;
   size_t winner = outcome.winner;
-  try {
-    const std::optional<double> first = time(winner);
-    if (!first || *first > longest_chain) return winner;
-    double best = *first - least_gain;
-    for (const size_t rival : outcome.rivals) {
-      const double own = time(rival).value_or(HUGE_VAL);
-      log_at(Severity::debug, "  {:8.2f} us against {:.2f} among its neighbours, with tactic {}", own, *first, rival);
-      if (own < best) winner = rival;
-      best = std::min(best, own);
-    }
-  } catch (const Error& error) {
-    // A neighbour's library may be missing, or the memory short. This throws if the GPU itself has failed.
-    queue_.synchronize();
-    log_at(Severity::debug, "a tie is left as it is: {}", error.what());
+  const std::optional<double> first = time(chain_with(winner), sizes, passes);
+  if (!first || *first > longest_chain) return winner;
+  double best = *first - least_gain;
+  for (const size_t rival : outcome.rivals) {
+    const double own = time(chain_with(rival), sizes, passes).value_or(HUGE_VAL);
+    log_at(Severity::debug, "  {:8.2f} us against {:.2f} among its neighbours, with tactic {}", own, *first, rival);
+    if (own < best) winner = rival;
+    best = std::min(best, own);
   }
   return winner;
 }

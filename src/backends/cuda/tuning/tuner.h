@@ -36,14 +36,8 @@ class Tuner {
   std::size_t break_tie(const Outcome& outcome, SymbolValues sizes,
                         const std::function<std::vector<ChainStep>(std::size_t)>& chain_with);
 
-  struct Candidate {
-    const Tactic* tactic = nullptr;
-    double predicted = 0;  // microseconds
-  };
-
-  /// The times of the first candidates, which are in order, for as long as the next might be the fastest. 0 for one
-  /// that cannot do these sizes. Their results were checked at others.
-  std::vector<double> time_likeliest(const ir::Node& node, std::span<const Candidate> candidates, SymbolValues sizes);
+  /// As `time_chain`, and empty if it fails.
+  std::optional<double> time(std::span<const ChainStep> steps, SymbolValues sizes, std::size_t passes);
 
  private:
   void sweep();

@@ -6,30 +6,29 @@
 
 namespace propfan::cuda {
 
-Verdict make_verdict(const Tactics& tactics, std::size_t winner, std::span<const Tuner::Timed> contenders,
-                     SymbolValues sizes) {
-  constexpr std::size_t most = 6;
-  const auto own = std::ranges::find(contenders, winner, &Tuner::Timed::tactic);
-  if (own == contenders.end()) return {{.tactic = winner}};
-  Verdict verdict = {*own};
-  if (own != contenders.begin()) {
-    // It won among its neighbours, and will at the sizes nearby too.
-    const double lead = 0.99 * contenders[0].microseconds / own->microseconds;
-    verdict[0].microseconds *= lead;
-    for (Sample& sample : verdict[0].nearby) sample.microseconds *= lead;
-  }
+Verdict make_verdict(const Tactics& tactics, std::size_t winner, std::span<const Tuner::Timed> contenders) {
+  if (std::ranges::count(contenders, winner, &Tuner::Timed::tactic) == 0) return {{.tactic = winner}};
+  // If it won only among its neighbours, it will at the sizes nearby too.
+  Verdict verdict = {{.tactic = winner, .microseconds = 0.99 * contenders[0].microseconds}};
   for (const Tuner::Timed& contender : contenders) {
     const Tactic& tactic = *tactics[contender.tactic];
-    const auto is_alike = [&](const Tuner::Timed& kept) {
-      return tactics[kept.tactic]->effort(sizes) == tactic.effort(sizes);
-    };
     const bool shares_weights = tactic.packed_bytes() == tactics[winner]->packed_bytes() &&
                                 tactic.packed_form() == tactics[winner]->packed_form();
-    const bool adds_tile = verdict.size() < most && std::ranges::none_of(verdict, is_alike);
-    if (contender.tactic != winner && shares_weights && (adds_tile || !contender.nearby.empty()))
-      verdict.push_back(contender);
+    if (contender.tactic != winner && shares_weights) verdict.push_back(contender);
   }
   return verdict;
+}
+
+Verdict thin_out(const Verdict& verdict, const Tactics& tactics, SymbolValues sizes) {
+  constexpr std::size_t most = 6;
+  Verdict kept;
+  for (const Tuner::Timed& timed : verdict) {
+    const auto is_alike = [&](const Tuner::Timed& other) {
+      return tactics[other.tactic]->effort(sizes) == tactics[timed.tactic]->effort(sizes);
+    };
+    if (!timed.nearby.empty() || (kept.size() < most && std::ranges::none_of(kept, is_alike))) kept.push_back(timed);
+  }
+  return kept;
 }
 
 std::string write_verdict(const Verdict& verdict, const Tactics& tactics) {

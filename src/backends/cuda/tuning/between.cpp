@@ -1,0 +1,147 @@
+// A prediction is a tenth off where a tile needs a wave more or less, and knows nothing of how a small kernel overlaps
+// its neighbours. So the likeliest contenders, which are compiled and checked already, are timed among those.
+#include "backends/cuda/tuning/between.h"
+
+#include <algorithm>
+#include <map>
+
+#include "core/log.h"
+
+namespace propfan::cuda {
+namespace {
+
+using std::size_t;
+
+// These bound the time that it takes.
+constexpr size_t most_kinds = 6;
+constexpr size_t most_candidates = 5;
+constexpr size_t passes = 3;
+/// In microseconds. A longer kernel's time is predicted well enough.
+constexpr double longest = 40;
+/// By which a predicted time may be too long.
+constexpr double margin = 1.15;
+
+/// A tactic of a layer.
+struct Place {
+  size_t choice = 0;
+  size_t rank = 0;  // in its verdict
+};
+
+/// Layers that share all their verdicts.
+class Kind {
+ public:
+  explicit Kind(const Layer& layer) : layer_(layer) {
+    for (size_t i = 0; i < layer.size(); ++i) {
+      for (size_t rank = 0; rank < layer[i].verdict->size(); ++rank) {
+        for (const Sample& sample : layer[i].samples_of(timed({i, rank})))
+          forecast_.add(tactic({i, rank}).name(), places_.size(), sample);
+        places_.push_back({i, rank});
+      }
+      timed_works_.push_back(layer[i].work());
+    }
+  }
+
+  /// In microseconds, of all its members at the typical sizes; 0 if they are not worth timing.
+  [[nodiscard]] double weight() const {
+    const bool is_product = is_matmul(layer_[0].core()) || is_conv(layer_[0].core());
+    const bool is_worth_it = is_product && members.size() >= often && std::ranges::any_of(layer_, &Choice::is_new);
+    return is_worth_it ? static_cast<double>(members.size()) * timed({}).microseconds : 0;
+  }
+
+  /// Takes the tactic that its kernel would.
+  void move_to(SymbolValues sizes) {
+    sizes_ = sizes;
+    work_ = work_of(layer_[0].core(), sizes);
+    const auto nearest = std::ranges::min_element(layer_, {}, [&](auto& one) { return std::abs(one.work() - work_); });
+    current_ = {.choice = static_cast<size_t>(nearest - layer_.begin())};
+    predictions_.clear();
+    if (work_ == 0 || timed(current_).microseconds == 0) return;
+    predictions_ = forecast_.at(work_, [&](size_t i) { return tactic(places_[i]).effort(sizes); });
+    current_ = places_[predictions_[0].tactic];
+  }
+
+  [[nodiscard]] ChainStep step(const Layer& member) const {
+    return member[current_.choice].step(timed(current_).tactic, sizes_);
+  }
+
+  /// Tries its likeliest tactics in a chain of `step`s, notes their times, and stays with the fastest.
+  void sample(const std::function<std::optional<double>()>& time_chain) {
+    const auto is_near = [&](double other) { return std::abs(other - work_) < 0.1; };
+    std::erase_if(predictions_, [&](const auto& one) { return !layer_[places_[one.tactic].choice].is_new; });
+    if (predictions_.size() < 2 || predictions_[0].microseconds > longest || std::ranges::any_of(timed_works_, is_near))
+      return;
+    timed_works_.push_back(work_);
+    std::vector<double> times;
+    size_t best = 0;
+    for (const auto& [predicted, place] : predictions_) {
+      if (times.size() == most_candidates || (times.size() > 1 && predicted > margin * predictions_[best].microseconds))
+        break;
+      current_ = places_[place];
+      const std::optional<double> time = time_chain();
+      if (!time) break;
+      times.push_back(*time);
+      if (*time < times[best]) best = times.size() - 1;
+    }
+    current_ = places_[predictions_[best].tactic];
+    // A chain shows only differences. They are added to a time that no untried tactic is predicted to beat.
+    const double untried = times.size() < predictions_.size() ? predictions_[times.size()].microseconds : HUGE_VAL;
+    const double least = std::min(predictions_[best].microseconds, 0.95 * untried);
+    for (size_t i = 0; i < times.size(); ++i) {
+      const Place place = places_[predictions_[i].tactic];
+      const Tactic& tried = tactic(place);
+      const Sample sample = {least + times[i] - times[best], work_, tried.effort(sizes_)};
+      log_at(Severity::debug, "  {:8.2f} us, predicted as {:.2f}, with {} for a result of {}", sample.microseconds,
+             predictions_[i].microseconds, tried.name(), to_string(evaluate(layer_[0].node->type().shape, sizes_)));
+      timed(place).nearby.push_back(sample);
+      forecast_.add(tried.name(), predictions_[i].tactic, sample);
+    }
+  }
+
+  std::vector<size_t> members;
+
+ private:
+  [[nodiscard]] Tuner::Timed& timed(Place place) const { return (*layer_[place.choice].verdict)[place.rank]; }
+  [[nodiscard]] const Tactic& tactic(Place place) const { return *layer_[place.choice].tactics[timed(place).tactic]; }
+
+  const Layer& layer_;
+  std::vector<Place> places_;
+  Forecast forecast_;  // of those
+  std::vector<double> timed_works_;
+  SymbolValues sizes_;
+  double work_ = 0;
+  std::vector<Forecast::Prediction> predictions_;
+  Place current_;
+};
+
+}  // namespace
+
+void time_between(Tuner& tuner, std::span<const Layer> layers, std::span<const runtime::FurtherSize> further) {
+  std::map<std::string, Kind> kinds;
+  std::vector<Kind*> kind_of;
+  for (size_t i = 0; i < layers.size(); ++i) {
+    std::string key;
+    for (const Choice& choice : layers[i]) key += choice.key.empty() ? text("{} ", i) : choice.key;
+    kind_of.push_back(&kinds.try_emplace(key, layers[i]).first->second);
+    kind_of.back()->members.push_back(i);
+  }
+  std::vector<Kind*> heaviest;
+  for (auto& [key, kind] : kinds) {
+    if (kind.weight() > 0) heaviest.push_back(&kind);
+  }
+  std::ranges::stable_sort(heaviest, std::greater(), &Kind::weight);
+  heaviest.resize(std::min(heaviest.size(), most_kinds));
+
+  for (const runtime::FurtherSize& size : further) {
+    if (!size.is_between || heaviest.empty()) continue;
+    for (auto& [key, kind] : kinds) kind.move_to(size.values);
+    for (Kind* kind : heaviest) {
+      kind->sample([&] {
+        const auto step = [&](size_t i) { return kind_of[i]->step(layers[i]); };
+        return tuner.time(neighbours(kind->members[kind->members.size() / 2], layers.size(), step), size.values,
+                          passes);
+      });
+    }
+  }
+}
+
+}  // namespace propfan::cuda

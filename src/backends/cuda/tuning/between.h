@@ -1,0 +1,11 @@
+// Times a model's main products at the sizes between those that have tactics of their own.
+#pragma once
+
+#include "backends/cuda/tuning/choice.h"
+
+namespace propfan::cuda {
+
+/// Adds samples to the verdicts of the new choices. No choice is open.
+void time_between(Tuner& tuner, std::span<const Layer> layers, std::span<const runtime::FurtherSize> further);
+
+}  // namespace propfan::cuda
