@@ -3,7 +3,9 @@
 #include "backends/cuda/tuning/between.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
+#include <utility>
 
 #include "core/log.h"
 
@@ -14,17 +16,24 @@ using std::size_t;
 
 // These bound the time that it takes.
 constexpr size_t most_kinds = 6;
-constexpr size_t most_candidates = 5;
+constexpr size_t most_candidates = 6;
 constexpr size_t passes = 3;
 /// In microseconds. A longer kernel's time is predicted well enough.
 constexpr double longest = 40;
 /// By which a predicted time may be too long.
-constexpr double margin = 1.15;
+constexpr double margin = 1.25;
 
 /// A tactic of a layer.
 struct Place {
   size_t choice = 0;
   size_t rank = 0;  // in its verdict
+  bool operator==(const Place&) const = default;
+};
+
+struct Candidate {
+  size_t place = 0;
+  double predicted = 0;
+  double lag = 0;  // microseconds behind the fastest, in a chain
 };
 
 /// Layers that share all their verdicts.
@@ -64,36 +73,57 @@ class Kind {
     return member[current_.choice].step(timed(current_).tactic, sizes_);
   }
 
-  /// Tries its likeliest tactics in a chain of `step`s, notes their times, and stays with the fastest.
-  void sample(const std::function<std::optional<double>()>& time_chain) {
+  /// Those that are worth a trial at these sizes.
+  void list_candidates() {
     const auto is_near = [&](double other) { return std::abs(other - work_) < 0.1; };
     std::erase_if(predictions_, [&](const auto& one) { return !layer_[places_[one.tactic].choice].is_new; });
     if (predictions_.size() < 2 || predictions_[0].microseconds > longest || std::ranges::any_of(timed_works_, is_near))
       return;
     timed_works_.push_back(work_);
-    std::vector<double> times;
-    size_t best = 0;
     for (const auto& [predicted, place] : predictions_) {
-      if (times.size() == most_candidates || (times.size() > 1 && predicted > margin * predictions_[best].microseconds))
-        break;
-      current_ = places_[place];
-      const std::optional<double> time = time_chain();
-      if (!time) break;
-      times.push_back(*time);
-      if (*time < times[best]) best = times.size() - 1;
+      if (candidates_.size() == most_candidates || predicted > margin * predictions_[0].microseconds) break;
+      candidates_.push_back({.place = place, .predicted = predicted});
     }
-    current_ = places_[predictions_[best].tactic];
-    // A chain shows only differences. They are added to a time that no untried tactic is predicted to beat.
-    const double untried = times.size() < predictions_.size() ? predictions_[times.size()].microseconds : HUGE_VAL;
-    const double least = std::min(predictions_[best].microseconds, 0.95 * untried);
-    for (size_t i = 0; i < times.size(); ++i) {
-      const Place place = places_[predictions_[i].tactic];
-      const Tactic& tried = tactic(place);
-      const Sample sample = {least + times[i] - times[best], work_, tried.effort(sizes_)};
+    if (candidates_.size() == 1) candidates_.clear();
+  }
+
+  /// Times those that are not far behind, in a chain of `step`s, and takes the fastest. True if that is another one.
+  bool try_candidates(const std::function<std::optional<double>()>& time_chain) {
+    const auto is_in_race = [](const Candidate& one) { return one.lag < 0.15 * one.predicted; };
+    if (std::ranges::count_if(candidates_, is_in_race) < 2) return false;
+    const Place before = current_;
+    std::vector<Candidate*> raced;
+    for (Candidate& candidate : candidates_) {
+      if (!is_in_race(candidate)) continue;
+      current_ = places_[candidate.place];
+      const std::optional<double> time = time_chain();
+      if (!time) {
+        candidates_.clear();
+        current_ = before;
+        return false;
+      }
+      candidate.lag = *time;
+      raced.push_back(&candidate);
+    }
+    const Candidate best = **std::ranges::min_element(raced, {}, &Candidate::lag);
+    for (Candidate* candidate : raced) candidate->lag -= best.lag;
+    current_ = places_[best.place];
+    return current_ != before;
+  }
+
+  /// A chain shows only lags. They are added to a time that no untried tactic is predicted to beat.
+  void keep_samples() {
+    if (candidates_.empty()) return;
+    double least = std::ranges::min(candidates_, {}, &Candidate::lag).predicted;
+    if (candidates_.size() < predictions_.size())
+      least = std::min(least, 0.95 * predictions_[candidates_.size()].microseconds);
+    for (const auto& [place, predicted, lag] : std::exchange(candidates_, {})) {
+      const Tactic& tried = tactic(places_[place]);
+      const Sample sample = {least + lag, work_, tried.effort(sizes_)};
       log_at(Severity::debug, "  {:8.2f} us, predicted as {:.2f}, with {} for a result of {}", sample.microseconds,
-             predictions_[i].microseconds, tried.name(), to_string(evaluate(layer_[0].node->type().shape, sizes_)));
-      timed(place).nearby.push_back(sample);
-      forecast_.add(tried.name(), predictions_[i].tactic, sample);
+             predicted, tried.name(), to_string(evaluate(layer_[0].node->type().shape, sizes_)));
+      timed(places_[place]).nearby.push_back(sample);
+      forecast_.add(tried.name(), place, sample);
     }
   }
 
@@ -110,6 +140,7 @@ class Kind {
   SymbolValues sizes_;
   double work_ = 0;
   std::vector<Forecast::Prediction> predictions_;
+  std::vector<Candidate> candidates_;  // the first of those
   Place current_;
 };
 
@@ -134,13 +165,17 @@ void time_between(Tuner& tuner, std::span<const Layer> layers, std::span<const r
   for (const runtime::FurtherSize& size : further) {
     if (!size.is_between || heaviest.empty()) continue;
     for (auto& [key, kind] : kinds) kind.move_to(size.values);
-    for (Kind* kind : heaviest) {
-      kind->sample([&] {
-        const auto step = [&](size_t i) { return kind_of[i]->step(layers[i]); };
-        return tuner.time(neighbours(kind->members[kind->members.size() / 2], layers.size(), step), size.values,
-                          passes);
-      });
+    for (Kind* kind : heaviest) kind->list_candidates();
+    const auto step = [&](size_t i) { return kind_of[i]->step(layers[i]); };
+    // A kind has a second turn if another has changed its tactic since the first.
+    size_t end = heaviest.size();
+    for (size_t turn = 0; turn < std::min(end, 2 * heaviest.size()); ++turn) {
+      Kind& kind = *heaviest[turn % heaviest.size()];
+      const size_t middle = kind.members[kind.members.size() / 2];
+      if (kind.try_candidates([&] { return tuner.time(neighbours(middle, layers.size(), step), size.values, passes); }))
+        end = turn + heaviest.size();
     }
+    for (Kind* kind : heaviest) kind->keep_samples();
   }
 }
 
