@@ -32,6 +32,15 @@ def families(engine, kind):
     return {layer.tactic.split()[0] for layer in engine.layers if layer.kind == kind}
 
 
+def test_tiles_of_one_size_that_hold_their_weights_have_different_names(compile_for, monkeypatch):
+    monkeypatch.setenv("PROPFAN_CUDA_TACTIC", "hopper 128x128 blocks=1 holding lean")
+    graph = "g (float[12288, 256] x) => (float[12288, 512] y) { y = MatMul(x, w) }"
+    engine = compile_for("sm_90", parse_model(graph, {"w": random_array(256, 512)}), precision="fp16")
+    assert [layer.tactic for layer in engine.layers if layer.kind == "MatMul"] == [
+        "hopper 128x128 blocks=1 holding lean"
+    ]
+
+
 @pytest.mark.parametrize("by_column", [False, True])
 def test_dynamic_quantisation_is_a_range_codes_and_one_product_on_tensor_cores(compile_for, by_column):
     extremes, codes, product, *copies = compile_for("sm_90", dynamic_projections(by_column)).layers

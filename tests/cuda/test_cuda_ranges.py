@@ -58,6 +58,57 @@ def test_sizes_between_the_tuned_ones_keep_their_bits_when_loaded(monkeypatch):
         np.testing.assert_array_equal(loaded.run(inputs)["y"], y)
 
 
+def repeated_layers():
+    blocks = " ".join(f"p{i} = MatMul(x{i}, w{i})  x{i + 1} = Tanh(p{i})" for i in range(6))
+    graph = f"g (float[n, m, {WIDTH}] x0) => (float[n, m, {WIDTH}] x6) {{ {blocks} }}"
+    return parse_model(graph, {f"w{i}": np.roll(random_array(WIDTH, WIDTH), i, 0) / 32 for i in range(6)})
+
+
+def count_samples(cache):
+    return sum(len(line.split(b"\t")[3].split()) // 3 for value in choices_in(cache) for line in value.splitlines())
+
+
+@pytest.mark.parametrize("has_typical_choices", [False, True])
+def test_repeated_layers_are_timed_between_the_tuned_sizes(monkeypatch, has_typical_choices):
+    monkeypatch.setenv("PROPFAN_CUDA_TACTIC", OWN_PRODUCT)
+    model, cache = repeated_layers(), {}
+    if has_typical_choices:
+        propfan.build(model, device="cuda", precision="fp16", dims={"n": 9, "m": 200}, cache=cache)
+        assert count_samples(cache) == 0
+    dims = {"n": (1, 9, 9), "m": (1, 200, 200)}
+    engine = propfan.build(model, device="cuda", precision="fp16", dims=dims, cache=cache)
+    assert count_samples(cache) > 0
+    loaded = propfan.load(engine.to_bytes(), device="cuda", tuning="fail", cache=False)
+    for size in [(1, 1), (1, 13), (1, 47), (1, 150), (2, 131), (3, 77), (3, 170), (5, 199), (8, 160), (9, 200)]:
+        inputs = {"x0": random_array(*size, WIDTH)}
+        y = engine.run(inputs)["x6"]
+        assert relative_error(y, oracle(model, inputs)["x6"]) < 5e-3
+        np.testing.assert_array_equal(loaded.run(inputs)["x6"], y)
+
+
+def test_towers_that_reach_one_shape_at_different_sizes_load_with_their_tactics(monkeypatch):
+    monkeypatch.setenv("PROPFAN_CUDA_TACTIC", OWN_PRODUCT)
+    steps = [(tower, i) for tower in "ab" for i in range(4)]
+    blocks = " ".join(f"p{t}{i} = MatMul({t}{i}, w{t}{i})  {t}{i + 1} = Tanh(p{t}{i})" for t, i in steps)
+    graph = f"g (float[m, 256] a0, float[n, 256] b0) => (float[m, 256] a4, float[n, 256] b4) {{ {blocks} }}"
+    model = parse_model(graph, {f"w{t}{i}": random_array(256, 256) / (16 + k) for k, (t, i) in enumerate(steps)})
+    dims = {"m": (64, 576, 576), "n": (192, 576, 576)}
+    engine = propfan.build(model, device="cuda", precision="fp16", dims=dims, cache=False)
+    loaded = propfan.load(engine.to_bytes(), device="cuda", tuning="fail", cache=False)
+
+    def tactics_of(one):
+        lines = []
+        propfan.set_logger(lambda _, line: lines.append(line), "debug")
+        try:
+            for rows in range(192, 576, 37):
+                one.run({"a0": random_array(rows, 256), "b0": random_array(rows, 256)})
+        finally:
+            propfan.set_logger(None)
+        return sorted(line for line in lines if "for a result of" in line)
+
+    assert tactics_of(engine) == tactics_of(loaded) != []
+
+
 def test_profiles_share_their_packed_weights(monkeypatch):
     torch = pytest.importorskip("torch")
     monkeypatch.setenv("PROPFAN_CUDA_TACTIC", OWN_PRODUCT)

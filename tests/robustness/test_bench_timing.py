@@ -36,7 +36,7 @@ def test_a_range_is_compared_at_each_size(tmp_path):
     rows = list(ranges_job(Setup(Workspace(ROOT / "tests/data"), "cpu", True, tmp_path), "bert"))
     _, build, *sizes, worst = rows
     assert "up to 16x96" in build.subject
-    assert len(sizes) == 10  # two of the eleven are equal once they are scaled down
+    assert len(sizes) == 17  # some of the twenty are equal once they are scaled down
     assert float(worst.result.split()[0]) == max(float(row.result.split()[0]) for row in sizes)
 
 

@@ -21,6 +21,7 @@ class Tactic {
   /// Null if it cannot do these sizes.
   [[nodiscard]] virtual std::unique_ptr<runtime::Launch> plan(SymbolValues symbols) const = 0;
   /// For a tactic with tiles, a number that its time grows with from one size to another; see Gpu::waves. Else 0.
+  /// A product's verdicts store it, so a new formula needs new keys.
   [[nodiscard]] virtual double effort(SymbolValues /*symbols*/) const { return 0; }
   /// The version of the library that it calls, if any: its name means something else in another.
   [[nodiscard]] virtual std::string library_version() const { return ""; }

@@ -92,10 +92,11 @@ class HopperProduct final : public ProductTactic {
  public:
   HopperProduct(const Site& site, const std::shared_ptr<const ProductJob>& shared, const Tile& tile,
                 const Schedule& schedule)
-      : ProductTactic(text("hopper {}x{}{}{} blocks={}{}{}{}", tile.rows(), tile.columns,
+      : ProductTactic(text("hopper {}x{}{}{} blocks={}{}{}{}{}", tile.rows(), tile.columns,
                            tile.ping_pong ? " ping-pong" : "", tile.halo_taps > 1 ? " halo" : "", schedule.blocks_each,
                            schedule.split > 1 ? text(" split={}", schedule.split) : "", schedule.pair ? " paired" : "",
-                           schedule.holds ? " holding" : ""),
+                           schedule.holds ? " holding" : "",
+                           schedule.holds && schedule.blocks_each < tile.resident ? " lean" : ""),
                       site, shared, tile.columns, {.taps = shared->problem.taps, .rows = shared->problem.depth()}),
         problem_(job().problem),
         fetched_(as_fetched(problem_, tile)),

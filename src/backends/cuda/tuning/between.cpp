@@ -50,11 +50,14 @@ class Kind {
     }
   }
 
-  /// In microseconds, of all its members at the typical sizes; 0 if they are not worth timing.
+  /// In microseconds, of all its members at the largest sizes that were timed; 0 if they are not worth timing.
   [[nodiscard]] double weight() const {
     const bool is_product = is_matmul(layer_[0].core()) || is_conv(layer_[0].core());
-    const bool is_worth_it = is_product && members.size() >= often && std::ranges::any_of(layer_, &Choice::is_new);
-    return is_worth_it ? static_cast<double>(members.size()) * timed({}).microseconds : 0;
+    if (!is_product || members.size() < often || layer_.size() == 1 || std::ranges::none_of(layer_, &Choice::is_new))
+      return 0;
+    double most = 0;
+    for (const Choice& choice : layer_) most = std::max(most, choice.verdict->front().microseconds);
+    return static_cast<double>(members.size()) * most;
   }
 
   /// Takes the tactic that its kernel would.
@@ -64,7 +67,7 @@ class Kind {
     const auto nearest = std::ranges::min_element(layer_, {}, [&](auto& one) { return std::abs(one.work() - work_); });
     current_ = {.choice = static_cast<size_t>(nearest - layer_.begin())};
     predictions_.clear();
-    if (work_ == 0 || timed(current_).microseconds == 0) return;
+    if (layer_.size() == 1 || work_ == 0 || timed(current_).microseconds == 0) return;
     predictions_ = forecast_.at(work_, [&](size_t i) { return tactic(places_[i]).effort(sizes); });
     current_ = places_[predictions_[0].tactic];
   }

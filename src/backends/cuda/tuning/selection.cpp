@@ -120,8 +120,12 @@ class Selection {
     return all;
   }
 
-  /// Those that were compiled, which checks them against the GPU's limits.
+  /// Those that were compiled, which checks them against the GPU's limits. A verdict needs their names to differ.
   static void plan_all(const Choice& choice) {
+    std::set<std::string_view> names;
+    for (const auto& tactic : choice.tactics) {
+      if (!names.insert(tactic->name()).second) fail(ErrorCode::internal, "two tactics are named '{}'", tactic->name());
+    }
     if (product(choice.node->type().shape).evaluate(choice.sizes) == 0) return;
     for (const auto& tactic : choice.tactics) {
       if (choice.is_open() || tactic.get() == &choice.chosen()) std::ignore = tactic->plan(choice.sizes);

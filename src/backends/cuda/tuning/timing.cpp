@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
-#include <utility>
 
 #include "backends/cuda/tuning/between.h"
 #include "core/types.h"
@@ -49,14 +48,21 @@ class Timing {
       if (!size.is_between) choose_together(size.values, false);
     }
     time_between(tuner_, layers_, further_);
-    for (const auto& [choice, had_failure] : made_) {
+    for (const auto& [key, made] : made_) {
+      const auto& [choice, had_failure] = made;
       *choice->verdict = thin_out(*choice->verdict, choice->tactics, choice->sizes);
       // The next build may find a library that this one missed.
-      if (!had_failure) session_.options.store->put(choice->key, write_verdict(*choice->verdict, choice->tactics));
+      if (!had_failure) session_.options.store->put(key, write_verdict(*choice->verdict, choice->tactics));
     }
   }
 
  private:
+  /// One of the choices that share a new verdict.
+  struct Made {
+    const Choice* choice = nullptr;
+    bool had_failure = false;
+  };
+
   /// The layer's tactic for the typical sizes, or the fastest while its ties are open.
   [[nodiscard]] const Tactic& typical_tactic(const Layer& layer) const {
     const Choice& first = layer[0];
@@ -108,13 +114,18 @@ class Timing {
     std::vector<Group> groups;
     for (size_t i = 0; i < choices.size(); ++i) {
       if (!choices[i]->is_open()) continue;
+      choices[i]->is_new = true;
+      // Another layer may have had this shape at other sizes. Only one verdict can be stored for both.
+      if (const auto made = made_.find(choices[i]->key); made != made_.end()) {
+        choices[i]->verdict = made->second.choice->verdict;
+        continue;
+      }
       const Tuner::Outcome* outcome = &outcome_of(layers_[i], *choices[i]);
       const auto found = std::ranges::find(groups, outcome, &Group::outcome);
       Group& group = found != groups.end() ? *found : groups.emplace_back(outcome);
       if (!group.verdict) group.verdict = std::make_shared<Verdict>(1, Tuner::Timed{.tactic = outcome->winner});
       group.members.push_back(i);
       choices[i]->verdict = group.verdict;
-      choices[i]->is_new = true;
     }
     for (const Group& group : groups) {
       const Tuner::Outcome& outcome = *group.outcome;
@@ -128,7 +139,7 @@ class Timing {
                               chain_with(outcome.winner).size() > 1;
       const size_t winner = breaks_tie ? tuner_.break_tie(outcome, sizes, chain_with) : outcome.winner;
       *group.verdict = make_verdict(choices[middle]->tactics, winner, outcome.contenders);
-      made_.emplace_back(choices[middle], outcome.had_failure);
+      made_[choices[middle]->key] = {choices[middle], outcome.had_failure};
     }
   }
 
@@ -138,7 +149,7 @@ class Timing {
   std::span<Layer> layers_;
   std::span<const runtime::FurtherSize> further_;
   std::map<std::string, Tuner::Outcome> outcomes_;
-  std::vector<std::pair<const Choice*, bool>> made_;  // one for each new verdict, and whether a tactic failed
+  std::map<std::string, Made> made_;  // by key
 };
 
 }  // namespace

@@ -5,16 +5,21 @@
 #include <sstream>
 
 namespace propfan::cuda {
+namespace {
+
+bool share_weights(const Tactic& one, const Tactic& other) {
+  return one.packed_bytes() == other.packed_bytes() && one.packed_form() == other.packed_form();
+}
+
+}  // namespace
 
 Verdict make_verdict(const Tactics& tactics, std::size_t winner, std::span<const Tuner::Timed> contenders) {
   if (std::ranges::count(contenders, winner, &Tuner::Timed::tactic) == 0) return {{.tactic = winner}};
   // If it won only among its neighbours, it will at the sizes nearby too.
   Verdict verdict = {{.tactic = winner, .microseconds = 0.99 * contenders[0].microseconds}};
   for (const Tuner::Timed& contender : contenders) {
-    const Tactic& tactic = *tactics[contender.tactic];
-    const bool shares_weights = tactic.packed_bytes() == tactics[winner]->packed_bytes() &&
-                                tactic.packed_form() == tactics[winner]->packed_form();
-    if (contender.tactic != winner && shares_weights) verdict.push_back(contender);
+    if (contender.tactic != winner && share_weights(*tactics[contender.tactic], *tactics[winner]))
+      verdict.push_back(contender);
   }
   return verdict;
 }
@@ -55,7 +60,10 @@ Verdict read_verdict(const std::string& stored, const Tactics& tactics) {
     const auto found = std::ranges::find_if(
         tactics, [&](const auto& one) { return one->name() == name && one->library_version() == version; });
     if (found == tactics.end()) return {};
-    verdict.push_back({static_cast<std::size_t>(found - tactics.begin()), time});
+    const auto index = static_cast<std::size_t>(found - tactics.begin());
+    if (std::ranges::count(verdict, index, &Tuner::Timed::tactic) != 0) return {};
+    verdict.push_back({index, time});
+    if (!share_weights(**found, *tactics[verdict[0].tactic])) return {};
     for (Sample sample; fields >> sample.microseconds >> sample.work >> sample.effort;)
       verdict.back().nearby.push_back(sample);
   }

@@ -16,7 +16,7 @@ Verdict thin_out(const Verdict& verdict, const Tactics& tactics, SymbolValues si
 /// A line for each tactic, with its time, its name, its library's version and its samples. The version is not in the
 /// key, so that an engine that calls no library never opens one.
 std::string write_verdict(const Verdict& verdict, const Tactics& tactics);
-/// Empty if it names a tactic that is not among these.
+/// Empty if it names a tactic that is not among these, or one twice, or one that packs weights unlike the winner.
 Verdict read_verdict(const std::string& stored, const Tactics& tactics);
 
 }  // namespace propfan::cuda
