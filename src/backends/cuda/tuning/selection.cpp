@@ -124,7 +124,8 @@ class Selection {
   static void plan_all(const Choice& choice) {
     std::set<std::string_view> names;
     for (const auto& tactic : choice.tactics) {
-      if (!names.insert(tactic->name()).second) fail(ErrorCode::internal, "two tactics are named '{}'", tactic->name());
+      if (!choice.key.empty() && !names.insert(tactic->name()).second)
+        fail(ErrorCode::internal, "two tactics are named '{}'", tactic->name());
     }
     if (product(choice.node->type().shape).evaluate(choice.sizes) == 0) return;
     for (const auto& tactic : choice.tactics) {
