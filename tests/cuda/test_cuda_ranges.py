@@ -65,7 +65,8 @@ def repeated_layers():
 
 
 def count_samples(cache):
-    return sum(len(line.split(b"\t")[3].split()) // 3 for value in choices_in(cache) for line in value.splitlines())
+    lines = [line for value in choices_in(cache) for line in value[:-8].splitlines()]  # without the checksum
+    return sum(len(line.split(b"\t")[3].split()) // 3 for line in lines)
 
 
 @pytest.mark.parametrize("has_typical_choices", [False, True])
