@@ -27,7 +27,6 @@ constexpr double margin = 1.25;
 struct Place {
   size_t choice = 0;
   size_t rank = 0;  // in its verdict
-  bool operator==(const Place&) const = default;
 };
 
 struct Candidate {
@@ -41,12 +40,13 @@ class Kind {
  public:
   explicit Kind(const Layer& layer) : layer_(layer) {
     for (size_t i = 0; i < layer.size(); ++i) {
-      for (size_t rank = 0; rank < layer[i].verdict->size(); ++rank) {
-        for (const Sample& sample : layer[i].samples_of(timed({i, rank})))
-          forecast_.add(tactic({i, rank}).name(), places_.size(), sample);
+      const size_t kept = kept_of(layer, layer[i]).size();
+      for (size_t rank = 0; rank < kept; ++rank) {
         places_.push_back({i, rank});
+        const size_t own = places_.size() - 1;
+        forecast_.add_tactic(layer[i].tactics.empty() ? "" : tactic(own).name(), layer[i].work(),
+                             layer[i].samples_of(timed(own)));
       }
-      timed_works_.push_back(layer[i].work());
     }
   }
 
@@ -64,41 +64,37 @@ class Kind {
   void move_to(SymbolValues sizes) {
     sizes_ = sizes;
     work_ = work_of(layer_[0].core(), sizes);
-    const auto nearest = std::ranges::min_element(layer_, {}, [&](auto& one) { return std::abs(one.work() - work_); });
-    current_ = {.choice = static_cast<size_t>(nearest - layer_.begin())};
-    predictions_.clear();
-    if (layer_.size() == 1 || work_ == 0 || timed(current_).microseconds == 0) return;
-    predictions_ = forecast_.at(work_, [&](size_t i) { return tactic(places_[i]).effort(sizes); });
-    current_ = places_[predictions_[0].tactic];
+    current_ = forecast_.pick(work_, effort());
   }
 
   [[nodiscard]] ChainStep step(const Layer& member) const {
-    return member[current_.choice].step(timed(current_).tactic, sizes_);
+    return member[places_[current_].choice].step(timed(current_).tactic, sizes_);
   }
 
   /// Those that are worth a trial at these sizes.
   void list_candidates() {
-    const auto is_near = [&](double other) { return std::abs(other - work_) < 0.1; };
-    std::erase_if(predictions_, [&](const auto& one) { return !layer_[places_[one.tactic].choice].is_new; });
-    if (predictions_.size() < 2 || predictions_[0].microseconds > longest || std::ranges::any_of(timed_works_, is_near))
+    std::vector<Forecast::Prediction> predictions = forecast_.at(work_, effort());
+    // Only a new verdict can take samples, and they would overrule any tactic that has none.
+    const auto is_stored = [&](const auto& one) { return !layer_[places_[one.tactic].choice].is_new; };
+    if (predictions.empty() || predictions[0].microseconds > longest || is_stored(predictions[0]) || !is_new_size())
       return;
-    timed_works_.push_back(work_);
-    for (const auto& [predicted, place] : predictions_) {
-      if (candidates_.size() == most_candidates || predicted > margin * predictions_[0].microseconds) break;
-      candidates_.push_back({.place = place, .predicted = predicted});
+    std::erase_if(predictions, is_stored);
+    for (const Forecast::Prediction& one : predictions) {
+      if (candidates_.size() == most_candidates || one.microseconds > margin * predictions[0].microseconds) break;
+      candidates_.push_back({.place = one.tactic, .predicted = one.microseconds});
     }
-    if (candidates_.size() == 1) candidates_.clear();
+    best_untried_ = candidates_.size() < predictions.size() ? predictions[candidates_.size()].microseconds : HUGE_VAL;
   }
 
   /// Times those that are not far behind, in a chain of `step`s, and takes the fastest. True if that is another one.
   bool try_candidates(const std::function<std::optional<double>()>& time_chain) {
     const auto is_in_race = [](const Candidate& one) { return one.lag < 0.15 * one.predicted; };
     if (std::ranges::count_if(candidates_, is_in_race) < 2) return false;
-    const Place before = current_;
+    const size_t before = current_;
     std::vector<Candidate*> raced;
     for (Candidate& candidate : candidates_) {
       if (!is_in_race(candidate)) continue;
-      current_ = places_[candidate.place];
+      current_ = candidate.place;
       const std::optional<double> time = time_chain();
       if (!time) {
         candidates_.clear();
@@ -110,46 +106,68 @@ class Kind {
     }
     const Candidate best = **std::ranges::min_element(raced, {}, &Candidate::lag);
     for (Candidate* candidate : raced) candidate->lag -= best.lag;
-    current_ = places_[best.place];
+    current_ = best.place;
     return current_ != before;
   }
 
   /// A chain shows only lags. They are added to a time that no untried tactic is predicted to beat.
   void keep_samples() {
     if (candidates_.empty()) return;
-    double least = std::ranges::min(candidates_, {}, &Candidate::lag).predicted;
-    if (candidates_.size() < predictions_.size())
-      least = std::min(least, 0.95 * predictions_[candidates_.size()].microseconds);
+    const double least = std::min(std::ranges::min(candidates_, {}, &Candidate::lag).predicted, 0.95 * best_untried_);
     for (const auto& [place, predicted, lag] : std::exchange(candidates_, {})) {
-      const Tactic& tried = tactic(places_[place]);
-      const Sample sample = {least + lag, work_, tried.effort(sizes_)};
+      const Sample sample = {least + lag, work_, tactic(place).effort(sizes_), true};
       log_at(Severity::debug, "  {:8.2f} us, predicted as {:.2f}, with {} for a result of {}", sample.microseconds,
-             predicted, tried.name(), to_string(evaluate(layer_[0].node->type().shape, sizes_)));
-      timed(places_[place]).nearby.push_back(sample);
-      forecast_.add(tried.name(), place, sample);
+             predicted, tactic(place).name(), to_string(evaluate(layer_[0].node->type().shape, sizes_)));
+      timed(place).nearby.push_back(sample);
+      forecast_.add_sample(place, sample);
     }
   }
 
   std::vector<size_t> members;
 
  private:
-  [[nodiscard]] Tuner::Timed& timed(Place place) const { return (*layer_[place.choice].verdict)[place.rank]; }
-  [[nodiscard]] const Tactic& tactic(Place place) const { return *layer_[place.choice].tactics[timed(place).tactic]; }
+  struct Visit {
+    double work = 0;
+    double effort = 0;  // of all its tactics
+  };
+
+  /// False if it was timed at sizes that are very near, or near and with as many tiles. These then count as timed.
+  bool is_new_size() {
+    Visit visit = {.work = work_};
+    for (size_t i = 0; i < places_.size(); ++i) visit.effort += timed(i).microseconds == 0 ? 0 : effort()(i);
+    const auto serves = [&](const Visit& other) {
+      return std::abs(other.work - work_) < (other.effort == visit.effort ? 0.5 : 0.06);
+    };
+    if (std::ranges::any_of(visits_, serves)) return false;
+    visits_.push_back(visit);
+    return true;
+  }
+
+  [[nodiscard]] Forecast::Effort effort() const {
+    return [this](size_t place) { return tactic(place).effort(sizes_); };
+  }
+  [[nodiscard]] Tuner::Timed& timed(size_t place) const {
+    return (*layer_[places_[place].choice].verdict)[places_[place].rank];
+  }
+  [[nodiscard]] const Tactic& tactic(size_t place) const {
+    return *layer_[places_[place].choice].tactics[timed(place).tactic];
+  }
 
   const Layer& layer_;
   std::vector<Place> places_;
   Forecast forecast_;  // of those
-  std::vector<double> timed_works_;
+  std::vector<Visit> visits_;
   SymbolValues sizes_;
   double work_ = 0;
-  std::vector<Forecast::Prediction> predictions_;
-  std::vector<Candidate> candidates_;  // the first of those
-  Place current_;
+  size_t current_ = 0;  // a place
+  std::vector<Candidate> candidates_;
+  double best_untried_ = 0;  // the least time that is predicted for another
 };
 
 }  // namespace
 
 void time_between(Tuner& tuner, std::span<const Layer> layers, std::span<const runtime::FurtherSize> further) {
+  if (further.empty()) return;
   std::map<std::string, Kind> kinds;
   std::vector<Kind*> kind_of;
   for (size_t i = 0; i < layers.size(); ++i) {
@@ -164,9 +182,9 @@ void time_between(Tuner& tuner, std::span<const Layer> layers, std::span<const r
   }
   std::ranges::stable_sort(heaviest, std::greater(), &Kind::weight);
   heaviest.resize(std::min(heaviest.size(), most_kinds));
+  if (heaviest.empty()) return;
 
   for (const runtime::FurtherSize& size : further) {
-    if (!size.is_between || heaviest.empty()) continue;
     for (auto& [key, kind] : kinds) kind.move_to(size.values);
     for (Kind* kind : heaviest) kind->list_candidates();
     const auto step = [&](size_t i) { return kind_of[i]->step(layers[i]); };

@@ -1,4 +1,4 @@
-// Times a model's main products at the sizes between those that have tactics of their own.
+// Times a model's main products among their neighbours, at the further sizes of a range and at those between them.
 #pragma once
 
 #include "backends/cuda/tuning/choice.h"

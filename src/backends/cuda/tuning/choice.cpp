@@ -22,4 +22,9 @@ ChainStep Choice::step(std::size_t tactic, SymbolValues at) const {
   return {node, tactics[tactic].get()};
 }
 
+Verdict kept_of(const Layer& layer, const Choice& choice) {
+  if (choice.is_open()) return {{.tactic = 0}};
+  return layer.size() > 1 ? *choice.verdict : Verdict{choice.verdict->front()};
+}
+
 }  // namespace propfan::cuda

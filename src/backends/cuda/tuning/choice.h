@@ -32,6 +32,9 @@ struct Choice {
 /// A node's choices: for the typical sizes, and then for further ones.
 using Layer = std::vector<Choice>;
 
+/// The chosen tactic, or else the likeliest. A layer with a range of sizes keeps the runners-up too.
+Verdict kept_of(const Layer& layer, const Choice& choice);
+
 /// A layer that comes so often is worth more trials away from the typical sizes.
 constexpr std::size_t often = 4;
 

@@ -20,12 +20,6 @@ namespace {
 
 using std::size_t;
 
-/// The chosen tactic, or else the likeliest. A layer with a range of sizes keeps the runners-up too.
-Verdict kept_of(const Layer& layer, const Choice& choice) {
-  if (choice.is_open()) return {{.tactic = 0}};
-  return layer.size() > 1 ? *choice.verdict : Verdict{choice.verdict->front()};
-}
-
 class Selection {
  public:
   Selection(Session& session, SymbolValues typical, std::span<const runtime::FurtherSize> further)

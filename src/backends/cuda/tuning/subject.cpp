@@ -57,11 +57,14 @@ void offer_all(const Site& site, Tactics& tactics) {
   for (const auto offer : offers) offer(site, tactics);
 }
 
-bool is_wanted(const std::unique_ptr<Tactic>& tactic) {
+void keep_wanted(Tactics& tactics) {
   const std::string wanted = environment("PROPFAN_CUDA_TACTIC");
-  return std::ranges::any_of(std::views::split(wanted, '|'), [&](const auto& start) {
-    return tactic->name().starts_with(std::string_view(start.begin(), start.end()));
-  });
+  const auto is_wanted = [&](const std::unique_ptr<Tactic>& tactic) {
+    return std::ranges::any_of(std::views::split(wanted, '|'), [&](const auto& start) {
+      return tactic->name().starts_with(std::string_view(start.begin(), start.end()));
+    });
+  };
+  if (std::ranges::any_of(tactics, is_wanted)) std::erase_if(tactics, std::not_fn(is_wanted));
 }
 
 }  // namespace
@@ -88,7 +91,7 @@ Tactics Subject::tactics(Session& session, SymbolValues sizes) const {
       all[i] = after_norm(site, *prologue, std::move(all[i]));
     if (stores_moments && !uses_moments) all[i] = then_moments(site, std::move(all[i]));
   }
-  if (std::ranges::any_of(all, is_wanted)) std::erase_if(all, std::not_fn(is_wanted));
+  keep_wanted(all);
   return all;
 }
 

@@ -63,9 +63,7 @@ double work_of(const ir::Node& core, SymbolValues symbols) {
 TacticKernel::TacticKernel(const Session& session, std::shared_ptr<const ir::Node> core, std::vector<Tuned> choices,
                            SymbolValues typical)
     : session_(session), core_(std::move(core)), choices_(std::move(choices)) {
-  for (size_t i = 0; i < choices_.size(); ++i) {
-    for (const Sample& sample : choices_[i].samples) forecast_.add(choices_[i].tactics[0]->name(), i, sample);
-  }
+  for (const Tuned& choice : choices_) forecast_.add_tactic(choice.tactics[0]->name(), choice.work, choice.samples);
   warn_if_slow(*choices_[0].tactics[0], typical);
 }
 
@@ -73,19 +71,19 @@ std::unique_ptr<runtime::Launch> TacticKernel::plan(SymbolValues symbols) const 
   if (session_.gpu.context == nullptr) return make_launch({});
   const ContextScope scope(session_.gpu.context);
   const double work = work_of(*core_, symbols);
-  const Tuned& nearest =
-      *std::ranges::min_element(choices_, {}, [&](const Tuned& choice) { return std::abs(choice.work - work); });
+  const Tuned& nearest = choices_[forecast_.nearest(work)];
   if (runs_loops(*nearest.tactics[0]) && work > nearest.work + 1 && multiply_adds(*core_, symbols) > 1e7) {
     // They won only because the layer was tiny at the sizes that it was tuned for.
     if (std::unique_ptr<runtime::Launch> launch = plan_any(std::span(nearest.tactics).subspan(1), symbols))
       return launch;
   }
-  for (const Tuned* choice : {likely_fastest(nearest, symbols), &nearest}) {
+  const size_t likeliest = forecast_.pick(work, [&](size_t i) { return choices_[i].tactics[0]->effort(symbols); });
+  for (const Tuned* choice : {&choices_[likeliest], &nearest}) {
     for (const auto& tactic : choice->tactics) {
       std::unique_ptr<runtime::Launch> launch = tactic->plan(symbols);
       if (!launch) continue;
       warn_if_slow(*tactic, symbols);
-      if (choices_.size() > 1) {
+      if (choices_.size() > 1 && log_enabled(Severity::debug)) {
         log_at(Severity::debug, "{}: {} for a result of {}", describe(*core_), tactic->name(),
                to_string(evaluate(core_->type().shape, symbols)));
       }
@@ -95,12 +93,6 @@ std::unique_ptr<runtime::Launch> TacticKernel::plan(SymbolValues symbols) const 
   }
   fail(ErrorCode::unsupported, "{}: a result of {} is too large for the GPU's kernels", describe(*core_),
        to_string(evaluate(core_->type().shape, symbols)));
-}
-
-const TacticKernel::Tuned* TacticKernel::likely_fastest(const Tuned& nearest, SymbolValues symbols) const {
-  const double work = work_of(*core_, symbols);
-  if (nearest.samples.empty() || nearest.work == work || work == 0) return &nearest;
-  return &choices_[forecast_.at(work, [&](size_t i) { return choices_[i].tactics[0]->effort(symbols); })[0].tactic];
 }
 
 bool TacticKernel::reads_input(size_t index) const {

@@ -31,7 +31,6 @@ class TacticKernel final : public runtime::Kernel {
   [[nodiscard]] bool reads_input(std::size_t index) const override;
 
  private:
-  [[nodiscard]] const Tuned* likely_fastest(const Tuned& nearest, SymbolValues symbols) const;
   void warn_if_slow(const Tactic& tactic, SymbolValues symbols) const;
 
   const Session& session_;

@@ -17,7 +17,7 @@ class Tuner {
   struct Timed {
     std::size_t tactic = 0;
     double microseconds = 0;
-    std::vector<Sample> nearby = {};  // at sizes between these and the next that are tuned
+    std::vector<Sample> nearby = {};  // among its neighbours, at these sizes and on the way to the next
   };
 
   struct Outcome {

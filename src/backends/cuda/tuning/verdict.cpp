@@ -64,7 +64,7 @@ Verdict read_verdict(const std::string& stored, const Tactics& tactics) {
     if (std::ranges::count(verdict, index, &Tuner::Timed::tactic) != 0) return {};
     verdict.push_back({index, time});
     if (!share_weights(**found, *tactics[verdict[0].tactic])) return {};
-    for (Sample sample; fields >> sample.microseconds >> sample.work >> sample.effort;)
+    for (Sample sample{.is_chained = true}; fields >> sample.microseconds >> sample.work >> sample.effort;)
       verdict.back().nearby.push_back(sample);
   }
   return verdict;
