@@ -192,6 +192,7 @@ class HopperProduct final : public ProductTactic {
     params.depth_per_tap = static_cast<int>(problem_.depth() / problem_.taps);
     params.by_depth_per_tap = Divisor::of(params.depth_per_tap);
     params.line_width = problem_.axes.empty() ? 1 : static_cast<int>(problem_.axes[0].output.evaluate(symbols));
+    params.last_top = std::max(params.height - static_cast<int>(tile.rows()), 0);
     params.stages = static_cast<int>(stages);
     params.by_stages = Divisor::of(stages);
     params.split_shift = std::countr_zero(static_cast<unsigned>(schedule.split));

@@ -46,11 +46,15 @@ class WeightFeeder {
   const char* from_;
 };
 
+/// The first row that a tile fetches. TMA takes longer to fill in rows past the end than to copy real ones, so the last
+/// tile moves up. It does not store the rows that it then shares with the one before.
+INLINE int top_of(const TmaParams& p, const Corner& at) { return halo_taps > 1 ? at.y : min(at.y, p.last_top); }
+
 /// A tile's rows of a matrix, or its windows of an image.
 class InputFeeder {
  public:
   INLINE InputFeeder(const TmaParams& p, const TensorMap& map, const Corner& at, int block)
-      : p_(p), map_(map), image_(at.y), channel_(block * block_depth) {
+      : p_(p), map_(map), image_(top_of(p, at)), channel_(block * block_depth) {
     if constexpr (axes == 0) return;
     int tap = quotient(block, p.by_depth_per_tap);
     first_channel_ = groups_apart ? 0 : at.group * p.group_channels;

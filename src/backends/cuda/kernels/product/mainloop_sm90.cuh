@@ -160,8 +160,8 @@ extern "C" __global__ void __launch_bounds__(128 * groups + (has_producer_group 
     // Of a slab's 64 rows:   warp 0   warp 1   warp 2   warp 3        of a warp's 16:   even part   odd part
     //                        0..15    16..31   32..47   48..63                          lane / 4    lane / 4 + 8
     const auto row_of = [&](int part) {
-      const int row = at.y + group_row + part / 2 * 64 + warp % 4 * 16 + part % 2 * 8 + lane / 4;
-      if constexpr (halo_taps == 1) return row;
+      const int row = top_of(p, at) + group_row + part / 2 * 64 + warp % 4 * 16 + part % 2 * 8 + lane / 4;
+      if constexpr (halo_taps == 1) return row < at.y ? p.height : row;
       const int line = quotient(row, p.x.by_positions);
       const int x = row - line * p.x.positions;
       return x < p.line_width ? line * p.line_width + x : p.height;

@@ -51,6 +51,7 @@ struct TmaParams : ProductParams {
   int depth_per_tap = 1;
   Divisor by_depth_per_tap;
   int line_width = 1;  // with a halo, only so many of x's positions are results
+  int last_top = 0;    // no tile is fetched from a later row
   int stages = 0;
   Divisor by_stages;
   int pair = 1;  // 2 if a cluster shares the weights of two tiles by multicast
