@@ -56,8 +56,10 @@ TEST(Forecast, AnUntriedTacticMustPromiseMuchToBeatAChainedOne) {
   }
 }
 
-TEST(Forecast, TheTypicalSizesKeepTheirWinnerAndOthersDoUnlessAChainBeatsIt) {
+TEST(Forecast, TheTypicalSizesKeepTheirWinnerAndOthersDoUnlessANearChainBeatsIt) {
   Forecast forecast = forecast_of({alone("a", {12, 11, 1}), alone("b", {12, 10, 1}), alone("c", {9, 9.5, 1})});
+  EXPECT_EQ(forecast.pick(10, one_wave), 1);
+  forecast.add_sample(2, {9, 9.5, 1, true});
   EXPECT_EQ(forecast.pick(10, one_wave), 1);
   forecast.add_sample(2, {9, 10, 1, true});
   forecast.add_sample(2, {9, 11, 1, true});

@@ -110,7 +110,8 @@ class Kind {
     return current_ != before;
   }
 
-  /// A chain shows only lags. They are added to a time that no untried tactic is predicted to beat.
+  /// A chain shows only lags. They are added to a time that no untried tactic is predicted to beat. A sole
+  /// candidate wins with no trial.
   void keep_samples() {
     if (candidates_.empty()) return;
     const double least = std::min(std::ranges::min(candidates_, {}, &Candidate::lag).predicted, 0.95 * best_untried_);

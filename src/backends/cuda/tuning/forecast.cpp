@@ -13,11 +13,13 @@ using std::size_t;
 
 constexpr double most_doubt = 1.25;
 
+bool is_chained_nearby(const Sample& sample, double work) {
+  return sample.is_chained && std::abs(work - sample.work) < 0.15;
+}
+
 double doubt_of(const Sample& sample, double work, double effort) {
-  if (!sample.is_chained) return most_doubt;
-  const double distance = std::abs(work - sample.work);
-  if (effort == sample.effort && distance < 0.7) return 1;  // as many tiles
-  return distance < 0.15 ? 1.08 : most_doubt;
+  if (sample.is_chained && effort == sample.effort && std::abs(work - sample.work) < 0.7) return 1;  // as many tiles
+  return is_chained_nearby(sample, work) ? 1.08 : most_doubt;
 }
 
 }  // namespace
@@ -52,8 +54,8 @@ std::vector<Forecast::Prediction> Forecast::at(double work, const Effort& effort
     const double time = fixed + ((sample.microseconds - fixed) * own / sample.effort);
     // The further, the less certain, and more so upwards, where memory's bandwidth becomes the limit.
     const double distance = work - sample.work;
-    all.push_back(
-        {time * (1 + ((distance > 0 ? 0.25 : 0.1) * distance * distance)), tactic, doubt_of(sample, work, own)});
+    all.push_back({time * (1 + ((distance > 0 ? 0.25 : 0.1) * distance * distance)), tactic, sample,
+                   doubt_of(sample, work, own)});
   }
   std::ranges::stable_sort(all, {}, &Prediction::microseconds);
   return all;
@@ -65,7 +67,7 @@ size_t Forecast::pick(double work, const Effort& effort) const {
   const std::vector<Prediction> all = at(work, effort);
   if (all.empty()) return winner;
   const Prediction best = std::ranges::min(all, {}, [](const Prediction& one) { return one.microseconds * one.doubt; });
-  return work == offers_[winner].work && best.doubt == most_doubt ? winner : best.tactic;
+  return work == offers_[winner].work && !is_chained_nearby(best.basis, work) ? winner : best.tactic;
 }
 
 }  // namespace propfan::cuda

@@ -13,7 +13,7 @@ struct Sample {
   double microseconds = 0;
   double work = 0;
   double effort = 0;
-  bool is_chained = false;  // it was timed among its neighbours
+  bool is_chained = false;  // it was timed among its neighbours, or had no rival to be timed against
 };
 
 class Forecast {
@@ -24,6 +24,7 @@ class Forecast {
   struct Prediction {
     double microseconds = 0;
     std::size_t tactic = 0;
+    Sample basis = {};
     double doubt = 1;  // the factor by which it may well take longer
   };
 
